@@ -1,0 +1,50 @@
+"""Diptych trains, scores and runs vision-language models on your own pictures and text.
+
+The names in `__all__` are the public API. Every other module may change between releases.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from diptych.errors import DiptychError, InputError, TrainingError
+
+if TYPE_CHECKING:
+    from diptych.models.encoder import Encoder
+    from diptych.models.loading import load
+    from diptych.workflows.blend import blend
+    from diptych.workflows.cache import cache
+    from diptych.workflows.check import check
+    from diptych.workflows.classify import classify
+    from diptych.workflows.demo import demo
+    from diptych.workflows.embed import embed
+    from diptych.workflows.evaluate import evaluate
+    from diptych.workflows.train_clip import train_clip
+
+__version__ = "0.1.0"
+__all__ = [
+    "DiptychError",
+    "Encoder",
+    "InputError",
+    "TrainingError",
+    "blend",
+    "cache",
+    "check",
+    "classify",
+    "demo",
+    "embed",
+    "evaluate",
+    "load",
+    "train_clip",
+]
+_HOMES = {"Encoder": "models.encoder", "load": "models.loading"}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, since torch takes seconds and `--help` should not.
+    if name not in __all__:
+        raise AttributeError(f"module 'diptych' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"diptych.{_HOMES.get(name, f'workflows.{name}')}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,128 @@
+"""The commands. Their flags come from the typed configs, and nothing here imports torch."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import App, Parameter
+
+import diptych
+from diptych.cli import show
+from diptych.cli.flags import flags_of
+from diptych.engine.config import MachineOptions
+from diptych.methods.clip.config import ClipOptions
+from diptych.options import Options
+from diptych.workflows.config import CheckOptions, ClassifyOptions, EmbedOptions, EvalOptions
+
+app = App(
+    name="diptych",
+    help="Train, score and run vision-language models on your own pictures and text.",
+    version=diptych.__version__,
+    help_format="plaintext",
+    result_action="return_value",
+    suppress_keyboard_interrupt=False,
+    default_parameter=Parameter(negative_iterable=(), negative_none=()),
+)
+train = App(name="train", help="Train a model.")
+app.command(train)
+
+Model = Annotated[str, Parameter(help="A run folder, a model folder or a hub name.")]
+Data = Annotated[str, Parameter(help="A table (CSV, TSV or JSON Lines) or a folder.")]
+Json = Annotated[bool, Parameter(name="--json", negative=(), help="Print the result as one JSON object.")]
+
+
+def _print(result: dict[str, Any], as_json: bool, describe: Callable[[dict[str, Any]], str]) -> None:
+    print(json.dumps(result) if as_json else describe(result))
+
+
+def _command(group: App, options: type[Options], name: str | None = None) -> Callable[[Callable[..., None]], object]:
+    return lambda function: group.command(flags_of(options, function), name=name)
+
+
+@_command(app, MachineOptions)
+def demo(
+    *,
+    out: Annotated[Path, Parameter(help="The run folder.")] = Path("runs/demo"),
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Fine-tune SigLIP on emoji in a few minutes, and show the gain."""
+    _print(diptych.demo(out, **options), as_json, show.demo)
+
+
+@_command(app, CheckOptions)
+def check(data: Data, /, *, as_json: Json = False, **options: Any) -> None:
+    """Show how the data is read, and name what is unusable."""
+    result = diptych.check(data, **options)
+    _print(result, as_json, show.check)
+    if not result["samples"]:
+        raise diptych.InputError(f"{data} has no usable row.")
+
+
+@app.command
+def cache(
+    *, clear: Annotated[bool, Parameter(negative=(), help="Delete the cached features.")] = False, as_json: Json = False
+) -> None:
+    """Show or empty the feature cache."""
+    _print(diptych.cache(clear=clear), as_json, show.cache)
+
+
+@_command(train, ClipOptions)
+def clip(
+    data: Annotated[Path | None, Parameter(help="A table or a folder of pictures with captions or labels.")] = None,
+    /,
+    *,
+    recipe: Annotated[Path | None, Parameter(help="A TOML or YAML file of options. Flags override it.")] = None,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Train or fine-tune CLIP or SigLIP, and measure whether it helped."""
+    _print(diptych.train_clip(data, recipe=recipe, **options), as_json, show.training)
+
+
+@_command(app, EvalOptions, name="eval")
+def evaluate(model: Model, data: Data, /, *, as_json: Json = False, **options: Any) -> None:
+    """Score a model: recall on captions, accuracy on labels."""
+    _print(diptych.evaluate(model, data, **options), as_json, show.scores)
+
+
+@_command(app, EmbedOptions)
+def embed(
+    model: Model,
+    data: Annotated[str, Parameter(help="A table, a folder, a picture, or a .txt file of texts.")],
+    /,
+    *,
+    out: Annotated[Path, Parameter(help="A .parquet or .npy file.")],
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Write a vector for each picture or text."""
+    _print(diptych.embed(model, data, out=out, **options), as_json, show.embedding)
+
+
+@_command(app, ClassifyOptions)
+def classify(
+    model: Model,
+    /,
+    *image: Annotated[str, Parameter(help="Pictures, folders or tables.")],
+    labels: Annotated[str, Parameter(help="Names separated by commas, or a .txt file with one on each line.")],
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Pick a label for each picture, or every label that fits."""
+    _print(diptych.classify(model, image, labels=labels, **options), as_json, show.predictions)
+
+
+@app.command
+def blend(
+    model: Model,
+    base: Annotated[str, Parameter(help="The model that it was fine-tuned from.")],
+    /,
+    *,
+    out: Annotated[Path, Parameter(help="A new model folder.")],
+    share: Annotated[float, Parameter(help="The base's share of the mix.")] = 0.5,
+    as_json: Json = False,
+) -> None:
+    """Mix a fine-tuned model with its base, to undo some forgetting."""
+    _print(diptych.blend(model, base, out=out, share=share), as_json, show.saved_model)

@@ -1,0 +1,44 @@
+"""The entry point: runs a command, and turns errors into one message and an exit code."""
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from cyclopts import CycloptsError
+from pydantic import ValidationError
+
+from diptych.cli.commands import app
+from diptych.console import printable
+from diptych.errors import DiptychError, InputError
+from diptych.options import describe_invalid
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """0 on success, 2 for bad input, 1 for a run that failed, and 130 after Ctrl-C."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for consoles that lack a caption's script
+    try:
+        app(arguments, exit_on_error=False, print_error=False)
+        sys.stdout.flush()
+    except CycloptsError as error:
+        cause = error.__cause__
+        return _fail(describe_invalid(cause) if isinstance(cause, ValidationError) else str(error), 2)
+    except DiptychError as error:
+        return _fail(str(error), 2 if isinstance(error, InputError) else 1)
+    except BrokenPipeError:
+        # The reader, such as `head`, has seen enough. Python would complain again on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        place = f" ({error.filename})" if error.filename else ""
+        is_bad_path = isinstance(error, PermissionError | FileNotFoundError | FileExistsError | NotADirectoryError)
+        return _fail(f"{error.strerror or error}{place}.", 2 if is_bad_path else 1)
+    except KeyboardInterrupt:
+        print("Stopped. A training run goes on from its last checkpoint with the same command.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _fail(message: str, code: int) -> int:
+    print(f"Error: {printable(message)}", file=sys.stderr)
+    return code

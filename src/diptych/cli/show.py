@@ -1,0 +1,108 @@
+"""Results as text for people."""
+
+from typing import Any
+
+from diptych.console import counted, format_bytes, format_duration, one_line
+from diptych.metrics.titles import TITLES
+
+Result = dict[str, Any]
+_LABELS_SHOWN = 10
+
+
+def training(result: Result) -> str:
+    if result.get("dry_run"):
+        return _dry_run(result)
+    lines = [*_comparison(result), f"Before is {one_line(result['baseline'])}."]
+    for watched in result["watch"]:
+        lines += ["", *_comparison(watched)]
+    lines += ["", result["verdict"], *(f"Note: {one_line(note)}" for note in result["notes"]), ""]
+    lines += [f"Model:  {one_line(result['model'])}", f"Report: {one_line(result['report'])}"]
+    return "\n".join([*lines, f"Time:   {format_duration(result['seconds'])}"])
+
+
+def demo(result: Result) -> str:
+    lines = [f"Searches among {result['after']['images']} unseen emoji, with the right picture's rank:"]
+    for search in result["searches"]:
+        lines.append(f"  {search['rank_before']:>3} -> {search['rank_after']:<3} {one_line(search['text'])}")
+    own_data = "Try it on your own pictures, with a table of image and caption columns:"
+    return "\n".join([*lines, "", training(result), "", own_data, "  diptych train clip pairs.csv --out runs/mine"])
+
+
+def scores(result: Result) -> str:
+    lines = [f"{title:<27}{result[name]:>7.1f}" for name, title in TITLES.items() if name in result]
+    sizes = {"images": "picture", "texts": "text", "classes": "class"}
+    return "\n".join([", ".join(counted(result[key], noun) for key, noun in sizes.items() if key in result), *lines])
+
+
+def check(result: Result) -> str:
+    lines = [
+        f"Read as   {result['read_as']}",
+        f"Usable    {counted(result['samples'], 'row')}, {counted(result['images'], 'distinct picture')}",
+    ]
+    if result["duplicate_images"]:
+        lines.append(f"Copies    {counted(result['duplicate_images'], 'file')} with the same content as another")
+    if words := result.get("caption_words"):
+        lines.append(
+            f"Captions  {result['captions']:,} distinct, {result['shared_captions']:,} of them on several pictures; "
+            f"{words['min']} to {words['max']} words, median {words['median']:g}"
+        )
+    if labels := result["labels"]:
+        commonest = ", ".join(f"{label} ({count:,})" for label, count in list(labels.items())[:_LABELS_SHOWN])
+        lines.append(f"Labels    {len(labels):,}: {commonest}" + (", ..." if len(labels) > _LABELS_SHOWN else ""))
+    if "groups" in result:
+        lines.append(f"Groups    {result['groups']:,}")
+    if "truncated_captions" in result:
+        lines.append(f"Too long  {counted(result['truncated_captions'], 'caption')}, which the model would cut")
+    if "shared_with_val" in result:
+        lines.append(f"Leaks     {counted(result['shared_with_val'], 'picture')} also in the validation data")
+    lines.append(f"Skipped   {counted(len(result['skipped']), 'row')}")
+    lines += [f"  {entry['source']}: {entry['reason']}" for entry in result["skipped"]]
+    return "\n".join(map(one_line, [*lines, *(f"Warning: {warning}" for warning in result["warnings"])]))
+
+
+def cache(result: Result) -> str:
+    freed = f"Freed {format_bytes(result['freed_bytes'])}. " if result["freed_bytes"] else ""
+    return (
+        f"{freed}The feature cache in {one_line(result['folder'])} holds {format_bytes(result['bytes'])} "
+        f"of at most {format_bytes(result['limit'])}."
+    )
+
+
+def embedding(result: Result) -> str:
+    vectors = counted(result["count"], f"{result['kind']} vector")
+    return one_line(f"Wrote {vectors} of width {result['width']} to {' and '.join(result['files'])}.")
+
+
+def predictions(result: Result) -> str:
+    lines = []
+    for one in result["predictions"]:
+        labels = ", ".join(f"{label} ({one['scores'][label]:.0%})" for label in one["labels"])
+        lines.append(one_line(f"{one['source']}: {labels or 'none'}"))
+    return "\n".join(lines)
+
+
+def saved_model(result: Result) -> str:
+    return f"Model: {one_line(result['model'])}"
+
+
+def _comparison(result: Result) -> list[str]:
+    lines = [
+        f"On {one_line(result['data'])}, {counted(result['after']['images'], 'picture')}:",
+        f"{'':<20}{'before':>7}{'after':>7}{'gain':>7}  95% interval",
+    ]
+    for name, gain in result["gain"].items():
+        numbers = f"{result['before'][name]:>7.1f}{result['after'][name]:>7.1f}{gain['value']:>+7.1f}"
+        lines.append(f"{TITLES[name]:<20}{numbers}  {gain['low']:+.1f} to {gain['high']:+.1f}")
+    return lines
+
+
+def _dry_run(result: Result) -> str:
+    return "\n".join(
+        [
+            f"Dry run of {counted(result['steps'], 'step')}. Nothing was written. Estimates:",
+            f"Time    {format_duration(result['estimated_seconds'])}",
+            f"Memory  {format_bytes(result['estimated_memory_bytes'])}",
+            f"Disk    {format_bytes(result['estimated_disk_bytes'])} for the run, "
+            f"{format_bytes(result['estimated_cache_bytes'])} more in the feature cache",
+        ]
+    )

@@ -1,0 +1,78 @@
+"""Which column of a table holds what."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from diptych.data.config import DataOptions
+from diptych.errors import InputError, suggest
+
+# Per role, tiers of usual names. An earlier tier wins; two columns of one tier are ambiguous.
+_USUAL_NAMES = {
+    "image": (
+        ("image", "images", "imagepath", "imagefile", "imagefilename", "imagename", "img", "imgpath"),
+        ("filename", "filepath", "file", "path"),
+        ("picture", "photo", "url", "imageurl"),
+    ),
+    "text": (("caption", "captions"), ("text", "texts", "sentence"), ("description", "title", "alttext", "prompt")),
+    "label": (("label", "labels"), ("class", "classname"), ("category",)),
+}
+_FLAGS = {"image": "--image-column", "text": "--text-column", "label": "--label-column", "group": "--group"}
+
+
+def count_known(columns: Sequence[str], options: DataOptions) -> int:
+    """How many of these names could play a role. It tells a header from a title or a row of data."""
+    known = {name for tiers in _USUAL_NAMES.values() for tier in tiers for name in tier}
+    known |= {_fold(name) for name in _named_by_user(options).values() if name}
+    return sum(_fold(column) in known for column in columns)
+
+
+def assign_roles(columns: Sequence[str], options: DataOptions, path: Path, secondary: bool) -> dict[str, int]:
+    """The position of the `image`, `text`, `label` and `group` columns, where the table has them."""
+    roles: dict[str, int] = {}
+    named = _named_by_user(options)
+    for role, name in named.items():
+        if name is None:
+            continue
+        exact = [place for place, column in enumerate(columns) if column == name]
+        places = exact or [place for place, column in enumerate(columns) if _fold(column) == _fold(name)]
+        if not places and secondary:
+            continue
+        if not places:
+            raise InputError(
+                f"{path} has no column '{name}' ({_FLAGS[role]}). {list_columns(columns)}{suggest(name, columns)}"
+            )
+        roles[role] = _only(places, role, columns, path)
+    taken = {place for role, place in roles.items() if role != "group"}
+    for role, tiers in _USUAL_NAMES.items():
+        for tier in () if role in roles else tiers:
+            places = [place for place, column in enumerate(columns) if _fold(column) in tier and place not in taken]
+            if places:
+                roles[role] = _only(places, role, columns, path)
+                break
+    return roles
+
+
+def list_columns(columns: Sequence[str]) -> str:
+    return "Its columns are: " + ", ".join(f"'{column[:40]}'" for column in columns[:30]) + "."
+
+
+def _only(places: list[int], role: str, columns: Sequence[str], path: Path) -> int:
+    if len(places) > 1:
+        names = [columns[place] for place in places]
+        fix = f"Choose one with {_FLAGS[role]}" if len(set(names)) == len(names) else "Rename one of them"
+        raise InputError(f"{path} has several possible {role} columns: {', '.join(map(repr, names))}. {fix}.")
+    return places[0]
+
+
+def _named_by_user(options: DataOptions) -> dict[str, str | None]:
+    return {
+        "image": options.image_column,
+        "text": options.text_column,
+        "label": options.label_column,
+        "group": options.group,
+    }
+
+
+def _fold(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.casefold())

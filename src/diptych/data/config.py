@@ -1,0 +1,17 @@
+"""Options that say how to read a data source."""
+
+from pathlib import Path
+
+from diptych.options import Options, section
+
+_data = section("Reading data")
+
+
+class DataOptions(Options):
+    image_column: str | None = _data(None, "Column with the picture's path. Default: found by its name.")
+    text_column: str | None = _data(None, "Column with the caption. Default: found by its name.")
+    label_column: str | None = _data(None, "Column with the class. Default: found by its name.")
+    group: str | None = _data(None, "Column, such as patient or product, whose rows stay on one side of a split.")
+    images: Path | None = _data(None, "Folder in which to look for a table's pictures before the table's own.")
+    class_names: Path | None = _data(None, "File that gives a name to each label, such as 'n01440764 tench'.")
+    workers: int | None = _data(None, "Threads that decode pictures. Default: by the machine.", ge=0, le=256)

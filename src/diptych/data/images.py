@@ -1,0 +1,129 @@
+"""Decoding of any picture to upright 8-bit RGB."""
+
+import io
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+
+from diptych.errors import InputError, first_line
+from diptych.files import digest
+
+MAX_PIXELS = 170_000_000
+MAX_FILE_BYTES = 1 << 30
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".tif", ".tiff", ".bmp", ".avif", ".ppm", ".pgm")
+# Pillow hands some other formats, such as EPS, to outside programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "PPM")
+
+# MAX_PIXELS is the limit; Pillow would start to warn at half of it.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    """A file that is known to decode. `key` hashes its content, so copies share it."""
+
+    source: str
+    path: Path
+    key: str
+
+
+ImageLike = str | os.PathLike[str] | Image.Image | Picture
+
+
+class UnreadableImageError(InputError):
+    def __init__(self, source: object, reason: str) -> None:
+        super().__init__(f"Cannot read the picture {source}: {reason}.")
+        self.reason = reason
+
+
+def inspect_picture(source: str, path: Path) -> Picture:
+    """Decode the whole file once, since a header says nothing about a file that was cut short."""
+    with _explained(path):
+        content = _read(path)
+        _decode(content, smallest_side=1)
+    return Picture(source, path, digest(content))
+
+
+def open_image(image: ImageLike, smallest_side: int | None = None) -> Image.Image:
+    """Decode to upright RGB. A large JPEG is decoded at a reduced size, no smaller than `smallest_side`."""
+    if isinstance(image, Image.Image):
+        with _explained("given in memory"):
+            return _to_rgb(ImageOps.exif_transpose(image))
+    if not isinstance(image, Picture | str | os.PathLike):
+        raise InputError(f"A picture must be a path or a PIL image, not {type(image).__name__}.")
+    path = image.path if isinstance(image, Picture) else Path(image)
+    with _explained(path):
+        content = _read(path)
+        if isinstance(image, Picture) and digest(content) != image.key:
+            raise ValueError("the file changed while it was in use")
+        return _decode(content, smallest_side)
+
+
+@contextmanager
+def _explained(source: object) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise UnreadableImageError(source, "file not found") from error
+    except UnidentifiedImageError as error:
+        raise UnreadableImageError(source, "not a JPEG, PNG, WebP, GIF, TIFF, BMP, AVIF or PPM picture") from error
+    except Image.DecompressionBombError as error:
+        raise UnreadableImageError(source, f"over the limit of {MAX_PIXELS:,} pixels") from error
+    except MemoryError:
+        raise
+    except Exception as error:  # Decoders raise nearly every kind of error on damaged files.
+        reason = error.strerror if isinstance(error, OSError) and error.strerror else first_line(error)
+        raise UnreadableImageError(source, reason.rstrip(".")) from error
+
+
+def _read(path: Path) -> bytes:
+    size = path.stat().st_size
+    if not path.is_file():
+        raise ValueError("not a file")
+    if not 0 < size <= MAX_FILE_BYTES:
+        raise ValueError(f"over the limit of {MAX_FILE_BYTES >> 30} GiB" if size else "empty file")
+    return path.read_bytes()
+
+
+def _decode(content: bytes, smallest_side: int | None) -> Image.Image:
+    image = Image.open(io.BytesIO(content), formats=_FORMATS)
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    if smallest_side is not None:
+        image.draft(None, (smallest_side, smallest_side))
+    image.load()
+    ImageOps.exif_transpose(image, in_place=True)
+    return _to_rgb(image)
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I") or image.mode == "F":
+        image = _to_eight_bits(image)
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        try:
+            inks = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+            image = ImageCms.profileToProfile(image, inks, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
+        except (OSError, ImageCms.PyCMSError):
+            pass  # A damaged profile leaves the plain conversion below.
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Rescale deep grey values, which Pillow's own conversion would clip to white."""
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
+    low, high = min(float(values.min()), 0.0), float(values.max())
+    if image.mode.startswith("I;16"):
+        high = 65535
+    elif low == 0:
+        # 32-bit modes do not say what white is, so take the smallest usual range that holds the values.
+        ranges = (1, 255, 65535) if image.mode == "F" else (255, 65535)
+        high = next((white for white in ranges if high <= white), high)
+    return Image.fromarray(np.rint((values - low) * (255 / max(high - low, 1e-9))).astype(np.uint8))

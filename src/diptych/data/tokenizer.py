@@ -1,0 +1,98 @@
+"""Text to token ids, with the rules that a model was trained under."""
+
+import string
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import sentencepiece
+import tokenizers
+from pydantic import BaseModel, ConfigDict, Field
+
+from diptych.errors import InputError, first_line
+
+_FILE_NAMES = {"tokenizers": "tokenizer.json", "siglip": "spiece.model"}
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+
+class TextRules(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    # SigLIP's own tokenizer.json splits text such as "black/white" differently from the
+    # SentencePiece model that it was trained with.
+    backend: Literal["tokenizers", "siglip"] = "tokenizers"
+    max_length: int = Field(gt=2)  # start and end tokens included
+    lower_case: bool = False
+    start_ids: tuple[int, ...] = ()
+    end_ids: tuple[int, ...] = ()
+    pad_id: int = 0
+    unknown_id: int | None = None
+
+
+@dataclass(frozen=True)
+class Encoded:
+    ids: list[tuple[int, ...]]
+    truncated: int
+
+
+class Tokenizer:
+    def __init__(self, rules: TextRules, vocabulary: bytes) -> None:
+        self.rules, self.vocabulary = rules, vocabulary
+        if rules.backend == "siglip":
+            self._pieces = sentencepiece.SentencePieceProcessor(model_proto=vocabulary)
+            self.size: int = self._pieces.get_piece_size()
+        else:
+            self._fast = tokenizers.Tokenizer.from_str(vocabulary.decode())
+            self._fast.no_padding()
+            self._fast.no_truncation()
+            self._fast.encode_special_tokens = True  # A "</s>" in a caption is text, not an end token.
+            self.size = max(self._fast.get_vocab().values()) + 1
+
+    @classmethod
+    def load(cls, folder: Path, rules: TextRules) -> "Tokenizer":
+        path = folder / _FILE_NAMES[rules.backend]
+        try:
+            return cls(rules, path.read_bytes())
+        except Exception as error:  # The tokenizers library raises plain Exception.
+            raise InputError(f"Cannot read the tokenizer {path}: {first_line(error)}") from error
+
+    def save(self, folder: Path) -> None:
+        (folder / _FILE_NAMES[self.rules.backend]).write_bytes(self.vocabulary)
+
+    def with_max_length(self, max_length: int) -> "Tokenizer":
+        return Tokenizer(self.rules.model_copy(update={"max_length": max_length}), self.vocabulary)
+
+    def pieces(self, texts: Sequence[str]) -> list[list[int]]:
+        """Token ids without start and end tokens, at full length."""
+        if self.rules.lower_case:
+            texts = [text.lower() for text in texts]
+        if self.rules.backend == "siglip":
+            return list(self._pieces.encode([" ".join(text.translate(_NO_PUNCTUATION).split()) for text in texts]))
+        return [encoding.ids for encoding in self._fast.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    def encode(self, texts: Sequence[str]) -> Encoded:
+        """Over-long text loses its last words, never its end token."""
+        rules = self.rules
+        room = rules.max_length - len(rules.start_ids) - len(rules.end_ids)
+        pieces = self.pieces(texts)
+        ids = [(*rules.start_ids, *row[:room], *rules.end_ids) or (rules.pad_id,) for row in pieces]
+        return Encoded(ids, sum(len(row) > room for row in pieces))
+
+
+def train_tokenizer(texts: Iterable[str], vocab_size: int, max_length: int) -> Tokenizer:
+    """Lower-cased byte-level BPE: it can spell any text, so no word is ever unknown."""
+    bpe = tokenizers.Tokenizer(tokenizers.models.BPE())
+    bpe.normalizer = tokenizers.normalizers.NFC()
+    bpe.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=True)
+    bpe.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        min_frequency=2,
+        special_tokens=["<pad>", "<start>", "<end>"],
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    bpe.train_from_iterator((text.lower() for text in texts), trainer)
+    rules = TextRules(max_length=max_length, lower_case=True, start_ids=(1,), end_ids=(2,), pad_id=0)
+    return Tokenizer(rules, bpe.to_str().encode())

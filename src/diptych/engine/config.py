@@ -1,0 +1,109 @@
+"""Options that every training command has. Imports no torch."""
+
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from diptych.data.config import DataOptions
+from diptych.errors import InputError
+from diptych.options import Name, Names, Options, flag, section
+
+LENGTHS = ("steps", "epochs", "samples", "minutes")
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+_proof = section("Proof")
+_length = section("Length")
+_optimizer = section("Optimiser")
+_machine = section("Machine")
+_logs = section("Logs and checkpoints")
+
+
+class MachineOptions(Options):
+    device: Literal["auto", "cpu", "cuda", "mps"] = _machine("auto", "The kind of device.")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = _machine("auto", "Of the arithmetic. Weights stay in fp32.")
+
+
+class TrainOptions(MachineOptions, DataOptions):
+    """None stands for a choice that is made from the data and the machine when the run starts."""
+
+    # These may change between the sittings of one run, since they leave the objective alone.
+    HOW_TO_RUN: ClassVar[frozenset[str]] = frozenset(
+        """processes workers chunk_size device compile activation_checkpointing feature_cache
+        val_every save_every log_every keep_checkpoints wandb dry_run""".split()
+    )
+    # These name files, which may move: their content is compared instead.
+    SOURCES: ClassVar[frozenset[str]] = frozenset({"data", "out", "val", "test", "watch", "images", "class_names"})
+    # Of each group, a flag displaces whichever member the recipe has.
+    RIVALS: ClassVar[tuple[tuple[str, ...], ...]] = (LENGTHS,)
+
+    data: Path | None = Field(None, description="The training data: a table or a folder.")
+    out: Path | None = section("Run")(None, "The run folder. The same command resumes it.")
+    dry_run: bool = section("Run")(False, "Estimate time, memory and disk, and write nothing.")
+    seed: int = section("Run")(0, "Seed of the initial weights, the order and all random draws.", ge=0, lt=2**32)
+
+    val: Names = _proof(
+        [], "Validation data; may repeat, and the first chooses the checkpoint. PATH:500 caps it at 500 pictures."
+    )
+    test: Name | None = _proof(
+        None, "Data on which the gain is reported. Default: a held-out part, or the first --val."
+    )
+    watch: Names = _proof([], "Other data, scored before and after, to show what training made the model forget.")
+    holdout: float | None = _proof(
+        None, "Share of the pictures held out when there is no --val. Default: 0.2, up to 2,000.", ge=0, le=0.9
+    )
+    val_every: int | None = _proof(None, "Steps between validations. Default: up to 10 in a run.", ge=1)
+    patience: int | None = _proof(None, "Stop after this many validations without a better score.", ge=1)
+
+    steps: int | None = _length(None, "Optimiser steps.", ge=1, le=10**9)
+    epochs: float | None = _length(
+        None, "Visits to each row; fractions too. Default: by the data's size.", gt=0, le=1e6
+    )
+    samples: int | None = _length(None, "Rows seen in all.", ge=1, le=10**12)
+    minutes: float | None = _length(None, "Time for the whole run, caching and scoring included.", gt=0, le=1e6)
+
+    batch_size: int | None = _optimizer(None, "Rows in a step. Default: by the data's size.", ge=1)
+    accumulate: int = _optimizer(1, "Batches joined into one step. They share their negatives.", ge=1)
+    lr: float | None = _optimizer(None, "Peak learning rate. Default: by what is trained.", gt=0, le=1e6)
+    schedule: Literal["cosine", "linear", "step", "constant"] = _optimizer("cosine", "The rate's decay after warm-up.")
+    warmup_steps: int | None = _optimizer(None, "Steps of linear warm-up. Default: a tenth, up to 2,000.", ge=0)
+    warmup_start: float = _optimizer(0.0, "Share of the peak rate that warm-up starts from.", ge=0, le=1)
+    final_lr_share: float = _optimizer(0.0, "Share of the peak rate that the decay ends at.", ge=0, le=1)
+    decay_every: int | None = _optimizer(None, "Steps between the step schedule's drops. Default: a third.", ge=1)
+    decay_factor: float = _optimizer(0.1, "Factor of each drop of the step schedule.", gt=0, le=1)
+    weight_decay: float | None = _optimizer(None, "On matrices only. Default: by what is trained.", ge=0)
+    betas: tuple[Beta, Beta] = _optimizer((0.9, 0.98), "AdamW's two decay rates.")
+    eps: float = _optimizer(1e-6, "AdamW's epsilon.", gt=0)
+    clip_norm: float = _optimizer(1.0, "Largest gradient norm; 0 turns clipping off.", ge=0)
+    dropout: float = _optimizer(0.0, "Dropout in the blocks that are trained.", ge=0, lt=1)
+    ema: float | None = _optimizer(
+        None, "Validate and save a moving average of the weights, with this decay.", gt=0, lt=1
+    )
+    max_bad_steps: int = _optimizer(20, "Non-finite steps in a row that stop the run.", ge=1)
+
+    processes: int = _machine(1, "Processes on this machine. This release trains in one.", ge=1)
+    chunk_size: int | None = _machine(None, "Rows in memory at once; same gradients. Default: by the memory.", ge=1)
+    activation_checkpointing: bool = _machine(False, "Compute activations again instead of keeping them.")
+    compile: bool | None = _machine(None, "Use torch.compile. Default: in long runs, if a trial shows that it pays.")
+    feature_cache: bool = _machine(True, "Keep the outputs of locked layers on disk.")
+
+    save_every: int | None = _logs(None, "Steps between checkpoints. Default: every 5 minutes.", ge=1)
+    keep_checkpoints: int = _logs(2, "Latest checkpoints to keep beside the best; 0 keeps all.", ge=0)
+    log_every: int | None = _logs(None, "Steps between lines of metrics.jsonl. Default: by the run's length.", ge=1)
+    wandb: str | None = _logs(None, "Also log to this Weights & Biases project.")
+
+    def check(self) -> None:
+        """Refuse what cannot work, before anything is loaded."""
+        if self.data is None:
+            raise InputError("Give the training data: as the first argument, or as `data` in the recipe.")
+        if self.out is None and not self.dry_run:
+            raise InputError("Give a run folder with --out.")
+        lengths = [flag(name) for name in LENGTHS if getattr(self, name) is not None]
+        if len(lengths) > 1:
+            raise InputError(f"Give one length, not {' and '.join(lengths)}.")
+        if self.processes > 1:
+            raise InputError("This release trains in one process. Leave --processes out; --chunk-size bounds memory.")
+        self.require("--val replaces the held-out part", not self.val, "holdout")
+        self.require("it belongs to --schedule step", self.schedule == "step", "decay_every", "decay_factor")
+        self.require("the constant schedule does not decay", self.schedule != "constant", "final_lr_share")
+        self.require("--holdout 0 leaves nothing to validate on", self.holdout != 0, "patience", "val_every")

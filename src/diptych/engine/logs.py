@@ -1,0 +1,63 @@
+"""Metrics over time: `metrics.jsonl`, TensorBoard and, on request, Weights & Biases."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from diptych.engine.config import TrainOptions
+from diptych.errors import require_extra
+from diptych.files import digest, write_atomically
+
+METRICS_FILE = "metrics.jsonl"
+
+
+class MetricsLog:
+    def __init__(self, folder: Path, resumed_at: int | None, options: TrainOptions) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # Steps after the checkpoint are about to be run again.
+        kept = [] if resumed_at is None else [row for row in read_metrics(folder) if row["step"] <= resumed_at]
+        write_atomically(folder / METRICS_FILE, "".join(json.dumps(row) + "\n" for row in kept).encode())
+        self._file = (folder / METRICS_FILE).open("a", encoding="utf-8")
+        self._board: Any = SummaryWriter(folder / "tensorboard", purge_step=0 if resumed_at is None else resumed_at + 1)
+        self._wandb = None
+        if options.wandb is not None:
+            self._wandb = require_extra("wandb", "wandb").init(
+                project=options.wandb,
+                name=folder.name,
+                id=digest(str(folder.resolve()), str(options.seed))[:16],
+                resume="allow",
+                dir=folder,
+                config=options.model_dump(mode="json"),
+            )
+
+    def write(self, step: int, kind: str, values: dict[str, float], **labels: str) -> None:
+        """`kind` is `train` or `val`. JSON has no NaN, so a value that is not finite becomes null."""
+        numbers = {name: value if math.isfinite(value) else None for name, value in values.items()}
+        self._file.write(json.dumps({"step": step, "kind": kind, **labels, **numbers}) + "\n")
+        self._file.flush()
+        prefix = labels.get("set", kind)
+        tagged = {f"{prefix}/{name}": value for name, value in numbers.items() if value is not None}
+        for tag, value in tagged.items():
+            self._board.add_scalar(tag, value, step)
+        if self._wandb is not None:
+            self._wandb.log(tagged, step=step)
+
+    def close(self) -> None:
+        self._file.close()
+        self._board.close()
+        if self._wandb is not None:
+            self._wandb.finish()
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    if not (folder / METRICS_FILE).is_file():
+        return []
+    rows = []
+    for line in (folder / METRICS_FILE).read_text(encoding="utf-8", errors="replace").splitlines():
+        try:
+            rows.append(json.loads(line))
+        except ValueError:
+            continue  # A kill can cut the last line short.
+    return rows

@@ -1,0 +1,92 @@
+"""Recipes: a config's settings as a TOML or YAML file."""
+
+import os
+import re
+import tomllib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tomli_w
+import yaml
+
+from diptych.data.text_files import read_text
+from diptych.engine.config import TrainOptions
+from diptych.errors import InputError
+from diptych.files import check_version
+from diptych.options import option_name
+
+FORMAT_VERSION = 1
+MAX_RECIPE_CHARACTERS = 100_000
+Config = TypeVar("Config", bound=TrainOptions)
+
+
+def build_options(kind: type[Config], settings: Mapping[str, Any], recipe: str | os.PathLike[str] | None) -> Config:
+    """`settings` laid over a recipe, and checked."""
+    given = kind.parse(settings).given()
+    base = _read_recipe(kind, Path(recipe)) if recipe is not None else {}
+    # A flag also replaces the recipe's settings that it could not stand beside.
+    for rivals in kind.RIVALS:
+        if any(given.get(name) is not None for name in rivals):
+            base = {name: value for name, value in base.items() if name not in rivals}
+    options = kind.parse(base | given)
+    options.check()
+    return options
+
+
+def recipe_text(options: TrainOptions) -> str:
+    """Resolved options, with absolute paths, so that the recipe repeats the run from any folder."""
+    settings: dict[str, Any] = {"format_version": FORMAT_VERSION}
+    for name, value in options.model_dump(mode="json", exclude_none=True, exclude={"out", "dry_run"}).items():
+        settings[option_name(name)] = _map_paths(value, _absolute) if name in options.SOURCES else value
+    return tomli_w.dumps(settings)
+
+
+def split_cap(source: str) -> tuple[Path, int | None]:
+    """`val.csv:500` as a path and a cap on its pictures."""
+    capped = re.fullmatch(r"(.+):([1-9]\d{0,11})", source)
+    return (Path(capped[1]), int(capped[2])) if capped and not os.path.exists(source) else (Path(source), None)
+
+
+def _read_recipe(kind: type[Config], path: Path) -> dict[str, Any]:
+    if path.suffix.lower() not in (".toml", ".yaml", ".yml"):
+        raise InputError(f"A recipe is a .toml or .yaml file, and {path} is neither.")
+    text = read_text(path)[0]
+    if len(text) > MAX_RECIPE_CHARACTERS:
+        raise InputError(f"{path} is over the limit of {MAX_RECIPE_CHARACTERS:,} characters for a recipe.")
+    try:
+        settings = tomllib.loads(text) if path.suffix.lower() == ".toml" else _read_yaml(text)
+    except (ValueError, yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"Cannot read the recipe {path}: {' '.join(str(error).split())[:300]}") from error
+    if not isinstance(settings, dict):
+        raise InputError(f"{path} should hold settings such as `epochs = 2` (TOML) or `epochs: 2` (YAML).")
+    check_version(settings.pop("format_version", FORMAT_VERSION), FORMAT_VERSION, path)
+
+    def beside_recipe(source: str) -> str:
+        beside = os.path.join(path.parent, source)
+        return beside if split_cap(beside)[0].exists() else source
+
+    given = kind.parse(settings, str(path)).given()
+    return given | {name: _map_paths(given[name], beside_recipe) for name in given.keys() & kind.SOURCES - {"out"}}
+
+
+def _read_yaml(text: str) -> Any:
+    # Aliases can expand a few lines into gigabytes, and a repeated key would silently hide the first.
+    if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text, yaml.SafeLoader)):
+        raise ValueError("aliases (*name) are not allowed")
+    root = yaml.compose(text, yaml.SafeLoader)
+    keys = [str(key.value) for key, _ in root.value] if isinstance(root, yaml.MappingNode) else []
+    if len(set(keys)) < len(keys):
+        raise ValueError(f"'{next(key for key in keys if keys.count(key) > 1)}' is given twice")
+    return yaml.safe_load(text)
+
+
+def _map_paths(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, list):
+        return [change(item) for item in value]
+    return None if value is None else change(str(value))
+
+
+def _absolute(source: str) -> str:
+    """Hub names and other words stay as they are."""
+    return os.path.abspath(source) if split_cap(source)[0].exists() else source

@@ -1,0 +1,141 @@
+"""The run folder: who may write it, what was asked for, and whether a command continues it."""
+
+import importlib.metadata
+import platform
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from diptych.engine.config import LENGTHS, TrainOptions
+from diptych.engine.recipes import recipe_text
+from diptych.errors import InputError
+from diptych.files import PARTIAL_MARK, read_versioned, remove_partials, write_atomically, write_json
+from diptych.options import flag
+
+FORMAT_VERSION = 1
+_LOCK_FILE = ".diptych-lock"
+_PACKAGES = ("diptych", "torch", "transformers", "tokenizers", "safetensors", "numpy", "pillow")
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    method: str
+    asked: dict[str, Any]  # the options as given
+    resolved: dict[str, Any]  # with every automatic choice made
+    inputs: dict[str, str]  # content hashes of the data and the starting model
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.model, self.report = path / "model", path / "report.html"
+        self._record, self._result = path / "run.json", path / "result.json"
+
+    def check_ours(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"--out {self.path} is a file. Give a new folder.")
+        if self._record.exists():
+            self.record()
+        elif any(self._foreign_entries()):
+            raise InputError(f"--out {self.path} holds other files, and is not a run. Give a new or empty folder.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the folder against other runs. If the run never starts, no folder is left behind."""
+        self.check_ours()
+        is_new = not self.path.exists()
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / _LOCK_FILE)
+        try:
+            lock.acquire(timeout=0)
+        except Timeout as error:
+            raise InputError(f"Another process is training in {self.path}. Wait for it, or change --out.") from error
+        try:
+            remove_partials(self.path)
+            remove_partials(self.path / "checkpoints")
+            yield
+        finally:
+            lock.release()
+            if not self._record.exists():
+                with suppress(OSError):
+                    (self.path / _LOCK_FILE).unlink(missing_ok=True)
+                    if is_new:
+                        self.path.rmdir()
+
+    def record(self) -> RunRecord | None:
+        if not self._record.exists():
+            return None
+        stored = read_versioned(self._record, FORMAT_VERSION)
+        try:
+            return RunRecord(stored["method"], stored["asked"], stored["resolved"], stored["inputs"])
+        except KeyError as error:
+            raise InputError(f"{self._record} is not the record of a Diptych run. Give a new --out.") from error
+
+    def write_record(self, method: str, asked: TrainOptions, resolved: TrainOptions, inputs: dict[str, str]) -> None:
+        """Also withdraws an earlier result, since the run is about to go on."""
+        record = RunRecord(method, asked.model_dump(mode="json"), resolved.model_dump(mode="json"), inputs)
+        self._result.unlink(missing_ok=True)
+        write_json(self._record, {"format_version": FORMAT_VERSION, **asdict(record), "environment": _environment()})
+        write_atomically(self.path / "recipe.toml", recipe_text(resolved).encode())
+
+    def result(self) -> dict[str, Any] | None:
+        if not (self._result.exists() and self.model.exists() and self.report.exists()):
+            return None
+        return read_versioned(self._result, FORMAT_VERSION)
+
+    def write_result(self, result: dict[str, Any]) -> dict[str, Any]:
+        result = {"format_version": FORMAT_VERSION, **result}
+        write_json(self._result, result)
+        return result
+
+    def refuse_changes(self, record: RunRecord, method: str, asked: TrainOptions, inputs: dict[str, str]) -> None:
+        """`inputs` may be a part of the recorded ones, so that a changed option is refused before any loading."""
+        differences = [] if record.method == method else [f"it trains '{record.method}', not '{method}'"]
+        exempt = {*asked.HOW_TO_RUN, *asked.SOURCES, *LENGTHS}
+        for name, value in asked.model_dump(mode="json", exclude=exempt).items():
+            # An option that a later release added had its default. The run's own recipe is no change either.
+            earlier = record.asked.get(name, type(asked).model_fields[name].default)
+            if value not in (earlier, record.resolved.get(name, earlier)):
+                differences.append(f"{flag(name)} was {_shown(earlier)} and is now {_shown(value)}")
+        differences += [f"{name} has changed" for name, key in inputs.items() if record.inputs.get(name, key) != key]
+        if differences:
+            raise InputError(
+                f"{self.path} holds a different run: {'; '.join(differences)}. "
+                "Repeat its command to resume it, or give a new --out."
+            )
+
+    def _foreign_entries(self) -> Iterator[Path]:
+        for entry in self.path.iterdir() if self.path.is_dir() else ():
+            if entry.name not in (_LOCK_FILE, ".DS_Store") and not entry.name.startswith(PARTIAL_MARK):
+                yield entry
+
+
+def _shown(value: Any) -> str:
+    return "not given" if value is None else str(value)
+
+
+def _environment() -> dict[str, Any]:
+    versions = {}
+    for package in _PACKAGES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return {"python": platform.python_version(), "platform": platform.platform(), "packages": versions, "git": _git()}
+
+
+def _git() -> dict[str, Any] | None:
+    """The state of the repository that the command was run in, if there is one."""
+
+    def ask(*arguments: str) -> str:
+        # A repository's own config could name a monitor program, which `status` would run.
+        command = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false", *arguments]
+        return subprocess.run(command, capture_output=True, check=True, timeout=10).stdout.decode(errors="replace")
+
+    try:
+        return {"commit": ask("rev-parse", "HEAD").strip(), "dirty": bool(ask("status", "--porcelain", "-uno"))}
+    except (OSError, subprocess.SubprocessError):
+        return None

@@ -1,0 +1,70 @@
+"""What a method gives the training loop."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from torch import Tensor, nn
+
+from diptych.engine.passes import Passes
+
+Batch = TypeVar("Batch")
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A stretch of steps with an optimiser and a schedule of its own."""
+
+    name: str
+    start: int
+    stop: int
+    warmup_steps: int
+    lr_share: float = 1.0  # of the run's peak rate
+
+
+@dataclass(frozen=True)
+class Losses:
+    """The loop minimises the sum of `terms`, which are already weighted. `diagnostics` are only logged."""
+
+    terms: dict[str, Tensor]
+    samples: int
+    diagnostics: dict[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ParameterRule:
+    lr_share: float = 1.0
+    decays: bool = True
+
+
+class Task(ABC, Generic[Batch]):
+    """Turns a step's number into a batch, and a batch into losses.
+
+    The loop trains the parameters of `module` that require a gradient.
+    """
+
+    module: nn.Module
+
+    def phases(self, steps: int, warmup_steps: int) -> list[Phase]:
+        return [Phase("main", 0, steps, warmup_steps)]
+
+    def begin_phase(self, phase: Phase, step: int) -> None:
+        """Called before the phase's optimiser is built, so it may change the module; also on resuming."""
+
+    @abstractmethod
+    def batch(self, step: int, phase: Phase) -> Batch:
+        """Runs in a background thread. It must depend on its arguments alone, or resuming would differ."""
+
+    @abstractmethod
+    def losses(self, batch: Batch, passes: Passes) -> Losses:
+        """Run the model through `passes`. The loop differentiates what is returned."""
+
+    def parameter_rule(self, name: str, parameter: nn.Parameter) -> ParameterRule:
+        return ParameterRule(decays=parameter.ndim > 1)
+
+    def after_update(self) -> None:
+        """Called without gradients after each optimiser step, for example to clamp a parameter."""
+
+
+def trainable_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}

@@ -1,0 +1,44 @@
+"""Errors that are the user's to fix. The command line prints them without a traceback."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class DiptychError(Exception):
+    """Base of every error that Diptych raises on purpose."""
+
+
+class InputError(DiptychError, ValueError):
+    """A file, option or argument cannot be used. The message names the cause, the place and the fix."""
+
+
+class NewerFormatError(InputError):
+    """A stored file comes from a later release."""
+
+
+class TrainingError(DiptychError, RuntimeError):
+    """Training ran but cannot give a usable model, for example because it diverged."""
+
+
+def require_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"This needs the package '{module}'. In the Diptych checkout, run: pip install \".[{extra}]\""
+        ) from error
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or an empty string."""
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote in one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__

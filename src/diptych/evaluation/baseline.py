@@ -1,0 +1,36 @@
+"""What a model with new heads has to beat. Random weights would be too easy a start."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+
+from diptych.data.images import ImageLike
+from diptych.metrics.ranks import Vectors
+
+_WIDTH = 1024
+
+
+class CommonestTexts:
+    """Ignores the pictures: it offers the training set's commonest texts first, and pictures at random.
+
+    A text's first coordinate is its frequency, and every picture's is the same. The others break ties.
+    """
+
+    NAME = "a baseline that ignores the pictures (commonest texts first)"
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        self._counts = Counter(texts)
+
+    def embed_images(self, images: Iterable[ImageLike]) -> Vectors:
+        return _unit_vectors(np.full(len(list(images)), 0.995), seed=1)
+
+    def embed_texts(self, texts: Iterable[str]) -> Vectors:
+        most = max(self._counts.values())
+        return _unit_vectors(np.array([0.9 * self._counts[text] / most for text in texts]), seed=2)
+
+
+def _unit_vectors(first: np.ndarray, seed: int) -> Vectors:
+    rest = np.random.default_rng(seed).standard_normal((len(first), _WIDTH - 1), dtype=np.float32)
+    rest *= np.sqrt(1 - first[:, None] ** 2) / np.linalg.norm(rest, axis=1, keepdims=True)
+    return np.concatenate([first[:, None], rest], axis=1, dtype=np.float32)

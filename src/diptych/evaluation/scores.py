@@ -1,0 +1,49 @@
+"""What an evaluator asks of a model, and what it returns."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from diptych.data.images import ImageLike, Picture
+from diptych.metrics.bootstrap import Tally
+from diptych.metrics.ranks import Indices, Vectors
+
+
+class Embedder(Protocol):
+    def embed_images(self, images: Iterable[ImageLike]) -> Vectors: ...
+
+    def embed_texts(self, texts: Iterable[str]) -> Vectors: ...
+
+
+@dataclass(frozen=True)
+class Searches:
+    """Each text of a set as a query against its pictures: what the report's examples are drawn from."""
+
+    pictures: list[Picture]
+    picture_vectors: Vectors
+    texts: list[str]
+    text_vectors: Vectors
+    links: Indices  # [L,2] a text and one of its pictures
+    ranks: Indices  # of each text's first true picture
+
+
+@dataclass(frozen=True)
+class Scores:
+    values: dict[str, float]
+    tallies: dict[str, Tally]  # for the values that are percentages
+    searches: Searches = field(repr=False)
+
+    @property
+    def headline(self) -> str:
+        """The one score that chooses checkpoints and decides whether training helped."""
+        return "mean_recall" if "mean_recall" in self.values else "top1"
+
+
+def tally_hits(hits: np.ndarray, owners: Indices, pictures: int) -> Tally:
+    """`owners` gives the picture that each query belongs to."""
+    return Tally(
+        np.bincount(owners, weights=hits, minlength=pictures)[None].astype(np.float64),
+        np.bincount(owners, minlength=pictures)[None].astype(np.float64),
+    )

@@ -1,0 +1,31 @@
+"""Accuracy of picking a picture's class by its name."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from diptych.data.dataset import Dataset
+from diptych.evaluation.scores import Embedder, Scores, Searches, tally_hits
+from diptych.metrics.ranks import Vectors, best_ranks
+from diptych.models.labelling import embed_classes
+
+
+def score_zero_shot(model: Embedder, dataset: Dataset, pictures: Vectors, templates: Sequence[str]) -> Scores:
+    """Each picture counts once. If it has several labels, any of them is a hit."""
+    place = {picture.key: number for number, picture in enumerate(dataset.pictures)}
+    class_place = {name: number for number, name in enumerate(dataset.classes)}
+    links = np.array([(place[row.picture.key], class_place[row.label]) for row in dataset.samples if row.label])
+    classes = embed_classes(model.embed_texts, dataset.classes, templates)
+    labelled, queries = np.unique(links[:, 0], return_inverse=True)
+    ranks = best_ranks(pictures[labelled], classes, np.stack([queries, links[:, 1]], axis=1))
+    tallies = {f"top{depth}": tally_hits(ranks <= depth, labelled, len(pictures)) for depth in (1, 5)}
+
+    present, class_queries = np.unique(links[:, 1], return_inverse=True)
+    class_links = np.stack([class_queries, links[:, 0]], axis=1)
+    names, vectors = [dataset.classes[number] for number in present], classes[present]
+    searches = Searches(
+        dataset.pictures, pictures, names, vectors, class_links, best_ranks(vectors, pictures, class_links)
+    )
+    return Scores(
+        {name: tally.score() for name, tally in tallies.items()} | {"classes": len(classes)}, tallies, searches
+    )

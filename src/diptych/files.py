@@ -1,0 +1,100 @@
+"""Atomic writes, versioned JSON and content hashes."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from diptych.errors import InputError, NewerFormatError, first_line
+
+PARTIAL_MARK = ".diptych-partial-"
+
+
+@contextmanager
+def staged(target: Path) -> Iterator[Path]:
+    """Yield a path to write a file or folder to; it becomes `target` only if the block succeeds."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = _partial_beside(target)
+    try:
+        yield draft
+        for written in sorted(draft.rglob("*")) if draft.is_dir() else [draft]:
+            if written.is_file():
+                with written.open("rb+") as file:
+                    os.fsync(file.fileno())
+        if draft.is_dir() and target.exists():
+            # A rename cannot replace a folder that has files, so the old one steps aside first.
+            old = _partial_beside(target)
+            target.rename(old)
+            draft.rename(target)
+            remove(old)
+        else:
+            draft.replace(target)
+    finally:
+        remove(draft)
+
+
+def write_atomically(target: Path, content: bytes) -> None:
+    with staged(target) as draft:
+        draft.write_bytes(content)
+
+
+def write_json(target: Path, content: dict[str, Any]) -> None:
+    write_atomically(target, json.dumps(content, indent=2, ensure_ascii=False).encode() + b"\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read {path}: {first_line(error)}") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} should hold a JSON object.")
+    return content
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """Read one of our JSON files, refusing a format from a later release."""
+    content = read_json(path)
+    check_version(content.get("format_version"), newest, path)
+    return content
+
+
+def check_version(version: object, newest: int, path: Path) -> None:
+    if not isinstance(version, int):
+        raise InputError(f"{path} has no format_version, so Diptych did not write it.")
+    if version > newest:
+        raise NewerFormatError(
+            f"{path} has format version {version}, and this release reads up to {newest}. Upgrade Diptych."
+        )
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def remove_partials(folder: Path) -> None:
+    """Delete what a killed process left half written in a folder that we hold the lock of."""
+    for path in folder.glob(f"{PARTIAL_MARK}*"):
+        remove(path)
+
+
+def digest(*parts: bytes | memoryview | str) -> str:
+    """A 128-bit content hash in hex. Lengths are hashed too, so that parts cannot run together."""
+    state = hashlib.sha256()
+    for part in parts:
+        data = part.encode("utf-8", "surrogatepass") if isinstance(part, str) else part
+        state.update(len(data).to_bytes(8, "little"))
+        state.update(data)
+    return state.hexdigest()[:32]
+
+
+def _partial_beside(target: Path) -> Path:
+    return target.with_name(f"{PARTIAL_MARK}{uuid.uuid4().hex[:12]}{target.suffix}")

@@ -1,0 +1,1 @@
+"""One package per method family. They do not import each other."""

@@ -1,0 +1,1 @@
+"""Contrastive training of a dual encoder: CLIP, SigLIP and FLIP's masking."""

@@ -1,0 +1,136 @@
+"""What a run will cost in time, memory and disk, from a short measurement of its parts."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from diptych.engine.frozen import CachingRunner
+from diptych.engine.task import Phase, trainable_parameters
+from diptych.engine.timing import default_intervals, seconds_per_call, seconds_per_step
+from diptych.methods.clip.feeds import Feed
+from diptych.methods.clip.task import MASKED, ClipBatch, ClipTask
+
+_DISK_BYTES_PER_SECOND = 300e6
+_SECONDS_AROUND_A_STEP = 0.002  # logging and handing batches over
+_SECONDS_FOR_THE_REPORT = 2.0
+
+
+@dataclass(frozen=True)
+class Scored:
+    """The keys of the pictures and of the texts in one set that is scored."""
+
+    keys: tuple[Sequence[str], Sequence[str]]
+    is_validated: bool
+    is_scored_before: bool
+
+
+@dataclass(frozen=True)
+class _ItemCost:
+    locked_seconds: float  # paid once if the cache keeps the result
+    upper_seconds: float  # paid at every scoring
+    cached_bytes: int
+
+
+class Costs:
+    def __init__(self, task: ClipTask, scored: Sequence[Scored]) -> None:
+        self._task, self._scored = task, scored
+        self._items = [_measure_items(feed) for feed in task.feeds]
+        self._step_seconds = {phase.name: self._measure_step(phase) for phase in task.phases(100, 0)}
+        trained = sum(parameter.nbytes for parameter in trainable_parameters(task.module).values())
+        self._checkpoint_bytes = trained * (4 if task.options.ema else 3)
+        self._model_bytes = sum(parameter.nbytes for parameter in task.module.parameters())
+
+    def training_seconds(self, steps: int) -> float:
+        return sum((phase.stop - phase.start) * self._step_seconds[phase.name] for phase in self._task.phases(steps, 0))
+
+    def seconds(self, steps: int) -> float:
+        task = self._task
+        validated = sum(len(one.keys[0]) for one in self._scored if one.is_validated)
+        intervals = default_intervals(steps, task.order.samples_in(steps), validated)
+        validations = -(-steps // (task.options.val_every or intervals["val_every"]))
+        phases, total = task.phases(steps, 0), self.training_seconds(steps)
+        for side, cost in enumerate(self._items):
+            total += cost.locked_seconds * self._locked_work(side, phases, validations)[0]
+            scorings = (len(one.keys[side]) * _times_scored(one, validations) for one in self._scored)
+            total += cost.upper_seconds * sum(scorings)
+        saves = validations + steps // (task.options.save_every or steps)
+        written = saves * self._checkpoint_bytes + self._model_bytes
+        return total + written / _DISK_BYTES_PER_SECOND + _SECONDS_FOR_THE_REPORT
+
+    def most_steps_within(self, seconds: float) -> int:
+        """At least one."""
+        low, high = 1, max(1, int(seconds / min(self._step_seconds.values())))
+        while low < high:
+            middle = (low + high + 1) // 2
+            low, high = (middle, high) if self.seconds(middle) <= seconds else (low, middle - 1)
+        return low
+
+    def run_bytes(self, steps: int) -> int:
+        options = self._task.options
+        every = min(options.save_every or steps, options.val_every or steps)
+        kept = min(options.keep_checkpoints + 1 if options.keep_checkpoints else steps, -(-steps // every))
+        return self._model_bytes + kept * self._checkpoint_bytes
+
+    def cache_bytes(self, steps: int) -> int:
+        phases = self._task.phases(steps, 0)
+        return sum(cost.cached_bytes * self._locked_work(side, phases, 1)[1] for side, cost in enumerate(self._items))
+
+    def _locked_work(self, side: int, phases: list[Phase], validations: int) -> tuple[int, int]:
+        """How often one tower's locked stages are computed outside the timed steps, and how many results are stored."""
+        feed = self._task.feeds[side]
+        if not isinstance(feed.runner, CachingRunner):
+            return 0, 0
+        uses: dict[str, int] = {}
+        for phase in phases:
+            if feed.caching_runner(phase.name == MASKED):
+                uses = dict(zip(feed.keys, self._task.uses(phase)[side].tolist(), strict=True))
+        for one in self._scored:
+            for key in one.keys[side]:
+                uses[key] = uses.get(key, 0) + _times_scored(one, validations)
+        store = feed.runner.store
+        counts = [count for key, count in uses.items() if count and not (store and key in store)]
+        recurring = [count for count in counts if count > 1]
+        stored = min(len(recurring), store.room() // self._items[side].cached_bytes) if store else 0
+        return sum(counts) - sum(count - 1 for count in recurring[:stored]), stored
+
+    def _measure_step(self, phase: Phase) -> float:
+        task, runtime = self._task, self._task.encoder.runtime
+        batch = probe_batch(task, phase)
+        computing = seconds_per_step(task, batch, task.options, runtime)
+        loading = seconds_per_call(lambda: probe_batch(task, phase), runtime)
+        # A GPU computes while the CPU loads; on a CPU the two share the cores.
+        seconds = computing + loading if runtime.device.type == "cpu" else max(computing, loading)
+        chunks = task.order.mean_batch_size / len(batch.matches.pairs)
+        # Every chunk but the last has a second forward pass, a third of its work.
+        return seconds * (chunks + max(chunks - 1, 0) / 3) + _SECONDS_AROUND_A_STEP
+
+
+def probe_batch(task: ClipTask, phase: Phase) -> ClipBatch:
+    """The first batch, cut to one chunk."""
+    return task.batch(0, phase, most_rows=max(2, task.chunk_size(phase)))
+
+
+def _times_scored(one: Scored, validations: int) -> int:
+    return one.is_scored_before + (validations if one.is_validated else 0) + 1
+
+
+@torch.no_grad()
+def _measure_items(feed: Feed) -> _ItemCost:
+    everything = np.arange(min(len(feed.keys), 2000))
+    items = everything[feed.batches(everything)[0]]
+    runtime = feed.runner.runtime
+    feed.runner.tower.eval()
+    feed.plain_chunk(items[:1]).compute()  # The first call sets the libraries up.
+    chunk = feed.plain_chunk(items)
+    if not isinstance(feed.runner, CachingRunner):
+        return _ItemCost(0.0, seconds_per_call(chunk.compute, runtime) / len(items), 0)
+    began = time.monotonic()
+    # Without keys, nothing comes from the cache.
+    chunk.fetched = feed.runner.fetch([None] * len(items), chunk.load)
+    features = feed.runner.complete(chunk.fetched)
+    locked = time.monotonic() - began
+    size = sum(values.nbytes for values in features) // len(items)
+    return _ItemCost(locked / len(items), seconds_per_call(chunk.compute, runtime) / len(items), size)

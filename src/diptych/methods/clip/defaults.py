@@ -1,0 +1,100 @@
+"""The choices that a user leaves open, made from the model, the data's size and the machine."""
+
+import math
+
+from diptych.methods.clip.config import DEFAULT_MODEL, ClipOptions, Layers
+from diptych.methods.clip.masking import kept_count
+from diptych.methods.clip.tuning import locked_stages
+from diptych.models.config import TransformerConfig
+from diptych.models.dual_encoder import DualEncoder
+from diptych.models.runtime import Runtime
+
+_SMALL_MODEL = 30_000_000  # parameters; any machine can tune the whole of it
+_PICTURES_FOR_WHOLE_MODEL = 10_000  # with fewer, tuning every layer mostly adds forgetting
+_FINE_TUNING_TEMPERATURE = 0.02
+_MOST_CPU_ACTIVATION_BYTES = 3e9
+
+
+def choose_defaults(asked: ClipOptions, model: DualEncoder, rows: int, pictures: int, runtime: Runtime) -> ClipOptions:
+    """Everything but the length."""
+    scratch = asked.arch is not None
+    layers, text_layers = _layers(asked, model, pictures, runtime)
+    options = asked.with_defaults(
+        from_=None if asked.has_new_heads else DEFAULT_MODEL,
+        layers=layers,
+        text_layers=None if asked.lock == "text" else text_layers,
+        lora_alpha=asked.lora and 2.0 * asked.lora,
+        head_lr_factor=10.0 if asked.image_tower is not None and not asked.lora else 1.0,
+        weight_decay=0.2 if scratch else 0.05,
+        batch_size=_batch_size(rows, scratch, runtime),
+        learn_temperature=asked.temperature is None and (asked.has_new_heads or asked.loss == "sigmoid"),
+    )
+    if asked.loss == "softmax" and not options.learn_temperature:
+        options = options.with_defaults(temperature=_FINE_TUNING_TEMPERATURE)
+    options = options.with_defaults(lr=_learning_rate(options, model))
+    return options.with_defaults(chunk_size=_chunk_size(options, model, runtime))
+
+
+def default_epochs(options: ClipOptions, rows: int) -> float:
+    """Small sets need more visits to add up to enough steps."""
+    if options.arch is not None:
+        return min(100.0, max(10.0, round(100_000 / rows)))
+    only_heads = options.layers == 0
+    return min(10.0, max(1.0, round((40_000 if only_heads else 10_000) / rows)))
+
+
+def _activation_bytes(options: ClipOptions, model: DualEncoder, runtime: Runtime) -> float:
+    """About how much memory one row of a chunk takes until its backward pass."""
+    image, text = model.config.image, model.config.text
+
+    def tower(config: TransformerConfig, tokens: int, locked: int) -> float:
+        # A block keeps about 8 widths and twice its MLP units for each token, and its attention weights.
+        sizes = [8 * config.width + 2 * layer.mlp_width + layer.heads * min(tokens, 256) for layer in config.layers]
+        kept = len(sizes[locked:]) * config.width if options.activation_checkpointing else sum(sizes[locked:])
+        return tokens * (kept + max(sizes)) * (4 if runtime.precision == "fp32" else 3)
+
+    patches = kept_count(image.grid**2, options.mask) + image.class_token
+    # Packed captions are mostly far shorter than the limit.
+    words = text.positions if text.attends_to_padding else min(text.rules.max_length, 32)
+    image_bytes = tower(image.transformer, patches, locked_stages(model.image, options.layers, options.lock == "image"))
+    text_bytes = tower(text.transformer, words, locked_stages(model.text, options.text_layers, options.lock == "text"))
+    return image_bytes + text_bytes
+
+
+def _layers(asked: ClipOptions, model: DualEncoder, pictures: int, runtime: Runtime) -> tuple[Layers, Layers]:
+    if asked.layers is not None:
+        return asked.layers, asked.layers
+    small = sum(parameter.numel() for parameter in model.parameters()) < _SMALL_MODEL
+    on_gpu = runtime.device.type == "cuda"
+    if asked.arch is not None or asked.lora or small or (on_gpu and pictures >= _PICTURES_FOR_WHOLE_MODEL):
+        return "all", "all"
+    if on_gpu:
+        return 2, 2
+    # What reads the tokens is nearly free to train: attention pooling, or a last block that computes one token.
+    return int(model.config.image.pooling != "attention"), 1
+
+
+def _batch_size(rows: int, scratch: bool, runtime: Runtime) -> int:
+    largest = 64 if runtime.device.type != "cuda" else 1024 if scratch else 256
+    # At least eight steps in an epoch, where that leaves a useful number of negatives.
+    return int(max(2, min(rows, largest, max(32, 2 ** math.floor(math.log2(max(rows / 8, 1)))))))
+
+
+def _learning_rate(options: ClipOptions, model: DualEncoder) -> float:
+    narrow = model.config.image.transformer.width <= 256
+    if options.arch is not None:
+        return 1e-3 if narrow else 5e-4
+    if options.lora or narrow:
+        return 3e-4
+    return 1e-5 if "all" in (options.layers, options.text_layers) else 1e-4
+
+
+def _chunk_size(options: ClipOptions, model: DualEncoder, runtime: Runtime) -> int:
+    assert options.batch_size is not None
+    # Weights, gradients and two moments, if everything is trained.
+    spare = runtime.memory() - 16 * sum(parameter.numel() for parameter in model.parameters())
+    budget = 0.6 * spare if runtime.device.type == "cuda" else min(0.4 * spare, _MOST_CPU_ACTIVATION_BYTES)
+    fits = max(1, int(budget / _activation_bytes(options, model, runtime)))
+    # The closing phase takes smaller chunks, so leave it room to hold its batch whole.
+    wanted = options.batch_size if options.accumulate > 1 else math.ceil(options.batch_size / (1 - options.mask))
+    return min(fits, wanted)

@@ -1,0 +1,83 @@
+"""The model that a run starts from: pretrained, two towers paired, or new."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from diptych.data.tokenizer import Tokenizer, train_tokenizer
+from diptych.engine.randomness import seeded
+from diptych.errors import InputError
+from diptych.files import digest
+from diptych.methods.clip.config import DEFAULT_MODEL, SHAPE_OPTIONS, ClipOptions
+from diptych.models.config import DualEncoderConfig
+from diptych.models.dual_encoder import DualEncoder, hash_weights
+from diptych.models.encoder import Pretrained
+from diptych.models.importers.paired import pair_towers
+from diptych.models.importers.processors import import_tokenizer
+from diptych.models.importers.source import Source
+from diptych.models.loading import load_pretrained
+from diptych.models.presets import find_preset
+
+_DEFAULT_VOCAB_SIZE = 32_000
+_PAIRED_EMBED_WIDTH = 512
+
+
+def starting_model(options: ClipOptions, captions: Sequence[str]) -> Pretrained:
+    with seeded(torch.device("cpu"), options.seed, "weights"):
+        if options.arch is not None:
+            return _from_scratch(options, options.arch, captions)
+        if options.image_tower is not None and options.text_tower is not None:
+            start = pair_towers(options.image_tower, options.text_tower, options.embed_width or _PAIRED_EMBED_WIDTH)
+        else:
+            start = load_pretrained(options.from_ or DEFAULT_MODEL)
+    tokenizer, config = start.tokenizer, _with_picture_rules(start.model.config, options)
+    if options.max_text_length is not None:
+        if options.max_text_length > config.text.positions:
+            raise InputError(f"--max-text-length is at most {config.text.positions} for this model.")
+        tokenizer = tokenizer.with_max_length(options.max_text_length)
+        config = config.model_copy(update={"text": config.text.model_copy(update={"rules": tokenizer.rules})})
+    return start if config == start.model.config else Pretrained(start.model.reconfigured(config), tokenizer)
+
+
+def describe_start(options: ClipOptions) -> str:
+    if options.arch is not None:
+        return f"the {options.arch} preset, from scratch"
+    if options.image_tower is not None:
+        return f"{options.image_tower} paired with {options.text_tower}"
+    return options.from_ or DEFAULT_MODEL
+
+
+def fingerprint_start(start: Pretrained, options: ClipOptions) -> str:
+    # Random weights are left out, so that a run from scratch resumes under another version of torch.
+    weights = "" if options.arch is not None else hash_weights(start.model.state_dict())
+    return digest(weights, repr(start.tokenizer.size), repr(start.tokenizer.encode(["A sample, 12 Wörter."]).ids))
+
+
+def _from_scratch(options: ClipOptions, arch: str, captions: Sequence[str]) -> Pretrained:
+    changes = {name: getattr(options, name) for name in (*SHAPE_OPTIONS, "max_text_length")}
+    preset = replace(find_preset(arch), **{name: value for name, value in changes.items() if value is not None})
+    tokenizer: Tokenizer
+    if options.tokenizer is not None:
+        tokenizer = import_tokenizer(Source.open(options.tokenizer, weights=False), preset.max_text_length)
+    else:
+        tokenizer = train_tokenizer(captions, options.vocab_size or _DEFAULT_VOCAB_SIZE, preset.max_text_length)
+    config = _with_picture_rules(preset.config(tokenizer), options)
+    if options.text_pooling == "first" and config.text.transformer.causal:
+        raise InputError("In this preset's causal text tower, the first token sees no word. Pool by last or mean.")
+    image = config.image.model_copy(update={"pooling": options.image_pooling or config.image.pooling})
+    text = config.text.model_copy(update={"pooling": options.text_pooling or config.text.pooling})
+    config = config.model_copy(update={"image": image, "text": text, "loss": options.loss})
+    return Pretrained(DualEncoder.from_scratch(config), tokenizer)
+
+
+def _with_picture_rules(config: DualEncoderConfig, options: ClipOptions) -> DualEncoderConfig:
+    rules, patch = config.image.preprocess, config.image.patch_size
+    size = options.image_size or rules.size
+    if size % patch and (size != rules.size or options.patch_size is not None):
+        raise InputError(
+            f"The picture's side, {size}, is not a multiple of the patch size, {patch}. "
+            f"Use --image-size {max(1, round(size / patch)) * patch}."
+        )
+    rules = rules.model_copy(update={"size": size, "fit": options.fit or rules.fit})
+    return config.model_copy(update={"image": config.image.model_copy(update={"preprocess": rules})})

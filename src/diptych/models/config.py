@@ -1,0 +1,75 @@
+"""The shape of a model, as stored in its folder. Imports no torch."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from diptych.data.preprocess import Preprocess
+from diptych.data.tokenizer import TextRules
+
+Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "relu", "swiglu"]
+Loss = Literal["softmax", "sigmoid"]
+
+
+class Shape(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class LayerConfig(Shape):
+    """Zero heads, or zero MLP units, means that the layer lacks that branch."""
+
+    heads: int = Field(ge=0)
+    mlp_width: int = Field(ge=0)
+
+
+class TransformerConfig(Shape):
+    width: int = Field(gt=0)
+    head_width: int = Field(gt=0)  # heads x head_width need not equal width
+    layers: tuple[LayerConfig, ...] = Field(min_length=1, max_length=1000)
+    activation: Activation = "gelu"
+    norm_eps: float = Field(1e-5, gt=0)
+    post_norm: bool = False  # BERT's order; pre-norm stacks end in a final norm instead
+    input_norm: bool = False
+    layer_scale: bool = False
+    causal: bool = False
+
+
+class ImageTowerConfig(Shape):
+    transformer: TransformerConfig
+    preprocess: Preprocess
+    patch_size: int = Field(gt=0)
+    patch_bias: bool = True
+    class_token: bool = True
+    positions: Literal["learned", "sincos"] = "learned"
+    pooling: Literal["first", "mean", "attention"] = "first"
+    pooler: LayerConfig | None = None  # the shape of SigLIP's attention pooling
+    projection: Literal["linear", "affine", "none"] = "linear"
+
+    @property
+    def grid(self) -> int:
+        return self.preprocess.size // self.patch_size
+
+    @property
+    def tokens(self) -> int:
+        return self.grid**2 + self.class_token
+
+
+class TextTowerConfig(Shape):
+    transformer: TransformerConfig
+    rules: TextRules
+    vocab_size: int = Field(gt=0)
+    positions: int = Field(gt=0)
+    attends_to_padding: bool = False  # SigLIP: every text is padded to `positions`, and the padding counts
+    pooling: Literal["first", "last", "mean"] = "last"
+    projection: Literal["linear", "affine", "none"] = "linear"
+
+
+class DualEncoderConfig(Shape):
+    image: ImageTowerConfig
+    text: TextTowerConfig
+    embed_width: int = Field(gt=0)
+    loss: Loss = "softmax"  # the loss that the logit scale and bias were trained under
+
+
+def uniform_layers(depth: int, heads: int, mlp_width: int) -> tuple[LayerConfig, ...]:
+    return (LayerConfig(heads=heads, mlp_width=mlp_width),) * depth

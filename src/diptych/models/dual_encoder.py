@@ -1,0 +1,80 @@
+"""An image tower and a text tower that embed into one space."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from diptych.errors import InputError
+from diptych.files import digest
+from diptych.models.config import DualEncoderConfig, Loss
+from diptych.models.image_tower import ImageTower, resample_positions
+from diptych.models.text_tower import TextTower
+
+Weights = dict[str, Tensor]
+
+# The logit scale and bias that each loss starts from.
+STARTING_LOGITS: dict[Loss, tuple[float, float]] = {"softmax": (1 / 0.07, 0.0), "sigmoid": (10.0, -10.0)}
+
+
+class DualEncoder(nn.Module):
+    def __init__(self, config: DualEncoderConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.image = ImageTower(config.image, config.embed_width)
+        self.text = TextTower(config.text, config.embed_width)
+        # Of shape (1,), because sharding refuses scalar parameters.
+        self.log_scale = nn.Parameter(torch.zeros(1))
+        self.logit_bias = nn.Parameter(torch.zeros(1))
+
+    def forward(self) -> tuple[Tensor, Tensor]:
+        """The scale and bias that turn a cosine into a logit. The towers are called directly."""
+        return self.log_scale.exp(), self.logit_bias
+
+    @classmethod
+    def with_weights(cls, config: DualEncoderConfig, weights: Weights, source: object = "the model") -> "DualEncoder":
+        """Wrap existing tensors without copying them. Any missing, extra or misshapen one is an error."""
+        with torch.device("meta"):
+            model = cls(config)
+        expected = model.state_dict()
+        problems = [f"'{name}' is missing" for name in expected if name not in weights]
+        for name, tensor in weights.items():
+            if name not in expected:
+                problems.append(f"'{name}' is unknown")
+            elif tensor.shape != expected[name].shape:
+                problems.append(f"'{name}' has shape {list(tensor.shape)}, not {list(expected[name].shape)}")
+        if problems:
+            raise InputError(f"The weights of {source} do not fit its config: {'; '.join(problems[:3])}.")
+        model.load_state_dict({name: tensor.float().contiguous() for name, tensor in weights.items()}, assign=True)
+        return model.eval()
+
+    @classmethod
+    def from_scratch(cls, config: DualEncoderConfig) -> "DualEncoder":
+        """Initialise as FLIP does: Xavier matrices, zero biases, and a deviation of 0.02 for embeddings."""
+        with torch.device("meta"):
+            shapes = cls(config).state_dict()
+        weights = {name: torch.zeros(tensor.shape) for name, tensor in shapes.items()}
+        for name, tensor in weights.items():
+            if name.endswith(("norm.weight", "attention_scale", "mlp_scale")):
+                tensor.fill_(1)
+            elif name.endswith(".weight"):
+                nn.init.xavier_uniform_(tensor)
+            elif name.endswith(("words", "positions", "class_token", "query")):
+                tensor.normal_(std=0.02)
+        return cls.with_weights(config, weights | logit_weights(*STARTING_LOGITS[config.loss]))
+
+    def reconfigured(self, config: DualEncoderConfig) -> "DualEncoder":
+        """The same weights under other rules. A new image size resamples the learned positions."""
+        weights = dict(self.state_dict())
+        if "image.positions" in weights:
+            weights["image.positions"] = resample_positions(weights["image.positions"], config.image.grid)
+        return DualEncoder.with_weights(config, weights)
+
+
+def logit_weights(scale: float, bias: float) -> Weights:
+    return {"log_scale": torch.tensor([math.log(scale)]), "logit_bias": torch.tensor([bias])}
+
+
+def hash_weights(weights: Weights) -> str:
+    names = sorted(weights)
+    return digest(*names, *(digest(weights[name].detach().cpu().contiguous().numpy().data.cast("B")) for name in names))

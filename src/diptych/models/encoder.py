@@ -1,0 +1,158 @@
+"""A dual encoder with its tokenizer and preprocessing: the object that `diptych.load` returns."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from PIL import Image
+
+from diptych import console
+from diptych.data.images import ImageLike, Picture
+from diptych.data.preprocess import Pixels
+from diptych.data.templates import resolve_templates
+from diptych.data.tokenizer import Tokenizer
+from diptych.data.workers import default_workers, map_ahead
+from diptych.errors import InputError
+from diptych.files import digest
+from diptych.metrics.ranks import Vectors
+from diptych.models.dual_encoder import DualEncoder
+from diptych.models.image_tower import ImageInput
+from diptych.models.labelling import check_labels, embed_classes, label_scores
+from diptych.models.runner import TowerRunner
+from diptych.models.runtime import Runtime
+from diptych.models.text_tower import TextInput
+
+Item = TypeVar("Item")
+TokenIds = tuple[int, ...]
+
+# On a CPU, a batch is fastest while its activations stay in the cache.
+_TOKENS_PER_BATCH = {"cpu": 1600, "mps": 12_000, "cuda": 50_000}
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """Everything that a model folder holds."""
+
+    model: DualEncoder
+    tokenizer: Tokenizer
+
+
+class Encoder:
+    """Embeds pictures and texts into one space, and labels pictures.
+
+    The public methods are `embed_images`, `embed_texts` and `classify`.
+    """
+
+    def __init__(self, parts: Pretrained, runtime: Runtime, workers: int | None = None) -> None:
+        self.model, self.tokenizer, self.runtime = parts.model.to(runtime.device), parts.tokenizer, runtime
+        self.workers = default_workers() if workers is None else workers
+        self.image_runner = TowerRunner(self.model.image, runtime)
+        self.text_runner = TowerRunner(self.model.text, runtime)
+        self._reported_long_texts: set[str] = set()
+
+    def embed_images(self, images: Iterable[ImageLike]) -> Vectors:
+        """Unit float32 rows, one for each path or PIL image."""
+        if isinstance(images, str | os.PathLike | Image.Image):
+            raise InputError("embed_images takes a list. For one picture, pass [picture].")
+        items = list(images)
+        keys = [item.key if isinstance(item, Picture) else None for item in items]
+        return self._embed(self.image_runner, items, keys, self.load_images, self.image_batches(len(items)), "pictures")
+
+    def embed_texts(self, texts: Iterable[str]) -> Vectors:
+        """Unit float32 rows, one for each string."""
+        if isinstance(texts, str):
+            raise InputError("embed_texts takes a list. For one text, pass [text].")
+        ids = self.tokenize(list(texts))
+        # Texts with the same tokens are computed once, and texts of like length together.
+        distinct = sorted(dict.fromkeys(ids), key=len)
+        keys = [text_key(row) for row in distinct]
+        vectors = self._embed(self.text_runner, distinct, keys, self.load_texts, self.text_batches(distinct), "texts")
+        place = {row: number for number, row in enumerate(distinct)}
+        return vectors[[place[row] for row in ids]]
+
+    def classify(
+        self,
+        images: Iterable[ImageLike],
+        labels: Sequence[str],
+        *,
+        multi_label: bool = False,
+        templates: str | Sequence[str] = "short",
+    ) -> list[dict[str, float]]:
+        """For each picture, every label's score from 0 to 1, best first.
+
+        Scores sum to 1, unless `multi_label` is set: then each label is judged on its own.
+        """
+        check_labels(labels, multi_label)
+        sentences = resolve_templates(templates)
+        pictures = self.embed_images(images)
+        classes = embed_classes(self.embed_texts, labels, sentences)
+        neutral = embed_classes(self.embed_texts, ["thing"], sentences)[0] if multi_label else None
+        scores = label_scores(pictures, classes, self.model.log_scale.exp().item(), neutral)
+        return [{labels[place]: float(row[place]) for place in np.argsort(-row, kind="stable")} for row in scores]
+
+    def tokenize(self, texts: Sequence[str]) -> list[TokenIds]:
+        for text in texts:
+            if not isinstance(text, str):
+                raise InputError(f"A text must be a string, not {type(text).__name__}.")
+        encoded = self.tokenizer.encode(texts)
+        # Validation embeds the same texts again and again, and one warning is enough.
+        if encoded.truncated and (key := digest(*texts)) not in self._reported_long_texts:
+            self._reported_long_texts = {*list(self._reported_long_texts)[:100], key}
+            limit = self.tokenizer.rules.max_length
+            console.warn(f"{encoded.truncated:,} of {len(texts):,} texts were cut to {limit} tokens.")
+        return encoded.ids
+
+    def load_images(self, images: Sequence[Item], prepare: Callable[[Item], Pixels] | None = None) -> ImageInput:
+        convert: Callable[[Any], Pixels] = prepare or self.model.config.image.preprocess.pixels
+        # One PIL image may be listed twice, and must not be loaded by two threads at once.
+        alone = len(images) == 1 or any(isinstance(image, Image.Image) for image in images)
+        pixels = torch.from_numpy(np.stack(list(map_ahead(convert, images, 0 if alone else self.workers))))
+        return ImageInput(pixels.pin_memory() if self.runtime.device.type == "cuda" else pixels)
+
+    def load_texts(self, ids: Sequence[TokenIds]) -> TextInput:
+        return TextInput.of_ids(ids, self.model.config.text)
+
+    def image_batches(self, count: int) -> list[slice]:
+        return self._batches([self.model.config.image.tokens] * count)
+
+    def text_batches(self, ids: Sequence[TokenIds]) -> list[slice]:
+        config = self.model.config.text
+        return self._batches([config.positions if config.attends_to_padding else len(row) for row in ids])
+
+    def _batches(self, tokens: Sequence[int]) -> list[slice]:
+        batches, start, used = [], 0, 0
+        for place, count in enumerate(tokens):
+            if used and used + count > _TOKENS_PER_BATCH[self.runtime.device.type]:
+                batches.append(slice(start, place))
+                start, used = place, 0
+            used += count
+        return [*batches, slice(start, len(tokens))] if tokens else []
+
+    @torch.no_grad()
+    def _embed(
+        self,
+        runner: TowerRunner,
+        items: Sequence[Item],
+        keys: Sequence[str | None],
+        load: Callable[[Sequence[Item]], Any],
+        batches: list[slice],
+        unit: str,
+    ) -> Vectors:
+        def fetch(batch: slice) -> Any:
+            return runner.fetch(keys[batch], lambda places: load([items[batch.start + place] for place in places]))
+
+        self.model.eval()
+        vectors = np.empty((len(items), self.model.config.embed_width), dtype=np.float32)
+        fetched = map_ahead(fetch, batches, int(self.workers > 0 and len(batches) > 1), ahead=2)
+        with console.progress("Embedding", len(items), unit) as meter:
+            for batch, inputs in zip(batches, fetched, strict=True):
+                vectors[batch] = runner.compute(inputs).cpu().numpy()
+                meter.advance(batch.stop - batch.start)
+        return vectors
+
+
+def text_key(ids: TokenIds) -> str:
+    return digest(repr(ids))

@@ -1,0 +1,92 @@
+"""The vision transformer. Shapes: B pictures of S x S pixels, P patches, K kept patches, width D."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from diptych.models.attention import Attention
+from diptych.models.config import ImageTowerConfig, LayerConfig, TransformerConfig
+from diptych.models.layout import Layout, Tokens
+from diptych.models.mlp import Mlp
+from diptych.models.tower import Tower
+
+
+@dataclass(frozen=True)
+class ImageInput:
+    pixels: Tensor  # [B,S,S,3] from 0 to 255, usually uint8
+    kept: Tensor | None = None  # [B,K] the patches that survive masking
+
+
+class AttentionPooler(nn.Module):
+    """SigLIP's head: a learned query reads the tokens, and an MLP refines what it found."""
+
+    def __init__(self, config: TransformerConfig, shape: LayerConfig) -> None:
+        super().__init__()
+        self.query = nn.Parameter(torch.zeros(config.width))
+        self.attention = Attention(config.width, shape.heads, config.head_width)
+        self.mlp_norm = nn.LayerNorm(config.width, config.norm_eps)
+        self.mlp = Mlp(config.width, shape.mlp_width, config.activation)
+
+    def forward(self, hidden: Tensor, layout: Layout) -> Tensor:
+        found = self.attention(hidden, layout, self.query.expand(layout.batch, -1)).to(hidden.dtype)  # [B,D]
+        return found + self.mlp(self.mlp_norm(found))
+
+
+class ImageTower(Tower[ImageInput]):
+    config: ImageTowerConfig
+
+    def __init__(self, config: ImageTowerConfig, embed_width: int) -> None:
+        super().__init__(config, embed_width)
+        width = config.transformer.width
+        self.patches = nn.Linear(3 * config.patch_size**2, width, bias=config.patch_bias)
+        self.class_token = nn.Parameter(torch.zeros(width)) if config.class_token else None
+        self.positions = nn.Parameter(torch.zeros(config.grid**2, width)) if config.positions == "learned" else None
+        self.pooler = None
+        if config.pooling == "attention":
+            self.pooler = AttentionPooler(config.transformer, config.pooler or config.transformer.layers[-1])
+
+    def embed(self, inputs: ImageInput) -> Tokens:
+        grid, side, device = self.config.grid, self.config.patch_size, self.device
+        pixels = inputs.pixels.to(device, non_blocking=True)[:, : grid * side, : grid * side]
+        batch = len(pixels)
+        patches = pixels.reshape(batch, grid, side, grid, 3 * side).transpose(2, 3).reshape(batch * grid**2, -1)
+        positions = self.positions
+        if positions is None:
+            positions = sincos_positions(grid, self.config.transformer.width, device)  # [P,D]
+        if inputs.kept is not None:
+            # Dropped patches are never converted, normalised or projected.
+            kept = inputs.kept.to(device)
+            patches = patches.index_select(0, (kept + grid**2 * torch.arange(batch, device=device)[:, None]).flatten())
+            positions = F.embedding(kept, positions)  # [B,K,D]
+        hidden = self.patches(self._normalise(patches)).unflatten(0, (batch, -1)) + positions  # [B,K,D]
+        if self.class_token is not None:
+            hidden = torch.cat([self.class_token.expand(batch, 1, -1), hidden], dim=1)
+        return Tokens(hidden.flatten(0, 1), Layout(batch, hidden.shape[1]))
+
+    def pool(self, hidden: Tensor, layout: Layout) -> Tensor:
+        return super().pool(hidden, layout) if self.pooler is None else self.pooler(hidden, layout)
+
+    def _normalise(self, patches: Tensor) -> Tensor:
+        rules, dtype = self.config.preprocess, self.patches.weight.dtype
+        values = torch.tensor([rules.mean, rules.std], dtype=dtype).repeat(1, self.config.patch_size**2)
+        mean, std = values.to(patches.device, non_blocking=True)
+        return torch.addcmul(-mean / std, patches.to(dtype), 1 / (255 * std))
+
+
+def sincos_positions(grid: int, width: int, device: torch.device) -> Tensor:
+    """[P,D]: the sine and cosine of the column, then of the row, at D/4 frequencies."""
+    frequencies = 10000 ** (-4 * torch.arange(width // 4, device=device) / width)
+    places = torch.arange(grid**2, device=device)[:, None]
+    across, down = places % grid * frequencies, places // grid * frequencies
+    return torch.cat([across.sin(), across.cos(), down.sin(), down.cos()], dim=1)
+
+
+def resample_positions(positions: Tensor, grid: int) -> Tensor:
+    """Learned positions of a square grid, [P,D], for another grid."""
+    old = round(len(positions) ** 0.5)
+    if old == grid:
+        return positions
+    picture = positions.T.reshape(1, -1, old, old)
+    return F.interpolate(picture, (grid, grid), mode="bicubic", align_corners=False).flatten(2)[0].T.contiguous()

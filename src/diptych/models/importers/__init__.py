@@ -1,0 +1,1 @@
+"""Importers that fill our towers from Transformers checkpoints, without running any code of theirs."""

@@ -1,0 +1,74 @@
+"""Transformers' layer settings and weight names, in our terms."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from diptych.models.config import Activation, TransformerConfig, uniform_layers
+from diptych.models.dual_encoder import Weights
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "gelu": "gelu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
+    "relu": "relu",
+    "swiglu": "swiglu",
+}
+
+
+@dataclass(frozen=True)
+class BlockNames:
+    query_key_value: tuple[str, str, str]
+    attention_out: str
+    attention_norm: str
+    mlp_up: str
+    mlp_down: str
+    mlp_norm: str
+
+
+def transformer_config(settings: dict[str, Any], **layout: bool) -> TransformerConfig:
+    width, heads = settings["hidden_size"], settings["num_attention_heads"]
+    return TransformerConfig(
+        width=width,
+        head_width=width // heads,
+        layers=uniform_layers(settings["num_hidden_layers"], heads, settings["intermediate_size"]),
+        activation=_ACTIVATIONS[settings["hidden_act"]],
+        norm_eps=settings["layer_norm_eps"],
+        **layout,
+    )
+
+
+def block_weights(stored: Weights, prefix: str, names: BlockNames, depth: int) -> Weights:
+    weights: Weights = {}
+    for number in range(depth):
+        theirs, ours = f"{prefix}.{number}", f"transformer.blocks.{number}"
+        matrices = [stored[f"{theirs}.{name}.weight"] for name in names.query_key_value]
+        biases = [stored.get(f"{theirs}.{name}.bias", torch.zeros(len(matrices[0]))) for name in names.query_key_value]
+        weights[f"{ours}.attention.qkv.weight"] = torch.cat(matrices)
+        weights[f"{ours}.attention.qkv.bias"] = torch.cat(biases)
+        for target, name in (
+            ("attention.out", names.attention_out),
+            ("attention_norm", names.attention_norm),
+            ("mlp.up", names.mlp_up),
+            ("mlp.down", names.mlp_down),
+            ("mlp_norm", names.mlp_norm),
+        ):
+            weights |= layer_weights(stored, f"{theirs}.{name}", f"{ours}.{target}")
+    return weights
+
+
+def layer_weights(stored: Weights, theirs: str, ours: str) -> Weights:
+    return {f"{ours}.{part}": stored[f"{theirs}.{part}"] for part in ("weight", "bias")}
+
+
+def patch_matrix(kernel: Tensor) -> Tensor:
+    """A convolution's [D,3,p,p] as a matrix over patches whose colour comes last, as decoded pictures have it."""
+    return kernel.permute(0, 2, 3, 1).flatten(1)
+
+
+def prefixed(prefix: str, weights: Weights) -> Weights:
+    return {f"{prefix}.{name}": tensor for name, tensor in weights.items()}

@@ -1,0 +1,130 @@
+"""A pretrained ViT or DINOv2 beside a BERT or XLM-R, joined by new projections."""
+
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from diptych.data.preprocess import Preprocess
+from diptych.data.tokenizer import Tokenizer
+from diptych.errors import InputError
+from diptych.models.config import DualEncoderConfig, ImageTowerConfig, TextTowerConfig
+from diptych.models.dual_encoder import STARTING_LOGITS, DualEncoder, Weights, logit_weights
+from diptych.models.encoder import Pretrained
+from diptych.models.image_tower import resample_positions
+from diptych.models.importers.blocks import (
+    BlockNames,
+    block_weights,
+    layer_weights,
+    patch_matrix,
+    prefixed,
+    transformer_config,
+)
+from diptych.models.importers.processors import import_preprocess, import_tokenizer
+from diptych.models.importers.source import Source
+from diptych.models.presets import IMAGENET_MEAN, IMAGENET_STD
+
+_VIT = BlockNames(
+    ("attention.attention.query", "attention.attention.key", "attention.attention.value"),
+    "attention.output.dense",
+    "layernorm_before",
+    "intermediate.dense",
+    "output.dense",
+    "layernorm_after",
+)
+_DINO = replace(_VIT, attention_norm="norm1", mlp_up="mlp.fc1", mlp_down="mlp.fc2", mlp_norm="norm2")
+_DINO_SWIGLU = replace(_DINO, mlp_up="mlp.weights_in", mlp_down="mlp.weights_out")
+_BERT = replace(
+    _VIT,
+    query_key_value=("attention.self.query", "attention.self.key", "attention.self.value"),
+    attention_norm="attention.output.LayerNorm",
+    mlp_norm="output.LayerNorm",
+)
+_USUAL_TEXT_LENGTH = 77
+
+
+def pair_towers(image_name: str, text_name: str, embed_width: int) -> Pretrained:
+    image, image_weights = import_image_tower(Source.open(image_name))
+    text, text_weights, tokenizer = import_text_tower(Source.open(text_name))
+    weights = prefixed("image", image_weights) | prefixed("text", text_weights)
+    weights = {name: tensor.clone() for name, tensor in weights.items()} | logit_weights(*STARTING_LOGITS["softmax"])
+    for name, tower in (("image", image), ("text", text)):
+        projection = torch.empty(embed_width, tower.transformer.width)
+        weights[f"{name}.projection.weight"] = nn.init.xavier_uniform_(projection)
+    config = DualEncoderConfig(image=image, text=text, embed_width=embed_width)
+    return Pretrained(DualEncoder.with_weights(config, weights, f"{image_name} and {text_name}"), tokenizer)
+
+
+def import_image_tower(source: Source) -> tuple[ImageTowerConfig, Weights]:
+    is_dino = _family(source, ("vit", "dinov2"), "--image-tower") == "dinov2"
+    with source.explaining_gaps():
+        stored = _backbone(source)
+        settings, names = dict(source.config), _DINO if is_dino else _VIT
+        if settings.get("use_swiglu_ffn"):
+            settings["hidden_act"], names = "swiglu", _DINO_SWIGLU
+        settings["intermediate_size"] = stored[f"encoder.layer.0.{names.mlp_down}.weight"].shape[1]
+        usual = Preprocess(size=settings.get("image_size", 224), fit="squash", resample="bilinear")
+        if is_dino:
+            usual = Preprocess(size=224, crop_share=0.875, mean=IMAGENET_MEAN, std=IMAGENET_STD)
+        kernel = stored["embeddings.patch_embeddings.projection.weight"]
+        config = ImageTowerConfig(
+            transformer=transformer_config(settings, layer_scale=is_dino),
+            preprocess=import_preprocess(source, usual),
+            patch_size=kernel.shape[2],
+        )
+        depth = len(config.transformer.layers)
+        weights = block_weights(stored, "encoder.layer", names, depth) | layer_weights(
+            stored, "layernorm", "final_norm"
+        )
+        for number in range(depth if is_dino else 0):
+            for ours, theirs in (("attention_scale", "layer_scale1"), ("mlp_scale", "layer_scale2")):
+                weights[f"transformer.blocks.{number}.{ours}"] = stored[f"encoder.layer.{number}.{theirs}.lambda1"]
+        positions = stored["embeddings.position_embeddings"][0].float()
+        weights["class_token"] = stored["embeddings.cls_token"].flatten() + positions[0]
+        weights["positions"] = resample_positions(positions[1:], config.grid)
+        weights["patches.weight"] = patch_matrix(kernel)
+        weights["patches.bias"] = stored["embeddings.patch_embeddings.projection.bias"]
+        return config, weights
+
+
+def import_text_tower(source: Source) -> tuple[TextTowerConfig, Weights, Tokenizer]:
+    is_bert = _family(source, ("bert", "xlm-roberta", "roberta"), "--text-tower") == "bert"
+    with source.explaining_gaps():
+        stored, settings = _backbone(source), source.config
+        if settings.get("position_embedding_type", "absolute") != "absolute":
+            raise ValueError("its positions are relative")
+        # RoBERTa counts positions from one past its padding id. Every token has type 0, a constant.
+        first = 0 if is_bert else settings.get("pad_token_id", 1) + 1
+        positions = stored["embeddings.position_embeddings.weight"][first:].float()
+        positions = positions + stored["embeddings.token_type_embeddings.weight"][0]
+        tokenizer = import_tokenizer(source, min(len(positions), _USUAL_TEXT_LENGTH))
+        config = TextTowerConfig(
+            transformer=transformer_config(settings, post_norm=True, input_norm=True),
+            rules=tokenizer.rules,
+            vocab_size=len(stored["embeddings.word_embeddings.weight"]),
+            positions=len(positions),
+            pooling="mean",
+        )
+        weights = block_weights(stored, "encoder.layer", _BERT, len(config.transformer.layers))
+        weights |= layer_weights(stored, "embeddings.LayerNorm", "input_norm")
+        weights |= {"words": stored["embeddings.word_embeddings.weight"], "positions": positions}
+        return config, weights, tokenizer
+
+
+def _family(source: Source, known: tuple[str, ...], flag: str) -> str:
+    family = source.config.get("model_type")
+    if family not in known:
+        raise InputError(f"{flag} takes a model of type {' or '.join(known)}, and {source.name} is '{family}'.")
+    return str(family)
+
+
+def _backbone(source: Source) -> Weights:
+    """The weights without the prefix that a task head adds, and with today's names for norms."""
+    weights = {}
+    for name, tensor in source.weights().items():
+        first, _, rest = name.partition(".")
+        name = rest if first in ("vit", "dinov2", "bert", "roberta") else name
+        weights[name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")] = (
+            tensor
+        )
+    return weights

@@ -1,0 +1,46 @@
+"""Zero-shot labels: class vectors from names, and scores from cosines."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from diptych.data.templates import fill
+from diptych.errors import InputError
+from diptych.metrics.ranks import Vectors
+
+_TEXTS_AT_ONCE = 50_000
+
+
+def check_labels(labels: Sequence[str], multi_label: bool) -> None:
+    if isinstance(labels, str) or not all(isinstance(label, str) and label.strip() for label in labels):
+        raise InputError('The labels must be a list of names, such as ["cat", "dog"].')
+    if len(set(labels)) < len(labels):
+        raise InputError(f"The label '{next(label for label in labels if labels.count(label) > 1)}' is given twice.")
+    if len(labels) < (1 if multi_label else 2):
+        raise InputError("Give at least two labels to pick from, or one with --multi-label.")
+
+
+def embed_classes(
+    embed_texts: Callable[[list[str]], Vectors], names: Sequence[str], templates: Sequence[str]
+) -> Vectors:
+    """[classes,E]: the mean of each name's sentences, at unit length."""
+    means = []
+    step = max(1, _TEXTS_AT_ONCE // len(templates))
+    for start in range(0, len(names), step):
+        vectors = embed_texts([fill(template, name) for name in names[start : start + step] for template in templates])
+        means.append(vectors.reshape(-1, len(templates), vectors.shape[1]).mean(axis=1))
+    classes = np.concatenate(means)
+    return np.asarray(classes / np.linalg.norm(classes, axis=1, keepdims=True), dtype=np.float32)
+
+
+def label_scores(pictures: Vectors, classes: Vectors, scale: float, neutral: Vectors | None) -> NDArray[np.float64]:
+    """[pictures,classes]: a softmax over the classes or, given a neutral vector, each class against that alone.
+
+    A softmax model has no absolute scale for one cosine, and SigLIP's own sigmoid is made for whole
+    captions: it gives a true one-word label a few percent. The neutral rival suits both.
+    """
+    logits = scale * (pictures @ classes.T).astype(np.float64)
+    if neutral is not None:
+        return np.asarray(np.exp(-np.logaddexp(0, scale * (pictures @ neutral)[:, None] - logits)))
+    return np.asarray(np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)))

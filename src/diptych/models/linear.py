@@ -1,0 +1,46 @@
+"""The linear layer of our transformer, which can carry a LoRA adapter (Hu et al., 2021)."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+class Linear(nn.Linear):
+    lora_down: nn.Parameter | None
+    lora_up: nn.Parameter | None
+
+    def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
+        super().__init__(inputs, outputs, bias)
+        self.register_parameter("lora_down", None)
+        self.register_parameter("lora_up", None)
+        self.lora_scale = 1.0
+
+    def forward(self, input: Tensor) -> Tensor:
+        output = F.linear(input, self.weight, self.bias)
+        if self.lora_down is None or self.lora_up is None:
+            return output
+        return output + F.linear(F.linear(input, self.lora_down) * self.lora_scale, self.lora_up)
+
+    def merged_weight(self) -> Tensor:
+        if self.lora_down is None or self.lora_up is None:
+            return self.weight
+        return self.weight + self.lora_scale * self.lora_up @ self.lora_down
+
+    def add_lora(self, rank: int, alpha: float) -> None:
+        """The adapter starts as a zero change. It is drawn on the CPU, so that every device gets the same."""
+        bound = 1 / math.sqrt(self.in_features)
+        self.lora_down = nn.Parameter(torch.empty(rank, self.in_features).uniform_(-bound, bound).to(self.weight))
+        self.lora_up = nn.Parameter(self.weight.new_zeros(self.out_features, rank))
+        self.lora_scale = alpha / rank
+
+    @torch.no_grad()
+    def merge_lora(self) -> None:
+        if self.lora_down is not None:
+            self.weight.copy_(self.merged_weight())
+            self.lora_down = self.lora_up = None
+
+
+def linear_layers(module: nn.Module) -> list[Linear]:
+    return [layer for layer in module.modules() if isinstance(layer, Linear)]

@@ -1,0 +1,52 @@
+"""The feed-forward branch of a transformer layer."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from diptych.models.config import Activation
+from diptych.models.linear import Linear
+
+_VALUES_IN_CACHE = 1 << 17
+
+
+def _swiglu(units: Tensor) -> Tensor:
+    gates, values = units.chunk(2, dim=-1)
+    return F.silu(gates) * values
+
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "quick_gelu": lambda units: F.silu(1.702 * units) / 1.702,
+    "relu": F.relu,
+    "swiglu": _swiglu,
+}
+
+
+class Mlp(nn.Module):
+    def __init__(self, width: int, units: int, activation: Activation) -> None:
+        super().__init__()
+        self.activation = activation
+        self.up = Linear(width, 2 * units if activation == "swiglu" else units)
+        self.down = Linear(units, width)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        units = self.up(tokens)
+        frozen_on_cpu = units.is_cpu and units.dtype == torch.float32 and not units.requires_grad
+        if self.activation == "gelu_tanh" and frozen_on_cpu and not torch.compiler.is_compiling():
+            return self.down(_gelu_tanh_in_place(units))
+        return self.down(_ACTIVATIONS[self.activation](units))
+
+
+def _gelu_tanh_in_place(units: Tensor) -> Tensor:
+    """The same function as x·sigmoid(2u), in pieces that stay in the cache. The CPU's tanh kernel is slow."""
+    linear = units.new_full((), 2 * math.sqrt(2 / math.pi))
+    cubic = 0.044715 * 2 * math.sqrt(2 / math.pi)
+    for piece in units.view(-1).split(_VALUES_IN_CACHE):
+        piece.mul_(torch.addcmul(linear, piece, piece, value=cubic).mul_(piece).sigmoid_())
+    return units

@@ -1,0 +1,86 @@
+"""Which device computes, and in which precision. Weights stay in fp32 throughout."""
+
+import contextlib
+import ctypes
+import platform
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+
+from diptych.errors import InputError
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's names for two settings of malloc
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    precision: str
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        if self.precision == "fp32":
+            return contextlib.nullcontext()
+        return torch.autocast(self.device.type, _DTYPES[self.precision])
+
+    def synchronize(self) -> None:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize()
+
+    def memory(self) -> int:
+        """The bytes that the device has in all."""
+        if self.device.type == "cuda":
+            return int(torch.cuda.get_device_properties(self.device).total_memory)
+        return int(psutil.virtual_memory().total)
+
+    def peak_memory(self) -> int:
+        """The most bytes that this process has held on the device."""
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.device)
+        if self.device.type == "mps":
+            return torch.mps.driver_allocated_memory()
+        if platform.system() == "Windows":
+            return int(getattr(psutil.Process().memory_info(), "peak_wset", 0))
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
+
+
+def choose_runtime(device: str | None = None, precision: str | None = None) -> Runtime:
+    """None, or `auto`, takes the fastest that this machine has."""
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    kinds = [kind for kind, present in available.items() if present]
+    device = kinds[0] if device in (None, "auto") else device
+    if device not in kinds:
+        raise InputError(f"--device {device} is not available. This machine has: {', '.join(kinds)}.")
+    precision = _fastest_precision(device) if precision in (None, "auto") else precision
+    if precision not in _DTYPES:
+        raise InputError(f"Unknown --precision '{precision}'. Choose from: auto, {', '.join(_DTYPES)}.")
+    return Runtime(torch.device(device), precision)
+
+
+def keep_freed_memory() -> None:
+    """Let glibc reuse large blocks. By default it unmaps each, and the next tensor faults every page in again.
+
+    This acts on the whole process, so only the command line and training call it.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        malloc = ctypes.CDLL(None)
+        malloc.mallopt(_M_MMAP_MAX, 0)
+        malloc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def _fastest_precision(device: str) -> str:
+    if device == "cuda":
+        # Ampere brought bf16, and Volta fast fp16.
+        major = torch.cuda.get_device_capability()[0]
+        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+    return "bf16" if device == "cpu" and _cpu_has_bf16() else "fp32"
+
+
+def _cpu_has_bf16() -> bool:
+    """Without instructions for it, bf16 is emulated, and many times slower than fp32."""
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))

@@ -1,0 +1,67 @@
+"""What image and text towers share: embed, run the blocks, pool, project."""
+
+from abc import ABC, abstractmethod
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from diptych.models.config import ImageTowerConfig, TextTowerConfig
+from diptych.models.layout import Layout, Tokens
+from diptych.models.transformer import Transformer
+
+Input = TypeVar("Input")
+
+
+class Tower(nn.Module, ABC, Generic[Input]):
+    """A tower has `depth + 1` stages: its blocks, the first with the embeddings, then its head.
+
+    It can stop after any stage and go on from there, which is how locked stages are cached.
+    """
+
+    def __init__(self, config: ImageTowerConfig | TextTowerConfig, embed_width: int) -> None:
+        super().__init__()
+        self.config = config
+        shape = config.transformer
+        self.depth, self.pooling = len(shape.layers), config.pooling
+        self.input_norm = nn.LayerNorm(shape.width, shape.norm_eps) if shape.input_norm else nn.Identity()
+        self.transformer = Transformer(shape)
+        self.final_norm = nn.Identity() if shape.post_norm else nn.LayerNorm(shape.width, shape.norm_eps)
+        self.projection: nn.Module = nn.Identity()
+        if config.projection != "none":
+            self.projection = nn.Linear(shape.width, embed_width, bias=config.projection == "affine")
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    @abstractmethod
+    def embed(self, inputs: Input) -> Tokens:
+        """The tokens that enter the first block."""
+
+    def pool(self, hidden: Tensor, layout: Layout) -> Tensor:
+        """[N,D] -> [B,D]. Under `first` and `last` pooling, the last block has left one token each."""
+        return layout.mean(hidden)
+
+    def forward(self, inputs: Input | Tokens, start: int = 0, stop: int | None = None) -> Tokens:
+        """Run stages `start` to `stop`. After the head, each sequence is one unit fp32 vector."""
+        stop = self.depth + 1 if stop is None else stop
+        if isinstance(inputs, Tokens):
+            tokens = inputs
+        else:
+            tokens = self.embed(inputs)
+            # The residual stream stays in fp32 under mixed precision.
+            tokens = Tokens(self.input_norm(tokens.hidden.to(next(self.parameters()).dtype)), tokens.layout)
+        tokens = self.transformer(tokens, start, stop, self.pooling if self.pooling in ("first", "last") else None)
+        if start <= self.depth < stop:
+            pooled = self.projection(self.pool(self.final_norm(tokens.hidden), tokens.layout))
+            vectors = F.normalize(pooled.to(tokens.hidden.dtype), dim=1)
+            tokens = Tokens(vectors, Layout(len(vectors), 1))
+        return tokens
+
+    def stage_of(self, parameter_name: str) -> int:
+        part, *rest = parameter_name.split(".")
+        if part == "transformer":
+            return int(rest[1])
+        return self.depth if part in ("final_norm", "pooler", "projection") else 0

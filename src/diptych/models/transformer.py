@@ -1,0 +1,97 @@
+"""Our one transformer. Layers may differ in heads and MLP width, and may lack either branch."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from diptych.models.attention import Attention
+from diptych.models.config import LayerConfig, TransformerConfig
+from diptych.models.layout import Layout, Tokens
+from diptych.models.mlp import Mlp
+
+
+class Block(nn.Module):
+    def __init__(self, config: TransformerConfig, layer: LayerConfig) -> None:
+        super().__init__()
+        self.post_norm = config.post_norm
+        self.dropout = self.drop_path = 0.0
+        width = config.width
+        self.attention = Attention(width, layer.heads, config.head_width, config.causal) if layer.heads else None
+        self.mlp = Mlp(width, layer.mlp_width, config.activation) if layer.mlp_width else None
+
+        def norm(present: int) -> nn.Module:
+            # A post-norm acts on the residual stream, so it outlives its branch.
+            return nn.LayerNorm(width, config.norm_eps) if present or config.post_norm else nn.Identity()
+
+        def scale(present: int) -> nn.Parameter | None:
+            return nn.Parameter(torch.ones(width)) if present and config.layer_scale else None
+
+        self.attention_norm, self.attention_scale = norm(layer.heads), scale(layer.heads)
+        self.mlp_norm, self.mlp_scale = norm(layer.mlp_width), scale(layer.mlp_width)
+
+    def forward(self, hidden: Tensor, layout: Layout, only: str | None = None) -> Tensor:
+        """[N,D] -> [N,D]; or -> [B,D], computing `only` the `first` or `last` token of each sequence."""
+        source = hidden if self.post_norm else self.attention_norm(hidden)
+        source_layout, queries = layout, None
+        if only is not None:
+            hidden, queries, layout = layout.pick(hidden, only), layout.pick(source, only), Layout(layout.batch, 1)
+        if self.attention is not None:
+            hidden = self._add(hidden, self.attention(source, source_layout, queries), self.attention_scale, layout)
+        if self.post_norm:
+            hidden = self.attention_norm(hidden)
+        if self.mlp is not None:
+            update = self.mlp(hidden if self.post_norm else self.mlp_norm(hidden))
+            hidden = self._add(hidden, update, self.mlp_scale, layout)
+        return self.mlp_norm(hidden) if self.post_norm else hidden
+
+    def _add(self, hidden: Tensor, update: Tensor, scale: Tensor | None, layout: Layout) -> Tensor:
+        if scale is not None:
+            update = update * scale
+        if self.training and self.dropout:
+            update = F.dropout(update, self.dropout)
+        if self.training and self.drop_path:
+            update = update * layout.repeat(F.dropout(update.new_ones(layout.batch, 1), self.drop_path))
+        return hidden + update
+
+
+def _call_block(block: nn.Module, hidden: Tensor, layout: Layout, only: str | None) -> Tensor:
+    return block(hidden, layout, only)
+
+
+class Transformer(nn.Module):
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.blocks = nn.ModuleList(Block(config, layer) for layer in config.layers)
+        self.recompute = False  # activation checkpointing
+        self._call: Callable[..., Tensor] = _call_block
+
+    def forward(self, tokens: Tokens, start: int = 0, stop: int | None = None, only: str | None = None) -> Tokens:
+        """Run blocks `start` to `stop`. The stack's last block computes `only` the pooled token."""
+        hidden, layout = tokens.hidden, tokens.layout
+        learning = self.training and torch.is_grad_enabled()
+        call = self._call if learning else _call_block
+        if learning and self.recompute:
+            call = partial(checkpoint, call, use_reentrant=False)
+        for number, block in list(enumerate(self.blocks))[start:stop]:
+            pooled = only if number == len(self.blocks) - 1 else None
+            hidden = call(block, hidden, layout, pooled)
+            if pooled is not None:
+                layout = Layout(layout.batch, 1)
+        return Tokens(hidden, layout)
+
+    def set_dropout(self, dropout: float, drop_path: float, first_block: int) -> None:
+        """Regularise the blocks from `first_block` on. Drop-path rises with depth, to `drop_path` at the top."""
+        for number, block in list(enumerate(self.blocks))[first_block:]:
+            assert isinstance(block, Block)
+            block.dropout, block.drop_path = dropout, drop_path * number / max(len(self.blocks) - 1, 1)
+            if block.attention is not None:
+                block.attention.dropout = dropout
+
+    def set_compiled(self, compiled: bool) -> None:
+        """Compile one block's code, which all blocks share, for any number of tokens."""
+        self._call = torch.compile(_call_block, dynamic=True) if compiled else _call_block

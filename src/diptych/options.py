@@ -1,0 +1,89 @@
+"""The base of the typed configs that stand behind flags, recipes and Python arguments."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from diptych.errors import InputError, suggest
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _as_list(value: Any) -> Any:
+    return [_as_text(item) for item in (value if isinstance(value, list | tuple) else [] if value is None else [value])]
+
+
+# Strings that may name files, so Python callers may pass paths; and for `Names`, one in place of a list.
+Name = Annotated[str, BeforeValidator(_as_text)]
+Names = Annotated[list[str], BeforeValidator(_as_list)]
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], where: str = "") -> Self:
+        """Validate settings whose keys are spelled as in Python, in a recipe or as a flag."""
+        place = f" in {where}" if where else ""
+        fields = {option_name(name): name for name in cls.model_fields}
+        named = {}
+        for key, value in values.items():
+            name = option_name(str(key))
+            if name not in fields:
+                raise InputError(f"Unknown option '{key}'{place}.{suggest(name, fields)}")
+            if fields[name] in named:
+                raise InputError(f"The option '{name}' is given twice{place}. Keep one.")
+            named[fields[name]] = value
+        try:
+            return cls.model_validate(named)
+        except ValidationError as error:
+            raise InputError(describe_invalid(error, place)) from error
+
+    def given(self) -> dict[str, Any]:
+        """The settings that were passed, as opposed to left at their defaults."""
+        return {name: getattr(self, name) for name in self.model_fields_set}
+
+    def replace(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+    def with_defaults(self, **defaults: Any) -> Self:
+        """Fill in those of `defaults` that are still left to an automatic choice."""
+        return self.replace(**{name: value for name, value in defaults.items() if getattr(self, name) is None})
+
+    def require(self, reason: str, condition: object, *names: str) -> None:
+        """Refuse options that would do nothing unless `condition` holds."""
+        for name in () if condition else names:
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise InputError(f"{flag(name)} would have no effect: {reason}.")
+
+
+def section(title: str) -> Callable[..., Any]:
+    """A maker of fields that `--help` and the reference list under one heading."""
+
+    def field(default: Any, description: str, **limits: Any) -> Any:
+        return Field(default, description=description, json_schema_extra={"section": title}, **limits)
+
+    return field
+
+
+def option_name(field: str) -> str:
+    """A field's name in a recipe: `from_` is `from`."""
+    return field.replace("-", "_").strip("_")
+
+
+def flag(field: str) -> str:
+    return "--" + option_name(field).replace("_", "-")
+
+
+def describe_invalid(error: ValidationError, place: str = "") -> str:
+    problems = error.errors()
+    first = problems[0]
+    # A union reports one problem for each of its members.
+    reasons = [problem["msg"] for problem in problems if problem["loc"][:1] == first["loc"][:1]]
+    expected = " or ".join(dict.fromkeys(reason.removeprefix("Input should be ") for reason in reasons))
+    verb = "it should be " if first["msg"].startswith("Input should be ") else ""
+    return f"{flag(str(first['loc'][0]))}{place} cannot be {first['input']!r:.80}: {verb}{expected}."

@@ -1,0 +1,31 @@
+"""`diptych blend`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from diptych.console import one_line
+from diptych.errors import InputError
+from diptych.methods.clip.tuning import blend_weights
+from diptych.models.folder import save_model
+from diptych.models.loading import load_pretrained
+
+
+def blend(
+    model: str | os.PathLike[str], base: str | os.PathLike[str], *, out: str | os.PathLike[str], share: float = 0.5
+) -> dict[str, Any]:
+    """Write a model folder whose weights lie `share` of the way from a fine-tuned model back to its base."""
+    target = Path(out)
+    if not 0 <= share <= 1:
+        raise InputError(f"--share is the base's share, from 0 to 1, not {share}.")
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"--out {target} is in use. Give a new or empty folder.")
+    tuned, start = load_pretrained(model), load_pretrained(base)
+    ours, theirs = tuned.model.config, start.model.config
+    same_blocks = (ours.image.transformer, ours.text.transformer) == (theirs.image.transformer, theirs.text.transformer)
+    if not same_blocks or tuned.tokenizer.vocabulary != start.tokenizer.vocabulary:
+        raise InputError(f"{model} was not fine-tuned from {base}: their layers or tokenizers differ.")
+    blend_weights(tuned.model, start.model.reconfigured(ours).state_dict(), share)
+    sources = f"    {1 - share:.0%} {one_line(os.fspath(model))}\n    {share:.0%} {one_line(os.fspath(base))}\n"
+    save_model(target, tuned, f"# A dual encoder blended with Diptych\n\nIts weights are a mix of:\n\n{sources}")
+    return {"model": str(target), "share": share}

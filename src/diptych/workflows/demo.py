@@ -1,0 +1,34 @@
+"""`diptych demo`: fine-tune SigLIP on emoji and their names, and prove the gain on unseen concepts."""
+
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from diptych import console
+from diptych.errors import InputError
+from diptych.files import write_atomically
+from diptych.workflows.emoji_set import CREDIT, write_table
+from diptych.workflows.train_clip import train_clip
+
+TRAINING_PICTURES, TEST_PICTURES = 400, 200
+# Chosen on the emoji set's `val` concepts, which the demo itself never draws. It keeps the last
+# checkpoint, since validating would take a quarter of its time.
+_SETTINGS = {"holdout": 0, "epochs": 16}
+_CREDIT_FILE = "CREDIT.txt"
+
+
+def demo(out: str | os.PathLike[str] = "runs/demo", **options: Any) -> dict[str, Any]:
+    """Run the demo, and return what `diptych demo --json` prints. `options` are those of `train_clip`."""
+    started = time.monotonic()
+    run = Path(out)
+    data = run.with_name(f"{run.absolute().name}-data") if run.name else run.absolute().with_name("demo-data")
+    credit = data / _CREDIT_FILE
+    if data.exists() and not (credit.is_file() and credit.read_text(encoding="utf-8").strip() == CREDIT):
+        raise InputError(f"The demo draws its pictures into {data}, which is in use. Give another --out.")
+    console.note(f"Drawing {TRAINING_PICTURES + TEST_PICTURES} emoji into {data}. {CREDIT}")
+    write_atomically(credit, f"{CREDIT}\n".encode())
+    train, test = write_table(data, "train", TRAINING_PICTURES), write_table(data, "test", TEST_PICTURES)
+    drawing = time.monotonic() - started
+    result = train_clip(train, **{"out": run, "test": test, "group": "concept"} | _SETTINGS | options)
+    return result | {"seconds": round(result["seconds"] + drawing, 1), "pictures": str(data)}

@@ -1,0 +1,51 @@
+"""A run's length in steps, from however the user gave it, for a new run or one that goes on."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from diptych import console
+from diptych.data.order import RowOrder
+from diptych.engine.checkpoints import LoopState
+from diptych.engine.config import LENGTHS, TrainOptions
+from diptych.engine.run_folder import RunRecord
+from diptych.errors import InputError
+
+Config = TypeVar("Config", bound=TrainOptions)
+
+
+def resumed_options(asked: Config, record: RunRecord) -> Config:
+    """The run's stored choices, under today's paths and today's way to run."""
+    current = {name: getattr(asked, name) for name in asked.HOW_TO_RUN | asked.SOURCES}
+    return type(asked).parse(record.resolved | {name: value for name, value in current.items() if value is not None})
+
+
+def has_same_length(asked: TrainOptions, record: RunRecord) -> bool:
+    return all(getattr(asked, name) == record.asked.get(name) for name in LENGTHS)
+
+
+def plan_steps(
+    asked: TrainOptions,
+    order: RowOrder,
+    default_epochs: float,
+    steps_within: Callable[[float], int],
+    record: RunRecord | None,
+    progress: LoopState,
+) -> int:
+    """`steps_within` measures how many steps fit into some seconds of this sitting."""
+    if record is not None and has_same_length(asked, record):
+        return int(record.resolved["steps"])
+    earlier = record.resolved["steps"] if record is not None else 0
+    if asked.minutes is not None:
+        if record is not None and asked.minutes < (record.asked.get("minutes") or progress.seconds / 60):
+            raise InputError(f"--minutes {asked.minutes:g} is shorter than this run. It can only be made longer.")
+        steps = max(earlier, progress.step + steps_within(60 * asked.minutes - progress.seconds))
+        if steps == 1:
+            console.warn(f"Loading and scoring take about all of --minutes {asked.minutes:g}, so the run has one step.")
+    else:
+        steps = asked.steps or order.steps_for(asked.samples or (asked.epochs or default_epochs) * order.rows)
+    if steps < earlier:
+        raise InputError(
+            f"{asked.out} holds a run of {earlier:,} steps, and this command asks for {steps:,}. "
+            "A run can only be made longer. Give a new --out for a shorter one."
+        )
+    return steps

@@ -1,0 +1,56 @@
+"""Scoring a run's sets before, during and after training."""
+
+from collections.abc import Sequence
+
+from diptych import console
+from diptych.data.dataset import Dataset
+from diptych.engine.loop import Validation
+from diptych.errors import TrainingError
+from diptych.evaluation.matching import check_scorable, describe_collapse, score_matching
+from diptych.evaluation.scores import Embedder, Scores
+from diptych.evaluation.verdict import Change, judge
+from diptych.metrics.titles import TITLES
+from diptych.workflows.sets import RunSets
+
+
+class Proof:
+    def __init__(self, sets: RunSets, model: Embedder, templates: Sequence[str]) -> None:
+        self._sets, self._model, self._templates = sets, model, templates
+        self._before: dict[int, Scores] = {}  # by the set's identity
+        for dataset in sets.scored:
+            check_scorable(dataset)
+
+    def score_start(self, baseline: Embedder | None) -> Validation | None:
+        """Score every set with the starting model, or with the baseline that stands in for it."""
+        for dataset in self._sets.scored:
+            scores = self._before[id(dataset)] = score_matching(baseline or self._model, dataset, self._templates)
+            console.note(f"Before: {_summary(dataset, scores)}")
+        return self._validation([self._before[id(dataset)] for dataset in self._sets.val]) if self._sets.val else None
+
+    def validate(self) -> Validation:
+        return self._validation([score_matching(self._model, dataset, self._templates) for dataset in self._sets.val])
+
+    def score_result(self) -> list[Change]:
+        """One change for each of `sets.scored`."""
+        changes = []
+        for dataset in self._sets.scored:
+            before, after = self._before[id(dataset)], score_matching(self._model, dataset, self._templates)
+            is_proof = dataset is self._sets.proof
+            if is_proof and (collapse := describe_collapse(before, after)):
+                raise TrainingError(f"Training failed: {collapse}. No model was saved. Lower --lr, with a new --out.")
+            changes.append(judge(dataset.name, before, after, held_out=self._sets.is_held_out or not is_proof))
+        return changes
+
+    def _validation(self, scores: list[Scores]) -> Validation:
+        sets = self._sets.val
+        names = ["val" if number == 0 else f"val{number + 1}" for number in range(len(sets))]
+        return Validation(
+            {name: one.values for name, one in zip(names, scores, strict=True)},
+            scores[0].values[scores[0].headline],
+            "; ".join(_summary(dataset, one) for dataset, one in zip(sets, scores, strict=True)),
+            describe_collapse(self._before[id(sets[0])], scores[0]),
+        )
+
+
+def _summary(dataset: Dataset, scores: Scores) -> str:
+    return f"{TITLES[scores.headline].lower()} {scores.values[scores.headline]:.1f} on {dataset.name}"

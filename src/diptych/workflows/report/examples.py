@@ -1,0 +1,63 @@
+"""Example searches: the queries that training helped most, and those that it still gets most wrong."""
+
+import base64
+import io
+from dataclasses import dataclass
+
+import numpy as np
+
+from diptych.data.images import Picture, open_image
+from diptych.evaluation.scores import Searches
+
+_EXAMPLES, _HITS, _THUMBNAIL_SIDE = 4, 4, 128
+
+
+@dataclass(frozen=True)
+class Hit:
+    picture: Picture
+    is_true: bool
+
+
+@dataclass(frozen=True)
+class Example:
+    text: str
+    wanted: Picture
+    rank_before: int
+    rank_after: int
+    hits_before: list[Hit]
+    hits_after: list[Hit]
+
+
+def best_and_worst(before: Searches, after: Searches) -> tuple[list[Example], list[Example]]:
+    most_helped = np.lexsort((-before.ranks, after.ranks / before.ranks))
+    most_wrong = np.lexsort((before.ranks, -after.ranks))
+    shown: set[int] = set()  # pictures; another caption of the same one would show little that is new
+
+    def take(order: np.ndarray, most: int) -> list[Example]:
+        examples: list[Example] = []
+        for query in order[:200].tolist():
+            true = after.links[after.links[:, 0] == query, 1].tolist()
+            if len(examples) < most and true[0] not in shown:
+                shown.add(true[0])
+                ranks = int(before.ranks[query]), int(after.ranks[query])
+                hits = _hits(before, query, true), _hits(after, query, true)
+                examples.append(Example(after.texts[query], after.pictures[true[0]], *ranks, *hits))
+        return examples
+
+    best = take(most_helped, min(_EXAMPLES, -(-len(after.texts) // 2)))
+    return best, take(most_wrong, _EXAMPLES)
+
+
+def thumbnail(picture: Picture) -> str:
+    """A data URL."""
+    image = open_image(picture, smallest_side=2 * _THUMBNAIL_SIDE)
+    image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    image.info.clear()  # A report gets passed around, so it carries no picture's metadata.
+    encoded = io.BytesIO()
+    image.save(encoded, "JPEG", quality=80)
+    return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()
+
+
+def _hits(searches: Searches, query: int, true: list[int]) -> list[Hit]:
+    scores = searches.picture_vectors @ searches.text_vectors[query]
+    return [Hit(searches.pictures[place], place in true) for place in np.argsort(-scores)[:_HITS].tolist()]

@@ -1,0 +1,69 @@
+"""Filling the report's template."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from diptych.engine.logs import read_metrics
+from diptych.engine.run_folder import RunFolder
+from diptych.evaluation.verdict import Change
+from diptych.files import write_atomically
+from diptych.metrics.titles import TITLES
+from diptych.workflows.report import charts
+from diptych.workflows.report.examples import best_and_worst, thumbnail
+from diptych.workflows.sets import RunSets
+
+_TRAINING_CURVES = {
+    "loss": "Loss",
+    "batch_accuracy": "Batch accuracy (%)",
+    "lr": "Learning rate",
+    "gradient_norm": "Gradient norm",
+    "samples_per_second": "Rows per second",
+}
+
+
+def write_report(
+    run: RunFolder, result: dict[str, Any], changes: list[Change], facts: dict[str, str], sets: RunSets
+) -> None:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    roles = ["Validation"] * (len(changes) - 1 - len(sets.watch)) + ["Watched for forgetting"] * len(sets.watch)
+    best, worst = best_and_worst(changes[0].before.searches, changes[0].after.searches)
+    page = environment.get_template("report.html.jinja").render(
+        name=run.path.resolve().name,
+        result=result,
+        proof=changes[0],
+        others=list(zip(roles, changes[1:], strict=True)),
+        facts=facts,
+        titles=TITLES,
+        curves=_curves(read_metrics(run.path), sets),
+        frame=charts,
+        searches={"Most improved": best, "Still worst": worst},
+        thumbnail=cache(thumbnail),
+    )
+    write_atomically(run.report, page.encode(errors="backslashreplace"))
+
+
+def _curves(metrics: list[dict[str, Any]], sets: RunSets) -> list[charts.Chart]:
+    wanted = []
+    validations = [row for row in metrics if row["kind"] == "val"]
+    for dataset, name in zip(sets.val, dict.fromkeys(row["set"] for row in validations), strict=False):
+        rows = [row for row in validations if row["set"] == name]
+        metric = "mean_recall" if "mean_recall" in rows[0] else "top1"
+        wanted.append(
+            (f"{TITLES[metric]} on {Path(dataset.name).name if len(sets.val) > 1 else 'validation'}", metric, rows)
+        )
+    steps = [row for row in metrics if row["kind"] == "train"]
+    wanted += [(title, metric, steps) for metric, title in _TRAINING_CURVES.items()]
+    curves = []
+    for title, metric, rows in wanted:
+        if points := [(row["step"], row[metric]) for row in rows if row.get(metric) is not None]:
+            curves.append(charts.line_chart(title, *zip(*points, strict=True)))
+    return curves

@@ -1,0 +1,172 @@
+"""`diptych train clip`."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from diptych import console
+from diptych.data.language import unreadable_language_warning
+from diptych.data.templates import fill, resolve_templates
+from diptych.engine.checkpoints import Checkpoints, LoopState
+from diptych.engine.loop import Loop
+from diptych.engine.recipes import build_options
+from diptych.engine.run_folder import RunFolder, RunRecord
+from diptych.engine.timing import default_intervals, try_compiling
+from diptych.errors import require_extra
+from diptych.evaluation.baseline import CommonestTexts
+from diptych.files import digest
+from diptych.methods.clip.config import ClipOptions
+from diptych.methods.clip.costs import Costs, Scored, probe_batch
+from diptych.methods.clip.defaults import choose_defaults, default_epochs
+from diptych.methods.clip.pairs import texts_of, training_texts
+from diptych.methods.clip.start import describe_start, fingerprint_start, starting_model
+from diptych.methods.clip.task import ClipTask
+from diptych.methods.clip.tuning import blend_weights, merge_adapters
+from diptych.models.encoder import Encoder, Pretrained, text_key
+from diptych.models.folder import save_model
+from diptych.models.runtime import choose_runtime, keep_freed_memory
+from diptych.workflows.clip_summary import describe_plan, dry_run_result, model_card, run_facts, run_notes
+from diptych.workflows.lengths import has_same_length, plan_steps, resumed_options
+from diptych.workflows.proof import Proof
+from diptych.workflows.report.page import write_report
+from diptych.workflows.results import training_result
+from diptych.workflows.sets import RunSets, read_sets
+
+METHOD = "clip"
+# Compiling takes a minute or so, and wins a fraction of each step.
+_FEWEST_STEPS_TO_COMPILE, _FEWEST_SECONDS_TO_COMPILE = 1000, 1800
+
+
+def train_clip(
+    data: str | os.PathLike[str] | None = None, *, recipe: str | os.PathLike[str] | None = None, **options: Any
+) -> dict[str, Any]:
+    """Train or fine-tune a dual encoder, and return what `diptych train clip --json` prints.
+
+    `options` are the command's flags with underscores, such as `out`, `val` and `batch_size`;
+    `--from` is `from_`. They override the recipe.
+    """
+    started = time.monotonic()
+    asked = build_options(ClipOptions, options if data is None else {"data": data, **options}, recipe)
+    if asked.wandb is not None:
+        require_extra("wandb", "wandb")
+    keep_freed_memory()
+    run = RunFolder(asked.out or Path(os.devnull))
+    if asked.out is not None:
+        run.check_ours()
+    with nullcontext() if asked.dry_run else run.locked():
+        return _train(asked, run, started)
+
+
+def _train(asked: ClipOptions, run: RunFolder, started: float) -> dict[str, Any]:
+    record = run.record()
+    if record is not None:
+        run.refuse_changes(record, METHOD, asked, {})
+    runtime = choose_runtime(asked.device, asked.precision if record is None else record.resolved["precision"])
+    templates, sets = resolve_templates(asked.templates), read_sets(asked)
+    captions = training_texts(sets.train, templates)
+    start = starting_model(asked, captions)
+    inputs = sets.fingerprints() | {
+        "the starting model": fingerprint_start(start, asked),
+        "--templates": digest(*templates),
+    }
+    if record is None:
+        options = choose_defaults(asked, start.model, len(sets.train.samples), len(sets.train.pictures), runtime)
+        options = options.replace(precision=runtime.precision)
+    else:
+        run.refuse_changes(record, METHOD, asked, inputs)
+        if has_same_length(asked, record) and not asked.dry_run and (result := run.result()) is not None:
+            console.note(f"The run in {run.path} is finished. Give a longer length to go on with it.")
+            return result | {"model": str(run.model), "report": str(run.report)}
+        options = resumed_options(asked, record)
+
+    has_own_vocabulary = asked.arch is not None and asked.tokenizer is None
+    if not has_own_vocabulary and (warning := unreadable_language_warning(captions, start.tokenizer)):
+        console.warn(warning)
+        sets.notes.append(warning)
+    task = ClipTask(Encoder(start, runtime, options.workers), sets.train, templates, options)
+    proof = Proof(sets, task.encoder, templates)
+    scored = _scored_keys(sets, task, templates)
+    costs = cache(lambda: Costs(task, scored))
+    task.options = options = _with_length(asked, task, costs, sets, record, started)
+    console.note(describe_plan(task, sets))
+    if asked.dry_run:
+        return dry_run_result(task, costs(), time.monotonic() - started)
+
+    _remember_scored(task, scored)
+    task.options = options = options.replace(compile=_compile(task, costs))
+    run.write_record(METHOD, asked, options, inputs)
+    texts = (text for sample in sets.train.samples for text in texts_of(sample, templates))
+    before = proof.score_start(CommonestTexts(texts) if options.has_new_heads else None)
+    state = Loop(task, options, runtime, run.path, proof.validate if sets.val else None, started).run(before)
+    return _finish(task, sets, proof, run, state)
+
+
+def _with_length(
+    asked: ClipOptions,
+    task: ClipTask,
+    costs: Callable[[], Costs],
+    sets: RunSets,
+    record: RunRecord | None,
+    started: float,
+) -> ClipOptions:
+    def steps_within(seconds: float) -> int:
+        measured = costs()  # Measuring takes some of the time, too.
+        return measured.most_steps_within(seconds - (time.monotonic() - started))
+
+    progress = Checkpoints(asked.out, keep=0).progress() if asked.out is not None else LoopState()
+    steps = plan_steps(asked, task.order, default_epochs(task.options, task.order.rows), steps_within, record, progress)
+    intervals = default_intervals(steps, task.order.samples_in(steps), sum(len(one.pictures) for one in sets.val))
+    if not sets.val:
+        del intervals["val_every"]
+    return task.options.replace(steps=steps, epochs=None, samples=None, minutes=None).with_defaults(**intervals)
+
+
+def _scored_keys(sets: RunSets, task: ClipTask, templates: list[str]) -> list[Scored]:
+    scored = []
+    for dataset in sets.scored:
+        texts = {sample.caption for sample in dataset.samples if sample.caption}
+        texts |= {fill(template, name) for name in dataset.classes for template in templates}
+        text_keys = {text_key(ids) for ids in task.encoder.tokenizer.encode(sorted(texts)).ids}
+        keys = [picture.key for picture in dataset.pictures], sorted(text_keys)
+        scored.append(Scored(keys, any(dataset is one for one in sets.val), not task.options.has_new_heads))
+    return scored
+
+
+def _remember_scored(task: ClipTask, scored: list[Scored]) -> None:
+    for one in scored:
+        if one.is_validated or one.is_scored_before:
+            for feed, keys in zip(task.feeds, one.keys, strict=True):
+                feed.expect_again(keys)
+
+
+def _compile(task: ClipTask, costs: Callable[[], Costs]) -> bool:
+    options, runtime = task.options, task.encoder.runtime
+    assert options.steps is not None
+    if options.compile is None:
+        is_long = options.steps >= _FEWEST_STEPS_TO_COMPILE and runtime.device.type != "mps"
+        if not (is_long and costs().training_seconds(options.steps) >= _FEWEST_SECONDS_TO_COMPILE):
+            return False
+    elif not options.compile:
+        return False
+    batch = probe_batch(task, task.phases(options.steps, 0)[0])
+    return try_compiling(task, batch, options, runtime, must_pay=options.compile is None)
+
+
+def _finish(task: ClipTask, sets: RunSets, proof: Proof, run: RunFolder, state: LoopState) -> dict[str, Any]:
+    finishing = time.monotonic()
+    options, facts = task.options, run_facts(task, sets, state)
+    parameters = task.parameter_counts()
+    merge_adapters(task.model)
+    if options.blend:
+        blend_weights(task.model, starting_model(options, []).model.state_dict(), options.blend)
+    changes = proof.score_result()
+    baseline = CommonestTexts.NAME if options.has_new_heads else describe_start(options)
+    result = training_result(changes, sets, baseline, run_notes(task, sets, state, changes), state) | parameters
+    save_model(run.model, Pretrained(task.model, task.encoder.tokenizer), model_card(task, facts, changes[0]))
+    write_report(run, result, changes, facts, sets)
+    seconds = round(state.seconds + time.monotonic() - finishing, 1)
+    return run.write_result(result | {"seconds": seconds, "model": str(run.model), "report": str(run.report)})

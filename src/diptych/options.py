@@ -37,6 +37,9 @@ class Options(BaseModel):
                 raise InputError(f"Unknown option '{key}'{place}.{suggest(name, fields)}")
             if fields[name] in named:
                 raise InputError(f"The option '{name}' is given twice{place}. Keep one.")
+            # pydantic would take True for 1, and YAML reads "yes" and "on" as True.
+            if isinstance(value, bool) and cls.model_fields[fields[name]].annotation not in (bool, bool | None):
+                raise InputError(f"{flag(name)}{place} cannot be {value}: it is not a switch.")
             named[fields[name]] = value
         try:
             return cls.model_validate(named)

@@ -44,7 +44,7 @@ class Preprocess(BaseModel):
 
     size: int = Field(gt=0, le=4096)
     fit: Fit = "crop"
-    crop_share: float = Field(1.0, gt=0, le=1)  # of the short side, kept by the central crop
+    crop_share: float = Field(default=1.0, gt=0, le=1)  # of the short side, kept by the central crop
     resample: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bicubic"
     mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
     std: tuple[float, float, float] = (0.5, 0.5, 0.5)

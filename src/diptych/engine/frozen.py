@@ -31,7 +31,7 @@ class CachingRunner(TowerRunner):
     def __init__(self, tower: Tower[Any], runtime: Runtime, locked: int, cache: FeatureCache | None) -> None:
         super().__init__(tower, runtime)
         self.locked = locked
-        self.store: FeatureStore | None = cache and cache.store(self._store_name())
+        self.store: FeatureStore | None = cache.store(self._store_name()) if cache else None
         self.will_recur: set[str] = set()  # keys worth storing
 
     def fetch(self, keys: Sequence[str | None], load: Loader) -> Fetched:

@@ -61,7 +61,7 @@ class Loop:
             self.state = resumed.state
             self._started -= self.state.seconds
             console.note(f"Resuming after step {self.state.step:,} of {self.options.steps:,}.")
-        with closing(MetricsLog(self.folder, resumed and self.state.step, self.options)) as self._log:
+        with closing(MetricsLog(self.folder, self.state.step if resumed else None, self.options)) as self._log:
             if resumed is None and before is not None:
                 self._log_validation(before)
             for phase in self.task.phases(self.options.steps, self.options.warmup_steps):

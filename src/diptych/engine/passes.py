@@ -44,12 +44,12 @@ class Passes:
 
     def backward(self, loss: Tensor) -> None:
         """Add the gradient of `loss`. A task with several passes in a step calls this for all but the last."""
-        self._scaler.scale(loss).backward()  # type: ignore[no-untyped-call]
+        self._scaler.scale(loss).backward()
         replays, self._replays = self._replays, []
         for replay in replays:
             if replay.output.grad is not None:
                 with self._drawing_from(replay.random_state):
-                    replay.compute().backward(replay.output.grad)  # type: ignore[no-untyped-call]
+                    replay.compute().backward(replay.output.grad)
 
     def _random_state(self) -> RandomState:
         device = self.runtime.device

@@ -27,7 +27,7 @@ class TransformerConfig(Shape):
     head_width: int = Field(gt=0)  # heads x head_width need not equal width
     layers: tuple[LayerConfig, ...] = Field(min_length=1, max_length=1000)
     activation: Activation = "gelu"
-    norm_eps: float = Field(1e-5, gt=0)
+    norm_eps: float = Field(default=1e-5, gt=0)
     post_norm: bool = False  # BERT's order; pre-norm stacks end in a final norm instead
     input_norm: bool = False
     layer_scale: bool = False

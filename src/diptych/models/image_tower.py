@@ -52,9 +52,8 @@ class ImageTower(Tower[ImageInput]):
         pixels = inputs.pixels.to(device, non_blocking=True)[:, : grid * side, : grid * side]
         batch = len(pixels)
         patches = pixels.reshape(batch, grid, side, grid, 3 * side).transpose(2, 3).reshape(batch * grid**2, -1)
-        positions = self.positions
-        if positions is None:
-            positions = sincos_positions(grid, self.config.transformer.width, device)  # [P,D]
+        width = self.config.transformer.width
+        positions = sincos_positions(grid, width, device) if self.positions is None else self.positions  # [P,D]
         if inputs.kept is not None:
             # Dropped patches are never converted, normalised or projected.
             kept = inputs.kept.to(device)

@@ -14,7 +14,7 @@ from diptych.workflows.train_clip import train_clip
 TRAINING_PICTURES, TEST_PICTURES = 400, 200
 # Chosen on the emoji set's `val` concepts, which the demo itself never draws. It keeps the last
 # checkpoint, since validating would take a quarter of its time.
-_SETTINGS = {"holdout": 0, "epochs": 16}
+_SETTINGS: dict[str, Any] = {"holdout": 0, "epochs": 16}
 _CREDIT_FILE = "CREDIT.txt"
 
 

@@ -1,0 +1,38 @@
+# Every target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+PEERS := .venv-bench/bin
+
+.PHONY: demo test lint format bench
+
+demo: $(BIN)/.installed
+	$(BIN)/diptych demo
+
+test: lint
+	$(BIN)/pytest
+
+lint: $(BIN)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(BIN)/.installed
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+# DATA is a table of pictures and captions, such as Flickr8k's training set.
+bench: $(PEERS)/.installed
+	$(if $(DATA),,$(error Give a table of pairs, as in: make bench DATA=flickr8k/train.csv))
+	$(PEERS)/python benchmarks/train_speed.py "$(DATA)"
+
+$(BIN)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[demo,dev]"
+	touch $@
+
+# open_clip needs torchvision, so the peers get an environment of their own, with Diptych on the same torch.
+$(PEERS)/.installed: pyproject.toml benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-bench
+	$(PEERS)/pip install --quiet -r benchmarks/requirements.txt -e .
+	touch $@

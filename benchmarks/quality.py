@@ -1,0 +1,101 @@
+"""Quality on real data, through the command line and with an empty feature cache. Prints Markdown.
+
+Flickr8k's folder has train.csv, val.csv and test.csv with image and caption columns. RSICD's has the
+same, and test.labels.csv with image and label columns.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+BASE = "google/siglip-base-patch16-224"
+RECALLS = [f"{way}_r{depth}" for way in ("text_to_image", "image_to_text") for depth in (1, 5, 10)]
+
+
+def diptych(*arguments: object) -> dict[str, Any]:
+    """The command's result, with its wall time and peak memory as the system saw them."""
+    began = time.perf_counter()
+    command = [sys.executable, "-m", "diptych", *map(str, arguments), "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        assert process.stdout is not None
+        printed = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"Failed: {' '.join(command)}")
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return json.loads(printed) | {"minutes": (time.perf_counter() - began) / 60, "gigabytes": peak / 1e9}
+
+
+def print_scores(names: list[str], rows: dict[str, dict[str, Any]]) -> None:
+    print(f"\n||{'|'.join(names)}|\n|-|{'-|' * len(names)}")
+    for title, scores in rows.items():
+        print(f"|{title}|{'|'.join(f'{scores[name]:.1f}' for name in names)}|", flush=True)
+
+
+def print_cost(result: dict[str, Any]) -> None:
+    print(f"\n{result['minutes']:.1f} minutes, {result['gigabytes']:.1f} GB at the peak", flush=True)
+
+
+def demo(_: argparse.Namespace, out: Path) -> None:
+    result = diptych("demo", "--out", out / "demo")
+    print_scores(RECALLS, {"before": result["before"], "after": result["after"]})
+    print(f"\nGain in text-to-image R@1: {result['gain']['text_to_image_r1']}")
+    print_cost(result)
+
+
+def untuned(arguments: argparse.Namespace, _: Path) -> None:
+    result = diptych("eval", BASE, arguments.folder / "test.csv")
+    print_scores(RECALLS, {BASE: result})
+    print_cost(result)
+
+
+def fine_tuning(arguments: argparse.Namespace, out: Path) -> None:
+    folder, run = arguments.folder, out / "aerial"
+    print_cost(diptych("train", "clip", folder / "train.csv", "--val", folder / "val.csv", "--out", run))
+    # One table with both columns gives recall and accuracy from one pass over the pictures.
+    labels = dict(line.split(",") for line in (folder / "test.labels.csv").read_text().splitlines())
+    lines = (folder / "test.csv").read_text().splitlines()
+    (out / "test.csv").write_text("\n".join(f"{line},{labels[line.split(',')[0]]}" for line in lines))
+    models = {"fine-tuned": run, "untuned": BASE}
+    scores = {name: diptych("eval", model, out / "test.csv", "--images", folder) for name, model in models.items()}
+    print_scores(["top1", "top5", *RECALLS], scores)
+
+
+def masking(arguments: argparse.Namespace, out: Path) -> None:
+    folder, results = arguments.folder, {}
+    sets = [folder / "train.csv", "--val", folder / "val.csv", "--test", folder / "test.csv"]
+    for mask in (0.0, 0.5):
+        run = out / f"mask-{mask}"
+        options = ["--arch", "flip-small", "--mask", mask, "--minutes", arguments.minutes, "--out", run]
+        result = diptych("train", "clip", *sets, *options)
+        results[f"mask {mask}"] = result["after"] | {name: result[name] for name in ("minutes", "samples")}
+        rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+        curve = [f"{row['seconds']:.0f} s: {row['mean_recall']:.1f}" for row in rows if row["kind"] == "val"]
+        print(f"\nMean recall on val.csv, mask {mask}: {', '.join(curve)}")
+    print_scores(["minutes", "samples", "mean_recall", *RECALLS], results)
+
+
+def main() -> None:
+    jobs = {"demo": demo, "untuned": untuned, "fine-tuning": fine_tuning, "masking": masking}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("job", choices=jobs)
+    parser.add_argument("folder", type=Path, nargs="?", help="RSICD for fine-tuning, Flickr8k for untuned and masking")
+    parser.add_argument("--minutes", type=float, default=5, help="of each masking run")
+    parser.add_argument("--keep", type=Path, help="a new folder in which to keep the runs")
+    arguments = parser.parse_args()
+    if arguments.folder is None and arguments.job != "demo":
+        parser.error("this job needs the data's folder")
+    with tempfile.TemporaryDirectory() as scratch:
+        out = arguments.keep or Path(scratch)
+        os.environ["DIPTYCH_CACHE"] = str(out / "feature-cache")
+        jobs[arguments.job](arguments, out)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,134 @@
+"""Tiny Transformers checkpoints with random weights, saved as the library saves them."""
+
+import io
+import json
+import string
+
+import pytest
+import sentencepiece
+import torch
+
+from diptych.errors import InputError
+from diptych.models.importers.source import locate
+from tests.pictures import COLOURS, SHAPES
+
+SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "num_attention_heads": 4}
+VISION = SMALL | {"image_size": 32, "patch_size": 8}
+WORDS = ["a", "photo", "of", "that", "is", *COLOURS, *SHAPES]
+
+
+def from_hub(name):
+    try:
+        return locate(name)
+    except InputError as error:
+        pytest.skip(f"The hub cannot be reached: {error}")
+
+
+class Checkpoints:
+    """`checkpoints["clip"]` is that family's folder, made on first use."""
+
+    def __init__(self, root):
+        self.root = root
+
+    def __getitem__(self, family):
+        import transformers
+
+        folder = self.root / family
+        if not folder.exists():
+            folder.mkdir()
+            with torch.random.fork_rng(devices=[]), torch.no_grad():
+                torch.manual_seed(1)
+                model, *processors = BUILDERS[family](transformers, folder)
+                # Default initialisation has zero biases and unit norms, which would hide a mix-up.
+                for name, parameter in model.named_parameters():
+                    if not name.startswith("logit"):
+                        parameter.add_(0.1 * torch.randn_like(parameter))
+            for part in (model, *processors):
+                part.save_pretrained(folder)
+        return folder
+
+
+def _clip(transformers, folder):
+    letters = list(string.ascii_lowercase + string.digits + ".")
+    tokens = [*letters, *(letter + "</w>" for letter in letters), "<|startoftext|>", "<|endoftext|>"]
+    tokenizer = transformers.CLIPTokenizer(vocab={token: number for number, token in enumerate(tokens)}, merges=[])
+    ids = {"bos_token_id": len(tokens) - 2, "eos_token_id": len(tokens) - 1}
+    text = SMALL | ids | {"vocab_size": len(tokens), "max_position_embeddings": 40}
+    config = transformers.CLIPConfig(text_config=text, vision_config=VISION, projection_dim=24)
+    processor = transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32})
+    return transformers.CLIPModel(config), tokenizer, processor
+
+
+def _siglip_with(transformers, tokenizer):
+    text = SMALL | {"vocab_size": len(tokenizer), "max_position_embeddings": 16, "bos_token_id": 2, "eos_token_id": 1}
+    model = transformers.SiglipModel(transformers.SiglipConfig(text_config=text, vision_config=VISION))
+    model.logit_scale.fill_(2.5)
+    model.logit_bias.fill_(-5)
+    return model, tokenizer, transformers.SiglipImageProcessorPil(size={"height": 32, "width": 32})
+
+
+def _siglip(transformers, folder):
+    pieces = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter([*WORDS * 20, string.ascii_lowercase, string.digits, "<unk>"]),
+        model_writer=pieces,
+        vocab_size=60,
+        hard_vocab_limit=False,
+        character_coverage=1.0,
+        pad_id=0,
+        eos_id=1,
+        unk_id=2,
+        bos_id=-1,
+        minloglevel=2,
+    )
+    (folder / "spiece.model").write_bytes(pieces.getvalue())
+    return _siglip_with(transformers, transformers.SiglipTokenizer(str(folder / "spiece.model")))
+
+
+def _siglip2(transformers, folder):
+    tokens = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "▁", ".", *string.ascii_letters, *string.digits]
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+    settings = {"add_bos_token": False, "add_eos_token": True, "padding_side": "right"}
+    return _siglip_with(transformers, transformers.GemmaTokenizer(vocab=vocabulary, merges=[], **settings))
+
+
+def _vit(transformers, folder):
+    model = transformers.ViTForImageClassification(transformers.ViTConfig(**VISION))
+    return model, transformers.ViTImageProcessorPil(size={"height": 32, "width": 32})
+
+
+def _dinov2(transformers, folder, swiglu=False):
+    # As in the real ones, the positions are stored for a larger picture than the processor gives.
+    settings = {name: value for name, value in VISION.items() if name != "intermediate_size"} | {"image_size": 56}
+    model = transformers.Dinov2Model(transformers.Dinov2Config(**settings, use_swiglu_ffn=swiglu))
+    return model, transformers.BitImageProcessorPil(size={"shortest_edge": 36}, crop_size={"height": 32, "width": 32})
+
+
+def _bert(transformers, folder):
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ".", *WORDS]
+    tokenizer = transformers.BertTokenizer(vocab={token: number for number, token in enumerate(tokens)})
+    config = transformers.BertConfig(**SMALL, vocab_size=len(tokens), max_position_embeddings=40)
+    return transformers.BertForMaskedLM(config), tokenizer
+
+
+def _xlm_roberta(transformers, folder):
+    tokens = ["<s>", "<pad>", "</s>", "<unk>", "▁", ".", *(f"▁{word}" for word in WORDS), "<mask>"]
+    tokenizer = transformers.XLMRobertaTokenizer(vocab=[(token, -1.0) for token in tokens])
+    config = transformers.XLMRobertaConfig(**SMALL, vocab_size=len(tokens), max_position_embeddings=42)
+    return transformers.XLMRobertaModel(config), tokenizer
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+BUILDERS = {
+    "clip": _clip,
+    "siglip": _siglip,
+    "siglip2": _siglip2,
+    "vit": _vit,
+    "dinov2": _dinov2,
+    "dinov2-swiglu": lambda transformers, folder: _dinov2(transformers, folder, swiglu=True),
+    "bert": _bert,
+    "xlm-roberta": _xlm_roberta,
+}

@@ -1,0 +1,44 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests import checkpoints, pictures
+
+settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """A feature cache of the test's own, and the same random numbers every time."""
+    monkeypatch.setenv("DIPTYCH_CACHE", str(tmp_path / "feature-cache"))
+    monkeypatch.delenv("DIPTYCH_CACHE_GB", raising=False)
+    monkeypatch.delenv("DIPTYCH_QUIET", raising=False)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """A folder with train.csv, val.csv, test.csv and labels.csv of coloured shapes."""
+    return pictures.write_shapes(tmp_path_factory.mktemp("shapes"))
+
+
+@pytest.fixture(scope="session")
+def hf(tmp_path_factory):
+    """Tiny Transformers checkpoints with random weights, by family."""
+    return checkpoints.Checkpoints(tmp_path_factory.mktemp("checkpoints"))
+
+
+@pytest.fixture(scope="session")
+def trained(shapes, tmp_path_factory):
+    """The result of a tiny model that has learned the shapes from scratch."""
+    import diptych
+
+    out = tmp_path_factory.mktemp("trained") / "run"
+    sets = {"val": shapes / "val.csv", "test": shapes / "test.csv"}
+    return diptych.train_clip(
+        shapes / "train.csv", arch="tiny", out=out, steps=150, device="cpu", precision="fp32", **sets
+    )

@@ -1,0 +1,44 @@
+"""What only a CUDA or MPS device can show."""
+
+import numpy as np
+import pytest
+import torch
+
+import diptych
+from diptych.engine.passes import Passes
+from tests.runs import EXACT, dying_after, loss_and_gradients, make_task, train
+
+DEVICE = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else None
+pytestmark = pytest.mark.skipif(DEVICE is None, reason="This machine has no CUDA or MPS device.")
+
+
+@pytest.mark.parametrize("family", ["clip", "siglip"])
+def test_embeddings_equal_the_cpus(hf, shapes, family):
+    pictures, texts = sorted((shapes / "images").iterdir())[:9], ["a", "a red disc"]
+    cpu, device = diptych.load(hf[family], **EXACT), diptych.load(hf[family], device=DEVICE, precision="fp32")
+    np.testing.assert_allclose(device.embed_images(pictures), cpu.embed_images(pictures), atol=1e-3)
+    np.testing.assert_allclose(device.embed_texts(texts), cpu.embed_texts(texts), atol=1e-3)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_training_resumes_and_learns(shapes, tmp_path, precision):
+    options = {"device": DEVICE, "precision": precision, "steps": 100, "mask": 0.5, "chunk_size": 6, "save_every": 10}
+    with dying_after(25):
+        train(shapes, tmp_path / "run", **options)
+    assert train(shapes, tmp_path / "run", **options)["outcome"] == "helped"
+
+
+def test_fine_tuning_through_the_cache(shapes, hf, tmp_path):
+    result = train(
+        shapes, tmp_path / "run", from_=hf["clip"], device=DEVICE, precision="auto", lora=2, layers=2, ema=0.9
+    )
+    assert (result["skipped_steps"], diptych.cache()["stores"]) == (0, 2)
+
+
+def test_the_replay_draws_the_same_dropout(shapes, monkeypatch):
+    task = make_task(shapes / "train.csv", arch="tiny", device=DEVICE, batch_size=24, chunk_size=5, dropout=0.3)
+    torch.manual_seed(1)
+    replayed = loss_and_gradients(task)
+    monkeypatch.setattr(Passes, "in_chunks", lambda _, compute, chunks, trains: torch.cat([*map(compute, chunks)]))
+    torch.manual_seed(1)
+    torch.testing.assert_close(replayed, loss_and_gradients(task), atol=1e-3, rtol=1e-3)

@@ -1,0 +1,120 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import diptych
+from diptych.engine.feature_cache import FeatureCache
+from diptych.engine.frozen import CachingRunner
+from diptych.files import digest
+from diptych.models.image_tower import ImageTower
+from tests.runs import EXACT, assert_same_weights, loss_and_gradients, make_task, train
+
+NAME = digest("store")
+
+
+def values(seed, rows=3):
+    return np.random.default_rng(seed).normal(size=(rows, 8)).astype(np.float16)
+
+
+def test_two_writers_share_a_store():
+    first, second = FeatureCache().store(NAME), FeatureCache().store(NAME)
+    for number in range(6):
+        (first, second)[number % 2].add({digest(str(number)): values(number, number + 1)})
+    reader = FeatureCache().store(NAME)
+    for number in range(6):
+        np.testing.assert_array_equal(reader.get(digest(str(number))), values(number, number + 1))
+
+
+@pytest.mark.parametrize("damage", ["flipped byte", "cut values", "cut index"])
+def test_damage_is_a_miss_and_mends_itself(damage):
+    FeatureCache().store(NAME).add({digest("a"): values(0), digest("b"): values(1)})
+    file = FeatureCache().stores()[0] / ("index.bin" if "index" in damage else "values.bin")
+    content = file.read_bytes()
+    file.write_bytes(content[:-1] + (bytes([content[-1] ^ 1]) if damage == "flipped byte" else b""))
+    store = FeatureCache().store(NAME)
+    assert store.get(digest("b")) is None
+    store.add({digest("b"): values(1)})
+    for key, seed in (("a", 0), ("b", 1)):
+        np.testing.assert_array_equal(FeatureCache().store(NAME).get(digest(key)), values(seed))
+
+
+def test_clearing_spares_other_files_and_never_misleads_a_reader():
+    store = FeatureCache().store(NAME)
+    store.add({digest("a"): values(0)})
+    foreign = Path(os.environ["DIPTYCH_CACHE"], "features-v1-mine")
+    foreign.write_text("not ours")
+    assert diptych.cache(clear=True)["freed_bytes"] > 0
+    assert (diptych.cache()["bytes"], foreign.read_text()) == (0, "not ours")
+    FeatureCache().store(NAME).add({digest("b"): values(1)})
+    assert store.get(digest("a")) is None
+
+
+@pytest.mark.parametrize("family", ["clip", "siglip"])
+@pytest.mark.parametrize("options", [{"layers": 0, "text_layers": 1}, {"layers": 2, "lock": "text"}], ids=str)
+def test_cached_steps_equal_live_ones_and_the_plain_tower(shapes, hf, family, options, monkeypatch):
+    def task():
+        return make_task(shapes / "train.csv", from_=hf[family], batch_size=16, **options)
+
+    live, cached = loss_and_gradients(task()), task()
+    cached.begin_phase(cached.phases(100, 0)[0], 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(ImageTower, "embed", None)  # No picture may be computed now.
+        torch.testing.assert_close(loss_and_gradients(cached), live, atol=1e-4, rtol=1e-3)
+    plain = task()
+    for feed in plain.feeds:
+        monkeypatch.setattr(feed, "caching_runner", lambda masked: None)
+    torch.testing.assert_close(loss_and_gradients(plain), live, atol=0.02, rtol=0.01)
+
+
+def test_the_key_covers_weights_layer_precision_and_preprocessing(hf):
+    def store_of(locked=2, precision="fp32", fit="squash", changed_block=None):
+        encoder = diptych.load(hf["siglip"], device="cpu", precision=precision)
+        tower = encoder.model.image
+        tower.config = tower.config.model_copy(
+            update={"preprocess": tower.config.preprocess.model_copy(update={"fit": fit})}
+        )
+        if changed_block is not None:
+            tower.transformer.blocks[changed_block].mlp.up.bias.data[0] += 1e-3
+        return CachingRunner(tower, encoder.runtime, locked, None)._store_name()
+
+    variants = [
+        store_of(),
+        store_of(locked=1),
+        store_of(precision="bf16"),
+        store_of(fit="pad"),
+        store_of(changed_block=1),
+    ]
+    assert len(set(variants)) == 5
+    assert store_of(changed_block=2) == store_of()
+
+
+def test_a_full_cache_stops_growing_and_changes_nothing(shapes, hf, tmp_path, monkeypatch, capsys):
+    options = {"from_": hf["siglip"], "layers": 1, "epochs": 2}
+    train(shapes, tmp_path / "none", feature_cache=False, **options)
+    assert diptych.cache()["bytes"] == 0
+    monkeypatch.setenv("DIPTYCH_CACHE_GB", "0.00006")
+    capped = train(shapes, tmp_path / "capped", **options)
+    assert 0 < diptych.cache()["bytes"] <= 60_000
+    assert "stops growing" in capsys.readouterr().err
+    monkeypatch.delenv("DIPTYCH_CACHE_GB")
+    assert train(shapes, tmp_path / "cold", **options)["after"] == capped["after"]
+    size = diptych.cache()["bytes"]
+    train(shapes, tmp_path / "warm", **options)
+    assert diptych.cache()["bytes"] == size
+    assert_same_weights(tmp_path / "cold", tmp_path / "warm")
+
+
+@pytest.mark.parametrize(
+    ("options", "steps", "stored"),
+    [({}, 9, 72), ({}, 1, 1), ({"mask": 0.5}, 90, 0), ({"flip": True}, 90, 0), ({"text_mask": 0.5}, 90, 72)],
+    ids=str,
+)
+def test_only_pictures_that_recur_unchanged_are_stored(shapes, hf, options, steps, stored):
+    task = make_task(shapes / "train.csv", from_=hf["clip"], layers=1, batch_size=16, **EXACT, **options)
+    task.begin_phase(task.phases(steps, 0)[0], 0)
+    if steps == 1:
+        stored = 16 - len(task.pairs.select(task.order.rows_at(0)).pictures)  # those drawn twice in the one batch
+    assert sum(key in task.feeds[0].runner.store for key in task.feeds[0].keys) == stored

@@ -1,0 +1,77 @@
+"""The held-out split, the order of rows, and the demo's concepts."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from diptych.data.dataset import Dataset, Sample
+from diptych.data.images import Picture
+from diptych.data.order import RowOrder
+from diptych.data.split import split_dataset
+from diptych.workflows.emoji_set import concept_of, list_emoji
+
+
+def dataset(rows):
+    return Dataset("set", [Sample(Picture("", None, f"key{key}"), "text", group=group) for key, group in rows])
+
+
+def parts_of(split):
+    return [part for part in (split.train, split.val, split.test) if part is not None]
+
+
+def keys_of(split):
+    return [{picture.key for picture in part.pictures} for part in parts_of(split)]
+
+
+@given(st.lists(st.tuples(st.integers(0, 300), st.sampled_from(["", *map(str, range(150))])), min_size=1, max_size=200))
+def test_no_picture_or_group_is_on_two_sides_and_order_is_irrelevant(rows):
+    split = split_dataset(dataset(rows), 0.4)
+    assert sum(len(part.samples) for part in parts_of(split)) == len(rows)
+    assert sum(map(len, keys_of(split))) == len({key for key, _ in rows})
+    groups = [{sample.group for sample in part.samples} - {""} for part in parts_of(split)]
+    assert sum(map(len, groups)) == len(set().union(*groups))
+    assert keys_of(split_dataset(dataset(rows[::-1]), 0.4)) == keys_of(split)
+
+
+@pytest.mark.parametrize(
+    ("pictures", "sizes"), [(3, [3]), (6, [4, 2]), (50, [40, 10]), (500, [400, 50, 50]), (20_000, [18_000, 1000, 1000])]
+)
+def test_sizes(pictures, sizes):
+    assert list(map(len, keys_of(split_dataset(dataset((key, "") for key in range(pictures)))))) == sizes
+
+
+@given(rows=st.integers(2, 300), batch_size=st.integers(2, 400), epoch=st.integers(0, 3))
+def test_an_epoch_visits_each_row_once_and_no_batch_has_one_row(rows, batch_size, epoch):
+    order = RowOrder(rows, batch_size, seed=0)
+    batches = [order.rows_at(epoch * order.steps_per_epoch + step) for step in range(order.steps_per_epoch)]
+    assert sorted(np.concatenate(batches)) == list(range(rows))
+    assert all(2 <= len(batch) <= max(batch_size, 3) for batch in batches)
+    assert order.steps_for(3 * rows) == 3 * order.steps_per_epoch
+
+
+def test_epochs_and_seeds_differ_in_order():
+    orders = [RowOrder(50, 50, seed).rows_at(step).tolist() for seed in (0, 1) for step in (0, 1)]
+    assert len(set(map(tuple, orders))) == 4
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["man running dark skin tone", "woman running facing right", "person running medium-light skin tone"],
+        ["kiss woman man light skin tone dark skin tone", "kiss", "kiss man man"],
+        ["mermaid", "merman light skin tone", "merperson"],
+        ["woman and man holding hands", "people holding hands", "men holding hands"],
+        ["old man", "older person", "old woman"],
+        ["prince", "princess", "person with crown"],
+    ],
+)
+def test_tones_and_genders_of_an_emoji_are_one_concept(names):
+    assert len(set(map(concept_of, names))) == 1
+
+
+def test_the_emoji_set_has_many_concepts_on_each_side():
+    emoji = list_emoji()
+    concepts = [{one.concept for one in emoji if one.part == part} for part in ("train", "val", "test")]
+    assert min(map(len, concepts)) > 250
+    assert sum(map(len, concepts)) == len(set().union(*concepts))

@@ -1,0 +1,117 @@
+"""Every fast path of the transformer against a plain one, in values and gradients."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional as F
+
+from diptych.models.config import LayerConfig, TransformerConfig
+from diptych.models.layout import Layout, Tokens
+from diptych.models.linear import linear_layers
+from diptych.models.mlp import Mlp
+from diptych.models.transformer import Transformer
+
+CPU = torch.device("cpu")
+UNEVEN = [(3, 10), (0, 7), (1, 0), (2, 12)]
+
+
+def make(layers=UNEVEN, lora=False, **settings):
+    shapes = [LayerConfig(heads=heads, mlp_width=units) for heads, units in layers]
+    transformer = Transformer(TransformerConfig(width=8, head_width=4, layers=shapes, **settings))
+    for layer in linear_layers(transformer) if lora else []:
+        layer.add_lora(2, 3.0)
+    with torch.no_grad():
+        for parameter in transformer.parameters():
+            parameter.add_(0.3 * torch.randn_like(parameter))
+    return transformer.double()
+
+
+def plain(transformer, x):
+    """One sequence, every token, textbook attention."""
+    config = transformer.config
+
+    def linear(layer, x):
+        return x @ layer.merged_weight().T + layer.bias
+
+    def attend(attention, x):
+        q, k, v = linear(attention.qkv, x).view(len(x), 3, attention.heads, -1).permute(1, 2, 0, 3)
+        scores = q @ k.transpose(1, 2) / config.head_width**0.5
+        if config.causal:
+            scores = scores.masked_fill(torch.ones(len(x), len(x)).triu(1).bool(), -torch.inf)
+        return linear(attention.out, (scores.softmax(2) @ v).transpose(0, 1).flatten(1))
+
+    def feed(mlp, x):
+        return linear(mlp.down, F.gelu(linear(mlp.up, x)))
+
+    for block in transformer.blocks:
+        for apply, branch, norm in ((attend, block.attention, block.attention_norm), (feed, block.mlp, block.mlp_norm)):
+            if branch is not None:
+                x = x + apply(branch, x if config.post_norm else norm(x))
+            x = norm(x) if config.post_norm else x
+    return x
+
+
+def assert_same_with_gradients(fast, reference, inputs):
+    torch.testing.assert_close(fast, reference)
+    direction = torch.randn_like(fast)
+    gradients = [torch.autograd.grad(output, inputs, direction, materialize_grads=True) for output in (fast, reference)]
+    torch.testing.assert_close(*gradients)
+
+
+@given(
+    lengths=st.lists(st.integers(1, 7), min_size=1, max_size=4),
+    only=st.sampled_from([None, "first", "last"]),
+    causal=st.booleans(),
+    post_norm=st.booleans(),
+    lora=st.booleans(),
+    recompute=st.booleans(),
+    last_layer=st.sampled_from(UNEVEN),
+)
+def test_packing_and_pooled_last_block_are_exact(lengths, only, causal, post_norm, lora, recompute, last_layer):
+    only = "last" if causal and only == "first" else only
+    transformer = make([*UNEVEN, last_layer], lora, causal=causal, post_norm=post_norm)
+    transformer.recompute = recompute
+    x = torch.randn(sum(lengths), 8, dtype=torch.double, requires_grad=True)
+    tokens = Tokens(x, Layout.of_lengths(torch.tensor(lengths), CPU))
+    rows = {None: slice(None), "first": slice(1), "last": slice(-1, None)}[only]
+    reference = torch.cat([plain(transformer, sequence)[rows] for sequence in x.split(lengths)])
+    with torch.no_grad():  # Without gradients, attention takes the fused kernel.
+        torch.testing.assert_close(transformer(tokens, only=only).hidden, reference)
+    assert_same_with_gradients(transformer(tokens, only=only).hidden, reference, [x, *transformer.parameters()])
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_fused_attention_of_long_sequences_is_exact(causal):
+    transformer, lengths = make(causal=causal), [300, 40]
+    x = torch.randn(sum(lengths), 8, dtype=torch.double, requires_grad=True)
+    fast = transformer(Tokens(x, Layout.of_lengths(torch.tensor(lengths), CPU))).hidden
+    reference = torch.cat([plain(transformer, sequence) for sequence in x.split(lengths)])
+    assert_same_with_gradients(fast, reference, [x, *transformer.parameters()])
+
+
+def test_gelu_without_gradients_equals_the_kernel():
+    mlp, x = Mlp(8, 700, "gelu_tanh"), 20 * torch.randn(300, 8)
+    with torch.no_grad():
+        fast = mlp(x)
+    torch.testing.assert_close(fast, mlp.down(F.gelu(mlp.up(x), approximate="tanh")), atol=2e-5, rtol=1e-5)
+
+
+def test_merging_adapters_keeps_the_output():
+    transformer, tokens = make(lora=True), Tokens(torch.randn(6, 8, dtype=torch.double), Layout(2, 3))
+    before = transformer(tokens).hidden
+    for layer in linear_layers(transformer):
+        layer.merge_lora()
+    assert not any("lora" in name for name in transformer.state_dict())
+    torch.testing.assert_close(transformer(tokens).hidden, before)
+
+
+def test_drop_path_drops_whole_sequences_and_only_in_training():
+    transformer = make([(0, 0), (0, 5)])
+    transformer.set_dropout(0.0, 0.25, first_block=0)
+    x = torch.randn(2000 * 3, 8, dtype=torch.double)
+    whole = transformer.eval()(Tokens(x, Layout(2000, 3))).hidden - x
+    update = (transformer.train()(Tokens(x, Layout(2000, 3))).hidden - x).view(2000, -1)
+    dropped = (update == 0).all(1)
+    assert dropped.float().mean() == pytest.approx(0.25, abs=0.04)
+    torch.testing.assert_close(update[~dropped], whole.view(2000, -1)[~dropped] / 0.75)

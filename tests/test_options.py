@@ -90,13 +90,18 @@ def test_defaults_follow_the_data_and_the_machine():
         runtime = SimpleNamespace(device=torch.device(device), precision="fp32", memory=lambda: gigabytes * 1e9)
         return choose_defaults(ClipOptions(**settings), model, rows, rows, runtime)
 
-    assert [chosen("cpu", rows).batch_size for rows in (4, 100, 10**5)] == [4, 32, 64]
+    assert [chosen("cpu", rows).batch_size for rows in (4, 100, 10**5)] == [4, 32, 256]
     assert [chosen(device, rows).layers for device, rows in (("cpu", 10**5), ("cuda", 500), ("cuda", 10**5))] == [
         1,
-        2,
+        1,
         "all",
     ]
-    assert chosen("cuda", 10**5).lr < chosen("cuda", 500).lr < chosen("cuda", 500, arch="B/16").lr
+    assert (
+        chosen("cuda", 10**5).lr
+        < chosen("cuda", 100).lr
+        < chosen("cuda", 5000).lr
+        < chosen("cuda", 500, arch="B/16").lr
+    )
     large = {"batch_size": 4096, "layers": "all"}
     sizes = [
         chosen("cuda", 10**5, gigabytes, **large, **more).chunk_size

@@ -149,6 +149,15 @@ def test_class_folders_with_names_from_a_file(tmp_path):
     assert dataset.classes == ["tench", "great white shark", "hen"]
 
 
+def test_labels_that_differ_only_in_spelling_get_a_warning(folder, capsys):
+    assert read(folder, "image,label\n0.png,sea_lion\n1.png,Sea lion.\n2.png,cat").classes == [
+        "Sea lion.",
+        "cat",
+        "sea_lion",
+    ]
+    assert "'Sea lion.' and 'sea_lion' count as two classes" in capsys.readouterr().err
+
+
 def test_captions_in_side_files(folder):
     (folder / "0.txt").write_text("first\r\nsecond\r\n")
     (folder / "1.txt").write_text("other", encoding="utf-16")
@@ -164,6 +173,8 @@ def test_captions_in_side_files(folder):
         ("n.txt", "tench\nsea lion"),
         ("n.tsv", "0\ttench, Tinca tinca\n1\tsea lion"),
         ("n.csv", 'id,name\n0,"tench, Tinca tinca"\n1,sea lion'),
+        ("n.csv", "sep=;\nOur classes\n\nClass name;ID\ntench;0\nsea lion;1"),
+        ("n.txt", "0:\u00a0tench\n1\u00a0sea lion"),
         ("n.json", '["tench", "sea lion"]'),
         ("n.json", '{"0": "tench", "1": "sea lion"}'),
     ],

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
+from diptych.models import attention
 from diptych.models.config import LayerConfig, TransformerConfig
 from diptych.models.layout import Layout, Tokens
 from diptych.models.linear import linear_layers
@@ -76,14 +77,14 @@ def test_packing_and_pooled_last_block_are_exact(lengths, only, causal, post_nor
     tokens = Tokens(x, Layout.of_lengths(torch.tensor(lengths), CPU))
     rows = {None: slice(None), "first": slice(1), "last": slice(-1, None)}[only]
     reference = torch.cat([plain(transformer, sequence)[rows] for sequence in x.split(lengths)])
-    with torch.no_grad():  # Without gradients, attention takes the fused kernel.
-        torch.testing.assert_close(transformer(tokens, only=only).hidden, reference)
     assert_same_with_gradients(transformer(tokens, only=only).hidden, reference, [x, *transformer.parameters()])
 
 
 @pytest.mark.parametrize("causal", [False, True])
-def test_fused_attention_of_long_sequences_is_exact(causal):
-    transformer, lengths = make(causal=causal), [300, 40]
+def test_attention_by_plain_products_is_exact(causal, monkeypatch):
+    monkeypatch.setattr(attention, "_PLAIN_DTYPES", (torch.double,))
+    monkeypatch.setattr(F, "scaled_dot_product_attention", None)
+    transformer, lengths = make(causal=causal), [9, 4]
     x = torch.randn(sum(lengths), 8, dtype=torch.double, requires_grad=True)
     fast = transformer(Tokens(x, Layout.of_lengths(torch.tensor(lengths), CPU))).hidden
     reference = torch.cat([plain(transformer, sequence) for sequence in x.split(lengths)])

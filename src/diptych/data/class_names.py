@@ -1,13 +1,16 @@
 """Readable names for labels such as `n01440764` or `3`."""
 
-import csv
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from diptych.data.tables import MAX_ROWS_ABOVE_HEADER, read_table
 from diptych.data.text_files import read_lines, read_text
 from diptych.errors import InputError, first_line
+
+_HEADER_WORD = re.compile(r"(class|label|category|display)?[ _]?(id|index|name|wnid|synset|code|folder)?(?<=.)", re.I)
+_GAP = re.compile(r"\s*[,;:|]\s*|\s+")
 
 
 def read_class_names(path: Path, labels: Collection[str], may_be_foreign: bool = False) -> dict[str, str] | None:
@@ -15,7 +18,7 @@ def read_class_names(path: Path, labels: Collection[str], may_be_foreign: bool =
 
     None if the file `may_be_foreign`, and has none of these labels.
     """
-    names = _read_json(path) if path.suffix.lower() == ".json" else _read_lines(path, labels)
+    names = _read_json(path) if path.suffix.lower() == ".json" else _read_entries(path, labels)
     missing = sorted(set(labels) - set(names))
     if may_be_foreign and len(missing) == len(labels):
         return None
@@ -27,30 +30,39 @@ def read_class_names(path: Path, labels: Collection[str], may_be_foreign: bool =
     return names
 
 
-def _read_lines(path: Path, labels: Collection[str]) -> dict[str, str]:
+def _read_entries(path: Path, labels: Collection[str]) -> dict[str, str]:
     lines = read_lines(path)
-    entries = [_split_entry(line, labels) for line in lines]
-    if all(label.isdecimal() for label in labels) and not any(key in labels and name for key, name in entries):
-        return {str(number): line for number, line in enumerate(lines)}
-    if entries and entries[0][0] not in labels and entries[0][1].lower().endswith(("name", "names")):
-        del entries[0]  # a header
+    if any(_header_score(re.split(r"[,;|\t]", line)) > 1 for line in lines[:MAX_ROWS_ABOVE_HEADER]):
+        entries = _table_entries(path, labels)
+    else:
+        entries = [_split_entry(line, labels) for line in lines]
+        if all(label.isdecimal() for label in labels) and not any(key in labels and name for key, name in entries):
+            return {str(number): line for number, line in enumerate(lines)}
     names: dict[str, str] = {}
-    for key, name in entries:
+    for key, synonyms in entries:
+        name = " ".join(synonyms.split(", ")[0].split())  # ImageNet's lists give synonyms after a comma.
         if name and names.setdefault(key, name) != name:
             raise InputError(f"{path} gives the label '{key}' two names, '{names[key]}' and '{name}'. Keep one.")
     return names
 
 
+def _header_score(columns: Sequence[str]) -> int:
+    return sum(bool(_HEADER_WORD.fullmatch(column.strip(' "'))) for column in columns)
+
+
+def _table_entries(path: Path, labels: Collection[str]) -> list[tuple[str, str]]:
+    """The labels are in the column that has most of them, and the names in the other known one."""
+    table = read_table(path, _header_score)
+    known = [place for place, column in enumerate(table.columns) if _header_score([column])]
+    key = max(known, key=lambda place: sum(cells[place].strip() in labels for _, cells in table.records))
+    name = max(set(known) - {key}, key=lambda place: ("name" in table.columns[place].lower(), place))
+    return [(cells[key].strip(), cells[name]) for _, cells in table.records]
+
+
 def _split_entry(line: str, labels: Collection[str]) -> tuple[str, str]:
-    splits = []
-    for separator in "\t,;: ":
-        key, *rest = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-        if rest:
-            splits.append((key.strip(), separator.join(rest)))
-    # A label may itself contain a space, so a split that gives a known label beats the earliest one.
-    key, name = min(splits, key=lambda split: (split[0] not in labels, len(split[0])), default=(line, ""))
-    # ImageNet's lists give synonyms after a comma.
-    return key, re.split(r"[,;\t]", name)[0].strip()
+    splits = [(line[: gap.start()].strip('"'), line[gap.end() :].strip('"')) for gap in _GAP.finditer(line[:500])]
+    # A label may itself contain a space, so a split that gives a known label beats the first one.
+    return next((split for split in splits if split[0] in labels), splits[0] if splits else (line, ""))
 
 
 def _read_json(path: Path) -> dict[str, str]:

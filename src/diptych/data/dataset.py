@@ -1,5 +1,6 @@
 """The one sample type, and the reading of any source into it."""
 
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -106,6 +107,7 @@ def inspect_source(source: Path, options: DataOptions, *, need_text: bool | None
     if options.class_names is not None and labels:
         names = read_class_names(options.class_names, names, may_be_foreign=secondary) or names
     classes = list(dict.fromkeys(names.values()))
+    _warn_of_lookalikes(classes, name)
     pictures = _inspect_pictures(listing.rows, options.workers)
     samples, skipped = [], []
     for row in listing.rows:
@@ -130,6 +132,18 @@ def warn_of_skipped(skipped: Sequence[Skipped], source: str) -> None:
         if len(reasons) > _SKIPPED_SHOWN:
             lines.append(f"  and {len(reasons) - _SKIPPED_SHOWN:,} more, which `diptych check` lists.")
         console.warn("\n".join([f"skipped {console.counted(len(skipped), 'row')} of {source}:", *lines]))
+
+
+def _warn_of_lookalikes(classes: Sequence[str], source: str) -> None:
+    """To most tokenizers such names are equal, and a tie between them earns nothing."""
+    seen: dict[str, str] = {}
+    for name in classes:
+        plain = unicodedata.normalize("NFKC", name).casefold().replace("_", " ").rstrip(". ")
+        if seen.setdefault(plain, name) != name:
+            console.warn(
+                f"In {source}, '{seen[plain]}' and '{name}' count as two classes. If they are one, spell them alike."
+            )
+            return
 
 
 def _inspect_pictures(rows: Sequence[Row], workers: int | None) -> dict[str, Picture | str]:

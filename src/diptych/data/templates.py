@@ -7,9 +7,12 @@ from pathlib import Path
 from diptych.data.text_files import read_lines
 from diptych.errors import InputError
 
-SHORT = ("a photo of a {}.", "a picture of {}.", "an image that shows the {}.", "{}")
+# A thing, a place seen from above, and a picture of no particular kind.
+SHORT = ("a photo of a {}.", "an aerial photo of a {}.", "an image that shows the {}.")
 LONG = (
     *SHORT,
+    "{}",
+    "a picture of {}.",
     "this is a {}.",
     "there is a {} in the picture.",
     "one {}, seen from close by.",

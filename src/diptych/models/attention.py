@@ -7,8 +7,9 @@ from torch.nn import functional as F
 from diptych.models.layout import Layout
 from diptych.models.linear import Linear
 
-# Up to this length, plain products beat the fused CPU kernel in training, at little cost in memory.
-_LONGEST_PLAIN = 256
+# The CPU's fused kernel has a slow backward pass in 16 bits. Plain products keep the attention
+# weights instead, which is affordable up to this length.
+_PLAIN_DTYPES, _LONGEST_PLAIN = (torch.bfloat16, torch.float16), 256
 
 
 class Attention(nn.Module):
@@ -28,7 +29,7 @@ class Attention(nn.Module):
         query, key, value = (part.transpose(1, 2) for part in qkv.unbind(2))  # [B,H,L,d]
         # Padding comes last, so a causal mask already hides it from every real token.
         visible = None if self.causal or layout.real is None else layout.real[:, None, None]
-        if query.is_cpu and query.requires_grad and layout.length <= _LONGEST_PLAIN:
+        if query.is_cpu and query.requires_grad and query.dtype in _PLAIN_DTYPES and layout.length <= _LONGEST_PLAIN:
             mixed = _plain_attention(query, key, value, visible, dropout, self.causal)
         else:
             mixed = F.scaled_dot_product_attention(query, key, value, visible, dropout, self.causal)

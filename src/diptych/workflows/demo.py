@@ -12,9 +12,9 @@ from diptych.workflows.emoji_set import CREDIT, write_table
 from diptych.workflows.train_clip import train_clip
 
 TRAINING_PICTURES, TEST_PICTURES = 400, 200
-# Chosen on the emoji set's `val` concepts, which the demo itself never draws. It keeps the last
-# checkpoint, since validating would take a quarter of its time.
-_SETTINGS: dict[str, Any] = {"holdout": 0, "epochs": 16}
+# The demo keeps the last checkpoint, since a validation set would take a quarter of its time. The
+# defaults that it runs on were chosen with the emoji set's `val` concepts, never with its `test` ones.
+_SETTINGS: dict[str, Any] = {"holdout": 0}
 _CREDIT_FILE = "CREDIT.txt"
 
 

@@ -118,7 +118,9 @@ def _with_length(
         return measured.most_steps_within(seconds - (time.monotonic() - started))
 
     progress = Checkpoints(asked.out, keep=0).progress() if asked.out is not None else LoopState()
-    steps = plan_steps(asked, task.order, default_epochs(task.options, task.order.rows), steps_within, record, progress)
+    steps = plan_steps(
+        asked, task.order, default_epochs(task.options, task.model, task.order.rows), steps_within, record, progress
+    )
     intervals = default_intervals(steps, task.order.samples_in(steps), sum(len(one.pictures) for one in sets.val))
     if not sets.val:
         del intervals["val_every"]

@@ -11,7 +11,6 @@ from diptych.models.runtime import Runtime
 
 _SMALL_MODEL = 30_000_000  # parameters; any machine can tune the whole of it
 _PICTURES_FOR_WHOLE_MODEL = 10_000  # with fewer, tuning every layer mostly adds forgetting
-_FINE_TUNING_TEMPERATURE = 0.02
 _MOST_CPU_ACTIVATION_BYTES = 3e9
 
 
@@ -26,21 +25,38 @@ def choose_defaults(asked: ClipOptions, model: DualEncoder, rows: int, pictures:
         lora_alpha=asked.lora and 2.0 * asked.lora,
         head_lr_factor=10.0 if asked.image_tower is not None and not asked.lora else 1.0,
         weight_decay=0.2 if scratch else 0.05,
-        batch_size=_batch_size(rows, scratch, runtime),
         learn_temperature=asked.temperature is None and (asked.has_new_heads or asked.loss == "sigmoid"),
     )
+    light = _trains_only_readers(options, model)
+    options = options.with_defaults(batch_size=_batch_size(rows, scratch, light, runtime))
     if asked.loss == "softmax" and not options.learn_temperature:
-        options = options.with_defaults(temperature=_FINE_TUNING_TEMPERATURE)
+        # The softer loss generalised better on validation data, but moves a model further from its start.
+        options = options.with_defaults(temperature=0.07 if light or asked.has_new_heads else 0.02)
     options = options.with_defaults(lr=_learning_rate(options, model))
     return options.with_defaults(chunk_size=_chunk_size(options, model, runtime))
 
 
-def default_epochs(options: ClipOptions, rows: int) -> float:
+def default_epochs(options: ClipOptions, model: DualEncoder, rows: int) -> float:
     """Small sets need more visits to add up to enough steps."""
     if options.arch is not None:
         return min(100.0, max(10.0, round(100_000 / rows)))
-    only_heads = options.layers == 0
-    return min(10.0, max(1.0, round((40_000 if only_heads else 10_000) / rows)))
+    if _trains_only_readers(options, model):
+        return min(16.0, max(1.0, round(20_000 / rows)))
+    return min(10.0, max(1.0, round(10_000 / rows)))
+
+
+def _reading_layers(model: DualEncoder) -> tuple[int, int]:
+    """The top layers of each tower that it takes to change what is read from the tokens.
+
+    These are nearly free to train: attention pooling, or a last block that computes one token.
+    """
+    return int(model.config.image.pooling != "attention"), 1
+
+
+def _trains_only_readers(options: ClipOptions, model: DualEncoder) -> bool:
+    asked = {"image": options.layers, "text": options.text_layers}
+    pairs = zip(asked.items(), _reading_layers(model), strict=True)
+    return all(options.lock == tower or (isinstance(layers, int) and layers <= most) for (tower, layers), most in pairs)
 
 
 def _activation_bytes(options: ClipOptions, model: DualEncoder, runtime: Runtime) -> float:
@@ -68,16 +84,14 @@ def _layers(asked: ClipOptions, model: DualEncoder, pictures: int, runtime: Runt
     on_gpu = runtime.device.type == "cuda"
     if asked.arch is not None or asked.lora or small or (on_gpu and pictures >= _PICTURES_FOR_WHOLE_MODEL):
         return "all", "all"
-    if on_gpu:
-        return 2, 2
-    # What reads the tokens is nearly free to train: attention pooling, or a last block that computes one token.
-    return int(model.config.image.pooling != "attention"), 1
+    return _reading_layers(model)
 
 
-def _batch_size(rows: int, scratch: bool, runtime: Runtime) -> int:
-    largest = 64 if runtime.device.type != "cuda" else 1024 if scratch else 256
-    # At least eight steps in an epoch, where that leaves a useful number of negatives.
-    return int(max(2, min(rows, largest, max(32, 2 ** math.floor(math.log2(max(rows / 8, 1)))))))
+def _batch_size(rows: int, scratch: bool, light: bool, runtime: Runtime) -> int:
+    on_gpu = runtime.device.type == "cuda"
+    largest = 1024 if on_gpu and scratch else 256 if on_gpu or light else 64
+    # At least four steps in an epoch, where that leaves a useful number of negatives.
+    return int(max(2, min(rows, largest, max(32, 2 ** math.floor(math.log2(max(rows / 4, 1)))))))
 
 
 def _learning_rate(options: ClipOptions, model: DualEncoder) -> float:
@@ -86,6 +100,8 @@ def _learning_rate(options: ClipOptions, model: DualEncoder) -> float:
         return 1e-3 if narrow else 5e-4
     if options.lora or narrow:
         return 3e-4
+    if _trains_only_readers(options, model):
+        return float(f"{3e-4 * math.sqrt(min(options.batch_size or 256, 256) / 256):.2g}")
     return 1e-5 if "all" in (options.layers, options.text_layers) else 1e-4
 
 

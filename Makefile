@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-bench/bin
 
-.PHONY: demo test lint format bench
+.PHONY: demo test lint format reference bench
 
 demo: $(BIN)/.installed
 	$(BIN)/diptych demo
@@ -20,6 +20,9 @@ lint: $(BIN)/.installed
 format: $(BIN)/.installed
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+
+reference: $(BIN)/.installed
+	$(BIN)/python -m diptych.cli.reference > docs/options.md
 
 # DATA is a table of pictures and captions, such as Flickr8k's training set.
 bench: $(PEERS)/.installed

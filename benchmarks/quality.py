@@ -5,6 +5,7 @@ same, and test.labels.csv with image and label columns.
 """
 
 import argparse
+import filecmp
 import json
 import os
 import subprocess
@@ -56,15 +57,21 @@ def untuned(arguments: argparse.Namespace, _: Path) -> None:
 
 
 def fine_tuning(arguments: argparse.Namespace, out: Path) -> None:
-    folder, run = arguments.folder, out / "aerial"
-    print_cost(diptych("train", "clip", folder / "train.csv", "--val", folder / "val.csv", "--out", run))
-    # One table with both columns gives recall and accuracy from one pass over the pictures.
+    folder = arguments.folder
+    command = ["train", "clip", folder / "train.csv", "--val", folder / "val.csv"]
+    print_cost(diptych(*command, "--out", out / "aerial"))
+    # The same run again, on the warm cache and with a test table that has both columns, scores both
+    # models from one pass over the test pictures. The test set has no part in training or choosing.
     labels = dict(line.split(",") for line in (folder / "test.labels.csv").read_text().splitlines())
     lines = (folder / "test.csv").read_text().splitlines()
     (out / "test.csv").write_text("\n".join(f"{line},{labels[line.split(',')[0]]}" for line in lines))
-    models = {"fine-tuned": run, "untuned": BASE}
-    scores = {name: diptych("eval", model, out / "test.csv", "--images", folder) for name, model in models.items()}
-    print_scores(["top1", "top5", *RECALLS], scores)
+    for number, templates in enumerate(("short", "a photo of a {}.")):
+        test = ["--test", out / "test.csv", "--images", folder, "--templates", templates]
+        result = diptych(*command, *test, "--out", out / f"scored-{number}")
+        assert filecmp.cmp(*(out / run / "model/model.safetensors" for run in ("aerial", f"scored-{number}")), False)
+        print_scores(["top1", "top5", *RECALLS], {f"{when}, {templates}": result[when] for when in ("before", "after")})
+        print(f"\nGain in top-1: {result['gain']['top1']}")
+        print_cost(result)
 
 
 def masking(arguments: argparse.Namespace, out: Path) -> None:

@@ -9,7 +9,7 @@ import sentencepiece
 import torch
 
 from diptych.errors import InputError
-from diptych.models.importers.source import locate
+from diptych.models.hub import locate
 from tests.pictures import COLOURS, SHAPES
 
 SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "num_attention_heads": 4}

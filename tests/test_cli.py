@@ -139,6 +139,13 @@ def test_classify(run, trained, shapes):
     assert [one["labels"] for one in fitted["predictions"]] == [["red"], []]
 
 
+def test_classify_goes_on_past_a_damaged_file(run, trained, shapes, tmp_path):
+    (tmp_path / "bad.png").write_text("no picture")
+    pictures = [tmp_path / "bad.png", shapes / "images/test-red-disc-0.png"]
+    result = run("classify", trained["model"], *pictures, "--labels", "red,blue", "--json")
+    assert [result[key][0]["source"] for key in ("skipped", "predictions")] == list(map(str, pictures))
+
+
 def test_users_text_stays_text_in_the_terminal_and_the_report(run, shapes, tmp_path):
     hostile = "<script>alert(1)</script>{{7*7}}\x1b[2J"
     data = shutil.copytree(shapes, tmp_path / "<b>data")

@@ -149,6 +149,22 @@ def test_sharded_checkpoints_load(hf, clip_copy):
     )
 
 
+def test_a_half_cached_hub_model_is_completed_and_a_whole_one_needs_no_network(hf, clip_copy, monkeypatch):
+    rules, asked_online = clip_copy / "preprocessor_config.json", []
+    rules.unlink()
+
+    def snapshot_download(name, *, local_files_only, **_):
+        if not local_files_only:
+            asked_online.append(name)
+            shutil.copy(hf["clip"] / rules.name, rules)
+        return clip_copy
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    for _ in range(2):
+        diptych.load("someone/clip")
+        assert asked_online == ["someone/clip"]
+
+
 def test_a_checkpoint_without_its_tokenizer_is_refused(clip_copy):
     for file in clip_copy.glob("tokenizer*"):
         file.unlink()

@@ -27,7 +27,7 @@ def unreadable_language_warning(captions: Sequence[str], tokenizer: Tokenizer) -
         return None
     scripts = [unicodedata.name(letter, "?").split()[0] for word in words for letter in word]
     ids = [token for row in tokenizer.pieces([" ".join(words)]) for token in row]
-    unknown_share = ids.count(tokenizer.rules.unknown_id or -1) / max(len(ids), 1)
+    unknown_share = sum(token == tokenizer.rules.unknown_id for token in ids) / max(len(ids), 1)
     tokens_per_letter = len(ids) / len(scripts)
     if sum(script in _ONE_SIGN_PER_SYLLABLE for script in scripts) > len(scripts) / 3:
         shattered = tokens_per_letter > 1.3

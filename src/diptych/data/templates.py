@@ -7,11 +7,12 @@ from pathlib import Path
 from diptych.data.text_files import read_lines
 from diptych.errors import InputError
 
-# A thing, a place seen from above, and a picture of no particular kind.
-SHORT = ("a photo of a {}.", "an aerial photo of a {}.", "an image that shows the {}.")
+# A class is mostly a thing or a place. Each template costs a pass over every class name.
+SHORT = ("a photo of a {}.", "an aerial photo of a {}.")
 LONG = (
     *SHORT,
     "{}",
+    "an image that shows the {}.",
     "a picture of {}.",
     "this is a {}.",
     "there is a {} in the picture.",
@@ -37,6 +38,7 @@ LONG = (
     "a scale model of a {}.",
     "a typical example of a {}.",
     "what a {} looks like.",
+    "a {} among other things.",
 )
 
 

@@ -2,7 +2,9 @@
 
 import json
 import math
+import os
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from diptych.engine.config import TrainOptions
@@ -23,7 +25,7 @@ class MetricsLog:
         self._board: Any = SummaryWriter(folder / "tensorboard", purge_step=0 if resumed_at is None else resumed_at + 1)
         self._wandb = None
         if options.wandb is not None:
-            self._wandb = require_extra("wandb", "wandb").init(
+            self._wandb = import_wandb().init(
                 project=options.wandb,
                 name=folder.name,
                 id=digest(str(folder.resolve()), str(options.seed))[:16],
@@ -49,6 +51,12 @@ class MetricsLog:
         self._board.close()
         if self._wandb is not None:
             self._wandb.finish()
+
+
+def import_wandb() -> ModuleType:
+    # The user asked to send metrics to their project, not crash reports to its makers.
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    return require_extra("wandb", "wandb")
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:

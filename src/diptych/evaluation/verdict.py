@@ -37,7 +37,7 @@ class Change:
             "helped": "Training helped.",
             "hurt": "Training did not help: the model got worse. Keep the starting model, or lower --lr.",
             "unclear": "Training did not help measurably: the change is within chance.",
-            "too_few": f"{count} pictures are too few to judge by. It takes {FEWEST_TO_JUDGE} or more held out.",
+            "too_few": f"{count} pictures are too few to judge by. It takes a test set of {FEWEST_TO_JUDGE} or more.",
             "not_held_out": "These scores are on the training data, so they prove nothing."
             + (f" {count} pictures are too few to judge by." if count < FEWEST_TO_JUDGE else ""),
         }[self.outcome]

@@ -49,7 +49,7 @@ class ImageTower(Tower[ImageInput]):
 
     def embed(self, inputs: ImageInput) -> Tokens:
         grid, side, device = self.config.grid, self.config.patch_size, self.device
-        pixels = inputs.pixels.to(device, non_blocking=True)[:, : grid * side, : grid * side]
+        pixels = inputs.pixels.to(device, non_blocking=device.type == "cuda")[:, : grid * side, : grid * side]
         batch = len(pixels)
         patches = pixels.reshape(batch, grid, side, grid, 3 * side).transpose(2, 3).reshape(batch * grid**2, -1)
         width = self.config.transformer.width
@@ -70,7 +70,7 @@ class ImageTower(Tower[ImageInput]):
     def _normalise(self, patches: Tensor) -> Tensor:
         rules, dtype = self.config.preprocess, self.patches.weight.dtype
         values = torch.tensor([rules.mean, rules.std], dtype=dtype).repeat(1, self.config.patch_size**2)
-        mean, std = values.to(patches.device, non_blocking=True)
+        mean, std = values.to(patches.device, non_blocking=patches.is_cuda)
         return torch.addcmul(-mean / std, patches.to(dtype), 1 / (255 * std))
 
 

@@ -5,9 +5,10 @@ import os
 from diptych.errors import InputError
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.folder import CONFIG_FILE, load_model_folder
+from diptych.models.hub import locate
 from diptych.models.importers.clip import import_dual_encoder
-from diptych.models.importers.source import Source, locate
-from diptych.models.runtime import choose_runtime
+from diptych.models.importers.source import Source
+from diptych.models.runtime import choose_runtime, keep_freed_memory
 
 
 def load(
@@ -25,6 +26,7 @@ def load(
 def open_encoder(model: str | os.PathLike[str] | Encoder, device: str, precision: str, workers: int | None) -> Encoder:
     """For commands, which from Python also take a model that is already loaded."""
     if not isinstance(model, Encoder):
+        keep_freed_memory()
         return load(model, device=device, precision=precision, workers=workers)
     if (device, precision) != ("auto", "auto"):
         raise InputError("This model is already loaded. Pass device and precision to diptych.load instead.")

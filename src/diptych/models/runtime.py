@@ -64,7 +64,7 @@ def choose_runtime(device: str | None = None, precision: str | None = None) -> R
 def keep_freed_memory() -> None:
     """Let glibc reuse large blocks. By default it unmaps each, and the next tensor faults every page in again.
 
-    This acts on the whole process, so only the command line and training call it.
+    This acts on the whole process, so the commands call it and `load` does not.
     """
     if platform.libc_ver()[0] == "glibc":
         malloc = ctypes.CDLL(None)

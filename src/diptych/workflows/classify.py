@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from diptych.data.dataset import read_dataset
-from diptych.data.images import IMAGE_SUFFIXES, Picture, inspect_picture
+from diptych.data.dataset import Skipped, read_dataset, warn_of_skipped
+from diptych.data.images import IMAGE_SUFFIXES, Picture, UnreadableImageError, inspect_picture
 from diptych.data.text_files import read_lines
 from diptych.errors import InputError
 from diptych.metrics.thresholds import best_f1_threshold
@@ -37,15 +37,23 @@ def classify(
     check_labels(names, settings.multi_label)
     pictures: dict[str, Picture] = {}
     skipped = []
-    for source in map(Path, [images] if isinstance(images, str | os.PathLike) else images):
+    sources = [Path(source) for source in ([images] if isinstance(images, str | os.PathLike) else images)]
+    for source in sources:
         if source.suffix.lower() in IMAGE_SUFFIXES and not source.is_dir():
-            pictures[str(source)] = inspect_picture(str(source), source)
+            try:
+                pictures[str(source)] = inspect_picture(str(source), source)
+            except UnreadableImageError as error:
+                # One damaged file among a shell's `*.jpg` should not stop the rest. A missing one is a typo.
+                if not source.exists() or len(sources) == 1:
+                    raise
+                skipped.append(Skipped(str(source), error.reason))
+                warn_of_skipped(skipped[-1:], "the arguments")
         else:
             dataset = read_dataset(source, settings.replace(label_column=None, class_names=None), need_text=False)
             pictures |= {str(sample.picture.path): sample.picture for sample in dataset.samples}
             skipped += dataset.skipped
     if not pictures:
-        raise InputError("Give at least one picture, folder or table to classify.")
+        raise InputError("Give at least one readable picture, folder or table to classify.")
     encoder = open_encoder(model, settings.device, settings.precision, settings.workers)
     thresholds = _thresholds(encoder, names, settings)
     scored = encoder.classify(pictures.values(), names, multi_label=settings.multi_label, templates=settings.templates)

@@ -111,8 +111,15 @@ def _plan(task: ClipTask, sets: RunSets) -> dict[str, str]:
         f"{options.steps / order.steps_per_epoch:.3g} epochs",
         "Optimiser": f"AdamW, peak rate {options.lr:g}, {options.warmup_steps} warm-up steps, {options.schedule} "
         f"schedule, weight decay {options.weight_decay:g}",
-        "Machine": f"{runtime.device.type}, {runtime.precision}",
+        "Machine": f"{runtime.device.type}, {runtime.precision}{_caching(task)}",
     }
+
+
+def _caching(task: ClipTask) -> str:
+    locked = [feed for feed, stages in zip(task.feeds, task.locked.values(), strict=True) if stages]
+    if bypassing := [feed.unit for feed in locked if feed.is_random(masked=True)]:
+        return f"; masked or augmented {' and '.join(bypassing)} cannot be cached, which makes every epoch slow"
+    return "; locked layers are cached" if locked and task.options.feature_cache else ""
 
 
 def _trained(task: ClipTask, name: str) -> str:

@@ -11,7 +11,7 @@ from diptych.files import write_atomically
 from diptych.workflows.emoji_set import CREDIT, write_table
 from diptych.workflows.train_clip import train_clip
 
-TRAINING_PICTURES, TEST_PICTURES = 400, 200
+TRAINING_PICTURES, TEST_PICTURES = 350, 200
 # The demo keeps the last checkpoint, since a validation set would take a quarter of its time. The
 # defaults that it runs on were chosen with the emoji set's `val` concepts, never with its `test` ones.
 _SETTINGS: dict[str, Any] = {"holdout": 0}

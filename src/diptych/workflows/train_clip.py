@@ -12,11 +12,11 @@ from diptych import console
 from diptych.data.language import unreadable_language_warning
 from diptych.data.templates import fill, resolve_templates
 from diptych.engine.checkpoints import Checkpoints, LoopState
+from diptych.engine.logs import import_wandb
 from diptych.engine.loop import Loop
 from diptych.engine.recipes import build_options
 from diptych.engine.run_folder import RunFolder, RunRecord
 from diptych.engine.timing import default_intervals, try_compiling
-from diptych.errors import require_extra
 from diptych.evaluation.baseline import CommonestTexts
 from diptych.files import digest
 from diptych.methods.clip.config import ClipOptions
@@ -52,7 +52,7 @@ def train_clip(
     started = time.monotonic()
     asked = build_options(ClipOptions, options if data is None else {"data": data, **options}, recipe)
     if asked.wandb is not None:
-        require_extra("wandb", "wandb")
+        import_wandb()  # A missing package should not wait for the data to be read.
     keep_freed_memory()
     run = RunFolder(asked.out or Path(os.devnull))
     if asked.out is not None:

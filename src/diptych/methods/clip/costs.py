@@ -1,5 +1,6 @@
 """What a run will cost in time, memory and disk, from a short measurement of its parts."""
 
+import itertools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from diptych.engine.frozen import CachingRunner
+from diptych.engine.feature_cache import Features
+from diptych.engine.frozen import CachingRunner, Fetched
 from diptych.engine.task import Phase, trainable_parameters
 from diptych.engine.timing import default_intervals, seconds_per_call, seconds_per_step
 from diptych.methods.clip.feeds import Feed
@@ -31,7 +33,11 @@ class Scored:
 class _ItemCost:
     locked_seconds: float  # paid once if the cache keeps the result
     upper_seconds: float  # paid at every scoring
-    cached_bytes: int
+    samples: list[Features]  # the locked stages' outputs for a few items
+
+    @property
+    def cached_bytes(self) -> int:
+        return sum(values.nbytes for values in self.samples) // max(len(self.samples), 1)
 
 
 class Costs:
@@ -99,6 +105,10 @@ class Costs:
     def _measure_step(self, phase: Phase) -> float:
         task, runtime = self._task, self._task.encoder.runtime
         batch = probe_batch(task, phase)
+        # Any features take the same time, and computing the batch's own could take minutes.
+        for chunk, cost in zip((batch.pictures[0], batch.texts[0]), self._items, strict=True):
+            if isinstance(chunk.fetched, Fetched):
+                chunk.fetched.features[:] = itertools.islice(itertools.cycle(cost.samples), len(chunk.keys))
         computing = seconds_per_step(task, batch, task.options, runtime)
         loading = seconds_per_call(lambda: probe_batch(task, phase), runtime)
         # A GPU computes while the CPU loads; on a CPU the two share the cores.
@@ -126,11 +136,10 @@ def _measure_items(feed: Feed) -> _ItemCost:
     feed.plain_chunk(items[:1]).compute()  # The first call sets the libraries up.
     chunk = feed.plain_chunk(items)
     if not isinstance(feed.runner, CachingRunner):
-        return _ItemCost(0.0, seconds_per_call(chunk.compute, runtime) / len(items), 0)
+        return _ItemCost(0.0, seconds_per_call(chunk.compute, runtime) / len(items), [])
     began = time.monotonic()
     # Without keys, nothing comes from the cache.
     chunk.fetched = feed.runner.fetch([None] * len(items), chunk.load)
     features = feed.runner.complete(chunk.fetched)
     locked = time.monotonic() - began
-    size = sum(values.nbytes for values in features) // len(items)
-    return _ItemCost(locked / len(items), seconds_per_call(chunk.compute, runtime) / len(items), size)
+    return _ItemCost(locked / len(items), seconds_per_call(chunk.compute, runtime) / len(items), features)

@@ -40,7 +40,8 @@ def default_epochs(options: ClipOptions, model: DualEncoder, rows: int) -> float
     """Small sets need more visits to add up to enough steps."""
     if options.arch is not None:
         return min(100.0, max(10.0, round(100_000 / rows)))
-    if _trains_only_readers(options, model):
+    is_cached = not (options.masks or options.flip or options.random_crop < 1)
+    if is_cached and _trains_only_readers(options, model):
         return min(16.0, max(1.0, round(20_000 / rows)))
     return min(10.0, max(1.0, round(10_000 / rows)))
 

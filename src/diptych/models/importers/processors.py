@@ -7,6 +7,7 @@ import sentencepiece
 from diptych.data.preprocess import Preprocess
 from diptych.data.tokenizer import TextRules, Tokenizer
 from diptych.errors import InputError, first_line
+from diptych.models.hub import has_tokenizer
 from diptych.models.importers.source import Source
 
 _PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
@@ -67,7 +68,7 @@ def _load_with_transformers(source: Source) -> Any:
     from transformers import AutoTokenizer
 
     # Given none of these files, Transformers would build a tokenizer that knows no word.
-    if not any(any(source.folder.glob(pattern)) for pattern in ("tokenizer.json", "vocab.*", "*.model")):
+    if not has_tokenizer(source.folder):
         raise InputError(f"{source.name} has no tokenizer files. Save the tokenizer into the same folder.")
     try:
         tokenizer = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)

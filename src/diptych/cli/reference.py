@@ -1,0 +1,35 @@
+"""The option reference in Markdown. `make reference` writes it to docs/options.md."""
+
+from diptych.cli.flags import SECTIONS
+from diptych.methods.clip.config import ClipOptions
+from diptych.options import Options, flag
+
+
+def reference(options: type[Options] = ClipOptions) -> str:
+    lines = [
+        "# Options of `diptych train clip`",
+        "",
+        "A recipe and `diptych.train_clip` take the same names with underscores. A switch has a `--no-` form.",
+        "This page is generated from the config. The other commands list their options under `--help`.",
+    ]
+    for title in SECTIONS:
+        rows = [
+            f"|`{flag(name)}`|{_shown(field.default)}|{field.description}|"
+            for name, field in options.model_fields.items()
+            if field.json_schema_extra == {"section": title}
+        ]
+        if rows:
+            lines += ["", f"## {title}", "", "|Flag|Default|Meaning|", "|-|-|-|", *rows]
+    return "\n".join(lines) + "\n"
+
+
+def _shown(default: object) -> str:
+    if isinstance(default, bool):
+        return "on" if default else "off"
+    if isinstance(default, list | tuple):
+        return " ".join(map(_shown, default))
+    return "" if default is None else f"{default:.3g}" if isinstance(default, float) else str(default)
+
+
+if __name__ == "__main__":
+    print(reference(), end="")

@@ -1,0 +1,87 @@
+"""Finding a model's files: in a folder, in the hub's cache on disk, or on the hub."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from diptych import console
+from diptych.errors import InputError, first_line
+from diptych.files import read_json
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?", re.ASCII)
+_SMALL_FILES = ["*.json", "*.model", "vocab.txt", "merges.txt"]
+_WEIGHT_FILES = {"model.safetensors": "model*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}
+
+
+def locate(name: str, *, weights: bool = True) -> Path:
+    """The local folder of a path or a hub name, which may end in `@revision`."""
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        return path
+    if name and path.exists():
+        raise InputError(f"{name} is a file. A model is a run folder, a model folder or a hub name.")
+    if not _HUB_NAME.fullmatch(name):
+        raise InputError(f"There is no model folder at '{name}'.")
+    # `runs/typo` has the form of a hub name, but the folder `runs` shows what was meant.
+    if "@" not in name and len(path.parts) > 1 and path.parent.is_dir():
+        raise InputError(f"There is no model folder at '{name}'. If it is a hub name, write {name}@main.")
+    return _download(name, weights)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The checkpoint's one file or all of its shards; nothing if any is missing."""
+    for name in _WEIGHT_FILES:
+        index = folder / f"{name}.index.json"
+        shards = read_json(index).get("weight_map", {}).values() if index.is_file() else []
+        for files in ([folder / name], sorted({folder / Path(shard).name for shard in shards})):
+            if files and all(file.is_file() for file in files):
+                return files
+    return []
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in ("tokenizer.json", "vocab.*", "*.model"))
+
+
+def _download(name: str, weights: bool) -> Path:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from huggingface_hub import snapshot_download
+
+    repository, _, revision = name.partition("@")
+
+    def fetch(patterns: list[str], offline: bool = False) -> Path:
+        found = snapshot_download(
+            repository,
+            revision=revision or None,
+            allow_patterns=patterns,
+            ignore_patterns=["*/*"],
+            local_files_only=offline,
+        )
+        return Path(str(found))
+
+    # A copy on disk comes first, so that a run works offline and its base never changes under it.
+    with suppress(OSError, ValueError):
+        if _is_complete(folder := fetch(_SMALL_FILES, offline=True), weights):
+            return folder
+    console.note(f"Looking for {name} on the hub.")
+    try:
+        folder = fetch(_SMALL_FILES)
+        for pattern in _WEIGHT_FILES.values():
+            if weights and not weight_files(folder):
+                folder = fetch([pattern])
+    except Exception as error:  # The hub's client lets its HTTP library's errors through.
+        raise InputError(
+            f"There is no folder at {name}, and the hub did not give a model of that name: {first_line(error)}"
+        ) from error
+    return folder
+
+
+def _is_complete(folder: Path, weights: bool) -> bool:
+    """Another program may have fetched the weights alone, and left the rules for pictures and text behind."""
+    if not weights:
+        return has_tokenizer(folder)
+    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    sees, reads = config.keys() & {"vision_config", "patch_size"}, "patch_size" not in config
+    has_picture_rules = any(folder.glob("*processor_config.json"))
+    return bool(weight_files(folder)) and (has_picture_rules or not sees) and (has_tokenizer(folder) or not reads)

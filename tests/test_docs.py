@@ -1,0 +1,48 @@
+"""The manual's examples run, on a tiny model and tiny data."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+from diptych.cli.main import main
+from diptych.cli.reference import reference
+from diptych.methods.clip.config import DEFAULT_MODEL
+from tests.pictures import noise, write_table
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "docs/training.md", ROOT / "docs/data.md", ROOT / "docs/using.md"]
+
+
+def blocks(language):
+    return [block for page in PAGES for block in re.findall(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.S)]
+
+
+def test_the_documented_commands_and_programs_run(hf, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(hf["siglip"], DEFAULT_MODEL)  # A folder of that name comes before the hub.
+    Path("photos").mkdir()
+    names = [f"photos/{number:03}.jpg" for number in range(1, 9)]
+    for number, name in enumerate(names):
+        noise(number).save(name)
+    write_table("pairs.csv", [(name, f"photo {number}") for number, name in enumerate(names)])
+    write_table("labels.csv", zip(names, ["cat", "dog"] * 4, strict=True), ("image", "label"))
+    lines = [line.removeprefix(".venv/bin/") for block in blocks("sh") for line in block.splitlines()]
+    commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("diptych ")]
+    assert {command[0] for command in commands} == {"train", "blend", "check", "eval", "embed", "classify"}
+    for command in commands:
+        assert main(command) == 0, command
+    for program in blocks("python"):
+        exec(program, {})
+    assert Path("runs/python/report.html").exists()
+
+
+def test_the_option_reference_is_current():
+    assert (ROOT / "docs/options.md").read_text("utf-8") == reference(), "Run: make reference"
+
+
+def test_links_between_the_pages_lead_somewhere():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    links = [page.parent / link for page in pages for link in re.findall(r"]\(([^):#]+)[#)]", page.read_text("utf-8"))]
+    assert len(links) > 8
+    assert [link for link in links if not link.exists()] == []

@@ -96,13 +96,15 @@ def _batch_size(rows: int, scratch: bool, light: bool, runtime: Runtime) -> int:
 
 
 def _learning_rate(options: ClipOptions, model: DualEncoder) -> float:
-    narrow = model.config.image.transformer.width <= 256
+    assert options.batch_size is not None
+    rows, width = options.batch_size * options.accumulate, model.config.image.transformer.width
     if options.arch is not None:
-        return 1e-3 if narrow else 5e-4
-    if options.lora or narrow:
+        # A wide model with a small batch collapses at the rates that large batches take.
+        return float(f"{min(1e-3 if width <= 64 else 5e-4, 2e-3 * math.sqrt(rows) * 2 / width):.2g}")
+    if options.lora or width <= 256:
         return 3e-4
     if _trains_only_readers(options, model):
-        return float(f"{3e-4 * math.sqrt(min(options.batch_size or 256, 256) / 256):.2g}")
+        return float(f"{3e-4 * math.sqrt(min(rows, 256) / 256):.2g}")
     return 1e-5 if "all" in (options.layers, options.text_layers) else 1e-4
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 WIDTH, HEIGHT = 420, 190
-LEFT, RIGHT, TOP, BOTTOM = 52, 406, 12, 160
+LEFT, RIGHT, TOP, BOTTOM = 58, 404, 12, 160
 _MOST_POINTS = 200
 
 
@@ -37,8 +37,14 @@ def line_chart(title: str, steps: Sequence[float], values: Sequence[float]) -> C
         title,
         [(across(step), up(value)) for step, value in zip(x, y, strict=True)],
         [(across(tick), f"{tick:,.0f}") for tick in x_ticks],
-        [(up(tick), f"{tick:.4g}") for tick in y_ticks],
+        [(up(tick), _label(tick)) for tick in y_ticks],
     )
+
+
+def _label(value: float) -> str:
+    if 0 < abs(value) < 0.01:
+        return np.format_float_scientific(value, precision=2, trim="-", exp_digits=1)
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
 def _round_ticks(low: float, high: float) -> list[float]:

@@ -45,7 +45,7 @@ def write_report(
         titles=TITLES,
         curves=_curves(read_metrics(run.path), sets),
         frame=charts,
-        searches={"Most improved": best, "Still worst": worst},
+        searches={"Most improved": best, "Worst after training": worst},
         thumbnail=cache(thumbnail),
     )
     write_atomically(run.report, page.encode(errors="backslashreplace"))

@@ -21,11 +21,12 @@ def test_embeddings_equal_the_cpus(hf, shapes, family):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_training_resumes_and_learns(shapes, tmp_path, precision):
+def test_training_resumes_and_learns(shapes, tmp_path, precision, capsys):
     options = {"device": DEVICE, "precision": precision, "steps": 100, "mask": 0.5, "chunk_size": 6, "save_every": 10}
     with dying_after(25):
         train(shapes, tmp_path / "run", **options)
     assert train(shapes, tmp_path / "run", **options)["outcome"] == "helped"
+    assert "Resuming after step 20" in capsys.readouterr().err
 
 
 def test_fine_tuning_through_the_cache(shapes, hf, tmp_path):

@@ -68,7 +68,7 @@ def test_a_text_is_no_negative_even_if_its_row_is_not_in_the_batch(tmp_path):
     (tmp_path / "copy.png").write_bytes((tmp_path / "0.png").read_bytes())
     rows = [("0.png", "a cat"), ("1.png", "a pet"), ("2.png", "A Cat"), ("copy.png", "a pet")]
     pairs = make_task(write_table(tmp_path / "t.csv", rows), arch="tiny").pairs
-    chosen = pairs.select(np.array([0, 1, 2]))
+    chosen = pairs.select(np.array([0, 1, 2]), np.random.default_rng(0))
     assert (len(chosen.pictures), len(chosen.texts)) == (3, 2)
     assert chosen.matches.pairs.tolist() == [[0, 0], [1, 1], [2, 0]]
     assert chosen.matches.known.tolist() == [[0, 0], [0, 1], [1, 1], [2, 0]]
@@ -77,5 +77,8 @@ def test_a_text_is_no_negative_even_if_its_row_is_not_in_the_batch(tmp_path):
 def test_a_label_in_another_template_is_no_negative(tmp_path):
     write_noise_pairs(tmp_path, 3)
     table = write_table(tmp_path / "t.csv", [("0.png", "cat"), ("1.png", "cat"), ("2.png", "dog")], ("image", "label"))
-    chosen = make_task(table, arch="tiny").pairs.select(np.arange(3))
-    assert chosen.matches.known.tolist() == [[0, 0], [0, 1], [1, 0], [1, 1], [2, 2]]
+    pairs, random = make_task(table, arch="tiny").pairs, np.random.default_rng(0)
+    batches = [pairs.select(np.arange(3), random) for _ in range(20)]
+    assert {int(text) for chosen in batches for text in chosen.texts} == {0, 1, 2, 3}
+    both_templates = next(chosen for chosen in batches if len(chosen.texts) == 3)
+    assert both_templates.matches.known.tolist() == [[0, 0], [0, 1], [1, 0], [1, 1], [2, 2]]

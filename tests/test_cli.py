@@ -134,7 +134,7 @@ def test_classify(run, trained, shapes):
         "--labels",
     ]
     assert [one["label"] for one in run(*command, "blue, red,green", "--json")["predictions"]] == ["red", "blue"]
-    assert run(*command, "green,yellow", "--threshold", 1).out.count(": none") == 2
+    assert run(*command, "green,Green", "--threshold", 0.6).out.count(": none") == 2
     fitted = run(*command, "red,green", "--multi-label", "--calibrate", shapes / "labels.csv", "--json")
     assert [one["labels"] for one in fitted["predictions"]] == [["red"], []]
 

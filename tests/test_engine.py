@@ -19,7 +19,7 @@ from diptych.engine.task import Losses, Phase, Task
 from diptych.methods.clip.costs import probe_batch
 from diptych.methods.clip.task import ClipTask
 from diptych.models.runtime import choose_runtime
-from tests.runs import loss_and_gradients, make_task, metrics_of, train
+from tests.runs import dying_after, loss_and_gradients, make_task, metrics_of, train
 
 
 class Regression(Task):
@@ -122,18 +122,40 @@ def test_fp16_scales_the_loss_and_backs_off(tmp_path):
     assert task.module.weight[0, 0].item() == pytest.approx(5, abs=0.3)
 
 
-def test_a_phase_may_change_the_model(tmp_path):
-    class Growing(Regression):
-        def phases(self, steps, warmup_steps):
-            return [Phase("weights", 0, 5, 0), Phase("bias too", 5, steps, 0)]
+class WeightsThenBias(Regression):
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__()
 
-        def begin_phase(self, phase, step):
-            self.module.bias.requires_grad_(phase.name == "bias too")
+    def phases(self, steps, warmup_steps):
+        return [Phase("weight", 0, 5, 0), Phase("bias", 5, steps, 0)]
 
-    task = Growing()
-    bias = task.module.bias.item()
-    run(task, tmp_path, ema=0.5)
-    assert task.module.bias.item() != bias
+    def begin_phase(self, phase, step):
+        for name, parameter in self.module.named_parameters():
+            parameter.requires_grad_(name == phase.name)
+
+
+@pytest.mark.parametrize("death", [3, 5, 7])
+def test_phases_that_train_different_parts_resume(tmp_path, death):
+    unbroken, resumed, settings = WeightsThenBias(), WeightsThenBias(), {"ema": 0.5, "save_every": 1}
+    run(unbroken, tmp_path / "unbroken", **settings)
+    with dying_after(death):
+        run(WeightsThenBias(), tmp_path / "broken", **settings)
+    run(resumed, tmp_path / "broken", **settings)
+    torch.testing.assert_close(resumed.module.state_dict(), unbroken.module.state_dict(), atol=0, rtol=0)
+    start = WeightsThenBias().module
+    assert not torch.equal(resumed.module.weight, start.weight)
+    assert resumed.module.bias != start.bias
+
+
+def test_the_best_checkpoint_comes_from_the_last_shape_of_the_model(tmp_path):
+    assert run(WeightsThenBias(), tmp_path, goals=[9, 8, 1, 3, 2], val_every=2).best_step == 8
+
+
+def test_running_out_of_memory_names_the_setting(shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr(ClipTask, "losses", mock.Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory.")))
+    with pytest.raises(TrainingError, match="--chunk-size below 16"):
+        train(shapes, tmp_path / "run")
 
 
 @pytest.mark.parametrize("has_validation", [True, False])

@@ -41,7 +41,13 @@ def test_cmyk(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "dtype", "white"),
-    [("a.png", np.uint16, 65535), ("a.tiff", np.uint16, 65535), ("a.tiff", np.int32, 65535), ("a.tiff", np.float32, 1)],
+    [
+        ("a.png", np.uint16, 65535),
+        ("a.png", np.uint16, 4095),
+        ("a.tiff", np.uint16, 65535),
+        ("a.tiff", np.int32, 65535),
+        ("a.tiff", np.float32, 1),
+    ],
 )
 def test_deep_grey_is_rescaled_not_clipped(tmp_path, name, dtype, white):
     grey = np.array([[0, 51, 153, 255]])

@@ -9,8 +9,8 @@ from diptych.data.images import Picture
 from diptych.evaluation.baseline import CommonestTexts
 from diptych.evaluation.matching import score_matching
 from diptych.metrics.bootstrap import Tally, compare
+from diptych.metrics.calibration import best_f1_threshold, best_softmax_scale
 from diptych.metrics.ranks import best_ranks
-from diptych.metrics.thresholds import best_f1_threshold
 
 
 class Lookup:
@@ -74,6 +74,13 @@ def test_the_baseline_answers_with_the_commonest_class():
     labels = ["dog"] * 30 + ["cat"] * 15 + ["bird"] * 5
     rows = dataset([(f"p{number}", label) for number, label in enumerate(labels)], "label", ["bird", "cat", "dog"])
     assert score_matching(CommonestTexts(labels), rows, ["{}"]).values["top1"] == 60
+
+
+def test_the_fitted_scale_recovers_the_true_one():
+    random = np.random.default_rng(0)
+    queries, candidates = random.normal(size=(3000, 4)).astype(np.float32) / 10, np.eye(4, dtype=np.float32)
+    answers = (16 * queries + random.gumbel(size=queries.shape)).argmax(axis=1)
+    assert best_softmax_scale(queries, candidates, np.stack([np.arange(3000), answers], axis=1)) == pytest.approx(16)
 
 
 def test_the_bootstrap_is_paired_and_as_wide_as_theory_says():

@@ -100,7 +100,7 @@ def test_defaults_follow_the_data_and_the_machine():
         chosen("cuda", 10**5).lr
         < chosen("cuda", 100).lr
         < chosen("cuda", 5000).lr
-        < chosen("cuda", 500, arch="B/16").lr
+        < chosen("cuda", 10**5, arch="B/16").lr
     )
     large = {"batch_size": 4096, "layers": "all"}
     sizes = [

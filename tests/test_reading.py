@@ -197,3 +197,43 @@ def test_templates(tmp_path):
     assert len(set(LONG)) == len(LONG) > len(SHORT)
     with pytest.raises(InputError, match="a sentence with"):
         resolve_templates("no placeholder")
+
+
+def test_a_second_table_uses_its_own_pictures_and_says_which_column(folder, capsys):
+    table = write_noise_pairs(folder / "other", 2)
+    dataset = read_dataset(table, DataOptions(images=folder, text_column="caption_de"), secondary=True)
+    assert dataset.samples[0].picture.path == folder / "other/0.png"
+    assert "no column 'caption_de', so its 'caption' is used" in capsys.readouterr().err
+
+
+def test_the_folders_of_a_split_are_no_classes(tmp_path):
+    for number, name in enumerate(["train/cat", "train/dog", "val/cat"]):
+        (tmp_path / name).mkdir(parents=True)
+        noise(number).save(tmp_path / name / "a.png")
+    with pytest.raises(InputError, match="parts of a split"):
+        read_dataset(tmp_path, DataOptions())
+    assert len(read_dataset(tmp_path, DataOptions(), need_text=False).pictures) == 3
+
+
+def test_columns_that_are_not_needed_are_not_ambiguous(folder):
+    dataset = read(folder, "file,title,description,kind\n0.png,photo,text,7\n1.png,a,b,8", label_column="kind")
+    assert [(sample.caption, sample.label) for sample in dataset.samples] == [("", "7"), ("", "8")]
+    assert len(read_dataset(folder / "table.csv", DataOptions(), need_text=False).pictures) == 2
+
+
+@pytest.mark.parametrize(
+    ("cell", "captions"),
+    [
+        ("['a dog', \"it's a pup\"]", ["a dog", "it's a pup"]),
+        ("['a dog'\n 'a pup']", ["a dog", "a pup"]),
+        ('["Stop" and "Go"]', ['["Stop" and "Go"]']),
+    ],
+)
+def test_a_printed_list_in_a_cell(folder, cell, captions):
+    dataset = read_dataset(write_table(folder / "t.csv", [("0.png", cell)]), DataOptions())
+    assert [sample.caption for sample in dataset.samples] == captions
+
+
+def test_labels_that_are_codes_get_a_hint(folder, capsys):
+    read(folder, "image,label\n0.png,3\n1.png,4")
+    assert "--class-names" in capsys.readouterr().err

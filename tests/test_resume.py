@@ -133,3 +133,29 @@ def test_a_newer_format_is_refused(shapes, tmp_path, file):
     edit_json(tmp_path / "run" / file, format_version=99)
     with pytest.raises(InputError, match="Upgrade Diptych"):
         train(shapes, tmp_path / "run", save_every=2, val_every=6)
+
+
+def test_making_a_run_longer_keeps_the_users_files_and_spaces_validations_anew(shapes, tmp_path):
+    train(shapes, tmp_path / "run", steps=2)
+    (tmp_path / "run/model/LICENSE").write_text("mine")
+    train(shapes, tmp_path / "run", steps=40)
+    assert (tmp_path / "run/model/LICENSE").read_text() == "mine"
+    assert len(metrics_of(tmp_path / "run", "val")) <= 12
+    shutil.rmtree(tmp_path / "run/checkpoints")
+    with pytest.raises(InputError, match="no checkpoint left"):
+        train(shapes, tmp_path / "run", steps=50)
+
+
+def test_a_run_that_stopped_early_says_what_it_missed_and_is_not_made_longer(shapes, tmp_path):
+    options = {"lr": 1e-12, "val_every": 1, "patience": 1, "mask": 0.5}
+    result = train(shapes, tmp_path / "run", **options)
+    assert (result["steps"], "The closing steps without masks were not reached." in result["notes"]) == (2, True)
+    with pytest.raises(InputError, match="stopped early"):
+        train(shapes, tmp_path / "run", steps=50, **options)
+
+
+def test_resuming_by_the_recipe_does_not_lock_the_first_command_out(shapes, tmp_path):
+    with dying_after(2):
+        train(shapes, tmp_path / "run", epochs=0.5, save_every=1)
+    finished = diptych.train_clip(recipe=tmp_path / "run/recipe.toml", out=tmp_path / "run")
+    assert train(shapes, tmp_path / "run", epochs=0.5) == finished

@@ -259,3 +259,46 @@ def test_training_leaves_the_callers_random_numbers_alone(shapes, tmp_path):
     train(shapes, tmp_path / "run", dropout=0.1, mask=0.5)
     assert torch.equal(torch.get_rng_state(), state[0])
     assert (np.random.get_state()[1] == state[1]).all()
+
+
+@pytest.mark.parametrize("rules", [{"image_size": 16}, {"max_text_length": 4}, {"fit": "pad"}], ids=str)
+def test_before_is_the_starting_model_under_its_own_rules(trained, shapes, tmp_path, rules):
+    result = train(shapes, tmp_path / "run", from_=trained["model"], test=shapes / "test.csv", steps=1, **rules)
+    assert result["before"] == trained["after"]
+    assert result["outcome"] != "helped"
+
+
+def test_eval_takes_the_split_from_the_run(shapes, tmp_path, capsys):
+    write_noise_pairs(tmp_path, 60)
+    rows = [(f"{number}.png", f"text {number}", number // 3) for number in range(60)]
+    table = write_table(tmp_path / "t.csv", rows, ("image", "caption", "patient"))
+    options = {"arch": "tiny", "steps": 2, **EXACT}
+    result = diptych.train_clip(table, out=tmp_path / "run", group="patient", holdout=0.4, **options)
+    assert diptych.evaluate(result["model"], table, part="test", **EXACT) == result["after"] | {"skipped": []}
+    assert "may have been trained on" not in capsys.readouterr().err
+    diptych.train_clip(table, out=tmp_path / "whole", val=shapes / "val.csv", **options)
+    diptych.evaluate(tmp_path / "whole", table, part="test")
+    assert "may have been trained on" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("proof", ["test.csv", "test.csv:4"])
+def test_a_soft_training_temperature_leaves_label_scores_sure(trained, shapes, tmp_path, proof):
+    train(shapes, tmp_path / "run", from_=trained["model"], test=str(shapes / proof), temperature=5, lr=1e-6)
+    picture = [shapes / "images/test-red-disc-0.png"]
+    (scores,) = diptych.load(tmp_path / "run").classify(picture, ["red", "green", "blue"], templates="a {} disc")
+    assert scores["red"] > 0.9
+
+
+def test_a_runs_tokenizer_keeps_its_rules(trained, shapes, tmp_path):
+    train(shapes, tmp_path / "run", tokenizer=Path(trained["model"]).parent, steps=1)
+    first, second = (diptych.load(model).tokenizer for model in (trained["model"], tmp_path / "run"))
+    assert second.encode(["A Red Disc"]) == first.encode(["a red disc"])
+
+
+@pytest.mark.parametrize(
+    ("options", "warning"),
+    [({"text_mask": 0.5}, "drops nothing"), ({"lock": "image"}, "stays random"), ({"warmup_steps": 9}, "cut to 6")],
+)
+def test_settings_that_will_not_do_what_is_meant_get_a_warning(shapes, tmp_path, capsys, options, warning):
+    train(shapes, tmp_path / "run", **options)
+    assert warning in capsys.readouterr().err

@@ -1,5 +1,9 @@
 """Results as text for people."""
 
+import os
+import shlex
+import shutil
+import sys
 from typing import Any
 
 from diptych.console import counted, format_bytes, format_duration, one_line
@@ -25,7 +29,9 @@ def demo(result: Result) -> str:
     for search in result["searches"]:
         lines.append(f"  {search['rank_before']:>3} -> {search['rank_after']:<3} {one_line(search['text'])}")
     own_data = "Try it on your own pictures, with a table of image and caption columns:"
-    return "\n".join([*lines, "", training(result), "", own_data, "  diptych train clip pairs.csv --out runs/mine"])
+    return "\n".join(
+        [*lines, "", training(result), "", own_data, f"  {_command()} train clip pairs.csv --out runs/mine"]
+    )
 
 
 def scores(result: Result) -> str:
@@ -83,6 +89,14 @@ def predictions(result: Result) -> str:
 
 def saved_model(result: Result) -> str:
     return f"Model: {one_line(result['model'])}"
+
+
+def _command() -> str:
+    """How to start Diptych from here: `make demo` leaves it off the PATH."""
+    beside_python = shutil.which("diptych", path=os.path.dirname(sys.executable))
+    return (
+        "diptych" if shutil.which("diptych") or beside_python is None else shlex.quote(os.path.relpath(beside_python))
+    )
 
 
 def _comparison(result: Result) -> list[str]:

@@ -1,10 +1,12 @@
 """Which column of a table holds what."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from diptych import console
 from diptych.data.config import DataOptions
+from diptych.data.images import IMAGE_SUFFIXES
 from diptych.errors import InputError, suggest
 
 # Per role, tiers of usual names. An earlier tier wins; two columns of one tier are ambiguous.
@@ -22,13 +24,17 @@ _FLAGS = {"image": "--image-column", "text": "--text-column", "label": "--label-
 
 def count_known(columns: Sequence[str], options: DataOptions) -> int:
     """How many of these names could play a role. It tells a header from a title or a row of data."""
+    if any(column.lower().endswith(IMAGE_SUFFIXES) for column in columns):
+        return 0
     known = {name for tiers in _USUAL_NAMES.values() for tier in tiers for name in tier}
     known |= {_fold(name) for name in _named_by_user(options).values() if name}
     return sum(_fold(column) in known for column in columns)
 
 
-def assign_roles(columns: Sequence[str], options: DataOptions, path: Path, secondary: bool) -> dict[str, int]:
-    """The position of the `image`, `text`, `label` and `group` columns, where the table has them."""
+def assign_roles(
+    columns: Sequence[str], options: DataOptions, path: Path, secondary: bool, wanted: Collection[str]
+) -> dict[str, int]:
+    """The position of each column that the user named, and of the `wanted` ones that have a usual name."""
     roles: dict[str, int] = {}
     named = _named_by_user(options)
     for role, name in named.items():
@@ -36,19 +42,22 @@ def assign_roles(columns: Sequence[str], options: DataOptions, path: Path, secon
             continue
         exact = [place for place, column in enumerate(columns) if column == name]
         places = exact or [place for place, column in enumerate(columns) if _fold(column) == _fold(name)]
-        if not places and secondary:
-            continue
-        if not places:
+        if places:
+            roles[role] = _only(places, role, columns, path)
+        elif not secondary:
             raise InputError(
                 f"{path} has no column '{name}' ({_FLAGS[role]}). {list_columns(columns)}{suggest(name, columns)}"
             )
-        roles[role] = _only(places, role, columns, path)
     taken = {place for role, place in roles.items() if role != "group"}
+    # Naming only the label column asks for labels, whatever titles or descriptions stand beside them.
+    settled = {*roles, "text"} if "label" in roles else set(roles)
     for role, tiers in _USUAL_NAMES.items():
-        for tier in () if role in roles else tiers:
+        for tier in tiers if role in wanted and role not in settled else ():
             places = [place for place, column in enumerate(columns) if _fold(column) in tier and place not in taken]
             if places:
                 roles[role] = _only(places, role, columns, path)
+                if named[role] is not None:
+                    console.warn(f"{path} has no column '{named[role]}', so its '{columns[places[0]]}' is used.")
                 break
     return roles
 

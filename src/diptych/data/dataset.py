@@ -1,5 +1,6 @@
 """The one sample type, and the reading of any source into it."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,7 +11,7 @@ from diptych import console
 from diptych.data.class_names import read_class_names
 from diptych.data.config import DataOptions
 from diptych.data.images import Picture, UnreadableImageError, inspect_picture
-from diptych.data.rows import Row, list_rows
+from diptych.data.rows import ALL_ROLES, Row, list_rows
 from diptych.data.workers import default_workers, map_ahead
 from diptych.errors import InputError
 from diptych.files import digest
@@ -94,7 +95,7 @@ def inspect_source(source: Path, options: DataOptions, *, need_text: bool | None
 
     If `need_text` is None, a row needs a caption or label where the source has any.
     """
-    listing = list_rows(source, options, secondary)
+    listing = list_rows(source, options, secondary, ("image",) if need_text is False else ALL_ROLES)
     if need_text is None:
         need_text = bool(listing.roles & {"text", "label"})
     if "image" not in listing.roles:
@@ -108,6 +109,10 @@ def inspect_source(source: Path, options: DataOptions, *, need_text: bool | None
         names = read_class_names(options.class_names, names, may_be_foreign=secondary) or names
     classes = list(dict.fromkeys(names.values()))
     _warn_of_lookalikes(classes, name)
+    if need_text and "text" not in listing.roles and classes and all(re.fullmatch(r"n?\d+", one) for one in classes):
+        console.warn(
+            f"The labels of {name}, such as '{classes[0]}', mean little as text. Name them with --class-names."
+        )
     pictures = _inspect_pictures(listing.rows, options.workers)
     samples, skipped = [], []
     for row in listing.rows:

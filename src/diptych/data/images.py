@@ -121,7 +121,8 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
     values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
     low, high = min(float(values.min()), 0.0), float(values.max())
     if image.mode.startswith("I;16"):
-        high = 65535
+        # X-ray and satellite sensors store 12 bits in 16. Multiples of 257 are a dark 8-bit picture instead.
+        high = 4095 if high <= 4095 and (values % 257).any() else 65535
     elif low == 0:
         # 32-bit modes do not say what white is, so take the smallest usual range that holds the values.
         ranges = (1, 255, 65535) if image.mode == "F" else (255, 65535)

@@ -1,8 +1,10 @@
 """A table or a folder as rows of picture, caption and label, before any picture is opened."""
 
+import ast
 import os
+import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,8 +17,12 @@ from diptych.data.text_files import read_lines
 from diptych.errors import InputError, suggest
 from diptych.options import flag
 
-# Pictures that cannot be decoded here. They are listed all the same, so that they get named as skipped.
-_OTHER_PICTURE_SUFFIXES = (".heic", ".heif", ".jxl", ".svg", ".psd", ".dng", ".cr2", ".nef", ".arw", ".dcm")
+ALL_ROLES = ("image", "text", "label")
+_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
+_PRINTED_LIST = re.compile(r"""\[\s*(["']).*["']\s*]""", re.DOTALL)
+_STRING_LITERAL = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
+# Some cannot be decoded here. They are listed all the same, so that they get named as skipped.
+PICTURE_SUFFIXES = (*IMAGE_SUFFIXES, ".heic", ".heif", ".jxl", ".svg", ".psd", ".dng", ".cr2", ".nef", ".arw", ".dcm")
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +49,10 @@ class Listing:
     hint: str  # what to tell a user when a role is missing
 
 
-def list_rows(source: Path, options: DataOptions, secondary: bool = False) -> Listing:
+def list_rows(
+    source: Path, options: DataOptions, secondary: bool = False, wanted: Collection[str] = ALL_ROLES
+) -> Listing:
+    """Columns that are not `wanted` are not looked for, so they cannot be ambiguous."""
     if not source.exists():
         siblings = [entry.name for entry in source.parent.iterdir()] if source.parent.is_dir() else []
         raise InputError(f"There is no file or folder at {source}.{suggest(source.name, siblings)}")
@@ -52,14 +61,14 @@ def list_rows(source: Path, options: DataOptions, secondary: bool = False) -> Li
         if len(tables) > 1:
             raise InputError(f"{source} has both metadata.csv and metadata.jsonl. Pass the one to use.")
         if tables:
-            return _list_table(tables[0], options, secondary)
+            return _list_table(tables[0], options, secondary, wanted)
         for name in () if secondary else ("image_column", "text_column", "label_column", "group", "images"):
             if getattr(options, name) is not None:
                 raise InputError(f"{flag(name)} is for tables, and {source} is a folder.")
         return _list_folder(source)
-    if source.suffix.lower() in IMAGE_SUFFIXES:
+    if source.suffix.lower() in PICTURE_SUFFIXES:
         return Listing([Row(str(source), source)], frozenset({"image"}), "one picture", "Pass a table or a folder.")
-    return _list_table(source, options, secondary)
+    return _list_table(source, options, secondary, wanted)
 
 
 def find_pictures(folder: Path) -> Iterator[Path]:
@@ -69,7 +78,7 @@ def find_pictures(folder: Path) -> Iterator[Path]:
         # A link to a folder above itself would be followed without end.
         folders[:] = sorted(name for name in folders if _wanted(name) and Path(parent, name).resolve() not in above)
         for name in sorted(filter(_wanted, files)):
-            if name.lower().endswith(IMAGE_SUFFIXES + _OTHER_PICTURE_SUFFIXES):
+            if name.lower().endswith(PICTURE_SUFFIXES):
                 yield Path(parent, name)
 
 
@@ -91,17 +100,22 @@ def _list_folder(folder: Path) -> Listing:
     if any(row.caption for row in rows):
         rows = [Row(row.source, row.path, row.caption) for row in rows]
         return Listing(rows, frozenset({"image", "text"}), "pictures with .txt captions", hint)
-    if len({row.label for row in rows} - {""}) > 1:
+    labels = {row.label.lower() for row in rows} - {""}
+    if labels and labels <= _SPLIT_NAMES:
+        hint = "Its folders are parts of a split, not classes. Pass one of them, and another as --val or --test."
+    elif len(labels) > 1:
         return Listing(rows, frozenset({"image", "label"}), "a folder for each class", hint)
     return Listing([Row(row.source, row.path) for row in rows], frozenset({"image"}), "a folder of pictures", hint)
 
 
-def _list_table(path: Path, options: DataOptions, secondary: bool) -> Listing:
+def _list_table(path: Path, options: DataOptions, secondary: bool, wanted: Collection[str]) -> Listing:
     table = read_table(path, lambda columns: count_known(columns, options))
-    roles = assign_roles(table.columns, options, path, secondary)
+    roles = assign_roles(table.columns, options, path, secondary, wanted)
     if options.images is not None and not options.images.is_dir():
         raise InputError(f"There is no folder at {options.images} (--images).")
     roots = [root for root in (options.images, path.parent) if root is not None]
+    if secondary:
+        roots.reverse()  # Its 1.jpg is not the training data's 1.jpg.
     located: dict[str, Path | None] = {"": None}
     rows = []
     for line, cells in table.records:
@@ -121,6 +135,8 @@ def _list_table(path: Path, options: DataOptions, secondary: bool) -> Listing:
 
 
 def _cell_values(cell: Any, where: str) -> list[str]:
+    if isinstance(cell, str) and len(cell) <= MAX_CELL_CHARACTERS and _PRINTED_LIST.fullmatch(cell.strip()):
+        cell = _strings_in(cell) or cell
     values = []
     for value in cell if isinstance(cell, list) else [cell]:
         if isinstance(value, list | dict):
@@ -132,6 +148,17 @@ def _cell_values(cell: Any, where: str) -> list[str]:
             raise InputError(f"{where} has half of a surrogate pair, which is not text. Remove or complete it.")
         values.append(text)
     return values or [""]
+
+
+def _strings_in(cell: str) -> list[str]:
+    """The strings of a list that pandas or NumPy printed into a cell; nothing if it is anything else."""
+    literals = _STRING_LITERAL.findall(cell)
+    if _STRING_LITERAL.sub("", cell).strip()[1:-1].strip(", \n"):
+        return []
+    try:
+        return [ast.literal_eval(literal) for literal in literals]
+    except (SyntaxError, ValueError):
+        return []
 
 
 def _locate(source: str, roots: list[Path]) -> Path:

@@ -3,13 +3,14 @@
 import json
 import math
 import os
+import uuid
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from diptych.engine.config import TrainOptions
 from diptych.errors import require_extra
-from diptych.files import digest, write_atomically
+from diptych.files import write_atomically
 
 METRICS_FILE = "metrics.jsonl"
 
@@ -25,10 +26,13 @@ class MetricsLog:
         self._board: Any = SummaryWriter(folder / "tensorboard", purge_step=0 if resumed_at is None else resumed_at + 1)
         self._wandb = None
         if options.wandb is not None:
+            id_file = folder / "wandb" / "run-id"
+            if resumed_at is None or not id_file.exists():
+                write_atomically(id_file, uuid.uuid4().hex.encode())
             self._wandb = import_wandb().init(
                 project=options.wandb,
                 name=folder.name,
-                id=digest(str(folder.resolve()), str(options.seed))[:16],
+                id=id_file.read_text(encoding="ascii"),
                 resume="allow",
                 dir=folder,
                 config=options.model_dump(mode="json"),
@@ -51,6 +55,21 @@ class MetricsLog:
         self._board.close()
         if self._wandb is not None:
             self._wandb.finish()
+
+
+class SpeedWindow:
+    """Speed and waiting over the steps since the last line of the log."""
+
+    def __init__(self) -> None:
+        self._steps: list[tuple[int, float, float]] = []
+
+    def add(self, samples: int, seconds: float, waited: float) -> None:
+        self._steps.append((samples, max(seconds, 1e-9), waited))
+
+    def take(self) -> dict[str, float]:
+        samples, seconds, waited = map(sum, zip(*self._steps, strict=True))
+        self._steps.clear()
+        return {"samples_per_second": samples / seconds, "data_wait_share": waited / seconds}
 
 
 def import_wandb() -> ModuleType:

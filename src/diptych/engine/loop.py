@@ -15,7 +15,7 @@ from diptych.data.workers import map_ahead
 from diptych.engine.checkpoints import Checkpoint, Checkpoints, LoopState
 from diptych.engine.config import TrainOptions
 from diptych.engine.interrupts import deferred_interrupts
-from diptych.engine.logs import MetricsLog
+from diptych.engine.logs import MetricsLog, SpeedWindow
 from diptych.engine.optimizer import Optimizer, StepResult, WeightAverage
 from diptych.engine.randomness import seeded
 from diptych.engine.schedule import rate_share
@@ -52,6 +52,7 @@ class Loop:
         self.state = LoopState()
         self._started = started  # by time.monotonic; moves back by the time of earlier sittings
         self._average: WeightAverage | None = None
+        self._trained_shapes: dict[str, torch.Size] = {}  # of what this phase or an earlier one trains
 
     def run(self, before: Validation | None = None) -> LoopState:
         """`before` is the starting model's validation, which a fresh run logs as step 0."""
@@ -64,19 +65,39 @@ class Loop:
         with closing(MetricsLog(self.folder, self.state.step if resumed else None, self.options)) as self._log:
             if resumed is None and before is not None:
                 self._log_validation(before)
-            for phase in self.task.phases(self.options.steps, self.options.warmup_steps):
-                if self.state.step < phase.stop and not self._out_of_patience():
-                    optimizer = self._begin(phase, resumed)
-                    resumed = None
-                    self._train(phase, optimizer)
-                    del optimizer  # Its moments would sit beside the next phase's.
+            self._run_phases(self.task.phases(self.options.steps, self.options.warmup_steps), resumed)
         self._load_chosen()
         return self.state
 
-    def _begin(self, phase: Phase, resumed: Checkpoint | None) -> Optimizer:
-        if resumed is not None:
-            self._load(resumed.weights)
+    def _run_phases(self, phases: list[Phase], resumed: Checkpoint | None) -> None:
+        """A resumed run enters its finished phases too, so that the model has the shape that was saved."""
+        state, is_loaded = self.state, resumed is None
+        for phase in phases:
+            if is_loaded and self._out_of_patience():
+                break
+            self._enter(phase)
+            if resumed is not None and not is_loaded and state.step <= phase.stop:
+                self._load(resumed.weights)
+                is_loaded = True
+            if state.step < phase.stop and not self._out_of_patience():
+                optimizer = self._start_optimizer(phase, resumed)
+                resumed = None
+                self._train(phase, optimizer)
+                del optimizer  # Its moments would sit beside the next phase's.
+
+    def _enter(self, phase: Phase) -> None:
         self.task.begin_phase(phase, self.state.step)
+        before, trainable = self._trained_shapes, trainable_parameters(self.task.module)
+        self._trained_shapes = {
+            name: parameter.shape
+            for name, parameter in self.task.module.named_parameters()
+            if name in trainable or name in before
+        }
+        if self._trained_shapes != before and self.state.step == phase.start:
+            # Earlier checkpoints no longer describe this model, so none of them can be chosen.
+            self.state.best_step, self.state.best_score, self.state.stale_validations = None, None, 0
+
+    def _start_optimizer(self, phase: Phase, resumed: Checkpoint | None) -> Optimizer:
         optimizer = Optimizer(self.task, self.options, self.runtime)
         if resumed is not None and self.state.phase == phase.name:
             optimizer.restore(resumed.moments, self.state.scaler)
@@ -95,7 +116,7 @@ class Loop:
         steps = range(state.step, phase.stop)
         batches = map_ahead(partial(self.task.batch, phase=phase), steps, int(options.workers != 0), ahead=1)
         title = "Training" if phase.name == "main" else f"Training, {phase.name}"
-        window, last_save = _Window(), time.monotonic()
+        speed, last_save = SpeedWindow(), time.monotonic()
         with (
             closing(batches),
             deferred_interrupts() as interrupted,
@@ -108,12 +129,11 @@ class Loop:
                 with seeded(self.runtime.device, options.seed, "step", step):
                     result = optimizer.step(batch, options.lr * rate_share(step, phase, options))
                 del batch
-                window.add(result.samples, time.monotonic() - began, waited)
+                speed.add(result.samples, time.monotonic() - began, waited)
                 self._count(result)
                 last = state.step == options.steps
                 if last or state.step == 1 or not result.applied or state.step % (options.log_every or 1) == 0:
-                    self._log_step(result, window)
-                    window = _Window()
+                    self._log_step(result, speed)
                 meter.advance(1, f"loss {result.values['loss']:.3f}")
                 self._stop_if_diverged()
                 if self.validate is not None and (last or state.step % (options.val_every or options.steps) == 0):
@@ -169,24 +189,23 @@ class Loop:
         moments, self.state.scaler = optimizer.state()
         self.state.seconds = time.monotonic() - self._started
         average = self._average.weights if self._average else {}
-        self.checkpoints.save(Checkpoint(self.state, dict(optimizer.parameters), moments, average))
+        weights: Weights = {name: self.task.module.get_parameter(name) for name in self._trained_shapes}
+        self.checkpoints.save(Checkpoint(self.state, weights, moments, average))
 
     def _load_chosen(self) -> None:
         chosen = self.checkpoints.load(self.state.best_step or self.state.step)
-        self._load(chosen.average or chosen.weights)
+        self._load(chosen.weights | chosen.average)
         self.state.seconds = time.monotonic() - self._started
 
     @torch.no_grad()
     def _load(self, weights: Weights) -> None:
-        for name, parameter in trainable_parameters(self.task.module).items():
-            parameter.copy_(weights[name])
+        for name, weight in weights.items():
+            self.task.module.get_parameter(name).copy_(weight)
 
-    def _log_step(self, result: StepResult, window: "_Window") -> None:
-        measured = {
+    def _log_step(self, result: StepResult, speed: SpeedWindow) -> None:
+        measured = speed.take() | {
             "samples": self.state.samples,
             "seconds": round(time.monotonic() - self._started, 3),
-            "samples_per_second": window.samples / max(window.seconds, 1e-9),
-            "data_wait_share": window.waited / max(window.seconds, 1e-9),
             "peak_memory_gb": self.runtime.peak_memory() / 1e9,
             "skipped_steps": self.state.skipped_steps,
         }
@@ -196,17 +215,3 @@ class Loop:
         seconds = round(time.monotonic() - self._started, 3)
         for name, scores in validation.scores.items():
             self._log.write(self.state.step, "val", scores | {"seconds": seconds}, set=name)
-
-
-@dataclass
-class _Window:
-    """The steps since the last line of the log."""
-
-    samples: int = 0
-    seconds: float = 0.0
-    waited: float = 0.0
-
-    def add(self, samples: int, seconds: float, waited: float) -> None:
-        self.samples += samples
-        self.seconds += seconds
-        self.waited += waited

@@ -13,7 +13,7 @@ from torch import Tensor
 from diptych.engine.config import TrainOptions
 from diptych.engine.passes import Passes
 from diptych.engine.task import Task, trainable_parameters
-from diptych.errors import InputError
+from diptych.errors import InputError, TrainingError
 from diptych.models.dual_encoder import Weights
 from diptych.models.runtime import Runtime
 
@@ -46,9 +46,18 @@ class Optimizer:
     def step(self, batch: Any, lr: float) -> StepResult:
         self.task.module.train()
         passes = Passes(self.runtime, self.scaler)
-        losses = self.task.losses(batch, passes)
-        total = torch.stack(list(losses.terms.values())).sum()
-        passes.backward(total)
+        try:
+            losses = self.task.losses(batch, passes)
+            total = torch.stack(list(losses.terms.values())).sum()
+            passes.backward(total)
+        except RuntimeError as error:
+            # Only CUDA has an error class for this.
+            if not any(sign in str(error) for sign in ("out of memory", "allocate memory", "not enough memory")):
+                raise
+            raise TrainingError(
+                f"Out of memory. Run the command again with a --chunk-size below {self.options.chunk_size}, "
+                "or with --activation-checkpointing. It resumes, and the gradients stay the same."
+            ) from error
         self.scaler.unscale_(self.adamw)
         gradients = [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients)

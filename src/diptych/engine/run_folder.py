@@ -78,7 +78,12 @@ class RunFolder:
 
     def write_record(self, method: str, asked: TrainOptions, resolved: TrainOptions, inputs: dict[str, str]) -> None:
         """Also withdraws an earlier result, since the run is about to go on."""
-        record = RunRecord(method, asked.model_dump(mode="json"), resolved.model_dump(mode="json"), inputs)
+        given = asked.model_dump(mode="json")
+        if (earlier := self.record()) is not None:
+            # The first command stays the run's own, even after its resolved recipe was used in its place.
+            length = {name: given[name] for name in LENGTHS if resolved.steps != earlier.resolved["steps"]}
+            given = earlier.asked | length
+        record = RunRecord(method, given, resolved.model_dump(mode="json"), inputs)
         self._result.unlink(missing_ok=True)
         write_json(self._record, {"format_version": FORMAT_VERSION, **asdict(record), "environment": _environment()})
         write_atomically(self.path / "recipe.toml", recipe_text(resolved).encode())

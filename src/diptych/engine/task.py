@@ -49,7 +49,10 @@ class Task(ABC, Generic[Batch]):
         return [Phase("main", 0, steps, warmup_steps)]
 
     def begin_phase(self, phase: Phase, step: int) -> None:
-        """Called before the phase's optimiser is built, so it may change the module; also on resuming."""
+        """Called before the phase's optimiser is built, so it may change the module.
+
+        On resuming it is called for the finished phases too, before the checkpoint is loaded.
+        """
 
     @abstractmethod
     def batch(self, step: int, phase: Phase) -> Batch:

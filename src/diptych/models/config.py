@@ -69,6 +69,7 @@ class DualEncoderConfig(Shape):
     text: TextTowerConfig
     embed_width: int = Field(gt=0)
     loss: Loss = "softmax"  # the loss that the logit scale and bias were trained under
+    label_scale: float | None = Field(default=None, gt=0)  # for `classify`, fitted on held-out data
 
 
 def uniform_layers(depth: int, heads: int, mlp_width: int) -> tuple[LayerConfig, ...]:

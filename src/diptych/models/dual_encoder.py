@@ -31,6 +31,14 @@ class DualEncoder(nn.Module):
         """The scale and bias that turn a cosine into a logit. The towers are called directly."""
         return self.log_scale.exp(), self.logit_bias
 
+    @property
+    def label_scale(self) -> float:
+        """Turns cosines into honest label scores. A training temperature can be far too soft for that."""
+        return self.config.label_scale or self.log_scale.exp().item()
+
+    def set_label_scale(self, scale: float) -> None:
+        self.config = self.config.model_copy(update={"label_scale": round(scale, 2)})
+
     @classmethod
     def with_weights(cls, config: DualEncoderConfig, weights: Weights, source: object = "the model") -> "DualEncoder":
         """Wrap existing tensors without copying them. Any missing, extra or misshapen one is an error."""

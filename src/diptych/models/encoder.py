@@ -90,7 +90,7 @@ class Encoder:
         pictures = self.embed_images(images)
         classes = embed_classes(self.embed_texts, labels, sentences)
         neutral = embed_classes(self.embed_texts, ["thing"], sentences)[0] if multi_label else None
-        scores = label_scores(pictures, classes, self.model.log_scale.exp().item(), neutral)
+        scores = label_scores(pictures, classes, self.model.label_scale, neutral)
         return [{labels[place]: float(row[place]) for place in np.argsort(-row, kind="stable")} for row in scores]
 
     def tokenize(self, texts: Sequence[str]) -> list[TokenIds]:

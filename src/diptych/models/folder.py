@@ -1,5 +1,7 @@
 """The model folder: weights, config, tokenizer and a card. It needs nothing outside itself."""
 
+import shutil
+from functools import partial
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -27,6 +29,11 @@ def save_model(folder: Path, parts: Pretrained, card: str) -> None:
         write_weights(draft / _WEIGHTS_FILE, parts.model.state_dict())
         parts.tokenizer.save(draft)
         (draft / "README.md").write_text(card, encoding="utf-8")
+        # Whatever the user has put into an earlier version of the folder stays.
+        for theirs in folder.iterdir() if folder.is_dir() else ():
+            if not (draft / theirs.name).exists():
+                copy = partial(shutil.copytree, symlinks=True) if theirs.is_dir() else shutil.copy2
+                copy(theirs, draft / theirs.name)
 
 
 def load_model_folder(folder: Path) -> Pretrained:

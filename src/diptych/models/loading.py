@@ -1,12 +1,15 @@
 """From whatever names a model to its weights and tokenizer."""
 
 import os
+from pathlib import Path
 
+from diptych.data.tokenizer import Tokenizer
 from diptych.errors import InputError
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.folder import CONFIG_FILE, load_model_folder
 from diptych.models.hub import locate
 from diptych.models.importers.clip import import_dual_encoder
+from diptych.models.importers.processors import import_tokenizer
 from diptych.models.importers.source import Source
 from diptych.models.runtime import choose_runtime, keep_freed_memory
 
@@ -35,9 +38,22 @@ def open_encoder(model: str | os.PathLike[str] | Encoder, device: str, precision
 
 def load_pretrained(model: str | os.PathLike[str]) -> Pretrained:
     folder = locate(os.fspath(model))
+    ours = _our_folder(folder)
+    return load_model_folder(ours) if ours else import_dual_encoder(Source(os.fspath(model), folder))
+
+
+def load_tokenizer(name: str, max_length: int) -> Tokenizer:
+    """A model's tokenizer, or one that stands alone."""
+    folder = locate(name, weights=False)
+    if ours := _our_folder(folder):
+        return load_model_folder(ours).tokenizer.with_max_length(max_length)
+    return import_tokenizer(Source(name, folder), max_length)
+
+
+def _our_folder(folder: Path) -> Path | None:
     for candidate in (folder, folder / "model"):
         if (candidate / CONFIG_FILE).is_file():
-            return load_model_folder(candidate)
+            return candidate
     if (folder / "run.json").is_file():
         raise InputError(f"The run in {folder} has no model yet. Run its training command again to finish it.")
-    return import_dual_encoder(Source(os.fspath(model), folder))
+    return None

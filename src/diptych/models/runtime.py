@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import platform
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -30,10 +31,13 @@ class Runtime:
             torch.accelerator.synchronize()
 
     def memory(self) -> int:
-        """The bytes that the device has in all."""
+        """The bytes that this process could use on the device."""
         if self.device.type == "cuda":
-            return int(torch.cuda.get_device_properties(self.device).total_memory)
-        return int(psutil.virtual_memory().total)
+            return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
+        total = int(psutil.virtual_memory().total)
+        with contextlib.suppress(OSError, ValueError):
+            return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))  # a container's limit
+        return total
 
     def peak_memory(self) -> int:
         """The most bytes that this process has held on the device."""

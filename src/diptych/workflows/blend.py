@@ -15,7 +15,7 @@ def blend(
     model: str | os.PathLike[str], base: str | os.PathLike[str], *, out: str | os.PathLike[str], share: float = 0.5
 ) -> dict[str, Any]:
     """Write a model folder whose weights lie `share` of the way from a fine-tuned model back to its base."""
-    target = Path(out)
+    target = Path(os.path.abspath(out))
     if not 0 <= share <= 1:
         raise InputError(f"--share is the base's share, from 0 to 1, not {share}.")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
@@ -26,6 +26,7 @@ def blend(
     if not same_blocks or tuned.tokenizer.vocabulary != start.tokenizer.vocabulary:
         raise InputError(f"{model} was not fine-tuned from {base}: their layers or tokenizers differ.")
     blend_weights(tuned.model, start.model.reconfigured(ours).state_dict(), share)
+    tuned.model.set_label_scale(tuned.model.label_scale ** (1 - share) * start.model.label_scale**share)
     sources = f"    {1 - share:.0%} {one_line(os.fspath(model))}\n    {share:.0%} {one_line(os.fspath(base))}\n"
     save_model(target, tuned, f"# A dual encoder blended with Diptych\n\nIts weights are a mix of:\n\n{sources}")
-    return {"model": str(target), "share": share}
+    return {"model": os.fspath(out), "share": share}

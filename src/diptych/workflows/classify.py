@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from diptych.data.dataset import Skipped, read_dataset, warn_of_skipped
-from diptych.data.images import IMAGE_SUFFIXES, Picture, UnreadableImageError, inspect_picture
+from diptych.data.images import Picture, UnreadableImageError, inspect_picture
+from diptych.data.rows import PICTURE_SUFFIXES
 from diptych.data.text_files import read_lines
 from diptych.errors import InputError
-from diptych.metrics.thresholds import best_f1_threshold
+from diptych.metrics.calibration import best_f1_threshold
 from diptych.models.encoder import Encoder
 from diptych.models.labelling import check_labels
 from diptych.models.loading import open_encoder
@@ -39,7 +40,7 @@ def classify(
     skipped = []
     sources = [Path(source) for source in ([images] if isinstance(images, str | os.PathLike) else images)]
     for source in sources:
-        if source.suffix.lower() in IMAGE_SUFFIXES and not source.is_dir():
+        if source.suffix.lower() in PICTURE_SUFFIXES and not source.is_dir():
             try:
                 pictures[str(source)] = inspect_picture(str(source), source)
             except UnreadableImageError as error:

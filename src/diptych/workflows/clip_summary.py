@@ -6,13 +6,31 @@ from diptych import console
 from diptych.engine.checkpoints import LoopState
 from diptych.evaluation.verdict import Change
 from diptych.methods.clip.costs import Costs
+from diptych.methods.clip.masking import kept_count, text_window
 from diptych.methods.clip.start import describe_start
-from diptych.methods.clip.task import ClipTask
+from diptych.methods.clip.task import MASKED, ClipTask
 from diptych.workflows.sets import RunSets
 
 
 def describe_plan(task: ClipTask, sets: RunSets) -> str:
     return "\n".join(f"{name:<10} {console.one_line(value)}" for name, value in _plan(task, sets).items())
+
+
+def doubtful_settings(task: ClipTask) -> list[str]:
+    """What is allowed, but will hardly do what the user has in mind."""
+    options, text, doubts = task.options, task.model.config.text, []
+    if options.arch is not None and (options.lora or any(task.locked.values())):
+        doubts.append("From scratch, what --layers, --lock or --lora leave locked stays random.")
+    if (options.warmup_steps or 0) > (options.steps or 0):
+        doubts.append(f"--warmup-steps is longer than the run, so it is cut to {options.steps}.")
+    if options.text_mask and options.text_mask_order == "padding-first" and not text.attends_to_padding:
+        kept = kept_count(text_window(text), options.text_mask)
+        if all(len(ids) <= kept for ids in task.pairs.texts):
+            doubts.append(
+                f"--text-mask drops nothing: it keeps {kept} positions, no text is longer, and padding is never "
+                "computed anyway. Raise it, or use --text-mask-order random."
+            )
+    return doubts
 
 
 def run_facts(task: ClipTask, sets: RunSets, state: LoopState) -> dict[str, str]:
@@ -24,6 +42,8 @@ def run_notes(task: ClipTask, sets: RunSets, state: LoopState, changes: list[Cha
     notes = list(sets.notes)
     if state.step != task.options.steps:
         notes.append(f"Training stopped early, after {task.options.patience} validations without a better score.")
+        if state.phase == MASKED and task.options.unmasked_share:
+            notes.append("The closing steps without masks were not reached.")
     if state.skipped_steps:
         notes.append(f"Skipped {console.counted(state.skipped_steps, 'step')} whose loss or gradient was not finite.")
     if state.collapse is not None:
@@ -95,7 +115,7 @@ def _plan(task: ClipTask, sets: RunSets) -> dict[str, str]:
     temperature = "learned" if options.learn_temperature else f"{1 / task.model.log_scale.exp().item():.3g}"
     objective = f"{options.loss} loss, temperature {temperature}"
     if options.masks:
-        objective += f"; masking {options.mask:.0%} of patches and {options.text_mask:.0%} of text"
+        objective += f"; masking {options.mask:.0%} of patches and {options.text_mask:.0%} of text positions"
         objective += f", except in the last {options.unmasked_share:.0%} of steps" * bool(options.unmasked_share)
     validation = ", ".join(f"{one.name} ({len(one.pictures):,} pictures)" for one in sets.val)
     return {

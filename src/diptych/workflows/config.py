@@ -25,7 +25,9 @@ class EvalOptions(MachineOptions, DataOptions):
         "any-match", "own-image is the papers' recall: each row's caption is true of its own picture alone."
     )
     part: Literal["all", "train", "val", "test"] = _scoring("all", "Score one part of the split that training makes.")
-    holdout: float | None = _scoring(None, "The --holdout that training was given.", gt=0, le=0.9)
+    holdout: float | None = _scoring(
+        None, "The share that is held out. Default: the run's, as is --group.", gt=0, le=0.9
+    )
 
 
 class EmbedOptions(MachineOptions, DataOptions):

@@ -12,9 +12,6 @@ from diptych.workflows.emoji_set import CREDIT, write_table
 from diptych.workflows.train_clip import train_clip
 
 TRAINING_PICTURES, TEST_PICTURES = 350, 200
-# The demo keeps the last checkpoint, since a validation set would take a quarter of its time. The
-# defaults that it runs on were chosen with the emoji set's `val` concepts, never with its `test` ones.
-_SETTINGS: dict[str, Any] = {"holdout": 0}
 _CREDIT_FILE = "CREDIT.txt"
 
 
@@ -30,5 +27,8 @@ def demo(out: str | os.PathLike[str] = "runs/demo", **options: Any) -> dict[str,
     write_atomically(credit, f"{CREDIT}\n".encode())
     train, test = write_table(data, "train", TRAINING_PICTURES), write_table(data, "test", TEST_PICTURES)
     drawing = time.monotonic() - started
-    result = train_clip(train, **{"out": run, "test": test, "group": "concept"} | _SETTINGS | options)
+    # The demo keeps the last checkpoint, since a validation set would take a quarter of its time. The
+    # defaults that it runs on were chosen with the emoji set's `val` concepts, never with its `test` ones.
+    settings: dict[str, Any] = {"out": run, "test": test, "group": "concept", "holdout": 0}
+    result = train_clip(train, **settings | options)
     return result | {"seconds": round(result["seconds"] + drawing, 1), "pictures": str(data)}

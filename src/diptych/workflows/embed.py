@@ -58,8 +58,11 @@ def embed(
 
 
 def _has_pictures(source: Path, settings: EmbedOptions) -> bool:
-    roles = list_rows(source, settings).roles
-    return "image" in roles or "text" not in roles
+    """If the source has no text either, the message about pictures is the more helpful one."""
+    return any(
+        (role in list_rows(source, settings, wanted=[role]).roles) == present
+        for role, present in (("image", True), ("text", False))
+    )
 
 
 def _read_texts(source: Path, settings: EmbedOptions, is_lines: bool) -> tuple[list[str], list[Skipped]]:
@@ -67,7 +70,7 @@ def _read_texts(source: Path, settings: EmbedOptions, is_lines: bool) -> tuple[l
     if is_lines:
         texts = read_lines(source)
     else:
-        listing = list_rows(source, settings)
+        listing = list_rows(source, settings, wanted=("image", "text"))
         if "text" not in listing.roles:
             raise InputError(f"{source} has no captions. {listing.hint}")
         texts = [row.caption for row in listing.rows if row.caption]

@@ -7,7 +7,7 @@ from diptych import console
 from diptych.data.order import RowOrder
 from diptych.engine.checkpoints import LoopState
 from diptych.engine.config import LENGTHS, TrainOptions
-from diptych.engine.run_folder import RunRecord
+from diptych.engine.run_folder import RunFolder, RunRecord
 from diptych.errors import InputError
 
 Config = TypeVar("Config", bound=TrainOptions)
@@ -20,7 +20,9 @@ def resumed_options(asked: Config, record: RunRecord) -> Config:
 
 
 def has_same_length(asked: TrainOptions, record: RunRecord) -> bool:
-    return all(getattr(asked, name) == record.asked.get(name) for name in LENGTHS)
+    return asked.steps == record.resolved["steps"] or all(
+        getattr(asked, name) == record.asked.get(name) for name in LENGTHS
+    )
 
 
 def plan_steps(
@@ -35,6 +37,10 @@ def plan_steps(
     if record is not None and has_same_length(asked, record):
         return int(record.resolved["steps"])
     earlier = record.resolved["steps"] if record is not None else 0
+    if record is not None and asked.patience is not None and progress.stale_validations >= asked.patience:
+        raise InputError(f"The run in {asked.out} has stopped early. To go on, start a new one --from it.")
+    if asked.out is not None and not progress.step and RunFolder(asked.out).model.exists():
+        raise InputError(f"The run in {asked.out} has no checkpoint left. To go on, start a new one --from it.")
     if asked.minutes is not None:
         if record is not None and asked.minutes < (record.asked.get("minutes") or progress.seconds / 60):
             raise InputError(f"--minutes {asked.minutes:g} is shorter than this run. It can only be made longer.")

@@ -9,6 +9,7 @@ from diptych.errors import TrainingError
 from diptych.evaluation.matching import check_scorable, describe_collapse, score_matching
 from diptych.evaluation.scores import Embedder, Scores
 from diptych.evaluation.verdict import Change, judge
+from diptych.metrics.calibration import best_softmax_scale
 from diptych.metrics.titles import TITLES
 from diptych.workflows.sets import RunSets
 
@@ -50,6 +51,14 @@ class Proof:
             "; ".join(_summary(dataset, one) for dataset, one in zip(sets, scores, strict=True)),
             describe_collapse(self._before[id(sets[0])], scores[0]),
         )
+
+
+def fitted_label_scale(changes: list[Change]) -> float | None:
+    """A scale changes no ranking, so fitting it on the set of the proof flatters no score."""
+    if changes[0].outcome in ("too_few", "not_held_out"):
+        return None
+    searches = changes[0].after.searches
+    return best_softmax_scale(searches.picture_vectors, searches.text_vectors, searches.links[:, ::-1])
 
 
 def _summary(dataset: Dataset, scores: Scores) -> str:

@@ -18,20 +18,28 @@ from diptych.engine.recipes import build_options
 from diptych.engine.run_folder import RunFolder, RunRecord
 from diptych.engine.timing import default_intervals, try_compiling
 from diptych.evaluation.baseline import CommonestTexts
+from diptych.evaluation.scores import Embedder
 from diptych.files import digest
 from diptych.methods.clip.config import ClipOptions
 from diptych.methods.clip.costs import Costs, Scored, probe_batch
 from diptych.methods.clip.defaults import choose_defaults, default_epochs
 from diptych.methods.clip.pairs import texts_of, training_texts
-from diptych.methods.clip.start import describe_start, fingerprint_start, starting_model
+from diptych.methods.clip.start import describe_start, fingerprint_start, starting_model, unchanged_start
 from diptych.methods.clip.task import ClipTask
 from diptych.methods.clip.tuning import blend_weights, merge_adapters
 from diptych.models.encoder import Encoder, Pretrained, text_key
 from diptych.models.folder import save_model
 from diptych.models.runtime import choose_runtime, keep_freed_memory
-from diptych.workflows.clip_summary import describe_plan, dry_run_result, model_card, run_facts, run_notes
+from diptych.workflows.clip_summary import (
+    describe_plan,
+    doubtful_settings,
+    dry_run_result,
+    model_card,
+    run_facts,
+    run_notes,
+)
 from diptych.workflows.lengths import has_same_length, plan_steps, resumed_options
-from diptych.workflows.proof import Proof
+from diptych.workflows.proof import Proof, fitted_label_scale
 from diptych.workflows.report.page import write_report
 from diptych.workflows.results import training_result
 from diptych.workflows.sets import RunSets, read_sets
@@ -67,6 +75,9 @@ def _train(asked: ClipOptions, run: RunFolder, started: float) -> dict[str, Any]
         run.refuse_changes(record, METHOD, asked, {})
     runtime = choose_runtime(asked.device, asked.precision if record is None else record.resolved["precision"])
     templates, sets = resolve_templates(asked.templates), read_sets(asked)
+    asked.require(
+        "no set has labels", any(one.classes for one in (sets.train, *sets.scored)), "templates", "class_names"
+    )
     captions = training_texts(sets.train, templates)
     start = starting_model(asked, captions)
     inputs = sets.fingerprints() | {
@@ -89,18 +100,21 @@ def _train(asked: ClipOptions, run: RunFolder, started: float) -> dict[str, Any]
         sets.notes.append(warning)
     task = ClipTask(Encoder(start, runtime, options.workers), sets.train, templates, options)
     proof = Proof(sets, task.encoder, templates)
-    scored = _scored_keys(sets, task, templates)
+    rival = _rival(task, sets, templates)
+    scored = _scored_keys(sets, task, templates, rival)
     costs = cache(lambda: Costs(task, scored))
     task.options = options = _with_length(asked, task, costs, sets, record, started)
     console.note(describe_plan(task, sets))
+    for doubt in doubtful_settings(task):
+        console.warn(doubt)
     if asked.dry_run:
         return dry_run_result(task, costs(), time.monotonic() - started)
 
     _remember_scored(task, scored)
     task.options = options = options.replace(compile=_compile(task, costs))
     run.write_record(METHOD, asked, options, inputs)
-    texts = (text for sample in sets.train.samples for text in texts_of(sample, templates))
-    before = proof.score_start(CommonestTexts(texts) if options.has_new_heads else None)
+    before = proof.score_start(rival)
+    del rival
     state = Loop(task, options, runtime, run.path, proof.validate if sets.val else None, started).run(before)
     return _finish(task, sets, proof, run, state)
 
@@ -124,17 +138,31 @@ def _with_length(
     intervals = default_intervals(steps, task.order.samples_in(steps), sum(len(one.pictures) for one in sets.val))
     if not sets.val:
         del intervals["val_every"]
-    return task.options.replace(steps=steps, epochs=None, samples=None, minutes=None).with_defaults(**intervals)
+    options = task.options.replace(steps=steps, epochs=None, samples=None, minutes=None)
+    if record is not None and steps != record.resolved["steps"]:
+        # Intervals that were chosen for the shorter run would be far too frequent now.
+        options = options.replace(
+            **{name: getattr(asked, name) or record.asked[name] for name in ("val_every", "log_every")}
+        )
+    return options.with_defaults(**intervals)
 
 
-def _scored_keys(sets: RunSets, task: ClipTask, templates: list[str]) -> list[Scored]:
+def _rival(task: ClipTask, sets: RunSets, templates: list[str]) -> Embedder | None:
+    """What gives the scores before training, unless that is the task's own model."""
+    if task.options.has_new_heads:
+        return CommonestTexts(text for sample in sets.train.samples for text in texts_of(sample, templates))
+    unchanged = unchanged_start(task.options)
+    return Encoder(unchanged, task.encoder.runtime, task.options.workers) if unchanged else None
+
+
+def _scored_keys(sets: RunSets, task: ClipTask, templates: list[str], rival: Embedder | None) -> list[Scored]:
     scored = []
     for dataset in sets.scored:
         texts = {sample.caption for sample in dataset.samples if sample.caption}
         texts |= {fill(template, name) for name in dataset.classes for template in templates}
         text_keys = {text_key(ids) for ids in task.encoder.tokenizer.encode(sorted(texts)).ids}
         keys = [picture.key for picture in dataset.pictures], sorted(text_keys)
-        scored.append(Scored(keys, any(dataset is one for one in sets.val), not task.options.has_new_heads))
+        scored.append(Scored(keys, any(dataset is one for one in sets.val), rival is None, isinstance(rival, Encoder)))
     return scored
 
 
@@ -166,6 +194,7 @@ def _finish(task: ClipTask, sets: RunSets, proof: Proof, run: RunFolder, state: 
     if options.blend:
         blend_weights(task.model, starting_model(options, []).model.state_dict(), options.blend)
     changes = proof.score_result()
+    task.model.set_label_scale(fitted_label_scale(changes) or max(task.start_label_scale, task.model()[0].item()))
     baseline = CommonestTexts.NAME if options.has_new_heads else describe_start(options)
     result = training_result(changes, sets, baseline, run_notes(task, sets, state, changes), state) | parameters
     save_model(run.model, Pretrained(task.model, task.encoder.tokenizer), model_card(task, facts, changes[0]))

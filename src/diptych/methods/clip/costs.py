@@ -26,7 +26,8 @@ class Scored:
 
     keys: tuple[Sequence[str], Sequence[str]]
     is_validated: bool
-    is_scored_before: bool
+    is_scored_before: bool  # by the model that is trained
+    is_scored_apart: bool  # by another, at about the same cost and without the cache
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ class Costs:
             total += cost.locked_seconds * self._locked_work(side, phases, validations)[0]
             scorings = (len(one.keys[side]) * _times_scored(one, validations) for one in self._scored)
             total += cost.upper_seconds * sum(scorings)
+            apart = sum(len(one.keys[side]) for one in self._scored if one.is_scored_apart)
+            total += (cost.locked_seconds + cost.upper_seconds) * apart
         saves = validations + steps // (task.options.save_every or steps)
         written = saves * self._checkpoint_bytes + self._model_bytes
         return total + written / _DISK_BYTES_PER_SECOND + _SECONDS_FOR_THE_REPORT

@@ -60,6 +60,13 @@ def _trains_only_readers(options: ClipOptions, model: DualEncoder) -> bool:
     return all(options.lock == tower or (isinstance(layers, int) and layers <= most) for (tower, layers), most in pairs)
 
 
+def _locked(options: ClipOptions, model: DualEncoder) -> tuple[int, int]:
+    return (
+        locked_stages(model.image, options.layers, options.lock == "image"),
+        locked_stages(model.text, options.text_layers, options.lock == "text"),
+    )
+
+
 def _activation_bytes(options: ClipOptions, model: DualEncoder, runtime: Runtime) -> float:
     """About how much memory one row of a chunk takes until its backward pass."""
     image, text = model.config.image, model.config.text
@@ -73,9 +80,8 @@ def _activation_bytes(options: ClipOptions, model: DualEncoder, runtime: Runtime
     patches = kept_count(image.grid**2, options.mask) + image.class_token
     # Packed captions are mostly far shorter than the limit.
     words = text.positions if text.attends_to_padding else min(text.rules.max_length, 32)
-    image_bytes = tower(image.transformer, patches, locked_stages(model.image, options.layers, options.lock == "image"))
-    text_bytes = tower(text.transformer, words, locked_stages(model.text, options.text_layers, options.lock == "text"))
-    return image_bytes + text_bytes
+    image_locked, text_locked = _locked(options, model)
+    return tower(image.transformer, patches, image_locked) + tower(text.transformer, words, text_locked)
 
 
 def _layers(asked: ClipOptions, model: DualEncoder, pictures: int, runtime: Runtime) -> tuple[Layers, Layers]:
@@ -100,12 +106,12 @@ def _learning_rate(options: ClipOptions, model: DualEncoder) -> float:
     rows, width = options.batch_size * options.accumulate, model.config.image.transformer.width
     if options.arch is not None:
         # A wide model with a small batch collapses at the rates that large batches take.
-        return float(f"{min(1e-3 if width <= 64 else 5e-4, 2e-3 * math.sqrt(rows) * 2 / width):.2g}")
+        return float(f"{min(1e-3 if width <= 64 else 5e-4, 1e-2 * math.sqrt(rows) / width):.2g}")
     if options.lora or width <= 256:
         return 3e-4
     if _trains_only_readers(options, model):
         return float(f"{3e-4 * math.sqrt(min(rows, 256) / 256):.2g}")
-    return 1e-5 if "all" in (options.layers, options.text_layers) else 1e-4
+    return 1e-5 if 0 in _locked(options, model) else 1e-4
 
 
 def _chunk_size(options: ClipOptions, model: DualEncoder, runtime: Runtime) -> int:

@@ -44,13 +44,17 @@ class Pairs:
         id_place = {row: number for number, row in enumerate(self.texts)}
         text_place = {text: id_place[row] for text, row in zip(strings, ids, strict=True)}
         picture_place = {picture.key: number for number, picture in enumerate(self.pictures)}
-        rows, true = [], []
-        for number, sample in enumerate(dataset.samples):
+        true, counts = [], []
+        for sample in dataset.samples:
             links = [(picture_place[sample.picture.key], text_place[text]) for text in texts_of(sample, templates)]
-            rows.append(links[number % len(links)])
+            counts.append(len(links))
             true += links
-        self.rows: Indices = np.array(rows)  # [R,2] a picture and a text
-        self._true: Indices = np.unique(np.array(true), axis=0)  # sorted by picture
+        # Each row has a stretch of the links: one for a caption, or one for each template.
+        self._links: Indices = np.array(true)  # [L,2] a picture and a text
+        self._link_counts = np.array(counts)
+        self._first_links = np.cumsum(counts) - counts
+        self.rows = len(counts)
+        self._true: Indices = np.unique(self._links, axis=0)  # sorted by picture
         self._starts = np.searchsorted(self._true[:, 0], np.arange(len(self.pictures) + 1))
         if len(self._true) == len(self.pictures) * len(self.texts):
             raise InputError(
@@ -58,10 +62,17 @@ class Pairs:
                 "Training needs at least two different pictures with different captions or labels."
             )
 
-    def select(self, rows: Indices) -> Selection:
+    def uses(self, visits: Indices) -> tuple[Indices, Indices]:
+        """How often each picture is used, and each text at most, given the visits to each row."""
+        pictures = np.bincount(self._links[self._first_links, 0], visits, len(self.pictures))
+        texts = np.bincount(self._links[:, 1], np.repeat(visits, self._link_counts), len(self.texts))
+        return pictures.astype(np.int64), texts.astype(np.int64)
+
+    def select(self, rows: Indices, random: np.random.Generator) -> Selection:
         """A text that belongs to a picture anywhere in the data is a match, whichever rows were drawn."""
-        pictures, picture_of = np.unique(self.rows[rows, 0], return_inverse=True)
-        texts, text_of = np.unique(self.rows[rows, 1], return_inverse=True)
+        drawn = self._links[self._first_links[rows] + random.integers(self._link_counts[rows])]
+        pictures, picture_of = np.unique(drawn[:, 0], return_inverse=True)
+        texts, text_of = np.unique(drawn[:, 1], return_inverse=True)
         counts = self._starts[pictures + 1] - self._starts[pictures]
         owners = np.repeat(np.arange(len(pictures)), counts)
         within = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)

@@ -14,9 +14,7 @@ from diptych.models.config import DualEncoderConfig
 from diptych.models.dual_encoder import DualEncoder, hash_weights
 from diptych.models.encoder import Pretrained
 from diptych.models.importers.paired import pair_towers
-from diptych.models.importers.processors import import_tokenizer
-from diptych.models.importers.source import Source
-from diptych.models.loading import load_pretrained
+from diptych.models.loading import load_pretrained, load_tokenizer
 from diptych.models.presets import find_preset
 
 _DEFAULT_VOCAB_SIZE = 32_000
@@ -40,6 +38,13 @@ def starting_model(options: ClipOptions, captions: Sequence[str]) -> Pretrained:
     return start if config == start.model.config else Pretrained(start.model.reconfigured(config), tokenizer)
 
 
+def unchanged_start(options: ClipOptions) -> Pretrained | None:
+    """The pretrained model under its own rules, if the run replaces any. That is what training has to beat."""
+    if options.has_new_heads or (options.image_size, options.fit, options.max_text_length) == (None, None, None):
+        return None
+    return load_pretrained(options.from_ or DEFAULT_MODEL)
+
+
 def describe_start(options: ClipOptions) -> str:
     if options.arch is not None:
         return f"the {options.arch} preset, from scratch"
@@ -59,7 +64,7 @@ def _from_scratch(options: ClipOptions, arch: str, captions: Sequence[str]) -> P
     preset = replace(find_preset(arch), **{name: value for name, value in changes.items() if value is not None})
     tokenizer: Tokenizer
     if options.tokenizer is not None:
-        tokenizer = import_tokenizer(Source.open(options.tokenizer, weights=False), preset.max_text_length)
+        tokenizer = load_tokenizer(options.tokenizer, preset.max_text_length)
     else:
         tokenizer = train_tokenizer(captions, options.vocab_size or _DEFAULT_VOCAB_SIZE, preset.max_text_length)
     config = _with_picture_rules(preset.config(tokenizer), options)

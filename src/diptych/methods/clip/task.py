@@ -12,6 +12,7 @@ from diptych.data.order import RowOrder
 from diptych.engine.feature_cache import FeatureCache
 from diptych.engine.frozen import CachingRunner
 from diptych.engine.passes import Passes
+from diptych.engine.randomness import generator
 from diptych.engine.task import Losses, ParameterRule, Phase, Task, trainable_parameters
 from diptych.losses.contrastive import Matches, sigmoid_loss, softmax_loss
 from diptych.methods.clip.config import ClipOptions
@@ -40,7 +41,8 @@ class ClipTask(Task[ClipBatch]):
         self.encoder, self.options = encoder, options
         self.module = self.model = encoder.model
         self.pairs = Pairs(data, templates, encoder.tokenize)
-        self.order = RowOrder(len(self.pairs.rows), options.batch_size * options.accumulate, options.seed)
+        self.order = RowOrder(self.pairs.rows, options.batch_size * options.accumulate, options.seed)
+        self.start_label_scale = self.model.label_scale
         self.locked = prepare_for_training(self.model, options)
         cache = FeatureCache() if options.feature_cache else None
         if self.locked["image"]:
@@ -65,19 +67,18 @@ class ClipTask(Task[ClipBatch]):
 
     def begin_phase(self, phase: Phase, step: int) -> None:
         for feed, uses in zip(self.feeds, self.uses(phase), strict=True):
-            if feed.caching_runner(phase.name == MASKED):
+            if step < phase.stop and feed.caching_runner(phase.name == MASKED):
                 feed.fill_cache(np.flatnonzero(uses > 1))
 
     def uses(self, phase: Phase) -> tuple[Indices, Indices]:
         """In how many of a phase's rows each picture, and each text, occurs."""
-        per_epoch, rows = self.order.steps_per_epoch, self.pairs.rows
+        per_epoch = self.order.steps_per_epoch
         first_whole = min(-(-phase.start // per_epoch) * per_epoch, phase.stop)
         whole_epochs = (phase.stop - first_whole) // per_epoch
-        visits = np.full(len(rows), whole_epochs)
+        visits = np.full(self.pairs.rows, whole_epochs)
         for step in (*range(phase.start, first_whole), *range(first_whole + whole_epochs * per_epoch, phase.stop)):
             visits[self.order.rows_at(step)] += 1
-        pictures, texts = (np.bincount(rows[:, side], visits, len(self.feeds[side].keys)) for side in (0, 1))
-        return pictures.astype(np.int64), texts.astype(np.int64)
+        return self.pairs.uses(visits)
 
     def parameter_counts(self) -> dict[str, int]:
         """Adapters are trained, but are no part of the model that is saved."""
@@ -89,11 +90,13 @@ class ClipTask(Task[ClipBatch]):
 
     def chunk_size(self, phase: Phase) -> int:
         # Whole pictures need more memory than the masked ones that the size was chosen for.
-        size = self.options.chunk_size or len(self.pairs.rows)
+        size = self.options.chunk_size or self.pairs.rows
         return max(1, round(size * (1 - self.options.mask))) if phase.name == UNMASKED else size
 
     def batch(self, step: int, phase: Phase, most_rows: int | None = None) -> ClipBatch:
-        chosen = self.pairs.select(self.order.rows_at(step)[:most_rows])
+        chosen = self.pairs.select(
+            self.order.rows_at(step)[:most_rows], generator(self.options.seed, "templates", step)
+        )
         size, masked = self.chunk_size(phase), phase.name == MASKED
         pictures = self.feeds[0].chunks(chosen.pictures, size, step, masked)
         texts = self.feeds[1].chunks(chosen.texts, size, step, masked)

@@ -21,8 +21,8 @@ class Source:
         self.name, self.folder = name, folder
 
     @classmethod
-    def open(cls, name: str, *, weights: bool = True) -> "Source":
-        return cls(name, locate(name, weights=weights))
+    def open(cls, name: str) -> "Source":
+        return cls(name, locate(name))
 
     @cached_property
     def config(self) -> dict[str, Any]:

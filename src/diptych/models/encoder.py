@@ -20,7 +20,7 @@ from diptych.files import digest
 from diptych.metrics.ranks import Vectors
 from diptych.models.dual_encoder import DualEncoder
 from diptych.models.image_tower import ImageInput
-from diptych.models.labelling import check_labels, embed_classes, label_scores
+from diptych.models.labelling import BROAD_NAMES, check_labels, embed_classes, label_scores
 from diptych.models.runner import TowerRunner
 from diptych.models.runtime import Runtime
 from diptych.models.text_tower import TextInput
@@ -89,8 +89,8 @@ class Encoder:
         sentences = resolve_templates(templates)
         pictures = self.embed_images(images)
         classes = embed_classes(self.embed_texts, labels, sentences)
-        neutral = embed_classes(self.embed_texts, ["thing"], sentences)[0] if multi_label else None
-        scores = label_scores(pictures, classes, self.model.label_scale, neutral)
+        rivals = embed_classes(self.embed_texts, BROAD_NAMES, sentences) if multi_label else None
+        scores = label_scores(pictures, classes, self.model.label_scale, rivals)
         return [{labels[place]: float(row[place]) for place in np.argsort(-row, kind="stable")} for row in scores]
 
     def tokenize(self, texts: Sequence[str]) -> list[TokenIds]:

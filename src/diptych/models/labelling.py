@@ -9,6 +9,8 @@ from diptych.data.templates import fill
 from diptych.errors import InputError
 from diptych.metrics.ranks import Vectors
 
+BROAD_NAMES = """thing animal person plant vehicle building tool machine food furniture garment toy instrument
+container landscape room sign pattern insect bird drawing document street sport""".split()
 _TEXTS_AT_ONCE = 50_000
 
 
@@ -34,13 +36,15 @@ def embed_classes(
     return np.asarray(classes / np.linalg.norm(classes, axis=1, keepdims=True), dtype=np.float32)
 
 
-def label_scores(pictures: Vectors, classes: Vectors, scale: float, neutral: Vectors | None) -> NDArray[np.float64]:
-    """[pictures,classes]: a softmax over the classes or, given a neutral vector, each class against that alone.
+def label_scores(pictures: Vectors, classes: Vectors, scale: float, rivals: Vectors | None) -> NDArray[np.float64]:
+    """[pictures,classes]: a softmax over the classes or, given `rivals`, each class against those alone.
 
     A softmax model has no absolute scale for one cosine, and SigLIP's own sigmoid is made for whole
-    captions: it gives a true one-word label a few percent. The neutral rival suits both.
+    captions: it gives most true one-word labels far less than a half. Broad rivals suit both. The
+    best rival may itself be true of the picture, so a label has to beat the second best.
     """
     logits = scale * (pictures @ classes.T).astype(np.float64)
-    if neutral is not None:
-        return np.asarray(np.exp(-np.logaddexp(0, scale * (pictures @ neutral)[:, None] - logits)))
+    if rivals is not None:
+        bar = scale * np.sort(pictures @ rivals.T, axis=1)[:, -2:-1]
+        return np.asarray(np.exp(-np.logaddexp(0, bar - logits)))
     return np.asarray(np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)))

@@ -8,29 +8,14 @@ import argparse
 import filecmp
 import json
 import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
+from measuring import diptych
+
 BASE = "google/siglip-base-patch16-224"
 RECALLS = [f"{way}_r{depth}" for way in ("text_to_image", "image_to_text") for depth in (1, 5, 10)]
-
-
-def diptych(*arguments: object) -> dict[str, Any]:
-    """The command's result, with its wall time and peak memory as the system saw them."""
-    began = time.perf_counter()
-    command = [sys.executable, "-m", "diptych", *map(str, arguments), "--json"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        assert process.stdout is not None
-        printed = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"Failed: {' '.join(command)}")
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return json.loads(printed) | {"minutes": (time.perf_counter() - began) / 60, "gigabytes": peak / 1e9}
 
 
 def print_scores(names: list[str], rows: dict[str, dict[str, Any]]) -> None:

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import diptych
-from diptych.data.dataset import read_dataset
+from diptych.data.reading import read_dataset
 from diptych.engine.optimizer import Optimizer
 from diptych.engine.passes import Passes
 from diptych.methods.clip.config import ClipOptions
@@ -31,7 +31,7 @@ def train(shapes, out, **options):
         usual["arch"] = "tiny"
     if not options.keys() & {"epochs", "samples", "minutes"}:
         usual["steps"] = 6
-    return diptych.train_clip(shapes / "train.csv", out=out, **usual | options)
+    return diptych.train_clip(out=out, **{"data": shapes / "train.csv"} | usual | options)
 
 
 def weights_of(run):
@@ -63,11 +63,11 @@ def dying_after(steps):
 
 def make_task(table, **options):
     asked = ClipOptions.parse({"data": table} | EXACT | options)
-    dataset, runtime = read_dataset(table, asked), choose_runtime(asked.device, asked.precision)
+    dataset, runtime = read_dataset(table, asked, streams=True), choose_runtime(asked.device, asked.precision)
     templates = ["a {}", "the {}"]
     start = starting_model(asked, training_texts(dataset, templates))
     resolved = choose_defaults(asked, start.model, len(dataset.samples), len(dataset.pictures), runtime)
-    return ClipTask(Encoder(start, runtime), dataset, templates, resolved)
+    return ClipTask(Encoder(start, runtime), [dataset], templates, resolved)
 
 
 def loss_and_gradients(task, step=0):

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from diptych.data.mixture import Drawn
 from diptych.engine.passes import Passes
 from diptych.methods.clip import task as clip_task
+from diptych.methods.clip.pairs import join_batch
 from diptych.models.runtime import choose_runtime
 from tests.pictures import write_noise_pairs, write_table
 from tests.runs import EXACT, gradients_of, loss_and_gradients, make_task
@@ -63,22 +65,34 @@ def test_a_step_may_have_several_backward_passes():
     torch.testing.assert_close(chunked, gradients_of(layer))
 
 
+def matches_of(task, rows, random):
+    """The batch's pairs and known matches, as picture names and token ids."""
+    samples = [task.order.held[row] for row in rows]
+    chosen = task.pairs.select(Drawn(samples, list(range(len(rows))), []), random)
+    places = (torch.arange(len(items))[:, None] for items in (chosen.pictures, chosen.texts))
+    pictures, texts, matches = join_batch(chosen, *places)
+    return [
+        sorted((chosen.pictures[pictures[picture]].source, chosen.texts[texts[text]]) for picture, text in links)
+        for links in (matches.pairs, matches.known)
+    ]
+
+
 def test_a_text_is_no_negative_even_if_its_row_is_not_in_the_batch(tmp_path):
     write_noise_pairs(tmp_path, 3)
     (tmp_path / "copy.png").write_bytes((tmp_path / "0.png").read_bytes())
     rows = [("0.png", "a cat"), ("1.png", "a pet"), ("2.png", "A Cat"), ("copy.png", "a pet")]
-    pairs = make_task(write_table(tmp_path / "t.csv", rows), arch="tiny").pairs
-    chosen = pairs.select(np.array([0, 1, 2]), np.random.default_rng(0))
-    assert (len(chosen.pictures), len(chosen.texts)) == (3, 2)
-    assert chosen.matches.pairs.tolist() == [[0, 0], [1, 1], [2, 0]]
-    assert chosen.matches.known.tolist() == [[0, 0], [0, 1], [1, 1], [2, 0]]
+    task = make_task(write_table(tmp_path / "t.csv", rows), arch="tiny")
+    cat, pet = task.encoder.tokenize(["a cat", "a pet"])
+    pairs, known = matches_of(task, [0, 1, 2], np.random.default_rng(0))
+    assert pairs == [("0.png", cat), ("1.png", pet), ("2.png", cat)]
+    assert known == sorted([*pairs, ("0.png", pet)])
 
 
 def test_a_label_in_another_template_is_no_negative(tmp_path):
     write_noise_pairs(tmp_path, 3)
     table = write_table(tmp_path / "t.csv", [("0.png", "cat"), ("1.png", "cat"), ("2.png", "dog")], ("image", "label"))
-    pairs, random = make_task(table, arch="tiny").pairs, np.random.default_rng(0)
-    batches = [pairs.select(np.arange(3), random) for _ in range(20)]
-    assert {int(text) for chosen in batches for text in chosen.texts} == {0, 1, 2, 3}
-    both_templates = next(chosen for chosen in batches if len(chosen.texts) == 3)
-    assert both_templates.matches.known.tolist() == [[0, 0], [0, 1], [1, 0], [1, 1], [2, 2]]
+    task, random = make_task(table, arch="tiny"), np.random.default_rng(0)
+    batches = [matches_of(task, [0, 1, 2], random) for _ in range(20)]
+    assert len({text for pairs, _ in batches for _, text in pairs}) == 4
+    pairs, known = next(batch for batch in batches if len({text for _, text in batch[0]}) == 3)
+    assert known == sorted([*pairs, ("0.png", pairs[1][1]), ("1.png", pairs[0][1])])

@@ -29,7 +29,7 @@ def test_the_documented_commands_and_programs_run(hf, tmp_path, monkeypatch):
     write_table("labels.csv", zip(names, ["cat", "dog"] * 4, strict=True), ("image", "label"))
     lines = [line.removeprefix(".venv/bin/") for block in blocks("sh") for line in block.splitlines()]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("diptych ")]
-    assert {command[0] for command in commands} == {"train", "blend", "check", "eval", "embed", "classify"}
+    assert {command[0] for command in commands} == {"train", "blend", "check", "eval", "embed", "classify", "pack"}
     for command in commands:
         assert main(command) == 0, command
     for program in blocks("python"):

@@ -154,7 +154,7 @@ def test_the_best_checkpoint_comes_from_the_last_shape_of_the_model(tmp_path):
 
 def test_running_out_of_memory_names_the_setting(shapes, tmp_path, monkeypatch):
     monkeypatch.setattr(ClipTask, "losses", mock.Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory.")))
-    with pytest.raises(TrainingError, match="--chunk-size below 16"):
+    with pytest.raises(TrainingError, match=r"smaller chunks would not help.*--activation-checkpointing"):
         train(shapes, tmp_path / "run")
 
 

@@ -115,8 +115,6 @@ def test_a_full_cache_stops_growing_and_changes_nothing(shapes, hf, tmp_path, mo
 def test_only_pictures_that_recur_unchanged_are_stored(shapes, hf, options, steps, stored):
     task = make_task(shapes / "train.csv", from_=hf["clip"], layers=1, batch_size=16, **EXACT, **options)
     task.begin_phase(task.phases(steps, 0)[0], 0)
-    if steps == 1:
-        stored = 16 - len(
-            task.pairs.select(task.order.rows_at(0), np.random.default_rng(0)).pictures
-        )  # those drawn twice in the one batch
-    assert sum(key in task.feeds[0].runner.store for key in task.feeds[0].keys) == stored
+    if steps == 1:  # those drawn twice in the one batch
+        stored = 16 - len(task.batch(0, task.phases(1, 0)[0]).selection.pictures)
+    assert sum(picture.key in task.feeds[0].runner.store for picture in task.inventory.pictures) == stored

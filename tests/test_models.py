@@ -142,5 +142,6 @@ def test_a_cpu_gets_bf16_only_with_instructions_for_it(monkeypatch, flags, preci
 def test_a_gpu_gets_the_precision_of_its_generation(monkeypatch, major, precision):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (major, 0))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     chosen = runtime.choose_runtime()
     assert (chosen.device.type, chosen.precision) == ("cuda", precision)

@@ -74,7 +74,7 @@ def test_bad_recipes(tmp_path, name, text, message):
         ({"unmasked_share": 0.5}, "--unmasked-share would have no effect"),
         ({"val": "v.csv", "holdout": 0.1}, "--holdout would have no effect"),
         ({"arch": "tiny", "blend": 0.5}, "partly random"),
-        ({"processes": 2}, "one process"),
+        ({"weight": 2}, "one source"),
     ],
 )
 def test_what_cannot_work_is_refused_before_anything_loads(settings, message):

@@ -12,8 +12,8 @@ import diptych
 from diptych import InputError
 from diptych.data.class_names import read_class_names
 from diptych.data.config import DataOptions
-from diptych.data.dataset import read_dataset
-from diptych.data.rows import list_rows
+from diptych.data.listing import list_rows
+from diptych.data.reading import read_dataset
 from diptych.data.templates import LONG, SHORT, fill, resolve_templates
 from tests.pictures import noise, write_noise_pairs, write_table
 
@@ -34,7 +34,7 @@ def read(folder, content, name="table.csv", **options):
 
 
 def pairs_of(dataset):
-    return [(sample.picture.path.name, sample.caption) for sample in dataset.samples]
+    return [(sample.picture.location.name, sample.caption) for sample in dataset.samples]
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_what_the_csv_module_writes_comes_back(tmp_path_factory, captions, separ
     csv.writer(text, delimiter=separator).writerows([("image", "caption"), *(("0.png", one) for one in captions)])
     path = tmp_path_factory.mktemp("table") / "t.csv"
     path.write_bytes(text.getvalue().encode())
-    assert [row.caption for row in list_rows(path, DataOptions()).rows] == [one.strip() for one in captions]
+    assert [row.caption for row in list_rows(path, DataOptions())[0].rows] == [one.strip() for one in captions]
 
 
 def test_unescaped_quotes_in_a_tsv_are_text(folder):
@@ -202,7 +202,7 @@ def test_templates(tmp_path):
 def test_a_second_table_uses_its_own_pictures_and_says_which_column(folder, capsys):
     table = write_noise_pairs(folder / "other", 2)
     dataset = read_dataset(table, DataOptions(images=folder, text_column="caption_de"), secondary=True)
-    assert dataset.samples[0].picture.path == folder / "other/0.png"
+    assert dataset.samples[0].picture.location == folder / "other/0.png"
     assert "no column 'caption_de', so its 'caption' is used" in capsys.readouterr().err
 
 
@@ -210,9 +210,12 @@ def test_the_folders_of_a_split_are_no_classes(tmp_path):
     for number, name in enumerate(["train/cat", "train/dog", "val/cat"]):
         (tmp_path / name).mkdir(parents=True)
         noise(number).save(tmp_path / name / "a.png")
-    with pytest.raises(InputError, match="parts of a split"):
-        read_dataset(tmp_path, DataOptions())
-    assert len(read_dataset(tmp_path, DataOptions(), need_text=False).pictures) == 3
+    found = [(row.picture.source, row.label, row.split) for row in read_dataset(tmp_path, DataOptions()).samples]
+    assert found == [
+        ("train/cat/a.png", "cat", "train"),
+        ("train/dog/a.png", "dog", "train"),
+        ("val/cat/a.png", "cat", "val"),
+    ]
 
 
 def test_columns_that_are_not_needed_are_not_ambiguous(folder):

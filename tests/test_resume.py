@@ -61,7 +61,7 @@ def test_a_damaged_newest_checkpoint_costs_only_its_steps(shapes, tmp_path, caps
     train(shapes, tmp_path / "unbroken", **options)
     with dying_after(5):
         train(shapes, tmp_path / "broken", **options)
-    (tmp_path / "broken/checkpoints/step-00000004/moments.safetensors").write_bytes(b"cut")
+    (tmp_path / "broken/checkpoints/step-00000004/moments-00000.safetensors").write_bytes(b"cut")
     train(shapes, tmp_path / "broken", **options)
     assert "Resuming after step 2" in capsys.readouterr().err
     assert_same_weights(tmp_path / "unbroken", tmp_path / "broken")

@@ -7,17 +7,21 @@ from hypothesis import strategies as st
 
 from diptych.data.dataset import Dataset, Sample
 from diptych.data.images import Picture
-from diptych.data.order import RowOrder
-from diptych.data.split import split_dataset
+from diptych.data.order import Pace, Shuffle
 from diptych.workflows.emoji_set import concept_of, list_emoji
+from diptych.workflows.sets import divide
 
 
 def dataset(rows):
     return Dataset("set", [Sample(Picture("", None, f"key{key}"), "text", group=group) for key, group in rows])
 
 
+def split_dataset(whole, share=None):
+    return divide([whole], share)
+
+
 def parts_of(split):
-    return [part for part in (split.train, split.val, split.test) if part is not None]
+    return [part for part in (*split.sources, split.val, split.test) if part is not None]
 
 
 def keys_of(split):
@@ -43,15 +47,16 @@ def test_sizes(pictures, sizes):
 
 @given(rows=st.integers(2, 300), batch_size=st.integers(2, 400), epoch=st.integers(0, 3))
 def test_an_epoch_visits_each_row_once_and_no_batch_has_one_row(rows, batch_size, epoch):
-    order = RowOrder(rows, batch_size, seed=0)
-    batches = [order.rows_at(epoch * order.steps_per_epoch + step) for step in range(order.steps_per_epoch)]
+    order, shuffle = Pace(rows, batch_size), Shuffle(rows, [0])
+    steps = range(epoch * order.steps_per_epoch, (epoch + 1) * order.steps_per_epoch)
+    batches = [shuffle.between(order.samples_in(step), order.samples_in(step + 1)) for step in steps]
     assert sorted(np.concatenate(batches)) == list(range(rows))
     assert all(2 <= len(batch) <= max(batch_size, 3) for batch in batches)
     assert order.steps_for(3 * rows) == 3 * order.steps_per_epoch
 
 
 def test_epochs_and_seeds_differ_in_order():
-    orders = [RowOrder(50, 50, seed).rows_at(step).tolist() for seed in (0, 1) for step in (0, 1)]
+    orders = [Shuffle(50, [seed]).between(50 * step, 50 * step + 50).tolist() for seed in (0, 1) for step in (0, 1)]
     assert len(set(map(tuple, orders))) == 4
 
 

@@ -10,7 +10,6 @@ from diptych.errors import DiptychError, InputError, TrainingError
 
 if TYPE_CHECKING:
     from diptych.models.encoder import Encoder
-    from diptych.models.loading import load
     from diptych.workflows.blend import blend
     from diptych.workflows.cache import cache
     from diptych.workflows.check import check
@@ -18,6 +17,8 @@ if TYPE_CHECKING:
     from diptych.workflows.demo import demo
     from diptych.workflows.embed import embed
     from diptych.workflows.evaluate import evaluate
+    from diptych.workflows.loading import load
+    from diptych.workflows.pack import pack
     from diptych.workflows.train_clip import train_clip
 
 __version__ = "0.1.0"
@@ -34,9 +35,10 @@ __all__ = [
     "embed",
     "evaluate",
     "load",
+    "pack",
     "train_clip",
 ]
-_HOMES = {"Encoder": "models.encoder", "load": "models.loading"}
+_HOMES = {"Encoder": "models.encoder", "load": "workflows.loading"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""Notes and progress, on stderr. `DIPTYCH_QUIET=1` leaves only the warnings."""
+"""Notes and progress, on the first process's stderr. `DIPTYCH_QUIET=1` leaves only the warnings."""
 
 import os
 import re
@@ -9,6 +9,8 @@ from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
+
+from diptych.team import current_team
 
 # Control characters and direction overrides would let a caption or file name redraw the terminal.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -30,7 +32,8 @@ def note(text: str) -> None:
 
 
 def warn(text: str) -> None:
-    print(f"Warning: {printable(text)}", file=sys.stderr, flush=True)
+    if current_team().leads:
+        print(f"Warning: {printable(text)}", file=sys.stderr, flush=True)
 
 
 def format_duration(seconds: float) -> str:
@@ -94,7 +97,7 @@ def progress(title: str, total: int, unit: str, done: int = 0) -> Iterator[Meter
 
 
 def _quiet() -> bool:
-    return os.environ.get("DIPTYCH_QUIET", "") not in ("", "0")
+    return os.environ.get("DIPTYCH_QUIET", "") not in ("", "0") or not current_team().leads
 
 
 _terminal = Console(stderr=True)

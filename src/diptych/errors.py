@@ -4,6 +4,7 @@ import difflib
 import importlib
 from collections.abc import Iterable
 from types import ModuleType
+from typing import Any
 
 
 class DiptychError(Exception):
@@ -20,6 +21,26 @@ class NewerFormatError(InputError):
 
 class TrainingError(DiptychError, RuntimeError):
     """Training ran but cannot give a usable model, for example because it diverged."""
+
+
+class LostProcessError(TrainingError):
+    """Another process of the job has died or stopped answering."""
+
+
+_KINDS = (NewerFormatError, InputError, LostProcessError, TrainingError, DiptychError, OSError)
+
+
+def describe_error(error: DiptychError | OSError) -> dict[str, Any]:
+    """As JSON, to be raised again in another process."""
+    if isinstance(error, OSError):
+        place = None if error.filename is None else str(error.filename)
+        return {"kind": "OSError", "arguments": [error.errno, error.strerror or str(error), place]}
+    kind = next(kind for kind in _KINDS if isinstance(error, kind))
+    return {"kind": kind.__name__, "arguments": [str(error)]}
+
+
+def rebuild_error(described: dict[str, Any]) -> Exception:
+    return next(kind for kind in _KINDS if kind.__name__ == described["kind"])(*described["arguments"])
 
 
 def require_extra(module: str, extra: str) -> ModuleType:

@@ -5,8 +5,9 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,7 @@ def staged(target: Path) -> Iterator[Path]:
         yield draft
         for written in sorted(draft.rglob("*")) if draft.is_dir() else [draft]:
             if written.is_file():
-                with written.open("rb+") as file:
-                    os.fsync(file.fileno())
+                flush(written)
         if draft.is_dir() and target.exists():
             # A rename cannot replace a folder that has files, so the old one steps aside first.
             old = _partial_beside(target)
@@ -34,8 +34,18 @@ def staged(target: Path) -> Iterator[Path]:
             remove(old)
         else:
             draft.replace(target)
+        with suppress(OSError):  # Not every system can flush a folder's list of names.
+            flush(target.parent)
     finally:
         remove(draft)
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def write_atomically(target: Path, content: bytes) -> None:
@@ -80,14 +90,32 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def discard(path: Path) -> None:
+    """Remove a folder so that a kill leaves it whole or gone, never half."""
+    remove(path.rename(_partial_beside(path)))
+
+
 def remove_partials(folder: Path) -> None:
     """Delete what a killed process left half written in a folder that we hold the lock of."""
     for path in folder.glob(f"{PARTIAL_MARK}*"):
         remove(path)
 
 
+def checksum(path: Path) -> str:
+    """Against damage, not against forgery, and fast enough for gigabytes."""
+    value = 0
+    with path.open("rb") as file:
+        while piece := file.read(1 << 22):
+            value = zlib.crc32(piece, value)
+        return f"{file.tell()}:{value:08x}"
+
+
 def digest(*parts: bytes | memoryview | str) -> str:
     """A 128-bit content hash in hex. Lengths are hashed too, so that parts cannot run together."""
+    return digest_all(parts)
+
+
+def digest_all(parts: Iterable[bytes | memoryview | str]) -> str:
     state = hashlib.sha256()
     for part in parts:
         data = part.encode("utf-8", "surrogatepass") if isinstance(part, str) else part

@@ -13,13 +13,13 @@ def _as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     return [_as_text(item) for item in (value if isinstance(value, list | tuple) else [] if value is None else [value])]
 
 
 # Strings that may name files, so Python callers may pass paths; and for `Names`, one in place of a list.
 Name = Annotated[str, BeforeValidator(_as_text)]
-Names = Annotated[list[str], BeforeValidator(_as_list)]
+Names = Annotated[list[str], BeforeValidator(as_list)]
 
 
 class Options(BaseModel):

@@ -10,10 +10,11 @@ from cyclopts import App, Parameter
 import diptych
 from diptych.cli import show
 from diptych.cli.flags import flags_of
+from diptych.engine.cluster import find_seat
 from diptych.engine.config import MachineOptions
 from diptych.methods.clip.config import ClipOptions
 from diptych.options import Options
-from diptych.workflows.config import CheckOptions, ClassifyOptions, EmbedOptions, EvalOptions
+from diptych.workflows.config import CheckOptions, ClassifyOptions, EmbedOptions, EvalOptions, PackOptions
 
 app = App(
     name="diptych",
@@ -27,12 +28,17 @@ app = App(
 train = App(name="train", help="Train a model.")
 app.command(train)
 
-Model = Annotated[str, Parameter(help="A run folder, a model folder or a hub name.")]
-Data = Annotated[str, Parameter(help="A table (CSV, TSV or JSON Lines) or a folder.")]
+Model = Annotated[str, Parameter(help="A run folder, one of its checkpoints, a model folder or a hub name.")]
+Data = Annotated[str, Parameter(help="A table, a folder, or shards by a pattern in quotes or a URL.")]
+Sources = Annotated[str, Parameter(help="Tables, folders or shards.")]
 Json = Annotated[bool, Parameter(name="--json", negative=(), help="Print the result as one JSON object.")]
 
 
-def _print(result: dict[str, Any], as_json: bool, describe: Callable[[dict[str, Any]], str]) -> None:
+def _print(
+    result: dict[str, Any], as_json: bool, describe: Callable[[dict[str, Any]], str], has_team: bool = False
+) -> None:
+    if has_team and (seat := find_seat()) is not None and seat.rank > 0:
+        return
     print(json.dumps(result) if as_json else describe(result))
 
 
@@ -52,12 +58,20 @@ def demo(
 
 
 @_command(app, CheckOptions)
-def check(data: Data, /, *, as_json: Json = False, **options: Any) -> None:
+def check(*data: Sources, as_json: Json = False, **options: Any) -> None:
     """Show how the data is read, and name what is unusable."""
     result = diptych.check(data, **options)
     _print(result, as_json, show.check)
     if not result["samples"]:
-        raise diptych.InputError(f"{data} has no usable row.")
+        raise diptych.InputError(f"{' + '.join(data)} has no usable row.")
+
+
+@_command(app, PackOptions)
+def pack(
+    *data: Sources, out: Annotated[Path, Parameter(help="A new folder.")], as_json: Json = False, **options: Any
+) -> None:
+    """Write resized WebDataset shards, which load fast and can be streamed."""
+    _print(diptych.pack(data, out=out, **options), as_json, show.packed)
 
 
 @app.command
@@ -70,21 +84,19 @@ def cache(
 
 @_command(train, ClipOptions)
 def clip(
-    data: Annotated[Path | None, Parameter(help="A table or a folder of pictures with captions or labels.")] = None,
-    /,
-    *,
+    *data: Sources,
     recipe: Annotated[Path | None, Parameter(help="A TOML or YAML file of options. Flags override it.")] = None,
     as_json: Json = False,
     **options: Any,
 ) -> None:
     """Train or fine-tune CLIP or SigLIP, and measure whether it helped."""
-    _print(diptych.train_clip(data, recipe=recipe, **options), as_json, show.training)
+    _print(diptych.train_clip(data or None, recipe=recipe, **options), as_json, show.training, has_team=True)
 
 
 @_command(app, EvalOptions, name="eval")
 def evaluate(model: Model, data: Data, /, *, as_json: Json = False, **options: Any) -> None:
     """Score a model: recall on captions, accuracy on labels."""
-    _print(diptych.evaluate(model, data, **options), as_json, show.scores)
+    _print(diptych.evaluate(model, data, **options), as_json, show.scores, has_team=True)
 
 
 @_command(app, EmbedOptions)

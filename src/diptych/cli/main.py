@@ -1,5 +1,6 @@
 """The entry point: runs a command, and turns errors into one message and an exit code."""
 
+import errno
 import io
 import os
 import sys
@@ -12,6 +13,8 @@ from diptych.cli.commands import app
 from diptych.console import printable
 from diptych.errors import DiptychError, InputError
 from diptych.options import describe_invalid
+
+_DISK_FULL = "The disk is full. Make room, and run the command again: training goes on from its last checkpoint."
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -30,9 +33,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # The reader, such as `head`, has seen enough. Python would complain again on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT) and "TMPDIR" not in str(error):
+            return _fail(_DISK_FULL + (f" ({error.filename})" if error.filename else ""), 1)
         place = f" ({error.filename})" if error.filename else ""
         is_bad_path = isinstance(error, PermissionError | FileNotFoundError | FileExistsError | NotADirectoryError)
         return _fail(f"{error.strerror or error}{place}.", 2 if is_bad_path else 1)
+    except MemoryError:
+        return _fail("Out of memory. Try fewer --workers, or a part of the data.", 1)
     except KeyboardInterrupt:
         print("Stopped. A training run goes on from its last checkpoint with the same command.", file=sys.stderr)
         return 130

@@ -10,7 +10,7 @@ from diptych.console import counted, format_bytes, format_duration, one_line
 from diptych.metrics.titles import TITLES
 
 Result = dict[str, Any]
-_LABELS_SHOWN = 10
+_LABELS_SHOWN, _NAMES_SHOWN = 10, 5
 
 
 def training(result: Result) -> str:
@@ -45,8 +45,13 @@ def check(result: Result) -> str:
         f"Read as   {result['read_as']}",
         f"Usable    {counted(result['samples'], 'row')}, {counted(result['images'], 'distinct picture')}",
     ]
+    if splits := result["splits"]:
+        lines.append("Splits    " + ", ".join(f"{name} ({count:,})" for name, count in splits.items()))
     if result["duplicate_images"]:
         lines.append(f"Copies    {counted(result['duplicate_images'], 'file')} with the same content as another")
+        lines += [f"  {copy['source']} = {copy['same_as']}" for copy in result["copies"][:_NAMES_SHOWN]]
+    if result["duplicate_rows"]:
+        lines.append(f"Repeats   {counted(result['duplicate_rows'], 'row')} with the same picture and text as another")
     if words := result.get("caption_words"):
         lines.append(
             f"Captions  {result['captions']:,} distinct, {result['shared_captions']:,} of them on several pictures; "
@@ -61,9 +66,16 @@ def check(result: Result) -> str:
         lines.append(f"Too long  {counted(result['truncated_captions'], 'caption')}, which the model would cut")
     if "shared_with_val" in result:
         lines.append(f"Leaks     {counted(result['shared_with_val'], 'picture')} also in the validation data")
+        lines += [f"  {source}" for source in result["leaks"][:_NAMES_SHOWN]]
     lines.append(f"Skipped   {counted(len(result['skipped']), 'row')}")
     lines += [f"  {entry['source']}: {entry['reason']}" for entry in result["skipped"]]
     return "\n".join(map(one_line, [*lines, *(f"Warning: {warning}" for warning in result["warnings"])]))
+
+
+def packed(result: Result) -> str:
+    size = f"{counted(result['samples'], 'sample')} in {counted(result['shards'], 'shard')}"
+    skipped = f" Skipped {counted(len(result['skipped']), 'row')}." if result["skipped"] else ""
+    return one_line(f"Wrote {size} ({format_bytes(result['bytes'])}) to {result['out']}.{skipped}")
 
 
 def cache(result: Result) -> str:

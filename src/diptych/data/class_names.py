@@ -5,7 +5,8 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from diptych.data.tables import MAX_ROWS_ABOVE_HEADER, read_table
+from diptych.data.tables.opening import read_table
+from diptych.data.tables.table import MAX_ROWS_ABOVE_HEADER
 from diptych.data.text_files import read_lines, read_text
 from diptych.errors import InputError, first_line
 
@@ -54,9 +55,10 @@ def _table_entries(path: Path, labels: Collection[str]) -> list[tuple[str, str]]
     """The labels are in the column that has most of them, and the names in the other known one."""
     table = read_table(path, _header_score)
     known = [place for place, column in enumerate(table.columns) if _header_score([column])]
-    key = max(known, key=lambda place: sum(cells[place].strip() in labels for _, cells in table.records))
+    rows = [cells for _, cells in table.select(range(len(table.columns)))]
+    key = max(known, key=lambda place: sum(cells[place].strip() in labels for cells in rows))
     name = max(set(known) - {key}, key=lambda place: ("name" in table.columns[place].lower(), place))
-    return [(cells[key].strip(), cells[name]) for _, cells in table.records]
+    return [(cells[key].strip(), cells[name]) for cells in rows]
 
 
 def _split_entry(line: str, labels: Collection[str]) -> tuple[str, str]:
@@ -67,7 +69,7 @@ def _split_entry(line: str, labels: Collection[str]) -> tuple[str, str]:
 
 def _read_json(path: Path) -> dict[str, str]:
     try:
-        content = json.loads(read_text(path)[0])
+        content = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         raise InputError(f"Cannot read {path}: {first_line(error)}") from error
     if isinstance(content, list):

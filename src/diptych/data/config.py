@@ -13,5 +13,6 @@ class DataOptions(Options):
     label_column: str | None = _data(None, "Column with the class. Default: found by its name.")
     group: str | None = _data(None, "Column, such as patient or product, whose rows stay on one side of a split.")
     images: Path | None = _data(None, "Folder in which to look for a table's pictures before the table's own.")
+    sheet: str | None = _data(None, "Sheet of an Excel workbook. Default: the one that has the table.")
     class_names: Path | None = _data(None, "File that gives a name to each label, such as 'n01440764 tench'.")
     workers: int | None = _data(None, "Threads that decode pictures. Default: by the machine.", ge=0, le=256)

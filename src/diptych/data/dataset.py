@@ -1,22 +1,13 @@
-"""The one sample type, and the reading of any source into it."""
+"""The one sample type, and sets of samples."""
 
-import re
-import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 
-from diptych import console
-from diptych.data.class_names import read_class_names
 from diptych.data.config import DataOptions
-from diptych.data.images import Picture, UnreadableImageError, inspect_picture
-from diptych.data.rows import ALL_ROLES, Row, list_rows
-from diptych.data.workers import default_workers, map_ahead
-from diptych.errors import InputError
-from diptych.files import digest
-
-_SKIPPED_SHOWN = 5
+from diptych.data.images import Picture
+from diptych.data.shards.listing import Stretch
+from diptych.files import digest, digest_all
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +18,7 @@ class Sample:
     caption: str = ""
     label: str = ""
     group: str = ""
+    split: str = ""  # train, val or test, where the source says
 
 
 @dataclass(frozen=True)
@@ -36,12 +28,27 @@ class Skipped:
 
 
 @dataclass(frozen=True)
+class Stream:
+    """The samples of shards that are not held in memory. Each is checked when it is read."""
+
+    stretches: Sequence[Stretch]
+    options: DataOptions
+    names: Mapping[str, str] | None  # of the labels, if a file gives them
+    needs: str  # "caption" or "label", if a row without text is unusable
+    keeps: Callable[[Sample], bool] = lambda _: True
+
+    def __len__(self) -> int:
+        return sum(map(len, self.stretches))
+
+
+@dataclass(frozen=True)
 class Dataset:
     name: str
     samples: list[Sample]
     classes: list[str] = field(default_factory=list)  # of the whole source, also in a part of it
     skipped: list[Skipped] = field(default_factory=list)  # one for each row that was left out
     description: str = ""
+    stream: Stream | None = None  # what follows `samples`
 
     @cached_property
     def pictures(self) -> list[Picture]:
@@ -56,10 +63,25 @@ class Dataset:
         return any(sample.caption for sample in self.samples)
 
     @cached_property
+    def splits(self) -> set[str]:
+        """The parts into which the source itself is divided. One alone is no division."""
+        found = {sample.split for sample in self.samples} - {""}
+        return found if len(found) > 1 else set()
+
+    @cached_property
     def fingerprint(self) -> str:
         """Changes with the content, but not when the files move."""
         cells = (cell for row in self.samples for cell in (row.picture.key, row.caption, row.label, row.group))
-        return digest(*cells, *self.classes)
+        counts = [str(len(stretch)) for stretch in self.stream.stretches] if self.stream else []
+        return digest_all(cell for part in (cells, self.classes, counts) for cell in part)
+
+    def where(self, keeps: Callable[[Sample], bool], name: str | None = None) -> "Dataset":
+        """The samples that pass, streamed ones too."""
+        stream = self.stream
+        if stream is not None:
+            kept = stream.keeps
+            stream = replace(stream, keeps=lambda sample: kept(sample) and keeps(sample))
+        return replace(self, name=name or self.name, samples=list(filter(keeps, self.samples)), stream=stream)
 
     def with_pictures(self, keys: Iterable[str], name: str) -> "Dataset":
         wanted = set(keys)
@@ -73,100 +95,16 @@ class Dataset:
         return replace(self.with_pictures(keys[:most_pictures], self.name), skipped=self.skipped)
 
 
-def read_dataset(source: Path, options: DataOptions, *, need_text: bool = True, secondary: bool = False) -> Dataset:
-    """Read a source for use: say what was skipped, and refuse it if nothing is left.
-
-    The options were written for a command's main source. A `secondary` one ignores the column names
-    that it lacks, and a class list that has none of its labels.
-    """
-    dataset = inspect_source(source, options, need_text=need_text, secondary=secondary)
-    if not dataset.samples:
-        first = dataset.skipped[0] if dataset.skipped else None
-        cause = f"The first is {first.source}: {first.reason}." if first else "It has only a header."
-        if first and "not found" in first.reason:
-            cause += " Paths are relative to the table; pass --images if the pictures are elsewhere."
-        raise InputError(f"{source} has no usable row. {cause}")
-    warn_of_skipped(dataset.skipped, str(source))
-    return dataset
-
-
-def inspect_source(source: Path, options: DataOptions, *, need_text: bool | None, secondary: bool = False) -> Dataset:
-    """Read a source and decode each of its pictures once. Unusable rows are listed, not raised.
-
-    If `need_text` is None, a row needs a caption or label where the source has any.
-    """
-    listing = list_rows(source, options, secondary, ("image",) if need_text is False else ALL_ROLES)
-    if need_text is None:
-        need_text = bool(listing.roles & {"text", "label"})
-    if "image" not in listing.roles:
-        raise InputError(f"{source} has no column of pictures. {listing.hint}")
-    if need_text and not listing.roles & {"text", "label"}:
-        raise InputError(f"{source} has no captions or labels. {listing.hint}")
-    name = str(source)
-    labels = sorted({row.label for row in listing.rows} - {""})
-    names = {label: label for label in labels}
-    if options.class_names is not None and labels:
-        names = read_class_names(options.class_names, names, may_be_foreign=secondary) or names
-    classes = list(dict.fromkeys(names.values()))
-    _warn_of_lookalikes(classes, name)
-    if need_text and "text" not in listing.roles and classes and all(re.fullmatch(r"n?\d+", one) for one in classes):
-        console.warn(
-            f"The labels of {name}, such as '{classes[0]}', mean little as text. Name them with --class-names."
-        )
-    pictures = _inspect_pictures(listing.rows, options.workers)
-    samples, skipped = [], []
-    for row in listing.rows:
-        picture = pictures.get(row.source, "no picture is named")
-        if isinstance(picture, str):
-            skipped.append(Skipped(row.source or name, picture + row.place))
-        elif need_text and not (row.caption or row.label):
-            skipped.append(Skipped(row.source, f"no {'caption' if 'text' in listing.roles else 'label'}{row.place}"))
-        else:
-            samples.append(Sample(picture, row.caption, names.get(row.label, ""), row.group))
-    return Dataset(name, samples, classes, skipped, listing.description)
+def union(datasets: Sequence[Dataset]) -> Dataset:
+    """Of the samples that are in memory."""
+    if len(datasets) == 1:
+        return replace(datasets[0], stream=None)
+    return Dataset(
+        " + ".join(one.name for one in datasets),
+        [sample for one in datasets for sample in one.samples],
+        list(dict.fromkeys(name for one in datasets for name in one.classes)),
+    )
 
 
 def count_shared_pictures(first: Dataset, second: Dataset) -> int:
     return len({picture.key for picture in first.pictures} & {picture.key for picture in second.pictures})
-
-
-def warn_of_skipped(skipped: Sequence[Skipped], source: str) -> None:
-    if skipped:
-        reasons = {entry.source: entry.reason for entry in reversed(skipped)}
-        lines = [f"  {console.one_line(name)}: {reasons[name]}" for name in list(reversed(reasons))[:_SKIPPED_SHOWN]]
-        if len(reasons) > _SKIPPED_SHOWN:
-            lines.append(f"  and {len(reasons) - _SKIPPED_SHOWN:,} more, which `diptych check` lists.")
-        console.warn("\n".join([f"skipped {console.counted(len(skipped), 'row')} of {source}:", *lines]))
-
-
-def _warn_of_lookalikes(classes: Sequence[str], source: str) -> None:
-    """To most tokenizers such names are equal, and a tie between them earns nothing."""
-    seen: dict[str, str] = {}
-    for name in classes:
-        plain = unicodedata.normalize("NFKC", name).casefold().replace("_", " ").rstrip(". ")
-        if seen.setdefault(plain, name) != name:
-            console.warn(
-                f"In {source}, '{seen[plain]}' and '{name}' count as two classes. If they are one, spell them alike."
-            )
-            return
-
-
-def _inspect_pictures(rows: Sequence[Row], workers: int | None) -> dict[str, Picture | str]:
-    """For each source, its picture or the reason why there is none."""
-    paths = {row.source: row.path for row in rows if row.path is not None}
-
-    def inspect(source: str) -> Picture | str:
-        if source.startswith(("http://", "https://")):
-            return "a web address; download the pictures first, for example with img2dataset"
-        try:
-            return inspect_picture(source, paths[source])
-        except UnreadableImageError as error:
-            return error.reason
-
-    pictures = {}
-    results = map_ahead(inspect, paths, default_workers() if workers is None else workers)
-    with console.progress("Checking pictures", len(paths), "files") as meter:
-        for source, result in zip(paths, results, strict=True):
-            pictures[source] = result
-            meter.advance()
-    return pictures

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,14 +12,19 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from diptych.errors import InputError, first_line
+from diptych.data.extents import Extent, Location
+from diptych.errors import InputError, first_line, require_extra
 from diptych.files import digest
 
 MAX_PIXELS = 170_000_000
 MAX_FILE_BYTES = 1 << 30
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".tif", ".tiff", ".bmp", ".avif", ".ppm", ".pgm")
+_READ_SUFFIXES = ".jpg .jpeg .jpe .jfif .png .webp .gif .tif .tiff .bmp .avif .heic .heif .ppm .pgm"
+# These cannot be decoded here. They are listed all the same, so that they get named as skipped.
+_UNREAD_SUFFIXES = ".jxl .jp2 .svg .psd .dng .cr2 .nef .arw .dcm"
+PICTURE_SUFFIXES = (*_READ_SUFFIXES.split(), *_UNREAD_SUFFIXES.split())
 # Pillow hands some other formats, such as EPS, to outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "PPM")
+_HEIC_MARK = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1(?!.{0,32}avi[fs]))", re.DOTALL)
 
 # MAX_PIXELS is the limit; Pillow would start to warn at half of it.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -26,11 +32,16 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 @dataclass(frozen=True, slots=True)
 class Picture:
-    """A file that is known to decode. `key` hashes its content, so copies share it."""
+    """A picture that is known to decode. `key` hashes its content, so copies share it."""
 
     source: str
-    path: Path
+    location: Location
     key: str
+
+    @property
+    def name(self) -> str:
+        """Its path, if it is a file of its own."""
+        return str(self.location) if isinstance(self.location, Path) else self.source
 
 
 ImageLike = str | os.PathLike[str] | Image.Image | Picture
@@ -42,12 +53,18 @@ class UnreadableImageError(InputError):
         self.reason = reason
 
 
-def inspect_picture(source: str, path: Path) -> Picture:
-    """Decode the whole file once, since a header says nothing about a file that was cut short."""
-    with _explained(path):
-        content = _read(path)
-        _decode(content, smallest_side=1)
-    return Picture(source, path, digest(content))
+def fetch_picture(source: str, location: Location) -> Picture:
+    """Bring a picture into memory and hash it. Whether it decodes is still open."""
+    with _explained(location if isinstance(location, Path) else source):
+        content = _read(location)
+    return Picture(source, content, digest(content))
+
+
+def inspect_picture(source: str, location: Location) -> Picture:
+    """Decode the whole picture once, since a header says nothing about a file that was cut short."""
+    picture = fetch_picture(source, location)
+    open_image(picture, smallest_side=1)
+    return Picture(source, location, picture.key)
 
 
 def open_image(image: ImageLike, smallest_side: int | None = None) -> Image.Image:
@@ -57,10 +74,11 @@ def open_image(image: ImageLike, smallest_side: int | None = None) -> Image.Imag
             return _to_rgb(ImageOps.exif_transpose(image))
     if not isinstance(image, Picture | str | os.PathLike):
         raise InputError(f"A picture must be a path or a PIL image, not {type(image).__name__}.")
-    path = image.path if isinstance(image, Picture) else Path(image)
-    with _explained(path):
-        content = _read(path)
-        if isinstance(image, Picture) and digest(content) != image.key:
+    with _explained(image.name if isinstance(image, Picture) else image):
+        if not isinstance(image, Picture):
+            return _decode(_read(Path(image)), smallest_side)
+        content = _read(image.location)
+        if not isinstance(image.location, bytes) and digest(content) != image.key:
             raise ValueError("the file changed while it was in use")
         return _decode(content, smallest_side)
 
@@ -72,7 +90,9 @@ def _explained(source: object) -> Iterator[None]:
     except FileNotFoundError as error:
         raise UnreadableImageError(source, "file not found") from error
     except UnidentifiedImageError as error:
-        raise UnreadableImageError(source, "not a JPEG, PNG, WebP, GIF, TIFF, BMP, AVIF or PPM picture") from error
+        raise UnreadableImageError(
+            source, "not a JPEG, PNG, WebP, GIF, TIFF, BMP, AVIF, HEIC or PPM picture"
+        ) from error
     except Image.DecompressionBombError as error:
         raise UnreadableImageError(source, f"over the limit of {MAX_PIXELS:,} pixels") from error
     except MemoryError:
@@ -82,17 +102,23 @@ def _explained(source: object) -> Iterator[None]:
         raise UnreadableImageError(source, reason.rstrip(".")) from error
 
 
-def _read(path: Path) -> bytes:
-    size = path.stat().st_size
-    if not path.is_file():
+def _read(location: Location) -> bytes:
+    size = location.stat().st_size if isinstance(location, Path) else len(location)
+    if isinstance(location, Path) and not location.is_file():
         raise ValueError("not a file")
     if not 0 < size <= MAX_FILE_BYTES:
         raise ValueError(f"over the limit of {MAX_FILE_BYTES >> 30} GiB" if size else "empty file")
-    return path.read_bytes()
+    if isinstance(location, bytes):
+        return location
+    return location.read() if isinstance(location, Extent) else location.read_bytes()
 
 
 def _decode(content: bytes, smallest_side: int | None) -> Image.Image:
-    image = Image.open(io.BytesIO(content), formats=_FORMATS)
+    image: Image.Image
+    if _HEIC_MARK.match(content):
+        image = require_extra("pillow_heif", "heic").HeifImageFile(io.BytesIO(content))
+    else:
+        image = Image.open(io.BytesIO(content), formats=_FORMATS)
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
     if smallest_side is not None:

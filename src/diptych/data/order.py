@@ -1,31 +1,24 @@
 """The order of training rows, as a pure function of the seed and the step: resuming needs no loader state."""
 
 import math
+from collections.abc import Sequence
+from fractions import Fraction
 
 import numpy as np
 from numpy.typing import NDArray
 
 
-class RowOrder:
-    """Each epoch visits every row once, in batches that differ in size by one row at most."""
+class Pace:
+    """How many rows each step takes. An epoch's batches differ in size by one row at most."""
 
-    def __init__(self, rows: int, batch_size: int, seed: int) -> None:
-        self.rows, self.seed = rows, seed
+    def __init__(self, rows: int, batch_size: int) -> None:
+        self.rows = rows
         # Even batches leave no small last one, and the second bound rules out a batch of one.
         self.steps_per_epoch = max(1, min(math.ceil(rows / batch_size), rows // 2))
-        self._shuffled: tuple[int, NDArray[np.int64]] | None = None
 
     @property
     def mean_batch_size(self) -> float:
         return self.rows / self.steps_per_epoch
-
-    def rows_at(self, step: int) -> NDArray[np.int64]:
-        """The rows of the batch that follows `step` finished steps."""
-        epoch, place = divmod(step, self.steps_per_epoch)
-        shuffled = self._shuffled
-        if shuffled is None or shuffled[0] != epoch:
-            shuffled = self._shuffled = epoch, np.random.default_rng([self.seed, epoch]).permutation(self.rows)
-        return shuffled[1][self.samples_in(place) : self.samples_in(place + 1)]
 
     def samples_in(self, steps: int) -> int:
         return steps * self.rows // self.steps_per_epoch
@@ -33,3 +26,38 @@ class RowOrder:
     def steps_for(self, samples: float) -> int:
         """The fewest steps that see at least this many samples."""
         return max(1, -(-math.ceil(samples - 1e-6) * self.steps_per_epoch // self.rows))
+
+
+class Shuffle:
+    """An endless sequence of rows: all of them in a random order, then all in another, and so on."""
+
+    def __init__(self, rows: int, seed: list[int]) -> None:
+        self.rows, self._seed = rows, seed
+        self._latest: tuple[int, NDArray[np.int64]] | None = None
+
+    def between(self, start: int, stop: int) -> NDArray[np.int64]:
+        epochs = range(start // self.rows, -(-stop // self.rows))
+        parts = [self._epoch(one)[max(start - one * self.rows, 0) : stop - one * self.rows] for one in epochs]
+        return np.concatenate([np.empty(0, np.int64), *parts])
+
+    def visits(self, start: int, stop: int) -> NDArray[np.int64]:
+        """How often each row is between two positions."""
+        first_whole = min(-(-start // self.rows) * self.rows, stop)
+        whole = (stop - first_whole) // self.rows
+        ends = self.between(start, first_whole), self.between(first_whole + whole * self.rows, stop)
+        return whole + np.bincount(np.concatenate(ends), minlength=self.rows)
+
+    def _epoch(self, epoch: int) -> NDArray[np.int64]:
+        latest = self._latest
+        if latest is None or latest[0] != epoch:
+            latest = self._latest = epoch, np.random.default_rng([*self._seed, epoch]).permutation(self.rows)
+        return latest[1]
+
+
+def apportion(count: int, weights: Sequence[Fraction]) -> list[int]:
+    """Whole shares that add up to `count`. None shrinks as `count` grows, and exact ones are met exactly."""
+    shares, rest = [], sum(weights)
+    for weight in weights:
+        shares.append(count * weight // rest)
+        count, rest = count - shares[-1], rest - weight
+    return shares

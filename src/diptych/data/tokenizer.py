@@ -94,5 +94,8 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, max_length: int) -> T
         show_progress=False,
     )
     bpe.train_from_iterator((text.lower() for text in texts), trainer)
-    rules = TextRules(max_length=max_length, lower_case=True, start_ids=(1,), end_ids=(2,), pad_id=0)
-    return Tokenizer(rules, bpe.to_str().encode())
+    return Tokenizer(trained_rules(max_length), bpe.to_str().encode())
+
+
+def trained_rules(max_length: int) -> TextRules:
+    return TextRules(max_length=max_length, lower_case=True, start_ids=(1,), end_ids=(2,), pad_id=0)

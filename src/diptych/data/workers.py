@@ -14,9 +14,17 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-def default_workers() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, 16)
+def count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def count_neighbours() -> int:
+    """The processes of this job that share this machine, this one included."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def default_workers(asked: int | None = None) -> int:
+    return min(max(1, count_cores() // count_neighbours()), 16) if asked is None else asked
 
 
 def map_ahead(

@@ -1,18 +1,31 @@
-"""Checkpoints: the trained weights, the optimiser's moments and the loop's counters. No pickle."""
+"""Checkpoints: the trained weights, the optimiser's moments and the loop's counters. No pickle.
 
+Under FSDP each process writes its own slices, which are rows of the whole tensors. A reader joins
+them in the order of the files, so a checkpoint opens under any number of processes.
+"""
+
+import json
 import re
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from diptych import console
 from diptych.errors import InputError, NewerFormatError
-from diptych.files import read_versioned, remove, staged, write_json
-from diptych.models.dual_encoder import Weights
+from diptych.files import checksum, digest, discard, flush, read_versioned, staged, write_json
 from diptych.models.folder import read_weights, write_weights
+from diptych.team import current_team
 
 FORMAT_VERSION = 1
+_PARTS = ("weights", "moments", "average")
+_FOLDER_NAME = re.compile(r"step-(\d+)")
+_FILE_NAME = re.compile(r"(weights|moments|average)-\d+\.safetensors")
 
 
 @dataclass
@@ -28,14 +41,22 @@ class LoopState:
     stale_validations: int = 0
     collapse: str | None = None  # what the latest validation found
     scaler: dict[str, Any] = field(default_factory=dict)
+    skipped_rows: int = 0  # of streamed data
+    first_skipped: list[dict[str, str]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """To save, what this process writes. After loading, whole tensors."""
+
     state: LoopState
-    weights: Weights  # the trained ones only: the rest never leave the starting model
-    moments: Weights
-    average: Weights
+    weights: Mapping[str, Tensor]  # the trained ones only: the rest never leave the starting model
+    moments: Mapping[str, Tensor]
+    average: Mapping[str, Tensor]
+
+    def chosen_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """What validation has scored: the average, where there is one."""
+        return ((name, (self.average if name in self.average else self.weights)[name]) for name in self.weights)
 
 
 class Checkpoints:
@@ -43,59 +64,134 @@ class Checkpoints:
         self.folder, self.keep = run_folder / "checkpoints", keep
 
     def steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
-        return sorted(int(name[1]) for name in names if name)
+        return sorted(step for path in self.folder.glob("step-*") if (step := step_of(path)) is not None)
 
     def save(self, checkpoint: Checkpoint) -> None:
-        step = checkpoint.state.step
-        with staged(self._path(step)) as draft:
+        team, step = current_team(), checkpoint.state.step
+
+        def begin() -> str:
             draft.mkdir()
-            for part in ("weights", "moments", "average"):
-                write_weights(draft / f"{part}.safetensors", getattr(checkpoint, part))
-            write_json(draft / "state.json", {"format_version": FORMAT_VERSION, **asdict(checkpoint.state)})
-        # Later ones are damaged, or the run would have resumed from them.
-        earlier = [other for other in self.steps() if other <= step]
-        kept = {*earlier[-self.keep :], checkpoint.state.best_step}
-        for other in set(self.steps()) - kept:
-            remove(self._path(other))
+            return draft.name
+
+        def write_own() -> dict[str, str]:
+            parts = {f"{part}-{team.rank:05d}.safetensors": getattr(checkpoint, part) for part in _PARTS}
+            for file, tensors in filter(lambda part: part[1], parts.items()):
+                write_weights(folder / file, tensors)
+                flush(folder / file)
+            return {file: checksum(folder / file) for file, tensors in parts.items() if tensors}
+
+        def finish() -> None:
+            content = {"state": asdict(checkpoint.state), "files": files}
+            write_json(draft / "state.json", {"format_version": FORMAT_VERSION, **content, "seal": _seal(content)})
+
+        with staged(self._path(step)) if team.leads else nullcontext(Path()) as draft:
+            folder = self.folder / team.leader_does(begin)
+            files = {file: sum_ for written in team.each_does(write_own) for file, sum_ in written.items()}
+            team.leader_does(finish)
+        team.leader_does(lambda: self._prune(step))
 
     def load(self, step: int) -> Checkpoint:
-        path, state = self._path(step), self._state(step)
-        weights, moments, average = (
-            read_weights(path / f"{part}.safetensors") for part in ("weights", "moments", "average")
-        )
-        return Checkpoint(state, weights, moments, average)
+        current_team().leader_does(lambda: self._verify(step))
+        return self._open(step)
 
     def progress(self) -> LoopState:
         """How far the run has come, without reading any weights."""
         for step in reversed(self.steps()):
             with suppress(InputError):
-                return self._state(step)
+                return self._read(step)[0]
         return LoopState()
 
     def latest(self) -> Checkpoint | None:
-        """The newest one that can be read."""
-        steps = self.steps()
-        for step in reversed(steps):
-            try:
-                checkpoint = self.load(step)
-            except NewerFormatError:
-                raise
-            except InputError as error:
-                console.warn(f"{error} Going back to the checkpoint before it.")
-                continue
-            if checkpoint.state.best_step not in steps:
-                checkpoint.state.best_step = checkpoint.state.best_score = None
-            return checkpoint
-        return None
+        """The newest one that is whole."""
 
-    def _state(self, step: int) -> LoopState:
+        def choose() -> tuple[int, bool] | None:
+            for step in reversed(self.steps()):
+                if self._is_whole(step, "Going back to the checkpoint before it."):
+                    best = self._read(step)[0].best_step
+                    return step, best in (None, step) or self._is_whole(best, "The best is chosen among the rest.")
+            return None
+
+        if (chosen := current_team().leader_does(choose)) is None:
+            return None
+        checkpoint = self._open(chosen[0])
+        if not chosen[1]:
+            checkpoint.state.best_step = checkpoint.state.best_score = None
+        return checkpoint
+
+    def _prune(self, step: int) -> None:
+        # Later ones are damaged, or the run would have resumed from them.
+        kept: set[int | None] = set([other for other in self.steps() if other <= step][-self.keep :])
+        # If the newest gets damaged, the run goes back to one that had another best.
+        for other in sorted(filter(None, kept)) if self.keep else ():
+            with suppress(InputError):
+                kept.add(self._read(other)[0].best_step)
+        for other in set(self.steps()).difference(kept):
+            discard(self._path(other))
+
+    def _is_whole(self, step: int, consequence: str) -> bool:
+        try:
+            self._verify(step)
+        except NewerFormatError:
+            raise
+        except InputError as error:
+            console.warn(f"{error} {consequence}")
+            return False
+        return True
+
+    def _verify(self, step: int) -> None:
+        for file, expected in self._read(step)[1].items():
+            path = self._path(step) / file
+            if not path.is_file() or checksum(path) != expected:
+                raise InputError(f"{path} is damaged or missing.")
+
+    def _open(self, step: int) -> Checkpoint:
+        state, files = self._read(step)
+        paths = [self._path(step) / file for file in sorted(files)]
+        return Checkpoint(state, *(_Joined(path for path in paths if path.name.startswith(part)) for part in _PARTS))
+
+    def _read(self, step: int) -> tuple[LoopState, dict[str, str]]:
         path = self._path(step) / "state.json"
         stored = read_versioned(path, FORMAT_VERSION)
-        try:
-            return LoopState(**{name: value for name, value in stored.items() if name != "format_version"})
-        except TypeError as error:
-            raise InputError(f"{path} is damaged.") from error
+        with suppress(KeyError, TypeError):
+            content = {"state": stored["state"], "files": stored["files"]}
+            if stored["seal"] == _seal(content) and all(map(_FILE_NAME.fullmatch, stored["files"])):
+                return LoopState(**stored["state"]), stored["files"]
+        raise InputError(f"{path} is damaged.")
 
     def _path(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}"
+
+
+def step_of(folder: Path) -> int | None:
+    """If this is named like a checkpoint."""
+    name = _FOLDER_NAME.fullmatch(folder.name)
+    return int(name[1]) if name else None
+
+
+class _Joined(Mapping[str, Tensor]):
+    """Memory-mapped slices, joined one tensor at a time."""
+
+    def __init__(self, files: Iterable[Path]) -> None:
+        self._slices: dict[str, list[Tensor]] = defaultdict(list)
+        for file in files:
+            for name, tensor in read_weights(file).items():
+                self._slices[name].append(tensor)
+
+    def __getitem__(self, name: str) -> Tensor:
+        slices = self._slices.get(name)
+        if slices is None:
+            raise KeyError(name)
+        return slices[0] if len(slices) == 1 else torch.cat(slices)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._slices
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._slices)
+
+    def __len__(self) -> int:
+        return len(self._slices)
+
+
+def _seal(content: dict[str, Any]) -> str:
+    return digest(json.dumps(content, sort_keys=True))

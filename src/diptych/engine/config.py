@@ -1,16 +1,30 @@
 """Options that every training command has. Imports no torch."""
 
+import os
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator
 
 from diptych.data.config import DataOptions
+from diptych.data.sources import is_hub_dataset, name_of
 from diptych.errors import InputError
-from diptych.options import Name, Names, Options, flag, section
+from diptych.options import Options, as_list, flag, section
 
 LENGTHS = ("steps", "epochs", "samples", "minutes")
 Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+def _as_source(value: Any) -> Any:
+    name_of(value)  # refuses any other type
+    return value if is_hub_dataset(value) else os.fspath(value)
+
+
+# A path, a pattern or a URL. Python callers may also pass a `datasets` object.
+Data = Annotated[
+    str, PlainValidator(_as_source), PlainSerializer(lambda one: one if isinstance(one, str) else name_of(one))
+]
+DataList = Annotated[list[Data], BeforeValidator(as_list)]
 
 _proof = section("Proof")
 _length = section("Length")
@@ -24,31 +38,42 @@ class MachineOptions(Options):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = _machine("auto", "Of the arithmetic. Weights stay in fp32.")
 
 
-class TrainOptions(MachineOptions, DataOptions):
+class ProcessOptions(MachineOptions):
+    FOR_SEVERAL_PROCESSES: ClassVar[tuple[str, ...]] = ("timeout",)
+
+    processes: int = _machine(1, "Processes to start on this machine, one for each GPU.", ge=1, le=256)
+    timeout: float = _machine(30.0, "Minutes to wait for another process before giving it up.", gt=0, le=10**5)
+
+
+class TrainOptions(ProcessOptions, DataOptions):
     """None stands for a choice that is made from the data and the machine when the run starts."""
 
     # These may change between the sittings of one run, since they leave the objective alone.
     HOW_TO_RUN: ClassVar[frozenset[str]] = frozenset(
-        """processes workers chunk_size device compile activation_checkpointing feature_cache
+        """processes strategy timeout workers chunk_size device compile activation_checkpointing feature_cache
         val_every save_every log_every keep_checkpoints wandb dry_run""".split()
     )
+    FOR_SEVERAL_PROCESSES: ClassVar[tuple[str, ...]] = ("timeout", "strategy")
     # These name files, which may move: their content is compared instead.
     SOURCES: ClassVar[frozenset[str]] = frozenset({"data", "out", "val", "test", "watch", "images", "class_names"})
     # Of each group, a flag displaces whichever member the recipe has.
     RIVALS: ClassVar[tuple[tuple[str, ...], ...]] = (LENGTHS,)
 
-    data: Path | None = Field(None, description="The training data: a table or a folder.")
+    data: DataList = Field([], description="The training data: one source or several.")
+    weight: Annotated[list[Annotated[float, Field(gt=0)]], BeforeValidator(as_list)] = section("Reading data")(
+        [], "A source's share of each batch; give one for each source. Default: by their sizes."
+    )
     out: Path | None = section("Run")(None, "The run folder. The same command resumes it.")
     dry_run: bool = section("Run")(False, "Estimate time, memory and disk, and write nothing.")
     seed: int = section("Run")(0, "Seed of the initial weights, the order and all random draws.", ge=0, lt=2**32)
 
-    val: Names = _proof(
+    val: DataList = _proof(
         [], "Validation data; may repeat, and the first chooses the checkpoint. PATH:500 caps it at 500 pictures."
     )
-    test: Name | None = _proof(
+    test: Data | None = _proof(
         None, "Data on which the gain is reported. Default: a held-out part, or the first --val."
     )
-    watch: Names = _proof([], "Other data, scored before and after, to show what training made the model forget.")
+    watch: DataList = _proof([], "Other data, scored before and after, to show what training made the model forget.")
     holdout: float | None = _proof(
         None, "Share of the pictures held out when there is no --val. Default: 0.2, up to 2,000.", ge=0, le=0.9
     )
@@ -81,7 +106,7 @@ class TrainOptions(MachineOptions, DataOptions):
     )
     max_bad_steps: int = _optimizer(20, "Non-finite steps in a row that stop the run.", ge=1)
 
-    processes: int = _machine(1, "Processes on this machine. This release trains in one.", ge=1)
+    strategy: Literal["ddp", "fsdp"] = _machine("ddp", "fsdp divides the trained blocks among the processes.")
     chunk_size: int | None = _machine(None, "Rows in memory at once; same gradients. Default: by the memory.", ge=1)
     activation_checkpointing: bool = _machine(False, "Compute activations again instead of keeping them.")
     compile: bool | None = _machine(None, "Use torch.compile. Default: in long runs, if a trial shows that it pays.")
@@ -94,15 +119,14 @@ class TrainOptions(MachineOptions, DataOptions):
 
     def check(self) -> None:
         """Refuse what cannot work, before anything is loaded."""
-        if self.data is None:
+        if not self.data:
             raise InputError("Give the training data: as the first argument, or as `data` in the recipe.")
         if self.out is None and not self.dry_run:
             raise InputError("Give a run folder with --out.")
         lengths = [flag(name) for name in LENGTHS if getattr(self, name) is not None]
         if len(lengths) > 1:
             raise InputError(f"Give one length, not {' and '.join(lengths)}.")
-        if self.processes > 1:
-            raise InputError("This release trains in one process. Leave --processes out; --chunk-size bounds memory.")
+        self.require("there is one source", len(self.data) > 1, "weight")
         self.require("--val replaces the held-out part", not self.val, "holdout")
         self.require("it belongs to --schedule step", self.schedule == "step", "decay_every", "decay_factor")
         self.require("the constant schedule does not decay", self.schedule != "constant", "final_lr_share")

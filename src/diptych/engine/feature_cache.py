@@ -82,10 +82,15 @@ class FeatureStore:
         self._mapped: mmap.mmap | None = None
         self._guard = threading.Lock()  # The loading thread reads while the main thread adds.
         self.is_full = False
-        with suppress(OSError):
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Learn of what other processes have added."""
+        with self._guard, suppress(OSError):
             index = self._index.read_bytes()
             for key, *entry in _ENTRY.iter_unpack(index[: len(index) - len(index) % _ENTRY.size]):
                 self._entries[key.hex()] = tuple(entry)
+            self._verified.clear()
 
     def __contains__(self, key: object) -> bool:
         return key in self._entries

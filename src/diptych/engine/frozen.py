@@ -49,7 +49,7 @@ class CachingRunner(TowerRunner):
             return self.tower(Tokens(hidden, layout), start=self.locked).hidden
 
     @torch.no_grad()
-    def complete(self, fetched: Fetched) -> list[Features]:
+    def complete(self, fetched: Fetched, stores_all: bool = False) -> list[Features]:
         """Compute what the cache lacked. `fetched` keeps it, so that a replay does not compute it again."""
         missing = [place for place, values in enumerate(fetched.features) if values is None]
         if missing:
@@ -61,7 +61,7 @@ class CachingRunner(TowerRunner):
             worth_storing = {}
             for place, values in zip(missing, tokens.layout.split(rounded.cpu()), strict=True):
                 fetched.features[place] = values.numpy()
-                if (key := fetched.keys[place]) in self.will_recur and key is not None:
+                if (key := fetched.keys[place]) is not None and (stores_all or key in self.will_recur):
                     worth_storing[key] = values.numpy()
             if self.store is not None:
                 self.store.add({key: values for key, values in worth_storing.items() if key not in self.store})

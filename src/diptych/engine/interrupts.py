@@ -2,28 +2,41 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from diptych import console
 
+# A launcher and a scheduler may both pass the same signal on.
+_SECONDS_OF_ECHO = 0.5
+
 
 @contextmanager
-def deferred_interrupts() -> Iterator[threading.Event]:
-    """The event is set by the first signal. A second one interrupts at once."""
-    asked = threading.Event()
-
-    def handle(*_: object) -> None:
-        if asked.is_set():
-            raise KeyboardInterrupt
-        asked.set()
-        console.note("Saving after this step. Press Ctrl-C again to stop without saving.")
-
+def handling_signals(handle: Callable[[int], None]) -> Iterator[None]:
     # Only the main thread may handle signals.
     signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, handle) for number in signals}
+    previous = {number: signal.signal(number, lambda number, _: handle(number)) for number in signals}
     try:
-        yield asked
+        yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def deferred_interrupts() -> Iterator[threading.Event]:
+    """The event is set by the first signal. A later Ctrl-C interrupts at once."""
+    asked, first = threading.Event(), 0.0
+
+    def handle(number: int) -> None:
+        nonlocal first
+        if not asked.is_set():
+            first = time.monotonic()
+            asked.set()
+            console.note("Saving after this step. Press Ctrl-C again to stop without saving.")
+        elif number == signal.SIGINT and time.monotonic() - first > _SECONDS_OF_ECHO:
+            raise KeyboardInterrupt
+
+    with handling_signals(handle):
+        yield asked

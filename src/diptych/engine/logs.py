@@ -8,9 +8,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from diptych.data.sources import name_of
 from diptych.engine.config import TrainOptions
 from diptych.errors import require_extra
 from diptych.files import write_atomically
+from diptych.options import as_list
 
 METRICS_FILE = "metrics.jsonl"
 
@@ -35,7 +37,7 @@ class MetricsLog:
                 id=id_file.read_text(encoding="ascii"),
                 resume="allow",
                 dir=folder,
-                config=options.model_dump(mode="json"),
+                config=options.model_dump(mode="json") | _names_of_data(options),
             )
 
     def write(self, step: int, kind: str, values: dict[str, float], **labels: str) -> None:
@@ -70,6 +72,11 @@ class SpeedWindow:
         samples, seconds, waited = map(sum, zip(*self._steps, strict=True))
         self._steps.clear()
         return {"samples_per_second": samples / seconds, "data_wait_share": waited / seconds}
+
+
+def _names_of_data(options: TrainOptions) -> dict[str, list[str]]:
+    """A URL may hold a password, which is not for a shared dashboard."""
+    return {role: list(map(name_of, as_list(getattr(options, role)))) for role in ("data", "val", "test", "watch")}
 
 
 def import_wandb() -> ModuleType:

@@ -1,14 +1,15 @@
 """The one training loop."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from diptych import console
 from diptych.data.workers import map_ahead
@@ -16,15 +17,20 @@ from diptych.engine.checkpoints import Checkpoint, Checkpoints, LoopState
 from diptych.engine.config import TrainOptions
 from diptych.engine.interrupts import deferred_interrupts
 from diptych.engine.logs import MetricsLog, SpeedWindow
+from diptych.engine.memory import ChunkMemoryError, too_large
 from diptych.engine.optimizer import Optimizer, StepResult, WeightAverage
+from diptych.engine.parallel import is_sharded, own_slice, slice_like
 from diptych.engine.randomness import seeded
 from diptych.engine.schedule import rate_share
 from diptych.engine.task import Phase, Task, trainable_parameters
-from diptych.errors import TrainingError
+from diptych.errors import DiptychError, InputError, TrainingError
 from diptych.models.dual_encoder import Weights
 from diptych.models.runtime import Runtime
+from diptych.team import current_team
 
 _SECONDS_BETWEEN_SAVES = 300
+_SKIPPED_NAMED = 1000
+_FEWEST_SKIPPED_TO_FAIL = 20_000  # so that one lost shard does not end a run
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,8 @@ class Loop:
     ) -> None:
         self.task, self.options, self.runtime, self.folder, self.validate = task, options, runtime, folder, validate
         self.checkpoints = Checkpoints(folder, options.keep_checkpoints)
-        self.state = LoopState()
+        self.state, self._team = LoopState(), current_team()
+        self._log: MetricsLog | None = None
         self._started = started  # by time.monotonic; moves back by the time of earlier sittings
         self._average: WeightAverage | None = None
         self._trained_shapes: dict[str, torch.Size] = {}  # of what this phase or an earlier one trains
@@ -62,7 +69,9 @@ class Loop:
             self.state = resumed.state
             self._started -= self.state.seconds
             console.note(f"Resuming after step {self.state.step:,} of {self.options.steps:,}.")
-        with closing(MetricsLog(self.folder, self.state.step if resumed else None, self.options)) as self._log:
+        if self._team.leads:
+            self._log = MetricsLog(self.folder, self.state.step if resumed else None, self.options)
+        with closing(self._log) if self._log else nullcontext():
             if resumed is None and before is not None:
                 self._log_validation(before)
             self._run_phases(self.task.phases(self.options.steps, self.options.warmup_steps), resumed)
@@ -77,7 +86,7 @@ class Loop:
                 break
             self._enter(phase)
             if resumed is not None and not is_loaded and state.step <= phase.stop:
-                self._load(resumed.weights)
+                self._load(resumed.weights.items())
                 is_loaded = True
             if state.step < phase.stop and not self._out_of_patience():
                 optimizer = self._start_optimizer(phase, resumed)
@@ -102,7 +111,10 @@ class Loop:
         if resumed is not None and self.state.phase == phase.name:
             optimizer.restore(resumed.moments, self.state.scaler)
         if self.options.ema is not None:
-            carried = resumed.average if resumed is not None else self._average.weights if self._average else {}
+            carried = self._average.weights if self._average else {}
+            if resumed is not None:
+                trained = optimizer.parameters.keys() & resumed.average.keys()
+                carried = {name: slice_like(resumed.average[name], optimizer.parameters[name]) for name in trained}
             self._average = WeightAverage(optimizer.parameters, self.options.ema)
             for name, weight in self._average.weights.items():
                 if name in carried and carried[name].shape == weight.shape:
@@ -112,24 +124,15 @@ class Loop:
 
     def _train(self, phase: Phase, optimizer: Optimizer) -> None:
         options, state = self.options, self.state
-        assert options.steps is not None and options.lr is not None
-        steps = range(state.step, phase.stop)
-        batches = map_ahead(partial(self.task.batch, phase=phase), steps, int(options.workers != 0), ahead=1)
+        assert options.steps is not None
         title = "Training" if phase.name == "main" else f"Training, {phase.name}"
         speed, last_save = SpeedWindow(), time.monotonic()
         with (
-            closing(batches),
+            closing(self._steps(phase, optimizer, speed)) as results,
             deferred_interrupts() as interrupted,
             console.progress(title, options.steps, "steps", state.step) as meter,
         ):
-            for step in steps:
-                began = time.monotonic()
-                batch = next(batches)
-                waited = time.monotonic() - began
-                with seeded(self.runtime.device, options.seed, "step", step):
-                    result = optimizer.step(batch, options.lr * rate_share(step, phase, options))
-                del batch
-                speed.add(result.samples, time.monotonic() - began, waited)
+            for result in results:
                 self._count(result)
                 last = state.step == options.steps
                 if last or state.step == 1 or not result.applied or state.step % (options.log_every or 1) == 0:
@@ -139,15 +142,58 @@ class Loop:
                 if self.validate is not None and (last or state.step % (options.val_every or options.steps) == 0):
                     self._validate(self.validate)
                 finished = last or self._out_of_patience()
-                due = time.monotonic() - last_save > _SECONDS_BETWEEN_SAVES
-                due = state.step % options.save_every == 0 if options.save_every else due
-                if due or finished or state.best_step == state.step or interrupted.is_set():
+                # Clocks and signals differ between processes, and all must save together.
+                own = time.monotonic() - last_save > _SECONDS_BETWEEN_SAVES, interrupted.is_set()
+                late, stopping = map(any, zip(*self._team.gather(own), strict=True))
+                due = state.step % options.save_every == 0 if options.save_every else late
+                if due or finished or state.best_step == state.step or stopping:
                     self._save(optimizer)
                     last_save = time.monotonic()
-                if interrupted.is_set():
+                if stopping:
                     raise KeyboardInterrupt
                 if finished:
                     return
+
+    def _steps(self, phase: Phase, optimizer: Optimizer, speed: SpeedWindow) -> Generator[StepResult, None, None]:
+        """The phase's remaining steps. One that runs out of memory is tried again in smaller chunks."""
+        options, state = self.options, self.state
+        assert options.lr is not None
+        while state.step < phase.stop:
+            steps = range(state.step, phase.stop)
+            loading = map_ahead(partial(self.task.batch, phase=phase), steps, int(options.workers != 0), ahead=1)
+            with closing(loading) as batches:
+                for step in steps:
+                    began = time.monotonic()
+                    batch = self._next_batch(batches, optimizer, step > phase.start)
+                    waited = time.monotonic() - began
+                    try:
+                        with seeded(self.runtime.device, options.seed, "step", step, self._team.rank):
+                            result = optimizer.step(batch, options.lr * rate_share(step, phase, options))
+                    except ChunkMemoryError:
+                        if self._team.size > 1:
+                            raise  # The others are already waiting inside the pass.
+                        self._shrink_chunks(batch, phase)
+                        break
+                    finally:
+                        del batch
+                    speed.add(result.samples, time.monotonic() - began, waited)
+                    yield result
+
+    def _next_batch(self, batches: Generator[Any, None, None], optimizer: Optimizer, has_trained: bool) -> Any:
+        """If the data cannot be had, the steps so far are saved."""
+        loaded: list[Any] = []
+        try:
+            self._team.each_does(lambda: loaded.append(next(batches)))
+        except (DiptychError, OSError):
+            if has_trained:
+                self._save(optimizer)
+            raise
+        return loaded[0]
+
+    def _shrink_chunks(self, batch: Any, phase: Phase) -> None:
+        if (size := self.task.shrink_chunks(batch, phase)) is None:
+            raise too_large()
+        console.warn(f"Out of memory. Going on with --chunk-size {size}, which gives the same gradients.")
 
     def _count(self, result: StepResult) -> None:
         state = self.state
@@ -157,6 +203,17 @@ class Loop:
         state.bad_in_a_row = 0 if result.applied else state.bad_in_a_row + 1
         if result.applied and self._average is not None:
             self._average.update(state.step - state.skipped_steps)
+        skipped = [entry for part in self._team.gather(list(map(asdict, result.skipped))) for entry in part]
+        if skipped and not state.skipped_rows:
+            first = console.one_line(f"{skipped[0]['source']}: {skipped[0]['reason']}")
+            console.warn(f"skipping {first}. Any further rows are counted, and named in the result.")
+        state.skipped_rows += len(skipped)
+        state.first_skipped += skipped[: _SKIPPED_NAMED - len(state.first_skipped)]
+        if state.skipped_rows > max(state.samples, _FEWEST_SKIPPED_TO_FAIL):
+            raise InputError(
+                f"{state.skipped_rows:,} rows were unusable so far, and only {state.samples:,} usable. "
+                "`diptych check` lists the reasons. Mend or leave out those shards."
+            )
 
     def _stop_if_diverged(self) -> None:
         state = self.state
@@ -189,18 +246,26 @@ class Loop:
         moments, self.state.scaler = optimizer.state()
         self.state.seconds = time.monotonic() - self._started
         average = self._average.weights if self._average else {}
-        weights: Weights = {name: self.task.module.get_parameter(name) for name in self._trained_shapes}
-        self.checkpoints.save(Checkpoint(self.state, weights, moments, average))
+        weights = {name: own_slice(self.task.module.get_parameter(name)) for name in self._trained_shapes}
+        self.checkpoints.save(Checkpoint(self.state, *map(self._own_to_write, (weights, moments, average))))
+
+    def _own_to_write(self, tensors: Mapping[str, Tensor]) -> Weights:
+        """The first process writes what all have in common."""
+        return {
+            name: tensor
+            for name, tensor in tensors.items()
+            if self._team.leads or (tensor.ndim and is_sharded(self.task.module.get_parameter(name.partition("/")[0])))
+        }
 
     def _load_chosen(self) -> None:
-        chosen = self.checkpoints.load(self.state.best_step or self.state.step)
-        self._load(chosen.weights | chosen.average)
+        self._load(self.checkpoints.load(self.state.best_step or self.state.step).chosen_weights())
         self.state.seconds = time.monotonic() - self._started
 
     @torch.no_grad()
-    def _load(self, weights: Weights) -> None:
-        for name, weight in weights.items():
-            self.task.module.get_parameter(name).copy_(weight)
+    def _load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        for name, weight in weights:
+            parameter = self.task.module.get_parameter(name)
+            own_slice(parameter).copy_(slice_like(weight, parameter))
 
     def _log_step(self, result: StepResult, speed: SpeedWindow) -> None:
         measured = speed.take() | {
@@ -208,10 +273,13 @@ class Loop:
             "seconds": round(time.monotonic() - self._started, 3),
             "peak_memory_gb": self.runtime.peak_memory() / 1e9,
             "skipped_steps": self.state.skipped_steps,
+            "skipped_rows": self.state.skipped_rows,
         }
-        self._log.write(self.state.step, "train", result.values | measured, phase=self.state.phase)
+        if self._log is not None:
+            self._log.write(self.state.step, "train", result.values | measured, phase=self.state.phase)
 
     def _log_validation(self, validation: Validation) -> None:
         seconds = round(time.monotonic() - self._started, 3)
         for name, scores in validation.scores.items():
-            self._log.write(self.state.step, "val", scores | {"seconds": seconds}, set=name)
+            if self._log is not None:
+                self._log.write(self.state.step, "val", scores | {"seconds": seconds}, set=name)

@@ -2,20 +2,24 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
+from diptych.data.dataset import Skipped
 from diptych.engine.config import TrainOptions
+from diptych.engine.memory import explaining_memory
+from diptych.engine.parallel import GradientAverage, is_sharded, own_slice, slice_like
 from diptych.engine.passes import Passes
 from diptych.engine.task import Task, trainable_parameters
-from diptych.errors import InputError, TrainingError
+from diptych.errors import InputError
 from diptych.models.dual_encoder import Weights
 from diptych.models.runtime import Runtime
+from diptych.team import current_team
 
 
 @dataclass(frozen=True)
@@ -23,19 +27,23 @@ class StepResult:
     applied: bool
     samples: int
     values: dict[str, float]
+    skipped: Sequence[Skipped]
 
 
 class Optimizer:
-    """AdamW over a task's trainable parameters, for one phase."""
+    """AdamW over a task's trainable parameters, for one phase. Of a sharded one, it sees this process's slice."""
 
     def __init__(self, task: Task[Any], options: TrainOptions, runtime: Runtime) -> None:
         self.task, self.options, self.runtime = task, options, runtime
         self.parameters = trainable_parameters(task.module)
         if not self.parameters:
             raise InputError("Nothing is left to train: every parameter is locked.")
+        self._slices = {name: own_slice(parameter) for name, parameter in self.parameters.items()}
+        self._sharded = [name for name, parameter in self.parameters.items() if is_sharded(parameter)]
+        self._average = GradientAverage(self.parameters.values())
         by_rule = defaultdict(list)
         for name, parameter in self.parameters.items():
-            by_rule[task.parameter_rule(name, parameter)].append(parameter)
+            by_rule[task.parameter_rule(name, parameter)].append(self._slices[name])
         groups = [
             {"params": members, "lr_share": rule.lr_share, "weight_decay": (options.weight_decay or 0) * rule.decays}
             for rule, members in by_rule.items()
@@ -44,32 +52,25 @@ class Optimizer:
         self.scaler = torch.amp.GradScaler(runtime.device.type, 2.0**10, enabled=runtime.precision == "fp16")
 
     def step(self, batch: Any, lr: float) -> StepResult:
-        self.task.module.train()
-        passes = Passes(self.runtime, self.scaler)
-        try:
+        """If this runs out of memory in the passes, it has changed nothing."""
+        self.task.module.train().zero_grad()
+        passes = Passes(self.runtime, self.scaler, self._average)
+        with explaining_memory(self.options, in_chunk=True):
             losses = self.task.losses(batch, passes)
             total = torch.stack(list(losses.terms.values())).sum()
-            passes.backward(total)
-        except RuntimeError as error:
-            # Only CUDA has an error class for this.
-            if not any(sign in str(error) for sign in ("out of memory", "allocate memory", "not enough memory")):
-                raise
-            raise TrainingError(
-                f"Out of memory. Run the command again with a --chunk-size below {self.options.chunk_size}, "
-                "or with --activation-checkpointing. It resumes, and the gradients stay the same."
-            ) from error
-        self.scaler.unscale_(self.adamw)
-        gradients = [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
-        norm = torch.nn.utils.get_total_norm(gradients)
-        logged = {"loss": total, "gradient_norm": norm} | losses.diagnostics
-        logged |= {f"loss_{name}": term for name, term in losses.terms.items()}
+            passes.backward(total, is_last=True)
+        norm = self._unscaled_norm()
+        logged = {"loss": total} | losses.diagnostics | {f"loss_{name}": term for name, term in losses.terms.items()}
+        numbers = torch.stack([value.detach().float().reshape(()) for value in logged.values()])
+        if (team := current_team()).size > 1:
+            distributed.all_reduce(numbers)
         # The step's one read from the device.
-        numbers = torch.stack([value.detach().float().reshape(()) for value in logged.values()]).tolist()
-        values = dict(zip(logged, numbers, strict=True))
+        read = torch.cat([numbers / team.size, norm[None]]).tolist()
+        values = dict(zip([*logged, "gradient_norm"], read, strict=True))
         applied = math.isfinite(values["loss"]) and math.isfinite(values["gradient_norm"])
         if applied:
             if 0 < self.options.clip_norm < values["gradient_norm"]:
-                torch.nn.utils.clip_grads_with_norm_(self.parameters.values(), self.options.clip_norm, norm)
+                torch.nn.utils.clip_grads_with_norm_(self._slices.values(), self.options.clip_norm, norm)
             for group in self.adamw.param_groups:
                 group["lr"] = lr * group["lr_share"]
             self.adamw.step()
@@ -77,37 +78,65 @@ class Optimizer:
                 self.task.after_update()
         self.scaler.update()
         self.adamw.zero_grad()
-        return StepResult(applied, losses.samples, values | {"lr": lr})
+        self.task.module.zero_grad()
+        return StepResult(applied, losses.samples, values | {"lr": lr}, losses.skipped)
 
     def state(self) -> tuple[Weights, dict[str, Any]]:
         """The moments by parameter name, and the loss scaler's numbers."""
         moments = {
             f"{name}/{kind}": tensor
-            for name, parameter in self.parameters.items()
-            for kind, tensor in self.adamw.state.get(parameter, {}).items()
+            for name, own in self._slices.items()
+            for kind, tensor in self.adamw.state.get(own, {}).items()
         }
         return moments, self.scaler.state_dict()
 
-    def restore(self, moments: Weights, scaler: dict[str, Any]) -> None:
+    def restore(self, moments: Mapping[str, Tensor], scaler: dict[str, Any]) -> None:
+        """From whole tensors."""
         for key, tensor in moments.items():
             name, _, kind = key.rpartition("/")
-            self.adamw.state[self.parameters[name]][kind] = tensor.to(self.runtime.device, copy=True)
+            own = slice_like(tensor, self.parameters[name])
+            self.adamw.state[self._slices[name]][kind] = own.to(self.runtime.device, copy=True)
         if scaler:
             self.scaler.load_state_dict(scaler)
 
+    def _unscaled_norm(self) -> Tensor:
+        for name in self._sharded:
+            parameter, own = self.parameters[name], self._slices[name]
+            own.data = own_slice(parameter)  # FSDP may move a slice before the first pass.
+            own.grad = None if parameter.grad is None else own_slice(parameter.grad)
+        if self._sharded and self.scaler.is_enabled():
+            # The scaler must find an overflow in every process, whichever slice has it.
+            overflow = 0 * self._norm()
+            for own in self._slices.values():
+                own.grad = None if own.grad is None else own.grad.add_(overflow)
+        self.scaler.unscale_(self.adamw)
+        return self._norm()
+
+    def _norm(self) -> Tensor:
+        def of(names: Sequence[str]) -> Tensor:
+            gradients = [gradient for name in names if (gradient := self._slices[name].grad) is not None]
+            return torch.nn.utils.get_total_norm(gradients).to(self.runtime.device)
+
+        replicated = of([name for name, parameter in self.parameters.items() if not is_sharded(parameter)])
+        if not self._sharded:
+            return replicated
+        squares = of(self._sharded).square()
+        distributed.all_reduce(squares)
+        return (squares + replicated.square()).sqrt()
+
 
 class WeightAverage:
-    """An exponential moving average of the trained weights."""
+    """An exponential moving average of the trained weights, or of this process's slices of them."""
 
     def __init__(self, parameters: dict[str, torch.nn.Parameter], decay: float) -> None:
         self.parameters, self.decay = parameters, decay
-        self.weights: Weights = {name: parameter.detach().clone() for name, parameter in parameters.items()}
+        self.weights: Weights = {name: own_slice(parameter).detach().clone() for name, parameter in parameters.items()}
 
     @torch.no_grad()
     def update(self, updates: int) -> None:
         """Divided by the weight that the updates have so far, so that the starting point counts for nothing."""
         share = (1 - self.decay) / (1 - self.decay**updates)
-        torch._foreach_lerp_(list(self.weights.values()), list[Tensor](self.parameters.values()), share)
+        torch._foreach_lerp_(list(self.weights.values()), list(map(own_slice, self.parameters.values())), share)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -117,6 +146,8 @@ class WeightAverage:
         finally:
             self._swap()
 
+    @torch.no_grad()
     def _swap(self) -> None:
         for name, parameter in self.parameters.items():
-            parameter.data, self.weights[name] = self.weights[name], parameter.data
+            average, self.weights[name] = self.weights[name], own_slice(parameter).clone()
+            own_slice(parameter).copy_(average)

@@ -9,7 +9,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from diptych.engine.parallel import GradientAverage
 from diptych.models.runtime import Runtime
+from diptych.team import current_team
 
 Chunk = TypeVar("Chunk")
 RandomState = tuple[Tensor, Tensor | None]  # the CPU's, and the accelerator's
@@ -23,8 +25,8 @@ class _Replay:
 
 
 class Passes:
-    def __init__(self, runtime: Runtime, scaler: torch.amp.GradScaler) -> None:
-        self.runtime, self._scaler = runtime, scaler
+    def __init__(self, runtime: Runtime, scaler: torch.amp.GradScaler, average: GradientAverage | None = None) -> None:
+        self.runtime, self._scaler, self._average = runtime, scaler, average or GradientAverage([])
         self._replays: list[_Replay] = []
 
     def in_chunks(self, compute: Callable[[Chunk], Tensor], chunks: Sequence[Chunk], trains: bool = True) -> Tensor:
@@ -33,23 +35,30 @@ class Passes:
         `backward` then computes each other chunk again, with the same random draws, and pushes its
         slice of the gradient through. Pass `trains=False` if `compute` has nothing to learn.
         """
+        # Processes exchange weights and gradients during their passes, so each must make as many.
+        idle = max(current_team().gather(len(chunks))) - len(chunks)
         outputs = []
-        for chunk in chunks[:-1]:
+        for chunk in [*[chunks[0]] * idle, *chunks[:-1]]:
             state = self._random_state()
             with torch.no_grad():
                 outputs.append(compute(chunk))
             if trains:
                 self._replays.append(_Replay(partial(compute, chunk), state, outputs[-1].requires_grad_()))
-        return torch.cat([*outputs, compute(chunks[-1])])
+        return torch.cat([*(output[:0] for output in outputs[:idle]), *outputs[idle:], compute(chunks[-1])])
 
-    def backward(self, loss: Tensor) -> None:
+    def backward(self, loss: Tensor, is_last: bool = False) -> None:
         """Add the gradient of `loss`. A task with several passes in a step calls this for all but the last."""
-        self._scaler.scale(loss).backward()
         replays, self._replays = self._replays, []
+        self._differentiate(self._scaler.scale(loss), None, is_last and not replays)
         for replay in replays:
-            if replay.output.grad is not None:
+            ends_step = is_last and replay is replays[-1]
+            if replay.output.grad is not None or ends_step:
+                gradient = torch.zeros_like(replay.output) if replay.output.grad is None else replay.output.grad
                 with self._drawing_from(replay.random_state):
-                    replay.compute().backward(replay.output.grad)
+                    self._differentiate(replay.compute(), gradient, ends_step)
+
+    def _differentiate(self, output: Tensor, gradient: Tensor | None, ends_step: bool) -> None:
+        (self._average.in_last_pass(output) if ends_step else output).backward(gradient)
 
     def _random_state(self) -> RandomState:
         device = self.runtime.device

@@ -1,7 +1,6 @@
 """Recipes: a config's settings as a TOML or YAML file."""
 
 import os
-import re
 import tomllib
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 import tomli_w
 import yaml
 
+from diptych.data.sources import exists_here
 from diptych.data.text_files import read_text
 from diptych.engine.config import TrainOptions
 from diptych.errors import InputError
@@ -42,16 +42,10 @@ def recipe_text(options: TrainOptions) -> str:
     return tomli_w.dumps(settings)
 
 
-def split_cap(source: str) -> tuple[Path, int | None]:
-    """`val.csv:500` as a path and a cap on its pictures."""
-    capped = re.fullmatch(r"(.+):([1-9]\d{0,11})", source)
-    return (Path(capped[1]), int(capped[2])) if capped and not os.path.exists(source) else (Path(source), None)
-
-
 def _read_recipe(kind: type[Config], path: Path) -> dict[str, Any]:
     if path.suffix.lower() not in (".toml", ".yaml", ".yml"):
         raise InputError(f"A recipe is a .toml or .yaml file, and {path} is neither.")
-    text = read_text(path)[0]
+    text = read_text(path)
     if len(text) > MAX_RECIPE_CHARACTERS:
         raise InputError(f"{path} is over the limit of {MAX_RECIPE_CHARACTERS:,} characters for a recipe.")
     try:
@@ -64,7 +58,7 @@ def _read_recipe(kind: type[Config], path: Path) -> dict[str, Any]:
 
     def beside_recipe(source: str) -> str:
         beside = os.path.join(path.parent, source)
-        return beside if split_cap(beside)[0].exists() else source
+        return beside if exists_here(beside) else source
 
     given = kind.parse(settings, str(path)).given()
     return given | {name: _map_paths(given[name], beside_recipe) for name in given.keys() & kind.SOURCES - {"out"}}
@@ -89,4 +83,4 @@ def _map_paths(value: Any, change: Callable[[str], str]) -> Any:
 
 def _absolute(source: str) -> str:
     """Hub names and other words stay as they are."""
-    return os.path.abspath(source) if split_cap(source)[0].exists() else source
+    return os.path.abspath(source) if exists_here(source) else source

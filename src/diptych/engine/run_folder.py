@@ -3,8 +3,9 @@
 import importlib.metadata
 import platform
 import subprocess
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,11 @@ from diptych.engine.recipes import recipe_text
 from diptych.errors import InputError
 from diptych.files import PARTIAL_MARK, read_versioned, remove_partials, write_atomically, write_json
 from diptych.options import flag
+from diptych.team import current_team
 
 FORMAT_VERSION = 1
 _LOCK_FILE = ".diptych-lock"
+_SECONDS_FOR_NETWORK_DISKS = 70  # NFS may take a minute to show a new file
 _PACKAGES = ("diptych", "torch", "transformers", "tokenizers", "safetensors", "numpy", "pillow")
 
 
@@ -34,6 +37,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model, self.report = path / "model", path / "report.html"
+        self.recipe, self.tokenizer = path / "recipe.toml", path / "tokenizer"  # the latter, if the run trains one
         self._record, self._result = path / "run.json", path / "result.json"
 
     def check_ours(self) -> None:
@@ -47,6 +51,24 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Hold the folder against other runs. If the run never starts, no folder is left behind."""
+        with ExitStack() as stack:
+            current_team().leader_does(lambda: stack.enter_context(self._held()))
+            yield
+
+    def check_shared(self) -> None:
+        """Every machine of a job must see the files that the first has written."""
+
+        def look() -> None:
+            deadline = time.monotonic() + _SECONDS_FOR_NETWORK_DISKS
+            while not self._record.exists():
+                if time.monotonic() > deadline:
+                    raise InputError(f"{platform.node()} does not see {self.path}. Put --out on a disk that all share.")
+                time.sleep(1)
+
+        current_team().each_does(look)
+
+    @contextmanager
+    def _held(self) -> Iterator[None]:
         self.check_ours()
         is_new = not self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
@@ -86,7 +108,7 @@ class RunFolder:
         record = RunRecord(method, given, resolved.model_dump(mode="json"), inputs)
         self._result.unlink(missing_ok=True)
         write_json(self._record, {"format_version": FORMAT_VERSION, **asdict(record), "environment": _environment()})
-        write_atomically(self.path / "recipe.toml", recipe_text(resolved).encode())
+        write_atomically(self.recipe, recipe_text(resolved).encode())
 
     def result(self) -> dict[str, Any] | None:
         if not (self._result.exists() and self.model.exists() and self.report.exists()):

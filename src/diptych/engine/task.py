@@ -1,11 +1,13 @@
 """What a method gives the training loop."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from torch import Tensor, nn
 
+from diptych.data.dataset import Skipped
 from diptych.engine.passes import Passes
 
 Batch = TypeVar("Batch")
@@ -24,11 +26,15 @@ class Phase:
 
 @dataclass(frozen=True)
 class Losses:
-    """The loop minimises the sum of `terms`, which are already weighted. `diagnostics` are only logged."""
+    """The loop minimises the sum of `terms`, which are already weighted. `diagnostics` are only logged.
+
+    Both are averaged over the processes.
+    """
 
     terms: dict[str, Tensor]
-    samples: int
+    samples: int  # of the whole batch
     diagnostics: dict[str, Tensor] = field(default_factory=dict)
+    skipped: Sequence[Skipped] = ()  # rows that this process found unusable
 
 
 @dataclass(frozen=True)
@@ -56,11 +62,15 @@ class Task(ABC, Generic[Batch]):
 
     @abstractmethod
     def batch(self, step: int, phase: Phase) -> Batch:
-        """Runs in a background thread. It must depend on its arguments alone, or resuming would differ."""
+        """This process's part. It runs in a background thread, and must depend on its arguments alone."""
 
     @abstractmethod
     def losses(self, batch: Batch, passes: Passes) -> Losses:
         """Run the model through `passes`. The loop differentiates what is returned."""
+
+    def shrink_chunks(self, batch: Batch, phase: Phase) -> int | None:
+        """`batch` ran out of memory. Make the next ones in smaller chunks and return their size, if there is one."""
+        return None
 
     def parameter_rule(self, name: str, parameter: nn.Parameter) -> ParameterRule:
         return ParameterRule(decays=parameter.ndim > 1)

@@ -14,6 +14,7 @@ from diptych.engine.task import Task
 from diptych.errors import first_line
 from diptych.models.runtime import Runtime
 from diptych.models.transformer import Transformer
+from diptych.team import current_team
 
 _SECONDS_OF_TIMING = 1.0
 _LEAST_GAIN_FROM_COMPILING = 1.05
@@ -26,7 +27,7 @@ def seconds_per_call(call: Callable[[], object], runtime: Runtime) -> float:
         began = time.monotonic()
         call()
         runtime.synchronize()
-        times.append(time.monotonic() - began)
+        times.append(max(current_team().gather(time.monotonic() - began)))  # so that all make as many calls
     return statistics.median(times)
 
 

@@ -1,6 +1,8 @@
 """Softmax (CLIP) and sigmoid (SigLIP) losses, in row blocks so that the full matrix never exists.
 
 Shapes: I distinct images, T distinct texts, E embedding width, P pairs in the batch.
+In a job of several processes, each is given the whole batch and computes its own rows of the matrix.
+The mean of what they return is the batch's loss.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,6 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
+
+from diptych.losses.gathering import gather_rows
+from diptych.team import current_team
 
 _LOGITS_PER_BLOCK = 1 << 23
 # Far below any logit, but finite: a row without negatives must not give NaN.
@@ -47,6 +52,7 @@ def softmax_loss(
         logits = _without(rows @ texts.T, known)  # [block,T]
         return logits.logsumexp(1), logits.logsumexp(0), logits.detach().amax(1)
 
+    images, matches, weight = _own_rows(images, matches)
     scaled = images * scale
     per_image, hardest = [], []
     per_text = texts.new_full((len(texts),), _EXCLUDED)
@@ -54,11 +60,12 @@ def softmax_loss(
         per_image.append(rows)
         hardest.append(row_maxima)
         per_text = torch.logaddexp(per_text, columns)
+    per_text = gather_rows(per_text[None]).logsumexp(0)
     image_of, text_of = matches.pairs.to(images.device).unbind(1)
     true = _pair_logits(scaled, texts, matches.pairs)  # [P]
     image_side = F.softplus(torch.cat(per_image).index_select(0, image_of) - true)
     text_side = F.softplus(per_text.index_select(0, text_of) - true)
-    return Contrast((image_side + text_side).mean() / 2, (true > torch.cat(hardest)[image_of]).float().mean())
+    return Contrast((image_side + text_side).sum() * weight / 2, (true > torch.cat(hardest)[image_of]).sum() * weight)
 
 
 def sigmoid_loss(
@@ -70,11 +77,23 @@ def sigmoid_loss(
         logits = _without(rows @ texts.T + bias, known)  # [block,T]
         return F.softplus(logits).sum(), logits.detach().amax(1)
 
+    images, matches, weight = _own_rows(images, matches)
     scaled = images * scale
     wrong, hardest = zip(*_over_blocks(block_terms, scaled, texts, matches, block_rows), strict=True)
     true = _pair_logits(scaled, texts, matches.pairs) + bias  # [P]
-    loss = (torch.stack(wrong).sum() + F.softplus(-true).sum()) / len(true)
-    return Contrast(loss, (true > torch.cat(hardest)[matches.pairs[:, 0].to(images.device)]).float().mean())
+    loss = (torch.stack(wrong).sum() + F.softplus(-true).sum()) * weight
+    return Contrast(loss, (true > torch.cat(hardest)[matches.pairs[:, 0].to(images.device)]).sum() * weight)
+
+
+def _own_rows(images: Tensor, matches: Matches) -> tuple[Tensor, Matches, float]:
+    """This process's images with their matches, and the weight of a pair in its loss."""
+    team = current_team()
+    own = team.part(len(images))
+    pairs, known = (
+        links[(links[:, 0] >= own.start) & (links[:, 0] < own.stop)] - torch.tensor([own.start, 0])
+        for links in (matches.pairs, matches.known)
+    )
+    return images[own], Matches(pairs, known), team.size / len(matches.pairs)
 
 
 def _over_blocks(

@@ -48,7 +48,7 @@ class Encoder:
 
     def __init__(self, parts: Pretrained, runtime: Runtime, workers: int | None = None) -> None:
         self.model, self.tokenizer, self.runtime = parts.model.to(runtime.device), parts.tokenizer, runtime
-        self.workers = default_workers() if workers is None else workers
+        self.workers = default_workers(workers)
         self.image_runner = TowerRunner(self.model.image, runtime)
         self.text_runner = TowerRunner(self.model.text, runtime)
         self._reported_long_texts: set[str] = set()
@@ -110,7 +110,10 @@ class Encoder:
         # One PIL image may be listed twice, and must not be loaded by two threads at once.
         alone = len(images) == 1 or any(isinstance(image, Image.Image) for image in images)
         pixels = torch.from_numpy(np.stack(list(map_ahead(convert, images, 0 if alone else self.workers))))
-        return ImageInput(pixels.pin_memory() if self.runtime.device.type == "cuda" else pixels)
+        if self.runtime.device.type != "cuda":
+            return ImageInput(pixels)
+        with torch.cuda.device(self.runtime.device):  # A background thread would take the first GPU.
+            return ImageInput(pixels.pin_memory())
 
     def load_texts(self, ids: Sequence[TokenIds]) -> TextInput:
         return TextInput.of_ids(ids, self.model.config.text)

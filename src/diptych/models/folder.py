@@ -1,12 +1,15 @@
 """The model folder: weights, config, tokenizer and a card. It needs nothing outside itself."""
 
+import errno
 import shutil
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
 from pydantic import ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from diptych.data.tokenizer import Tokenizer
 from diptych.errors import InputError, first_line
@@ -50,11 +53,12 @@ def load_model_folder(folder: Path) -> Pretrained:
     return Pretrained(model, Tokenizer.load(folder, config.text.rules))
 
 
-def write_weights(path: Path, weights: Weights) -> None:
+def write_weights(path: Path, weights: Mapping[str, Tensor]) -> None:
     try:
         save_file({name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}, path)
     except SafetensorError as error:
-        raise OSError(f"Cannot write {path}: {first_line(error)}") from error
+        is_full = any(sign in str(error) for sign in ("No space", "quota", "not enough space"))
+        raise OSError(errno.ENOSPC if is_full else errno.EIO, first_line(error), str(path)) from error
     # safetensors makes the file private to its owner, which would keep a copied model from being served.
     path.chmod(path.parent.stat().st_mode & 0o666)
 

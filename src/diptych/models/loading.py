@@ -5,35 +5,12 @@ from pathlib import Path
 
 from diptych.data.tokenizer import Tokenizer
 from diptych.errors import InputError
-from diptych.models.encoder import Encoder, Pretrained
+from diptych.models.encoder import Pretrained
 from diptych.models.folder import CONFIG_FILE, load_model_folder
 from diptych.models.hub import locate
 from diptych.models.importers.clip import import_dual_encoder
 from diptych.models.importers.processors import import_tokenizer
 from diptych.models.importers.source import Source
-from diptych.models.runtime import choose_runtime, keep_freed_memory
-
-
-def load(
-    model: str | os.PathLike[str],
-    *,
-    device: str | None = None,
-    precision: str | None = None,
-    workers: int | None = None,
-) -> Encoder:
-    """Open a run folder, a model folder, or a Transformers checkpoint by folder or hub name."""
-    runtime = choose_runtime(device, precision)
-    return Encoder(load_pretrained(model), runtime, workers)
-
-
-def open_encoder(model: str | os.PathLike[str] | Encoder, device: str, precision: str, workers: int | None) -> Encoder:
-    """For commands, which from Python also take a model that is already loaded."""
-    if not isinstance(model, Encoder):
-        keep_freed_memory()
-        return load(model, device=device, precision=precision, workers=workers)
-    if (device, precision) != ("auto", "auto"):
-        raise InputError("This model is already loaded. Pass device and precision to diptych.load instead.")
-    return model
 
 
 def load_pretrained(model: str | os.PathLike[str]) -> Pretrained:

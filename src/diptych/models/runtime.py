@@ -10,6 +10,7 @@ from typing import Any
 import psutil
 import torch
 
+from diptych.data.workers import count_neighbours
 from diptych.errors import InputError
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -36,8 +37,8 @@ class Runtime:
             return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
         total = int(psutil.virtual_memory().total)
         with contextlib.suppress(OSError, ValueError):
-            return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))  # a container's limit
-        return total
+            total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))  # a container's limit
+        return total // count_neighbours()
 
     def peak_memory(self) -> int:
         """The most bytes that this process has held on the device."""
@@ -62,7 +63,8 @@ def choose_runtime(device: str | None = None, precision: str | None = None) -> R
     precision = _fastest_precision(device) if precision in (None, "auto") else precision
     if precision not in _DTYPES:
         raise InputError(f"Unknown --precision '{precision}'. Choose from: auto, {', '.join(_DTYPES)}.")
-    return Runtime(torch.device(device), precision)
+    # With its number, a GPU is the same in every thread.
+    return Runtime(torch.device(f"cuda:{torch.cuda.current_device()}" if device == "cuda" else device), precision)
 
 
 def keep_freed_memory() -> None:

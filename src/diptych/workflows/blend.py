@@ -6,9 +6,9 @@ from typing import Any
 
 from diptych.console import one_line
 from diptych.errors import InputError
+from diptych.methods.clip.start import open_model
 from diptych.methods.clip.tuning import blend_weights
 from diptych.models.folder import save_model
-from diptych.models.loading import load_pretrained
 
 
 def blend(
@@ -20,7 +20,7 @@ def blend(
         raise InputError(f"--share is the base's share, from 0 to 1, not {share}.")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"--out {target} is in use. Give a new or empty folder.")
-    tuned, start = load_pretrained(model), load_pretrained(base)
+    tuned, start = open_model(model), open_model(base)
     ours, theirs = tuned.model.config, start.model.config
     same_blocks = (ours.image.transformer, ours.text.transformer) == (theirs.image.transformer, theirs.text.transformer)
     if not same_blocks or tuned.tokenizer.vocabulary != start.tokenizer.vocabulary:

@@ -1,55 +1,62 @@
 """`diptych check`."""
 
-import os
-from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from diptych.data.dataset import Dataset, count_shared_pictures, inspect_source, read_dataset
+from diptych.data.census import NAMES_LISTED, Census
+from diptych.data.checking import read_stream
+from diptych.data.dataset import Sample
 from diptych.data.language import unreadable_language_warning
+from diptych.data.reading import inspect_source
+from diptych.data.sources import Source, group_sources
+from diptych.data.tokenizer import Tokenizer
+from diptych.data.workers import default_workers
+from diptych.options import as_list
 from diptych.workflows.config import CheckOptions
+from diptych.workflows.sets import read_part
+
+_CAPTIONS_AT_ONCE = 10_000
 
 
-def check(data: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
-    """Read a source as training would, and return what `diptych check --json` prints."""
-    settings = CheckOptions.parse(options)
-    dataset = inspect_source(Path(data), settings, need_text=None)
-    captions = [sample.caption for sample in dataset.samples if sample.caption]
-    owners = defaultdict(set)
-    for sample in dataset.samples:
-        owners[sample.caption].add(sample.picture.key)
-    result: dict[str, Any] = {
-        "read_as": dataset.description,
-        "samples": len(dataset.samples),
-        "images": len(dataset.pictures),
-        "duplicate_images": len({sample.picture.path for sample in dataset.samples}) - len(dataset.pictures),
-        "captions": len(set(captions)),
-        "shared_captions": sum(len(keys) > 1 for caption, keys in owners.items() if caption),
-        "labels": dict(Counter(sample.label for sample in dataset.samples if sample.label).most_common()),
-        "skipped": [asdict(entry) for entry in dataset.skipped],
-        "warnings": [],
-    }
-    if captions:
-        shortest, median, longest = np.percentile([len(caption.split()) for caption in captions], [0, 50, 100])
-        result["caption_words"] = {"min": int(shortest), "median": float(median), "max": int(longest)}
-    if settings.group is not None:
-        result["groups"] = len({sample.group for sample in dataset.samples} - {""})
+def check(data: Source | Sequence[Source], **options: Any) -> dict[str, Any]:
+    """Read sources as training would, and return what `diptych check --json` prints."""
+    settings, sources = CheckOptions.parse(options), group_sources(as_list(data))
+    tokenizer = None if settings.model is None else _tokenizer_of(settings.model)
+    datasets = [
+        inspect_source(one, settings, need_text=None, secondary=len(sources) > 1, streams=True) for one in sources
+    ]
+    unseen = {row.picture.key for one in datasets if one.splits for row in one.samples if row.split != "train"}
     if settings.val is not None:
-        result["shared_with_val"] = count_shared_pictures(
-            dataset, read_dataset(settings.val, settings, need_text=False, secondary=True)
-        )
-    if settings.model is not None:
-        result |= _check_with_tokenizer(dataset, settings.model)
+        unseen |= {
+            picture.key for picture in read_part(settings.val, settings, "val", "test", need_text=False).pictures
+        }
+    census, skipped, cut = Census(unseen), [entry for dataset in datasets for entry in dataset.skipped], 0
+    for dataset in datasets:
+        for sample in dataset.samples:
+            census.add(sample)
+        for found in read_stream(dataset.stream, default_workers(settings.workers)) if dataset.stream else ():
+            if isinstance(found, Sample):
+                census.add(found)
+                cut += tokenizer.encode([found.caption]).truncated if tokenizer else 0
+            else:
+                skipped.append(found)
+    result = {"read_as": " + ".join(dataset.description for dataset in datasets), **census.result()}
+    result |= {"skipped": [asdict(entry) for entry in skipped], "warnings": []}
+    if settings.group is not None:
+        result["groups"] = census.groups
+    if unseen:
+        result |= {"shared_with_val": len(census.leaks), "leaks": list(census.leaks.values())[:NAMES_LISTED]}
+    if tokenizer is not None:
+        captions = list(dict.fromkeys(row.caption for one in datasets for row in one.samples if row.caption))
+        for start in range(0, len(captions), _CAPTIONS_AT_ONCE):
+            cut += tokenizer.encode(captions[start : start + _CAPTIONS_AT_ONCE]).truncated
+        warning = unreadable_language_warning(captions, tokenizer)
+        result |= {"truncated_captions": cut, "warnings": [warning] if warning else []}
     return result
 
 
-def _check_with_tokenizer(dataset: Dataset, model: str) -> dict[str, Any]:
-    from diptych.models.loading import load_pretrained  # Only this needs torch.
+def _tokenizer_of(model: str) -> Tokenizer:
+    from diptych.methods.clip.start import open_model  # Only this needs torch.
 
-    tokenizer = load_pretrained(model).tokenizer
-    captions = list(dict.fromkeys(sample.caption for sample in dataset.samples if sample.caption))
-    warning = unreadable_language_warning(captions, tokenizer)
-    return {"truncated_captions": tokenizer.encode(captions).truncated, "warnings": [warning] if warning else []}
+    return open_model(model).tokenizer

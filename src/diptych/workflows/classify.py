@@ -9,22 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from diptych.data.dataset import Skipped, read_dataset, warn_of_skipped
-from diptych.data.images import Picture, UnreadableImageError, inspect_picture
-from diptych.data.rows import PICTURE_SUFFIXES
+from diptych.data.dataset import Skipped
+from diptych.data.images import PICTURE_SUFFIXES, Picture, UnreadableImageError, inspect_picture
+from diptych.data.reading import read_dataset, warn_of_skipped
+from diptych.data.sources import Source, name_of
 from diptych.data.text_files import read_lines
 from diptych.errors import InputError
 from diptych.metrics.calibration import best_f1_threshold
 from diptych.models.encoder import Encoder
 from diptych.models.labelling import check_labels
-from diptych.models.loading import open_encoder
+from diptych.options import as_list
 from diptych.workflows.config import ClassifyOptions
+from diptych.workflows.loading import open_encoder
 
 PathLike = str | os.PathLike[str]
 
 
 def classify(
-    model: PathLike | Encoder, images: PathLike | Sequence[PathLike], *, labels: str | Sequence[str], **options: Any
+    model: PathLike | Encoder, images: Source | Sequence[Source], *, labels: str | Sequence[str], **options: Any
 ) -> dict[str, Any]:
     """Label pictures, given as files, folders or tables. Returns what `diptych classify --json` prints.
 
@@ -36,22 +38,24 @@ def classify(
     settings.require("it belongs to --calibrate", settings.calibrate, "label_column", "class_names")
     settings.require("labelling uses no captions or groups", False, "text_column", "group")
     check_labels(names, settings.multi_label)
-    pictures: dict[str, Picture] = {}
+    pictures: dict[tuple[str, str], Picture] = {}
     skipped = []
-    sources = [Path(source) for source in ([images] if isinstance(images, str | os.PathLike) else images)]
+    sources = as_list(images)
     for source in sources:
-        if source.suffix.lower() in PICTURE_SUFFIXES and not source.is_dir():
+        path = Path(name_of(source))
+        if path.suffix.lower() in PICTURE_SUFFIXES and not path.is_dir() and "*" not in str(path):
             try:
-                pictures[str(source)] = inspect_picture(str(source), source)
+                picture = inspect_picture(str(path), path)
+                pictures[picture.name, picture.key] = picture
             except UnreadableImageError as error:
                 # One damaged file among a shell's `*.jpg` should not stop the rest. A missing one is a typo.
-                if not source.exists() or len(sources) == 1:
+                if not path.exists() or len(sources) == 1:
                     raise
-                skipped.append(Skipped(str(source), error.reason))
+                skipped.append(Skipped(str(path), error.reason))
                 warn_of_skipped(skipped[-1:], "the arguments")
         else:
             dataset = read_dataset(source, settings.replace(label_column=None, class_names=None), need_text=False)
-            pictures |= {str(sample.picture.path): sample.picture for sample in dataset.samples}
+            pictures |= {(row.picture.name, row.picture.key): row.picture for row in dataset.samples}
             skipped += dataset.skipped
     if not pictures:
         raise InputError("Give at least one readable picture, folder or table to classify.")
@@ -59,7 +63,7 @@ def classify(
     thresholds = _thresholds(encoder, names, settings)
     scored = encoder.classify(pictures.values(), names, multi_label=settings.multi_label, templates=settings.templates)
     predictions = []
-    for name, scores in zip(pictures, scored, strict=True):
+    for (name, _), scores in zip(pictures, scored, strict=True):
         passed = [label for label, score in scores.items() if score >= thresholds[label]]
         chosen = passed if settings.multi_label else passed[:1]
         predictions.append({"source": name, "label": chosen[0] if chosen else None, "labels": chosen, "scores": scores})

@@ -3,12 +3,14 @@
 from typing import Any
 
 from diptych import console
+from diptych.data.mixture import count_rows
 from diptych.engine.checkpoints import LoopState
 from diptych.evaluation.verdict import Change
 from diptych.methods.clip.costs import Costs
 from diptych.methods.clip.masking import kept_count, text_window
 from diptych.methods.clip.start import describe_start
 from diptych.methods.clip.task import MASKED, ClipTask
+from diptych.team import current_team
 from diptych.workflows.sets import RunSets
 
 
@@ -25,7 +27,7 @@ def doubtful_settings(task: ClipTask) -> list[str]:
         doubts.append(f"--warmup-steps is longer than the run, so it is cut to {options.steps}.")
     if options.text_mask and options.text_mask_order == "padding-first" and not text.attends_to_padding:
         kept = kept_count(text_window(text), options.text_mask)
-        if all(len(ids) <= kept for ids in task.pairs.texts):
+        if all(len(ids) <= kept for ids in task.inventory.texts):
             doubts.append(
                 f"--text-mask drops nothing: it keeps {kept} positions, no text is longer, and padding is never "
                 "computed anyway. Raise it, or use --text-mask-order random."
@@ -50,6 +52,8 @@ def run_notes(task: ClipTask, sets: RunSets, state: LoopState, changes: list[Cha
         notes.append(f"By the end {state.collapse}, so the model is from an earlier step. Lower --lr.")
     for name, dataset in sets.skipped.items():
         notes.append(f"Skipped {console.counted(len(dataset.skipped), 'row')} of {name}; `diptych check` lists them.")
+    if state.skipped_rows:
+        notes.append(f"Skipped {console.counted(state.skipped_rows, 'streamed row')}; `diptych check` lists them.")
     for change in changes[len(changes) - len(sets.watch) :]:
         if change.outcome == "hurt":
             advice = "" if task.options.has_new_heads else " `diptych blend` mixes the starting weights back in."
@@ -61,7 +65,7 @@ def dry_run_result(task: ClipTask, costs: Costs, seconds_so_far: float) -> dict[
     """The steps that were timed have already set the peak, except for the pixels and vectors of a larger batch."""
     options, runtime = task.options, task.encoder.runtime
     assert options.steps is not None
-    rows = task.order.mean_batch_size
+    rows = task.order.mean_batch_size / current_team().size
     unmeasured = 0.0
     if rows > (options.chunk_size or rows):
         unmeasured = 2 * min(rows * 3 * task.model.config.image.preprocess.size**2, 2**29)
@@ -108,9 +112,9 @@ def _plan(task: ClipTask, sets: RunSets) -> dict[str, str]:
     options, runtime, order = task.options, task.encoder.runtime, task.order
     assert options.steps is not None
     counts = task.parameter_counts()
-    data = f"{console.counted(order.rows, 'row')} of {console.counted(len(sets.train.pictures), 'picture')}"
+    processes = current_team().size
     batch = f"{order.mean_batch_size:,.0f} rows"
-    if (options.chunk_size or order.rows) < order.mean_batch_size:
+    if (options.chunk_size or order.rows) < order.mean_batch_size / processes:
         batch += f" in chunks of {options.chunk_size:,}"
     temperature = "learned" if options.learn_temperature else f"{1 / task.model.log_scale.exp().item():.3g}"
     objective = f"{options.loss} loss, temperature {temperature}"
@@ -120,7 +124,7 @@ def _plan(task: ClipTask, sets: RunSets) -> dict[str, str]:
     validation = ", ".join(f"{one.name} ({len(one.pictures):,} pictures)" for one in sets.val)
     return {
         "Start": describe_start(options) + (f", blended back in at {options.blend:.0%}" if options.blend else ""),
-        "Data": f"{data} from {sets.train.name}",
+        "Data": _describe_data(sets, options.weight),
         "Validation": validation or "none",
         "Proof": f"{sets.proof.name} ({len(sets.proof.pictures):,} pictures)",
         "Trained": f"image: {_trained(task, 'image')}; text: {_trained(task, 'text')}"
@@ -131,8 +135,19 @@ def _plan(task: ClipTask, sets: RunSets) -> dict[str, str]:
         f"{options.steps / order.steps_per_epoch:.3g} epochs",
         "Optimiser": f"AdamW, peak rate {options.lr:g}, {options.warmup_steps} warm-up steps, {options.schedule} "
         f"schedule, weight decay {options.weight_decay:g}",
-        "Machine": f"{runtime.device.type}, {runtime.precision}{_caching(task)}",
+        "Machine": f"{runtime.device.type}, {runtime.precision}"
+        + (f", {processes} processes ({options.strategy})" if processes > 1 else "")
+        + _caching(task),
     }
+
+
+def _describe_data(sets: RunSets, weights: list[float]) -> str:
+    shares, parts = weights or list(map(count_rows, sets.sources)), []
+    for source, share in zip(sets.sources, shares, strict=True):
+        pictures = ", streamed" if source.stream else f" of {console.counted(len(source.pictures), 'picture')}"
+        part = f"{console.counted(count_rows(source), 'row')}{pictures} from {source.name}"
+        parts.append(part + (f" ({share / sum(shares):.0%} of each batch)" if len(shares) > 1 else ""))
+    return "; ".join(parts)
 
 
 def _caching(task: ClipTask) -> str:

@@ -7,33 +7,35 @@ from pathlib import Path
 from typing import Any
 
 from diptych import console
-from diptych.data.dataset import Skipped, read_dataset, warn_of_skipped
-from diptych.data.rows import list_rows
+from diptych.data.dataset import Skipped
+from diptych.data.listing import list_rows
+from diptych.data.reading import read_dataset, warn_of_skipped
+from diptych.data.sources import Source, name_of
 from diptych.data.text_files import read_lines
 from diptych.data.vector_files import check_target, write_vectors
 from diptych.errors import InputError
 from diptych.metrics.ranks import Vectors
 from diptych.models.encoder import Encoder
-from diptych.models.loading import open_encoder
 from diptych.workflows.config import EmbedOptions
+from diptych.workflows.loading import open_encoder
 
 _ROWS_AT_ONCE = 8192
 
 
 def embed(
     model: str | os.PathLike[str] | Encoder,
-    data: str | os.PathLike[str],
+    data: Source,
     *,
     out: str | os.PathLike[str],
     **options: Any,
 ) -> dict[str, Any]:
     """Write a vector for each distinct picture or text to Parquet, or to `.npy` with a list of the sources."""
-    settings, source, target = EmbedOptions.parse(options), Path(data), Path(out)
+    settings, source, target = EmbedOptions.parse(options), data, Path(out)
     if settings.text and settings.image:
         raise InputError("Give --text or --image, not both. Run the command once for each.")
     settings.require("embedding uses no labels or groups", False, "label_column", "class_names", "group")
     check_target(target)
-    is_lines = source.suffix.lower() == ".txt" and not settings.image and settings.text_column is None
+    is_lines = _is_lines(source) and not settings.image and settings.text_column is None
     is_text = settings.text or is_lines or not (settings.image or _has_pictures(source, settings))
     items: Sequence[Any]
     if is_text:
@@ -41,8 +43,9 @@ def embed(
         names = list(items)
     else:
         dataset = read_dataset(source, settings, need_text=False)
-        pictures = {sample.picture.source: sample.picture for sample in dataset.samples}
-        names, items, skipped = list(pictures), list(pictures.values()), dataset.skipped
+        # Embedded pictures may share a name.
+        items = list({(row.picture.source, row.picture.key): row.picture for row in dataset.samples}.values())
+        names, skipped = [picture.source for picture in items], dataset.skipped
     encoder = open_encoder(model, settings.device, settings.precision, settings.workers)
     kind, width = "text" if is_text else "image", encoder.model.config.embed_width
     blocks = _in_blocks(encoder.embed_texts if is_text else encoder.embed_images, items)
@@ -57,29 +60,33 @@ def embed(
     }
 
 
-def _has_pictures(source: Path, settings: EmbedOptions) -> bool:
+def _is_lines(source: Source) -> bool:
+    name = name_of(source).lower()
+    return name.endswith(".txt") and not name.endswith("token.txt")
+
+
+def _has_pictures(source: Source, settings: EmbedOptions) -> bool:
     """If the source has no text either, the message about pictures is the more helpful one."""
     return any(
-        (role in list_rows(source, settings, wanted=[role]).roles) == present
+        (role in list_rows(source, settings, wanted=[role], most=100)[0].roles) == present
         for role, present in (("image", True), ("text", False))
     )
 
 
-def _read_texts(source: Path, settings: EmbedOptions, is_lines: bool) -> tuple[list[str], list[Skipped]]:
-    skipped = []
+def _read_texts(source: Source, settings: EmbedOptions, is_lines: bool) -> tuple[list[str], list[Skipped]]:
+    skipped, name = [], name_of(source)
     if is_lines:
-        texts = read_lines(source)
+        texts = read_lines(Path(source))
     else:
-        listing = list_rows(source, settings, wanted=("image", "text"))
+        listing = list_rows(source, settings, wanted=("image", "text"))[0]
         if "text" not in listing.roles:
-            raise InputError(f"{source} has no captions. {listing.hint}")
+            raise InputError(f"{name} has no captions. {listing.hint}")
         texts = [row.caption for row in listing.rows if row.caption]
-        skipped = [
-            Skipped(row.source or str(source), f"no caption{row.place}") for row in listing.rows if not row.caption
-        ]
-        warn_of_skipped(skipped, str(source))
+        empty = (row for row in listing.rows if not row.caption)
+        skipped = [Skipped(row.source or name, f"no caption{listing.place_of(row)}") for row in empty]
+        warn_of_skipped(skipped, name)
     if not texts:
-        raise InputError(f"There is no text in {source}.")
+        raise InputError(f"There is no text in {name}.")
     return list(dict.fromkeys(texts)), skipped
 
 

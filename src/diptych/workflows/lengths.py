@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from diptych import console
-from diptych.data.order import RowOrder
+from diptych.data.order import Pace
 from diptych.engine.checkpoints import LoopState
 from diptych.engine.config import LENGTHS, TrainOptions
 from diptych.engine.run_folder import RunFolder, RunRecord
@@ -27,7 +27,7 @@ def has_same_length(asked: TrainOptions, record: RunRecord) -> bool:
 
 def plan_steps(
     asked: TrainOptions,
-    order: RowOrder,
+    order: Pace,
     default_epochs: float,
     steps_within: Callable[[float], int],
     record: RunRecord | None,

@@ -6,6 +6,7 @@ from diptych import console
 from diptych.data.dataset import Dataset
 from diptych.engine.loop import Validation
 from diptych.errors import TrainingError
+from diptych.evaluation.dividing import DividedEmbedder
 from diptych.evaluation.matching import check_scorable, describe_collapse, score_matching
 from diptych.evaluation.scores import Embedder, Scores
 from diptych.evaluation.verdict import Change, judge
@@ -16,7 +17,7 @@ from diptych.workflows.sets import RunSets
 
 class Proof:
     def __init__(self, sets: RunSets, model: Embedder, templates: Sequence[str]) -> None:
-        self._sets, self._model, self._templates = sets, model, templates
+        self._sets, self._model, self._templates = sets, DividedEmbedder(model), templates
         self._before: dict[int, Scores] = {}  # by the set's identity
         for dataset in sets.scored:
             check_scorable(dataset)

@@ -29,7 +29,9 @@ def training_result(
         "samples": state.samples,
         "best_step": state.best_step or state.step,
         "skipped_steps": state.skipped_steps,
-        "skipped": [asdict(entry) for dataset in sets.skipped.values() for entry in dataset.skipped],
+        "skipped": [asdict(entry) for dataset in sets.skipped.values() for entry in dataset.skipped]
+        + state.first_skipped,
+        "skipped_rows": sum(len(dataset.skipped) for dataset in sets.skipped.values()) + state.skipped_rows,
     }
 
 

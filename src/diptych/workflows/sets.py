@@ -1,12 +1,16 @@
 """The sets of a run: what is trained on, what chooses the checkpoint, and what proves the gain."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from diptych import console
-from diptych.data.dataset import Dataset, count_shared_pictures, read_dataset
-from diptych.data.split import split_dataset
+from diptych.data.config import DataOptions
+from diptych.data.dataset import Dataset, count_shared_pictures, union
+from diptych.data.mixture import count_rows
+from diptych.data.reading import HELD_SAMPLES, describe_first_skipped, read_dataset
+from diptych.data.sources import Source, expand, group_sources, is_hub_dataset, split_cap
+from diptych.data.split import own_part, split_dataset
 from diptych.engine.config import TrainOptions
-from diptych.engine.recipes import split_cap
 from diptych.errors import InputError
 from diptych.files import digest
 
@@ -15,13 +19,23 @@ _TRAINING_PICTURES_SCORED = 500
 
 @dataclass(frozen=True)
 class RunSets:
-    train: Dataset
+    sources: list[Dataset]  # what each source gives to training
+    train: Dataset  # their samples that are in memory
     val: list[Dataset]  # the first chooses the checkpoint
     proof: Dataset  # the gain is reported on this
     watch: list[Dataset]
     is_held_out: bool  # False if the proof is a part of the training data
     notes: list[str]  # what a reader of the scores must know
     skipped: dict[str, Dataset]  # the sources that had unusable rows, by name
+
+    @property
+    def rows(self) -> int:
+        return sum(map(count_rows, self.sources))
+
+    @property
+    def pictures(self) -> int:
+        """Each streamed row is taken to have its own."""
+        return len(self.train.pictures) + self.rows - len(self.train.samples)
 
     @property
     def scored(self) -> list[Dataset]:
@@ -33,54 +47,96 @@ class RunSets:
             return digest(*(one.fingerprint for one in sets))
 
         return {
-            "the training data": self.train.fingerprint,
+            "the training data": of(self.sources),
             "the validation data": of(self.val),
             "the test data": self.proof.fingerprint,
             "the --watch data": of(self.watch),
         }
 
 
+@dataclass(frozen=True)
+class Division:
+    sources: list[Dataset]  # for training
+    val: Dataset | None
+    test: Dataset | None
+
+
+def divide(wholes: Sequence[Dataset], holdout: float | None, has_test: bool = False) -> Division:
+    """By the sources' own splits and, if they have no validation split, by content."""
+
+    def own(split: str) -> Dataset | None:
+        parts = [own_part(whole, split) for whole in wholes if split in whole.splits]
+        return union(parts) if parts else None
+
+    sources, val, test = [own_part(whole, "train") for whole in wholes], own("val"), own("test")
+    if val is not None and holdout:
+        raise InputError(f"--holdout would have no effect: {val.name} is used.")
+    if val is not None or holdout == 0:
+        return Division(sources, None if holdout == 0 else val, test)
+    split = split_dataset(union(sources), holdout, has_test or test is not None)
+    return Division([source.where(split.trains_on) for source in sources], split.val, test or split.test)
+
+
 def read_sets(options: TrainOptions) -> RunSets:
-    assert options.data is not None
     # A mistyped path should not wait for the training data to be checked.
-    for source in (*options.val, *options.watch, *filter(None, [options.test])):
-        if not split_cap(source)[0].exists():
-            raise InputError(f"There is no file or folder at {source}.")
-    whole = read_dataset(options.data, options)
-    if len(whole.skipped) > len(whole.samples):
-        raise InputError(
-            f"{len(whole.skipped):,} rows of {options.data} are unusable, and only {len(whole.samples):,} usable. "
-            "`diptych check` lists the reasons. Mend or remove those rows."
-        )
-    val = [_read_other(source, options) for source in options.val]
-    test = None if options.test is None else _read_other(options.test, options)
-    watch = [_read_other(source, options) for source in options.watch]
-    given = [whole, *val, *filter(None, [test]), *watch]
-    train = whole
-    if not val:
-        split = split_dataset(whole, options.holdout)
-        train, val = split.train, [split.val] if split.val else []
-        if test is not None and split.test is not None:
-            # With a test set of its own, the run needs only the validation part.
-            unused = {picture.key for picture in (*split.train.pictures, *split.test.pictures)}
-            train = whole.with_pictures(unused, whole.name)
-        test = test or split.test
+    for source in (*options.data, *options.val, *options.watch, *([] if options.test is None else [options.test])):
+        if not is_hub_dataset(source):
+            expand(split_cap(source)[0])
+    wholes = _read_training_sources(options)
+    val = [read_part(source, options, "val", "test") for source in options.val]
+    test = None if options.test is None else read_part(options.test, options, "test", "val")
+    watch = [read_part(source, options, "test", "val") for source in options.watch]
+    skipped = {one.name: one for one in (*wholes, *val, *filter(None, [test]), *watch) if one.skipped}
+    division = divide(wholes, 0 if val else options.holdout, test is not None)
+    sources, train = division.sources, union(division.sources)
+    if empty := [source.name for source in sources if not source.samples]:
+        raise InputError(f"All of {empty[0]} falls into the held-out part. Give --val, or a smaller --holdout.")
+    notes = []
+    if any(source.stream for source in sources) and not val and division.val is not None:
+        notes.append(f"Pictures were held out from the first {HELD_SAMPLES:,} samples of the shards only.")
+    val, test = val or list(filter(None, [division.val])), test or division.test
     proof = test or (val[0] if val else train.capped(_TRAINING_PICTURES_SCORED))
-    notes = [leak for other in (*val, *filter(None, [test])) for leak in _leaks(train, other)]
-    for note in notes:
-        console.warn(note)
+    for other in (*val, *filter(None, [test])):
+        for leak in _leaks(train, other):
+            console.warn(leak)
+            notes.append(leak)
+    if any(source.stream for source in sources):
+        # A leak further on cannot be known beforehand, so such rows are left out when they come.
+        unseen = {picture.key for other in (*val, *filter(None, [test])) for picture in other.pictures}
+        sources = [
+            replace(source, stream=source.where(lambda sample: sample.picture.key not in unseen).stream)
+            for source in sources
+        ]
     if test is None and val:
         notes.append(
             "One set both chose the checkpoint and measured the gain, which flatters the gain a little. "
             "Pass --test for a separate one."
         )
-    skipped = {one.name: one for one in given if one.skipped}
-    return RunSets(train, val, proof, watch, bool(test or val), notes, skipped)
+    return RunSets(sources, train, val, proof, watch, bool(test or val), notes, skipped)
 
 
-def _read_other(source: str, options: TrainOptions) -> Dataset:
-    path, cap = split_cap(source)
-    return replace(read_dataset(path, options, secondary=True).capped(cap), name=source)
+def read_part(source: Source, options: DataOptions, *splits: str, need_text: bool = True) -> Dataset:
+    """A set beside the main one. If it has a split of its own, the first of `splits` that it has."""
+    source, cap = split_cap(source)
+    part = own_part(read_dataset(source, options, need_text=need_text, secondary=True), *splits)
+    return part if cap is None else replace(part.capped(cap), name=f"{part.name}:{cap}")
+
+
+def _read_training_sources(options: TrainOptions) -> list[Dataset]:
+    sources = options.data if len(options.weight) == len(options.data) else group_sources(options.data)
+    if options.weight and len(options.weight) != len(sources):
+        raise InputError(f"Give a --weight for each of the {len(sources)} sources, not {len(options.weight)} in all.")
+    wholes = []
+    for source in sources:
+        # The column flags need not fit every source.
+        whole = read_dataset(source, options, secondary=len(sources) > 1, streams=True)
+        if len(whole.skipped) > len(whole.samples):
+            raise InputError(
+                f"{len(whole.skipped):,} rows of {whole.name} are unusable, and only {len(whole.samples):,} usable. "
+                f"{describe_first_skipped(whole.skipped)} `diptych check` lists them all."
+            )
+        wholes.append(whole)
+    return wholes
 
 
 def _leaks(train: Dataset, other: Dataset) -> list[str]:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
@@ -10,26 +10,33 @@ from typing import Any
 
 from diptych import console
 from diptych.data.language import unreadable_language_warning
+from diptych.data.sources import Source
 from diptych.data.templates import fill, resolve_templates
 from diptych.engine.checkpoints import Checkpoints, LoopState
+from diptych.engine.launching import launch, must_launch
 from diptych.engine.logs import import_wandb
 from diptych.engine.loop import Loop
+from diptych.engine.memory import explaining_memory
+from diptych.engine.parallel import Sharding
+from diptych.engine.processes import joined
 from diptych.engine.recipes import build_options
 from diptych.engine.run_folder import RunFolder, RunRecord
 from diptych.engine.timing import default_intervals, try_compiling
+from diptych.errors import InputError
 from diptych.evaluation.baseline import CommonestTexts
 from diptych.evaluation.scores import Embedder
-from diptych.files import digest
+from diptych.files import digest, staged
 from diptych.methods.clip.config import ClipOptions
 from diptych.methods.clip.costs import Costs, Scored, probe_batch
 from diptych.methods.clip.defaults import choose_defaults, default_epochs
 from diptych.methods.clip.pairs import texts_of, training_texts
-from diptych.methods.clip.start import describe_start, fingerprint_start, starting_model, unchanged_start
+from diptych.methods.clip.start import START, describe_start, fingerprint_start, starting_model, unchanged_start
 from diptych.methods.clip.task import ClipTask
 from diptych.methods.clip.tuning import blend_weights, merge_adapters
 from diptych.models.encoder import Encoder, Pretrained, text_key
 from diptych.models.folder import save_model
 from diptych.models.runtime import choose_runtime, keep_freed_memory
+from diptych.team import current_team
 from diptych.workflows.clip_summary import (
     describe_plan,
     doubtful_settings,
@@ -50,43 +57,47 @@ _FEWEST_STEPS_TO_COMPILE, _FEWEST_SECONDS_TO_COMPILE = 1000, 1800
 
 
 def train_clip(
-    data: str | os.PathLike[str] | None = None, *, recipe: str | os.PathLike[str] | None = None, **options: Any
+    data: Source | Sequence[Source] = None, *, recipe: str | os.PathLike[str] | None = None, **options: Any
 ) -> dict[str, Any]:
     """Train or fine-tune a dual encoder, and return what `diptych train clip --json` prints.
 
-    `options` are the command's flags with underscores, such as `out`, `val` and `batch_size`;
-    `--from` is `from_`. They override the recipe.
+    `data` is a path, a pattern, a `datasets` object, or a list of them. `options` are the command's flags
+    with underscores, such as `out`, `val` and `batch_size`; `--from` is `from_`. They override the recipe.
     """
     started = time.monotonic()
     asked = build_options(ClipOptions, options if data is None else {"data": data, **options}, recipe)
     if asked.wandb is not None:
         import_wandb()  # A missing package should not wait for the data to be read.
+    if must_launch(asked):
+        return launch(train_clip, asked)
     keep_freed_memory()
     run = RunFolder(asked.out or Path(os.devnull))
-    if asked.out is not None:
-        run.check_ours()
-    with nullcontext() if asked.dry_run else run.locked():
-        return _train(asked, run, started)
+    with joined(asked), explaining_memory(asked):
+        if asked.out is not None:
+            current_team().leader_does(run.check_ours)
+        with nullcontext() if asked.dry_run else run.locked():
+            return _train(asked, run, started)
 
 
 def _train(asked: ClipOptions, run: RunFolder, started: float) -> dict[str, Any]:
-    record = run.record()
+    team, record = current_team(), run.record()
     if record is not None:
         run.refuse_changes(record, METHOD, asked, {})
-    runtime = choose_runtime(asked.device, asked.precision if record is None else record.resolved["precision"])
+    precision = asked.precision if record is None else record.resolved["precision"]
+    runtime = choose_runtime(asked.device, team.leader_does(lambda: choose_runtime(asked.device, precision).precision))
     templates, sets = resolve_templates(asked.templates), read_sets(asked)
     asked.require(
         "no set has labels", any(one.classes for one in (sets.train, *sets.scored)), "templates", "class_names"
     )
     captions = training_texts(sets.train, templates)
     start = starting_model(asked, captions)
-    inputs = sets.fingerprints() | {
-        "the starting model": fingerprint_start(start, asked),
-        "--templates": digest(*templates),
-    }
+    inputs = sets.fingerprints() | {START: fingerprint_start(start, asked), "--templates": digest(*templates)}
+    if differing := [name for other in team.gather(inputs) for name in inputs if other[name] != inputs[name]]:
+        raise InputError(f"The processes disagree on {differing[0]}. Give every machine the same files.")
     if record is None:
-        options = choose_defaults(asked, start.model, len(sets.train.samples), len(sets.train.pictures), runtime)
-        options = options.replace(precision=runtime.precision)
+        options = choose_defaults(asked, start.model, sets.rows, sets.pictures, runtime)
+        # Machines may differ in memory.
+        options = options.replace(precision=runtime.precision, chunk_size=min(team.gather(options.chunk_size or 1)))
     else:
         run.refuse_changes(record, METHOD, asked, inputs)
         if has_same_length(asked, record) and not asked.dry_run and (result := run.result()) is not None:
@@ -94,11 +105,12 @@ def _train(asked: ClipOptions, run: RunFolder, started: float) -> dict[str, Any]
             return result | {"model": str(run.model), "report": str(run.report)}
         options = resumed_options(asked, record)
 
-    has_own_vocabulary = asked.arch is not None and asked.tokenizer is None
-    if not has_own_vocabulary and (warning := unreadable_language_warning(captions, start.tokenizer)):
+    if not asked.trains_tokenizer and (warning := unreadable_language_warning(captions, start.tokenizer)):
         console.warn(warning)
         sets.notes.append(warning)
-    task = ClipTask(Encoder(start, runtime, options.workers), sets.train, templates, options)
+    task = ClipTask(Encoder(start, runtime, options.workers), sets.sources, templates, options)
+    sharding = Sharding(task.module, runtime.device, options.strategy == "fsdp")
+    options.require("no block is trained", sharding.is_active, "strategy")
     proof = Proof(sets, task.encoder, templates)
     rival = _rival(task, sets, templates)
     scored = _scored_keys(sets, task, templates, rival)
@@ -112,11 +124,23 @@ def _train(asked: ClipOptions, run: RunFolder, started: float) -> dict[str, Any]
 
     _remember_scored(task, scored)
     task.options = options = options.replace(compile=_compile(task, costs))
-    run.write_record(METHOD, asked, options, inputs)
-    before = proof.score_start(rival)
+    team.leader_does(lambda: _write_start(run, asked, task, inputs))
+    run.check_shared()
+    with sharding.whole():
+        before = proof.score_start(rival)
     del rival
-    state = Loop(task, options, runtime, run.path, proof.validate if sets.val else None, started).run(before)
-    return _finish(task, sets, proof, run, state)
+    validate = sharding.whole()(proof.validate) if sets.val else None
+    state = Loop(task, options, runtime, run.path, validate, started).run(before)
+    with sharding.whole():
+        return _finish(task, sets, proof, run, state)
+
+
+def _write_start(run: RunFolder, asked: ClipOptions, task: ClipTask, inputs: dict[str, str]) -> None:
+    run.write_record(METHOD, asked, task.options, inputs)
+    if asked.trains_tokenizer:  # Checkpoints could not be opened without it.
+        with staged(run.tokenizer) as draft:
+            draft.mkdir()
+            task.encoder.tokenizer.save(draft)
 
 
 def _with_length(
@@ -129,7 +153,7 @@ def _with_length(
 ) -> ClipOptions:
     def steps_within(seconds: float) -> int:
         measured = costs()  # Measuring takes some of the time, too.
-        return measured.most_steps_within(seconds - (time.monotonic() - started))
+        return min(current_team().gather(measured.most_steps_within(seconds - (time.monotonic() - started))))
 
     progress = Checkpoints(asked.out, keep=0).progress() if asked.out is not None else LoopState()
     steps = plan_steps(
@@ -197,7 +221,11 @@ def _finish(task: ClipTask, sets: RunSets, proof: Proof, run: RunFolder, state: 
     task.model.set_label_scale(fitted_label_scale(changes) or max(task.start_label_scale, task.model()[0].item()))
     baseline = CommonestTexts.NAME if options.has_new_heads else describe_start(options)
     result = training_result(changes, sets, baseline, run_notes(task, sets, state, changes), state) | parameters
-    save_model(run.model, Pretrained(task.model, task.encoder.tokenizer), model_card(task, facts, changes[0]))
-    write_report(run, result, changes, facts, sets)
-    seconds = round(state.seconds + time.monotonic() - finishing, 1)
-    return run.write_result(result | {"seconds": seconds, "model": str(run.model), "report": str(run.report)})
+
+    def write() -> dict[str, Any]:
+        save_model(run.model, Pretrained(task.model, task.encoder.tokenizer), model_card(task, facts, changes[0]))
+        write_report(run, result, changes, facts, sets)
+        seconds = round(state.seconds + time.monotonic() - finishing, 1)
+        return run.write_result(result | {"seconds": seconds, "model": str(run.model), "report": str(run.report)})
+
+    return current_team().leader_does(write)

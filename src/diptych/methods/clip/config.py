@@ -30,7 +30,7 @@ class ClipOptions(TrainOptions):
     RIVALS: ClassVar[tuple[tuple[str, ...], ...]] = (*TrainOptions.RIVALS, ("from_", "arch"))
 
     from_: Name | None = _start(
-        None, f"A run, a model folder or a hub name; only its weights. Default: {DEFAULT_MODEL}."
+        None, f"A run, checkpoint, model folder or hub name; only its weights. Default: {DEFAULT_MODEL}."
     )
     arch: str | None = _start(None, "Train from scratch: tiny, small, B/32, B/16, L/16, L/14, H/14, or flip-B/16 etc.")
     image_tower: Name | None = _start(None, "A ViT or DINOv2 checkpoint, to pair with --text-tower.")
@@ -83,6 +83,10 @@ class ClipOptions(TrainOptions):
     @property
     def masks(self) -> bool:
         return self.mask > 0 or self.text_mask > 0
+
+    @property
+    def trains_tokenizer(self) -> bool:
+        return self.arch is not None and self.tokenizer is None
 
     @property
     def has_new_heads(self) -> bool:

@@ -4,8 +4,8 @@ import itertools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
 import torch
 
 from diptych.engine.feature_cache import Features
@@ -13,7 +13,9 @@ from diptych.engine.frozen import CachingRunner, Fetched
 from diptych.engine.task import Phase, trainable_parameters
 from diptych.engine.timing import default_intervals, seconds_per_call, seconds_per_step
 from diptych.methods.clip.feeds import Feed
+from diptych.methods.clip.inventory import Inventory
 from diptych.methods.clip.task import MASKED, ClipBatch, ClipTask
+from diptych.team import current_team
 
 _DISK_BYTES_PER_SECOND = 300e6
 _SECONDS_AROUND_A_STEP = 0.002  # logging and handing batches over
@@ -44,7 +46,8 @@ class _ItemCost:
 class Costs:
     def __init__(self, task: ClipTask, scored: Sequence[Scored]) -> None:
         self._task, self._scored = task, scored
-        self._items = [_measure_items(feed) for feed in task.feeds]
+        self._items = [_measure_items(feed, items) for feed, items in zip(task.feeds, _some_items(task), strict=True)]
+        self._keys: dict[int, list[str]] = {}  # of each tower's training items
         self._step_seconds = {phase.name: self._measure_step(phase) for phase in task.phases(100, 0)}
         trained = sum(parameter.nbytes for parameter in trainable_parameters(task.module).values())
         self._checkpoint_bytes = trained * (4 if task.options.ema else 3)
@@ -58,7 +61,7 @@ class Costs:
         validated = sum(len(one.keys[0]) for one in self._scored if one.is_validated)
         intervals = default_intervals(steps, task.order.samples_in(steps), validated)
         validations = -(-steps // (task.options.val_every or intervals["val_every"]))
-        phases, total = task.phases(steps, 0), self.training_seconds(steps)
+        phases, total = task.phases(steps, 0), 0.0
         for side, cost in enumerate(self._items):
             total += cost.locked_seconds * self._locked_work(side, phases, validations)[0]
             scorings = (len(one.keys[side]) * _times_scored(one, validations) for one in self._scored)
@@ -67,7 +70,8 @@ class Costs:
             total += (cost.locked_seconds + cost.upper_seconds) * apart
         saves = validations + steps // (task.options.save_every or steps)
         written = saves * self._checkpoint_bytes + self._model_bytes
-        return total + written / _DISK_BYTES_PER_SECOND + _SECONDS_FOR_THE_REPORT
+        divided = total / current_team().size
+        return self.training_seconds(steps) + divided + written / _DISK_BYTES_PER_SECOND + _SECONDS_FOR_THE_REPORT
 
     def most_steps_within(self, seconds: float) -> int:
         """At least one."""
@@ -93,17 +97,24 @@ class Costs:
         if not isinstance(feed.runner, CachingRunner):
             return 0, 0
         uses: dict[str, int] = {}
+        streamed = (0, 0)
         for phase in phases:
             if feed.caching_runner(phase.name == MASKED):
-                uses = dict(zip(feed.keys, self._task.uses(phase)[side].tolist(), strict=True))
+                items, visits = self._task.uses(phase)[side]
+                self._keys[side] = self._keys.get(side) or list(map(feed.key, items))
+                uses = dict(zip(self._keys[side], visits.tolist(), strict=True))
+                streamed = self._task.order.streamed(phase.start, phase.stop)
         for one in self._scored:
             for key in one.keys[side]:
                 uses[key] = uses.get(key, 0) + _times_scored(one, validations)
         store = feed.runner.store
         counts = [count for key, count in uses.items() if count and not (store and key in store)]
         recurring = [count for count in counts if count > 1]
-        stored = min(len(recurring), store.room() // self._items[side].cached_bytes) if store else 0
-        return sum(counts) - sum(count - 1 for count in recurring[:stored]), stored
+        room = store.room() // self._items[side].cached_bytes if store else 0
+        stored = min(len(recurring), room)
+        stored_streamed = min(streamed[1], room - stored)
+        saved = sum(count - 1 for count in recurring[:stored]) + stored_streamed
+        return sum(counts) + streamed[0] - saved, stored + stored_streamed
 
     def _measure_step(self, phase: Phase) -> float:
         task, runtime = self._task, self._task.encoder.runtime
@@ -116,7 +127,7 @@ class Costs:
         loading = seconds_per_call(lambda: probe_batch(task, phase), runtime)
         # A GPU computes while the CPU loads; on a CPU the two share the cores.
         seconds = computing + loading if runtime.device.type == "cpu" else max(computing, loading)
-        chunks = task.order.mean_batch_size / len(batch.matches.pairs)
+        chunks = max(1, task.order.mean_batch_size / current_team().size / max(2, task.chunk_size(phase)))
         # Every chunk but the last has a second forward pass, a third of its work.
         return seconds * (chunks + max(chunks - 1, 0) / 3) + _SECONDS_AROUND_A_STEP
 
@@ -130,9 +141,13 @@ def _times_scored(one: Scored, validations: int) -> int:
     return one.is_scored_before + (validations if one.is_validated else 0) + 1
 
 
+def _some_items(task: ClipTask) -> tuple[Sequence[Any], Sequence[Any]]:
+    some = Inventory(task.order.held[:2000], task.templates, task.encoder.tokenizer)
+    return some.pictures, some.texts
+
+
 @torch.no_grad()
-def _measure_items(feed: Feed) -> _ItemCost:
-    everything = np.arange(min(len(feed.keys), 2000))
+def _measure_items(feed: Feed[Any], everything: Sequence[Any]) -> _ItemCost:
     items = everything[feed.batches(everything)[0]]
     runtime = feed.runner.runtime
     feed.runner.tower.eval()

@@ -8,6 +8,7 @@ from diptych.methods.clip.tuning import locked_stages
 from diptych.models.config import TransformerConfig
 from diptych.models.dual_encoder import DualEncoder
 from diptych.models.runtime import Runtime
+from diptych.team import current_team
 
 _SMALL_MODEL = 30_000_000  # parameters; any machine can tune the whole of it
 _PICTURES_FOR_WHOLE_MODEL = 10_000  # with fewer, tuning every layer mostly adds forgetting
@@ -117,7 +118,8 @@ def _learning_rate(options: ClipOptions, model: DualEncoder) -> float:
 def _chunk_size(options: ClipOptions, model: DualEncoder, runtime: Runtime) -> int:
     assert options.batch_size is not None
     # Weights, gradients and two moments, if everything is trained.
-    spare = runtime.memory() - 16 * sum(parameter.numel() for parameter in model.parameters())
+    divided = current_team().size if options.strategy == "fsdp" else 1
+    spare = runtime.memory() - 16 * sum(parameter.numel() for parameter in model.parameters()) / divided
     budget = 0.6 * spare if runtime.device.type == "cuda" else min(0.4 * spare, _MOST_CPU_ACTIVATION_BYTES)
     fits = max(1, int(budget / _activation_bytes(options, model, runtime)))
     # The closing phase takes smaller chunks, so leave it room to hold its batch whole.

@@ -1,17 +1,31 @@
-"""The training rows as indices into distinct pictures and distinct texts."""
+"""A batch's distinct pictures and texts, and which of them belong together.
 
-from collections.abc import Callable, Sequence
+Pictures are equal by content, and texts by their tokens: to the model, they are the same input.
+Between processes, each is known by a 60-bit part of its hash.
+"""
+
+import threading
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from diptych import console
 from diptych.data.dataset import Dataset, Sample
+from diptych.data.images import Picture
+from diptych.data.mixture import Drawn
 from diptych.data.templates import fill
+from diptych.data.tokenizer import Tokenizer
 from diptych.errors import InputError
 from diptych.losses.contrastive import Matches
+from diptych.losses.gathering import gather_rows
 from diptych.metrics.ranks import Indices
-from diptych.models.encoder import TokenIds
+from diptych.models.encoder import TokenIds, text_key
+
+_TEXTS_REMEMBERED = 20_000
 
 
 def texts_of(sample: Sample, templates: Sequence[str]) -> list[str]:
@@ -23,61 +37,104 @@ def training_texts(dataset: Dataset, templates: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(text for sample in dataset.samples for text in texts_of(sample, templates)))
 
 
+def number_of(key: str) -> int:
+    return int(key[:15], 16)
+
+
 @dataclass(frozen=True)
 class Selection:
-    """The distinct pictures and texts of a batch, each of which is embedded once."""
+    """One process's part of a batch. Each of its distinct pictures and texts is embedded once."""
 
-    pictures: Indices
-    texts: Indices
-    matches: Matches
+    pictures: list[Picture]
+    texts: list[TokenIds]
+    numbers: tuple[Tensor, Tensor]  # of `pictures` and of `texts`
+    pairs: Tensor  # [P,2] the rows, as the numbers of a picture and a text
+    known: Tensor  # [K,2] every text that is true of these pictures, in the batch or not
 
 
 class Pairs:
-    """Pictures are equal by content, and texts by their tokens: to the model, they are the same input."""
+    def __init__(self, held: Dataset, templates: Sequence[str], tokenizer: Tokenizer) -> None:
+        """`held` is the training data that is in memory. Of streamed rows, only those in the batch are known."""
+        self._templates, self._tokenizer, self._filler = templates, tokenizer, held.samples[0]
+        self._tokens: dict[str, tuple[TokenIds, int]] = {}
+        self._guard = threading.Lock()
+        counts = Counter(sample.picture.key for sample in held.samples)
+        self._rows_of: dict[str, list[Sample]] = {}  # for the pictures that have several
+        for sample in held.samples:
+            if counts[sample.picture.key] > 1:
+                self._rows_of.setdefault(sample.picture.key, []).append(sample)
+        self._check(held)
 
-    def __init__(
-        self, dataset: Dataset, templates: Sequence[str], tokenize: Callable[[list[str]], list[TokenIds]]
-    ) -> None:
-        strings = training_texts(dataset, templates)
-        ids = tokenize(strings)
-        self.pictures, self.texts = dataset.pictures, list(dict.fromkeys(ids))
-        id_place = {row: number for number, row in enumerate(self.texts)}
-        text_place = {text: id_place[row] for text, row in zip(strings, ids, strict=True)}
-        picture_place = {picture.key: number for number, picture in enumerate(self.pictures)}
-        true, counts = [], []
-        for sample in dataset.samples:
-            links = [(picture_place[sample.picture.key], text_place[text]) for text in texts_of(sample, templates)]
-            counts.append(len(links))
-            true += links
-        # Each row has a stretch of the links: one for a caption, or one for each template.
-        self._links: Indices = np.array(true)  # [L,2] a picture and a text
-        self._link_counts = np.array(counts)
-        self._first_links = np.cumsum(counts) - counts
-        self.rows = len(counts)
-        self._true: Indices = np.unique(self._links, axis=0)  # sorted by picture
-        self._starts = np.searchsorted(self._true[:, 0], np.arange(len(self.pictures) + 1))
-        if len(self._true) == len(self.pictures) * len(self.texts):
+    def select(self, drawn: Drawn, random: np.random.Generator) -> Selection:
+        """A text that belongs to a picture anywhere in the data is a match, whichever rows were drawn."""
+        # A process whose rows were all unusable still has to run the towers with the others.
+        samples, places = (drawn.samples, drawn.places) if drawn.samples else ([self._filler], [0])
+        choices = random.random(places[-1] + 1)[places]
+        offered = [texts_of(sample, self._templates) for sample in samples]
+        chosen = [texts[int(choice * len(texts))] for texts, choice in zip(offered, choices, strict=True)]
+        true = {(sample.picture.key, text) for sample in samples for text in self._true_texts(sample)}
+        tokens = self._tokenize({text for _, text in true})
+        pictures = {number_of(sample.picture.key): sample.picture for sample in samples}
+        texts = {tokens[text][1]: tokens[text][0] for text in chosen}
+        pairs = [(number_of(row.picture.key), tokens[text][1]) for row, text in zip(samples, chosen, strict=True)]
+        known = [(number_of(key), tokens[text][1]) for key, text in true]
+        real = None if drawn.samples else 0
+        numbers = torch.tensor(list(pictures))[:real], torch.tensor(list(texts))[:real]
+        return Selection(
+            list(pictures.values()),
+            list(texts.values()),
+            numbers,
+            torch.tensor(pairs)[:real],
+            torch.tensor(known)[:real],
+        )
+
+    def _true_texts(self, sample: Sample) -> list[str]:
+        rows = (sample, *self._rows_of.get(sample.picture.key, ()))
+        return [text for row in rows for text in texts_of(row, self._templates)]
+
+    def _tokenize(self, texts: Iterable[str]) -> dict[str, tuple[TokenIds, int]]:
+        with self._guard:
+            if len(self._tokens) > _TEXTS_REMEMBERED:
+                self._tokens = {}
+            new = [text for text in texts if text not in self._tokens]
+            for text, ids in zip(new, self._tokenizer.encode(new).ids, strict=True):
+                self._tokens[text] = ids, number_of(text_key(ids))
+            return self._tokens
+
+    def _check(self, held: Dataset) -> None:
+        def true_of(sample: Sample) -> set[int]:
+            texts = self._true_texts(sample)
+            tokens = self._tokenize(texts)
+            return {tokens[text][1] for text in texts}
+
+        first = true_of(held.samples[0])
+        if all(true_of(sample) == first for sample in {row.picture.key: row for row in held.samples}.values()):
             raise InputError(
-                f"In {dataset.name}, every text is true of every picture, so there is nothing to tell apart. "
+                f"In {held.name}, every text is true of every picture, so there is nothing to tell apart. "
                 "Training needs at least two different pictures with different captions or labels."
             )
+        texts = training_texts(held, self._templates)
+        blocks = (texts[start : start + _TEXTS_REMEMBERED] for start in range(0, len(texts), _TEXTS_REMEMBERED))
+        if cut := sum(self._tokenizer.encode(block).truncated for block in blocks):
+            console.warn(f"{cut:,} of {len(texts):,} texts were cut to {self._tokenizer.rules.max_length} tokens.")
 
-    def uses(self, visits: Indices) -> tuple[Indices, Indices]:
-        """How often each picture is used, and each text at most, given the visits to each row."""
-        pictures = np.bincount(self._links[self._first_links, 0], visits, len(self.pictures))
-        texts = np.bincount(self._links[:, 1], np.repeat(visits, self._link_counts), len(self.texts))
-        return pictures.astype(np.int64), texts.astype(np.int64)
 
-    def select(self, rows: Indices, random: np.random.Generator) -> Selection:
-        """A text that belongs to a picture anywhere in the data is a match, whichever rows were drawn."""
-        drawn = self._links[self._first_links[rows] + random.integers(self._link_counts[rows])]
-        pictures, picture_of = np.unique(drawn[:, 0], return_inverse=True)
-        texts, text_of = np.unique(drawn[:, 1], return_inverse=True)
-        counts = self._starts[pictures + 1] - self._starts[pictures]
-        owners = np.repeat(np.arange(len(pictures)), counts)
-        within = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-        their_texts = self._true[self._starts[pictures][owners] + within, 1]
-        places = np.minimum(np.searchsorted(texts, their_texts), len(texts) - 1)
-        known = np.stack([owners, places], axis=1)[texts[places] == their_texts]
-        pairs = np.stack([picture_of, text_of], axis=1)
-        return Selection(pictures, texts, Matches(torch.from_numpy(pairs), torch.from_numpy(known)))
+def join_batch(own: Selection, pictures: Tensor, texts: Tensor) -> tuple[Tensor, Tensor, Matches]:
+    """From this process's vectors to the distinct ones of the whole batch, [I,E] and [T,E], with their matches."""
+    links = gather_rows(own.pairs).numpy(), gather_rows(own.known).numpy()
+    vectors, places = [], []
+    for side, (own_numbers, own_vectors) in enumerate(zip(own.numbers, (pictures, texts), strict=True)):
+        # What two processes have both embedded counts once.
+        numbers, first = np.unique(gather_rows(own_numbers).numpy(), return_index=True)
+        joined = gather_rows(own_vectors[: len(own_numbers)])
+        vectors.append(joined.index_select(0, torch.from_numpy(first).to(joined.device)))
+        places.append([_find(one[:, side], numbers) for one in links])
+    pairs, known = (np.stack(sides, axis=1) for sides in zip(*places, strict=True))
+    known = np.unique(known[known[:, 1] >= 0], axis=0)
+    return vectors[0], vectors[1], Matches(torch.from_numpy(pairs), torch.from_numpy(known))
+
+
+def _find(wanted: Indices, ordered: Indices) -> Indices:
+    """Places in `ordered`, or -1."""
+    places = np.searchsorted(ordered, wanted)
+    return np.where(np.append(ordered, -1)[places] == wanted, places, -1)

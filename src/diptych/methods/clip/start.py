@@ -1,15 +1,21 @@
-"""The model that a run starts from: pretrained, two towers paired, or new."""
+"""The model that a run starts from: pretrained, a checkpoint, two towers paired, or new."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
-from diptych.data.tokenizer import Tokenizer, train_tokenizer
+from diptych.data.tokenizer import Tokenizer, train_tokenizer, trained_rules
+from diptych.engine.checkpoints import Checkpoints, step_of
 from diptych.engine.randomness import seeded
+from diptych.engine.recipes import build_options
+from diptych.engine.run_folder import RunFolder
 from diptych.errors import InputError
 from diptych.files import digest
 from diptych.methods.clip.config import DEFAULT_MODEL, SHAPE_OPTIONS, ClipOptions
+from diptych.methods.clip.tuning import merge_adapters, prepare_for_training
 from diptych.models.config import DualEncoderConfig
 from diptych.models.dual_encoder import DualEncoder, hash_weights
 from diptych.models.encoder import Pretrained
@@ -17,18 +23,27 @@ from diptych.models.importers.paired import pair_towers
 from diptych.models.loading import load_pretrained, load_tokenizer
 from diptych.models.presets import find_preset
 
+START = "the starting model"  # its name among a run's inputs
 _DEFAULT_VOCAB_SIZE = 32_000
 _PAIRED_EMBED_WIDTH = 512
 
 
-def starting_model(options: ClipOptions, captions: Sequence[str]) -> Pretrained:
+def open_model(name: str | os.PathLike[str]) -> Pretrained:
+    """Any model, also one of a run's checkpoints."""
+    folder = Path(os.path.abspath(name))
+    step = step_of(folder) if folder.parent.name == "checkpoints" and folder.is_dir() else None
+    return load_pretrained(name) if step is None else _at_checkpoint(RunFolder(folder.parent.parent), step)
+
+
+def starting_model(options: ClipOptions, captions: Sequence[str] | Tokenizer) -> Pretrained:
+    """`captions` are what a new tokenizer is trained on, or the tokenizer that was trained on them."""
     with seeded(torch.device("cpu"), options.seed, "weights"):
         if options.arch is not None:
             return _from_scratch(options, options.arch, captions)
         if options.image_tower is not None and options.text_tower is not None:
             start = pair_towers(options.image_tower, options.text_tower, options.embed_width or _PAIRED_EMBED_WIDTH)
         else:
-            start = load_pretrained(options.from_ or DEFAULT_MODEL)
+            start = open_model(options.from_ or DEFAULT_MODEL)
     tokenizer, config = start.tokenizer, _with_picture_rules(start.model.config, options)
     if options.max_text_length is not None:
         if options.max_text_length > config.text.positions:
@@ -42,7 +57,7 @@ def unchanged_start(options: ClipOptions) -> Pretrained | None:
     """The pretrained model under its own rules, if the run replaces any. That is what training has to beat."""
     if options.has_new_heads or (options.image_size, options.fit, options.max_text_length) == (None, None, None):
         return None
-    return load_pretrained(options.from_ or DEFAULT_MODEL)
+    return open_model(options.from_ or DEFAULT_MODEL)
 
 
 def describe_start(options: ClipOptions) -> str:
@@ -59,12 +74,37 @@ def fingerprint_start(start: Pretrained, options: ClipOptions) -> str:
     return digest(weights, repr(start.tokenizer.size), repr(start.tokenizer.encode(["A sample, 12 Wörter."]).ids))
 
 
-def _from_scratch(options: ClipOptions, arch: str, captions: Sequence[str]) -> Pretrained:
+def _at_checkpoint(run: RunFolder, step: int) -> Pretrained:
+    """A checkpoint holds only what is trained, so the run's start is built again from its recipe."""
+    if (record := run.record()) is None:
+        raise InputError(f"A checkpoint can be opened only inside its run, and {run.path} is none.")
+    checkpoint, options = (
+        Checkpoints(run.path, keep=0).load(step),
+        build_options(ClipOptions, {"out": run.path}, run.recipe),
+    )
+    own_tokenizer = Tokenizer.load(run.tokenizer, trained_rules(3)) if options.trains_tokenizer else None
+    start = starting_model(options, own_tokenizer or [])
+    if fingerprint_start(start, options) != record.inputs[START]:
+        raise InputError(f"{describe_start(options)} has changed since {run.path} started from it.")
+    label_scale = start.model.label_scale
+    prepare_for_training(start.model, options)
+    with torch.no_grad():
+        for name, weight in checkpoint.chosen_weights():
+            start.model.get_parameter(name).copy_(weight)
+    merge_adapters(start.model)
+    start.model.set_label_scale(max(label_scale, start.model()[0].item()))
+    start.model.eval()
+    return start
+
+
+def _from_scratch(options: ClipOptions, arch: str, captions: Sequence[str] | Tokenizer) -> Pretrained:
     changes = {name: getattr(options, name) for name in (*SHAPE_OPTIONS, "max_text_length")}
     preset = replace(find_preset(arch), **{name: value for name, value in changes.items() if value is not None})
     tokenizer: Tokenizer
     if options.tokenizer is not None:
         tokenizer = load_tokenizer(options.tokenizer, preset.max_text_length)
+    elif isinstance(captions, Tokenizer):
+        tokenizer = captions.with_max_length(preset.max_text_length)
     else:
         tokenizer = train_tokenizer(captions, options.vocab_size or _DEFAULT_VOCAB_SIZE, preset.max_text_length)
     config = _with_picture_rules(preset.config(tokenizer), options)

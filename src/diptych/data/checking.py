@@ -1,0 +1,101 @@
+"""From rows to samples: each picture is decoded once, and an unusable row is named."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from diptych import console
+from diptych.data.dataset import Sample, Skipped, Stream
+from diptych.data.extents import Location
+from diptych.data.images import Picture, UnreadableImageError, fetch_picture, inspect_picture, open_image
+from diptych.data.rows import Listing, Problem, Row
+from diptych.data.workers import map_ahead
+from diptych.team import current_team
+
+WEB_ADDRESS = "a web address; download the pictures first, for example with img2dataset"
+_PICTURES_AT_ONCE = 20_000  # between two exchanges with the other processes
+
+Decode = Callable[[Picture], object]  # raises UnreadableImageError
+
+
+def check_listing(
+    listing: Listing, name: str, needs: str, names: Mapping[str, str] | None, workers: int
+) -> Iterator[Sample | Skipped]:
+    pictures = _inspect_pictures(listing, workers)
+    for row in listing.rows:
+        yield _judged(row, pictures[row.content or row.source], needs, names, listing.place_of(row), name)
+
+
+def check_streamed(row: Row, stream: Stream, decode: Decode | None = None) -> Sample | Skipped | None:
+    """None for a row that the stream leaves out on purpose. `decode` may keep what it decodes."""
+    try:
+        if row.content is None or isinstance(row.content, Problem):
+            return _judged(row, row.content.reason if row.content else "", stream.needs, stream.names)
+        judged = _judged(row, fetch_picture(row.source, row.content), stream.needs, stream.names)
+        if isinstance(judged, Sample):
+            if not stream.keeps(judged):
+                return None
+            (decode or _decode_small)(judged.picture)
+    except UnreadableImageError as error:
+        return Skipped(row.source, error.reason)
+    return judged
+
+
+def read_stream(stream: Stream, workers: int) -> Iterator[Sample | Skipped]:
+    """All of it, in the shards' order and in bounded memory."""
+    samples = (rows for stretch in stream.stretches for rows in stretch.read(stream.options))
+    with console.progress("Checking shards", len(stream), "samples") as meter:
+        for results in map_ahead(lambda rows: [check_streamed(row, stream) for row in rows], samples, workers):
+            yield from filter(None, results)
+            meter.advance()
+
+
+def _decode_small(picture: Picture) -> None:
+    open_image(picture, smallest_side=1)
+
+
+def _judged(
+    row: Row, picture: Picture | str, needs: str, names: Mapping[str, str] | None, place: str = "", name: str = ""
+) -> Sample | Skipped:
+    if isinstance(picture, str):
+        return Skipped(row.source or name, picture + place)
+    if needs and not (row.caption or row.label):
+        return Skipped(row.source, f"no {needs}{place}")
+    if row.label and names is not None and row.label not in names:
+        return Skipped(row.source, f"--class-names has no name for its label '{row.label}'")
+    return Sample(picture, row.caption, row.label and (names[row.label] if names else row.label), row.group, row.split)
+
+
+def _inspect_pictures(listing: Listing, workers: int) -> dict[object, Picture | str]:
+    """By a row's content, or else its source: its picture, or the reason why there is none."""
+    first_rows: dict[object, Row] = {}
+    for row in listing.rows:
+        first_rows.setdefault(row.content or row.source, row)
+
+    def inspect(row: Row) -> tuple[str | None, str, str]:
+        """The path that was looked up, if one was, then a key or a reason."""
+        if isinstance(row.content, Problem):
+            return None, "", row.content.reason
+        if row.content is None and (not row.source or row.source.startswith(("http://", "https://"))):
+            return None, "", WEB_ADDRESS if row.source else "no picture is named"
+        location = listing.locate(row.source) if row.content is None else row.content
+        try:
+            return str(location) if row.content is None else None, inspect_picture(row.source, location).key, ""
+        except UnreadableImageError as error:
+            return None, "", error.reason
+
+    def inspect_all(rows: Sequence[Row]) -> list[tuple[str | None, str, str]]:
+        results = []
+        for result in map_ahead(inspect, rows, workers):
+            results.append(result)
+            meter.advance(team.size)
+        return results
+
+    team, pending = current_team(), list(first_rows.values())
+    pictures: dict[object, Picture | str] = {}
+    with console.progress("Checking pictures", len(pending), "files") as meter:
+        for start in range(0, len(pending), _PICTURES_AT_ONCE):
+            rows = pending[start : start + _PICTURES_AT_ONCE]
+            for row, (path, key, reason) in zip(rows, team.divide(inspect_all, rows), strict=True):
+                location: Location = Path(path) if path is not None else row.content  # type: ignore[assignment]
+                pictures[row.content or row.source] = reason or Picture(row.source, location, key)
+    return pictures

@@ -1,0 +1,123 @@
+"""Reading any source into a dataset."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from diptych import console
+from diptych.data.checking import check_listing
+from diptych.data.class_names import read_class_names
+from diptych.data.config import DataOptions
+from diptych.data.dataset import Dataset, Sample, Skipped, Stream
+from diptych.data.listing import list_rows
+from diptych.data.rows import ALL_ROLES, Listing
+from diptych.data.sources import Source, name_of
+from diptych.data.workers import default_workers
+from diptych.errors import InputError
+
+# Of shards, training holds this many samples in memory: enough for the largest held-out part.
+HELD_SAMPLES = 10_000
+_SKIPPED_SHOWN = 5
+_ROWS_PROBED = 400
+
+
+def read_dataset(
+    source: Source, options: DataOptions, *, need_text: bool = True, secondary: bool = False, streams: bool = False
+) -> Dataset:
+    """Read a source for use: say what was skipped, and refuse it if nothing is left.
+
+    The options were written for a command's main source. A `secondary` one ignores the column names
+    that it lacks, and a class list that has none of its labels. With `streams`, long shards are not held in memory.
+    """
+    dataset = inspect_source(source, options, need_text=need_text, secondary=secondary, streams=streams)
+    refuse_empty(dataset)
+    warn_of_skipped(dataset.skipped, dataset.name)
+    return dataset
+
+
+def refuse_empty(dataset: Dataset) -> None:
+    if not dataset.samples:
+        raise InputError(f"{dataset.name} has no usable row. {describe_first_skipped(dataset.skipped)}")
+
+
+def inspect_source(
+    source: Source, options: DataOptions, *, need_text: bool | None, secondary: bool = False, streams: bool = False
+) -> Dataset:
+    """Read a source and decode each of its pictures once. Unusable rows are listed, not raised.
+
+    If `need_text` is None, a row needs a caption or label where the source has any.
+    """
+    name = source_name(source)
+    wanted = ("image",) if need_text is False else ALL_ROLES
+    listing, stretches = list_rows(source, options, secondary, wanted, HELD_SAMPLES if streams else None)
+    has_text = bool(listing.roles & {"text", "label"})
+    if "image" not in listing.roles:
+        raise InputError(f"{name} has no column of pictures. {listing.hint}")
+    _refuse_web_addresses(listing, name)
+    if need_text and not has_text:
+        raise InputError(f"{name} has no captions or labels. {listing.hint}")
+    needs = "" if need_text is False or not has_text else "caption" if "text" in listing.roles else "label"
+    labels = sorted({row.label for row in listing.rows} - {""})
+    names = None
+    if options.class_names is not None and labels:
+        names = read_class_names(options.class_names, set(labels), may_be_foreign=secondary)
+    classes = list(dict.fromkeys(names.values())) if names else labels
+    _warn_of_lookalikes(classes, name)
+    if needs == "label" and classes and all(re.fullmatch(r"n?\d+", one) for one in classes):
+        console.warn(
+            f"The labels of {name}, such as '{classes[0]}', mean little as text. Name them with --class-names."
+        )
+    samples: list[Sample] = []
+    skipped: list[Skipped] = []
+    for result in check_listing(listing, name, needs, names, default_workers(options.workers)):
+        if isinstance(result, Sample):
+            samples.append(result)
+        else:
+            skipped.append(result)
+    stream = Stream(stretches, options, names, needs) if stretches else None
+    return Dataset(name, samples, classes, skipped, listing.description, stream)
+
+
+def source_name(source: Source) -> str:
+    if not isinstance(source, list):
+        return name_of(source)
+    return name_of(source[0]) + (f" and {len(source) - 1:,} more" if len(source) > 1 else "")
+
+
+def describe_first_skipped(skipped: Sequence[Skipped]) -> str:
+    if not skipped:
+        return "It has only a header."
+    cause = f"The first is {console.one_line(skipped[0].source)}: {skipped[0].reason}."
+    if "not found" in skipped[0].reason:
+        cause += " Paths are relative to the table; pass --images if the pictures are elsewhere."
+    return cause
+
+
+def warn_of_skipped(skipped: Sequence[Skipped], source: str) -> None:
+    if skipped:
+        reasons = {entry.source: entry.reason for entry in reversed(skipped)}
+        lines = [f"  {console.one_line(name)}: {reasons[name]}" for name in list(reversed(reasons))[:_SKIPPED_SHOWN]]
+        if len(reasons) > _SKIPPED_SHOWN:
+            lines.append(f"  and {len(reasons) - _SKIPPED_SHOWN:,} more, which `diptych check` lists.")
+        console.warn("\n".join([f"skipped {console.counted(len(skipped), 'row')} of {source}:", *lines]))
+
+
+def _refuse_web_addresses(listing: Listing, name: str) -> None:
+    probes = [row for row in listing.rows[:: max(1, len(listing.rows) // _ROWS_PROBED)] if row.source]
+    if probes and all(row.content is None and row.source.startswith(("http://", "https://")) for row in probes):
+        raise InputError(
+            f"{name} lists web addresses, and Diptych downloads no pictures. Fetch them with img2dataset "
+            "(--output_format webdataset), and pass its folder."
+        )
+
+
+def _warn_of_lookalikes(classes: Sequence[str], source: str) -> None:
+    """To most tokenizers such names are equal, and a tie between them earns nothing."""
+    seen: dict[str, str] = {}
+    for name in classes:
+        plain = unicodedata.normalize("NFKC", name).casefold().replace("_", " ").rstrip(". ")
+        if seen.setdefault(plain, name) != name:
+            console.warn(
+                f"In {source}, '{seen[plain]}' and '{name}' count as two classes. If they are one, spell them alike."
+            )
+            return

@@ -1,0 +1,1 @@
+"""WebDataset shards: tar files in which the members of a sample follow one another and share a name."""

@@ -1,0 +1,62 @@
+"""What a shard's sample says: its picture, captions, label and group."""
+
+import json
+from typing import Any
+
+from diptych.data.columns import usual_field
+from diptych.data.config import DataOptions
+from diptych.data.rows import BadCellError, Problem, Row, cell_texts, clean, paired
+from diptych.data.shards.archive import Entry
+from diptych.data.sources import name_of
+from diptych.data.text_files import decode_text
+from diptych.errors import InputError, first_line
+
+
+def rows_of(entry: Entry, shard: str, options: DataOptions) -> list[Row]:
+    """At least one. A column flag names a member's suffix, or a key of the `.json` member."""
+    source = f"{name_of(shard).replace(chr(92), '/').rpartition('/')[2]}/{entry.key}"
+    try:
+        suffix, fields = _picture_suffix(entry, options), _fields(entry)
+        text = options.text_column or (None if options.label_column else _caption_field(entry, fields))
+        label = options.label_column or usual_field(fields, "label")
+        captions, labels, groups = (cell_texts(fields.get(name or "")) for name in (text, label, options.group))
+    except (BadCellError, InputError) as error:
+        reason = f"it {error}" if isinstance(error, BadCellError) else str(error).rstrip(".")
+        return [Row(source, content=Problem(reason))]
+    content, group = entry.pictures[suffix], clean(groups[0])
+    return [Row(f"{source}.{suffix}", *texts, group, content=content) for texts in paired(captions, labels)]
+
+
+def _picture_suffix(entry: Entry, options: DataOptions) -> str:
+    if entry.problem:
+        raise InputError(entry.problem)
+    if options.image_column in entry.pictures:
+        return str(options.image_column)
+    if not entry.pictures:
+        raise InputError("no picture is beside it; a sample's files must follow one another, as with tar --sort=name")
+    # A mask or a depth map is named like seg.png.
+    plain = [suffix for suffix in entry.pictures if "." not in suffix] or list(entry.pictures)
+    if len(plain) > 1:
+        raise InputError(f"it has several pictures ({', '.join(plain)}); choose one with --image-column")
+    return plain[0]
+
+
+def _fields(entry: Entry) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for suffix, content in sorted(entry.texts.items(), key=lambda member: not member[0].endswith("json")):
+        text = decode_text(content, f"its .{suffix}")
+        if not suffix.endswith("json"):
+            fields[suffix] = text
+            continue
+        try:
+            value = json.loads(text, parse_int=str, parse_float=str, parse_constant=lambda _: None)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"its .{suffix} is not valid JSON: {first_line(error)}") from error
+        fields |= value if isinstance(value, dict) else {}
+    return fields
+
+
+def _caption_field(entry: Entry, fields: dict[str, Any]) -> str | None:
+    """The .txt member comes first, as for every other reader of shards."""
+    texts = [suffix for suffix in entry.texts if suffix.endswith("txt")]
+    return "txt" if "txt" in texts else usual_field(fields, "text") or (texts[0] if len(texts) == 1 else None)

@@ -1,0 +1,117 @@
+"""What can name a data source: a path, a pattern, a URL, or a Hugging Face `datasets` object."""
+
+import glob
+import itertools
+import math
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from braceexpand import braceexpand
+
+from diptych.errors import InputError, suggest
+
+MAX_FILES_IN_PATTERN = 1_000_000
+SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz")
+IN_MEMORY = "<dataset in memory>"  # stands for a `datasets` object wherever options are stored
+
+Source = Any  # str, a path, or a `datasets` object
+_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+://")
+
+
+def is_hub_dataset(source: object) -> bool:
+    datasets = sys.modules.get("datasets")  # If it was never imported, there is no such object.
+    kinds = ("Dataset", "IterableDataset", "DatasetDict", "IterableDatasetDict")
+    return datasets is not None and isinstance(source, tuple(getattr(datasets, kind) for kind in kinds))
+
+
+def is_url(name: str) -> bool:
+    return _URL.match(name) is not None
+
+
+def is_shard(name: str) -> bool:
+    return (name.partition("?")[0] if is_url(name) else name).lower().endswith(SHARD_SUFFIXES)
+
+
+def name_of(source: Source) -> str:
+    """For messages and reports, so without a URL's password or signature."""
+    if is_hub_dataset(source):
+        return IN_MEMORY
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"Data must be a path, a pattern or a `datasets` object, not {type(source).__name__}.")
+    name = os.fspath(source)
+    return re.sub(r"(?<=://)[^/]*@", "", name.partition("?")[0]) if is_url(name) else name
+
+
+def group_sources(sources: Sequence[Source]) -> list[Source]:
+    """A shell turns an unquoted pattern into many names. Shards that follow one another in a folder are one list."""
+
+    def folder(place: int) -> object:
+        name = name_of(sources[place])
+        return os.path.dirname(name) if is_shard(name) and not {"*", "{"} & set(name) else place
+
+    if not sources:
+        raise InputError("Give the data: a table, a folder or shards.")
+    groups = [[sources[place] for place in group] for _, group in itertools.groupby(range(len(sources)), folder)]
+    return [group[0] if len(group) == 1 else group for group in groups]
+
+
+def split_cap(source: Source) -> tuple[Source, int | None]:
+    """`val.csv:500` as a source and a cap on its pictures."""
+    if is_hub_dataset(source):
+        return source, None
+    name = name_of(source) if not isinstance(source, str) else source
+    capped = re.fullmatch(r"(.+):([1-9]\d{0,11})", name)
+    return (capped[1], int(capped[2])) if capped and not os.path.exists(name) else (name, None)
+
+
+def exists_here(name: str) -> bool:
+    try:
+        return not is_url(name) and bool(expand(split_cap(name)[0]))
+    except InputError:
+        return False
+
+
+def expand(name: str) -> list[str]:
+    """The files or folders that a name stands for, in order. Local ones are known to exist."""
+    if name == IN_MEMORY:
+        raise InputError("This run's data was a dataset in memory. Pass it again from Python.")
+    if os.path.exists(name):
+        return [name]
+    if name.startswith("pipe:"):
+        raise InputError("Diptych runs no commands for data. Give the shards' URL, such as s3://bucket/{00..99}.tar.")
+    found = [match for one in _expand_braces(name) for match in (_remote(one) if is_url(one) else _local(one))]
+    return list(dict.fromkeys(found))
+
+
+def _expand_braces(name: str) -> list[str]:
+    ranges = [abs(int(last) - int(first)) + 1 for first, last in re.findall(r"{(-?\d{1,99})\.\.(-?\d{1,99})", name)]
+    choices = [group.count(",") + 1 for group in name.split("{")[1:]]
+    if len(choices) > 16 or math.prod(ranges + choices) > MAX_FILES_IN_PATTERN:
+        raise InputError(f"{name_of(name)} stands for more than the limit of {MAX_FILES_IN_PATTERN:,} files.")
+    try:
+        return list(braceexpand(name, escape=False))
+    except ValueError:  # unbalanced braces
+        return [name]
+
+
+def _local(name: str) -> list[str]:
+    name = os.path.expanduser(name)
+    if found := [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True)):
+        return found
+    path = Path(name)
+    siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+    raise InputError(f"There is no file or folder at {name}.{suggest(path.name, siblings)}")
+
+
+def _remote(url: str) -> list[str]:
+    if not is_shard(url):
+        raise InputError(f"Only .tar shards are read from a URL. Download {name_of(url)} first.")
+    if "*" not in url.partition("?")[0]:
+        return [url]
+    from diptych.data.shards.remote import glob_remote
+
+    return glob_remote(url)

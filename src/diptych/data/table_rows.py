@@ -1,0 +1,83 @@
+"""A table's cells as rows."""
+
+import sys
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from diptych import console
+from diptych.data.columns import assign_roles, list_columns
+from diptych.data.config import DataOptions
+from diptych.data.extents import Spool
+from diptych.data.locating import find_locator
+from diptych.data.rows import SPLITS, BadCellError, Listing, Row, cell_texts, clean, paired
+from diptych.data.tables.table import Table
+from diptych.errors import InputError
+
+_ROLES = ("image", "text", "label", "group", "split")
+_NOTHING = [""]
+
+
+def list_table(
+    table: Table, path: Path | None, options: DataOptions, secondary: bool, wanted: Collection[str], spool: Spool
+) -> Listing:
+    """`path` is None for a table in memory."""
+    name = "the dataset" if path is None else str(path)
+    roles = assign_roles(table.columns, options, name, secondary, {*wanted, "split"}, table.pictures)
+    rows = _read_rows(table, roles, name, spool) if roles else []
+    _settle_splits(rows, name)
+    locate, found_in = find_locator(rows, path, options.images, secondary)
+    used = ", ".join(f"{role} column '{table.columns[place]}'" for role, place in roles.items())
+    hint = f"{list_columns(table.columns)} Name them with --image-column and --text-column or --label-column."
+    return Listing(rows, frozenset(roles), f"{table.description}; {used}{found_in}", hint, locate, table.unit)
+
+
+def _read_rows(table: Table, roles: dict[str, int], name: str, spool: Spool) -> list[Row]:
+    rows: list[Row] = []
+    image, text, label, group, split = (list(roles).index(role) if role in roles else None for role in _ROLES)
+    previous = ""
+    for line, cells in table.select(list(roles.values())):
+        try:
+            picture, content = None if image is None else cells[image], None
+            if isinstance(picture, bytes | dict):
+                picture, content = _embedded(picture)
+            source = _one(picture) or ("" if content is None else f"{Path(name).name}, {table.unit} {line}")
+            source = previous = previous if source == previous else source  # one string for a picture's rows
+            captions = _NOTHING if text is None else cell_texts(cells[text])
+            labels = _NOTHING if label is None else cell_texts(cells[label])
+            unit = "" if group is None else sys.intern(clean(_one(cells[group])))
+            part = "" if split is None else sys.intern(_one(cells[split]))
+        except BadCellError as error:
+            raise InputError(f"{name}, {table.unit} {line} {error}.") from error
+        extent = None if content is None else spool.add(content)
+        for caption, class_name in paired(captions, labels):
+            rows.append(Row(source, caption, class_name, unit, part, line, extent))
+    return rows
+
+
+def _one(cell: Any) -> str:
+    texts = cell_texts(cell)
+    if len(texts) > 1:
+        raise BadCellError("has a list of pictures or groups. Give each its own row")
+    return texts[0]
+
+
+def _embedded(cell: bytes | dict[str, Any]) -> tuple[Any, bytes | None]:
+    """A picture's name, if it has one, and its content, if the table holds it."""
+    if isinstance(cell, bytes):
+        return None, cell
+    if not cell.keys() & {"bytes", "path"} or not isinstance(cell.get("bytes"), bytes | None):
+        raise BadCellError("has a nested value where a picture's path is expected")
+    return cell.get("path"), cell.get("bytes")
+
+
+def _settle_splits(rows: list[Row], name: str) -> None:
+    """A split column counts if it divides the table into parts that we know."""
+    values = {row.split for row in rows}
+    known = {value: SPLITS.get(value.lower(), "") for value in values}
+    if any(known.values()) and not all(known.values()):
+        unknown = min(value for value, split in known.items() if not split)
+        console.warn(f"The split column of {name} is not followed, since '{unknown}' is not train, val or test.")
+    is_followed = all(known.values())
+    for row in rows if values != {""} else ():
+        row.split = known[row.split] if is_followed else ""

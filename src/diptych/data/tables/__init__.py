@@ -1,0 +1,1 @@
+"""Every kind of table as column names and rows of cells."""

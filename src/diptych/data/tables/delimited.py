@@ -1,0 +1,128 @@
+"""CSV, TSV and the Flickr token file."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from diptych.data.images import PICTURE_SUFFIXES
+from diptych.data.tables.table import (
+    MAX_CELL_CHARACTERS,
+    MAX_ROWS_ABOVE_HEADER,
+    HeaderScore,
+    Record,
+    Table,
+    rate_header,
+)
+from diptych.data.text_files import TextFile
+from diptych.errors import InputError
+
+_SEPARATORS = {",": "comma", "\t": "tab", ";": "semicolon", "|": "bar"}
+_ROW_INSIDE_CELL = re.compile(r"\n[^\n]*\.(jpe?g|png|webp|gif|tiff?|bmp|avif|heic)([,;|\t]|$)", re.IGNORECASE)
+_TOKEN_LINE = re.compile(r"([^\t#]+)#(?:\w+#)?\d+(?:[\t ](.*))?")  # 1000.jpg#0, a tab, and a caption
+
+
+def read_delimited(file: TextFile, header_score: HeaderScore) -> Table:
+    start = [line[:MAX_CELL_CHARACTERS] for line in itertools.islice(file.lines(), 20 * MAX_ROWS_ABOVE_HEADER)]
+    first = _TOKEN_LINE.fullmatch(next(filter(None, map(str.strip, start)), ""))
+    if first and first[1].lower().endswith(PICTURE_SUFFIXES):
+        description = f"Flickr token file, {file.encoding}"
+        return Table(["image", "caption"], lambda places: _token_records(file, places), description)
+    separator, header_line, columns = _find_header(start, header_score)
+    description = f"{_SEPARATORS[separator]}-separated, {file.encoding}"
+    if not header_score(columns) and (unnamed := _without_header(start)):
+        separator, header_line, columns = unnamed
+        description = f"{_SEPARATORS[separator]}-separated, {file.encoding}, no header"
+
+    def select(places: Sequence[int]) -> Iterator[Record]:
+        for line, cells in _records_of(file, separator):
+            # Files that were joined end to end repeat their header.
+            if line <= header_line or (cells[0].strip() == columns[0] and [one.strip() for one in cells] == columns):
+                continue
+            if len(cells) != len(columns):
+                if any(cell.strip() for cell in cells[len(columns) :]):
+                    raise InputError(
+                        f"{file.path}, line {line}: {len(cells)} cells under a header of {len(columns)}. "
+                        f"Put double quotes around text that contains a {_SEPARATORS[separator]}."
+                    )
+                cells += [""] * (len(columns) - len(cells))
+            yield line, [cells[place] for place in places]
+
+    return Table(columns, select, description)
+
+
+def _token_records(file: TextFile, places: Sequence[int]) -> Iterator[Record]:
+    for number, line in enumerate(map(str.strip, file.lines()), start=1):
+        if found := _TOKEN_LINE.fullmatch(line):
+            yield number, [found[place + 1] for place in places]
+        elif line:
+            raise InputError(f"{file.path}, line {number} is not like the others: NAME#NUMBER, a tab, and a caption.")
+
+
+def _early_rows(start: list[str], separator: str) -> list[tuple[int, list[str]]]:
+    rows = []
+    try:
+        for line, cells in itertools.islice(_records(start, separator, strict=False), MAX_ROWS_ABOVE_HEADER):
+            if not cells[0].lower().startswith("sep="):
+                rows.append((line, [cell.strip() for cell in cells]))
+    except _BadRecordError:
+        pass  # If this is the right separator, the full reading names the place.
+    return rows
+
+
+def _find_header(start: list[str], score: HeaderScore) -> tuple[str, int, list[str]]:
+    candidates = [(separator, *row) for separator in _SEPARATORS for row in _early_rows(start, separator)]
+    return max(candidates, key=lambda one: rate_header(one[2], one[1], score), default=(",", 1, [""]))
+
+
+def _without_header(start: list[str]) -> tuple[str, int, list[str]] | None:
+    """If the first row is data already: its separator, the line above it, and names that follow from its cells."""
+    for separator in ("\t", ";", "|", ","):
+        rows = _early_rows(start, separator)
+        cells = rows[0][1] if rows else []
+        is_picture = [
+            cell.lower().endswith(PICTURE_SUFFIXES) or cell.startswith(("http://", "https://")) for cell in cells
+        ]
+        if sum(is_picture) == 1 and (len(cells) > 1 or separator == ","):
+            has_caption = len(cells) == 2 and not cells[is_picture.index(False)].isdecimal()
+            others = ("caption" if has_caption else str(place + 1) for place in range(len(cells)))
+            names = ["image" if found else other for found, other in zip(is_picture, others, strict=True)]
+            return separator, rows[0][0] - 1, names
+    return None
+
+
+def _records_of(file: TextFile, separator: str) -> Iterator[tuple[int, list[str]]]:
+    try:
+        if separator == "\t":
+            for _ in _records(file.lines(), separator, strict=True):
+                pass
+    except _BadRecordError:
+        # Most programs that write tab-separated files do not escape quotes.
+        lines = enumerate(file.lines(), start=1)
+        yield from ((number, line.rstrip("\n").split("\t")) for number, line in lines if line.strip())
+        return
+    try:
+        yield from _records(file.lines(), separator, strict=True)
+    except _BadRecordError as error:
+        raise InputError(
+            f"{file.path}, line {error.args[0]}: {error.args[1]}. Close the cell's quotes, double any quote inside "
+            f"it, and keep it under {MAX_CELL_CHARACTERS:,} characters."
+        ) from error
+
+
+class _BadRecordError(Exception):
+    """Holds the record's first line and the cause."""
+
+
+def _records(lines: Iterable[str], separator: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+    line = 1
+    try:
+        for cells in reader:
+            if strict and reader.line_num > line and any(map(_ROW_INSIDE_CELL.search, cells)):
+                raise _BadRecordError(line, "a quoted cell swallows the rows below it")
+            if any(map(str.strip, cells)):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise _BadRecordError(line, str(error)) from error

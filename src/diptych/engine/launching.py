@@ -1,0 +1,121 @@
+"""`--processes N`: starting a command N times on this machine, and watching over them. Imports no torch."""
+
+import importlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from diptych.data.sources import IN_MEMORY
+from diptych.data.workers import count_cores
+from diptych.engine.cluster import STORE_VARIABLE, find_seat
+from diptych.engine.config import ProcessOptions
+from diptych.engine.interrupts import handling_signals
+from diptych.errors import DiptychError, InputError, LostProcessError, describe_error, rebuild_error
+from diptych.files import read_json, write_json
+
+_SECONDS_OF_GRACE = 3.0  # for the others to say what went wrong
+
+
+def must_launch(options: ProcessOptions) -> bool:
+    return options.processes > 1 and find_seat() is None
+
+
+def launch(command: Callable[..., dict[str, Any]], options: ProcessOptions, /, **others: Any) -> dict[str, Any]:
+    """Call `command` with these options in each process, and return the first one's result."""
+    arguments = options.model_dump(mode="json", include=options.model_fields_set) | others
+    if IN_MEMORY in json.dumps(arguments):
+        raise InputError("A dataset in memory cannot be handed to other processes. Save it with to_parquet first.")
+    job = json.dumps({"module": command.__module__, "name": command.__name__, "arguments": arguments})
+    children: list[subprocess.Popen[bytes]] = []
+    stopping = threading.Event()
+
+    def pass_on(number: int) -> None:
+        stopping.set()
+        for child in children:
+            child.send_signal(number)
+
+    with tempfile.TemporaryDirectory(prefix="diptych-") as scratch, ExitStack() as stack:
+        folder = Path(scratch)
+        (folder / "job.json").write_text(job, encoding="utf-8")
+        stack.enter_context(handling_signals(pass_on))
+        for rank in range(options.processes):
+            children.append(stack.enter_context(_start(folder, rank, options.processes)))
+            stack.callback(children[-1].kill)
+        codes = _wait(children)
+        outcomes = [read_json(path) for path in sorted(folder.glob("outcome-*.json"))]
+    if any("result" in outcome for outcome in outcomes):
+        return dict(outcomes[0]["result"])
+    if stopping.is_set() or any("stopped" in outcome for outcome in outcomes):
+        raise KeyboardInterrupt
+    raise _cause([rebuild_error(outcome["error"]) for outcome in outcomes], codes)
+
+
+def _start(folder: Path, rank: int, size: int) -> subprocess.Popen[bytes]:
+    variables = {"OMP_NUM_THREADS": str(max(1, count_cores() // size))} | dict(os.environ)
+    variables |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
+    variables |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(size))
+    variables |= {STORE_VARIABLE: str(folder / "store"), "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    if sys.platform in ("linux", "darwin"):  # Nothing needs to listen beyond this machine.
+        variables |= dict.fromkeys(
+            ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), {"linux": "lo"}.get(sys.platform, "lo0")
+        )
+    # In a session of its own, a child gets Ctrl-C once, from us.
+    command = [sys.executable, "-P", "-m", __name__, str(folder)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, env=variables, start_new_session=True)
+
+
+def _wait(children: Sequence[subprocess.Popen[bytes]]) -> list[int | None]:
+    deadline = None
+    while None in (codes := [child.poll() for child in children]):
+        if any(codes):
+            deadline = deadline or time.monotonic() + _SECONDS_OF_GRACE
+            if time.monotonic() > deadline:
+                break
+        time.sleep(0.05)
+    return codes
+
+
+def _cause(errors: list[Exception], codes: list[int | None]) -> Exception:
+    """Losing a process is what the others see of a failure, never its cause."""
+    for error in errors:
+        if not isinstance(error, LostProcessError):
+            return error
+    for rank, code in enumerate(codes):
+        if code and code != 2:
+            how = f"was ended by signal {-code}" if code < 0 else "failed with the error above"
+            memory = " If memory ran out, lower --chunk-size or --processes." if code == -9 else ""
+            return LostProcessError(f"Process {rank} {how}.{memory} The same command resumes a run.")
+    return errors[0] if errors else LostProcessError("The processes ended without a result.")
+
+
+def _work(folder: Path) -> int:
+    def end_with_launcher() -> None:
+        os.read(0, 1)  # The pipe closes however the launcher ends.
+        os._exit(1)
+
+    threading.Thread(target=end_with_launcher, daemon=True).start()
+    job, rank = read_json(folder / "job.json"), int(os.environ["RANK"])
+    outcome: dict[str, Any]
+    try:
+        outcome = {"result": getattr(importlib.import_module(job["module"]), job["name"])(**job["arguments"])}
+    except (DiptychError, OSError) as error:
+        outcome = {"error": describe_error(error)}
+    except KeyboardInterrupt:
+        outcome = {"stopped": True}
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if rank == 0 or "result" not in outcome:
+        write_json(folder / f"outcome-{rank:06d}.json", outcome)
+    return 2 if "error" in outcome else 0
+
+
+if __name__ == "__main__":
+    sys.exit(_work(Path(sys.argv[1])))

@@ -1,0 +1,97 @@
+"""Joining the other processes of a job, through torch.distributed."""
+
+import atexit
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+from torch import distributed
+
+from diptych.engine.cluster import Seat, find_seat
+from diptych.engine.config import ProcessOptions
+from diptych.errors import DiptychError, InputError, LostProcessError, first_line
+from diptych.models.runtime import choose_runtime
+from diptych.team import Team, working_in
+
+Value = TypeVar("Value")
+_SHORT_MESSAGE = 256  # bytes; nearly all messages then take one exchange
+_SIGNS_OF_LOSS = ("gloo", "nccl", "connection", "timed out", "timeout")
+
+
+class ProcessTeam(Team):
+    def __init__(self) -> None:
+        self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
+
+    def gather(self, value: Value) -> list[Value]:
+        body = json.dumps(value).encode()
+        message = len(body).to_bytes(8, "little") + body
+        received = self._exchange(message, _SHORT_MESSAGE)
+        ends = [8 + int.from_bytes(one[:8], "little") for one in received]
+        if max(ends) > _SHORT_MESSAGE:
+            received = self._exchange(message, max(ends))
+        return [json.loads(one[8:end]) for one, end in zip(received, ends, strict=True)]
+
+    def _exchange(self, message: bytes, length: int) -> list[bytes]:
+        own = torch.frombuffer(bytearray(message[:length].ljust(length)), dtype=torch.uint8)
+        parts = [torch.empty_like(own) for _ in range(self.size)]
+        distributed.all_gather(parts, own)
+        return [part.numpy().tobytes() for part in parts]
+
+
+@contextmanager
+def joined(options: ProcessOptions) -> Iterator[None]:
+    """Work with the job's other processes, if there are any. Losing one raises an error that says so."""
+    seat = find_seat()
+    if seat is None:
+        options.require("there is only one process", False, *options.FOR_SEVERAL_PROCESSES)
+        yield
+        return
+    if options.processes not in (1, seat.local_size):
+        raise InputError(f"The launcher has started {seat.size} processes already. Leave --processes out.")
+    # A script may have made the group itself, or called us before. It stays for the rest of the process's life.
+    try:
+        if not distributed.is_initialized():
+            _connect(seat, options)
+        with working_in(ProcessTeam()):
+            yield
+    except RuntimeError as error:
+        is_lost = isinstance(error, distributed.DistError) or any(sign in str(error).lower() for sign in _SIGNS_OF_LOSS)
+        if isinstance(error, DiptychError) or not is_lost:
+            raise
+        raise LostProcessError(
+            f"Process {seat.rank} has lost another of the {seat.size}: it died, or gave no answer within --timeout "
+            f"{options.timeout:g} minutes. The same command resumes a run. ({first_line(error)})"
+        ) from error
+
+
+def _connect(seat: Seat, options: ProcessOptions) -> None:
+    kind = choose_runtime(options.device).device.type
+    if kind == "mps":
+        raise InputError("An Apple GPU cannot be shared by several processes. Use one process, or --device cpu.")
+    if kind == "cuda":
+        # SLURM may show each process its own GPU alone.
+        gpus = torch.cuda.device_count()
+        if gpus < seat.local_size and not (gpus == 1 and seat.address.startswith("tcp")):
+            raise InputError(f"{seat.local_size} processes need a GPU each, and this machine has {gpus}.")
+        torch.cuda.set_device(seat.local_rank % gpus)
+    os.environ.setdefault("LOCAL_WORLD_SIZE", str(seat.local_size))
+    timeout = timedelta(minutes=options.timeout)
+    if seat.address.startswith(("env://", "tcp://")):
+        store = next(distributed.rendezvous(seat.address, seat.rank, seat.size, timeout=timeout))[0]
+    else:
+        store = distributed.FileStore(seat.address, seat.size)
+    store.set_timeout(timeout)
+    # torchrun keeps its store over a restart, with the dead processes' addresses in it.
+    store = distributed.PrefixStore(f"diptych-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    backend = "cpu:gloo,cuda:nccl" if kind == "cuda" else "gloo"
+    distributed.init_process_group(backend, store=store, rank=seat.rank, world_size=seat.size, timeout=timeout)
+    atexit.register(_disconnect)
+
+
+def _disconnect() -> None:
+    with suppress(Exception):
+        distributed.destroy_process_group()

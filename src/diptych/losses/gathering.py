@@ -1,0 +1,32 @@
+"""Joining the rows that the processes of a job have computed, with gradients."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from diptych.team import current_team
+
+
+def gather_rows(own: Tensor) -> Tensor:
+    """[n,...] -> [all n,...], by rank. A row's gradient is the sum over every process's use of it."""
+    return own if current_team().size == 1 else _Gather.apply(own)  # type: ignore[no-untyped-call]
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, own: Tensor) -> Tensor:
+        team = current_team()
+        counts = team.gather(len(own))
+        context.rows = slice(sum(counts[: team.rank]), sum(counts[: team.rank + 1]))
+        padded = own.new_zeros(max(*counts, 1), *own.shape[1:])
+        padded[: len(own)] = own
+        parts = [torch.empty_like(padded) for _ in counts]
+        distributed.all_gather(parts, padded)
+        return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        distributed.all_reduce(total)
+        return total[context.rows]

@@ -11,13 +11,13 @@ from safetensors.torch import load_file
 
 import diptych
 from diptych.data.reading import read_dataset
+from diptych.dual.pairs import training_texts
+from diptych.dual.task import DualTask
 from diptych.engine.optimizer import Optimizer
 from diptych.engine.passes import Passes
 from diptych.methods.clip.config import ClipOptions
 from diptych.methods.clip.defaults import choose_defaults
-from diptych.methods.clip.pairs import training_texts
 from diptych.methods.clip.start import starting_model
-from diptych.methods.clip.task import ClipTask
 from diptych.models.encoder import Encoder
 from diptych.models.runtime import choose_runtime
 
@@ -67,7 +67,7 @@ def make_task(table, **options):
     templates = ["a {}", "the {}"]
     start = starting_model(asked, training_texts(dataset, templates))
     resolved = choose_defaults(asked, start.model, len(dataset.samples), len(dataset.pictures), runtime)
-    return ClipTask(Encoder(start, runtime), [dataset], templates, resolved)
+    return DualTask(Encoder(start, runtime), [dataset], templates, resolved)
 
 
 def loss_and_gradients(task, step=0):

@@ -10,11 +10,11 @@ from safetensors.torch import save_file
 
 import diptych
 from diptych.data import reading
+from diptych.dual.task import DualTask
 from diptych.engine.config import ProcessOptions
 from diptych.engine.optimizer import Optimizer
 from diptych.engine.parallel import Sharding, is_sharded
 from diptych.engine.processes import joined
-from diptych.methods.clip.task import ClipTask
 from diptych.team import current_team
 from tests.runs import dying_after, make_task
 
@@ -59,5 +59,5 @@ def faulty(fault, options, processes):
         if os.environ["RANK"] == "1" and next(steps) == 2:
             time.sleep(600) if fault == "hang" else os.kill(os.getpid(), getattr(signal, fault))
 
-    with mock.patch.object(ClipTask, "after_update", after_update):
+    with mock.patch.object(DualTask, "after_update", after_update):
         return diptych.train_clip(processes=processes, **options)

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from diptych.data.mixture import Drawn
+from diptych.dual import task as dual_task
+from diptych.dual.pairs import join_batch
 from diptych.engine.passes import Passes
-from diptych.methods.clip import task as clip_task
-from diptych.methods.clip.pairs import join_batch
 from diptych.models.runtime import choose_runtime
 from tests.pictures import write_noise_pairs, write_table
 from tests.runs import EXACT, gradients_of, loss_and_gradients, make_task
@@ -29,7 +29,7 @@ def test_chunked_gradients_equal_the_whole_batch(shapes, hf, options, chunk_size
     if "from_" in options:
         options = options | {"from_": hf[options["from_"]]}
     whole = loss_and_gradients(make_task(shapes / "train.csv", batch_size=24, chunk_size=24, **options))
-    monkeypatch.setattr(clip_task, "_PRELOADED_BYTES", 0)  # All but the first chunk are loaded twice.
+    monkeypatch.setattr(dual_task, "_PRELOADED_BYTES", 0)  # All but the first chunk are loaded twice.
     chunked = loss_and_gradients(make_task(shapes / "train.csv", batch_size=24, chunk_size=chunk_size, **options))
     assert ("log_scale" in whole[1]) == ("lock" not in options)
     # Locked layers are rounded to fp16, which can turn a last-bit difference into a larger one.

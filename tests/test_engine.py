@@ -10,14 +10,14 @@ import pytest
 import torch
 
 from diptych import TrainingError
+from diptych.dual.costs import probe_batch
+from diptych.dual.task import DualTask
 from diptych.engine import timing
 from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.config import TrainOptions
 from diptych.engine.loop import Loop, Validation
 from diptych.engine.schedule import rate_share
 from diptych.engine.task import Losses, Phase, Task
-from diptych.methods.clip.costs import probe_batch
-from diptych.methods.clip.task import ClipTask
 from diptych.models.runtime import choose_runtime
 from tests.runs import dying_after, loss_and_gradients, make_task, metrics_of, train
 
@@ -153,7 +153,7 @@ def test_the_best_checkpoint_comes_from_the_last_shape_of_the_model(tmp_path):
 
 
 def test_running_out_of_memory_names_the_setting(shapes, tmp_path, monkeypatch):
-    monkeypatch.setattr(ClipTask, "losses", mock.Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory.")))
+    monkeypatch.setattr(DualTask, "losses", mock.Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory.")))
     with pytest.raises(TrainingError, match=r"smaller chunks would not help.*--activation-checkpointing"):
         train(shapes, tmp_path / "run")
 
@@ -164,7 +164,7 @@ def test_collapsed_embeddings_are_no_success(shapes, tmp_path, monkeypatch, has_
         task.model.image.final_norm.weight.zero_()
         task.model.image.final_norm.bias.fill_(1)
 
-    monkeypatch.setattr(ClipTask, "after_update", collapse)
+    monkeypatch.setattr(DualTask, "after_update", collapse)
     with pytest.raises(TrainingError, match="picture embeddings have collapsed"):
         train(shapes, tmp_path / "run", **{} if has_validation else {"val": [], "holdout": 0})
     assert not (tmp_path / "run/model").exists()

@@ -11,12 +11,12 @@ import torch
 import diptych
 from diptych import InputError, TrainingError
 from diptych.cli.main import main
+from diptych.dual.feeds import Chunk
+from diptych.dual.task import DualTask
 from diptych.engine import checkpoints
 from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.feature_cache import FeatureCache
 from diptych.files import digest
-from diptych.methods.clip.feeds import Chunk
-from diptych.methods.clip.task import ClipTask
 from tests.pictures import noise
 from tests.runs import EXACT, assert_same_weights, dying_after, metrics_of, train, weights_of
 
@@ -117,7 +117,7 @@ def test_a_picture_that_vanishes_ends_the_run_saved(shapes, tmp_path, monkeypatc
     data = shutil.copytree(shapes, tmp_path / "data")
     train(data, tmp_path / "unbroken", val_every=6)
     with monkeypatch.context() as patch, pytest.raises(InputError, match="file not found"):
-        patch.setattr(ClipTask, "after_update", lambda _: (data / "images").rename(data / "away"))
+        patch.setattr(DualTask, "after_update", lambda _: (data / "images").rename(data / "away"))
         train(data, tmp_path / "broken", val_every=6, workers=0)
     assert Checkpoints(tmp_path / "broken", 0).steps() == [1]
     (data / "away").rename(data / "images")

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from diptych.data.tokenizer import train_tokenizer
-from diptych.methods.clip.masking import draw_patches, kept_count, mask_text
+from diptych.dual.masking import draw_patches, kept_count, mask_text
 from diptych.models.dual_encoder import DualEncoder
 from diptych.models.image_tower import ImageInput
 from diptych.models.layout import Layout, Tokens

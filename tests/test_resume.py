@@ -8,9 +8,9 @@ import pytest
 
 import diptych
 from diptych import InputError
+from diptych.dual.task import DualTask
 from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.run_folder import RunFolder
-from diptych.methods.clip.task import ClipTask
 from tests.checkpoints import edit_json
 from tests.runs import EXACT, assert_same_weights, dying_after, metrics_of, train
 
@@ -49,7 +49,7 @@ def test_a_resumed_run_equals_an_unbroken_one(shapes, hf, tmp_path, monkeypatch,
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_the_step_in_hand(shapes, tmp_path, monkeypatch, number):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(ClipTask, "after_update", lambda _: os.kill(os.getpid(), number))
+        patch.setattr(DualTask, "after_update", lambda _: os.kill(os.getpid(), number))
         train(shapes, tmp_path / "run", val_every=6)
     assert Checkpoints(tmp_path / "run", 0).steps() == [1]
     with pytest.raises(InputError, match="has no model yet"):

@@ -23,8 +23,8 @@ from diptych.data.mixture import Mixture
 from diptych.data.order import apportion
 from diptych.data.reading import read_dataset
 from diptych.data.shards import archive, lanes, remote
+from diptych.dual.task import DualTask
 from diptych.engine.checkpoints import Checkpoints
-from diptych.methods.clip.task import ClipTask
 from diptych.team import Team
 from tests.pictures import noise, write_noise_pairs, write_table
 from tests.runs import EXACT, assert_same_weights, dying_after, train
@@ -240,7 +240,7 @@ def test_a_server_that_fails_ends_the_run_saved_and_it_resumes_to_the_same_weigh
     with serving(folder, drops=1) as server:
         options["data"] = server.url + "/{00..02}.tar"
         with monkeypatch.context() as patch, pytest.raises(DiptychError, match=r"Cannot reach .* \(status 503\)"):
-            patch.setattr(ClipTask, "after_update", lambda _: setattr(server, "status", 503))
+            patch.setattr(DualTask, "after_update", lambda _: setattr(server, "status", 503))
             train(shapes, tmp_path / "remote", workers=0, **options)
         assert Checkpoints(tmp_path / "remote", 0).steps() == [4]
         server.status = None
@@ -268,13 +268,13 @@ def test_streamed_rows_that_are_broken_or_held_out_are_not_trained_on(tmp_path, 
     folder = write_shards(tmp_path / "s", [12, 12])
     copies = [(f"copy-{name}", content) for name, content in members_of(range(12))]
     write_tar(folder / "02.tar", [("bad.png", png(0)[:90]), ("bad.txt", b"x"), ("mute.png", png(99)), *copies])
-    seen, losses = Counter(), ClipTask.losses
+    seen, losses = Counter(), DualTask.losses
 
     def watched(task, batch, passes):
         seen.update(picture.key for picture in batch.selection.pictures)
         return losses(task, batch, passes)
 
-    monkeypatch.setattr(ClipTask, "losses", watched)
+    monkeypatch.setattr(DualTask, "losses", watched)
     result = diptych.train_clip(folder, arch="tiny", epochs=2, batch_size=4, out=tmp_path / "run", **EXACT)
     assert sorted(entry["source"] for entry in result["skipped"]) == ["02.tar/bad.png", "02.tar/mute.png"]
     assert (result["after"]["images"], len(seen), result["samples"], result["skipped_rows"]) == (2, 22, 64, 2)

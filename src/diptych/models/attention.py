@@ -13,18 +13,27 @@ _PLAIN_DTYPES, _LONGEST_PLAIN = (torch.bfloat16, torch.float16), 256
 
 
 class Attention(nn.Module):
-    def __init__(self, width: int, heads: int, head_width: int, causal: bool = False) -> None:
+    def __init__(
+        self, width: int, heads: int, head_width: int, causal: bool = False, out_width: int | None = None
+    ) -> None:
         super().__init__()
         self.heads, self.head_width, self.causal = heads, head_width, causal
         self.qkv = Linear(width, 3 * heads * head_width)
-        self.out = Linear(heads * head_width, width)
+        self.out = Linear(heads * head_width, out_width or width)
         self.dropout = 0.0
 
-    def forward(self, tokens: Tensor, layout: Layout, queries: Tensor | None = None) -> Tensor:
+    def forward(
+        self, tokens: Tensor, layout: Layout, queries: Tensor | None = None, gates: Tensor | None = None
+    ) -> Tensor:
         """Self-attention, [N,D] -> [N,D]; or with one query for each sequence, [B,D] -> [B,D]."""
+        by_channel = None if gates is None else gates.repeat_interleave(self.head_width)
+        return self.out(self.activations(tokens, layout, queries), by_channel)
+
+    def activations(self, tokens: Tensor, layout: Layout, queries: Tensor | None = None) -> Tensor:
+        """[N or B, H*d]: what the output matrix reads."""
         dropout = self.dropout if self.training else 0.0
         if queries is not None:
-            return self.out(self._read_with_one_query(queries, layout.pad(tokens), layout.real, dropout))
+            return self._read_with_one_query(queries, layout.pad(tokens), layout.real, dropout)
         qkv = layout.pad(self.qkv(tokens)).unflatten(2, (3, self.heads, self.head_width))
         query, key, value = (part.transpose(1, 2) for part in qkv.unbind(2))  # [B,H,L,d]
         # Padding comes last, so a causal mask already hides it from every real token.
@@ -33,7 +42,7 @@ class Attention(nn.Module):
             mixed = _plain_attention(query, key, value, visible, dropout, self.causal)
         else:
             mixed = F.scaled_dot_product_attention(query, key, value, visible, dropout, self.causal)
-        return self.out(layout.unpad(mixed.transpose(1, 2)))
+        return layout.unpad(mixed.transpose(1, 2))
 
     def _read_with_one_query(self, queries: Tensor, tokens: Tensor, real: Tensor | None, dropout: float) -> Tensor:
         """Attend without projecting any token, which would cost D/H times as much.

@@ -20,6 +20,7 @@ class LayerConfig(Shape):
 
     heads: int = Field(ge=0)
     mlp_width: int = Field(ge=0)
+    keeps_biases: bool = False  # a branch that pruning has emptied still adds its output bias
 
 
 class TransformerConfig(Shape):
@@ -43,6 +44,7 @@ class ImageTowerConfig(Shape):
     positions: Literal["learned", "sincos"] = "learned"
     pooling: Literal["first", "mean", "attention"] = "first"
     pooler: LayerConfig | None = None  # the shape of SigLIP's attention pooling
+    pooler_width: int | None = Field(default=None, gt=0)  # of its output, if the blocks have become narrower
     projection: Literal["linear", "affine", "none"] = "linear"
 
     @property

@@ -22,12 +22,12 @@ class ImageInput:
 class AttentionPooler(nn.Module):
     """SigLIP's head: a learned query reads the tokens, and an MLP refines what it found."""
 
-    def __init__(self, config: TransformerConfig, shape: LayerConfig) -> None:
+    def __init__(self, config: TransformerConfig, shape: LayerConfig, out_width: int) -> None:
         super().__init__()
         self.query = nn.Parameter(torch.zeros(config.width))
-        self.attention = Attention(config.width, shape.heads, config.head_width)
-        self.mlp_norm = nn.LayerNorm(config.width, config.norm_eps)
-        self.mlp = Mlp(config.width, shape.mlp_width, config.activation)
+        self.attention = Attention(config.width, shape.heads, config.head_width, out_width=out_width)
+        self.mlp_norm = nn.LayerNorm(out_width, config.norm_eps)
+        self.mlp = Mlp(out_width, shape.mlp_width, config.activation)
 
     def forward(self, hidden: Tensor, layout: Layout) -> Tensor:
         found = self.attention(hidden, layout, self.query.expand(layout.batch, -1)).to(hidden.dtype)  # [B,D]
@@ -38,14 +38,15 @@ class ImageTower(Tower[ImageInput]):
     config: ImageTowerConfig
 
     def __init__(self, config: ImageTowerConfig, embed_width: int) -> None:
-        super().__init__(config, embed_width)
+        super().__init__(config, embed_width, config.pooler_width)
         width = config.transformer.width
         self.patches = nn.Linear(3 * config.patch_size**2, width, bias=config.patch_bias)
         self.class_token = nn.Parameter(torch.zeros(width)) if config.class_token else None
         self.positions = nn.Parameter(torch.zeros(config.grid**2, width)) if config.positions == "learned" else None
         self.pooler = None
         if config.pooling == "attention":
-            self.pooler = AttentionPooler(config.transformer, config.pooler or config.transformer.layers[-1])
+            shape = config.pooler or config.transformer.layers[-1]
+            self.pooler = AttentionPooler(config.transformer, shape, config.pooler_width or width)
 
     def embed(self, inputs: ImageInput) -> Tokens:
         grid, side, device = self.config.grid, self.config.patch_size, self.device

@@ -17,7 +17,10 @@ class Linear(nn.Linear):
         self.register_parameter("lora_up", None)
         self.lora_scale = 1.0
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor, gates: Tensor | None = None) -> Tensor:
+        """`gates` scale the inputs. They are applied to the matrix, which is smaller than a batch of tokens."""
+        if gates is not None:
+            return F.linear(input, self.merged_weight() * gates, self.bias)
         output = F.linear(input, self.weight, self.bias)
         if self.lora_down is None or self.lora_up is None:
             return output

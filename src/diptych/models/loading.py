@@ -1,6 +1,7 @@
 """From whatever names a model to its weights and tokenizer."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from diptych.data.tokenizer import Tokenizer
@@ -11,6 +12,9 @@ from diptych.models.hub import locate
 from diptych.models.importers.clip import import_dual_encoder
 from diptych.models.importers.processors import import_tokenizer
 from diptych.models.importers.source import Source
+
+# Opens a model by its name. The one that commands pass also knows the checkpoints of every method.
+Opener = Callable[[str], Pretrained]
 
 
 def load_pretrained(model: str | os.PathLike[str]) -> Pretrained:

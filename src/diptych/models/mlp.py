@@ -35,12 +35,16 @@ class Mlp(nn.Module):
         self.up = Linear(width, 2 * units if activation == "swiglu" else units)
         self.down = Linear(units, width)
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, gates: Tensor | None = None) -> Tensor:
+        return self.down(self.activations(tokens), gates)
+
+    def activations(self, tokens: Tensor) -> Tensor:
+        """[N,D] -> [N,U]: what the output matrix reads."""
         units = self.up(tokens)
         frozen_on_cpu = units.is_cpu and units.dtype == torch.float32 and not units.requires_grad
         if self.activation == "gelu_tanh" and frozen_on_cpu and not torch.compiler.is_compiling():
-            return self.down(_gelu_tanh_in_place(units))
-        return self.down(_ACTIVATIONS[self.activation](units))
+            return _gelu_tanh_in_place(units)
+        return _ACTIVATIONS[self.activation](units)
 
 
 def _gelu_tanh_in_place(units: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from diptych.models.config import ImageTowerConfig, TextTowerConfig
+from diptych.models.gates import TowerGates, gated_norm
 from diptych.models.layout import Layout, Tokens
 from diptych.models.transformer import Transformer
 
@@ -20,17 +21,20 @@ class Tower(nn.Module, ABC, Generic[Input]):
     It can stop after any stage and go on from there, which is how locked stages are cached.
     """
 
-    def __init__(self, config: ImageTowerConfig | TextTowerConfig, embed_width: int) -> None:
+    def __init__(
+        self, config: ImageTowerConfig | TextTowerConfig, embed_width: int, pooled_width: int | None = None
+    ) -> None:
         super().__init__()
         self.config = config
         shape = config.transformer
         self.depth, self.pooling = len(shape.layers), config.pooling
+        self.pooled_token = self.pooling if self.pooling in ("first", "last") else None
         self.input_norm = nn.LayerNorm(shape.width, shape.norm_eps) if shape.input_norm else nn.Identity()
         self.transformer = Transformer(shape)
         self.final_norm = nn.Identity() if shape.post_norm else nn.LayerNorm(shape.width, shape.norm_eps)
         self.projection: nn.Module = nn.Identity()
         if config.projection != "none":
-            self.projection = nn.Linear(shape.width, embed_width, bias=config.projection == "affine")
+            self.projection = nn.Linear(pooled_width or shape.width, embed_width, bias=config.projection == "affine")
 
     @property
     def device(self) -> torch.device:
@@ -44,18 +48,23 @@ class Tower(nn.Module, ABC, Generic[Input]):
         """[N,D] -> [B,D]. Under `first` and `last` pooling, the last block has left one token each."""
         return layout.mean(hidden)
 
-    def forward(self, inputs: Input | Tokens, start: int = 0, stop: int | None = None) -> Tokens:
+    def forward(
+        self, inputs: Input | Tokens, start: int = 0, stop: int | None = None, gates: TowerGates | None = None
+    ) -> Tokens:
         """Run stages `start` to `stop`. After the head, each sequence is one unit fp32 vector."""
         stop = self.depth + 1 if stop is None else stop
+        channels = gates.hidden if gates else None
         if isinstance(inputs, Tokens):
             tokens = inputs
         else:
             tokens = self.embed(inputs)
             # The residual stream stays in fp32 under mixed precision.
-            tokens = Tokens(self.input_norm(tokens.hidden.to(next(self.parameters()).dtype)), tokens.layout)
-        tokens = self.transformer(tokens, start, stop, self.pooling if self.pooling in ("first", "last") else None)
+            hidden = tokens.hidden.to(next(self.parameters()).dtype)
+            hidden = hidden if channels is None else hidden * channels
+            tokens = Tokens(gated_norm(self.input_norm, hidden, channels), tokens.layout)
+        tokens = self.transformer(tokens, start, stop, self.pooled_token, gates)
         if start <= self.depth < stop:
-            pooled = self.projection(self.pool(self.final_norm(tokens.hidden), tokens.layout))
+            pooled = self.projection(self.pool(gated_norm(self.final_norm, tokens.hidden, channels), tokens.layout))
             vectors = F.normalize(pooled.to(tokens.hidden.dtype), dim=1)
             tokens = Tokens(vectors, Layout(len(vectors), 1))
         return tokens

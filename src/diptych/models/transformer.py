@@ -1,7 +1,8 @@
 """Our one transformer. Layers may differ in heads and MLP width, and may lack either branch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from diptych.models.attention import Attention
 from diptych.models.config import LayerConfig, TransformerConfig
+from diptych.models.gates import LayerGates, TowerGates, gated_norm
 from diptych.models.layout import Layout, Tokens
 from diptych.models.mlp import Mlp
 
@@ -30,25 +32,42 @@ class Block(nn.Module):
         def scale(present: int) -> nn.Parameter | None:
             return nn.Parameter(torch.ones(width)) if present and config.layer_scale else None
 
+        def bias(present: int) -> nn.Parameter | None:
+            return nn.Parameter(torch.zeros(width)) if not present and layer.keeps_biases else None
+
         self.attention_norm, self.attention_scale = norm(layer.heads), scale(layer.heads)
         self.mlp_norm, self.mlp_scale = norm(layer.mlp_width), scale(layer.mlp_width)
+        self.attention_bias, self.mlp_bias = bias(layer.heads), bias(layer.mlp_width)
 
-    def forward(self, hidden: Tensor, layout: Layout, only: str | None = None) -> Tensor:
+    def forward(
+        self,
+        hidden: Tensor,
+        layout: Layout,
+        only: str | None = None,
+        channels: Tensor | None = None,
+        gates: LayerGates | None = None,
+    ) -> Tensor:
         """[N,D] -> [N,D]; or -> [B,D], computing `only` the `first` or `last` token of each sequence."""
-        source = hidden if self.post_norm else self.attention_norm(hidden)
+        heads = units = None
+        scales: Sequence[Tensor | None] = self.attention_scale, self.mlp_scale
+        if gates is not None and channels is not None:
+            assert scales[0] is None and scales[1] is None, "layer scales are folded in before gating"
+            heads, units, scales = gates.heads, gates.units, (gates.branches[:, None] * channels).unbind()
+        source = hidden if self.post_norm else gated_norm(self.attention_norm, hidden, channels)
         source_layout, queries = layout, None
         if only is not None:
             hidden, queries, layout = layout.pick(hidden, only), layout.pick(source, only), Layout(layout.batch, 1)
-        if self.attention is not None:
-            hidden = self._add(hidden, self.attention(source, source_layout, queries), self.attention_scale, layout)
+        update = self.attention(source, source_layout, queries, heads) if self.attention else self.attention_bias
+        hidden = self._add(hidden, update, scales[0], layout)
         if self.post_norm:
-            hidden = self.attention_norm(hidden)
-        if self.mlp is not None:
-            update = self.mlp(hidden if self.post_norm else self.mlp_norm(hidden))
-            hidden = self._add(hidden, update, self.mlp_scale, layout)
-        return self.mlp_norm(hidden) if self.post_norm else hidden
+            hidden = gated_norm(self.attention_norm, hidden, channels)
+        source = hidden if self.post_norm else gated_norm(self.mlp_norm, hidden, channels)
+        hidden = self._add(hidden, self.mlp(source, units) if self.mlp else self.mlp_bias, scales[1], layout)
+        return gated_norm(self.mlp_norm, hidden, channels) if self.post_norm else hidden
 
-    def _add(self, hidden: Tensor, update: Tensor, scale: Tensor | None, layout: Layout) -> Tensor:
+    def _add(self, hidden: Tensor, update: Tensor | None, scale: Tensor | None, layout: Layout) -> Tensor:
+        if update is None:
+            return hidden
         if scale is not None:
             update = update * scale
         if self.training and self.dropout:
@@ -58,8 +77,8 @@ class Block(nn.Module):
         return hidden + update
 
 
-def _call_block(block: nn.Module, hidden: Tensor, layout: Layout, only: str | None) -> Tensor:
-    return block(hidden, layout, only)
+def _call_block(block: nn.Module, *arguments: Any) -> Tensor:
+    return block(*arguments)
 
 
 class Transformer(nn.Module):
@@ -70,7 +89,14 @@ class Transformer(nn.Module):
         self.recompute = False  # activation checkpointing
         self._call: Callable[..., Tensor] = _call_block
 
-    def forward(self, tokens: Tokens, start: int = 0, stop: int | None = None, only: str | None = None) -> Tokens:
+    def forward(
+        self,
+        tokens: Tokens,
+        start: int = 0,
+        stop: int | None = None,
+        only: str | None = None,
+        gates: TowerGates | None = None,
+    ) -> Tokens:
         """Run blocks `start` to `stop`. The stack's last block computes `only` the pooled token."""
         hidden, layout = tokens.hidden, tokens.layout
         learning = self.training and torch.is_grad_enabled()
@@ -79,7 +105,7 @@ class Transformer(nn.Module):
             call = partial(checkpoint, call, use_reentrant=False)
         for number, block in list(enumerate(self.blocks))[start:stop]:
             pooled = only if number == len(self.blocks) - 1 else None
-            hidden = call(block, hidden, layout, pooled)
+            hidden = call(block, hidden, layout, pooled, *((gates.hidden, gates.layers[number]) if gates else ()))
             if pooled is not None:
                 layout = Layout(layout.batch, 1)
         return Tokens(hidden, layout)

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from diptych.console import one_line
+from diptych.dual.tuning import blend_weights
 from diptych.errors import InputError
-from diptych.methods.clip.start import open_model
-from diptych.methods.clip.tuning import blend_weights
 from diptych.models.folder import save_model
+from diptych.workflows.loading import open_model
 
 
 def blend(

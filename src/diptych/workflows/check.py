@@ -57,6 +57,6 @@ def check(data: Source | Sequence[Source], **options: Any) -> dict[str, Any]:
 
 
 def _tokenizer_of(model: str) -> Tokenizer:
-    from diptych.methods.clip.start import open_model  # Only this needs torch.
+    from diptych.workflows.loading import open_model  # Only this needs torch.
 
     return open_model(model).tokenizer

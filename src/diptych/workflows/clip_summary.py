@@ -4,21 +4,22 @@ from typing import Any
 
 from diptych import console
 from diptych.data.mixture import count_rows
+from diptych.dual.costs import Costs
+from diptych.dual.masking import kept_count, text_window
+from diptych.dual.task import MASKED, DualTask
 from diptych.engine.checkpoints import LoopState
 from diptych.evaluation.verdict import Change
-from diptych.methods.clip.costs import Costs
-from diptych.methods.clip.masking import kept_count, text_window
+from diptych.methods.clip.config import ClipOptions
 from diptych.methods.clip.start import describe_start
-from diptych.methods.clip.task import MASKED, ClipTask
 from diptych.team import current_team
 from diptych.workflows.sets import RunSets
 
 
-def describe_plan(task: ClipTask, sets: RunSets) -> str:
+def describe_plan(task: DualTask[ClipOptions], sets: RunSets) -> str:
     return "\n".join(f"{name:<10} {console.one_line(value)}" for name, value in _plan(task, sets).items())
 
 
-def doubtful_settings(task: ClipTask) -> list[str]:
+def doubtful_settings(task: DualTask[ClipOptions]) -> list[str]:
     """What is allowed, but will hardly do what the user has in mind."""
     options, text, doubts = task.options, task.model.config.text, []
     if options.arch is not None and (options.lora or any(task.locked.values())):
@@ -35,12 +36,12 @@ def doubtful_settings(task: ClipTask) -> list[str]:
     return doubts
 
 
-def run_facts(task: ClipTask, sets: RunSets, state: LoopState) -> dict[str, str]:
+def run_facts(task: DualTask[ClipOptions], sets: RunSets, state: LoopState) -> dict[str, str]:
     chosen = "the last" if state.best_step is None else f"the best on {sets.val[0].name}"
     return _plan(task, sets) | {"Checkpoint": f"step {state.best_step or state.step:,} of {state.step:,}, {chosen}"}
 
 
-def run_notes(task: ClipTask, sets: RunSets, state: LoopState, changes: list[Change]) -> list[str]:
+def run_notes(task: DualTask[ClipOptions], sets: RunSets, state: LoopState, changes: list[Change]) -> list[str]:
     notes = list(sets.notes)
     if state.step != task.options.steps:
         notes.append(f"Training stopped early, after {task.options.patience} validations without a better score.")
@@ -61,7 +62,7 @@ def run_notes(task: ClipTask, sets: RunSets, state: LoopState, changes: list[Cha
     return notes
 
 
-def dry_run_result(task: ClipTask, costs: Costs, seconds_so_far: float) -> dict[str, Any]:
+def dry_run_result(task: DualTask[ClipOptions], costs: Costs, seconds_so_far: float) -> dict[str, Any]:
     """The steps that were timed have already set the peak, except for the pixels and vectors of a larger batch."""
     options, runtime = task.options, task.encoder.runtime
     assert options.steps is not None
@@ -81,7 +82,7 @@ def dry_run_result(task: ClipTask, costs: Costs, seconds_so_far: float) -> dict[
     }
 
 
-def model_card(task: ClipTask, facts: dict[str, str], change: Change) -> str:
+def model_card(task: DualTask[ClipOptions], facts: dict[str, str], change: Change) -> str:
     image, text = task.model.config.image, task.model.config.text
     # An indented block keeps users' names from being read as Markdown.
     listed = "\n".join(f"    {name:<10} {console.one_line(value)}" for name, value in facts.items())
@@ -108,7 +109,7 @@ scores = model.embed_texts(["a description"]) @ model.embed_images(["picture.jpg
 """
 
 
-def _plan(task: ClipTask, sets: RunSets) -> dict[str, str]:
+def _plan(task: DualTask[ClipOptions], sets: RunSets) -> dict[str, str]:
     options, runtime, order = task.options, task.encoder.runtime, task.order
     assert options.steps is not None
     counts = task.parameter_counts()
@@ -150,14 +151,14 @@ def _describe_data(sets: RunSets, weights: list[float]) -> str:
     return "; ".join(parts)
 
 
-def _caching(task: ClipTask) -> str:
+def _caching(task: DualTask[ClipOptions]) -> str:
     locked = [feed for feed, stages in zip(task.feeds, task.locked.values(), strict=True) if stages]
     if bypassing := [feed.unit for feed in locked if feed.is_random(masked=True)]:
         return f"; masked or augmented {' and '.join(bypassing)} cannot be cached, which makes every epoch slow"
     return "; locked layers are cached" if locked and task.options.feature_cache else ""
 
 
-def _trained(task: ClipTask, name: str) -> str:
+def _trained(task: DualTask[ClipOptions], name: str) -> str:
     depth = (task.model.image if name == "image" else task.model.text).depth
     layers = depth - task.locked[name]
     if layers <= 0:

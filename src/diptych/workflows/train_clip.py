@@ -12,6 +12,10 @@ from diptych import console
 from diptych.data.language import unreadable_language_warning
 from diptych.data.sources import Source
 from diptych.data.templates import fill, resolve_templates
+from diptych.dual.costs import Costs, Scored, probe_batch
+from diptych.dual.pairs import texts_of, training_texts
+from diptych.dual.task import DualTask
+from diptych.dual.tuning import blend_weights, merge_adapters
 from diptych.engine.checkpoints import Checkpoints, LoopState
 from diptych.engine.launching import launch, must_launch
 from diptych.engine.logs import import_wandb
@@ -27,12 +31,8 @@ from diptych.evaluation.baseline import CommonestTexts
 from diptych.evaluation.scores import Embedder
 from diptych.files import digest, staged
 from diptych.methods.clip.config import ClipOptions
-from diptych.methods.clip.costs import Costs, Scored, probe_batch
 from diptych.methods.clip.defaults import choose_defaults, default_epochs
-from diptych.methods.clip.pairs import texts_of, training_texts
 from diptych.methods.clip.start import START, describe_start, fingerprint_start, starting_model, unchanged_start
-from diptych.methods.clip.task import ClipTask
-from diptych.methods.clip.tuning import blend_weights, merge_adapters
 from diptych.models.encoder import Encoder, Pretrained, text_key
 from diptych.models.folder import save_model
 from diptych.models.runtime import choose_runtime, keep_freed_memory
@@ -46,6 +46,7 @@ from diptych.workflows.clip_summary import (
     run_notes,
 )
 from diptych.workflows.lengths import has_same_length, plan_steps, resumed_options
+from diptych.workflows.loading import open_model
 from diptych.workflows.proof import Proof, fitted_label_scale
 from diptych.workflows.report.page import write_report
 from diptych.workflows.results import training_result
@@ -90,7 +91,7 @@ def _train(asked: ClipOptions, run: RunFolder, started: float) -> dict[str, Any]
         "no set has labels", any(one.classes for one in (sets.train, *sets.scored)), "templates", "class_names"
     )
     captions = training_texts(sets.train, templates)
-    start = starting_model(asked, captions)
+    start = starting_model(asked, captions, open_model)
     inputs = sets.fingerprints() | {START: fingerprint_start(start, asked), "--templates": digest(*templates)}
     if differing := [name for other in team.gather(inputs) for name in inputs if other[name] != inputs[name]]:
         raise InputError(f"The processes disagree on {differing[0]}. Give every machine the same files.")
@@ -108,7 +109,7 @@ def _train(asked: ClipOptions, run: RunFolder, started: float) -> dict[str, Any]
     if not asked.trains_tokenizer and (warning := unreadable_language_warning(captions, start.tokenizer)):
         console.warn(warning)
         sets.notes.append(warning)
-    task = ClipTask(Encoder(start, runtime, options.workers), sets.sources, templates, options)
+    task = DualTask(Encoder(start, runtime, options.workers), sets.sources, templates, options)
     sharding = Sharding(task.module, runtime.device, options.strategy == "fsdp")
     options.require("no block is trained", sharding.is_active, "strategy")
     proof = Proof(sets, task.encoder, templates)
@@ -135,7 +136,7 @@ def _train(asked: ClipOptions, run: RunFolder, started: float) -> dict[str, Any]
         return _finish(task, sets, proof, run, state)
 
 
-def _write_start(run: RunFolder, asked: ClipOptions, task: ClipTask, inputs: dict[str, str]) -> None:
+def _write_start(run: RunFolder, asked: ClipOptions, task: DualTask[ClipOptions], inputs: dict[str, str]) -> None:
     run.write_record(METHOD, asked, task.options, inputs)
     if asked.trains_tokenizer:  # Checkpoints could not be opened without it.
         with staged(run.tokenizer) as draft:
@@ -145,7 +146,7 @@ def _write_start(run: RunFolder, asked: ClipOptions, task: ClipTask, inputs: dic
 
 def _with_length(
     asked: ClipOptions,
-    task: ClipTask,
+    task: DualTask[ClipOptions],
     costs: Callable[[], Costs],
     sets: RunSets,
     record: RunRecord | None,
@@ -171,15 +172,17 @@ def _with_length(
     return options.with_defaults(**intervals)
 
 
-def _rival(task: ClipTask, sets: RunSets, templates: list[str]) -> Embedder | None:
+def _rival(task: DualTask[ClipOptions], sets: RunSets, templates: list[str]) -> Embedder | None:
     """What gives the scores before training, unless that is the task's own model."""
     if task.options.has_new_heads:
         return CommonestTexts(text for sample in sets.train.samples for text in texts_of(sample, templates))
-    unchanged = unchanged_start(task.options)
+    unchanged = unchanged_start(task.options, open_model)
     return Encoder(unchanged, task.encoder.runtime, task.options.workers) if unchanged else None
 
 
-def _scored_keys(sets: RunSets, task: ClipTask, templates: list[str], rival: Embedder | None) -> list[Scored]:
+def _scored_keys(
+    sets: RunSets, task: DualTask[ClipOptions], templates: list[str], rival: Embedder | None
+) -> list[Scored]:
     scored = []
     for dataset in sets.scored:
         texts = {sample.caption for sample in dataset.samples if sample.caption}
@@ -190,14 +193,14 @@ def _scored_keys(sets: RunSets, task: ClipTask, templates: list[str], rival: Emb
     return scored
 
 
-def _remember_scored(task: ClipTask, scored: list[Scored]) -> None:
+def _remember_scored(task: DualTask[ClipOptions], scored: list[Scored]) -> None:
     for one in scored:
         if one.is_validated or one.is_scored_before:
             for feed, keys in zip(task.feeds, one.keys, strict=True):
                 feed.expect_again(keys)
 
 
-def _compile(task: ClipTask, costs: Callable[[], Costs]) -> bool:
+def _compile(task: DualTask[ClipOptions], costs: Callable[[], Costs]) -> bool:
     options, runtime = task.options, task.encoder.runtime
     assert options.steps is not None
     if options.compile is None:
@@ -210,13 +213,15 @@ def _compile(task: ClipTask, costs: Callable[[], Costs]) -> bool:
     return try_compiling(task, batch, options, runtime, must_pay=options.compile is None)
 
 
-def _finish(task: ClipTask, sets: RunSets, proof: Proof, run: RunFolder, state: LoopState) -> dict[str, Any]:
+def _finish(
+    task: DualTask[ClipOptions], sets: RunSets, proof: Proof, run: RunFolder, state: LoopState
+) -> dict[str, Any]:
     finishing = time.monotonic()
     options, facts = task.options, run_facts(task, sets, state)
     parameters = task.parameter_counts()
     merge_adapters(task.model)
     if options.blend:
-        blend_weights(task.model, starting_model(options, []).model.state_dict(), options.blend)
+        blend_weights(task.model, starting_model(options, [], open_model).model.state_dict(), options.blend)
     changes = proof.score_result()
     task.model.set_label_scale(fitted_label_scale(changes) or max(task.start_label_scale, task.model()[0].item()))
     baseline = CommonestTexts.NAME if options.has_new_heads else describe_start(options)

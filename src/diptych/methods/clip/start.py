@@ -1,26 +1,24 @@
 """The model that a run starts from: pretrained, a checkpoint, two towers paired, or new."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
 from diptych.data.tokenizer import Tokenizer, train_tokenizer, trained_rules
-from diptych.engine.checkpoints import Checkpoints, step_of
+from diptych.dual.tuning import merge_adapters, prepare_for_training
+from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.randomness import seeded
 from diptych.engine.recipes import build_options
-from diptych.engine.run_folder import RunFolder
+from diptych.engine.run_folder import RunFolder, RunRecord
 from diptych.errors import InputError
 from diptych.files import digest
 from diptych.methods.clip.config import DEFAULT_MODEL, SHAPE_OPTIONS, ClipOptions
-from diptych.methods.clip.tuning import merge_adapters, prepare_for_training
 from diptych.models.config import DualEncoderConfig
 from diptych.models.dual_encoder import DualEncoder, hash_weights
 from diptych.models.encoder import Pretrained
 from diptych.models.importers.paired import pair_towers
-from diptych.models.loading import load_pretrained, load_tokenizer
+from diptych.models.loading import Opener, load_pretrained, load_tokenizer
 from diptych.models.presets import find_preset
 
 START = "the starting model"  # its name among a run's inputs
@@ -28,14 +26,9 @@ _DEFAULT_VOCAB_SIZE = 32_000
 _PAIRED_EMBED_WIDTH = 512
 
 
-def open_model(name: str | os.PathLike[str]) -> Pretrained:
-    """Any model, also one of a run's checkpoints."""
-    folder = Path(os.path.abspath(name))
-    step = step_of(folder) if folder.parent.name == "checkpoints" and folder.is_dir() else None
-    return load_pretrained(name) if step is None else _at_checkpoint(RunFolder(folder.parent.parent), step)
-
-
-def starting_model(options: ClipOptions, captions: Sequence[str] | Tokenizer) -> Pretrained:
+def starting_model(
+    options: ClipOptions, captions: Sequence[str] | Tokenizer, open_model: Opener = load_pretrained
+) -> Pretrained:
     """`captions` are what a new tokenizer is trained on, or the tokenizer that was trained on them."""
     with seeded(torch.device("cpu"), options.seed, "weights"):
         if options.arch is not None:
@@ -53,7 +46,7 @@ def starting_model(options: ClipOptions, captions: Sequence[str] | Tokenizer) ->
     return start if config == start.model.config else Pretrained(start.model.reconfigured(config), tokenizer)
 
 
-def unchanged_start(options: ClipOptions) -> Pretrained | None:
+def unchanged_start(options: ClipOptions, open_model: Opener) -> Pretrained | None:
     """The pretrained model under its own rules, if the run replaces any. That is what training has to beat."""
     if options.has_new_heads or (options.image_size, options.fit, options.max_text_length) == (None, None, None):
         return None
@@ -74,16 +67,12 @@ def fingerprint_start(start: Pretrained, options: ClipOptions) -> str:
     return digest(weights, repr(start.tokenizer.size), repr(start.tokenizer.encode(["A sample, 12 Wörter."]).ids))
 
 
-def _at_checkpoint(run: RunFolder, step: int) -> Pretrained:
+def clip_at_checkpoint(run: RunFolder, record: RunRecord, step: int, open_model: Opener) -> Pretrained:
     """A checkpoint holds only what is trained, so the run's start is built again from its recipe."""
-    if (record := run.record()) is None:
-        raise InputError(f"A checkpoint can be opened only inside its run, and {run.path} is none.")
-    checkpoint, options = (
-        Checkpoints(run.path, keep=0).load(step),
-        build_options(ClipOptions, {"out": run.path}, run.recipe),
-    )
+    checkpoint = Checkpoints(run.path, keep=0).load(step)
+    options = build_options(ClipOptions, {"out": run.path}, run.recipe)
     own_tokenizer = Tokenizer.load(run.tokenizer, trained_rules(3)) if options.trains_tokenizer else None
-    start = starting_model(options, own_tokenizer or [])
+    start = starting_model(options, own_tokenizer or [], open_model)
     if fingerprint_start(start, options) != record.inputs[START]:
         raise InputError(f"{describe_start(options)} has changed since {run.path} started from it.")
     label_scale = start.model.label_scale

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
+from diptych.dual.feeds import Feed
+from diptych.dual.inventory import Inventory
+from diptych.dual.task import MASKED, DualBatch, DualTask
 from diptych.engine.feature_cache import Features
 from diptych.engine.frozen import CachingRunner, Fetched
 from diptych.engine.task import Phase, trainable_parameters
 from diptych.engine.timing import default_intervals, seconds_per_call, seconds_per_step
-from diptych.methods.clip.feeds import Feed
-from diptych.methods.clip.inventory import Inventory
-from diptych.methods.clip.task import MASKED, ClipBatch, ClipTask
 from diptych.team import current_team
 
 _DISK_BYTES_PER_SECOND = 300e6
@@ -44,7 +44,7 @@ class _ItemCost:
 
 
 class Costs:
-    def __init__(self, task: ClipTask, scored: Sequence[Scored]) -> None:
+    def __init__(self, task: DualTask[Any], scored: Sequence[Scored]) -> None:
         self._task, self._scored = task, scored
         self._items = [_measure_items(feed, items) for feed, items in zip(task.feeds, _some_items(task), strict=True)]
         self._keys: dict[int, list[str]] = {}  # of each tower's training items
@@ -132,7 +132,7 @@ class Costs:
         return seconds * (chunks + max(chunks - 1, 0) / 3) + _SECONDS_AROUND_A_STEP
 
 
-def probe_batch(task: ClipTask, phase: Phase) -> ClipBatch:
+def probe_batch(task: DualTask[Any], phase: Phase) -> DualBatch:
     """The first batch, cut to one chunk."""
     return task.batch(0, phase, most_rows=max(2, task.chunk_size(phase)))
 
@@ -141,7 +141,7 @@ def _times_scored(one: Scored, validations: int) -> int:
     return one.is_scored_before + (validations if one.is_validated else 0) + 1
 
 
-def _some_items(task: ClipTask) -> tuple[Sequence[Any], Sequence[Any]]:
+def _some_items(task: DualTask[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
     some = Inventory(task.order.held[:2000], task.templates, task.encoder.tokenizer)
     return some.pictures, some.texts
 

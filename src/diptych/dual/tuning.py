@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from diptych.dual.config import DualOptions, Layers
 from diptych.engine.randomness import seeded
 from diptych.errors import InputError
-from diptych.methods.clip.config import ClipOptions, Layers
 from diptych.models.dual_encoder import STARTING_LOGITS, DualEncoder, Weights
 from diptych.models.linear import linear_layers
 from diptych.models.tower import Tower
@@ -20,12 +20,19 @@ def locked_stages(tower: Tower[Any], layers: Layers | None, locked: bool) -> int
     return 0 if layers is None or layers == "all" else max(0, tower.depth - int(layers))
 
 
-def prepare_for_training(model: DualEncoder, options: ClipOptions) -> dict[str, int]:
+def locked_in_towers(options: DualOptions, model: DualEncoder) -> tuple[int, int]:
+    return (
+        locked_stages(model.image, options.layers, options.lock == "image"),
+        locked_stages(model.text, options.text_layers, options.lock == "text"),
+    )
+
+
+def prepare_for_training(model: DualEncoder, options: DualOptions) -> dict[str, int]:
     """Lock, add adapters and set the loss's scale. Returns the locked stages of `image` and `text`."""
     locked = {}
     for name, tower, layers in (("image", model.image, options.layers), ("text", model.text, options.text_layers)):
         # A locked tower's new projection is random, and has to be learned all the same.
-        head_only = options.lock == name and options.image_tower is not None
+        head_only = options.lock == name and options.has_new_projections
         locked[name] = locked_stages(tower, 0 if head_only else layers, options.lock == name and not head_only)
         with seeded(torch.device("cpu"), options.seed, f"{name} adapters"):
             _unlock(tower, locked[name], options)
@@ -56,7 +63,7 @@ def blend_weights(model: DualEncoder, base: Weights, share: float) -> None:
             parameter.lerp_(base[name].to(parameter.device), share)
 
 
-def _unlock(tower: Tower[Any], locked: int, options: ClipOptions) -> None:
+def _unlock(tower: Tower[Any], locked: int, options: DualOptions) -> None:
     for name, parameter in tower.named_parameters():
         # Under LoRA, only the final projection is trained directly.
         direct = options.lora is None or name.startswith("projection.")
@@ -69,7 +76,7 @@ def _unlock(tower: Tower[Any], locked: int, options: ClipOptions) -> None:
 
 
 @torch.no_grad()
-def _set_logits(model: DualEncoder, options: ClipOptions) -> None:
+def _set_logits(model: DualEncoder, options: DualOptions) -> None:
     if options.loss != model.config.loss:
         scale, bias = STARTING_LOGITS[options.loss]
         model.log_scale.fill_(math.log(scale))

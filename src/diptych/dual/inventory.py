@@ -6,7 +6,7 @@ import numpy as np
 
 from diptych.data.dataset import Sample
 from diptych.data.tokenizer import Tokenizer
-from diptych.methods.clip.pairs import texts_of
+from diptych.dual.pairs import texts_of
 from diptych.metrics.ranks import Indices
 
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from diptych import console
+from diptych.dual.feeds import Feed
 from diptych.engine.feature_cache import FeatureStore
-from diptych.methods.clip.feeds import Feed
 from diptych.team import current_team
 
 _TITLE = "Caching locked layers"

@@ -13,12 +13,12 @@ from torch import Tensor
 from diptych.data.images import Picture
 from diptych.data.preprocess import Augmentation, Pixels
 from diptych.data.workers import map_ahead
+from diptych.dual.config import DualOptions
+from diptych.dual.masking import draw_patches, mask_text, text_window
+from diptych.dual.pairs import number_of
 from diptych.engine.feature_cache import FeatureStore
 from diptych.engine.frozen import CachingRunner
 from diptych.engine.randomness import generator
-from diptych.methods.clip.config import ClipOptions
-from diptych.methods.clip.masking import draw_patches, mask_text, text_window
-from diptych.methods.clip.pairs import number_of
 from diptych.models.encoder import Encoder, TokenIds, text_key
 from diptych.models.image_tower import ImageInput
 from diptych.models.runner import Loader, TowerRunner
@@ -59,7 +59,7 @@ class Feed(ABC, Generic[Item]):
 
     unit: str
 
-    def __init__(self, encoder: Encoder, runner: TowerRunner, options: ClipOptions) -> None:
+    def __init__(self, encoder: Encoder, runner: TowerRunner, options: DualOptions) -> None:
         self.encoder, self.runner, self.options = encoder, runner, options
         self.trains = any(parameter.requires_grad for parameter in runner.tower.parameters())
 
@@ -120,7 +120,7 @@ class Feed(ABC, Generic[Item]):
 class PictureFeed(Feed[Picture]):
     unit = "pictures"
 
-    def __init__(self, encoder: Encoder, options: ClipOptions) -> None:
+    def __init__(self, encoder: Encoder, options: DualOptions) -> None:
         super().__init__(encoder, encoder.image_runner, options)
         self.config = encoder.model.config.image
         self.augmentation = Augmentation(options.random_crop, options.crop_aspect, options.flip)
@@ -154,7 +154,7 @@ class PictureFeed(Feed[Picture]):
 class TextFeed(Feed[TokenIds]):
     unit = "texts"
 
-    def __init__(self, encoder: Encoder, options: ClipOptions) -> None:
+    def __init__(self, encoder: Encoder, options: DualOptions) -> None:
         super().__init__(encoder, encoder.text_runner, options)
         self.config = encoder.model.config.text
 

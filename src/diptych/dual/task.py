@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from torch import nn
@@ -12,39 +12,38 @@ from torch import nn
 from diptych.data.dataset import Dataset, Skipped, union
 from diptych.data.images import Picture, open_image
 from diptych.data.mixture import Mixture
+from diptych.dual.caching import cache_held, cache_streamed
+from diptych.dual.config import DualOptions
+from diptych.dual.feeds import Chunk, Feed, PictureFeed, TextFeed, View
+from diptych.dual.inventory import Inventory
+from diptych.dual.pairs import Pairs, Selection, join_batch
+from diptych.dual.tuning import prepare_for_training
 from diptych.engine.feature_cache import FeatureCache
 from diptych.engine.frozen import CachingRunner
 from diptych.engine.passes import Passes
 from diptych.engine.randomness import generator
 from diptych.engine.task import Losses, ParameterRule, Phase, Task, trainable_parameters
 from diptych.losses.contrastive import sigmoid_loss, softmax_loss
-from diptych.methods.clip.caching import cache_held, cache_streamed
-from diptych.methods.clip.config import ClipOptions
-from diptych.methods.clip.feeds import Chunk, Feed, PictureFeed, TextFeed, View
-from diptych.methods.clip.inventory import Inventory
-from diptych.methods.clip.pairs import Pairs, Selection, join_batch
-from diptych.methods.clip.tuning import prepare_for_training
 from diptych.metrics.ranks import Indices
 from diptych.models.encoder import Encoder
 from diptych.team import current_team
 
+Config = TypeVar("Config", bound=DualOptions)
 MASKED, UNMASKED = "masked", "unmasked"
 _LARGEST_LOG_SCALE = math.log(100)
 _PRELOADED_BYTES = 1 << 29  # of pixels in a batch; chunks beyond this are loaded when they are computed
 
 
 @dataclass(frozen=True)
-class ClipBatch:
+class DualBatch:
     pictures: list[Chunk]
     texts: list[Chunk]
     selection: Selection
     skipped: list[Skipped]
 
 
-class ClipTask(Task[ClipBatch]):
-    def __init__(
-        self, encoder: Encoder, sources: Sequence[Dataset], templates: Sequence[str], options: ClipOptions
-    ) -> None:
+class DualTask(Task[DualBatch], Generic[Config]):
+    def __init__(self, encoder: Encoder, sources: Sequence[Dataset], templates: Sequence[str], options: Config) -> None:
         """Prepares `encoder` in place. From here on it, too, takes its locked stages from the cache."""
         assert options.batch_size is not None
         self.encoder, self.options, self.templates, self._team = encoder, options, templates, current_team()
@@ -106,7 +105,7 @@ class ClipTask(Task[ClipBatch]):
         size = self.options.chunk_size or self.order.rows
         return max(1, round(size * (1 - self.options.mask))) if phase.name == UNMASKED else size
 
-    def shrink_chunks(self, batch: ClipBatch, phase: Phase) -> int | None:
+    def shrink_chunks(self, batch: DualBatch, phase: Phase) -> int | None:
         largest = max(len(chunk.keys) for chunk in (*batch.pictures, *batch.texts))
         if largest == 1:
             return None
@@ -114,7 +113,7 @@ class ClipTask(Task[ClipBatch]):
         self.options = self.options.replace(chunk_size=int(whole))
         return int(whole)
 
-    def batch(self, step: int, phase: Phase, most_rows: int | None = None) -> ClipBatch:
+    def batch(self, step: int, phase: Phase, most_rows: int | None = None) -> DualBatch:
         size, view = self.chunk_size(phase), View(step, phase.name == MASKED, {})
         preloaded = max(1, _PRELOADED_BYTES // (3 * self.model.config.image.preprocess.size**2 * size))
         chosen, skipped = self._select(view, preloaded * size, most_rows)
@@ -122,9 +121,9 @@ class ClipTask(Task[ClipBatch]):
         texts = self.feeds[1].chunks(chosen.texts, size, view)
         for chunk in (*pictures[:preloaded], *texts[:preloaded]):
             chunk.preload()
-        return ClipBatch(pictures, texts, chosen, skipped)
+        return DualBatch(pictures, texts, chosen, skipped)
 
-    def losses(self, batch: ClipBatch, passes: Passes) -> Losses:
+    def losses(self, batch: DualBatch, passes: Passes) -> Losses:
         pictures = passes.in_chunks(Chunk.compute, batch.pictures, self.feeds[0].trains)
         texts = passes.in_chunks(Chunk.compute, batch.texts, self.feeds[1].trains)
         pictures, texts, matches = join_batch(batch.selection, pictures, texts)  # [I,E], [T,E]

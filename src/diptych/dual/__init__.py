@@ -1,0 +1,1 @@
+"""Training a dual encoder on pictures and texts: what `train clip` and `shrink` share."""

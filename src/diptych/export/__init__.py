@@ -1,0 +1,1 @@
+"""A dual encoder in the formats of other libraries."""

@@ -13,7 +13,7 @@ from diptych.data import reading
 from diptych.dual.task import DualTask
 from diptych.engine.config import ProcessOptions
 from diptych.engine.optimizer import Optimizer
-from diptych.engine.parallel import Sharding, is_sharded
+from diptych.engine.parallel import is_sharded
 from diptych.engine.processes import joined
 from diptych.team import current_team
 from tests.runs import dying_after, make_task
@@ -22,7 +22,6 @@ from tests.runs import dying_after, make_task
 def first_step(options):
     """The logged values, and the whole gradients that reach the optimiser."""
     task = make_task(**options)
-    Sharding(task.module, task.encoder.runtime.device, task.options.strategy == "fsdp")
     optimizer, gradients = Optimizer(task, task.options.replace(clip_norm=0), task.encoder.runtime), {}
 
     def keep():

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -18,6 +19,7 @@ from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.cluster import Seat, find_seat
 from diptych.engine.config import ProcessOptions
 from diptych.engine.launching import launch
+from diptych.engine.processes import agree_on_token
 from tests import team_jobs
 from tests.pictures import write_noise_pairs
 from tests.runs import EXACT, assert_same_weights, dying_after, metrics_of, train, weights_of
@@ -178,3 +180,12 @@ def test_a_seat_is_read_from_the_launchers_variables(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4")
     with pytest.raises(InputError, match="MASTER_ADDR"):
         find_seat()
+
+
+def test_a_restarted_job_is_not_misled_by_what_the_last_one_left_in_the_store():
+    store, tokens = torch.distributed.HashStore(), []
+    store.set("diptych/word/2", "of a process that died while joining")
+    for _ in range(2):
+        with ThreadPoolExecutor(3) as pool:
+            tokens.append(set(pool.map(lambda rank: agree_on_token(store, Seat(rank, 3, 0, 1, ""), 60), range(3))))
+    assert [len(tokens[0]), len(tokens[1]), len(tokens[0] | tokens[1])] == [1, 1, 2]

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from diptych.workflows.evaluate import evaluate
     from diptych.workflows.loading import load
     from diptych.workflows.pack import pack
+    from diptych.workflows.shrink import shrink
     from diptych.workflows.train_clip import train_clip
 
 __version__ = "0.1.0"
@@ -36,6 +37,7 @@ __all__ = [
     "evaluate",
     "load",
     "pack",
+    "shrink",
     "train_clip",
 ]
 _HOMES = {"Encoder": "models.encoder", "load": "workflows.loading"}

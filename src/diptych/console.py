@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -16,6 +17,7 @@ from diptych.team import current_team
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SECONDS_BEFORE_BAR = 0.5
 _SECONDS_BETWEEN_LINES = 20.0
+_silenced = ContextVar("silenced", default=False)
 
 
 def printable(text: str) -> str:
@@ -32,8 +34,18 @@ def note(text: str) -> None:
 
 
 def warn(text: str) -> None:
-    if current_team().leads:
+    if current_team().leads and not _silenced.get():
         print(f"Warning: {printable(text)}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """For work of our own, such as timing a model, about which there is nothing to tell."""
+    token = _silenced.set(True)
+    try:
+        yield
+    finally:
+        _silenced.reset(token)
 
 
 def format_duration(seconds: float) -> str:
@@ -97,7 +109,7 @@ def progress(title: str, total: int, unit: str, done: int = 0) -> Iterator[Meter
 
 
 def _quiet() -> bool:
-    return os.environ.get("DIPTYCH_QUIET", "") not in ("", "0") or not current_team().leads
+    return os.environ.get("DIPTYCH_QUIET", "") not in ("", "0") or not current_team().leads or _silenced.get()
 
 
 _terminal = Console(stderr=True)

@@ -10,15 +10,18 @@ from cyclopts import App, Parameter
 import diptych
 from diptych.cli import show
 from diptych.cli.flags import flags_of
+from diptych.data.dataset import Skipped
+from diptych.data.reading import describe_first_skipped
 from diptych.engine.cluster import find_seat
 from diptych.engine.config import MachineOptions
 from diptych.methods.clip.config import ClipOptions
+from diptych.methods.shrink.config import ShrinkOptions
 from diptych.options import Options
 from diptych.workflows.config import CheckOptions, ClassifyOptions, EmbedOptions, EvalOptions, PackOptions
 
 app = App(
     name="diptych",
-    help="Train, score and run vision-language models on your own pictures and text.",
+    help="Train, shrink, score and run vision-language models on your own pictures and text.",
     version=diptych.__version__,
     help_format="plaintext",
     result_action="return_value",
@@ -31,6 +34,7 @@ app.command(train)
 Model = Annotated[str, Parameter(help="A run folder, one of its checkpoints, a model folder or a hub name.")]
 Data = Annotated[str, Parameter(help="A table, a folder, or shards by a pattern in quotes or a URL.")]
 Sources = Annotated[str, Parameter(help="Tables, folders or shards.")]
+Recipe = Annotated[Path | None, Parameter(help="A TOML or YAML file of options. Flags override it.")]
 Json = Annotated[bool, Parameter(name="--json", negative=(), help="Print the result as one JSON object.")]
 
 
@@ -63,7 +67,8 @@ def check(*data: Sources, as_json: Json = False, **options: Any) -> None:
     result = diptych.check(data, **options)
     _print(result, as_json, show.check)
     if not result["samples"]:
-        raise diptych.InputError(f"{' + '.join(data)} has no usable row.")
+        cause = describe_first_skipped([Skipped(**entry) for entry in result["skipped"][:1]])
+        raise diptych.InputError(f"{' + '.join(data)} has no usable row. {cause}")
 
 
 @_command(app, PackOptions)
@@ -85,12 +90,25 @@ def cache(
 @_command(train, ClipOptions)
 def clip(
     *data: Sources,
-    recipe: Annotated[Path | None, Parameter(help="A TOML or YAML file of options. Flags override it.")] = None,
+    recipe: Recipe = None,
     as_json: Json = False,
     **options: Any,
 ) -> None:
     """Train or fine-tune CLIP or SigLIP, and measure whether it helped."""
     _print(diptych.train_clip(data or None, recipe=recipe, **options), as_json, show.training, has_team=True)
+
+
+@_command(app, ShrinkOptions)
+def shrink(
+    model: Annotated[str | None, Parameter(help="A run folder, a model folder or a hub name.")] = None,
+    /,
+    *data: Sources,
+    recipe: Recipe = None,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Make a model smaller and faster, and measure what that costs."""
+    _print(diptych.shrink(model, data or None, recipe=recipe, **options), as_json, show.training, has_team=True)
 
 
 @_command(app, EvalOptions, name="eval")

@@ -14,10 +14,13 @@ from diptych.options import Options, flag
 SECTIONS = (
     "Run",
     "Starting point",
+    "Size",
     "Length",
     "Proof",
     "Scoring",
     "Output",
+    "Picking the student",
+    "Distillation",
     "What is trained",
     "Objective",
     "Pictures and text",

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from diptych.console import counted, format_bytes, format_duration, one_line
-from diptych.metrics.titles import TITLES
+from diptych.metrics.titles import TITLES, footprint_rows
 
 Result = dict[str, Any]
 _LABELS_SHOWN, _NAMES_SHOWN = 10, 5
@@ -19,6 +19,9 @@ def training(result: Result) -> str:
     lines = [*_comparison(result), f"Before is {one_line(result['baseline'])}."]
     for watched in result["watch"]:
         lines += ["", *_comparison(watched)]
+    if "footprint" in result:
+        rows = [["", *result["footprint"], "ratio"], *footprint_rows(result["footprint"])]
+        lines += ["", *(f"{row[0]:<22}" + "".join(f"{cell:>10}" for cell in row[1:]) for row in rows)]
     lines += ["", result["verdict"], *(f"Note: {one_line(note)}" for note in result["notes"]), ""]
     lines += [f"Model:  {one_line(result['model'])}", f"Report: {one_line(result['report'])}"]
     return "\n".join([*lines, f"Time:   {format_duration(result['seconds'])}"])
@@ -68,7 +71,11 @@ def check(result: Result) -> str:
         lines.append(f"Leaks     {counted(result['shared_with_val'], 'picture')} also in the validation data")
         lines += [f"  {source}" for source in result["leaks"][:_NAMES_SHOWN]]
     lines.append(f"Skipped   {counted(len(result['skipped']), 'row')}")
-    lines += [f"  {entry['source']}: {entry['reason']}" for entry in result["skipped"]]
+    reasons: dict[tuple[str, str], list[str]] = {}  # a picture's rows differ only in the line that they name
+    for entry in result["skipped"]:
+        reasons.setdefault((entry["source"], entry["reason"].partition(" (")[0]), []).append(entry["reason"])
+    for (source, _), (first, *others) in reasons.items():
+        lines.append(f"  {source}: {first}" + (f", and {counted(len(others), 'more row')}" if others else ""))
     return "\n".join(map(one_line, [*lines, *(f"Warning: {warning}" for warning in result["warnings"])]))
 
 

@@ -30,7 +30,7 @@ class Census:
     def add(self, sample: Sample) -> None:
         picture = sample.picture
         self._pictures.append(hash(picture.key))
-        self._names.append(hash((picture.name, picture.key)))
+        self._names.append(hash(("" if sample.origin else picture.name, picture.key)))
         # The lowest bit tells a caption from a label.
         self._texts.append(hash(sample.caption) | 1 if sample.caption else hash(sample.label) & ~1)
         if sample.caption:
@@ -39,8 +39,10 @@ class Census:
         self._splits[sample.split] += 1
         if sample.group:
             self._groups.add(hash(sample.group))
-        if picture.key in self._unseen and sample.split in ("", "train"):
+        if sample.is_among(self._unseen) and sample.split in ("", "train"):
             self.leaks.setdefault(picture.key, picture.source)
+        if sample.origin:
+            return  # `pack` writes a picture once for each of its captions.
         if len(self._first_names) < _NAMES_REMEMBERED:
             self._first_names.setdefault(picture.key, picture.name)
         if len(self._copies) < NAMES_LISTED and self._first_names.get(picture.key, picture.name) != picture.name:

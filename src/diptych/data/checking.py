@@ -62,7 +62,8 @@ def _judged(
         return Skipped(row.source, f"no {needs}{place}")
     if row.label and names is not None and row.label not in names:
         return Skipped(row.source, f"--class-names has no name for its label '{row.label}'")
-    return Sample(picture, row.caption, row.label and (names[row.label] if names else row.label), row.group, row.split)
+    label = row.label and (names[row.label] if names else row.label)
+    return Sample(picture, row.caption, label, row.group, row.split, row.origin)
 
 
 def _inspect_pictures(listing: Listing, workers: int) -> dict[object, Picture | str]:

@@ -29,6 +29,7 @@ _USUAL_NAMES = {
     "label": (("label", "labels"), ("class", "classname"), ("category",), ("cls",)),
     "split": (("split",),),
 }
+MORE_TEXT = "further text"  # with a number, the role of the other columns of captions
 _FLAGS = {"image": "--image-column", "text": "--text-column", "label": "--label-column", "group": "--group"}
 
 
@@ -74,6 +75,10 @@ def assign_roles(
     for role, tiers in _USUAL_NAMES.items():
         for tier in tiers if role in wanted and role not in settled else ():
             places = [place for place, column in enumerate(columns) if _fold(column) in tier and place not in taken]
+            numbered = [place for place, column in enumerate(columns) if _fold(column).rstrip("0123456789") in tier]
+            if role == "text" and _are_numbered([columns[place] for place in numbered if place not in taken]):
+                places, *more = ([place] for place in numbered if place not in taken)
+                roles |= {f"{MORE_TEXT} {number}": place for number, (place,) in enumerate(more, start=2)}
             if places:
                 roles[role] = _only(places, role, columns, path)
                 if named.get(role) is not None:
@@ -90,6 +95,12 @@ def usual_field(fields: Collection[str], role: str) -> str | None:
 
 def list_columns(columns: Sequence[str]) -> str:
     return "Its columns are: " + ", ".join(f"'{column[:40]}'" for column in columns[:30]) + "."
+
+
+def _are_numbered(names: list[str]) -> bool:
+    """Like caption, caption_2 and caption_3."""
+    folded = set(map(_fold, names))
+    return len(folded) == len(names) > 1 and len({name.rstrip("0123456789") for name in folded}) == 1
 
 
 def _only(places: list[int], role: str, columns: Sequence[str], path: str) -> int:

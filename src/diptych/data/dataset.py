@@ -1,12 +1,12 @@
 """The one sample type, and sets of samples."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from diptych.data.config import DataOptions
 from diptych.data.images import Picture
-from diptych.data.shards.listing import Stretch
+from diptych.data.shards.listing import Stretch, first_samples
 from diptych.files import digest, digest_all
 
 
@@ -19,6 +19,10 @@ class Sample:
     label: str = ""
     group: str = ""
     split: str = ""  # train, val or test, where the source says
+    origin: str = ""  # the key of the picture that `pack` made this one from
+
+    def is_among(self, keys: Container[str]) -> bool:
+        return self.picture.key in keys or self.origin in keys
 
 
 @dataclass(frozen=True)
@@ -59,8 +63,17 @@ class Dataset:
         return list(first.values())
 
     @cached_property
+    def keys(self) -> set[str]:
+        """Of its pictures, and of those that they were resized from."""
+        return {key for sample in self.samples for key in (sample.picture.key, sample.origin) if key}
+
+    @cached_property
     def has_captions(self) -> bool:
         return any(sample.caption for sample in self.samples)
+
+    @cached_property
+    def has_texts(self) -> bool:
+        return any(sample.caption or sample.label for sample in self.samples)
 
     @cached_property
     def splits(self) -> set[str]:
@@ -72,7 +85,9 @@ class Dataset:
     def fingerprint(self) -> str:
         """Changes with the content, but not when the files move."""
         cells = (cell for row in self.samples for cell in (row.picture.key, row.caption, row.label, row.group))
-        counts = [str(len(stretch)) for stretch in self.stream.stretches] if self.stream else []
+        counts = (
+            [*map(str, map(len, self.stream.stretches)), *first_samples(self.stream.stretches)] if self.stream else []
+        )
         return digest_all(cell for part in (cells, self.classes, counts) for cell in part)
 
     def where(self, keeps: Callable[[Sample], bool], name: str | None = None) -> "Dataset":
@@ -107,4 +122,4 @@ def union(datasets: Sequence[Dataset]) -> Dataset:
 
 
 def count_shared_pictures(first: Dataset, second: Dataset) -> int:
-    return len({picture.key for picture in first.pictures} & {picture.key for picture in second.pictures})
+    return len({sample.picture.key for sample in second.samples if sample.is_among(first.keys)})

@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
+from diptych import console
 from diptych.data.images import PICTURE_SUFFIXES
 from diptych.data.rows import Listing, Problem, Row, clean
 from diptych.data.tables.table import MAX_CELL_CHARACTERS
@@ -34,10 +36,16 @@ def list_folder(folder: Path, is_split: bool = False) -> Listing:
             rows += [Row(relative.as_posix(), clean(caption), label, content=path) for caption in captions or [""]]
         except InputError as error:
             rows.append(Row(relative.as_posix(), content=Problem(str(error).rstrip("."))))
-    if any(row.caption for row in rows):
+    has_classes = len({row.label for row in rows} - {""}) > (0 if is_split else 1)
+    captioned = len({row.source for row in rows if row.caption})
+    # A few notes among class folders are no captions.
+    if captioned >= (len(found) / 2 if has_classes else 1):
         roles, description = {"image", "text"}, "pictures with .txt captions"
-    elif len({row.label for row in rows} - {""}) > (0 if is_split else 1):
+    elif has_classes:
         roles, description = {"image", "label"}, "a folder for each class"
+        if captioned:
+            console.warn(f"Only {captioned:,} of the {len(found):,} pictures in {folder} have a .txt, so none is used.")
+            rows = list({row.source: replace(row, caption="") for row in rows}.values())
     else:
         roles, description = {"image"}, "a folder of pictures"
     for row in rows if "label" not in roles else ():

@@ -1,6 +1,7 @@
 """Which reader a source needs, and the joining of a source's several files."""
 
 import os
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,17 +9,20 @@ from pathlib import Path
 from diptych.data.columns import count_known
 from diptych.data.config import DataOptions
 from diptych.data.extents import Spool
-from diptych.data.folders import is_wanted, list_folder
+from diptych.data.folders import MAX_DEPTH, is_wanted, list_folder
 from diptych.data.images import PICTURE_SUFFIXES
 from diptych.data.rows import ALL_ROLES, SPLITS, Listing, Row
 from diptych.data.shards.listing import Stretch, list_shards
-from diptych.data.sources import Source, expand, is_hub_dataset, is_shard, name_of
+from diptych.data.sources import SHARD_SUFFIXES, Source, expand, is_hub_dataset, is_shard, name_of
 from diptych.data.table_rows import list_table
 from diptych.data.tables.opening import read_table
 from diptych.errors import InputError
 from diptych.options import flag
 
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+_TABLES = (".csv", ".tsv", ".json", ".jsonl", ".xlsx")
+_DATA_SUFFIXES = (*PICTURE_SUFFIXES, *SHARD_SUFFIXES, ".parquet", *_METADATA)
+_ONE_SPLIT = 'Name one split, by its folder or a pattern such as "*train*", and the others with --val and --test.'
 _FOR_TABLES = ("image_column", "text_column", "label_column", "group", "images", "sheet")
 
 
@@ -42,13 +46,13 @@ def list_rows(
         raise InputError("The data's name is empty. Give a table, a folder or shards.")
     if len(names) == 1 and os.path.isdir(names[0]):
         names = _data_files(Path(names[0])) or names
+    splits = _splits_in_names(names)
     if all(map(is_shard, names)):
         lister.refuse(("images", "sheet"), f"{name_of(names[0])} is a shard")
         return list_shards(names, options, secondary, most, lister.spool)
     if any(map(is_shard, names)):
         raise InputError(f"{name_of(patterns[0])} matches both shards and other files. End the pattern in .tar.")
-    paths = [Path(name) for name in names]
-    return _joined({str(path): (lister.path(path), _split_in_name(path, paths)) for path in paths}), []
+    return _joined({name: (lister.path(Path(name)), split) for name, split in zip(names, splits, strict=True)}), []
 
 
 class _Lister:
@@ -87,22 +91,71 @@ class _Lister:
         if len(tables) > 1:
             raise InputError(f"{folder} has both {tables[0].name} and {tables[1].name}. Pass the one to use.")
         if tables:
-            return self.path(tables[0])
-        inner = [entry for entry in entries if entry.is_dir()]
-        has_pictures = any(entry.name.lower().endswith(PICTURE_SUFFIXES) for entry in entries)
-        if inner and not has_pictures and all(entry.name.lower() in SPLITS for entry in inner):
-            parts = {entry.name: (self._folder(entry, is_split=True), SPLITS[entry.name.lower()]) for entry in inner}
-            for name, (listing, _) in parts.items():
+            return _with_splits_of_paths(self.path(tables[0]))
+        if not is_split and (splits := self._split_folders(folder)):
+            parts = {}
+            for inner in splits:
+                name, listing = inner.relative_to(folder).as_posix(), self._split(inner)
                 for row in listing.rows:
                     if row.content is None and row.source:
                         row.content = listing.locate(row.source)
                     row.source = f"{name}/{row.source}" if row.source else ""
+                parts[name] = listing, SPLITS[inner.name.lower()]
             return _joined(parts)
         self.refuse(_FOR_TABLES, f"{folder} is a folder, not a table")
         listing = list_folder(folder, is_split)
-        if found := [entry.name for entry in entries if entry.suffix.lower() in (".csv", ".tsv", ".jsonl", ".xlsx")]:
-            listing = replace(listing, hint=f"To use a table in it, pass that: {folder / found[0]}")
+        beside = [*entries, *sorted(folder.glob("annotations/*"), key=lambda path: ("caption" not in path.name, path))]
+        if listing.roles == {"image"} and (found := [entry for entry in beside if entry.suffix.lower() in _TABLES]):
+            advice = f"To use a table in it, pass that: {found[0]}"
+            listing = replace(listing, description=f"{listing.description}. {advice}", hint=advice)
         return listing
+
+    def _split_folders(self, folder: Path) -> list[Path]:
+        """Those of train, val and test, also inside the extra folders that unpacking an archive leaves."""
+        for _ in range(MAX_DEPTH):
+            entries = sorted(entry for entry in folder.iterdir() if is_wanted(entry.name))
+            if any(entry.name.lower().endswith(PICTURE_SUFFIXES) for entry in entries):
+                break
+            inner = [entry for entry in entries if entry.is_dir() and _holds_data(entry)]
+            splits = [entry for entry in inner if entry.name.lower() in SPLITS]
+            if splits == inner:
+                return splits
+            if len(splits) > 1 and "label" in self.wanted:
+                other = next(entry for entry in inner if entry not in splits)
+                raise InputError(
+                    f"{folder} has the splits {splits[0].name} and {splits[1].name}, but also '{other.name}', which "
+                    "is none. Pass one split's folder, and the others with --val and --test."
+                )
+            if len(inner) != 1:
+                break
+            folder = inner[0]
+        return []
+
+    def _split(self, folder: Path) -> Listing:
+        if not (files := _data_files(folder)):
+            return self._folder(folder, is_split=True)
+        if is_shard(files[0]):
+            raise InputError(f"{folder.parent} has a folder of shards for each split. {_ONE_SPLIT}")
+        return _joined({file: (self.path(Path(file)), "") for file in files})
+
+
+def _holds_data(folder: Path) -> bool:
+    for parent, folders, files in os.walk(folder):
+        folders[:] = filter(is_wanted, folders)
+        if any(is_wanted(name) and name.lower().endswith(_DATA_SUFFIXES) for name in files):
+            return True
+        if any(os.path.islink(os.path.join(parent, name)) for name in folders):
+            return True
+    return False
+
+
+def _with_splits_of_paths(listing: Listing) -> Listing:
+    """One metadata file may list the pictures of train/ and test/."""
+    splits = [SPLITS.get(row.source.replace("\\", "/").partition("/")[0].lower(), "") for row in listing.rows]
+    if all(splits) and not any(row.split for row in listing.rows):
+        for row, split in zip(listing.rows, splits, strict=True):
+            row.split = split
+    return listing
 
 
 def _data_files(folder: Path) -> list[str]:
@@ -116,13 +169,20 @@ def _data_files(folder: Path) -> list[str]:
     return [str(folder / name) for name in found]
 
 
-def _split_in_name(path: Path, paths: Sequence[Path]) -> str:
-    """The hub's files are named like train-00000-of-00004.parquet."""
-
-    def split(one: Path) -> str:
-        return SPLITS.get(one.stem.partition("-")[0].lower(), "") if one.suffix == ".parquet" else ""
-
-    return split(path) if split(paths[0]) and split(paths[-1]) else ""
+def _splits_in_names(names: Sequence[str]) -> list[str]:
+    """Of files named like train-00000-of-00004.parquet or cc3m-validation-0000.tar, if they are of several splits."""
+    found = []
+    shared = len(os.path.commonprefix([name_of(name) for name in names]).rpartition("/")[0])  # noqa: RUF071
+    for name in names:
+        words = {SPLITS[word] for word in re.findall("[a-z]+", name_of(name)[shared:].lower()) if word in SPLITS}
+        found.append(words.pop() if len(words) == 1 else "")
+    if len(set(found) - {""}) < 2:
+        return [""] * len(names)
+    if is_shard(names[0]) or not all(found):
+        first, second = sorted(set(found) - {""})[:2]
+        examples = " and ".join(name_of(names[found.index(split)]) for split in (first, second))
+        raise InputError(f"{examples} belong to different splits. {_ONE_SPLIT}")
+    return found
 
 
 def _joined(parts: dict[str, tuple[Listing, str]]) -> Listing:

@@ -22,7 +22,12 @@ _ROWS_PROBED = 400
 
 
 def read_dataset(
-    source: Source, options: DataOptions, *, need_text: bool = True, secondary: bool = False, streams: bool = False
+    source: Source,
+    options: DataOptions,
+    *,
+    need_text: bool | None = True,
+    secondary: bool = False,
+    streams: bool = False,
 ) -> Dataset:
     """Read a source for use: say what was skipped, and refuse it if nothing is left.
 

@@ -39,6 +39,7 @@ class Row:
     split: str = ""  # train, val or test, where the source says
     line: int = 0
     content: Path | Extent | bytes | Problem | None = None  # None if `source` is still to be looked for
+    origin: str = ""  # the key of the picture that `pack` made this one from
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,8 @@ def _strings_in(cell: str) -> list[str]:
     if _STRING_LITERAL.sub("", cell).strip()[1:-1].strip(", \n"):
         return []
     try:
-        return [ast.literal_eval(literal) for literal in literals]
+        # JSON writes an emoji as two halves, which Python's own literals leave apart.
+        texts = (ast.literal_eval(literal).encode("utf-16", "surrogatepass") for literal in literals)
+        return [text.decode("utf-16", "surrogatepass") for text in texts]
     except (SyntaxError, ValueError):
         return []

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from diptych import console
-from diptych.data.columns import assign_roles, list_columns
+from diptych.data.columns import MORE_TEXT, assign_roles, list_columns
 from diptych.data.config import DataOptions
 from diptych.data.extents import Spool
 from diptych.data.locating import find_locator
@@ -35,7 +35,7 @@ def list_table(
 def _read_rows(table: Table, roles: dict[str, int], name: str, spool: Spool) -> list[Row]:
     rows: list[Row] = []
     image, text, label, group, split = (list(roles).index(role) if role in roles else None for role in _ROLES)
-    previous = ""
+    previous, more = "", [place for place, role in enumerate(roles) if role.startswith(MORE_TEXT)]
     for line, cells in table.select(list(roles.values())):
         try:
             picture, content = None if image is None else cells[image], None
@@ -44,6 +44,9 @@ def _read_rows(table: Table, roles: dict[str, int], name: str, spool: Spool) -> 
             source = _one(picture) or ("" if content is None else f"{Path(name).name}, {table.unit} {line}")
             source = previous = previous if source == previous else source  # one string for a picture's rows
             captions = _NOTHING if text is None else cell_texts(cells[text])
+            if more:
+                captions = [*captions, *(one for place in more for one in cell_texts(cells[place]))]
+                captions = list(filter(None, captions)) or _NOTHING
             labels = _NOTHING if label is None else cell_texts(cells[label])
             unit = "" if group is None else sys.intern(clean(_one(cells[group])))
             part = "" if split is None else sys.intern(_one(cells[split]))

@@ -5,17 +5,28 @@ and a resumed run must find the same values as an unbroken one.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from diptych import console
-from diptych.dual.feeds import Feed
 from diptych.engine.feature_cache import FeatureStore
 from diptych.team import current_team
 
-_TITLE = "Caching locked layers"
+
+class Cacheable(Protocol):
+    @property
+    def unit(self) -> str: ...
+
+    def key(self, item: Any) -> str: ...
+
+    def batches(self, items: Sequence[Any]) -> list[slice]: ...
+
+    def fill_cache(self, batches: Sequence[Sequence[Any]], advance: Callable[[int], None]) -> None: ...
 
 
-def cache_held(feed: Feed[Any], store: FeatureStore, items: Sequence[Any]) -> None:
+_TITLE = "Caching frozen features"
+
+
+def cache_held(feed: Cacheable, store: FeatureStore, items: Sequence[Any]) -> None:
     team = current_team()
     _share(store)
     # Batches are cut from all items, so that an interrupted fill goes on with the same ones.
@@ -27,7 +38,7 @@ def cache_held(feed: Feed[Any], store: FeatureStore, items: Sequence[Any]) -> No
 
 
 def cache_streamed(
-    feeds: Sequence[tuple[Feed[Any], FeatureStore | None]], steps: range, items_at: Callable[[int], Sequence[Any]]
+    feeds: Sequence[tuple[Cacheable, FeatureStore | None]], steps: range, items_at: Callable[[int], Sequence[Any]]
 ) -> None:
     """`items_at` gives this process's items of a step, for each feed."""
     team, stores = current_team(), [store for _, store in feeds if store is not None]

@@ -10,11 +10,11 @@ import torch
 
 from diptych.dual.feeds import Feed
 from diptych.dual.inventory import Inventory
-from diptych.dual.task import MASKED, DualBatch, DualTask
+from diptych.dual.task import DualBatch, DualTask
 from diptych.engine.feature_cache import Features
 from diptych.engine.frozen import CachingRunner, Fetched
 from diptych.engine.task import Phase, trainable_parameters
-from diptych.engine.timing import default_intervals, seconds_per_call, seconds_per_step
+from diptych.engine.timing import seconds_per_call, seconds_per_step
 from diptych.team import current_team
 
 _DISK_BYTES_PER_SECOND = 300e6
@@ -48,7 +48,7 @@ class Costs:
         self._task, self._scored = task, scored
         self._items = [_measure_items(feed, items) for feed, items in zip(task.feeds, _some_items(task), strict=True)]
         self._keys: dict[int, list[str]] = {}  # of each tower's training items
-        self._step_seconds = {phase.name: self._measure_step(phase) for phase in task.phases(100, 0)}
+        self._step_seconds = self._measure_steps()
         trained = sum(parameter.nbytes for parameter in trainable_parameters(task.module).values())
         self._checkpoint_bytes = trained * (4 if task.options.ema else 3)
         self._model_bytes = sum(parameter.nbytes for parameter in task.module.parameters())
@@ -58,8 +58,7 @@ class Costs:
 
     def seconds(self, steps: int) -> float:
         task = self._task
-        validated = sum(len(one.keys[0]) for one in self._scored if one.is_validated)
-        intervals = default_intervals(steps, task.order.samples_in(steps), validated)
+        intervals = task.intervals(steps, sum(len(one.keys[0]) for one in self._scored if one.is_validated))
         validations = -(-steps // (task.options.val_every or intervals["val_every"]))
         phases, total = task.phases(steps, 0), 0.0
         for side, cost in enumerate(self._items):
@@ -99,7 +98,7 @@ class Costs:
         uses: dict[str, int] = {}
         streamed = (0, 0)
         for phase in phases:
-            if feed.caching_runner(phase.name == MASKED):
+            if feed.caching_runner(self._task.is_masked(phase)):
                 items, visits = self._task.uses(phase)[side]
                 self._keys[side] = self._keys.get(side) or list(map(feed.key, items))
                 uses = dict(zip(self._keys[side], visits.tolist(), strict=True))
@@ -116,13 +115,16 @@ class Costs:
         saved = sum(count - 1 for count in recurring[:stored]) + stored_streamed
         return sum(counts) + streamed[0] - saved, stored + stored_streamed
 
+    def _measure_steps(self) -> dict[str, float]:
+        return {phase.name: self._measure_step(phase) for phase in self._task.phases(100, 0)}
+
     def _measure_step(self, phase: Phase) -> float:
         task, runtime = self._task, self._task.encoder.runtime
         batch = probe_batch(task, phase)
         # Any features take the same time, and computing the batch's own could take minutes.
-        for chunk, cost in zip((batch.pictures[0], batch.texts[0]), self._items, strict=True):
-            if isinstance(chunk.fetched, Fetched):
-                chunk.fetched.features[:] = itertools.islice(itertools.cycle(cost.samples), len(chunk.keys))
+        for side, cost in zip((batch.pictures, batch.texts), self._items, strict=True):
+            if side and isinstance(fetched := side[0].fetched, Fetched):
+                fetched.features[:] = itertools.islice(itertools.cycle(cost.samples), len(fetched.keys))
         computing = seconds_per_step(task, batch, task.options, runtime)
         loading = seconds_per_call(lambda: probe_batch(task, phase), runtime)
         # A GPU computes while the CPU loads; on a CPU the two share the cores.

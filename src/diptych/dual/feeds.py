@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from diptych.data.images import Picture
-from diptych.data.preprocess import Augmentation, Pixels
+from diptych.data.preprocess import Augmentation, Pixels, Preprocess
 from diptych.data.workers import map_ahead
 from diptych.dual.config import DualOptions
 from diptych.dual.masking import draw_patches, mask_text, text_window
@@ -85,7 +85,7 @@ class Feed(ABC, Generic[Item]):
         return runner.store if (runner := self.caching_runner(masked)) else None
 
     def chunks(self, items: Sequence[Item], size: int, view: View) -> list[Chunk]:
-        runner = self.caching_runner(view.masked) or TowerRunner(self.runner.tower, self.runner.runtime)
+        runner = self.caching_runner(view.masked) or self.runner.uncached()
         # The last chunk is computed only once, so the short one comes first.
         parts = [slice(max(0, stop - size), stop) for stop in range(len(items), 0, -size)][::-1]
         return [self._chunk(runner, items[part], view) for part in parts]
@@ -147,8 +147,10 @@ class PictureFeed(Feed[Picture]):
             return decoded
         if view is None or not self.augmentation.active:
             return self.config.preprocess.pixels(picture)
-        random = self._random(picture, "augment", view)
-        return self.config.preprocess.augmented_pixels(picture, self.augmentation, random)
+        return self.augmented(picture, view, self.config.preprocess)
+
+    def augmented(self, picture: Picture, view: View, rules: Preprocess) -> Pixels:
+        return rules.augmented_pixels(picture, self.augmentation, self._random(picture, "augment", view))
 
 
 class TextFeed(Feed[TokenIds]):

@@ -17,6 +17,8 @@ class Inventory:
         ids = dict(zip(strings, tokenizer.encode(strings).ids, strict=True))
         pictures = {sample.picture.key: sample.picture for sample in samples}
         self.pictures, self.texts = list(pictures.values()), list(dict.fromkeys(ids.values()))
+        spelled = {row: text for text, row in reversed(ids.items())}
+        self.strings = [spelled[row] for row in self.texts]
         picture_place, text_place = ({one: place for place, one in enumerate(side)} for side in (pictures, self.texts))
         self._picture_of = np.array([picture_place[sample.picture.key] for sample in samples])
         # Each row has a stretch of these: one for a caption, or one for each template.

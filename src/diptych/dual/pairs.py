@@ -47,6 +47,7 @@ class Selection:
 
     pictures: list[Picture]
     texts: list[TokenIds]
+    strings: list[str]  # what `texts` were made from
     numbers: tuple[Tensor, Tensor]  # of `pictures` and of `texts`
     pairs: Tensor  # [P,2] the rows, as the numbers of a picture and a text
     known: Tensor  # [K,2] every text that is true of these pictures, in the batch or not
@@ -63,7 +64,8 @@ class Pairs:
         for sample in held.samples:
             if counts[sample.picture.key] > 1:
                 self._rows_of.setdefault(sample.picture.key, []).append(sample)
-        self._check(held)
+        if held.has_texts:
+            self._check(held)
 
     def select(self, drawn: Drawn, random: np.random.Generator) -> Selection:
         """A text that belongs to a picture anywhere in the data is a match, whichever rows were drawn."""
@@ -75,13 +77,14 @@ class Pairs:
         true = {(sample.picture.key, text) for sample in samples for text in self._true_texts(sample)}
         tokens = self._tokenize({text for _, text in true})
         pictures = {number_of(sample.picture.key): sample.picture for sample in samples}
-        texts = {tokens[text][1]: tokens[text][0] for text in chosen}
+        texts = {tokens[text][1]: text for text in chosen}
         pairs = [(number_of(row.picture.key), tokens[text][1]) for row, text in zip(samples, chosen, strict=True)]
         known = [(number_of(key), tokens[text][1]) for key, text in true]
         real = None if drawn.samples else 0
         numbers = torch.tensor(list(pictures))[:real], torch.tensor(list(texts))[:real]
         return Selection(
             list(pictures.values()),
+            [tokens[text][0] for text in texts.values()],
             list(texts.values()),
             numbers,
             torch.tensor(pairs)[:real],

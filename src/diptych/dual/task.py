@@ -1,31 +1,35 @@
 """Contrastive training as a task of the loop."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from diptych.data.dataset import Dataset, Skipped, union
 from diptych.data.images import Picture, open_image
 from diptych.data.mixture import Mixture
-from diptych.dual.caching import cache_held, cache_streamed
+from diptych.dual.caching import Cacheable, cache_held, cache_streamed
 from diptych.dual.config import DualOptions
 from diptych.dual.feeds import Chunk, Feed, PictureFeed, TextFeed, View
 from diptych.dual.inventory import Inventory
 from diptych.dual.pairs import Pairs, Selection, join_batch
 from diptych.dual.tuning import prepare_for_training
-from diptych.engine.feature_cache import FeatureCache
+from diptych.engine.feature_cache import FeatureCache, FeatureStore
 from diptych.engine.frozen import CachingRunner
+from diptych.engine.parallel import Sharding
 from diptych.engine.passes import Passes
 from diptych.engine.randomness import generator
 from diptych.engine.task import Losses, ParameterRule, Phase, Task, trainable_parameters
-from diptych.losses.contrastive import sigmoid_loss, softmax_loss
+from diptych.engine.timing import default_intervals
+from diptych.losses.contrastive import Matches, sigmoid_loss, softmax_loss
 from diptych.metrics.ranks import Indices
+from diptych.models.dual_encoder import count_parameters
 from diptych.models.encoder import Encoder
+from diptych.models.runner import TowerRunner
 from diptych.team import current_team
 
 Config = TypeVar("Config", bound=DualOptions)
@@ -40,52 +44,77 @@ class DualBatch:
     texts: list[Chunk]
     selection: Selection
     skipped: list[Skipped]
+    view: View
 
 
 class DualTask(Task[DualBatch], Generic[Config]):
     def __init__(self, encoder: Encoder, sources: Sequence[Dataset], templates: Sequence[str], options: Config) -> None:
         """Prepares `encoder` in place. From here on it, too, takes its locked stages from the cache."""
         assert options.batch_size is not None
-        self.encoder, self.options, self.templates, self._team = encoder, options, templates, current_team()
-        self.module = self.model = encoder.model
+        self.options, self.templates, self._team = options, templates, current_team()
         self.pairs = Pairs(union(sources), templates, encoder.tokenizer)
         self.order = Mixture(sources, options.weight, options.batch_size * options.accumulate, options.seed)
-        self.start_label_scale = self.model.label_scale
-        self.locked = prepare_for_training(self.model, options)
-        cache = FeatureCache() if options.feature_cache else None
-        if self.locked["image"]:
-            encoder.image_runner = CachingRunner(self.model.image, encoder.runtime, self.locked["image"], cache)
-        if self.locked["text"]:
-            encoder.text_runner = CachingRunner(self.model.text, encoder.runtime, self.locked["text"], cache)
-        self._pictures = PictureFeed(encoder, options)
-        self.feeds: tuple[Feed[Any], Feed[Any]] = self._pictures, TextFeed(encoder, options)
+        self.start_label_scale = encoder.model.label_scale
+        self._adopt(encoder)
+
+    def _adopt(self, encoder: Encoder) -> None:
+        self.encoder = encoder
+        self.module = self.model = encoder.model
+        self.locked = prepare_for_training(self.model, self.options)
+        encoder.image_runner = self._runner("image", encoder.image_runner)
+        encoder.text_runner = self._runner("text", encoder.text_runner)
+        self._pictures = PictureFeed(encoder, self.options)
+        self.feeds: tuple[Feed[Any], Feed[Any]] = self._pictures, TextFeed(encoder, self.options)
+        self.sharding = Sharding(self.module, encoder.runtime.device, self.options.strategy == "fsdp")
         # SigLIP's scale is above CLIP's limit to begin with.
         self._largest_log_scale = max(_LARGEST_LOG_SCALE, self.model.log_scale.item())
 
+    def _runner(self, name: str, plain: TowerRunner) -> TowerRunner:
+        cache = FeatureCache() if self.options.feature_cache else None
+        return CachingRunner(plain.tower, plain.runtime, self.locked[name], cache) if self.locked[name] else plain
+
+    def is_masked(self, phase: Phase) -> bool:
+        return self.options.masks and phase.name != UNMASKED
+
     def phases(self, steps: int, warmup_steps: int) -> list[Phase]:
-        if not self.options.masks:
-            return super().phases(steps, warmup_steps)
-        closing = min(math.ceil(steps * self.options.unmasked_share - 1e-9), steps - 1)
-        phases = [Phase(MASKED, 0, steps - closing, warmup_steps)]
-        if closing:
-            phases.append(Phase(UNMASKED, steps - closing, steps, closing // 5, self.options.unmasked_lr_factor))
-        return phases
+        return self._with_closing(Phase(MASKED if self.options.masks else "main", 0, steps, warmup_steps))
+
+    def _with_closing(self, last: Phase) -> list[Phase]:
+        """Under masking, the last phase gives its end to whole inputs."""
+        closing = min(math.ceil(last.stop * self.options.unmasked_share - 1e-9), last.stop - last.start - 1)
+        if not self.options.masks or closing <= 0:
+            return [last]
+        unmasked = Phase(UNMASKED, last.stop - closing, last.stop, closing // 5, self.options.unmasked_lr_factor)
+        return [replace(last, stop=unmasked.start), unmasked]
 
     @cached_property
     def inventory(self) -> Inventory:
         return Inventory(self.order.held, self.templates, self.encoder.tokenizer)
 
     def begin_phase(self, phase: Phase, step: int) -> None:
-        stores = [feed.store(phase.name == MASKED) for feed in self.feeds]
-        if step >= phase.stop or not any(store is not None for store in stores):
-            return
-        for feed, store, (items, uses) in zip(self.feeds, stores, self.uses(phase), strict=True):
+        stores = [(feed, feed.store(self.is_masked(phase))) for feed in self.feeds]
+        if step < phase.stop and any(store is not None for _, store in stores):
+            recurring = [
+                [items[place] for place in np.flatnonzero(uses > 1).tolist()] for items, uses in self.uses(phase)
+            ]
+            self._fill(stores, recurring, phase, lambda chosen: (chosen.pictures, chosen.texts))
+
+    def _fill(
+        self,
+        stores: Sequence[tuple[Cacheable, FeatureStore | None]],
+        held: Sequence[Sequence[Any]],
+        phase: Phase,
+        items_of: Callable[[Selection], Sequence[Any]],
+    ) -> None:
+        """Cache these held items of each side, and the streamed ones that the phase comes back to."""
+        for (side, store), items in zip(stores, held, strict=True):
             if store is not None:
-                cache_held(feed, store, [items[place] for place in np.flatnonzero(uses > 1).tolist()])
+                cache_held(side, store, items)
         drawn, recurring = self.order.streamed(phase.start, phase.stop)
         if recurring:
             steps = range(phase.start, phase.start + math.ceil((phase.stop - phase.start) * recurring / drawn))
-            cache_streamed(list(zip(self.feeds, stores, strict=True)), steps, lambda one: self._items_at(one, phase))
+            masked = self.is_masked(phase)
+            cache_streamed(stores, steps, lambda step: items_of(self._select(View(step, masked, {}), 0, None)[0]))
 
     def uses(self, phase: Phase) -> list[tuple[Sequence[Any], Indices]]:
         """The pictures in memory with the number of a phase's rows in which each occurs, and the same for texts."""
@@ -94,11 +123,11 @@ class DualTask(Task[DualBatch], Generic[Config]):
 
     def parameter_counts(self) -> dict[str, int]:
         """Adapters are trained, but are no part of the model that is saved."""
-        sizes = {name: parameter.numel() for name, parameter in self.model.named_parameters()}
-        return {
-            "parameters": sum(size for name, size in sizes.items() if ".lora_" not in name),
-            "trainable_parameters": sum(sizes[name] for name in trainable_parameters(self.model)),
-        }
+        trained = sum(parameter.numel() for parameter in trainable_parameters(self.model).values())
+        return {"parameters": count_parameters(self.model), "trainable_parameters": trained}
+
+    def intervals(self, steps: int, validated_pictures: int) -> dict[str, int]:
+        return default_intervals(steps, self.order.samples_in(steps), validated_pictures)
 
     def chunk_size(self, phase: Phase) -> int:
         # Whole pictures need more memory than the masked ones that the size was chosen for.
@@ -113,20 +142,28 @@ class DualTask(Task[DualBatch], Generic[Config]):
         self.options = self.options.replace(chunk_size=int(whole))
         return int(whole)
 
+    def embeds(self, side: int) -> bool:
+        """Whether a step runs the image tower (0) or the text tower (1)."""
+        return True
+
     def batch(self, step: int, phase: Phase, most_rows: int | None = None) -> DualBatch:
-        size, view = self.chunk_size(phase), View(step, phase.name == MASKED, {})
+        size, view = self.chunk_size(phase), View(step, self.is_masked(phase), {})
         preloaded = max(1, _PRELOADED_BYTES // (3 * self.model.config.image.preprocess.size**2 * size))
         chosen, skipped = self._select(view, preloaded * size, most_rows)
-        pictures = self.feeds[0].chunks(chosen.pictures, size, view)
-        texts = self.feeds[1].chunks(chosen.texts, size, view)
+        pictures = self.feeds[0].chunks(chosen.pictures, size, view) if self.embeds(0) else []
+        texts = self.feeds[1].chunks(chosen.texts, size, view) if self.embeds(1) else []
         for chunk in (*pictures[:preloaded], *texts[:preloaded]):
             chunk.preload()
-        return DualBatch(pictures, texts, chosen, skipped)
+        return DualBatch(pictures, texts, chosen, skipped, view)
 
     def losses(self, batch: DualBatch, passes: Passes) -> Losses:
         pictures = passes.in_chunks(Chunk.compute, batch.pictures, self.feeds[0].trains)
         texts = passes.in_chunks(Chunk.compute, batch.texts, self.feeds[1].trains)
         pictures, texts, matches = join_batch(batch.selection, pictures, texts)  # [I,E], [T,E]
+        loss, diagnostics = self._contrast(pictures, texts, matches)
+        return Losses({"contrastive": loss}, len(matches.pairs), diagnostics, batch.skipped)
+
+    def _contrast(self, pictures: Tensor, texts: Tensor, matches: Matches) -> tuple[Tensor, dict[str, Tensor]]:
         scale, bias = self.model()
         if not len(matches.pairs):  # Every row was unusable.
             loss = accuracy = pictures.sum() + texts.sum()
@@ -134,8 +171,7 @@ class DualTask(Task[DualBatch], Generic[Config]):
             loss, accuracy = sigmoid_loss(pictures, texts, scale, bias, matches)
         else:
             loss, accuracy = softmax_loss(pictures, texts, scale, matches)
-        diagnostics = {"batch_accuracy": 100 * accuracy, "temperature": 1 / scale}
-        return Losses({"contrastive": loss}, len(matches.pairs), diagnostics, batch.skipped)
+        return loss, {"batch_accuracy": 100 * accuracy, "temperature": 1 / scale}
 
     def _select(self, view: View, most_decoded: int, most_rows: int | None) -> tuple[Selection, list[Skipped]]:
         store = self._pictures.store(view.masked)
@@ -151,10 +187,6 @@ class DualTask(Task[DualBatch], Generic[Config]):
 
         drawn = self.order.draw(view.step, self._team, self.encoder.workers, decode, most_rows)
         return self.pairs.select(drawn, generator(self.options.seed, "templates", view.step)), drawn.skipped
-
-    def _items_at(self, step: int, phase: Phase) -> tuple[Sequence[Any], Sequence[Any]]:
-        chosen = self._select(View(step, phase.name == MASKED, {}), 0, None)[0]
-        return chosen.pictures, chosen.texts
 
     def parameter_rule(self, name: str, parameter: nn.Parameter) -> ParameterRule:
         tower_name, _, inner = name.partition(".")

@@ -34,6 +34,9 @@ class CachingRunner(TowerRunner):
         self.store: FeatureStore | None = cache.store(self._store_name()) if cache else None
         self.will_recur: set[str] = set()  # keys worth storing
 
+    def uncached(self) -> TowerRunner:
+        return TowerRunner(self.tower, self.runtime)
+
     def fetch(self, keys: Sequence[str | None], load: Loader) -> Fetched:
         features = [self.store.get(key) if self.store else None for key in keys]
         missing = [place for place, values in enumerate(features) if values is None]

@@ -3,10 +3,15 @@
 import json
 import math
 import os
+import time
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+import numpy as np
+from PIL.Image import Image
 
 from diptych.data.sources import name_of
 from diptych.engine.config import TrainOptions
@@ -15,6 +20,7 @@ from diptych.files import write_atomically
 from diptych.options import as_list
 
 METRICS_FILE = "metrics.jsonl"
+_SECONDS_BETWEEN_PLOTS = 60
 
 
 class MetricsLog:
@@ -26,7 +32,7 @@ class MetricsLog:
         write_atomically(folder / METRICS_FILE, "".join(json.dumps(row) + "\n" for row in kept).encode())
         self._file = (folder / METRICS_FILE).open("a", encoding="utf-8")
         self._board: Any = SummaryWriter(folder / "tensorboard", purge_step=0 if resumed_at is None else resumed_at + 1)
-        self._wandb = None
+        self._wandb, self._next_drawing = None, 0.0
         if options.wandb is not None:
             id_file = folder / "wandb" / "run-id"
             if resumed_at is None or not id_file.exists():
@@ -51,6 +57,15 @@ class MetricsLog:
             self._board.add_scalar(tag, value, step)
         if self._wandb is not None:
             self._wandb.log(tagged, step=step)
+
+    def draw(self, step: int, plots: Callable[[], dict[str, Image]], is_due: bool) -> None:
+        if not is_due and time.monotonic() < self._next_drawing:
+            return
+        self._next_drawing = time.monotonic() + _SECONDS_BETWEEN_PLOTS
+        for name, plot in plots().items():
+            self._board.add_image(name, np.asarray(plot), step, dataformats="HWC")
+            if self._wandb is not None:
+                self._wandb.log({name: import_wandb().Image(plot)}, step=step)
 
     def close(self) -> None:
         self._file.close()

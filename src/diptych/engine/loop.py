@@ -59,6 +59,7 @@ class Loop:
         self._log: MetricsLog | None = None
         self._started = started  # by time.monotonic; moves back by the time of earlier sittings
         self._average: WeightAverage | None = None
+        self._last_replacement = -1  # The run cannot stop early before its model has its last shape.
         self._trained_shapes: dict[str, torch.Size] = {}  # of what this phase or an earlier one trains
 
     def run(self, before: Validation | None = None) -> LoopState:
@@ -81,6 +82,7 @@ class Loop:
     def _run_phases(self, phases: list[Phase], resumed: Checkpoint | None) -> None:
         """A resumed run enters its finished phases too, so that the model has the shape that was saved."""
         state, is_loaded = self.state, resumed is None
+        self._last_replacement = max((phase.start for phase in phases if phase.replaces_model), default=-1)
         for phase in phases:
             if is_loaded and self._out_of_patience():
                 break
@@ -89,13 +91,16 @@ class Loop:
                 self._load(resumed.weights.items())
                 is_loaded = True
             if state.step < phase.stop and not self._out_of_patience():
-                optimizer = self._start_optimizer(phase, resumed)
+                is_replaced = phase.replaces_model and state.step == phase.start
+                optimizer = self._start_optimizer(phase, None if is_replaced else resumed)
                 resumed = None
                 self._train(phase, optimizer)
                 del optimizer  # Its moments would sit beside the next phase's.
 
     def _enter(self, phase: Phase) -> None:
         self.task.begin_phase(phase, self.state.step)
+        if phase.replaces_model:
+            self._trained_shapes, self._average = {}, None
         before, trainable = self._trained_shapes, trainable_parameters(self.task.module)
         self._trained_shapes = {
             name: parameter.shape
@@ -134,9 +139,9 @@ class Loop:
         ):
             for result in results:
                 self._count(result)
-                last = state.step == options.steps
-                if last or state.step == 1 or not result.applied or state.step % (options.log_every or 1) == 0:
-                    self._log_step(result, speed)
+                last, ends_phase = state.step == options.steps, state.step == phase.stop
+                if ends_phase or state.step == 1 or not result.applied or state.step % (options.log_every or 1) == 0:
+                    self._log_step(result, speed, ends_phase)
                 meter.advance(1, f"loss {result.values['loss']:.3f}")
                 self._stop_if_diverged()
                 if self.validate is not None and (last or state.step % (options.val_every or options.steps) == 0):
@@ -146,7 +151,7 @@ class Loop:
                 own = time.monotonic() - last_save > _SECONDS_BETWEEN_SAVES, interrupted.is_set()
                 late, stopping = map(any, zip(*self._team.gather(own), strict=True))
                 due = state.step % options.save_every == 0 if options.save_every else late
-                if due or finished or state.best_step == state.step or stopping:
+                if due or finished or ends_phase or state.best_step == state.step or stopping:
                     self._save(optimizer)
                     last_save = time.monotonic()
                 if stopping:
@@ -240,7 +245,8 @@ class Loop:
             console.warn(f"At step {state.step:,}, {validation.collapse}.")
 
     def _out_of_patience(self) -> bool:
-        return self.options.patience is not None and self.state.stale_validations >= self.options.patience
+        patience, state = self.options.patience, self.state
+        return patience is not None and state.step > self._last_replacement and state.stale_validations >= patience
 
     def _save(self, optimizer: Optimizer) -> None:
         moments, self.state.scaler = optimizer.state()
@@ -258,7 +264,8 @@ class Loop:
         }
 
     def _load_chosen(self) -> None:
-        self._load(self.checkpoints.load(self.state.best_step or self.state.step).chosen_weights())
+        if self.state.step:
+            self._load(self.checkpoints.load(self.state.best_step or self.state.step).chosen_weights())
         self.state.seconds = time.monotonic() - self._started
 
     @torch.no_grad()
@@ -267,7 +274,7 @@ class Loop:
             parameter = self.task.module.get_parameter(name)
             own_slice(parameter).copy_(slice_like(weight, parameter))
 
-    def _log_step(self, result: StepResult, speed: SpeedWindow) -> None:
+    def _log_step(self, result: StepResult, speed: SpeedWindow, ends_phase: bool) -> None:
         measured = speed.take() | {
             "samples": self.state.samples,
             "seconds": round(time.monotonic() - self._started, 3),
@@ -277,6 +284,7 @@ class Loop:
         }
         if self._log is not None:
             self._log.write(self.state.step, "train", result.values | measured, phase=self.state.phase)
+            self._log.draw(self.state.step, self.task.plots, is_due=ends_phase)
 
     def _log_validation(self, validation: Validation) -> None:
         seconds = round(time.monotonic() - self._started, 3)

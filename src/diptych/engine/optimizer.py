@@ -44,15 +44,17 @@ class Optimizer:
         by_rule = defaultdict(list)
         for name, parameter in self.parameters.items():
             by_rule[task.parameter_rule(name, parameter)].append(self._slices[name])
+        self._rules = list(by_rule)
         groups = [
-            {"params": members, "lr_share": rule.lr_share, "weight_decay": (options.weight_decay or 0) * rule.decays}
+            {"params": members, "weight_decay": (options.weight_decay or 0) * rule.decays}
+            | ({} if rule.own_lr is None else {"betas": (0.9, 0.999), "eps": 1e-8, "maximize": rule.own_lr < 0})
             for rule, members in by_rule.items()
         ]
         self.adamw = torch.optim.AdamW(groups, betas=options.betas, eps=options.eps, fused=True)
         self.scaler = torch.amp.GradScaler(runtime.device.type, 2.0**10, enabled=runtime.precision == "fp16")
 
     def step(self, batch: Any, lr: float) -> StepResult:
-        """If this runs out of memory in the passes, it has changed nothing."""
+        """If this runs out of memory in the passes, it has changed nothing. Nor does a rate of 0 move a weight."""
         self.task.module.train().zero_grad()
         passes = Passes(self.runtime, self.scaler, self._average)
         with explaining_memory(self.options, in_chunk=True):
@@ -71,8 +73,8 @@ class Optimizer:
         if applied:
             if 0 < self.options.clip_norm < values["gradient_norm"]:
                 torch.nn.utils.clip_grads_with_norm_(self._slices.values(), self.options.clip_norm, norm)
-            for group in self.adamw.param_groups:
-                group["lr"] = lr * group["lr_share"]
+            for group, rule in zip(self.adamw.param_groups, self._rules, strict=True):
+                group["lr"] = lr * rule.lr_share if rule.own_lr is None or lr == 0 else abs(rule.own_lr)
             self.adamw.step()
             with torch.no_grad():
                 self.task.after_update()

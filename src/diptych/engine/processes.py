@@ -3,6 +3,8 @@
 import atexit
 import json
 import os
+import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -85,11 +87,32 @@ def _connect(seat: Seat, options: ProcessOptions) -> None:
     else:
         store = distributed.FileStore(seat.address, seat.size)
     store.set_timeout(timeout)
-    # torchrun keeps its store over a restart, with the dead processes' addresses in it.
-    store = distributed.PrefixStore(f"diptych-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store = distributed.PrefixStore(agree_on_token(store, seat, timeout.total_seconds()), store)
     backend = "cpu:gloo,cuda:nccl" if kind == "cuda" else "gloo"
     distributed.init_process_group(backend, store=store, rank=seat.rank, world_size=seat.size, timeout=timeout)
     atexit.register(_disconnect)
+
+
+def agree_on_token(store: distributed.Store, seat: Seat, seconds: float) -> str:
+    """A name for this start of the job. torchrun's store may outlive a restart, with dead processes' addresses in it.
+
+    Each process posts a new word, and the first answers every word that it finds, old or new, with its own.
+    """
+    own, deadline = uuid.uuid4().hex, time.monotonic() + seconds
+    if seat.rank > 0:
+        store.set(f"diptych/word/{seat.rank}", own)
+        token = store.get(f"diptych/answer/{own}").decode()
+        store.set(f"{token}/has/{seat.rank}", "")
+        return token
+    waiting = list(range(1, seat.size))
+    while waiting := [rank for rank in waiting if not store.check([f"{own}/has/{rank}"])]:
+        if time.monotonic() > deadline:
+            raise distributed.DistStoreError(f"process {waiting[0]} has not joined")
+        for rank in waiting:
+            if store.check([f"diptych/word/{rank}"]):
+                store.set(f"diptych/answer/{store.get(f'diptych/word/{rank}').decode()}", own)
+        time.sleep(0.02)
+    return own
 
 
 def _disconnect() -> None:

@@ -38,6 +38,7 @@ class RunFolder:
         self.path = path
         self.model, self.report = path / "model", path / "report.html"
         self.recipe, self.tokenizer = path / "recipe.toml", path / "tokenizer"  # the latter, if the run trains one
+        self.stages = path / "stages"  # the students that `shrink` has picked
         self._record, self._result = path / "run.json", path / "result.json"
 
     def check_ours(self) -> None:
@@ -56,13 +57,17 @@ class RunFolder:
             yield
 
     def check_shared(self) -> None:
+        self.wait_for(self._record)
+
+    @staticmethod
+    def wait_for(path: Path) -> None:
         """Every machine of a job must see the files that the first has written."""
 
         def look() -> None:
             deadline = time.monotonic() + _SECONDS_FOR_NETWORK_DISKS
-            while not self._record.exists():
+            while not path.exists():
                 if time.monotonic() > deadline:
-                    raise InputError(f"{platform.node()} does not see {self.path}. Put --out on a disk that all share.")
+                    raise InputError(f"{platform.node()} does not see {path}. Put --out on a disk that all share.")
                 time.sleep(1)
 
         current_team().each_does(look)

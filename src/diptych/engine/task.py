@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from PIL.Image import Image
 from torch import Tensor, nn
 
 from diptych.data.dataset import Skipped
@@ -22,6 +23,7 @@ class Phase:
     stop: int
     warmup_steps: int
     lr_share: float = 1.0  # of the run's peak rate
+    replaces_model: bool = False  # so that no earlier checkpoint or average describes it
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Losses:
 class ParameterRule:
     lr_share: float = 1.0
     decays: bool = True
+    own_lr: float | None = None  # constant, and with Adam's usual betas; below zero, the parameter climbs the loss
 
 
 class Task(ABC, Generic[Batch]):
@@ -74,6 +77,10 @@ class Task(ABC, Generic[Batch]):
 
     def parameter_rule(self, name: str, parameter: nn.Parameter) -> ParameterRule:
         return ParameterRule(decays=parameter.ndim > 1)
+
+    def plots(self) -> dict[str, Image]:
+        """Pictures of the state of training, for TensorBoard and Weights & Biases."""
+        return {}
 
     def after_update(self) -> None:
         """Called without gradients after each optimiser step, for example to clamp a parameter."""

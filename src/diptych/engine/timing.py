@@ -72,5 +72,5 @@ def default_intervals(steps: int, samples: int, validation_items: int) -> dict[s
     return {
         "warmup_steps": min(2000, max(1, steps // 10)),
         "log_every": min(100, max(1, steps // 500)),
-        "val_every": math.ceil(steps / validations),
+        "val_every": max(1, math.ceil(steps / validations)),
     }

@@ -7,7 +7,7 @@ import numpy as np
 from diptych.data.dataset import Dataset
 from diptych.errors import InputError
 from diptych.evaluation.retrieval import Protocol, score_retrieval
-from diptych.evaluation.scores import Embedder, Scores
+from diptych.evaluation.scores import Embedder, Scores, Searches, tally_hits
 from diptych.evaluation.zero_shot import score_zero_shot
 from diptych.metrics.ranks import Vectors
 
@@ -15,7 +15,7 @@ _COLLAPSED_SPREAD = 1e-3
 
 
 def check_scorable(dataset: Dataset) -> None:
-    if not dataset.has_captions and len(dataset.classes) < 2:
+    if dataset.has_texts and not dataset.has_captions and len(dataset.classes) < 2:
         raise InputError(
             f"{dataset.name} has one class, so any model would be right. Add pictures of other classes, "
             "or list the other classes in --class-names."
@@ -37,6 +37,16 @@ def score_matching(
     return Scores(values | {"images": len(pictures)}, tallies, parts[0].searches)
 
 
+def score_agreement(model: Embedder, teacher: Embedder, dataset: Dataset) -> Scores:
+    """For pictures without any text: how near the model's vectors are to its teacher's."""
+    pictures = model.embed_images(dataset.pictures)
+    cosines = np.einsum("ne,ne->n", pictures, teacher.embed_images(dataset.pictures))
+    tally, none = tally_hits(cosines, np.arange(len(pictures)), len(pictures)), np.zeros((0, 2), np.int64)
+    values = {"teacher_cosine": round(tally.score(), 2), "matching_loss": round(1 - tally.score() / 100, 5)}
+    searches = Searches(dataset.pictures, pictures, [], pictures[:0], none, none[:, 0])
+    return Scores(values | {"images": len(pictures)}, {"teacher_cosine": tally}, searches)
+
+
 def describe_collapse(before: Scores, after: Scores) -> str | None:
     """Says so if a tower now gives nearly one vector for inputs that it used to tell apart."""
     old, new = before.searches, after.searches
@@ -46,7 +56,7 @@ def describe_collapse(before: Scores, after: Scores) -> str | None:
     ):
         if not np.isfinite(now).all():
             return f"the {tower} embeddings are not numbers"
-        if _spread(now) < min(_COLLAPSED_SPREAD, _spread(was) / 10):
+        if len(now) and _spread(now) < min(_COLLAPSED_SPREAD, _spread(was) / 10):
             return f"the {tower} embeddings have collapsed to one point (mean cosine {1 - _spread(now):.5f})"
     return None
 

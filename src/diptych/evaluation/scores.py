@@ -1,6 +1,6 @@
 """What an evaluator asks of a model, and what it returns."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -38,7 +38,11 @@ class Scores:
     @property
     def headline(self) -> str:
         """The one score that chooses checkpoints and decides whether training helped."""
-        return "mean_recall" if "mean_recall" in self.values else "top1"
+        return headline_of(self.values)
+
+
+def headline_of(values: Mapping[str, float]) -> str:
+    return next(name for name in ("mean_recall", "top1", "teacher_cosine") if name in values)
 
 
 def tally_hits(hits: np.ndarray, owners: Indices, pictures: int) -> Tally:

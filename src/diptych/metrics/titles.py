@@ -14,4 +14,31 @@ TITLES = {
     "image_to_text_median_rank": "Image to text median rank",
     "top1": "Top-1 accuracy",
     "top5": "Top-5 accuracy",
+    "teacher_cosine": "Cosine to teacher",
 }
+
+_FOOTPRINT = {  # with the unit that each is shown in
+    "parameters": ("Parameters (millions)", 1e6),
+    "image_parameters": ("In the image tower", 1e6),
+    "text_parameters": ("In the text tower", 1e6),
+    "bytes": ("Weights (MB)", 1e6),
+    "image_flops": ("GFLOP for a picture", 1e9),
+    "text_flops": ("GFLOP for a text", 1e9),
+    "image_latency_ms": ("One picture (ms)", 1),
+    "text_latency_ms": ("One text (ms)", 1),
+    "images_per_second": ("Pictures a second", 1),
+    "texts_per_second": ("Texts a second", 1),
+}
+
+
+def footprint_rows(footprints: dict[str, dict[str, float]]) -> list[list[str]]:
+    """A title, a cell for each model, and the last one's ratio to the first."""
+
+    def shown(value: float) -> str:
+        return f"{value:,.1f}" if value >= 10 else f"{value:.3g}"
+
+    rows, models = [], list(footprints.values())
+    for name, (title, unit) in _FOOTPRINT.items() if models else ():
+        cells = [shown(model[name] / unit) if name in model else "" for model in models]
+        rows.append([title, *cells, f"{models[-1][name] / models[0][name]:.2f}×"])
+    return rows

@@ -79,6 +79,15 @@ class DualEncoder(nn.Module):
         return DualEncoder.with_weights(config, weights)
 
 
+def count_parameters(module: nn.Module) -> int:
+    """Of the model that is saved, so without adapters and gates."""
+    return sum(
+        parameter.numel()
+        for name, parameter in module.named_parameters()
+        if "lora_" not in name and not name.startswith("gates.")
+    )
+
+
 def logit_weights(scale: float, bias: float) -> Weights:
     return {"log_scale": torch.tensor([math.log(scale)]), "logit_bias": torch.tensor([bias])}
 

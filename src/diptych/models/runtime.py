@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 import platform
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,6 +73,9 @@ def keep_freed_memory() -> None:
 
     This acts on the whole process, so the commands call it and `load` does not.
     """
+    # oneDNN keeps a bf16 kernel of about 0.5 MB for each shape, and packed texts bring new shapes in every step.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "256")
     if platform.libc_ver()[0] == "glibc":
         malloc = ctypes.CDLL(None)
         malloc.mallopt(_M_MMAP_MAX, 0)

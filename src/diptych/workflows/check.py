@@ -28,9 +28,7 @@ def check(data: Source | Sequence[Source], **options: Any) -> dict[str, Any]:
     ]
     unseen = {row.picture.key for one in datasets if one.splits for row in one.samples if row.split != "train"}
     if settings.val is not None:
-        unseen |= {
-            picture.key for picture in read_part(settings.val, settings, "val", "test", need_text=False).pictures
-        }
+        unseen |= read_part(settings.val, settings, "val", "test", need_text=False).keys
     census, skipped, cut = Census(unseen), [entry for dataset in datasets for entry in dataset.skipped], 0
     for dataset in datasets:
         for sample in dataset.samples:

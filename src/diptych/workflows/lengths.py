@@ -20,7 +20,7 @@ def resumed_options(asked: Config, record: RunRecord) -> Config:
 
 
 def has_same_length(asked: TrainOptions, record: RunRecord) -> bool:
-    return asked.steps == record.resolved["steps"] or all(
+    return (asked.steps is not None and asked.steps == record.resolved["steps"]) or all(
         getattr(asked, name) == record.asked.get(name) for name in LENGTHS
     )
 
@@ -39,7 +39,7 @@ def plan_steps(
     earlier = record.resolved["steps"] if record is not None else 0
     if record is not None and asked.patience is not None and progress.stale_validations >= asked.patience:
         raise InputError(f"The run in {asked.out} has stopped early. To go on, start a new one --from it.")
-    if asked.out is not None and not progress.step and RunFolder(asked.out).model.exists():
+    if asked.out is not None and earlier and not progress.step and RunFolder(asked.out).model.exists():
         raise InputError(f"The run in {asked.out} has no checkpoint left. To go on, start a new one --from it.")
     if asked.minutes is not None:
         if record is not None and asked.minutes < (record.asked.get("minutes") or progress.seconds / 60):
@@ -47,8 +47,10 @@ def plan_steps(
         steps = max(earlier, progress.step + steps_within(60 * asked.minutes - progress.seconds))
         if steps == 1:
             console.warn(f"Loading and scoring take about all of --minutes {asked.minutes:g}, so the run has one step.")
+    elif asked.steps is not None:
+        steps = asked.steps
     else:
-        steps = asked.steps or order.steps_for(asked.samples or (asked.epochs or default_epochs) * order.rows)
+        steps = order.steps_for(asked.samples or (asked.epochs or default_epochs) * order.rows)
     if steps < earlier:
         raise InputError(
             f"{asked.out} holds a run of {earlier:,} steps, and this command asks for {steps:,}. "

@@ -7,6 +7,7 @@ from diptych.engine.checkpoints import step_of
 from diptych.engine.run_folder import RunFolder
 from diptych.errors import InputError
 from diptych.methods.clip.start import clip_at_checkpoint
+from diptych.methods.shrink.students import student_at_checkpoint
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.loading import load_pretrained
 from diptych.models.runtime import choose_runtime, keep_freed_memory
@@ -33,6 +34,8 @@ def open_model(name: str | os.PathLike[str]) -> Pretrained:
     run = RunFolder(folder.parent.parent)
     if (record := run.record()) is None:
         raise InputError(f"A checkpoint can be opened only inside its run, and {run.path} is none.")
+    if record.method == "shrink":
+        return student_at_checkpoint(run, step)
     return clip_at_checkpoint(run, record, step, open_model)
 
 

@@ -7,7 +7,7 @@ from diptych.data.dataset import Dataset
 from diptych.engine.loop import Validation
 from diptych.errors import TrainingError
 from diptych.evaluation.dividing import DividedEmbedder
-from diptych.evaluation.matching import check_scorable, describe_collapse, score_matching
+from diptych.evaluation.matching import check_scorable, describe_collapse, score_agreement, score_matching
 from diptych.evaluation.scores import Embedder, Scores
 from diptych.evaluation.verdict import Change, judge
 from diptych.metrics.calibration import best_softmax_scale
@@ -16,7 +16,11 @@ from diptych.workflows.sets import RunSets
 
 
 class Proof:
-    def __init__(self, sets: RunSets, model: Embedder, templates: Sequence[str]) -> None:
+    def __init__(
+        self, sets: RunSets, model: Embedder, templates: Sequence[str], teacher: Embedder | None = None
+    ) -> None:
+        """Sets without any text are scored against the `teacher`."""
+        self._teacher = teacher
         self._sets, self._model, self._templates = sets, DividedEmbedder(model), templates
         self._before: dict[int, Scores] = {}  # by the set's identity
         for dataset in sets.scored:
@@ -25,23 +29,29 @@ class Proof:
     def score_start(self, baseline: Embedder | None) -> Validation | None:
         """Score every set with the starting model, or with the baseline that stands in for it."""
         for dataset in self._sets.scored:
-            scores = self._before[id(dataset)] = score_matching(baseline or self._model, dataset, self._templates)
+            scores = self._before[id(dataset)] = self.score(dataset, baseline)
             console.note(f"Before: {_summary(dataset, scores)}")
         return self._validation([self._before[id(dataset)] for dataset in self._sets.val]) if self._sets.val else None
 
     def validate(self) -> Validation:
-        return self._validation([score_matching(self._model, dataset, self._templates) for dataset in self._sets.val])
+        return self._validation([self.score(dataset) for dataset in self._sets.val])
 
     def score_result(self) -> list[Change]:
         """One change for each of `sets.scored`."""
         changes = []
         for dataset in self._sets.scored:
-            before, after = self._before[id(dataset)], score_matching(self._model, dataset, self._templates)
+            before, after = self._before[id(dataset)], self.score(dataset)
             is_proof = dataset is self._sets.proof
             if is_proof and (collapse := describe_collapse(before, after)):
                 raise TrainingError(f"Training failed: {collapse}. No model was saved. Lower --lr, with a new --out.")
             changes.append(judge(dataset.name, before, after, held_out=self._sets.is_held_out or not is_proof))
         return changes
+
+    def score(self, dataset: Dataset, other: Embedder | None = None) -> Scores:
+        model = self._model if other is None else DividedEmbedder(other)
+        if self._teacher is not None and not dataset.has_texts:
+            return score_agreement(model, DividedEmbedder(self._teacher), dataset)
+        return score_matching(model, dataset, self._templates)
 
     def _validation(self, scores: list[Scores]) -> Validation:
         sets = self._sets.val
@@ -56,7 +66,7 @@ class Proof:
 
 def fitted_label_scale(changes: list[Change]) -> float | None:
     """A scale changes no ranking, so fitting it on the set of the proof flatters no score."""
-    if changes[0].outcome in ("too_few", "not_held_out"):
+    if changes[0].outcome in ("too_few", "not_held_out") or not changes[0].after.searches.texts:
         return None
     searches = changes[0].after.searches
     return best_softmax_scale(searches.picture_vectors, searches.text_vectors, searches.links[:, ::-1])

@@ -77,15 +77,16 @@ def divide(wholes: Sequence[Dataset], holdout: float | None, has_test: bool = Fa
     return Division([source.where(split.trains_on) for source in sources], split.val, test or split.test)
 
 
-def read_sets(options: TrainOptions) -> RunSets:
+def read_sets(options: TrainOptions, need_text: bool | None = True) -> RunSets:
+    """With `need_text` None, a set may be pictures alone."""
     # A mistyped path should not wait for the training data to be checked.
     for source in (*options.data, *options.val, *options.watch, *([] if options.test is None else [options.test])):
         if not is_hub_dataset(source):
             expand(split_cap(source)[0])
-    wholes = _read_training_sources(options)
-    val = [read_part(source, options, "val", "test") for source in options.val]
-    test = None if options.test is None else read_part(options.test, options, "test", "val")
-    watch = [read_part(source, options, "test", "val") for source in options.watch]
+    wholes = _read_training_sources(options, need_text)
+    val = [read_part(source, options, "val", "test", need_text=need_text) for source in options.val]
+    test = None if options.test is None else read_part(options.test, options, "test", "val", need_text=need_text)
+    watch = [read_part(source, options, "test", "val", need_text=need_text) for source in options.watch]
     skipped = {one.name: one for one in (*wholes, *val, *filter(None, [test]), *watch) if one.skipped}
     division = divide(wholes, 0 if val else options.holdout, test is not None)
     sources, train = division.sources, union(division.sources)
@@ -102,9 +103,9 @@ def read_sets(options: TrainOptions) -> RunSets:
             notes.append(leak)
     if any(source.stream for source in sources):
         # A leak further on cannot be known beforehand, so such rows are left out when they come.
-        unseen = {picture.key for other in (*val, *filter(None, [test])) for picture in other.pictures}
+        unseen = {key for other in (*val, *filter(None, [test])) for key in other.keys}
         sources = [
-            replace(source, stream=source.where(lambda sample: sample.picture.key not in unseen).stream)
+            replace(source, stream=source.where(lambda sample: not sample.is_among(unseen)).stream)
             for source in sources
         ]
     if test is None and val:
@@ -115,21 +116,21 @@ def read_sets(options: TrainOptions) -> RunSets:
     return RunSets(sources, train, val, proof, watch, bool(test or val), notes, skipped)
 
 
-def read_part(source: Source, options: DataOptions, *splits: str, need_text: bool = True) -> Dataset:
+def read_part(source: Source, options: DataOptions, *splits: str, need_text: bool | None = True) -> Dataset:
     """A set beside the main one. If it has a split of its own, the first of `splits` that it has."""
     source, cap = split_cap(source)
     part = own_part(read_dataset(source, options, need_text=need_text, secondary=True), *splits)
     return part if cap is None else replace(part.capped(cap), name=f"{part.name}:{cap}")
 
 
-def _read_training_sources(options: TrainOptions) -> list[Dataset]:
+def _read_training_sources(options: TrainOptions, need_text: bool | None) -> list[Dataset]:
     sources = options.data if len(options.weight) == len(options.data) else group_sources(options.data)
     if options.weight and len(options.weight) != len(sources):
         raise InputError(f"Give a --weight for each of the {len(sources)} sources, not {len(options.weight)} in all.")
     wholes = []
     for source in sources:
         # The column flags need not fit every source.
-        whole = read_dataset(source, options, secondary=len(sources) > 1, streams=True)
+        whole = read_dataset(source, options, need_text=need_text, secondary=len(sources) > 1, streams=True)
         if len(whole.skipped) > len(whole.samples):
             raise InputError(
                 f"{len(whole.skipped):,} rows of {whole.name} are unusable, and only {len(whole.samples):,} usable. "

@@ -11,6 +11,8 @@ from diptych.data.sources import name_of
 from diptych.data.text_files import decode_text
 from diptych.errors import InputError, first_line
 
+ORIGIN = "original_hash"  # of the picture before `pack` resized it, so that leaks can still be found
+
 
 def rows_of(entry: Entry, shard: str, options: DataOptions) -> list[Row]:
     """At least one. A column flag names a member's suffix, or a key of the `.json` member."""
@@ -24,7 +26,10 @@ def rows_of(entry: Entry, shard: str, options: DataOptions) -> list[Row]:
         reason = f"it {error}" if isinstance(error, BadCellError) else str(error).rstrip(".")
         return [Row(source, content=Problem(reason))]
     content, group = entry.pictures[suffix], clean(groups[0])
-    return [Row(f"{source}.{suffix}", *texts, group, content=content) for texts in paired(captions, labels)]
+    origin = str(fields.get(ORIGIN, ""))[:32]
+    return [
+        Row(f"{source}.{suffix}", *texts, group, content=content, origin=origin) for texts in paired(captions, labels)
+    ]
 
 
 def _picture_suffix(entry: Entry, options: DataOptions) -> str:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from diptych import console
@@ -13,7 +14,10 @@ from diptych.data.shards.counts import count_by_reading, stated_counts
 from diptych.data.shards.fields import rows_of
 from diptych.data.sources import name_of
 from diptych.errors import InputError
+from diptych.files import digest
 from diptych.team import current_team
+
+_SHARDS_SAMPLED = 32
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,15 @@ class Stretch:
             yield from read_entries(self.shard, lambda number: self.start <= number < self.stop)
         except NoTarError:
             yield Entry("#1", problem="the shard is no tar file, or is damaged from its start")
+
+
+def first_samples(stretches: Sequence[Stretch]) -> Iterator[str]:
+    """Hashes of how some of the shards begin. To read them all would take an epoch."""
+    for stretch in stretches[:: -(-len(stretches) // _SHARDS_SAMPLED)]:
+        with suppress(NoTarError):
+            for entry in itertools.islice(read_entries(stretch.shard), 1):
+                pictures = (one if isinstance(one, bytes) else one.read() for one in entry.pictures.values())
+                yield digest(entry.key, *entry.texts.values(), *pictures)
 
 
 def list_shards(

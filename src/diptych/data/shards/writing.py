@@ -12,6 +12,7 @@ from PIL import Image
 from diptych.data.dataset import Sample
 from diptych.data.images import open_image
 from diptych.data.shards.counts import FORMAT_VERSION, MANIFEST, SIZES
+from diptych.data.shards.fields import ORIGIN
 from diptych.files import write_json
 
 Members = dict[str, bytes]  # by suffix
@@ -30,7 +31,12 @@ def resized_jpeg(sample: Sample, short_side: int, quality: int) -> bytes:
 
 
 def members_of(sample: Sample, jpeg: bytes, classes: dict[str, int], group_column: str | None) -> Members:
-    facts = {"source": sample.picture.source, "label": sample.label, group_column or "": sample.group}
+    facts = {
+        ORIGIN: sample.origin or sample.picture.key,
+        "source": sample.picture.source,
+        "label": sample.label,
+        group_column or "": sample.group,
+    }
     members = {"jpg": jpeg, "json": json.dumps({key: value for key, value in facts.items() if value}).encode()}
     if sample.caption:
         members["txt"] = sample.caption.encode()

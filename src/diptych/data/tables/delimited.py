@@ -18,7 +18,10 @@ from diptych.data.text_files import TextFile
 from diptych.errors import InputError
 
 _SEPARATORS = {",": "comma", "\t": "tab", ";": "semicolon", "|": "bar"}
-_ROW_INSIDE_CELL = re.compile(r"\n[^\n]*\.(jpe?g|png|webp|gif|tiff?|bmp|avif|heic)([,;|\t]|$)", re.IGNORECASE)
+_PICTURE = r"\.(jpe?g|png|webp|gif|tiff?|bmp|avif|heic)"
+_ROW_INSIDE_CELL = re.compile(
+    rf"\n[^\n]*{_PICTURE}([,;|\t]|$)|[,;|\t][^\s,;|]*{_PICTURE}([,;|\t][^\n]*)?\n", re.IGNORECASE
+)
 _TOKEN_LINE = re.compile(r"([^\t#]+)#(?:\w+#)?\d+(?:[\t ](.*))?")  # 1000.jpg#0, a tab, and a caption
 
 
@@ -33,11 +36,13 @@ def read_delimited(file: TextFile, header_score: HeaderScore) -> Table:
     if not header_score(columns) and (unnamed := _without_header(start)):
         separator, header_line, columns = unnamed
         description = f"{_SEPARATORS[separator]}-separated, {file.encoding}, no header"
+    # What stands under a trailing separator of the header is the rest of an unquoted caption.
+    header, columns = columns, list(itertools.dropwhile(lambda name: not name, columns[::-1]))[::-1] or columns
 
     def select(places: Sequence[int]) -> Iterator[Record]:
         for line, cells in _records_of(file, separator):
             # Files that were joined end to end repeat their header.
-            if line <= header_line or (cells[0].strip() == columns[0] and [one.strip() for one in cells] == columns):
+            if line <= header_line or (cells[0].strip() == columns[0] and [one.strip() for one in cells] == header):
                 continue
             if len(cells) != len(columns):
                 if any(cell.strip() for cell in cells[len(columns) :]):

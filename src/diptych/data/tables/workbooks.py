@@ -86,7 +86,7 @@ def _as_shown(cell: Any) -> str:
     if value is None or cell.data_type == "e":  # an error, such as #N/A
         return ""
     if isinstance(value, str):
-        return re.sub("_x000[AD]_", "", value).strip()  # how Excel escapes a carriage return
+        return re.sub("_x000D_(_x000A_|\n)?|_x000A_", "\n", value).strip()  # how Excel escapes a carriage return
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():

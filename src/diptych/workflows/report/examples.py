@@ -5,6 +5,7 @@ import io
 from dataclasses import dataclass
 
 import numpy as np
+from PIL.Image import Image
 
 from diptych.data.images import Picture, open_image
 from diptych.evaluation.scores import Searches
@@ -49,13 +50,16 @@ def best_and_worst(before: Searches, after: Searches) -> tuple[list[Example], li
 
 
 def thumbnail(picture: Picture) -> str:
-    """A data URL."""
     image = open_image(picture, smallest_side=2 * _THUMBNAIL_SIDE)
     image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
     image.info.clear()  # A report gets passed around, so it carries no picture's metadata.
+    return data_url(image, "JPEG")
+
+
+def data_url(image: Image, kind: str) -> str:
     encoded = io.BytesIO()
-    image.save(encoded, "JPEG", quality=80)
-    return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()
+    image.save(encoded, kind, quality=80)
+    return f"data:image/{kind.lower()};base64," + base64.b64encode(encoded.getvalue()).decode()
 
 
 def _hits(searches: Searches, query: int, true: list[int]) -> list[Hit]:

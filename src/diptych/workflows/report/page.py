@@ -5,19 +5,24 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from PIL.Image import Image
 
 from diptych.engine.logs import read_metrics
 from diptych.engine.run_folder import RunFolder
+from diptych.evaluation.scores import headline_of
 from diptych.evaluation.verdict import Change
 from diptych.files import write_atomically
-from diptych.metrics.titles import TITLES
+from diptych.metrics.titles import TITLES, footprint_rows
 from diptych.workflows.report import charts
-from diptych.workflows.report.examples import best_and_worst, thumbnail
+from diptych.workflows.report.examples import best_and_worst, data_url, thumbnail
 from diptych.workflows.sets import RunSets
 
 _TRAINING_CURVES = {
     "loss": "Loss",
     "batch_accuracy": "Batch accuracy (%)",
+    "expected_sparsity": "Expected sparsity",
+    "target_sparsity": "Target sparsity",
+    "multiplier_1": "First multiplier",
     "lr": "Learning rate",
     "gradient_norm": "Gradient norm",
     "samples_per_second": "Rows per second",
@@ -25,8 +30,14 @@ _TRAINING_CURVES = {
 
 
 def write_report(
-    run: RunFolder, result: dict[str, Any], changes: list[Change], facts: dict[str, str], sets: RunSets
+    run: RunFolder,
+    result: dict[str, Any],
+    changes: list[Change],
+    facts: dict[str, str],
+    sets: RunSets,
+    structure: Image | None = None,
 ) -> None:
+    """A shrunk model has a `structure`."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -45,7 +56,9 @@ def write_report(
         titles=TITLES,
         curves=_curves(read_metrics(run.path), sets),
         frame=charts,
-        searches={"Most improved": best, "Worst after training": worst},
+        structure=None if structure is None else data_url(structure, "PNG"),
+        costs=footprint_rows(result.get("footprint", {})),
+        searches={"Most improved": best, "Worst afterwards": worst} if best else {},
         thumbnail=cache(thumbnail),
     )
     write_atomically(run.report, page.encode(errors="backslashreplace"))
@@ -56,7 +69,7 @@ def _curves(metrics: list[dict[str, Any]], sets: RunSets) -> list[charts.Chart]:
     validations = [row for row in metrics if row["kind"] == "val"]
     for dataset, name in zip(sets.val, dict.fromkeys(row["set"] for row in validations), strict=False):
         rows = [row for row in validations if row["set"] == name]
-        metric = "mean_recall" if "mean_recall" in rows[0] else "top1"
+        metric = headline_of(rows[0])
         wanted.append(
             (f"{TITLES[metric]} on {Path(dataset.name).name if len(sets.val) > 1 else 'validation'}", metric, rows)
         )

@@ -1,0 +1,57 @@
+"""What a model costs to keep and to run."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from diptych import console
+from diptych.data.images import ImageLike, open_image
+from diptych.models.dual_encoder import count_parameters
+from diptych.models.encoder import Encoder
+from diptych.models.foreign import ForeignEncoder
+
+_ROUNDS = 3
+_BYTES_PER_PARAMETER = 4
+
+
+def measure_footprints(
+    models: Mapping[str, Encoder | ForeignEncoder], pictures: Sequence[ImageLike], texts: Sequence[str]
+) -> dict[str, dict[str, float]]:
+    """The models take turns, so that all meet the same state of the machine. Decoding is left out."""
+    inputs: dict[str, Sequence[Any]] = {"image": [open_image(one, 512) for one in pictures], "text": texts}
+    jobs: dict[tuple[str, str], Callable[[Any], object]] = {
+        (name, kind): model.embed_images if kind == "image" else model.embed_texts
+        for kind in inputs
+        for name, model in models.items()
+    }
+    seconds: dict[tuple[str, str, bool], list[float]] = defaultdict(list)
+    found = {name: _size(model) for name, model in models.items()}
+    with console.silenced():
+        for (name, kind), embed in jobs.items():
+            # The fused attention kernel would hide its products from the counter.
+            with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+                embed(inputs[kind][:1])
+            found[name][f"{kind}_flops"] = counter.get_total_flops()
+        for _ in range(_ROUNDS):
+            for (name, kind), embed in jobs.items():
+                for is_alone in (False, True):
+                    began = time.perf_counter()
+                    embed(inputs[kind][:1] if is_alone else inputs[kind])
+                    seconds[name, kind, is_alone].append(time.perf_counter() - began)
+    for name, kind in jobs:
+        found[name][f"{kind}_latency_ms"] = round(1000 * statistics.median(seconds[name, kind, True]), 2)
+        found[name][f"{kind}s_per_second"] = round(len(inputs[kind]) / statistics.median(seconds[name, kind, False]), 2)
+    return found
+
+
+def _size(encoder: Encoder | ForeignEncoder) -> dict[str, float]:
+    parameters = count_parameters(encoder.model)
+    size: dict[str, float] = {"parameters": parameters, "bytes": _BYTES_PER_PARAMETER * parameters}
+    if isinstance(encoder, Encoder):
+        size |= {f"{name}_parameters": count_parameters(getattr(encoder.model, name)) for name in ("image", "text")}
+    return size

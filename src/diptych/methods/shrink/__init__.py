@@ -1,0 +1,1 @@
+"""Distillation with pruning, after TinyCLIP (Wu et al., 2023)."""

@@ -1,0 +1,74 @@
+"""Spending a budget of parameters where they prevent the most error."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from diptych.methods.shrink.sizes import Budget, TowerSize
+from diptych.models.config import LayerConfig, TransformerConfig
+
+# A tower's blocks may keep this much more than the share that all blocks keep, so that both towers get faster.
+SLACK = 0.15
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One branch's choices, from all of its heads or units down to none."""
+
+    kept: list[int]
+    errors: list[float]
+
+
+@dataclass
+class _Choice:
+    sizes: list[int]
+    curve: Curve
+    place: int = 0
+
+    def cheapest_cut(self, most: int) -> tuple[float, int] | None:
+        """The error for each parameter saved, and the place, of the best cut that saves no more than `most`."""
+        size, error = self.sizes[self.place], self.curve.errors[self.place]
+        later = (place for place in range(self.place + 1, len(self.sizes)) if size - self.sizes[place] <= most)
+        return min((((self.curve.errors[one] - error) / (size - self.sizes[one]), one) for one in later), default=None)
+
+
+def block_share(budget: Budget, sizes: Mapping[str, TowerSize]) -> float:
+    """The share of their parameters that the blocks can keep at full width. Below zero, the rest alone is too large."""
+    blocks = budget.current({name: one.blocks(one.shape.width, one.shape.layers) for name, one in sizes.items()})
+    return 1 - (budget.current(whole_sizes(sizes)) - budget.parameters) / blocks
+
+
+def whole_sizes(sizes: Mapping[str, TowerSize]) -> dict[str, int]:
+    return {name: one.exact(one.shape.width, one.shape.layers) for name, one in sizes.items()}
+
+
+def allocate(
+    budget: Budget, curves: Mapping[str, Sequence[Curve]], sizes: Mapping[str, TowerSize]
+) -> dict[str, list[int]]:
+    """The heads or units that each branch of the budget's towers keeps."""
+    choices = {
+        name: [
+            _Choice([sizes[name].branch(number % 2 == 1, sizes[name].shape.width, n, min(n, 1)) for n in one.kept], one)
+            for number, one in enumerate(curves[name])
+        ]
+        for name in budget.towers
+    }
+    excess, most = budget.current(whole_sizes(sizes)) - budget.parameters, block_share(budget, sizes) + SLACK
+    for own in choices.values():
+        excess -= _cut(own, round((1 - most) * sum(choice.sizes[0] for choice in own)))
+    _cut([choice for own in choices.values() for choice in own], excess)
+    return {name: [choice.curve.kept[choice.place] for choice in own] for name, own in choices.items()}
+
+
+def even_layers(shape: TransformerConfig, share: float) -> list[LayerConfig]:
+    return [LayerConfig(heads=round(one.heads * share), mlp_width=round(one.mlp_width * share)) for one in shape.layers]
+
+
+def _cut(choices: Sequence[_Choice], wanted: int) -> int:
+    """Save as near to `wanted` parameters as the steps allow. Returns what was saved."""
+    steps = [one.sizes[0] - one.sizes[1] for one in choices if len(one.sizes) > 1]
+    saved, overshoot = 0, min(steps, default=0) // 2
+    while cuts := [(cut, one) for one in choices if (cut := one.cheapest_cut(wanted - saved + overshoot))]:
+        (_, place), choice = min(cuts, key=lambda pair: pair[0])
+        saved += choice.sizes[choice.place] - choice.sizes[place]
+        choice.place = place
+    return saved

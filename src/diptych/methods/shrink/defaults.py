@@ -1,0 +1,100 @@
+"""The choices that a user leaves open, made from the models, the data and the machine."""
+
+from diptych.dual.chunk_size import fitting_chunk_size
+from diptych.errors import InputError
+from diptych.methods.shrink.allocation import block_share
+from diptych.methods.shrink.config import KEEPS, TOWERS, ShrinkOptions
+from diptych.methods.shrink.stages import plan_stages, shares_of, sizes_of
+from diptych.methods.shrink.start import Start
+from diptych.models.runtime import Runtime
+
+DEFAULT_MINUTES = 20
+_LEAST_SHARE_FOR_ONE_SHOT = 0.1  # of the blocks; below it, the embeddings have to get narrower too
+_MATCH = 10.0
+
+
+def choose_defaults(
+    asked: ShrinkOptions, start: Start, rows: int, has_captions: bool, has_texts: bool, runtime: Runtime
+) -> ShrinkOptions:
+    """Everything but the length and the calibration."""
+    options = _with_objective(_with_sizes(asked, has_captions, has_texts), start, has_texts)
+    model = start.encoder.model
+    options = options.with_defaults(pick=_pick(options, start))
+    options.check_choices()
+    on_gpu = runtime.device.type == "cuda"
+    options = options.with_defaults(
+        layers="all",
+        text_layers=None if options.lock == "text" else options.layers if options.layers is not None else "all",
+        lora_alpha=asked.lora and 2.0 * asked.lora,
+        head_lr_factor=1.0,
+        weight_decay=0.0,
+        batch_size=max(2, min(rows, 256 if on_gpu else 32)),
+        lr=3e-4 if asked.lora or model.config.image.transformer.width <= 256 else 5e-5,
+    )
+    return options.with_defaults(chunk_size=fitting_chunk_size(options, model, runtime))
+
+
+def default_epochs(rows: int) -> float:
+    return min(10.0, max(1.0, round(10_000 / rows)))
+
+
+def _with_sizes(asked: ShrinkOptions, has_captions: bool, has_texts: bool) -> ShrinkOptions:
+    """A tower that is given no size, or that the data cannot teach, is locked."""
+
+    def is_sized(tower: str) -> bool:
+        return any(getattr(asked, f"{tower}_{what}") is not None for what in ("keep", "width", "depth"))
+
+    lock = asked.lock or asked.teacher_tower
+    if not has_texts and (lock == "image" or is_sized("text")):
+        raise InputError("The data has no captions, so only the image tower can be shrunk.")
+    if lock is None and not has_captions and not is_sized("text"):
+        lock = "text"  # A few class names would leave it unable to read anything else.
+    if lock is None and asked.keep is None and sum(map(is_sized, TOWERS)) == 1:
+        lock = "text" if is_sized("image") else "image"
+    options = asked.replace(lock=lock)
+    options.require("the text tower is locked", lock != "text", "text_layers", "text_mask")
+    if not asked.has_shape and all(getattr(asked, name) is None for name in KEEPS):
+        return options.replace(keep=0.5)
+    options.require("the other tower is locked", len(shares_of(options)) > sum(map(is_sized, TOWERS)), "keep")
+    return options
+
+
+def _with_objective(options: ShrinkOptions, start: Start, has_texts: bool) -> ShrinkOptions:
+    width, trained = start.config.embed_width, [name for name in TOWERS if name != options.lock]
+    # A locked tower that is not the teacher's has a space of its own, which the other has to stay in.
+    shares_space = options.lock in start.from_teacher or (options.lock is None and len(start.from_teacher) > 0)
+    options.require("the data has no texts", has_texts, "alpha", "distill_weight", "temperature", "learn_temperature")
+    if not has_texts and not shares_space:
+        raise InputError(
+            "Without captions, the image tower can only learn the teacher's vectors, which the model's text tower "
+            "does not match. Add --teacher-tower text, or leave --teacher out."
+        )
+    options = options.with_defaults(match=_MATCH if shares_space and width == start.teacher.width else 0.0)
+    if options.match and width != start.teacher.width:
+        raise InputError(f"--match needs vectors of one width, not the teacher's {start.teacher.width} and {width}.")
+    if has_texts:
+        options = options.with_defaults(alpha=1.0, distill_weight=1.0, learn_temperature=False)
+        options = options.with_defaults(temperature=None if options.learn_temperature else 0.02)
+    if not (options.match or options.distill_weight) or not trained:
+        raise InputError("With --match 0 and no --distill-weight, there is nothing to learn from.")
+    return options
+
+
+def _pick(options: ShrinkOptions, start: Start) -> str:
+    if options.has_shape:
+        return "manual"
+    sizes, budgets = sizes_of(start.encoder.model), plan_stages(options, start.encoder.model)[-1].budgets
+    if not budgets:
+        options.require("nothing is pruned", False, "stages")
+        if options.has_gates:
+            raise InputError("Gates would have no effect: nothing is pruned. Lower --keep.")
+    share = min((block_share(budget, sizes) for budget in budgets), default=1.0)
+    is_narrowed = options.pick == "manual" or (options.pick != "one-shot" and "hidden" in options.gate)
+    if share <= 0 and not is_narrowed:
+        raise InputError(
+            "The embeddings and heads alone are larger than that, so the towers have to get narrower. "
+            "Use --pick gates with hidden gates, or --pick manual, or raise --keep."
+        )
+    if share >= _LEAST_SHARE_FOR_ONE_SHOT:
+        return "one-shot"
+    return "manual" if options.steps == 0 else "one-shot+gates"

@@ -1,0 +1,119 @@
+"""Each stage's student, by the way that the options name."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from diptych.data.dataset import Dataset
+from diptych.dual.pairs import training_texts
+from diptych.engine.randomness import generator, seeded
+from diptych.methods.shrink.allocation import allocate, block_share, even_layers, whole_sizes
+from diptych.methods.shrink.config import ShrinkOptions
+from diptych.methods.shrink.fusing import TowerParts, fuse, leading_gates, parts_of, towers_of, with_towers
+from diptych.methods.shrink.gating import Gates
+from diptych.methods.shrink.inheritance import inherit, inherit_within
+from diptych.methods.shrink.one_shot import Surgery
+from diptych.methods.shrink.sizes import Budget
+from diptych.methods.shrink.stages import Stage, sizes_of
+from diptych.models.dual_encoder import DualEncoder, Weights
+from diptych.models.encoder import Encoder
+from diptych.models.runtime import Runtime
+
+TEXTS_PER_PICTURE = 3
+_ONE_SHOT_BEFORE_GATES = 0.8  # of a stage's cut
+
+
+@dataclass(frozen=True)
+class Student:
+    model: DualEncoder
+    logits: Weights | None = None  # that its gates start from, if it is to have any
+
+
+class Picker:
+    def __init__(self, options: ShrinkOptions, train: Dataset, templates: Sequence[str], is_rough: bool) -> None:
+        """A dry run `is_rough`: it needs a student of the right size, not a good one."""
+        self._options, self._train, self._templates, self._is_rough = options, train, templates, is_rough
+
+    def begin(self, stage: Stage, encoder: Encoder) -> Student:
+        options, model = self._options, encoder.model
+        if options.pick == "manual":
+            return Student(with_towers(model, self._inherited(stage, model)))
+        towers: dict[str, TowerParts] = {}
+        doubts: dict[str, Any] = {}
+        for budget in stage.budgets if options.has_one_shot else ():
+            with seeded(encoder.runtime.device, options.seed, "calibration", stage.number):
+                self._one_shot(budget, stage, encoder, towers, doubts)
+        model = with_towers(model, towers)
+        if not options.has_gates:
+            return Student(model)
+        gates = Gates(sizes_of(model), options.gate, stage.budgets)
+        for name, (orders, kept) in doubts.items():
+            gates.towers[name].doubt(orders, kept)
+        return Student(model, dict(gates.state_dict()))
+
+    def _inherited(self, stage: Stage, model: DualEncoder) -> dict[str, TowerParts]:
+        parts, choice = {name: parts_of(tower) for name, tower in towers_of(model).items()}, self._options.layer_choice
+        towers = {name: inherit(parts[name], *shape, choice) for name, shape in stage.shapes.items()}
+        sizes = sizes_of(model)
+        whole = whole_sizes(sizes)
+        for budget in stage.budgets:
+            for name in budget.towers:
+                parameters = round(whole[name] * budget.parameters / budget.current(whole))
+                towers[name] = inherit_within(parts[name], sizes[name], parameters, choice)
+        return towers
+
+    def _one_shot(
+        self, budget: Budget, stage: Stage, encoder: Encoder, towers: dict[str, TowerParts], doubts: dict[str, Any]
+    ) -> None:
+        sizes, whole = sizes_of(encoder.model), towers_of(encoder.model)
+        now, first = budget.current(whole_sizes(sizes)), budget
+        if self._options.has_gates:
+            # Gates can narrow the embeddings too, so their part may be more than the blocks have.
+            spare = budget.current({name: one.blocks(one.shape.width, one.shape.layers) for name, one in sizes.items()})
+            cut = _ONE_SHOT_BEFORE_GATES * min(now - budget.parameters, spare)
+            first = Budget(budget.towers, round(now - cut), budget.original)
+        share = block_share(first, sizes)
+        if self._is_rough:
+            for name in budget.towers:
+                shape = sizes[name].shape
+                towers[name] = fuse(parts_of(whole[name]), leading_gates(shape, shape.width, even_layers(shape, share)))
+            return
+        surgeries = {
+            name: Surgery(
+                name, whole[name], self._inputs(name, stage, encoder), runtime_of(self._options, name, encoder)
+            )
+            for name in budget.towers
+        }
+        curves = {name: surgery.survey(share) for name, surgery in surgeries.items()}
+        kept, at_last = allocate(first, curves, sizes), allocate(budget, curves, sizes)
+        for name in budget.towers:
+            towers[name], orders = surgeries.pop(name).prune(kept[name])
+            doubts[name] = orders, at_last[name]
+
+    def _inputs(self, name: str, stage: Stage, encoder: Encoder) -> list[Any]:
+        count, random = self._options.calibration or 0, generator(self._options.seed, f"{name} samples", stage.number)
+        items: Sequence[Any] = self._train.pictures if name == "image" else training_texts(self._train, self._templates)
+        items = [
+            items[place] for place in random.permutation(len(items))[: count * (1, TEXTS_PER_PICTURE)[name == "text"]]
+        ]
+        if name == "text":
+            items = encoder.tokenizer.encode(items).ids
+        batches = encoder.image_batches(len(items)) if name == "image" else encoder.text_batches(items)
+        load: Any = encoder.load_images if name == "image" else encoder.load_texts
+        # Sums over a batch are rounded once, and added in fp32; larger batches make fewer of those additions.
+        ends = np.linspace(0, len(items), min(len(items), max(4, len(batches) // 2)) + 1).round().astype(int)
+        return [load(items[start:stop]) for start, stop in pairwise(ends)]
+
+
+def fused(model: DualEncoder, gates: Gates, to_size: bool) -> DualEncoder:
+    towers = towers_of(model)
+    return with_towers(
+        model, {name: fuse(parts_of(towers[name]), one) for name, one in gates.discrete(to_size).items()}
+    )
+
+
+def runtime_of(options: ShrinkOptions, part: str, encoder: Encoder) -> Runtime:
+    return Runtime(encoder.runtime.device, getattr(options, f"{part}_precision") or options.precision)

@@ -1,0 +1,88 @@
+"""What a run starts from: the model, its teacher, and the towers that the student is picked from."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from diptych.engine.feature_cache import FeatureCache
+from diptych.errors import InputError
+from diptych.files import digest
+from diptych.methods.shrink.config import TOWERS, ShrinkOptions
+from diptych.methods.shrink.fusing import TowerParts, parts_of, towers_of, with_towers, without_layer_scale
+from diptych.methods.shrink.teacher import Teacher
+from diptych.models.config import DualEncoderConfig
+from diptych.models.dual_encoder import hash_weights
+from diptych.models.encoder import Encoder, Pretrained
+from diptych.models.foreign import ForeignEncoder, is_foreign
+from diptych.models.importers.source import Source
+from diptych.models.loading import Opener
+from diptych.models.runtime import Runtime
+
+
+@dataclass(frozen=True)
+class Start:
+    model: Encoder  # as the user has it, and as "before" is scored
+    teacher: Teacher
+    encoder: Encoder  # the towers to pick from
+    from_teacher: frozenset[str]  # those of them that are the teacher's own
+    borrowed: frozenset[str] = frozenset()  # and, being locked, give the teacher's vectors
+
+    @property
+    def config(self) -> DualEncoderConfig:
+        return self.encoder.model.config
+
+    def fingerprints(self) -> dict[str, str]:
+        def of(encoder: Encoder) -> str:
+            return digest(hash_weights(encoder.model.state_dict()), encoder.tokenizer.vocabulary)
+
+        models = {"the model": self.model, "the source of a tower": self.encoder}
+        is_known = self.teacher.encoder
+        hashes = {name: self.teacher.fingerprint if one is is_known else of(one) for name, one in models.items()}
+        return hashes | {"the teacher": self.teacher.fingerprint}
+
+
+def load_start(options: ShrinkOptions, runtime: Runtime, open_model: Opener) -> Start:
+    assert options.model is not None
+    teacher_name = options.teacher or options.model
+    teacher_runtime = Runtime(runtime.device, options.teacher_precision or runtime.precision)
+
+    @cache
+    def opened(name: str) -> Encoder:
+        return Encoder(open_model(name), teacher_runtime if name == teacher_name else runtime, options.workers)
+
+    model, foreign = opened(options.model), None
+    if teacher_name != options.model and is_foreign(source := Source.open(teacher_name)):
+        if options.teacher_tower is not None:
+            raise InputError(f"Only a CLIP or SigLIP tower can be a part of the result, and {teacher_name} is neither.")
+        foreign = ForeignEncoder(source, teacher_runtime)
+    teacher = Teacher(foreign or opened(teacher_name), FeatureCache() if options.feature_cache else None)
+    sources = {name: opened(options.source_of(name)) for name in TOWERS}
+    from_teacher = frozenset(name for name in TOWERS if sources[name] is teacher.encoder)
+    return Start(model, teacher, _assembled(sources, options.lock or options.teacher_tower, runtime), from_teacher)
+
+
+def _assembled(sources: dict[str, Encoder], locked: str | None, runtime: Runtime) -> Encoder:
+    """The embedding is as wide as the locked tower's, or else as the image tower's."""
+    leader = sources[locked or "image"]
+    towers = {name: towers_of(source.model)[name] for name, source in sources.items()}
+    if sources["image"] is sources["text"] and not any(one.config.transformer.layer_scale for one in towers.values()):
+        return leader
+    width = leader.model.config.embed_width
+    parts = {
+        name: _projected(without_layer_scale(parts_of(tower)), sources[name].model.config.embed_width, width)
+        for name, tower in towers.items()
+    }
+    return Encoder(Pretrained(with_towers(leader.model, parts), sources["text"].tokenizer), runtime, leader.workers)
+
+
+def _projected(parts: TowerParts, old_width: int, width: int) -> TowerParts:
+    """The leading entries of its vectors, or its vectors and zeros."""
+    if width == old_width:
+        return parts
+    change: Tensor = torch.eye(width, old_width)
+    weights = {"projection.weight": torch.eye(old_width)} | parts.weights
+    weights |= {name: change @ one.cpu() for name, one in weights.items() if name.startswith("projection.")}
+    kind = "affine" if "projection.bias" in weights else "linear"
+    return TowerParts(parts.config.model_copy(update={"projection": kind}), weights)

@@ -1,0 +1,255 @@
+"""Distillation, with pruning between its phases, as a task of the loop."""
+
+import copy
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from diptych.data.dataset import Dataset
+from diptych.data.images import ImageLike
+from diptych.data.workers import map_ahead
+from diptych.dual.feeds import Chunk
+from diptych.dual.pairs import join_batch
+from diptych.dual.task import DualBatch, DualTask
+from diptych.dual.tuning import merge_adapters
+from diptych.engine.passes import Passes
+from diptych.engine.randomness import generator
+from diptych.engine.task import Losses, ParameterRule, Phase
+from diptych.evaluation.scores import Embedder
+from diptych.losses.contrastive import Matches
+from diptych.losses.distillation import Sides, affinity_loss, matching_loss
+from diptych.methods.shrink.config import TOWERS, ShrinkOptions
+from diptych.methods.shrink.gating import GatedRunner, Gates
+from diptych.methods.shrink.picking import Picker, Student, fused, runtime_of
+from diptych.methods.shrink.plot import draw_structure
+from diptych.methods.shrink.stages import Stage, phases_of, sizes_of
+from diptych.methods.shrink.start import Start
+from diptych.methods.shrink.students import Students
+from diptych.metrics.ranks import Vectors
+from diptych.models.dual_encoder import DualEncoder
+from diptych.models.encoder import Encoder, Pretrained
+from diptych.models.runner import TowerRunner
+
+_VALIDATION_COST = 4  # against `train clip`, where the validation set is mostly cached
+
+
+@dataclass(frozen=True)
+class ShrinkBatch(DualBatch):
+    taught: list[Tensor] = field(default_factory=list)  # the teacher's vectors, once they are computed
+
+
+class ShrinkTask(DualTask[ShrinkOptions]):
+    def __init__(
+        self,
+        start: Start,
+        sources: Sequence[Dataset],
+        templates: Sequence[str],
+        options: ShrinkOptions,
+        stages: list[Stage],
+        picker: Picker,
+        students: Students | None,
+    ) -> None:
+        """Picks the first student. Without `students`, as in a dry run, it is not stored."""
+        self.start, self.teacher, self.stages, self.options = start, start.teacher, stages, options
+        self._picker, self._students, self.encoder = picker, students, start.encoder
+        self.has_texts = any(source.has_texts for source in sources)
+        self.gates: Gates | None = None
+        self._gate_phase: Phase | None = None
+        self._entered = stages[0].gated if options.has_gates else stages[0].pruned
+        first = self._student(self._entered, lambda: picker.begin(stages[0], start.encoder), may_reuse=True)
+        super().__init__(self._encoder_of(first, stages[0]), sources, templates, options)
+
+    def phases(self, steps: int, warmup_steps: int) -> list[Phase]:
+        *earlier, last = phases_of(self.options, self.stages, steps, warmup_steps)
+        return [*earlier, *self._with_closing(last)]
+
+    def intervals(self, steps: int, validated_pictures: int) -> dict[str, int]:
+        return super().intervals(steps, _VALIDATION_COST * validated_pictures)
+
+    def begin_phase(self, phase: Phase, step: int) -> None:
+        if phase.replaces_model and phase.name != self._entered:
+            self._replace_model(phase, step)
+        self._gate_phase = phase if self.gates is not None else None
+        super().begin_phase(phase, step)
+        if step < phase.stop:
+            # Vectors are so small that all are kept, for the next run if not for this one.
+            held: tuple[Sequence[Any], ...] = self.inventory.pictures, self.inventory.strings
+            used = [
+                [items[place] for place in np.flatnonzero(uses).tolist()]
+                for items, (_, uses) in zip(held, self.uses(phase), strict=True)
+            ]
+            stores = [
+                (side, side.store if self.caches_teacher(place) else None)
+                for place, side in enumerate(self.teacher.sides)
+            ]
+            self._fill(stores, used, phase, lambda chosen: (chosen.pictures, chosen.strings))
+
+    def asks_teacher(self, side: int) -> bool:
+        options = self.options
+        mimics = options.alpha and options.distill_weight
+        matches = options.match and options.lock != TOWERS[side]
+        return bool(mimics or matches or self.borrows(side)) and (side == 0 or self.has_texts)
+
+    def caches_teacher(self, side: int) -> bool:
+        return self.asks_teacher(side) and not self.feeds[side].is_random(masked=False)
+
+    def borrows(self, side: int) -> bool:
+        """Whether this tower is the teacher's own, whose vectors need not be computed twice."""
+        return TOWERS[side] in self.start.borrowed
+
+    def embed_images(self, images: Iterable[ImageLike]) -> Vectors:
+        return (self.teacher if self.borrows(0) else self.encoder).embed_images(images)
+
+    def embed_texts(self, texts: Iterable[str]) -> Vectors:
+        return (self.teacher if self.borrows(1) else self.encoder).embed_texts(texts)
+
+    def batch(self, step: int, phase: Phase, most_rows: int | None = None) -> ShrinkBatch:
+        return ShrinkBatch(**vars(super().batch(step, phase, most_rows)))
+
+    def embeds(self, side: int) -> bool:
+        return not self.borrows(side) and (side == 0 or self.has_texts)
+
+    def losses(self, batch: DualBatch, passes: Passes) -> Losses:
+        assert isinstance(batch, ShrinkBatch)
+        if self.gates is not None:
+            self.gates.draw(generator(self.options.seed, "gates", batch.view.step))
+        batch.taught[:] = batch.taught or [self._taught(side, batch) for side in range(2)]
+        sides = []
+        for chunks, feed, taught in zip((batch.pictures, batch.texts), self.feeds, batch.taught, strict=True):
+            own = passes.in_chunks(Chunk.compute, chunks, feed.trains) if chunks else taught
+            sides.append(torch.cat([own, taught], dim=1))  # so that both are joined alike
+        *joined, matches = join_batch(batch.selection, *sides)
+        (pictures, teacher_pictures), (texts, teacher_texts) = (
+            vectors.tensor_split([-self.teacher.width], dim=1) for vectors in joined
+        )
+        if len(matches.pairs):
+            teacher = teacher_pictures.detach(), teacher_texts.detach()
+            terms, diagnostics = self._terms((pictures, texts), teacher, matches)
+        else:  # Every row was unusable.
+            terms, diagnostics = {"matching": pictures.sum() + texts.sum()}, {}
+        if self.gates is not None:
+            terms["size"], facts = self.gates(self._ramp(batch.view.step))
+            diagnostics |= facts
+        return Losses(terms, len(matches.pairs), diagnostics, batch.skipped)
+
+    def parameter_rule(self, name: str, parameter: nn.Parameter) -> ParameterRule:
+        if not name.startswith("gates."):
+            return super().parameter_rule(name, parameter)
+        climbs = name == "gates.multipliers"
+        return ParameterRule(decays=False, own_lr=-self.options.multiplier_lr if climbs else self.options.gate_lr)
+
+    def after_update(self) -> None:
+        super().after_update()
+        if self.gates is not None:
+            self.gates.clamp()
+
+    def twin(self, model: DualEncoder) -> Embedder:
+        """Another student of this run, to be scored."""
+        twin = copy.copy(self)
+        twin.use(model)
+        return twin
+
+    def use(self, model: DualEncoder) -> None:
+        """Take another student for scoring and saving."""
+        self.encoder = Encoder(Pretrained(model, self.encoder.tokenizer), self.encoder.runtime, self.encoder.workers)
+        self.encoder.image_runner.runtime = runtime_of(self.options, "image", self.encoder)
+        self.encoder.text_runner.runtime = runtime_of(self.options, "text", self.encoder)
+        self.model = model
+
+    @torch.no_grad()
+    def restore_logits(self) -> None:
+        """A student that mimics cosines at a fixed scale takes back the scale and bias that they were made for."""
+        if not self.options.learn_temperature and self.options.alpha in (None, 1):
+            source = self.start.encoder.model
+            self.model.log_scale.copy_(source.log_scale)
+            self.model.logit_bias.copy_(source.logit_bias)
+            self.model.config = self.model.config.model_copy(update={"loss": source.config.loss})
+
+    def plots(self) -> dict[str, Image.Image]:
+        chances = self.gates.chances() if self.gates is not None else {}
+        return {"structure": draw_structure(self.start.config, self.model.config, chances)}
+
+    def _terms(self, student: Sides, teacher: Sides, matches: Matches) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        options, terms = self.options, {}
+        diagnostics: dict[str, Tensor] = {}
+        if options.distill_weight and options.alpha is not None:
+            contrast, diagnostics = self._contrast(*student, matches)
+            if options.alpha < 1:
+                terms["contrastive"] = options.distill_weight * (1 - options.alpha) * contrast
+            if options.alpha > 0:
+                scale = self.model()[0]
+                affinity = affinity_loss(
+                    student, teacher, scale, self.teacher.scale if options.learn_temperature else scale
+                )
+                terms["affinity"] = options.distill_weight * options.alpha * affinity
+        if options.match:
+            trained = [side for side in range(2) if self.embeds(side) and options.lock != TOWERS[side]]
+            gaps = [matching_loss(student[side], teacher[side]) for side in trained]
+            terms["matching"] = options.match * torch.stack(gaps).mean()
+        return terms, diagnostics
+
+    def _taught(self, side: int, batch: DualBatch) -> Tensor:
+        items: Sequence[Any] = (batch.selection.pictures, batch.selection.strings)[side]
+        if not self.asks_teacher(side):
+            vectors = np.zeros((len(items), self.teacher.width), np.float32)
+        elif self.caches_teacher(side):
+            vectors = self.teacher.sides[side].vectors(items)
+        else:
+            # The teacher sees the student's crop, at its own size and without masks.
+            rules = self.model.config.image.preprocess
+            rules = rules.model_copy(update={"size": self.teacher.image_size or max(rules.size, 224)})
+            crops = (
+                map_ahead(
+                    lambda one: self._pictures.augmented(one, batch.view, rules), items[part], self.encoder.workers
+                )
+                for part in self.teacher.sides[0].batches(items)
+            )
+            vectors = np.concatenate([self.teacher.sides[0].live(list(map(Image.fromarray, part))) for part in crops])
+        return torch.from_numpy(vectors).to(self.encoder.runtime.device)
+
+    def _ramp(self, step: int) -> float:
+        first = self._gate_phase.start if self._gate_phase else 0
+        return min(1.0, (step - first + 1) / (self.options.ramp_steps or math.inf))
+
+    def _replace_model(self, phase: Phase, step: int) -> None:
+        stage = next(stage for stage in self.stages if phase.name in (stage.gated, stage.pruned))
+
+        def pick() -> Student:
+            merge_adapters(self.model)
+            if self.gates is None:
+                return self._picker.begin(stage, self.encoder)
+            return Student(fused(self.model, self.gates, to_size=True))
+
+        # Past the phase's start, the weights that it was picked from are gone.
+        with self.sharding.whole():
+            student = self._student(phase.name, pick if step == phase.start else None, may_reuse=step > phase.start)
+        self._adopt(self._encoder_of(student, stage))
+        self._entered = phase.name
+        for tower in (self.model.image, self.model.text):
+            tower.transformer.set_compiled(bool(self.options.compile))
+
+    def _student(self, name: str, pick: Callable[[], Student] | None, may_reuse: bool) -> Student:
+        if self._students is not None:
+            return self._students.get(name, pick, may_reuse)
+        assert pick is not None
+        return pick()
+
+    def _encoder_of(self, student: Student, stage: Stage) -> Encoder:
+        self.gates = None
+        if student.logits is not None:
+            self.gates = student.model.gates = Gates(sizes_of(student.model), self.options.gate, stage.budgets)
+            self.gates.load_state_dict(student.logits)
+        return Encoder(Pretrained(student.model, self.encoder.tokenizer), self.encoder.runtime, self.encoder.workers)
+
+    def _runner(self, name: str, plain: TowerRunner) -> TowerRunner:
+        runtime = runtime_of(self.options, name, self.encoder)
+        if self.gates is not None and name in self.gates.towers:
+            return GatedRunner(plain.tower, runtime, self.gates, name)
+        plain = TowerRunner(plain.tower, runtime)
+        return plain if name in self.start.borrowed else super()._runner(name, plain)

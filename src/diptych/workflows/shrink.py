@@ -1,0 +1,223 @@
+"""`diptych shrink`."""
+
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from diptych.data.sources import Source
+from diptych.data.templates import resolve_templates
+from diptych.dual.tuning import merge_adapters
+from diptych.engine.checkpoints import LoopState
+from diptych.engine.config import LENGTHS
+from diptych.engine.launching import launch, must_launch
+from diptych.engine.logs import import_wandb
+from diptych.engine.loop import Loop
+from diptych.engine.recipes import build_options
+from diptych.engine.run_folder import RunFolder, RunRecord
+from diptych.errors import InputError
+from diptych.evaluation.footprint import measure_footprints
+from diptych.files import digest
+from diptych.methods.shrink.config import TOWERS, ShrinkOptions
+from diptych.methods.shrink.costs import ShrinkCosts, calibration_within, pruning_seconds, seconds_per_item
+from diptych.methods.shrink.defaults import DEFAULT_MINUTES, choose_defaults, default_epochs
+from diptych.methods.shrink.picking import Picker, runtime_of
+from diptych.methods.shrink.stages import plan_stages, with_schedule
+from diptych.methods.shrink.start import Start, load_start
+from diptych.methods.shrink.students import Students, read_student
+from diptych.methods.shrink.task import ShrinkTask
+from diptych.models.encoder import Encoder, Pretrained
+from diptych.models.folder import save_model
+from diptych.models.runtime import Runtime
+from diptych.team import current_team
+from diptych.workflows import training
+from diptych.workflows.lengths import resumed_options
+from diptych.workflows.loading import open_model
+from diptych.workflows.proof import Proof, fitted_label_scale
+from diptych.workflows.report.page import write_report
+from diptych.workflows.results import training_result
+from diptych.workflows.sets import RunSets, read_sets
+from diptych.workflows.shrink_summary import shrink_doubts, shrink_plan, shrink_result
+from diptych.workflows.summary import announce, dry_run_result, model_card, run_facts, run_notes
+
+METHOD = "shrink"
+_TIMED = {"cpu": 8, "mps": 32, "cuda": 128}  # pictures in a timed batch, and a third of its texts
+_SOME_TEXTS = [f"a photo of {number} people who walk a dog along a street" for number in range(384)]
+
+
+def shrink(
+    model: str | os.PathLike[str] | None = None,
+    data: Source | Sequence[Source] = None,
+    *,
+    recipe: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Make a dual encoder smaller, and return what `diptych shrink --json` prints.
+
+    `options` are the command's flags with underscores, such as `keep`, `out` and `minutes`. They override the recipe.
+    """
+    started = time.monotonic()
+    given = {name: value for name, value in (("model", model), ("data", data)) if value is not None}
+    asked = build_options(ShrinkOptions, given | options, recipe)
+    if asked.wandb is not None:
+        import_wandb()
+    if must_launch(asked):
+        return launch(shrink, asked)
+    with training.held_run(asked) as run:
+        return _shrink(asked, run, started)
+
+
+def _shrink(asked: ShrinkOptions, run: RunFolder, started: float) -> dict[str, Any]:
+    team, record = current_team(), run.record()
+    if record is not None:
+        run.refuse_changes(record, METHOD, asked, {})
+    runtime = training.runtime_for(asked, record)
+    templates, sets = resolve_templates(asked.templates), read_sets(asked, need_text=None)
+    asked.require(
+        "no set has labels", any(one.classes for one in (sets.train, *sets.scored)), "templates", "class_names"
+    )
+    start = load_start(asked, runtime, open_model)
+    inputs = sets.fingerprints() | start.fingerprints() | {"--templates": digest(*templates)}
+    training.check_agreement(inputs)
+    if record is not None:
+        run.refuse_changes(record, METHOD, asked, inputs)
+        if (result := training.finished_result(asked, run, record)) is not None:
+            return result
+    speeds = cache(lambda: seconds_per_item(start.encoder, sets.train))
+    options = resumed_options(asked, record) if record else _first_options(asked, start, sets, runtime, speeds)
+    start, stages = _with_borrowed(start, options, sets), plan_stages(options, start.encoder.model)
+    if options.steps is not None:
+        with_schedule(options, options.steps)  # Too few steps should not wait for the pruning.
+    if record is None and not asked.dry_run:
+        # Pruning takes minutes, so the run is on record before its length is known.
+        team.leader_does(lambda: run.write_record(METHOD, asked, options.replace(steps=None), inputs))
+    planned = record if record is not None and record.resolved["steps"] is not None else None
+
+    picker = Picker(options, sets.train, templates, is_rough=asked.dry_run)
+    students = None if asked.dry_run else Students(run, start.encoder.tokenizer)
+    task = ShrinkTask(start, sets.sources, templates, options, stages, picker, students)
+    options.require("no block is trained", task.sharding.is_active, "strategy")
+    proof = Proof(sets, task, templates, start.teacher)
+    is_teacher = start.teacher.encoder is start.model
+    before = None if asked.dry_run else proof.score_start(start.teacher if is_teacher else start.model)
+    scored = training.scored_keys(sets, task, is_scored_before=False, is_scored_apart=False)
+    costs = cache(lambda: ShrinkCosts(task, scored, speeds()))
+    # A dry run has neither pruned nor scored, and a real one would have by now.
+    unspent = _unspent_seconds(task, sets, speeds()) if asked.dry_run else 0.0
+    task.options = options = _with_length(asked, task, costs, sets, planned, started - unspent)
+    announce(shrink_plan(task, sets), task, shrink_doubts(task, sets))
+    if asked.dry_run:
+        return dry_run_result(task, costs(), time.monotonic() - started + unspent)
+
+    training.remember_scored(task, scored)
+    task.options = options = options.replace(compile=bool(options.steps) and training.compiles(task, costs))
+    team.leader_does(lambda: run.write_record(METHOD, asked, options, inputs))
+
+    def validate() -> Any:
+        with task.sharding.whole():
+            return proof.validate()
+
+    # The loss is scaled if any tower computes in fp16.
+    has_fp16 = any(runtime_of(options, name, task.encoder).precision == "fp16" for name in TOWERS)
+    scaling = Runtime(runtime.device, "fp16") if has_fp16 else runtime
+    state = Loop(task, options, scaling, run.path, validate if sets.val else None, started).run(before)
+    with task.sharding.whole():
+        return _finish(task, sets, proof, run, state)
+
+
+def _first_options(asked: ShrinkOptions, start: Start, sets: RunSets, runtime: Runtime, speeds: Any) -> ShrinkOptions:
+    if len({source.has_texts for source in sets.sources}) > 1:
+        raise InputError("Some sources have captions or labels and others do not. Give sources of one kind.")
+    options = choose_defaults(asked, start, sets.rows, sets.train.has_captions, sets.train.has_texts, runtime)
+    options = options.replace(
+        precision=runtime.precision, chunk_size=min(current_team().gather(options.chunk_size or 1))
+    )
+    if start.teacher.width != start.model.model.config.embed_width and not all(one.has_texts for one in sets.scored):
+        raise InputError(
+            "Pictures alone are scored against the teacher's vectors, which have another width. Give --val."
+        )
+    if options.has_one_shot and options.calibration is None:
+        stages, pictures = plan_stages(options, start.encoder.model), 512
+        # Only a run that is given a time may depend on the machine's speed.
+        if asked.minutes is not None or _has_no_length(asked):
+            pictures = calibration_within(options, stages, speeds(), 60 * (asked.minutes or DEFAULT_MINUTES))
+        options = options.replace(calibration=min(pictures, max(2, sets.rows)))
+    return options
+
+
+def _has_no_length(asked: ShrinkOptions) -> bool:
+    return all(getattr(asked, name) is None for name in LENGTHS)
+
+
+def _with_borrowed(start: Start, options: ShrinkOptions, sets: RunSets) -> Start:
+    """A locked tower that is the teacher's gives the teacher's vectors, unless it computes in another way."""
+    if options.lock is None or options.lock not in start.from_teacher:
+        return start
+    is_alike = runtime_of(options, options.lock, start.encoder) == start.teacher.encoder.runtime
+    return (
+        replace(start, borrowed=frozenset([options.lock]))
+        if is_alike and not (options.lock == "image" and options.mask)
+        else start
+    )
+
+
+def _unspent_seconds(task: ShrinkTask, sets: RunSets, speeds: tuple[float, float]) -> float:
+    scoring = sum(len(one.pictures) * speeds[0] + len(one.samples) * speeds[1] for one in sets.scored)
+    return scoring + pruning_seconds(task.options, task.stages[0], speeds, task.options.calibration or 0)
+
+
+def _with_length(
+    asked: ShrinkOptions, task: ShrinkTask, costs: Any, sets: RunSets, record: RunRecord | None, started: float
+) -> ShrinkOptions:
+    def planned(length: ShrinkOptions) -> ShrinkOptions:
+        return training.with_length(length, task, costs, sets, record, started, default_epochs(task.order.rows))
+
+    options = planned(asked)
+    if record is None and _has_no_length(asked):
+        options = min(options, planned(asked.replace(minutes=DEFAULT_MINUTES)), key=lambda one: one.steps or 0)
+    assert options.steps is not None
+    if record is None and asked.steps is None:
+        # However short the time, each stage has a step, after those with gates.
+        fewest = (options.prune_step or options.has_gates) + 1
+        earlier = (options.stages - 1) * (fewest if options.stage_steps is None else options.stage_steps)
+        options = options.replace(steps=max(options.steps, earlier + fewest))
+    return with_schedule(options, options.steps or 0)
+
+
+def _finish(task: ShrinkTask, sets: RunSets, proof: Proof, run: RunFolder, state: LoopState) -> dict[str, Any]:
+    finishing, start = time.monotonic(), task.start
+    facts, notes = run_facts(shrink_plan(task, sets), sets, state), run_notes(task, sets, state)
+    counts = task.parameter_counts()
+    merge_adapters(task.model)
+    untrained = None
+    if sets.val and state.step:
+        picked = read_student(run.stages / task.stages[-1].pruned).model
+        scores = proof.score(sets.val[0], task.twin(picked))
+        untrained = scores.values
+        if state.best_score is None or untrained[scores.headline] > state.best_score:
+            notes.append("Training did not improve on the pruned model, so that is the result. Try a lower --lr.")
+            facts["Checkpoint"] = "none: the pruned model before its training"
+            task.use(picked)
+    changes = proof.score_result()
+    task.restore_logits()
+    task.model.set_label_scale(fitted_label_scale(changes) or start.encoder.model.label_scale)
+    models: dict[str, Any] = {"before": start.model}
+    result = training_result(changes, sets, task.options.model or "", notes, state) | counts | {"untrained": untrained}
+    if start.teacher.encoder is not start.model:
+        models["teacher"], result["teacher"] = start.teacher.encoder, proof.score(sets.proof, start.teacher).values
+
+    def write() -> dict[str, Any]:
+        student = Pretrained(task.model, task.encoder.tokenizer)
+        models["after"] = Encoder(student, start.model.runtime)
+        count = _TIMED[task.encoder.runtime.device.type]
+        texts = (changes[0].after.searches.texts or _SOME_TEXTS)[: 3 * count]
+        footprints = measure_footprints(models, sets.proof.pictures[:count], texts)
+        whole = result | shrink_result(task, changes[0], footprints)
+        save_model(run.model, student, model_card(task, facts, str(whole["verdict"])))
+        write_report(run, whole, changes, facts, sets, task.plots()["structure"])
+        seconds = round(state.seconds + time.monotonic() - finishing, 1)
+        return run.write_result(whole | {"seconds": seconds, "model": str(run.model), "report": str(run.report)})
+
+    return current_team().leader_does(write)

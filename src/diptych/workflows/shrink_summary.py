@@ -1,0 +1,90 @@
+"""What only a `shrink` run has to say about itself."""
+
+from typing import Any
+
+from diptych import console
+from diptych.evaluation.verdict import Change
+from diptych.methods.shrink.config import TOWERS
+from diptych.methods.shrink.stages import shares_of
+from diptych.methods.shrink.task import ShrinkTask
+from diptych.metrics.titles import TITLES
+from diptych.workflows.sets import RunSets
+from diptych.workflows.summary import describe_temperature, plan_of
+
+
+def shrink_plan(task: ShrinkTask, sets: RunSets) -> dict[str, str]:
+    options = task.options
+    sources = [
+        f"the {name} tower of {options.source_of(name)}" for name in TOWERS if options.source_of(name) != options.model
+    ]
+    sizes = [
+        f"{share:.0%} of the {' and '.join(names)} tower{'s' * (len(names) > 1)}"
+        for names, share in shares_of(options).items()
+    ]
+    sizes += [
+        f"the {name} tower {width} wide, with {console.counted(depth, 'layer')}"
+        for name, (width, depth) in task.stages[-1].shapes.items()
+    ]
+    pick = str(options.pick)
+    if options.calibration is not None:
+        pick += f", from {min(options.calibration, len(sets.train.pictures)):,} pictures"
+    if options.has_gates:
+        pick += (
+            f"; {options.prune_step:,} steps with gates on {', '.join(options.gate)}, at a rate of {options.gate_lr:g}"
+        )
+    if options.stages > 1:
+        pick += f"; {options.stages} stages, of {options.stage_steps:,} steps before the last"
+    return {
+        "Model": f"{options.model}" + (f", with {' and '.join(sources)}" if sources else ""),
+        "Teacher": f"{options.teacher or options.model}",
+        "Size": "; ".join(sizes),
+        "Pick": pick,
+    } | plan_of(task, sets, _objective(task))
+
+
+def shrink_doubts(task: ShrinkTask, sets: RunSets) -> list[str]:
+    options = task.options
+    if options.lock == "text" and not sets.train.has_captions and options.text_keep is None:
+        console.note("The data has no captions, so only the image tower is shrunk and counted.")
+    if options.lock is None and not sets.train.has_captions:
+        return ["The text tower is shrunk on class names alone, so it will read little else."]
+    return []
+
+
+def shrink_result(task: ShrinkTask, change: Change, footprints: dict[str, dict[str, float]]) -> dict[str, Any]:
+    before, after, score = footprints["before"], footprints["after"], change.after.headline
+    verdict = (
+        f"The model has {after['parameters'] / before['parameters']:.0%} of its parameters, and embeds pictures "
+        f"{after['images_per_second'] / before['images_per_second']:.1f} and texts "
+        f"{after['texts_per_second'] / before['texts_per_second']:.1f} times as fast."
+    )
+    if change.outcome in ("too_few", "not_held_out"):
+        verdict += f" {change.verdict}"
+    elif score != "teacher_cosine" and change.before.values[score] > 0:
+        kept = change.after.values[score] / change.before.values[score]
+        verdict += f" It keeps {kept:.0%} of its {TITLES[score].lower()}."
+    shapes = {name: getattr(task.model.config, name).transformer for name in TOWERS}
+    return {
+        "verdict": f"{verdict} {change.numbers}",
+        "parameters_before": before["parameters"],
+        "parameters_after": after["parameters"],
+        "footprint": footprints,
+        "structure": {
+            name: {
+                "width": shape.width,
+                "heads": [one.heads for one in shape.layers],
+                "units": [one.mlp_width for one in shape.layers],
+            }
+            for name, shape in shapes.items()
+        },
+    }
+
+
+def _objective(task: ShrinkTask) -> str:
+    options, terms = task.options, []
+    if options.distill_weight and options.alpha is not None:
+        weights = options.distill_weight * options.alpha, options.distill_weight * (1 - options.alpha)
+        names = "affinity mimicking", f"{options.loss} loss"
+        terms = [f"{weight:g} × {name}" for weight, name in zip(weights, names, strict=True) if weight]
+    matching = [f"{options.match:g} × embedding matching"] if options.match else []
+    return " + ".join(terms + matching) + (f", {describe_temperature(task)}" if terms else "")

@@ -4,6 +4,7 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from diptych import console
 from diptych.errors import InputError, first_line
@@ -12,6 +13,8 @@ from diptych.files import read_json
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?", re.ASCII)
 _SMALL_FILES = ["*.json", "*.model", "vocab.txt", "merges.txt"]
 _WEIGHT_FILES = {"model.safetensors": "model*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}
+OPEN_CLIP_CONFIG, OPEN_CLIP_WEIGHTS = "open_clip_config.json", "open_clip_model.safetensors"
+_OPEN_CLIP_FILES = {name: name for name in (OPEN_CLIP_WEIGHTS, "open_clip_pytorch_model.bin")}
 
 
 def locate(name: str, *, weights: bool = True) -> Path:
@@ -31,7 +34,7 @@ def locate(name: str, *, weights: bool = True) -> Path:
 
 def weight_files(folder: Path) -> list[Path]:
     """The checkpoint's one file or all of its shards; nothing if any is missing."""
-    for name in _WEIGHT_FILES:
+    for name in _weight_patterns(folder):
         index = folder / f"{name}.index.json"
         shards = read_json(index).get("weight_map", {}).values() if index.is_file() else []
         for files in ([folder / name], sorted({folder / Path(shard).name for shard in shards})):
@@ -40,8 +43,24 @@ def weight_files(folder: Path) -> list[Path]:
     return []
 
 
+def is_open_clip(folder: Path) -> bool:
+    return (folder / OPEN_CLIP_CONFIG).is_file() and all(file.name in _OPEN_CLIP_FILES for file in weight_files(folder))
+
+
 def has_tokenizer(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in ("tokenizer.json", "vocab.*", "*.model"))
+
+
+def _weight_patterns(folder: Path) -> dict[str, str]:
+    """Many repositories hold a model in several libraries' forms. Transformers' comes first."""
+    if not (folder / OPEN_CLIP_CONFIG).is_file():
+        return _WEIGHT_FILES
+    is_both = _transformers_config(folder).get("model_type") in ("clip", "siglip")
+    return _WEIGHT_FILES | _OPEN_CLIP_FILES if is_both else _OPEN_CLIP_FILES
+
+
+def _transformers_config(folder: Path) -> dict[str, Any]:
+    return read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
 
 
 def _download(name: str, weights: bool) -> Path:
@@ -67,7 +86,7 @@ def _download(name: str, weights: bool) -> Path:
     console.note(f"Looking for {name} on the hub.")
     try:
         folder = fetch(_SMALL_FILES)
-        for pattern in _WEIGHT_FILES.values():
+        for pattern in _weight_patterns(folder).values():
             if weights and not weight_files(folder):
                 folder = fetch([pattern])
     except Exception as error:  # The hub's client lets its HTTP library's errors through.
@@ -81,7 +100,9 @@ def _is_complete(folder: Path, weights: bool) -> bool:
     """Another program may have fetched the weights alone, and left the rules for pictures and text behind."""
     if not weights:
         return has_tokenizer(folder)
-    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    if is_open_clip(folder):
+        return bool(weight_files(folder)) and has_tokenizer(folder)
+    config = _transformers_config(folder)
     sees, reads = config.keys() & {"vision_config", "patch_size"}, "patch_size" not in config
     has_picture_rules = any(folder.glob("*processor_config.json"))
     return bool(weight_files(folder)) and (has_picture_rules or not sees) and (has_tokenizer(folder) or not reads)

@@ -8,8 +8,9 @@ from diptych.data.tokenizer import Tokenizer
 from diptych.errors import InputError
 from diptych.models.encoder import Pretrained
 from diptych.models.folder import CONFIG_FILE, load_model_folder
-from diptych.models.hub import locate
+from diptych.models.hub import is_open_clip, locate
 from diptych.models.importers.clip import import_dual_encoder
+from diptych.models.importers.open_clip import import_open_clip, import_open_clip_tokenizer
 from diptych.models.importers.processors import import_tokenizer
 from diptych.models.importers.source import Source
 
@@ -19,8 +20,10 @@ Opener = Callable[[str], Pretrained]
 
 def load_pretrained(model: str | os.PathLike[str]) -> Pretrained:
     folder = locate(os.fspath(model))
-    ours = _our_folder(folder)
-    return load_model_folder(ours) if ours else import_dual_encoder(Source(os.fspath(model), folder))
+    if ours := _our_folder(folder):
+        return load_model_folder(ours)
+    source = Source(os.fspath(model), folder)
+    return import_open_clip(source) if is_open_clip(folder) else import_dual_encoder(source)
 
 
 def load_tokenizer(name: str, max_length: int) -> Tokenizer:
@@ -28,6 +31,8 @@ def load_tokenizer(name: str, max_length: int) -> Tokenizer:
     folder = locate(name, weights=False)
     if ours := _our_folder(folder):
         return load_model_folder(ours).tokenizer.with_max_length(max_length)
+    if is_open_clip(folder):
+        return import_open_clip_tokenizer(Source(name, folder), max_length)
     return import_tokenizer(Source(name, folder), max_length)
 
 

@@ -1,1 +1,1 @@
-"""Importers that fill our towers from Transformers checkpoints, without running any code of theirs."""
+"""Importers that fill our towers from Transformers and open_clip checkpoints, without running any code of theirs."""

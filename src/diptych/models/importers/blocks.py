@@ -9,7 +9,7 @@ from torch import Tensor
 from diptych.models.config import Activation, TransformerConfig, uniform_layers
 from diptych.models.dual_encoder import Weights
 
-_ACTIVATIONS: dict[str, Activation] = {
+ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
@@ -36,7 +36,7 @@ def transformer_config(settings: dict[str, Any], **layout: bool) -> TransformerC
         width=width,
         head_width=width // heads,
         layers=uniform_layers(settings["num_hidden_layers"], heads, settings["intermediate_size"]),
-        activation=_ACTIVATIONS[settings["hidden_act"]],
+        activation=ACTIVATIONS[settings["hidden_act"]],
         norm_eps=settings["layer_norm_eps"],
         **layout,
     )
@@ -68,6 +68,11 @@ def layer_weights(stored: Weights, theirs: str, ours: str) -> Weights:
 def patch_matrix(kernel: Tensor) -> Tensor:
     """A convolution's [D,3,p,p] as a matrix over patches whose colour comes last, as decoded pictures have it."""
     return kernel.permute(0, 2, 3, 1).flatten(1)
+
+
+def patch_kernel(matrix: Tensor, side: int) -> Tensor:
+    """The inverse of `patch_matrix`."""
+    return matrix.unflatten(1, (side, side, 3)).permute(0, 3, 1, 2)
 
 
 def prefixed(prefix: str, weights: Weights) -> Weights:

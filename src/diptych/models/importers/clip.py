@@ -22,7 +22,7 @@ from diptych.models.importers.processors import import_preprocess, import_tokeni
 from diptych.models.importers.source import Source
 from diptych.models.presets import CLIP_MEAN, CLIP_STD
 
-_NAMES = BlockNames(
+CLIP_NAMES = BlockNames(
     ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
     "self_attn.out_proj",
     "layer_norm1",
@@ -98,7 +98,7 @@ def _image_tower(source: Source, stored: Weights, is_clip: bool) -> tuple[ImageT
         pooler=None if is_clip else transformer.layers[-1],
         projection="linear" if is_clip else "none",
     )
-    weights = block_weights(stored, "vision_model.encoder.layers", _NAMES, len(transformer.layers))
+    weights = block_weights(stored, "vision_model.encoder.layers", CLIP_NAMES, len(transformer.layers))
     weights |= layer_weights(stored, "vision_model.post_layernorm", "final_norm")
     weights["patches.weight"] = patch_matrix(kernel)
     positions = stored["vision_model.embeddings.position_embedding.weight"].float()
@@ -128,7 +128,7 @@ def _pooler_weights(stored: Weights) -> Weights:
 
 
 def _text_weights(stored: Weights, depth: int, is_clip: bool) -> Weights:
-    weights = block_weights(stored, "text_model.encoder.layers", _NAMES, depth)
+    weights = block_weights(stored, "text_model.encoder.layers", CLIP_NAMES, depth)
     weights |= layer_weights(stored, "text_model.final_layer_norm", "final_norm")
     weights["words"] = stored["text_model.embeddings.token_embedding.weight"]
     weights["positions"] = stored["text_model.embeddings.position_embedding.weight"]

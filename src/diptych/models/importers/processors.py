@@ -1,5 +1,6 @@
 """A checkpoint's rules for pictures and text."""
 
+import json
 from typing import Any
 
 import sentencepiece
@@ -10,7 +11,9 @@ from diptych.errors import InputError, first_line
 from diptych.models.hub import has_tokenizer
 from diptych.models.importers.source import Source
 
-_PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
+PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
+# This one fits the long side, and pads to a square with the colour of its mean.
+PADDING_PROCESSOR = "DeepseekVLImageProcessor"
 
 
 def import_preprocess(source: Source, default: Preprocess) -> Preprocess:
@@ -19,13 +22,17 @@ def import_preprocess(source: Source, default: Preprocess) -> Preprocess:
     stored = stored or source.optional_json("preprocessor_config.json")
     rules = default.model_dump()
     resized, cropped = _side(stored.get("size")), _side(stored.get("crop_size"))
-    if stored.get("do_center_crop", default.fit == "crop") and resized:
+    if stored.get("image_processor_type") == PADDING_PROCESSOR and resized:
+        if stored.get("image_mean") != [1, 1, 1]:
+            raise InputError(f"Cannot import {source.name}: it pads pictures with another colour than white.")
+        rules |= {"size": resized, "fit": "pad", "crop_share": 1.0}
+    elif stored.get("do_center_crop", default.fit == "crop") and resized:
         cropped = cropped or resized
         rules |= {"size": cropped, "fit": "crop", "crop_share": min(1.0, cropped / resized)}
     elif resized:
         rules |= {"size": resized, "fit": "squash", "crop_share": 1.0}
     if stored.get("resample") is not None:
-        rules["resample"] = _PILLOW_FILTERS[stored["resample"]]
+        rules["resample"] = PILLOW_FILTERS[stored["resample"]]
     for name, plain in (("mean", 0.0), ("std", 1.0)):
         value = (stored.get(f"image_{name}") or rules[name]) if stored.get("do_normalize", True) else plain
         rules[name] = (value,) * 3 if isinstance(value, int | float) else tuple(value)
@@ -62,6 +69,13 @@ def import_tokenizer(source: Source, max_length: int, lower_case: bool = False) 
         unknown_id=theirs.unk_token_id,
     )
     return Tokenizer(rules, theirs.backend_tokenizer.to_str().encode())
+
+
+def normalizing_first(vocabulary: bytes, steps: list[dict[str, Any]]) -> bytes:
+    """A tokenizer.json that applies these normalizers before its own."""
+    stored = json.loads(vocabulary)
+    own = [stored["normalizer"]] if stored.get("normalizer") else []
+    return json.dumps(stored | {"normalizer": {"type": "Sequence", "normalizers": [*steps, *own]}}).encode()
 
 
 def _load_with_transformers(source: Source) -> Any:

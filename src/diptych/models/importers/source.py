@@ -1,4 +1,4 @@
-"""A Transformers checkpoint in a folder or on the hub, read as plain files."""
+"""Another library's checkpoint in a folder or on the hub, read as plain files."""
 
 import pickle
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from diptych.errors import InputError, first_line
 from diptych.files import read_json
 from diptych.models.dual_encoder import Weights
 from diptych.models.folder import read_weights
-from diptych.models.hub import locate, weight_files
+from diptych.models.hub import OPEN_CLIP_CONFIG, OPEN_CLIP_WEIGHTS, is_open_clip, locate, weight_files
 
 
 class Source:
@@ -27,7 +27,10 @@ class Source:
     @cached_property
     def config(self) -> dict[str, Any]:
         if not (self.folder / "config.json").is_file():
-            raise InputError(f"{self.name} is not a model: it has neither diptych.json nor Transformers' config.json.")
+            raise InputError(
+                f"{self.name} is not a model: it has neither diptych.json, Transformers' config.json "
+                f"nor {OPEN_CLIP_CONFIG}."
+            )
         return read_json(self.folder / "config.json")
 
     def optional_json(self, name: str) -> dict[str, Any]:
@@ -35,7 +38,8 @@ class Source:
 
     def weights(self) -> Weights:
         if not (files := weight_files(self.folder)):
-            raise InputError(f"{self.name} has no weights: model.safetensors, or a shard of it, is missing.")
+            wanted = OPEN_CLIP_WEIGHTS if is_open_clip(self.folder) else "model.safetensors, or a shard of it,"
+            raise InputError(f"{self.name} has no weights: {wanted} is missing.")
         return {key: tensor for file in files for key, tensor in _read(file).items()}
 
     @contextmanager
@@ -47,7 +51,7 @@ class Source:
             raise
         except KeyError as error:
             raise InputError(f"Cannot import {self.name}: {error} is missing or not supported.") from error
-        except (ValueError, TypeError, ZeroDivisionError) as error:
+        except (ValueError, TypeError, AttributeError, IndexError, ZeroDivisionError) as error:
             raise InputError(f"Cannot import {self.name}: {first_line(error)}") from error
 
 

@@ -31,11 +31,11 @@ bench: $(PEERS)/.installed
 
 $(BIN)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[demo,dev,heic,xlsx]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[demo,dev,heic,onnx,xlsx]"
 	touch $@
 
 # open_clip needs torchvision, so the peers get an environment of their own, with Diptych on the same torch.
 $(PEERS)/.installed: pyproject.toml benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-bench
-	$(PEERS)/pip install --quiet -r benchmarks/requirements.txt -e .
+	$(PEERS)/pip install --quiet -r benchmarks/requirements.txt -e ".[onnx]"
 	touch $@

@@ -1,0 +1,12 @@
+"""Options of `diptych export`. Imports no torch."""
+
+from typing import Literal
+
+from diptych.options import Options, section
+
+_output = section("Output")
+Target = Literal["transformers", "open_clip", "onnx"]
+
+
+class ExportOptions(Options):
+    int8: bool = _output(False, "For ONNX: 8-bit weights and matrix products, for CPUs, at a small loss of accuracy.")

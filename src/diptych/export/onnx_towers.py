@@ -1,0 +1,161 @@
+"""Our towers as ONNX graphs. Shapes: B sequences of length L, Q queries, width D, H heads of width d.
+
+The towers' own forward pass packs tokens by their lengths, which cannot be traced with a free batch size. Here
+sequences are padded to [B,L,D].
+"""
+
+import torch
+from torch import Tensor, nn
+
+from diptych.export.onnx_graph import Graph, Value
+from diptych.models.attention import Attention
+from diptych.models.image_tower import ImageTower, sincos_positions
+from diptych.models.mlp import Mlp
+from diptych.models.text_tower import TextTower
+from diptych.models.transformer import Block
+
+_HIDDEN = -1e9  # added to a score; minus infinity would give NaN for a row that is all padding
+
+
+def build_image_tower(graph: Graph, tower: ImageTower) -> Value:
+    config, rules = tower.config, tower.config.preprocess
+    grid, side, width = config.grid, config.patch_size, config.transformer.width
+    pixels = graph.input("pixels", "UINT8", ["batch", rules.size, rules.size, 3])
+    if grid * side < rules.size:
+        pixels = graph.op("Slice", pixels, [0, 0], [grid * side] * 2, [1, 2])
+    patches = graph.op("Reshape", graph.cast(pixels, "FLOAT"), [0, grid, side, grid, 3 * side])
+    patches = graph.op("Reshape", graph.op("Transpose", patches, perm=[0, 1, 3, 2, 4]), [0, grid**2, 3 * side**2])
+    mean, std = torch.tensor([rules.mean, rules.std]).repeat(1, side**2)
+    patches = graph.op("Sub", graph.op("Mul", patches, 1 / (255 * std)), mean / std)
+    positions = sincos_positions(grid, width, tower.device) if tower.positions is None else tower.positions
+    hidden = graph.op("Add", graph.linear(patches, tower.patches.weight, tower.patches.bias, exact=True), positions)
+    if tower.class_token is not None:
+        hidden = graph.op("Concat", _for_each(graph, tower.class_token, hidden), hidden, axis=1)
+    hidden = _encode(graph, tower, hidden, None)
+    if (pooler := tower.pooler) is not None:
+        found = _attend(graph, pooler.attention, _for_each(graph, pooler.query, hidden), hidden, None)  # [B,1,D]
+        hidden = graph.op("Add", found, _mlp(graph, pooler.mlp, _norm(graph, pooler.mlp_norm, found)))
+    return _project(graph, tower, hidden, None)
+
+
+def build_text_tower(graph: Graph, tower: TextTower) -> Value:
+    config = tower.config
+    if config.attends_to_padding:
+        ids, real = graph.input("input_ids", "INT64", ["batch", config.positions]), None
+        hidden = graph.op("Add", graph.look_up(tower.words, ids), tower.positions)
+    else:
+        ids, mask = (graph.input(name, "INT64", ["batch", "length"]) for name in ("input_ids", "attention_mask"))
+        real = graph.cast(mask, "FLOAT")  # [B,L] 1 for a token, 0 for the padding after the text
+        used = graph.op("Slice", tower.positions, [0], graph.op("Shape", ids, start=1))
+        hidden = graph.op("Add", graph.look_up(tower.words, ids), used)
+    return _project(graph, tower, _encode(graph, tower, hidden, real), real)
+
+
+def _encode(graph: Graph, tower: ImageTower | TextTower, hidden: Value, real: Value | None) -> Value:
+    """[B,L,D] -> [B,L,D]; or [B,1,D] where one token is pooled, which the last block computes alone."""
+    padding = None  # [B,1,1,L]
+    if real is not None:
+        padding = graph.op("Unsqueeze", graph.op("Mul", graph.op("Sub", 1.0, real), _HIDDEN), [1, 2])
+    mask = last_mask = padding
+    if tower.config.transformer.causal:
+        length = graph.op("Shape", hidden, start=1, end=2)
+        mask = graph.op("Trilu", graph.op("Expand", _HIDDEN, graph.op("Concat", length, length, axis=0)), 1)  # [L,L]
+        # The last token sees the whole text, and the first only itself.
+        if tower.pooling != "last":
+            last_mask = graph.op("Slice", mask, [0], [1]) if tower.pooling == "first" else mask
+    hidden = _norm(graph, tower.input_norm, hidden)
+    for number, block in enumerate(tower.transformer.blocks):
+        assert isinstance(block, Block)
+        is_last = number == tower.depth - 1
+        source = hidden if block.post_norm else _norm(graph, block.attention_norm, hidden)
+        queries = source
+        if is_last and tower.pooled_token is not None:
+            hidden, queries = (_pick(graph, tokens, tower.pooled_token, real) for tokens in (hidden, source))
+        hidden = _attention_branch(graph, block, hidden, queries, source, last_mask if is_last else mask)
+        # In SigLIP, this MLP's outlying activations would cause most of int8's error.
+        hidden = _mlp_branch(graph, block, hidden, exact=number == 0 and isinstance(tower, ImageTower))
+    return _norm(graph, tower.final_norm, hidden)
+
+
+def _attention_branch(
+    graph: Graph, block: Block, hidden: Value, queries: Value, source: Value, mask: Value | None
+) -> Value:
+    update = _attend(graph, block.attention, queries, source, mask) if block.attention else block.attention_bias
+    hidden = _add(graph, hidden, update, block.attention_scale)
+    return _norm(graph, block.attention_norm, hidden) if block.post_norm else hidden
+
+
+def _mlp_branch(graph: Graph, block: Block, hidden: Value, exact: bool) -> Value:
+    source = hidden if block.post_norm else _norm(graph, block.mlp_norm, hidden)
+    update = _mlp(graph, block.mlp, source, exact) if block.mlp else block.mlp_bias
+    hidden = _add(graph, hidden, update, block.mlp_scale)
+    return _norm(graph, block.mlp_norm, hidden) if block.post_norm else hidden
+
+
+def _add(graph: Graph, hidden: Value, update: Value | Tensor | None, scale: Tensor | None) -> Value:
+    if update is None:
+        return hidden
+    return graph.op("Add", hidden, update if scale is None else graph.op("Mul", update, scale))
+
+
+def _attend(graph: Graph, attention: Attention, queries: Value, source: Value, mask: Value | None) -> Value:
+    """[B,Q,D] reads [B,L,D] -> [B,Q,D]"""
+    weights, biases = attention.qkv.weight.chunk(3), attention.qkv.bias.chunk(3)
+
+    def heads(tokens: Value, part: int, order: list[int], scale: float = 1.0) -> Value:
+        projected = graph.linear(tokens, scale * weights[part], scale * biases[part])
+        split = graph.op("Reshape", projected, [0, 0, attention.heads, attention.head_width])
+        return graph.op("Transpose", split, perm=order)
+
+    query = heads(queries, 0, [0, 2, 1, 3], attention.head_width**-0.5)  # [B,H,Q,d]
+    scores = graph.op("MatMul", query, heads(source, 1, [0, 2, 3, 1]))  # [B,H,Q,L]
+    shares = graph.op("Softmax", scores if mask is None else graph.op("Add", scores, mask), axis=-1)
+    mixed = graph.op("Transpose", graph.op("MatMul", shares, heads(source, 2, [0, 2, 1, 3])), perm=[0, 2, 1, 3])
+    joined = graph.op("Reshape", mixed, [0, 0, attention.heads * attention.head_width])
+    return graph.linear(joined, attention.out.weight, attention.out.bias)
+
+
+def _mlp(graph: Graph, mlp: Mlp, tokens: Value, exact: bool = False) -> Value:
+    if mlp.activation == "swiglu":
+        halves = zip(mlp.up.weight.chunk(2), mlp.up.bias.chunk(2), strict=True)
+        gates, values = (graph.linear(tokens, weight, bias, exact) for weight, bias in halves)
+        units = graph.op("Mul", graph.op("Mul", gates, graph.op("Sigmoid", gates)), values)
+    else:
+        units = graph.linear(tokens, mlp.up.weight, mlp.up.bias, exact)
+    if mlp.activation == "quick_gelu":
+        units = graph.op("Mul", units, graph.op("Sigmoid", graph.op("Mul", units, 1.702)))
+    elif mlp.activation == "relu":
+        units = graph.op("Relu", units)
+    elif mlp.activation != "swiglu":
+        units = graph.op("Gelu", units, approximate="tanh" if mlp.activation == "gelu_tanh" else "none")
+    return graph.linear(units, mlp.down.weight, mlp.down.bias, exact)
+
+
+def _project(graph: Graph, tower: ImageTower | TextTower, hidden: Value, real: Value | None) -> Value:
+    """[B,L or 1,D] -> [B,E] unit vectors"""
+    if tower.pooling == "mean" and real is not None:
+        shares = graph.op("Div", real, graph.op("ReduceSum", real, [1]))
+        hidden = graph.op("MatMul", graph.op("Unsqueeze", shares, [1]), hidden)
+    pooled = graph.op("ReduceMean", hidden, [1], keepdims=0)
+    if isinstance(tower.projection, nn.Linear):
+        pooled = graph.linear(pooled, tower.projection.weight, tower.projection.bias, exact=True)
+    return graph.op("Div", pooled, graph.op("Max", graph.op("ReduceL2", pooled, [1]), 1e-12))
+
+
+def _pick(graph: Graph, tokens: Value, which: str, real: Value | None) -> Value:
+    """[B,L,D] -> [B,1,D]"""
+    if which == "first" or real is None:
+        return graph.op("Gather", tokens, [0 if which == "first" else -1], axis=1)
+    last = graph.op("Sub", graph.cast(graph.op("ReduceSum", real, [1]), "INT64"), 1)  # [B,1]
+    return graph.op("GatherND", tokens, graph.op("Unsqueeze", last, [2]), batch_dims=1)
+
+
+def _norm(graph: Graph, norm: nn.Module, tokens: Value) -> Value:
+    if not isinstance(norm, nn.LayerNorm):
+        return tokens
+    return graph.op("LayerNormalization", tokens, norm.weight, norm.bias, epsilon=norm.eps)
+
+
+def _for_each(graph: Graph, token: Tensor, batch: Value) -> Value:
+    """[D] -> [B,1,D]"""
+    return graph.op("Expand", token, graph.op("Concat", graph.op("Shape", batch, end=1), [1, len(token)], axis=0))

@@ -1,0 +1,103 @@
+"""A model rewritten into the plain form that Transformers and open_clip share."""
+
+import torch
+
+from diptych.data.tokenizer import Tokenizer
+from diptych.export.padding import pad_tower
+from diptych.export.target import refusal
+from diptych.export.tokenizer_files import with_last_end_token
+from diptych.models.config import ImageTowerConfig, TextTowerConfig, TransformerConfig
+from diptych.models.dual_encoder import DualEncoder, Weights
+from diptych.models.encoder import Pretrained
+from diptych.models.image_tower import sincos_positions
+from diptych.models.importers.blocks import prefixed
+
+
+def with_reachable_length(parts: Pretrained, library: str) -> tuple[Pretrained, list[str]]:
+    """Both libraries cut and pad text to one length. A tower that reads its padding needs all of its positions."""
+    text = parts.model.config.text
+    if not text.attends_to_padding or text.rules.max_length == text.positions:
+        return parts, []
+    note = (
+        f"{library} cuts texts at {text.positions} tokens, and this model at {text.rules.max_length}. "
+        "Only longer texts get other embeddings, and parity was checked at the longer limit."
+    )
+    return Pretrained(parts.model, parts.tokenizer.with_max_length(text.positions)), [note]
+
+
+def standardise(parts: Pretrained, library: str) -> tuple[Pretrained, list[str]]:
+    """The same embeddings from equal layers, learned positions and no layer scale; with notes for the user."""
+    model, config = parts.model, parts.model.config
+    for shape in (config.image.transformer, config.text.transformer):
+        if shape.post_norm:
+            raise refusal(library, "it has a tower in BERT's layout")
+        if shape.activation == "swiglu":
+            raise refusal(library, "it has SwiGLU layers")
+    if config.text.transformer.input_norm:
+        raise refusal(library, "its text tower has a norm before the first block")
+    image, image_weights = _plain_image(config.image, dict(model.image.state_dict()))
+    text, text_weights, tokenizer = _plain_text(config.text, dict(model.text.state_dict()), parts.tokenizer)
+    even_image, image_weights = pad_tower(image, image_weights, library)
+    even_text, text_weights = pad_tower(text, text_weights, library)
+    weights = prefixed("image", image_weights) | prefixed("text", text_weights)
+    weights |= {"log_scale": model.log_scale.detach(), "logit_bias": model.logit_bias.detach()}
+    even = DualEncoder.with_weights(config.model_copy(update={"image": even_image, "text": even_text}), weights)
+    notes = []
+    if _sizes(image, text) != _sizes(even_image, even_text):
+        notes.append(
+            f"{library} cannot hold this pruned shape, so it was padded with zeros, from {count_parameters(model):,} "
+            f"to {count_parameters(even):,} parameters. This copy is not smaller or faster than an unpruned model "
+            "of its shape. --to onnx keeps the pruned shape."
+        )
+    return Pretrained(even, tokenizer), notes
+
+
+def count_parameters(model: DualEncoder) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def is_siglip_image(image: ImageTowerConfig) -> bool:
+    layout = (image.pooling, image.projection, image.class_token, image.transformer.input_norm)
+    return layout == ("attention", "none", False, False)
+
+
+def _sizes(image: ImageTowerConfig, text: TextTowerConfig) -> list[object]:
+    pooler = (image.pooler or image.transformer.layers[-1],) if image.pooling == "attention" else ()
+    layers = (*image.transformer.layers, *pooler, *text.transformer.layers)
+    return [image.transformer.width, text.transformer.width, *((layer.heads, layer.mlp_width) for layer in layers)]
+
+
+def _plain_image(config: ImageTowerConfig, weights: Weights) -> tuple[ImageTowerConfig, Weights]:
+    """A tower with a class token has no patch bias there, and one without has."""
+    width = config.transformer.width
+    if config.positions == "sincos":
+        weights["positions"] = sincos_positions(config.grid, width, torch.device("cpu"))
+    bias = weights.pop("patches.bias", torch.zeros(width))
+    weights |= {"positions": weights["positions"] + bias} if config.class_token else {"patches.bias": bias}
+    shape = _fold_layer_scales(config.transformer, weights)
+    changes = {"transformer": shape, "positions": "learned", "patch_bias": not config.class_token}
+    return config.model_copy(update=changes), weights
+
+
+def _plain_text(
+    config: TextTowerConfig, weights: Weights, tokenizer: Tokenizer
+) -> tuple[TextTowerConfig, Weights, Tokenizer]:
+    weights["positions"] = weights["positions"][: tokenizer.rules.max_length]
+    if config.pooling == "last" and not config.attends_to_padding:
+        tokenizer, weights["words"] = with_last_end_token(tokenizer, weights["words"])
+    changes = {
+        "transformer": _fold_layer_scales(config.transformer, weights),
+        "rules": tokenizer.rules,
+        "positions": len(weights["positions"]),
+        "vocab_size": len(weights["words"]),
+    }
+    return config.model_copy(update=changes), weights, tokenizer
+
+
+def _fold_layer_scales(shape: TransformerConfig, weights: Weights) -> TransformerConfig:
+    for name in [name for name in weights if name.endswith("_scale")]:
+        layer = name.replace("attention_scale", "attention.out").replace("mlp_scale", "mlp.down")
+        scale = weights.pop(name)
+        weights[f"{layer}.weight"] = scale[:, None] * weights[f"{layer}.weight"]
+        weights[f"{layer}.bias"] = scale * weights[f"{layer}.bias"]
+    return shape.model_copy(update={"layer_scale": False})

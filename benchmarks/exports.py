@@ -20,9 +20,9 @@ from diptych.data.dataset import Dataset
 from diptych.data.images import open_image
 from diptych.data.reading import read_dataset
 from diptych.evaluation.retrieval import score_retrieval
-from diptych.export.to_onnx import read_onnx
-from diptych.export.to_open_clip import OpenClipReader
-from diptych.export.to_transformers import TransformersReader
+from diptych.exporters.to_onnx import read_onnx
+from diptych.exporters.to_open_clip import OpenClipReader
+from diptych.exporters.to_transformers import TransformersReader
 from diptych.workflows.export import export
 
 

@@ -118,12 +118,24 @@ def _xlm_roberta(transformers, folder):
     return transformers.XLMRobertaModel(config), tokenizer
 
 
+def _chinese_clip(transformers, folder):
+    """A family without an importer."""
+    bert, tokenizer = _bert(transformers, folder)
+    text = SMALL | {"vocab_size": bert.config.vocab_size, "max_position_embeddings": 40}
+    config = transformers.ChineseCLIPConfig(
+        text_config=text, vision_config=VISION | {"image_size": 48}, projection_dim=20
+    )
+    sizes = {"size": {"shortest_edge": 48}, "crop_size": {"height": 48, "width": 48}}
+    return transformers.ChineseCLIPModel(config), tokenizer, transformers.ChineseCLIPImageProcessorPil(**sizes)
+
+
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 BUILDERS = {
     "clip": _clip,
+    "chinese-clip": _chinese_clip,
     "siglip": _siglip,
     "siglip2": _siglip2,
     "vit": _vit,

@@ -42,11 +42,12 @@ def everything(steps, runs, scored, folder, processes):
             tensors, results[name] = first_step(options)
             save_file(tensors, f"{folder}/{name}-{current_team().rank}.safetensors")
         for name, options in runs:
+            command = diptych.shrink if "model" in options else diptych.train_clip
             if (deaths := options.pop("dies_after", None)) is None:
-                results[name] = diptych.train_clip(out=f"{folder}/{name}", **options)
+                results[name] = command(out=f"{folder}/{name}", **options)
             else:
                 with dying_after(deaths):
-                    diptych.train_clip(out=f"{folder}/{name}", **options)
+                    command(out=f"{folder}/{name}", **options)
         return results | {"scored": diptych.evaluate(*scored, precision="fp32")}
 
 

@@ -12,8 +12,8 @@ import torch
 
 import diptych
 from diptych.data.tokenizer import train_tokenizer
-from diptych.export import to_transformers
-from diptych.export.to_onnx import read_onnx
+from diptych.exporters import to_transformers
+from diptych.exporters.to_onnx import read_onnx
 from diptych.models.config import LayerConfig
 from diptych.models.dual_encoder import DualEncoder
 from diptych.models.encoder import Encoder, Pretrained
@@ -152,7 +152,7 @@ def test_int8_is_smaller_close_and_independent_of_the_batch(hf, tmp_path, name):
 
 
 def test_large_onnx_weights_go_beside_the_graph(hf, tmp_path, monkeypatch):
-    monkeypatch.setattr("diptych.export.onnx_graph.LARGEST_SINGLE_FILE", 1000)
+    monkeypatch.setattr("diptych.exporters.onnx_graph.LARGEST_SINGLE_FILE", 1000)
     result = export(hf["clip"], to="onnx", out=tmp_path / "out")
     assert {"image.onnx.data", "text.onnx.data"} <= set(result["files"])
     assert_same_embeddings(diptych.load(hf["clip"], **EXACT), read_onnx((tmp_path / "out").rename(tmp_path / "moved")))

@@ -50,6 +50,8 @@ def settings(shapes, hf, tmp_path_factory):
         "mixed": RUN | {"data": [table, str(shards)], "weight": [1, 2], "arch": "tiny", "mask": 0.5, "ema": 0.5},
         "tuned": RUN | {"data": table, "from_": str(hf["siglip"]), "lora": 3, "layers": 1, "blend": 0.2},
         "sparse": RUN | {"data": str(shards), "arch": "tiny", "batch_size": 2, "steps": 30, "val_every": 30},
+        "shrunk": RUN
+        | {"data": table, "model": str(hf["siglip"]), "pick": "gates", "stages": 2, "ema": 0.5, "chunk_size": 5},
     }
     return steps, runs
 
@@ -96,10 +98,10 @@ def test_gradients_and_logged_values_equal_one_processs(team, settings, name, st
     assert (results[f"{name}-{strategy}"] > 0) == (strategy == "fsdp")
 
 
-@pytest.mark.parametrize("name", ["mixed", "tuned", "sparse"])
+@pytest.mark.parametrize("name", ["mixed", "tuned", "sparse", "shrunk"])
 def test_whole_runs_equal_one_processs(team, settings, tmp_path, name):
     folder, results = team
-    alone = diptych.train_clip(out=tmp_path / "alone", **settings[1][name])
+    alone = (diptych.shrink if name == "shrunk" else diptych.train_clip)(out=tmp_path / "alone", **settings[1][name])
     for strategy in STRATEGIES:
         together, run = results[f"{name}-{strategy}"], folder / f"{name}-{strategy}"
         assert_close_weights(run, tmp_path / "alone")

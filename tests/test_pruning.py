@@ -174,11 +174,11 @@ def test_inheritance_meets_a_size(model, share):
     assert count_parameters(with_towers(model, {"text": parts}).text) == pytest.approx(wanted, rel=0.01)
 
 
-@pytest.mark.parametrize("group", [1, 3])
-def test_the_surgeon_equals_plain_least_squares(monkeypatch, group):
-    monkeypatch.setattr(surgeon, "RIDGE", 1e-7)
+@pytest.mark.parametrize(("group", "mended"), [(1, False), (3, False), (1, True)])
+def test_the_surgeon_equals_plain_least_squares(group, mended):
     inputs, weights = torch.randn(400, 12) @ (torch.eye(12) + 0.3 * torch.randn(12, 12)) + 3, torch.rand(400) + 0.1
-    matrix, bias, targets = torch.randn(5, 12), torch.randn(5), inputs @ torch.randn(12, 5) + torch.randn(400, 5)
+    matrix, bias = torch.randn(5, 12), torch.randn(5)
+    targets = inputs @ (matrix.T + mended * torch.randn(12, 5)) + bias + mended * torch.randn(400, 5)
     moments, metric = surgeon.Moments(CPU), torch.randn(5, 5)
     for rows in torch.arange(400).split(150):
         moments.add(inputs[rows], (targets - inputs @ matrix.T - bias)[rows], weights[rows])
@@ -190,16 +190,26 @@ def test_the_surgeon_equals_plain_least_squares(monkeypatch, group):
         solution = torch.linalg.lstsq(design * roots, targets * roots).solution
         return columns, solution, (((design @ solution - targets) * roots) @ metric.double().T).square().sum().item()
 
-    ranking, left = fit.rank(group, metric), set(range(12 // group))
+    ranking, left = fit.rank(group, metric, 1e-7), set(range(12 // group))
     for dropped, error in zip(ranking.order.tolist(), ranking.errors[1:], strict=True):
-        assert dropped == min(left, key=lambda one: plain(left - {one})[2])
+        assert mended or dropped == min(left, key=lambda one: plain(left - {one})[2])
         left.remove(dropped)
         columns, solution, plain_error = plain(left)
-        assert error == pytest.approx(plain_error - plain(range(12 // group))[2], rel=0.01, abs=1e-3)
-        refitted, new_bias = fit.keeping(torch.isin(torch.arange(12), torch.tensor(columns)))
-        torch.testing.assert_close(
-            torch.cat([refitted[:, columns].T, new_bias[None]]), solution.float(), atol=5e-3, rtol=0
-        )
+        assert mended or error == pytest.approx(plain_error - plain(range(12 // group))[2], rel=0.01, abs=1e-3)
+        refitted, new_bias, _ = fit.keeping(torch.isin(torch.arange(12), torch.tensor(columns)), 1e-7)
+        torch.testing.assert_close(torch.cat([refitted.T, new_bias[None]]), solution.float(), atol=5e-3, rtol=0)
+
+
+def test_the_ridge_rises_when_the_samples_are_too_few_to_trust():
+    inputs, errors, moments = torch.randn(2, 40, 30), torch.randn(2, 40, 5), surgeon.Moments(CPU)
+    moments.add(inputs[0], errors[0], torch.ones(40))
+
+    def loss(matrix, bias):
+        return (errors[1] - inputs[1] @ matrix.T - bias).square().mean().item()
+
+    fit, everything = moments.fit(torch.zeros(5, 30), torch.zeros(5)), torch.ones(30, dtype=torch.bool)
+    *chosen, ridge = fit.keeping(everything, 0.01, loss)
+    assert ridge > 1 and loss(*chosen) < loss(*fit.keeping(everything, 0.01)[:2]) / 2
 
 
 @pytest.mark.parametrize("name", ["image", "text"])

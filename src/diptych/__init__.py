@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from diptych.workflows.demo import demo
     from diptych.workflows.embed import embed
     from diptych.workflows.evaluate import evaluate
+    from diptych.workflows.export import export
     from diptych.workflows.loading import load
     from diptych.workflows.pack import pack
     from diptych.workflows.shrink import shrink
@@ -35,6 +36,7 @@ __all__ = [
     "demo",
     "embed",
     "evaluate",
+    "export",
     "load",
     "pack",
     "shrink",

@@ -14,6 +14,7 @@ from diptych.data.dataset import Skipped
 from diptych.data.reading import describe_first_skipped
 from diptych.engine.cluster import find_seat
 from diptych.engine.config import MachineOptions
+from diptych.exporters.config import ExportOptions, Target
 from diptych.methods.clip.config import ClipOptions
 from diptych.methods.shrink.config import ShrinkOptions
 from diptych.options import Options
@@ -142,6 +143,20 @@ def classify(
 ) -> None:
     """Pick a label for each picture, or every label that fits."""
     _print(diptych.classify(model, image, labels=labels, **options), as_json, show.predictions)
+
+
+@_command(app, ExportOptions)
+def export(
+    model: Model,
+    /,
+    *,
+    to: Annotated[Target, Parameter(help="The library or format.")],
+    out: Annotated[Path, Parameter(help="A new folder.")],
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Write a model for Transformers, open_clip or ONNX, and check the copy."""
+    _print(diptych.export(model, to=to, out=out, **options), as_json, show.exported)
 
 
 @app.command

@@ -106,6 +106,13 @@ def predictions(result: Result) -> str:
     return "\n".join(lines)
 
 
+def exported(result: Result) -> str:
+    lines = [f"Wrote {counted(len(result['files']), 'file')} ({format_bytes(result['bytes'])}) to {result['out']}."]
+    if parity := result["parity"]:
+        lines.append(f"Lowest cosine to ours: {parity['images']:.5f} for pictures, {parity['texts']:.5f} for texts.")
+    return "\n".join(map(one_line, [*lines, *(f"Note: {note}" for note in result["notes"])]))
+
+
 def saved_model(result: Result) -> str:
     return f"Model: {one_line(result['model'])}"
 

@@ -34,6 +34,7 @@ def measure_footprints(
     with console.silenced():
         for (name, kind), embed in jobs.items():
             # The fused attention kernel would hide its products from the counter.
+            models[name].model.requires_grad_(False)  # The counter's hooks fail on views of trainable weights.
             with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
                 embed(inputs[kind][:1])
             found[name][f"{kind}_flops"] = counter.get_total_flops()

@@ -8,15 +8,14 @@ from pathlib import Path
 from typing import Any, get_args
 
 from diptych.errors import InputError, first_line, suggest
-from diptych.export.config import ExportOptions, Target
-from diptych.export.parity import LEAST_COSINE, LEAST_INT8_COSINE, Reader, measure_parity
-from diptych.export.standard import count_parameters
-from diptych.export.target import Written
-from diptych.export.to_onnx import read_onnx, require_onnx, write_onnx
-from diptych.export.to_open_clip import OpenClipReader, write_open_clip
-from diptych.export.to_transformers import TransformersReader, write_transformers
+from diptych.exporters.config import ExportOptions, Target
+from diptych.exporters.parity import LEAST_COSINE, LEAST_INT8_COSINE, Reader, measure_parity
+from diptych.exporters.target import Written
+from diptych.exporters.to_onnx import read_onnx, require_onnx, write_onnx
+from diptych.exporters.to_open_clip import OpenClipReader, write_open_clip
+from diptych.exporters.to_transformers import TransformersReader, write_transformers
 from diptych.files import staged
-from diptych.models.dual_encoder import DualEncoder
+from diptych.models.dual_encoder import DualEncoder, count_parameters
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.workflows.loading import open_model
 

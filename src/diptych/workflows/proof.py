@@ -1,6 +1,6 @@
 """Scoring a run's sets before, during and after training."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from diptych import console
 from diptych.data.dataset import Dataset
@@ -23,6 +23,7 @@ class Proof:
         self._teacher = teacher
         self._sets, self._model, self._templates = sets, DividedEmbedder(model), templates
         self._before: dict[int, Scores] = {}  # by the set's identity
+        self.validated: dict[int, Scores] = {}  # the same, at the latest validation
         for dataset in sets.scored:
             check_scorable(dataset)
 
@@ -34,13 +35,14 @@ class Proof:
         return self._validation([self._before[id(dataset)] for dataset in self._sets.val]) if self._sets.val else None
 
     def validate(self) -> Validation:
-        return self._validation([self.score(dataset) for dataset in self._sets.val])
+        self.validated = {id(dataset): self.score(dataset) for dataset in self._sets.val}
+        return self._validation([self.validated[id(dataset)] for dataset in self._sets.val])
 
-    def score_result(self) -> list[Change]:
-        """One change for each of `sets.scored`."""
+    def score_result(self, known: Mapping[int, Scores] | None = None) -> list[Change]:
+        """One change for each of `sets.scored`. `known` are scores that these very weights already have."""
         changes = []
         for dataset in self._sets.scored:
-            before, after = self._before[id(dataset)], self.score(dataset)
+            before, after = self._before[id(dataset)], (known or {}).get(id(dataset)) or self.score(dataset)
             is_proof = dataset is self._sets.proof
             if is_proof and (collapse := describe_collapse(before, after)):
                 raise TrainingError(f"Training failed: {collapse}. No model was saved. Lower --lr, with a new --out.")

@@ -15,6 +15,10 @@ from diptych.errors import InputError
 from diptych.files import digest
 
 _TRAINING_PICTURES_SCORED = 500
+ONE_SET_NOTE = (
+    "One set both chose the checkpoint and measured the gain, which flatters the gain a little. "
+    "Pass --test for a separate one."
+)
 
 
 @dataclass(frozen=True)
@@ -109,10 +113,7 @@ def read_sets(options: TrainOptions, need_text: bool | None = True) -> RunSets:
             for source in sources
         ]
     if test is None and val:
-        notes.append(
-            "One set both chose the checkpoint and measured the gain, which flatters the gain a little. "
-            "Pass --test for a separate one."
-        )
+        notes.append(ONE_SET_NOTE)
     return RunSets(sources, train, val, proof, watch, bool(test or val), notes, skipped)
 
 

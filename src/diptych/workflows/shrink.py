@@ -11,18 +11,16 @@ from diptych.data.sources import Source
 from diptych.data.templates import resolve_templates
 from diptych.dual.tuning import merge_adapters
 from diptych.engine.checkpoints import LoopState
-from diptych.engine.config import LENGTHS
 from diptych.engine.launching import launch, must_launch
 from diptych.engine.logs import import_wandb
 from diptych.engine.loop import Loop
 from diptych.engine.recipes import build_options
-from diptych.engine.run_folder import RunFolder, RunRecord
-from diptych.errors import InputError
+from diptych.engine.run_folder import RunFolder
 from diptych.evaluation.footprint import measure_footprints
 from diptych.files import digest
+from diptych.methods.shrink.budgeting import Times
 from diptych.methods.shrink.config import TOWERS, ShrinkOptions
-from diptych.methods.shrink.costs import ShrinkCosts, calibration_within, pruning_seconds, seconds_per_item
-from diptych.methods.shrink.defaults import DEFAULT_MINUTES, choose_defaults, default_epochs
+from diptych.methods.shrink.costs import ShrinkCosts
 from diptych.methods.shrink.picking import Picker, runtime_of
 from diptych.methods.shrink.stages import plan_stages, with_schedule
 from diptych.methods.shrink.start import Start, load_start
@@ -33,12 +31,13 @@ from diptych.models.folder import save_model
 from diptych.models.runtime import Runtime
 from diptych.team import current_team
 from diptych.workflows import training
-from diptych.workflows.lengths import resumed_options
+from diptych.workflows.lengths import has_same_length, resumed_options
 from diptych.workflows.loading import open_model
 from diptych.workflows.proof import Proof, fitted_label_scale
 from diptych.workflows.report.page import write_report
 from diptych.workflows.results import training_result
 from diptych.workflows.sets import RunSets, read_sets
+from diptych.workflows.shrink_lengths import first_options, scored_part, with_length
 from diptych.workflows.shrink_summary import shrink_doubts, shrink_plan, shrink_result
 from diptych.workflows.summary import announce, dry_run_result, model_card, run_facts, run_notes
 
@@ -85,16 +84,21 @@ def _shrink(asked: ShrinkOptions, run: RunFolder, started: float) -> dict[str, A
         run.refuse_changes(record, METHOD, asked, inputs)
         if (result := training.finished_result(asked, run, record)) is not None:
             return result
-    speeds = cache(lambda: seconds_per_item(start.encoder, sets.train))
-    options = resumed_options(asked, record) if record else _first_options(asked, start, sets, runtime, speeds)
+    times = cache(lambda: Times(start.encoder, sets.train))
+    options = resumed_options(asked, record) if record else first_options(asked, start, sets, runtime, times, started)
     start, stages = _with_borrowed(start, options, sets), plan_stages(options, start.encoder.model)
     if options.steps is not None:
         with_schedule(options, options.steps)  # Too few steps should not wait for the pruning.
     if record is None and not asked.dry_run:
         # Pruning takes minutes, so the run is on record before its length is known.
-        team.leader_does(lambda: run.write_record(METHOD, asked, options.replace(steps=None), inputs))
+        team.leader_does(
+            lambda: run.write_record(METHOD, asked, options.replace(steps=0 if options.steps == 0 else None), inputs)
+        )
     planned = record if record is not None and record.resolved["steps"] is not None else None
 
+    sets = scored_part(
+        sets, options, only_prunes=options.steps == 0 and (record is None or has_same_length(asked, record))
+    )
     picker = Picker(options, sets.train, templates, is_rough=asked.dry_run)
     students = None if asked.dry_run else Students(run, start.encoder.tokenizer)
     task = ShrinkTask(start, sets.sources, templates, options, stages, picker, students)
@@ -103,10 +107,12 @@ def _shrink(asked: ShrinkOptions, run: RunFolder, started: float) -> dict[str, A
     is_teacher = start.teacher.encoder is start.model
     before = None if asked.dry_run else proof.score_start(start.teacher if is_teacher else start.model)
     scored = training.scored_keys(sets, task, is_scored_before=False, is_scored_apart=False)
-    costs = cache(lambda: ShrinkCosts(task, scored, speeds()))
+    costs = cache(lambda: ShrinkCosts(task, scored, times()))
     # A dry run has neither pruned nor scored, and a real one would have by now.
-    unspent = _unspent_seconds(task, sets, speeds()) if asked.dry_run else 0.0
-    task.options = options = _with_length(asked, task, costs, sets, planned, started - unspent)
+    unspent = 0.0
+    if asked.dry_run:
+        unspent = times().scoring(sets.scored) + times().pruning(options, stages[0], options.calibration or 0)
+    task.options = options = with_length(asked, task, costs, sets, planned, started - unspent)
     announce(shrink_plan(task, sets), task, shrink_doubts(task, sets))
     if asked.dry_run:
         return dry_run_result(task, costs(), time.monotonic() - started + unspent)
@@ -127,30 +133,6 @@ def _shrink(asked: ShrinkOptions, run: RunFolder, started: float) -> dict[str, A
         return _finish(task, sets, proof, run, state)
 
 
-def _first_options(asked: ShrinkOptions, start: Start, sets: RunSets, runtime: Runtime, speeds: Any) -> ShrinkOptions:
-    if len({source.has_texts for source in sets.sources}) > 1:
-        raise InputError("Some sources have captions or labels and others do not. Give sources of one kind.")
-    options = choose_defaults(asked, start, sets.rows, sets.train.has_captions, sets.train.has_texts, runtime)
-    options = options.replace(
-        precision=runtime.precision, chunk_size=min(current_team().gather(options.chunk_size or 1))
-    )
-    if start.teacher.width != start.model.model.config.embed_width and not all(one.has_texts for one in sets.scored):
-        raise InputError(
-            "Pictures alone are scored against the teacher's vectors, which have another width. Give --val."
-        )
-    if options.has_one_shot and options.calibration is None:
-        stages, pictures = plan_stages(options, start.encoder.model), 512
-        # Only a run that is given a time may depend on the machine's speed.
-        if asked.minutes is not None or _has_no_length(asked):
-            pictures = calibration_within(options, stages, speeds(), 60 * (asked.minutes or DEFAULT_MINUTES))
-        options = options.replace(calibration=min(pictures, max(2, sets.rows)))
-    return options
-
-
-def _has_no_length(asked: ShrinkOptions) -> bool:
-    return all(getattr(asked, name) is None for name in LENGTHS)
-
-
 def _with_borrowed(start: Start, options: ShrinkOptions, sets: RunSets) -> Start:
     """A locked tower that is the teacher's gives the teacher's vectors, unless it computes in another way."""
     if options.lock is None or options.lock not in start.from_teacher:
@@ -163,35 +145,12 @@ def _with_borrowed(start: Start, options: ShrinkOptions, sets: RunSets) -> Start
     )
 
 
-def _unspent_seconds(task: ShrinkTask, sets: RunSets, speeds: tuple[float, float]) -> float:
-    scoring = sum(len(one.pictures) * speeds[0] + len(one.samples) * speeds[1] for one in sets.scored)
-    return scoring + pruning_seconds(task.options, task.stages[0], speeds, task.options.calibration or 0)
-
-
-def _with_length(
-    asked: ShrinkOptions, task: ShrinkTask, costs: Any, sets: RunSets, record: RunRecord | None, started: float
-) -> ShrinkOptions:
-    def planned(length: ShrinkOptions) -> ShrinkOptions:
-        return training.with_length(length, task, costs, sets, record, started, default_epochs(task.order.rows))
-
-    options = planned(asked)
-    if record is None and _has_no_length(asked):
-        options = min(options, planned(asked.replace(minutes=DEFAULT_MINUTES)), key=lambda one: one.steps or 0)
-    assert options.steps is not None
-    if record is None and asked.steps is None:
-        # However short the time, each stage has a step, after those with gates.
-        fewest = (options.prune_step or options.has_gates) + 1
-        earlier = (options.stages - 1) * (fewest if options.stage_steps is None else options.stage_steps)
-        options = options.replace(steps=max(options.steps, earlier + fewest))
-    return with_schedule(options, options.steps or 0)
-
-
 def _finish(task: ShrinkTask, sets: RunSets, proof: Proof, run: RunFolder, state: LoopState) -> dict[str, Any]:
     finishing, start = time.monotonic(), task.start
     facts, notes = run_facts(shrink_plan(task, sets), sets, state), run_notes(task, sets, state)
     counts = task.parameter_counts()
     merge_adapters(task.model)
-    untrained = None
+    untrained, known = None, proof.validated if state.best_step == state.step else {}
     if sets.val and state.step:
         picked = read_student(run.stages / task.stages[-1].pruned).model
         scores = proof.score(sets.val[0], task.twin(picked))
@@ -200,7 +159,8 @@ def _finish(task: ShrinkTask, sets: RunSets, proof: Proof, run: RunFolder, state
             notes.append("Training did not improve on the pruned model, so that is the result. Try a lower --lr.")
             facts["Checkpoint"] = "none: the pruned model before its training"
             task.use(picked)
-    changes = proof.score_result()
+            known = {id(sets.val[0]): scores}
+    changes = proof.score_result(known)
     task.restore_logits()
     task.model.set_label_scale(fitted_label_scale(changes) or start.encoder.model.label_scale)
     models: dict[str, Any] = {"before": start.model}

@@ -34,12 +34,15 @@ def shrink_plan(task: ShrinkTask, sets: RunSets) -> dict[str, str]:
         )
     if options.stages > 1:
         pick += f"; {options.stages} stages, of {options.stage_steps:,} steps before the last"
+    rest = plan_of(task, sets, _objective(task))
+    if not options.steps:
+        rest = {name: rest[name] for name in ("Data", "Proof", "Machine")} | {"Training": "none"}
     return {
         "Model": f"{options.model}" + (f", with {' and '.join(sources)}" if sources else ""),
         "Teacher": f"{options.teacher or options.model}",
         "Size": "; ".join(sizes),
         "Pick": pick,
-    } | plan_of(task, sets, _objective(task))
+    } | rest
 
 
 def shrink_doubts(task: ShrinkTask, sets: RunSets) -> list[str]:

@@ -1,31 +1,3 @@
-<<<<<<< Updated upstream
-"""What only a `train clip` run has to say about itself."""
-
-from diptych.dual.task import DualTask
-from diptych.evaluation.verdict import Change
-from diptych.methods.clip.config import ClipOptions
-from diptych.methods.clip.start import describe_start
-from diptych.workflows.sets import RunSets
-from diptych.workflows.summary import describe_temperature, plan_of
-
-
-def clip_plan(task: DualTask[ClipOptions], sets: RunSets) -> dict[str, str]:
-    options = task.options
-    start = describe_start(options) + (f", blended back in at {options.blend:.0%}" if options.blend else "")
-    return {"Start": start} | plan_of(task, sets, f"{options.loss} loss, {describe_temperature(task)}")
-
-
-def clip_doubts(options: ClipOptions, locked: dict[str, int]) -> list[str]:
-    if options.arch is not None and (options.lora or any(locked.values())):
-        return ["From scratch, what --layers, --lock or --lora leave locked stays random."]
-    return []
-
-
-def forgetting_notes(options: ClipOptions, sets: RunSets, changes: list[Change]) -> list[str]:
-    advice = "" if options.has_new_heads else " `diptych blend` mixes the starting weights back in."
-    watched = changes[len(changes) - len(sets.watch) :]
-    return [f"The model got worse on {one.name}. {one.numbers}{advice}" for one in watched if one.outcome == "hurt"]
-=======
 """A run in words: its plan, the facts for its report, and its model card."""
 
 from typing import Any
@@ -63,6 +35,8 @@ def _doubtful_settings(task: DualTask[Any]) -> list[str]:
 
 def run_facts(plan: dict[str, str], sets: RunSets, state: LoopState) -> dict[str, str]:
     chosen = "the last" if state.best_step is None else f"the best on {sets.val[0].name}"
+    if not state.step:
+        return plan
     return plan | {"Checkpoint": f"step {state.best_step or state.step:,} of {state.step:,}, {chosen}"}
 
 
@@ -187,4 +161,3 @@ def _trained(task: DualTask[Any], name: str) -> str:
     if layers <= 0:
         return "the head" if layers == 0 else "locked"
     return "everything" if layers == depth else f"the head and the top {console.counted(layers, 'layer')}"
->>>>>>> Stashed changes

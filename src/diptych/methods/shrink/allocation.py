@@ -7,7 +7,7 @@ from diptych.methods.shrink.sizes import Budget, TowerSize
 from diptych.models.config import LayerConfig, TransformerConfig
 
 # A tower's blocks may keep this much more than the share that all blocks keep, so that both towers get faster.
-SLACK = 0.15
+SLACK = 0.12
 
 
 @dataclass(frozen=True)

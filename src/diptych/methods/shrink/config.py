@@ -11,6 +11,9 @@ from diptych.options import Name, as_list, flag, section
 TOWERS = ("image", "text")
 SHAPES = ("image_width", "image_depth", "text_width", "text_depth")
 KEEPS = ("keep", "image_keep", "text_keep")
+FOR_TRAINING = """stage_steps alpha distill_weight match temperature learn_temperature loss layers text_layers lora
+layer_decay head_lr_factor mask text_mask drop_path random_crop flip batch_size accumulate lr schedule warmup_steps
+warmup_start final_lr_share weight_decay betas eps clip_norm dropout ema patience weight""".split()
 Pick = Literal["one-shot", "gates", "one-shot+gates", "manual"]
 Precision = Literal["fp32", "bf16", "fp16"]
 GateKind = Literal["hidden", "heads", "units", "branches"]
@@ -37,12 +40,16 @@ class ShrinkOptions(DualOptions):
     stages: int = _size(1, "Go down in this many even stages, each from the last one's student.", ge=1, le=20)
     stage_steps: int | None = _size(None, "Steps of each stage but the last. Default: an even share.", ge=0)
 
+    held_out_scored: int | None = section("Proof")(
+        None, "Most pictures to score in each held-out part. Default: by the time, or all.", ge=2
+    )
+
     pick: Pick | None = _student(None, "Default: one-shot; manual for a given shape; gates for very small sizes.")
     image_from: Name | None = _student(None, "Take the image tower from this model instead.")
     text_from: Name | None = _student(None, "Take the text tower from this model instead.")
     layer_choice: Literal["even", "stride"] = _student("even", "Which layers manual keeps; stride is the paper's.")
     calibration: int | None = _student(
-        None, "Pictures for one-shot, with three times as many texts. Default: by the time.", ge=2, le=100_000
+        None, "Pictures for one-shot, with twice as many texts. Default: by the time.", ge=2, le=100_000
     )
     gate: Annotated[list[GateKind], BeforeValidator(as_list), Field(min_length=1)] = _student(
         ["hidden", "heads", "units"], "What gets gates; may repeat."
@@ -84,6 +91,10 @@ class ShrinkOptions(DualOptions):
     def has_one_shot(self) -> bool:
         return self.pick in ("one-shot", "one-shot+gates")
 
+    @property
+    def asks_for_training(self) -> bool:
+        return any(getattr(self, name) != type(self).model_fields[name].default for name in FOR_TRAINING)
+
     def source_of(self, tower: str) -> str:
         name = (self.teacher if self.teacher_tower == tower else getattr(self, f"{tower}_from")) or self.model
         assert name is not None
@@ -106,9 +117,10 @@ class ShrinkOptions(DualOptions):
             self.require(
                 f"the {locked} tower is locked", False, *(f"{locked}_{one}" for one in ("keep", "width", "depth"))
             )
+        self.require("--val replaces the held-out part", not self.val, "held_out_scored")
         self.require("there is one stage", self.stages > 1, "stage_steps")
         if self.steps == 0:
-            self.require("--steps 0 trains nothing", False, *_FOR_TRAINING)
+            self.require("--steps 0 trains nothing", False, *FOR_TRAINING)
 
     def check_choices(self) -> None:
         """Refuse what does not fit the way of picking, once that is known."""
@@ -119,6 +131,3 @@ class ShrinkOptions(DualOptions):
         self.require("--alpha 1 leaves the contrastive loss out", self.alpha != 1 and self.distill_weight, "loss")
         if self.has_gates and self.steps == 0:
             raise InputError("Gates are learned, so they need steps. With --steps 0, use --pick one-shot or manual.")
-
-
-_FOR_TRAINING = "stage_steps mask text_mask ema lora dropout drop_path random_crop flip patience".split()

@@ -2,25 +2,31 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from diptych import console
 from diptych.methods.shrink.allocation import Curve
-from diptych.methods.shrink.branches import Branch, branches_of, first_tokens, measure_influence, vectors_from
+from diptych.methods.shrink.branches import Branch, branches_of, first_tokens, vectors_from
 from diptych.methods.shrink.fusing import TowerParts, fuse, parts_of
-from diptych.methods.shrink.surgeon import Moments
+from diptych.methods.shrink.influence import Influence, measure_influence, token_kinds
+from diptych.methods.shrink.surgeon import FIRST_RIDGE, Moments
 from diptych.models.gates import LayerGates, TowerGates
 from diptych.models.layout import Tokens
 from diptych.models.runtime import Runtime
 from diptych.models.tower import Tower
 
-# Of the batches: those from which each branch's errors are predicted, and those on which they are tried out.
-_SURVEYED, _TRIED = 1 / 4, 1 / 16
-_MOST_SURVEYED, _MOST_TRIED = 16, 3
+# Shares of the batches. Of each there is at least one, and no more than `_MOST_BATCHES`.
+_SURVEYED = 1 / 8  # to predict each branch's errors
+_TRIED = 1 / 128  # to try those predictions out
+_HELD_OUT = 1 / 24  # to choose each refit's ridge
+_MOST_BATCHES = 8
+_SURVEY_RIDGE = 0.16
 
 
 class Surgery:
@@ -31,8 +37,8 @@ class Surgery:
         self._tower = copy.deepcopy(tower).to(runtime.device).eval().requires_grad_(False)
         self._branches = branches_of(self._tower, runtime)
         self._batches = [first_tokens(self._tower, one, runtime) for one in inputs]
-        with console.progress(f"Weighing the {name} tower's tokens", len(inputs), "batches") as meter:
-            self._influences = measure_influence(self._tower, self._batches, runtime, meter.advance)
+        self._kinds = [token_kinds(self._tower, *pair) for pair in zip(inputs, self._batches, strict=True)]
+        self._influences = measure_influence(self._tower, self._batches[: self._count(_TRIED)], self._kinds, runtime)
 
     @torch.no_grad()
     def survey(self, share: float) -> list[Curve]:
@@ -40,34 +46,27 @@ class Surgery:
 
         Least squares gives the curve's shape. Its height is measured, by running the tower with `share` of the parts.
         """
-        stream = self._batches[: min(math.ceil(len(self._batches) * _SURVEYED), _MOST_SURVEYED)]
-        tried = min(math.ceil(len(self._batches) * _TRIED), _MOST_TRIED)
-        stream += self._batches[-tried:]
-        right = self._vectors(stream[-tried:], 0)
-        spread = float(right.var(0, correction=0).sum()) + 1e-6
-        curves = []
+        stream = self._batches[: self._count(_SURVEYED)]
+        unseen = self._batches[-self._count(_TRIED) :]
+        right = self._vectors(unseen, 0)
+        spread, curves = float(right.var(0, correction=0).sum()) + 1e-6, []
         with console.progress(f"Measuring the {self._name} tower", len(self._branches), "branches") as meter:
             for number, (branch, influence) in enumerate(zip(self._branches, self._influences, strict=True)):
-                meter.advance()
                 if branch.module is None:
                     curves.append(Curve([0], [0.0]))
                     stream = list(map(branch, stream))
-                    continue
-                moments, unseen = Moments(self._runtime), stream[-tried:]
-                for place, tokens in enumerate(stream):
-                    activations = branch.activations(tokens)
-                    if place < len(stream) - tried:
-                        moments.add(activations, None, influence.tokens[place])
-                    stream[place] = branch.finished(branch.summed(tokens, activations), tokens)
-                fit = moments.fit(branch.out.weight, branch.out.bias)
-                ranking = fit.rank(branch.group, influence.metric)
-                point = max(1, round((1 - share) * (len(ranking.dropped) - 1)))
-                out = fit.keeping(_survivors(ranking.order, ranking.dropped[point]).repeat_interleave(branch.group))
-                cut = [branch.finished(branch.summed(tokens, out=out), tokens) for tokens in unseen]
-                error = float((self._vectors(cut, number + 1) - right).square().sum(1).mean()) / spread
-                height = error / max(ranking.errors[point], 1e-6 * ranking.errors[-1], 1e-30)
-                kept = [ranking.dropped[-1] - dropped for dropped in ranking.dropped]
-                curves.append(Curve(kept, [height * error for error in ranking.errors]))
+                else:
+                    fit = self._observe(branch, influence, stream).fit(branch.out.weight, branch.out.bias)
+                    ranking = fit.rank(branch.group, influence.metric, _SURVEY_RIDGE)
+                    point = max(1, round((1 - share) * (len(ranking.dropped) - 1)))
+                    is_kept = _survivors(ranking.order, ranking.dropped[point]).repeat_interleave(branch.group)
+                    cut = list(map(branch.cut(is_kept, *fit.keeping(is_kept, _SURVEY_RIDGE)[:2]), unseen))
+                    error = float((self._vectors(cut, number + 1) - right).square().sum(1).mean()) / spread
+                    height = error / max(ranking.errors[point], 1e-6 * ranking.errors[-1], 1e-30)
+                    kept = [ranking.dropped[-1] - dropped for dropped in ranking.dropped]
+                    curves.append(Curve(kept, [height * error for error in ranking.errors]))
+                unseen = list(map(branch, unseen))
+                meter.advance()
         return curves
 
     @torch.no_grad()
@@ -78,6 +77,7 @@ class Surgery:
         """
         pruned = copy.deepcopy(self._tower)
         whole, stream, masks, orders = list(self._batches), list(self._batches), [], []
+        ridges = {branch.group: FIRST_RIDGE for branch in self._branches}  # each starts from the last of its kind
         steps = zip(self._branches, branches_of(pruned, self._runtime), self._influences, kept, strict=True)
         with console.progress(f"Pruning the {self._name} tower", len(kept), "branches") as meter:
             for branch, twin, influence, count in steps:
@@ -85,27 +85,55 @@ class Surgery:
                 if branch.module is None:
                     whole = list(map(branch, whole))
                 else:
-                    fit = self._compare(branch, whole, stream, influence.tokens).fit(branch.out.weight, branch.out.bias)
-                    order = fit.rank(branch.group, influence.metric).order
-                    matrix, bias = fit.keeping(_survivors(order, len(order) - count).repeat_interleave(branch.group))
-                    twin.out.weight.copy_(matrix)
+                    moments, loss = self._compare(branch, influence, whole, stream)
+                    fit, ridge = moments.fit(branch.out.weight, branch.out.bias), ridges[branch.group]
+                    order = fit.rank(branch.group, influence.metric, max(ridge, FIRST_RIDGE), fewest=count).order
+                    is_kept = _survivors(order, len(order) - count).repeat_interleave(branch.group)
+                    matrix, bias, ridges[branch.group] = fit.keeping(is_kept, ridge, partial(loss, is_kept))
+                    twin.out.weight[:, is_kept] = matrix
                     twin.out.bias.copy_(bias)
+                    branch = branch.cut(is_kept, matrix, bias)
                 for place, tokens in enumerate(stream):
-                    stream[place] = twin(tokens)
+                    stream[place] = branch(tokens)
                 masks.append(_survivors(order, len(order) - count).float())
                 orders.append(order[len(order) - count :].argsort().argsort().cpu())
                 meter.advance()
         layers = [LayerGates(heads, units, torch.ones(2)) for heads, units in zip(masks[::2], masks[1::2], strict=True)]
         return fuse(parts_of(pruned), TowerGates(torch.ones(pruned.config.transformer.width), layers)), orders
 
-    def _compare(self, branch: Branch, whole: list[Tokens], stream: list[Tokens], weights: list[Tensor]) -> Moments:
-        """Also moves `whole` past the branch."""
+    def _count(self, share: float) -> int:
+        return min(math.ceil(share * len(self._batches)), _MOST_BATCHES)
+
+    def _observe(self, branch: Branch, influence: Influence, stream: list[Tokens]) -> Moments:
+        """Also moves `stream` past the branch."""
         moments = Moments(self._runtime)
         for place, tokens in enumerate(stream):
-            target, activations = branch.summed(whole[place]), branch.activations(tokens)
-            moments.add(activations, target - branch.summed(tokens, activations), weights[place])
-            whole[place] = branch.finished(target, tokens)
+            activations, (rows, weights) = branch.activations(tokens), influence.sample(self._kinds[place])
+            moments.add(activations[rows], None, weights)
+            stream[place] = branch.finished(branch.summed(tokens, activations), tokens)
         return moments
+
+    def _compare(
+        self, branch: Branch, influence: Influence, whole: list[Tokens], stream: list[Tokens]
+    ) -> tuple[Moments, Callable[[Tensor, Tensor, Tensor], float]]:
+        """The moments, and the loss of a refit on the batches that are held out. Also moves `whole` past the branch."""
+        moments, held_out = Moments(self._runtime), []
+        for place, tokens in enumerate(stream):
+            target, (rows, weights) = branch.summed(whole[place]), influence.sample(self._kinds[place])
+            some, activations = branch.at_rows(tokens, rows)
+            if place < len(stream) - self._count(_HELD_OUT):
+                moments.add(activations, target[rows] - branch.summed(some, activations), weights)
+            else:
+                held_out.append((activations, target[rows] - some.hidden, weights))
+            whole[place] = branch.finished(target, tokens)
+        inputs, wanted, weights = map(torch.cat, zip(*held_out, strict=True))
+
+        def loss(is_kept: Tensor, matrix: Tensor, bias: Tensor) -> float:
+            with self._runtime.autocast():
+                errors = (wanted - F.linear(inputs[:, is_kept], matrix, bias)) @ influence.metric.T
+            return float(errors.float().square().sum(1) @ weights)
+
+        return moments, loss
 
     def _vectors(self, batches: list[Tokens], first_branch: int) -> Tensor:
         for branch in self._branches[first_branch:]:

@@ -22,7 +22,7 @@ from diptych.models.dual_encoder import DualEncoder, Weights
 from diptych.models.encoder import Encoder
 from diptych.models.runtime import Runtime
 
-TEXTS_PER_PICTURE = 3
+TEXTS_PER_PICTURE = 2
 _ONE_SHOT_BEFORE_GATES = 0.8  # of a stage's cut
 
 
@@ -99,11 +99,12 @@ class Picker:
         items = [
             items[place] for place in random.permutation(len(items))[: count * (1, TEXTS_PER_PICTURE)[name == "text"]]
         ]
+        items = items * 2 if len(items) == 1 else items  # One is fitted, and one held out.
         if name == "text":
             items = encoder.tokenizer.encode(items).ids
         batches = encoder.image_batches(len(items)) if name == "image" else encoder.text_batches(items)
         load: Any = encoder.load_images if name == "image" else encoder.load_texts
-        # Sums over a batch are rounded once, and added in fp32; larger batches make fewer of those additions.
+        # Batches are twice the usual size, since only some of their tokens enter the sums.
         ends = np.linspace(0, len(items), min(len(items), max(4, len(batches) // 2)) + 1).round().astype(int)
         return [load(items[start:stop]) for start, stop in pairwise(ends)]
 

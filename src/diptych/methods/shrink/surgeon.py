@@ -3,6 +3,7 @@
 Shapes: N tokens, C inputs in groups (a head's channels, or one MLP unit), D outputs.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +12,8 @@ from torch import Tensor
 from diptych.errors import TrainingError
 from diptych.models.runtime import Runtime
 
-RIDGE = 0.01  # of an input's variance; it pulls toward the present weights, not toward zero
+# A ridge is a share of each input's variance. It pulls toward the present weights, not toward zero.
+FIRST_RIDGE, _RIDGE_STEP, _RIDGES = 0.04, 4, (0.002, 200)
 _ROUNDS = 48  # in which all of a matrix's groups are dropped
 
 
@@ -44,21 +46,18 @@ class Moments:
         assert self._origin is not None
         squares, products, sides = (one / self._sums[2][0] for one in self._sums)
         shift, mean_error = products[:, 0], sides[1:]
-        covariance, ridge = squares.addr_(shift, shift, alpha=-1), RIDGE
-        variances = covariance.diagonal().clamp(min=0)
-        while True:
-            damped = covariance + torch.diag(ridge * (variances + variances.mean()) / 2 + 1e-12)
-            factor, failed = torch.linalg.cholesky_ex(damped)
-            if not failed:
-                break
-            if (ridge := 4 * ridge) > 1e3:
-                raise TrainingError("The model's hidden states are not numbers. Try --precision fp32.")
-        inverse, mean = torch.cholesky_inverse(factor), self._origin + shift
-        output = matrix @ mean + bias
-        if len(mean_error):
-            matrix = matrix + products[:, 1:].addr(shift, mean_error, alpha=-1).T @ inverse
-            output = output + mean_error
-        return Fit(damped, inverse, matrix, mean, output)
+        covariance, mean = squares.addr_(shift, shift, alpha=-1), self._origin + shift
+        if not covariance.diagonal().isfinite().all():
+            raise TrainingError("The model's hidden states are not numbers. Try --precision fp32.")
+        if not len(mean_error):
+            return Fit(covariance, torch.zeros_like(matrix.T), matrix, mean, matrix @ mean + bias)
+        return Fit(
+            covariance,
+            products[:, 1:].addr(shift, mean_error, alpha=-1),
+            matrix,
+            mean,
+            matrix @ mean + bias + mean_error,
+        )
 
 
 @dataclass(frozen=True)
@@ -70,43 +69,75 @@ class Ranking:
 
 @dataclass(frozen=True)
 class Fit:
-    """The best matrix over all inputs, and what it takes to find the best over some."""
+    """What it takes to find the best matrix over any of the inputs."""
 
     covariance: Tensor  # [C,C]
-    inverse: Tensor
+    errors: Tensor  # [C,D] the covariance of the inputs with what the present matrix misses
     matrix: Tensor  # [D,C]
     mean_input: Tensor
     mean_output: Tensor
 
-    def rank(self, group: int, metric: Tensor) -> Ranking:
-        """Drop the cheapest groups, refit, and repeat. An error e costs |metric·e|²."""
-        inverse, matrix = self.inverse.clone(), (metric @ self.matrix).T.contiguous()  # [C,D]
+    def rank(self, group: int, metric: Tensor, ridge: float, fewest: int = 0) -> Ranking:
+        """Drop the cheapest groups, refit, and repeat until the `fewest` are left. An error e costs |metric·e|²."""
+        inverse = torch.cholesky_inverse(self._factor(self.covariance, ridge)).T.contiguous()
+        matrix = self.matrix.T @ metric.T  # [C,D]
         count = len(inverse) // group
-        left, offsets = torch.arange(count, device=matrix.device), torch.arange(group, device=matrix.device)
+        left = torch.arange(count, device=matrix.device)
+        places = torch.arange(len(inverse), device=matrix.device).view(count, group)  # of the groups that are left
         order, dropped, errors = [], [0], [0.0]
         while len(left):
-            places = left[:, None] * group + offsets  # [groups,group]
             rows, own = matrix[places], inverse[places[:, :, None], places[:, None]]
             costs = (rows * (rows / own if group == 1 else torch.linalg.solve(own, rows))).sum((1, 2))
-            chosen, kept = costs.argsort(stable=True).tensor_split([max(1, count // _ROUNDS)])
+            if len(left) <= fewest:
+                order.append(left[costs.argsort(stable=True)])
+                break
+            chosen, kept = costs.argsort(stable=True).tensor_split([min(max(1, count // _ROUNDS), len(left) - fewest)])
             gone = places[chosen].flatten()
             links, weights = inverse[gone], matrix[gone]
-            solved = torch.linalg.solve(links[:, gone], torch.cat([weights, links], dim=1))
+            solved = torch.linalg.inv(links[:, gone]) @ torch.cat([weights, links], dim=1)
             change, inverse_change = solved.tensor_split([matrix.shape[1]], dim=1)
             errors.append(errors[-1] + max(0.0, float((weights * change).sum())))
             matrix.addmm_(links.T, change, alpha=-1)
             inverse.addmm_(links.T, inverse_change, alpha=-1)
             order.append(left[chosen])
             dropped.append(dropped[-1] + len(chosen))
-            left = left[kept]
+            left, places = left[kept], places[kept]
+            if places.numel() < 0.85 * len(inverse):  # Now and then, the dead rows are worth taking out.
+                alive = places.flatten()
+                inverse, matrix = inverse[alive].index_select(1, alive), matrix[alive]
+                places = torch.arange(len(alive), device=matrix.device).view(-1, group)
         return Ranking(torch.cat(order), dropped, errors)
 
-    def keeping(self, is_kept: Tensor) -> tuple[Tensor, Tensor]:
-        """The matrix, with zeros for the other inputs, and the bias."""
+    def keeping(
+        self, is_kept: Tensor, ridge: float, loss: Callable[[Tensor, Tensor], float] | None = None
+    ) -> tuple[Tensor, Tensor, float]:
+        """The matrix over these inputs, its bias, and the ridge, which moves for as long as that lowers `loss`.
+
+        A few hundred samples are soon fitted perfectly, so `loss` is on samples that the moments lack.
+        """
         kept, gone = is_kept.nonzero()[:, 0], (~is_kept).nonzero()[:, 0]
-        matrix = self.matrix * is_kept
-        if len(kept) and len(gone):
-            rows = self.covariance[kept]
-            handed_over = rows[:, gone] @ self.matrix[:, gone].T  # [kept,D]
-            matrix[:, kept] += torch.cholesky_solve(handed_over, torch.linalg.cholesky(rows[:, kept])).T
-        return matrix, self.mean_output - matrix @ self.mean_input
+        rows = self.covariance[kept]
+        own, missed = rows[:, kept], self.errors[kept] + rows[:, gone] @ self.matrix[:, gone].T  # [K,K], [K,D]
+
+        def solved(ridge: float) -> tuple[float, Tensor, Tensor, float]:
+            matrix = self.matrix[:, kept] + torch.cholesky_solve(missed, self._factor(own, ridge)).T
+            bias = self.mean_output - matrix @ self.mean_input[kept]
+            return loss(matrix, bias) if loss else 0.0, matrix, bias, ridge
+
+        best = solved(ridge)
+        for factor in (_RIDGE_STEP, 1 / _RIDGE_STEP) if loss and len(kept) else ():
+            while _RIDGES[0] <= best[3] * factor <= _RIDGES[1] and (other := solved(best[3] * factor))[0] < best[0]:
+                best = other
+            if best[3] != ridge:
+                break
+        return best[1:]
+
+    def _factor(self, covariance: Tensor, ridge: float) -> Tensor:
+        # The median stands in for what an input that is quiet in these samples might do in others.
+        scales = (covariance.diagonal().clamp(min=0) + self.covariance.diagonal().clamp(min=0).median()) / 2 + 1e-10
+        for _ in range(20):
+            factor, failed = torch.linalg.cholesky_ex(covariance + torch.diag(ridge * scales))
+            if not failed:
+                break
+            ridge *= _RIDGE_STEP  # Rounding has outweighed it.
+        return factor

@@ -7,7 +7,7 @@ sequences are padded to [B,L,D].
 import torch
 from torch import Tensor, nn
 
-from diptych.export.onnx_graph import Graph, Value
+from diptych.exporters.onnx_graph import Graph, Value
 from diptych.models.attention import Attention
 from diptych.models.image_tower import ImageTower, sincos_positions
 from diptych.models.mlp import Mlp

@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 
 from diptych.errors import require_extra
-from diptych.export.onnx_encoder import FORMAT_VERSION, RULES_FILE, OnnxEncoder
-from diptych.export.standard import count_parameters
-from diptych.export.target import Written
-from diptych.export.tokenizer_files import write_tokenizer
+from diptych.exporters.onnx_encoder import FORMAT_VERSION, RULES_FILE, OnnxEncoder
+from diptych.exporters.target import Written
+from diptych.exporters.tokenizer_files import write_tokenizer
 from diptych.files import write_json
+from diptych.models.dual_encoder import count_parameters
 from diptych.models.encoder import Pretrained
 
 _PROGRAM = "onnx_encoder.py"
@@ -40,8 +40,8 @@ def require_onnx() -> None:
 
 @torch.no_grad()
 def write_onnx(parts: Pretrained, folder: Path, int8: bool = False) -> Written:
-    from diptych.export.onnx_graph import Graph
-    from diptych.export.onnx_towers import build_image_tower, build_text_tower
+    from diptych.exporters.onnx_graph import Graph
+    from diptych.exporters.onnx_towers import build_image_tower, build_text_tower
 
     model, config, text = parts.model, parts.model.config, parts.model.config.text
     graph = Graph(int8)
@@ -61,7 +61,7 @@ def write_onnx(parts: Pretrained, folder: Path, int8: bool = False) -> Written:
         | {"padded_length": text.positions if text.attends_to_padding else None},
     }
     write_json(folder / RULES_FILE, rules)
-    (folder / _PROGRAM).write_bytes((resources.files("diptych.export") / _PROGRAM).read_bytes())
+    (folder / _PROGRAM).write_bytes((resources.files("diptych.exporters") / _PROGRAM).read_bytes())
     text_inputs = "`input_ids` and `attention_mask`: int64, [batch, length], padded on the right"
     if text.attends_to_padding:
         text_inputs = f"`input_ids`: int64, [batch, {text.positions}], padded on the right with {text.rules.pad_id}"

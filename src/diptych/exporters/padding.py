@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from diptych.export.target import refusal
+from diptych.exporters.target import refusal
 from diptych.models.config import ImageTowerConfig, LayerConfig, TextTowerConfig, TransformerConfig, uniform_layers
 from diptych.models.dual_encoder import Weights
 

@@ -9,13 +9,13 @@ import torch
 from PIL import Image
 
 from diptych.data.preprocess import Preprocess
-from diptych.export.standard import count_parameters, is_siglip_image, standardise, with_reachable_length
-from diptych.export.target import Written, refusal
-from diptych.export.tokenizer_files import write_tokenizer
+from diptych.exporters.standard import is_siglip_image, standardise, with_reachable_length
+from diptych.exporters.target import Written, refusal
+from diptych.exporters.tokenizer_files import write_tokenizer
 from diptych.files import write_json
 from diptych.metrics.ranks import Vectors
 from diptych.models.config import DualEncoderConfig, ImageTowerConfig, TextTowerConfig, TransformerConfig
-from diptych.models.dual_encoder import DualEncoder, Weights
+from diptych.models.dual_encoder import DualEncoder, Weights, count_parameters
 from diptych.models.encoder import Pretrained
 from diptych.models.folder import write_weights
 from diptych.models.hub import OPEN_CLIP_CONFIG, OPEN_CLIP_WEIGHTS

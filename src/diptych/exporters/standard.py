@@ -3,11 +3,11 @@
 import torch
 
 from diptych.data.tokenizer import Tokenizer
-from diptych.export.padding import pad_tower
-from diptych.export.target import refusal
-from diptych.export.tokenizer_files import with_last_end_token
+from diptych.exporters.padding import pad_tower
+from diptych.exporters.target import refusal
+from diptych.exporters.tokenizer_files import with_last_end_token
 from diptych.models.config import ImageTowerConfig, TextTowerConfig, TransformerConfig
-from diptych.models.dual_encoder import DualEncoder, Weights
+from diptych.models.dual_encoder import DualEncoder, Weights, count_parameters
 from diptych.models.encoder import Pretrained
 from diptych.models.image_tower import sincos_positions
 from diptych.models.importers.blocks import prefixed
@@ -50,10 +50,6 @@ def standardise(parts: Pretrained, library: str) -> tuple[Pretrained, list[str]]
             "of its shape. --to onnx keeps the pruned shape."
         )
     return Pretrained(even, tokenizer), notes
-
-
-def count_parameters(model: DualEncoder) -> int:
-    return sum(parameter.numel() for parameter in model.parameters())
 
 
 def is_siglip_image(image: ImageTowerConfig) -> bool:

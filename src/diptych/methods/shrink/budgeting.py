@@ -1,0 +1,82 @@
+"""Dividing a run's time between scoring, one-shot pruning and training, before any of them starts."""
+
+import time
+from collections.abc import Sequence
+
+import torch
+
+from diptych import console
+from diptych.data.dataset import Dataset
+from diptych.methods.shrink.config import ShrinkOptions
+from diptych.methods.shrink.fusing import towers_of
+from diptych.methods.shrink.picking import TEXTS_PER_PICTURE
+from diptych.methods.shrink.stages import Stage
+from diptych.models.encoder import Encoder
+from diptych.models.foreign import ForeignEncoder
+from diptych.team import current_team
+
+FEWEST_PICTURES, MOST_PICTURES = 32, 1024  # for one-shot; their hidden states are all in memory
+_FEWEST_SCORED = 100
+_SHARE_FOR_SCORING = 0.2
+_SHARE_BESIDE_TRAINING = 0.4
+# The costs of one-shot pruning, in passes through the whole tower.
+_PASSES_FOR_EACH_SAMPLE = 3.1
+_PASSES_TO_SURVEY = {"image": 15 * 16, "text": 15 * 48}
+_PRODUCTS_TO_SOLVE = 8  # of two square matrices as wide as the MLP, for each layer
+_PASSES_TO_FINISH = 100
+
+
+def seconds_per_item(model: Encoder | ForeignEncoder, train: Dataset) -> tuple[float, float]:
+    """To embed a picture, and a text."""
+    texts = [sample.caption or sample.label for sample in train.samples[:: max(1, len(train.samples) // 24)]][:24]
+    seconds = []
+    with console.silenced():
+        for embed, items in ((model.embed_images, train.pictures[:8]), (model.embed_texts, texts)):
+            tries = []
+            for _ in range(2):  # The first sets the libraries up.
+                began = time.monotonic()
+                embed(items)  # type: ignore[arg-type]
+                tries.append(time.monotonic() - began)
+            seconds.append(max(current_team().gather(min(tries))) / len(items))
+    return seconds[0], seconds[1]
+
+
+class Times:
+    """In seconds, from a short measurement of the model that is being shrunk."""
+
+    def __init__(self, encoder: Encoder, train: Dataset) -> None:
+        self.per_item, self._towers = seconds_per_item(encoder, train), towers_of(encoder.model)
+        self.finishing = _PASSES_TO_FINISH * sum(self.per_item)
+        side = min(1536, 2 * encoder.model.config.image.transformer.width)
+        matrix, tries = torch.ones(side, side, device=encoder.runtime.device), []
+        for _ in range(3):
+            began = time.monotonic()
+            (matrix @ matrix)[0, 0].item()
+            tries.append(time.monotonic() - began)
+        self._per_cube = max(current_team().gather(min(tries))) / side**3
+
+    def scoring(self, sets: Sequence[Dataset]) -> float:
+        texts = sum(len({sample.caption for sample in one.samples}) + 2 * len(one.classes) for one in sets)
+        seconds = sum(len(one.pictures) for one in sets) * self.per_item[0] + texts * self.per_item[1]
+        return seconds / current_team().size
+
+    def pruning(self, options: ShrinkOptions, stage: Stage, pictures: int) -> float:
+        total = 0.0
+        for name in (name for budget in stage.budgets for name in budget.towers) if options.has_one_shot else ():
+            samples = pictures if name == "image" else TEXTS_PER_PICTURE * pictures
+            passes = _PASSES_FOR_EACH_SAMPLE * samples + min(_PASSES_TO_SURVEY[name], 4 * samples)
+            cubes = sum(layer.mlp_width**3 for layer in self._towers[name].config.transformer.layers)
+            total += passes * self.per_item[name == "text"] + _PRODUCTS_TO_SOLVE * cubes * self._per_cube
+        return total
+
+    def pictures_to_score(self, parts: Sequence[Dataset], seconds: float) -> int:
+        """In each of the held-out `parts`, which are scored before and after."""
+        each = 2 * self.scoring(parts) / max(len(part.pictures) for part in parts)
+        return max(_FEWEST_SCORED, int(_SHARE_FOR_SCORING * seconds / each))
+
+    def pictures_to_prune(self, options: ShrinkOptions, stages: list[Stage], seconds: float, trains: bool) -> int:
+        """As many as fit; one more than the most if time is left over."""
+        seconds *= _SHARE_BESIDE_TRAINING if trains else 1
+        counts = [*range(FEWEST_PICTURES, MOST_PICTURES + 1, 16), MOST_PICTURES + 1]
+        fitting = (count for count in counts if sum(self.pruning(options, one, count) for one in stages) <= seconds)
+        return max(fitting, default=FEWEST_PICTURES)

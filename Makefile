@@ -22,7 +22,7 @@ format: $(BIN)/.installed
 	$(BIN)/ruff format .
 
 reference: $(BIN)/.installed
-	$(BIN)/python -m diptych.cli.reference > docs/options.md
+	$(BIN)/python -m diptych.cli.reference docs
 
 # DATA is a table of pictures and captions, such as Flickr8k's training set.
 bench: $(PEERS)/.installed

@@ -59,7 +59,7 @@ def main() -> None:
         diptych(*train, "--arch", "tiny", "--steps", 20, "--max-text-length", 64, "--out", folder / "base")
         command = [*train, "--from", folder / "base", "--lora", 4, "--mask", 0.5, "--random-crop", 0.6, "--flip"]
         command += ["--dropout", 0.1, "--ema", 0.9, "--batch-size", 16, "--chunk-size", 8]
-        command += ["--steps", 120, "--save-every", 2, "--val-every", 30]
+        command += ["--steps", 60, "--save-every", 2, "--val-every", 20]
         seconds = 60 * diptych(*command, "--out", folder / "unbroken")["minutes"]
         runs = [folder / f"killed-{number}" for number in range(arguments.kills)]
         places = Counter(pool.map(lambda run: kill_and_resume(command, run, seconds, runs.index(run)), runs))

@@ -6,12 +6,16 @@ import shutil
 from pathlib import Path
 
 from diptych.cli.main import main
+from diptych.cli.reference import PAGES as REFERENCES
 from diptych.cli.reference import reference
 from diptych.methods.clip.config import DEFAULT_MODEL
 from tests.pictures import noise, write_table
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "docs/training.md", ROOT / "docs/data.md", ROOT / "docs/using.md"]
+PAGES = [
+    ROOT / "README.md",
+    *(ROOT / f"docs/{name}.md" for name in ("training", "data", "using", "shrinking", "export")),
+]
 
 
 def blocks(language):
@@ -29,7 +33,9 @@ def test_the_documented_commands_and_programs_run(hf, tmp_path, monkeypatch):
     write_table("labels.csv", zip(names, ["cat", "dog"] * 4, strict=True), ("image", "label"))
     lines = [line.removeprefix(".venv/bin/") for block in blocks("sh") for line in block.splitlines()]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("diptych ")]
-    assert {command[0] for command in commands} == {"train", "blend", "check", "eval", "embed", "classify", "pack"}
+    assert {command[0] for command in commands} == set(
+        "train blend check eval embed classify pack shrink export".split()
+    )
     for command in commands:
         assert main(command) == 0, command
     for program in blocks("python"):
@@ -38,7 +44,8 @@ def test_the_documented_commands_and_programs_run(hf, tmp_path, monkeypatch):
 
 
 def test_the_option_reference_is_current():
-    assert (ROOT / "docs/options.md").read_text("utf-8") == reference(), "Run: make reference"
+    for page, described in REFERENCES.items():
+        assert (ROOT / "docs" / page).read_text("utf-8") == reference(*described), "Run: make reference"
 
 
 def test_links_between_the_pages_lead_somewhere():

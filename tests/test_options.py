@@ -1,11 +1,13 @@
 """One config behind flags, recipes and Python."""
 
+import tomllib
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+import diptych
 from diptych import InputError
 from diptych.data.tokenizer import train_tokenizer
 from diptych.engine.recipes import build_options
@@ -112,6 +114,10 @@ def test_defaults_follow_the_data_and_the_machine():
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.name)
 def test_every_recipe_trains_at_a_tiny_size(shapes, hf, tmp_path, recipe):
+    if "keep" in tomllib.loads(recipe.read_text()):
+        short = {"steps": 6, "prune_step": 1, "device": "cpu", "out": tmp_path / "run"}
+        assert diptych.shrink(hf["siglip"], shapes / "train.csv", recipe=recipe, **short)["skipped_steps"] == 0
+        return
     start = {"arch": "flip-tiny"} if build(recipe).arch else {"from_": hf["siglip"]}
     assert train(shapes, tmp_path / "run", recipe=recipe, steps=2, **start)["skipped_steps"] == 0
 

@@ -175,7 +175,8 @@ def test_inheritance_meets_a_size(model, share):
 
 
 @pytest.mark.parametrize(("group", "mended"), [(1, False), (3, False), (1, True)])
-def test_the_surgeon_equals_plain_least_squares(group, mended):
+def test_the_surgeon_equals_plain_least_squares(monkeypatch, group, mended):
+    monkeypatch.setattr(surgeon, "_TOKENS_AT_ONCE", 200)
     inputs, weights = torch.randn(400, 12) @ (torch.eye(12) + 0.3 * torch.randn(12, 12)) + 3, torch.rand(400) + 0.1
     matrix, bias = torch.randn(5, 12), torch.randn(5)
     targets = inputs @ (matrix.T + mended * torch.randn(12, 5)) + bias + mended * torch.randn(400, 5)

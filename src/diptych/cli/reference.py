@@ -1,15 +1,25 @@
-"""The option reference in Markdown. `make reference` writes it to docs/options.md."""
+"""The option reference in Markdown. `make reference` writes its pages."""
+
+import sys
+from pathlib import Path
 
 from diptych.cli.flags import SECTIONS
 from diptych.methods.clip.config import ClipOptions
+from diptych.methods.shrink.config import ShrinkOptions
 from diptych.options import Options, flag
 
+PAGES: dict[str, tuple[str, type[Options]]] = {
+    "options.md": ("train clip", ClipOptions),
+    "shrink-options.md": ("shrink", ShrinkOptions),
+}
 
-def reference(options: type[Options] = ClipOptions) -> str:
+
+def reference(command: str, options: type[Options]) -> str:
+    function = command.replace(" ", "_")
     lines = [
-        "# Options of `diptych train clip`",
+        f"# Options of `diptych {command}`",
         "",
-        "A recipe and `diptych.train_clip` take the same names with underscores. A switch has a `--no-` form.",
+        f"A recipe and `diptych.{function}` take the same names with underscores. A switch has a `--no-` form.",
         "This page is generated from the config. The other commands list their options under `--help`.",
     ]
     for title in SECTIONS:
@@ -32,4 +42,5 @@ def _shown(default: object) -> str:
 
 
 if __name__ == "__main__":
-    print(reference(), end="")
+    for page, described in PAGES.items():
+        Path(sys.argv[1], page).write_text(reference(*described), encoding="utf-8")

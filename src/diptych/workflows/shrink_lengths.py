@@ -21,6 +21,7 @@ from diptych.workflows import training
 from diptych.workflows.sets import ONE_SET_NOTE, RunSets
 
 _PICTURES_WITHOUT_A_TIME = 512
+_PLANNED = 0.94  # of the time; a long job runs a little slower than a short measurement of it
 
 
 def first_options(
@@ -40,7 +41,7 @@ def first_options(
     options = options.replace(precision=runtime.precision, chunk_size=min(team.gather(options.chunk_size or 1)))
     # Only a run that goes by the clock may depend on the machine's speed.
     if asked.minutes is not None or _has_no_length(asked):
-        measured, seconds = times(), 60 * (asked.minutes or DEFAULT_MINUTES)
+        measured, seconds = times(), _PLANNED * 60 * (asked.minutes or DEFAULT_MINUTES)
         options = _within(options, asked, start, sets, measured, seconds - max(team.gather(time.monotonic() - started)))
     return options.with_defaults(calibration=_PICTURES_WITHOUT_A_TIME) if options.has_one_shot else options
 

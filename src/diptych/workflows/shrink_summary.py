@@ -65,7 +65,7 @@ def shrink_result(task: ShrinkTask, change: Change, footprints: dict[str, dict[s
         verdict += f" {change.verdict}"
     elif score != "teacher_cosine" and change.before.values[score] > 0:
         kept = change.after.values[score] / change.before.values[score]
-        verdict += f" It keeps {kept:.0%} of its {TITLES[score].lower()}."
+        verdict += f" It keeps {kept:.1%} of its {TITLES[score].lower()}."
     shapes = {name: getattr(task.model.config, name).transformer for name in TOWERS}
     return {
         "verdict": f"{verdict} {change.numbers}",

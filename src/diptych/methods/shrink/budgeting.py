@@ -21,7 +21,7 @@ _SHARE_FOR_SCORING = 0.2
 _SHARE_BESIDE_TRAINING = 0.4
 # The costs of one-shot pruning, in passes through the whole tower.
 _PASSES_FOR_EACH_SAMPLE = 3.1
-_PASSES_TO_SURVEY = {"image": 15 * 16, "text": 15 * 48}
+_PASSES_TO_SURVEY = {"image": 15 * 8, "text": 15 * 25}
 _PRODUCTS_TO_SOLVE = 8  # of two square matrices as wide as the MLP, for each layer
 _PASSES_TO_FINISH = 100
 

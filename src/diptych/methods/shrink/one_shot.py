@@ -23,9 +23,9 @@ from diptych.models.tower import Tower
 
 # Shares of the batches. Of each there is at least one, and no more than `_MOST_BATCHES`.
 _SURVEYED = 1 / 8  # to predict each branch's errors
-_TRIED = 1 / 128  # to try those predictions out
-_HELD_OUT = 1 / 24  # to choose each refit's ridge
-_MOST_BATCHES = 8
+_TRIED = 1 / 100  # to try those predictions out
+_HELD_OUT = 1 / 20  # to choose each refit's ridge
+_MOST_BATCHES = 16
 _SURVEY_RIDGE = 0.16
 
 

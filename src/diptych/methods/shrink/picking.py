@@ -104,8 +104,7 @@ class Picker:
             items = encoder.tokenizer.encode(items).ids
         batches = encoder.image_batches(len(items)) if name == "image" else encoder.text_batches(items)
         load: Any = encoder.load_images if name == "image" else encoder.load_texts
-        # Batches are twice the usual size, since only some of their tokens enter the sums.
-        ends = np.linspace(0, len(items), min(len(items), max(4, len(batches) // 2)) + 1).round().astype(int)
+        ends = np.linspace(0, len(items), min(len(items), max(8, len(batches))) + 1).round().astype(int)
         return [load(items[start:stop]) for start, stop in pairwise(ends)]
 
 

@@ -14,6 +14,7 @@ from diptych.models.runtime import Runtime
 
 # A ridge is a share of each input's variance. It pulls toward the present weights, not toward zero.
 FIRST_RIDGE, _RIDGE_STEP, _RIDGES = 0.04, 4, (0.002, 200)
+_TOKENS_AT_ONCE = 2048  # Each product is rounded to the arithmetic's precision, and added up in fp32.
 _ROUNDS = 48  # in which all of a matrix's groups are dropped
 
 
@@ -24,16 +25,24 @@ class Moments:
         # In fp16 the sums would overflow.
         self._runtime = Runtime(runtime.device, "fp32") if runtime.precision == "fp16" else runtime
         self._sums: list[Tensor] = []
+        self._waiting: list[tuple[Tensor, ...]] = []
         self._origin: Tensor | None = None
 
     def add(self, inputs: Tensor, errors: Tensor | None, weights: Tensor) -> None:
         """[N,C], [N,D] and [N]. Without errors, the outputs are right as they are."""
+        self._waiting.append((inputs, weights) if errors is None else (inputs, weights, errors))
+        if sum(len(part[0]) for part in self._waiting) >= _TOKENS_AT_ONCE:
+            self._flush()
+
+    def _flush(self) -> None:
+        inputs, weights, *errors = map(torch.cat, zip(*self._waiting, strict=True))
+        self._waiting = []
         if self._origin is None:
             # Products of nearly centred values keep their digits in bf16.
             self._origin = (weights @ inputs.float() / weights.sum()).to(inputs.dtype)
         roots = weights.sqrt()[:, None].to(inputs.dtype)
         scaled = (inputs - self._origin).mul_(roots)
-        sides = roots if errors is None else torch.cat([roots, (errors * roots).to(inputs.dtype)], dim=1)  # [N,1+D]
+        sides = torch.cat([roots, *((one * roots).to(inputs.dtype) for one in errors)], dim=1)  # [N,1+D]
         with self._runtime.autocast():
             products = [scaled.T @ scaled, scaled.T @ sides]
         products.append((roots.float() * sides).sum(0))
@@ -43,6 +52,8 @@ class Moments:
             self._sums = [product.float() for product in products]
 
     def fit(self, matrix: Tensor, bias: Tensor) -> "Fit":
+        if self._waiting:
+            self._flush()
         assert self._origin is not None
         squares, products, sides = (one / self._sums[2][0] for one in self._sums)
         shift, mean_error = products[:, 0], sides[1:]

@@ -43,3 +43,11 @@ def test_the_replay_draws_the_same_dropout(shapes, monkeypatch):
     monkeypatch.setattr(Passes, "in_chunks", lambda _, compute, chunks, trains: torch.cat([*map(compute, chunks)]))
     torch.manual_seed(1)
     torch.testing.assert_close(replayed, loss_and_gradients(task), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("pick", ["one-shot+gates", "manual"])
+def test_shrinking(trained, shapes, tmp_path, pick):
+    options = {"val": shapes / "val.csv", "device": DEVICE, "pick": pick, "steps": 40, "lr": 1e-3, "batch_size": 16}
+    result = diptych.shrink(trained["model"], shapes / "train.csv", out=tmp_path, **options)
+    assert result["parameters_after"] == pytest.approx(result["parameters_before"] / 2, rel=0.01)
+    assert result["after"]["mean_recall"] > 0.85 * result["before"]["mean_recall"]

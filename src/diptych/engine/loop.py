@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing, nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from diptych import console
 from diptych.data.workers import map_ahead
 from diptych.engine.checkpoints import Checkpoint, Checkpoints, LoopState
 from diptych.engine.config import TrainOptions
+from diptych.engine.counting import count_step, stop_if_diverged
 from diptych.engine.interrupts import deferred_interrupts
 from diptych.engine.logs import MetricsLog, SpeedWindow
 from diptych.engine.memory import ChunkMemoryError, too_large
@@ -23,14 +24,12 @@ from diptych.engine.parallel import is_sharded, own_slice, slice_like
 from diptych.engine.randomness import seeded
 from diptych.engine.schedule import rate_share
 from diptych.engine.task import Phase, Task, trainable_parameters
-from diptych.errors import DiptychError, InputError, TrainingError
+from diptych.errors import DiptychError
 from diptych.models.dual_encoder import Weights
 from diptych.models.runtime import Runtime
 from diptych.team import current_team
 
 _SECONDS_BETWEEN_SAVES = 300
-_SKIPPED_NAMED = 1000
-_FEWEST_SKIPPED_TO_FAIL = 20_000  # so that one lost shard does not end a run
 
 
 @dataclass(frozen=True)
@@ -138,12 +137,14 @@ class Loop:
             console.progress(title, options.steps, "steps", state.step) as meter,
         ):
             for result in results:
-                self._count(result)
+                count_step(state, result)
+                if result.applied and self._average is not None:
+                    self._average.update(state.step - state.skipped_steps)
                 last, ends_phase = state.step == options.steps, state.step == phase.stop
                 if ends_phase or state.step == 1 or not result.applied or state.step % (options.log_every or 1) == 0:
                     self._log_step(result, speed, ends_phase)
                 meter.advance(1, f"loss {result.values['loss']:.3f}")
-                self._stop_if_diverged()
+                stop_if_diverged(state, options, self.runtime)
                 if self.validate is not None and (last or state.step % (options.val_every or options.steps) == 0):
                     self._validate(self.validate)
                 finished = last or self._out_of_patience()
@@ -199,35 +200,6 @@ class Loop:
         if (size := self.task.shrink_chunks(batch, phase)) is None:
             raise too_large()
         console.warn(f"Out of memory. Going on with --chunk-size {size}, which gives the same gradients.")
-
-    def _count(self, result: StepResult) -> None:
-        state = self.state
-        state.step += 1
-        state.samples += result.samples
-        state.skipped_steps += not result.applied
-        state.bad_in_a_row = 0 if result.applied else state.bad_in_a_row + 1
-        if result.applied and self._average is not None:
-            self._average.update(state.step - state.skipped_steps)
-        skipped = [entry for part in self._team.gather(list(map(asdict, result.skipped))) for entry in part]
-        if skipped and not state.skipped_rows:
-            first = console.one_line(f"{skipped[0]['source']}: {skipped[0]['reason']}")
-            console.warn(f"skipping {first}. Any further rows are counted, and named in the result.")
-        state.skipped_rows += len(skipped)
-        state.first_skipped += skipped[: _SKIPPED_NAMED - len(state.first_skipped)]
-        if state.skipped_rows > max(state.samples, _FEWEST_SKIPPED_TO_FAIL):
-            raise InputError(
-                f"{state.skipped_rows:,} rows were unusable so far, and only {state.samples:,} usable. "
-                "`diptych check` lists the reasons. Mend or leave out those shards."
-            )
-
-    def _stop_if_diverged(self) -> None:
-        state = self.state
-        if state.bad_in_a_row >= self.options.max_bad_steps or state.skipped_steps == self.options.steps:
-            advice = "Lower --lr" + (", or use --precision bf16 or fp32" if self.runtime.precision == "fp16" else "")
-            raise TrainingError(
-                f"Training diverged: the loss or its gradient was not finite for {state.bad_in_a_row} steps in a "
-                f"row, up to step {state.step}. {advice}, with a new --out."
-            )
 
     def _validate(self, validate: Callable[[], Validation]) -> None:
         with self._average.applied() if self._average else nullcontext():

@@ -7,12 +7,11 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from diptych import console
 from diptych.data.sources import Source
 from diptych.data.templates import resolve_templates
 from diptych.dual.tuning import merge_adapters
 from diptych.engine.checkpoints import LoopState
-from diptych.engine.launching import launch, must_launch
-from diptych.engine.logs import import_wandb
 from diptych.engine.loop import Loop
 from diptych.engine.recipes import build_options
 from diptych.engine.run_folder import RunFolder
@@ -57,15 +56,9 @@ def shrink(
 
     `options` are the command's flags with underscores, such as `keep`, `out` and `minutes`. They override the recipe.
     """
-    started = time.monotonic()
     given = {name: value for name, value in (("model", model), ("data", data)) if value is not None}
     asked = build_options(ShrinkOptions, given | options, recipe)
-    if asked.wandb is not None:
-        import_wandb()
-    if must_launch(asked):
-        return launch(shrink, asked)
-    with training.held_run(asked) as run:
-        return _shrink(asked, run, started)
+    return training.run_training(shrink, asked, _shrink)
 
 
 def _shrink(asked: ShrinkOptions, run: RunFolder, started: float) -> dict[str, Any]:
@@ -86,7 +79,7 @@ def _shrink(asked: ShrinkOptions, run: RunFolder, started: float) -> dict[str, A
             return result
     times = cache(lambda: Times(start.encoder, sets.train))
     options = resumed_options(asked, record) if record else first_options(asked, start, sets, runtime, times, started)
-    start, stages = _with_borrowed(start, options, sets), plan_stages(options, start.encoder.model)
+    start, stages = _with_borrowed(start, options), plan_stages(options, start.encoder.model)
     if options.steps is not None:
         with_schedule(options, options.steps)  # Too few steps should not wait for the pruning.
     if record is None and not asked.dry_run:
@@ -99,6 +92,9 @@ def _shrink(asked: ShrinkOptions, run: RunFolder, started: float) -> dict[str, A
     sets = scored_part(
         sets, options, only_prunes=options.steps == 0 and (record is None or has_same_length(asked, record))
     )
+    if planned is None and options.has_one_shot and not asked.dry_run:
+        pictures = min(options.calibration or 0, len(sets.train.pictures))
+        console.note(f"Pruning {options.model} in one shot, from {console.counted(pictures, 'picture')}.")
     picker = Picker(options, sets.train, templates, is_rough=asked.dry_run)
     students = None if asked.dry_run else Students(run, start.encoder.tokenizer)
     task = ShrinkTask(start, sets.sources, templates, options, stages, picker, students)
@@ -133,7 +129,7 @@ def _shrink(asked: ShrinkOptions, run: RunFolder, started: float) -> dict[str, A
         return _finish(task, sets, proof, run, state)
 
 
-def _with_borrowed(start: Start, options: ShrinkOptions, sets: RunSets) -> Start:
+def _with_borrowed(start: Start, options: ShrinkOptions) -> Start:
     """A locked tower that is the teacher's gives the teacher's vectors, unless it computes in another way."""
     if options.lock is None or options.lock not in start.from_teacher:
         return start

@@ -15,8 +15,6 @@ from diptych.dual.pairs import texts_of, training_texts
 from diptych.dual.task import DualTask
 from diptych.dual.tuning import blend_weights, merge_adapters
 from diptych.engine.checkpoints import LoopState
-from diptych.engine.launching import launch, must_launch
-from diptych.engine.logs import import_wandb
 from diptych.engine.loop import Loop
 from diptych.engine.recipes import build_options
 from diptych.engine.run_folder import RunFolder
@@ -56,14 +54,8 @@ def train_clip(
     `data` is a path, a pattern, a `datasets` object, or a list of them. `options` are the command's flags
     with underscores, such as `out`, `val` and `batch_size`; `--from` is `from_`. They override the recipe.
     """
-    started = time.monotonic()
     asked = build_options(ClipOptions, options if data is None else {"data": data, **options}, recipe)
-    if asked.wandb is not None:
-        import_wandb()  # A missing package should not wait for the data to be read.
-    if must_launch(asked):
-        return launch(train_clip, asked)
-    with training.held_run(asked) as run:
-        return _train(asked, run, started)
+    return training.run_training(train_clip, asked, _train)
 
 
 def _train(asked: ClipOptions, run: RunFolder, started: float) -> dict[str, Any]:

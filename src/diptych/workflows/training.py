@@ -2,10 +2,10 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from diptych import console
 from diptych.data.templates import fill
@@ -13,6 +13,8 @@ from diptych.dual.costs import Costs, Scored, probe_batch
 from diptych.dual.task import DualTask
 from diptych.engine.checkpoints import Checkpoints, LoopState
 from diptych.engine.config import TrainOptions
+from diptych.engine.launching import launch, must_launch
+from diptych.engine.logs import import_wandb
 from diptych.engine.memory import explaining_memory
 from diptych.engine.processes import joined
 from diptych.engine.run_folder import RunFolder, RunRecord
@@ -24,20 +26,28 @@ from diptych.team import current_team
 from diptych.workflows.lengths import has_same_length, plan_steps
 from diptych.workflows.sets import RunSets
 
+Config = TypeVar("Config", bound=TrainOptions)
+Result = dict[str, Any]
 # Compiling takes a minute or so, and wins a fraction of each step.
 _FEWEST_STEPS_TO_COMPILE, _FEWEST_SECONDS_TO_COMPILE = 1000, 1800
 
 
-@contextmanager
-def held_run(asked: TrainOptions) -> Iterator[RunFolder]:
-    """Join the job's other processes, and hold the run folder against other runs."""
+def run_training(
+    command: Callable[..., Result], asked: Config, train: Callable[[Config, RunFolder, float], Result]
+) -> Result:
+    """Start `command` in several processes, or else `train` with the run folder held against other runs."""
+    started = time.monotonic()
+    if asked.wandb is not None:
+        import_wandb()  # A missing package should not wait for the data to be read.
+    if must_launch(asked):
+        return launch(command, asked)
     keep_freed_memory()
     run = RunFolder(asked.out or Path(os.devnull))
     with joined(asked), explaining_memory(asked):
         if asked.out is not None:
             current_team().leader_does(run.check_ours)
         with nullcontext() if asked.dry_run else run.locked():
-            yield run
+            return train(asked, run, started)
 
 
 def runtime_for(asked: TrainOptions, record: RunRecord | None) -> Runtime:

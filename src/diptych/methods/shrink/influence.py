@@ -69,7 +69,7 @@ def measure_influence(
     influences, sampled = [], max(_SAMPLED, _FEWEST_PER_CHANNEL * width / sum(map(len, kinds)))
     for norm, product in zip(norms, products, strict=True):
         weights = norm / counts.clamp(min=1) / (norm.sum() / counts.sum()).clamp(min=1e-30) + _LEAST_WEIGHT
-        product = product / product.diagonal().mean().clamp(min=1e-30)
-        metric = torch.linalg.cholesky_ex(product + _LEAST_WEIGHT * torch.eye(width, device=runtime.device)).L.T
+        product = product.cpu() / product.diagonal().mean().clamp(min=1e-30).item()
+        metric = torch.linalg.cholesky_ex(product + _LEAST_WEIGHT * torch.eye(width)).L.T.to(runtime.device)
         influences.append(Influence(weights, metric, sampled))
     return influences

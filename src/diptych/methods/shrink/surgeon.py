@@ -55,9 +55,12 @@ class Moments:
         if self._waiting:
             self._flush()
         assert self._origin is not None
-        squares, products, sides = (one / self._sums[2][0] for one in self._sums)
+        # An Apple GPU lacks some of the solvers.
+        device = torch.device("cpu") if matrix.device.type == "mps" else matrix.device
+        squares, products, sides = ((one / self._sums[2][0]).to(device) for one in self._sums)
+        matrix, bias = matrix.to(device), bias.to(device)
         shift, mean_error = products[:, 0], sides[1:]
-        covariance, mean = squares.addr_(shift, shift, alpha=-1), self._origin + shift
+        covariance, mean = squares.addr_(shift, shift, alpha=-1), self._origin.to(device) + shift
         if not covariance.diagonal().isfinite().all():
             raise TrainingError("The model's hidden states are not numbers. Try --precision fp32.")
         if not len(mean_error):
@@ -91,7 +94,7 @@ class Fit:
     def rank(self, group: int, metric: Tensor, ridge: float, fewest: int = 0) -> Ranking:
         """Drop the cheapest groups, refit, and repeat until the `fewest` are left. An error e costs |metric·e|²."""
         inverse = torch.cholesky_inverse(self._factor(self.covariance, ridge)).T.contiguous()
-        matrix = self.matrix.T @ metric.T  # [C,D]
+        matrix = self.matrix.T @ metric.to(self.matrix.device).T  # [C,D]
         count = len(inverse) // group
         left = torch.arange(count, device=matrix.device)
         places = torch.arange(len(inverse), device=matrix.device).view(count, group)  # of the groups that are left
@@ -117,7 +120,7 @@ class Fit:
                 alive = places.flatten()
                 inverse, matrix = inverse[alive].index_select(1, alive), matrix[alive]
                 places = torch.arange(len(alive), device=matrix.device).view(-1, group)
-        return Ranking(torch.cat(order), dropped, errors)
+        return Ranking(torch.cat(order).to(metric.device), dropped, errors)
 
     def keeping(
         self, is_kept: Tensor, ridge: float, loss: Callable[[Tensor, Tensor], float] | None = None
@@ -126,13 +129,14 @@ class Fit:
 
         A few hundred samples are soon fitted perfectly, so `loss` is on samples that the moments lack.
         """
-        kept, gone = is_kept.nonzero()[:, 0], (~is_kept).nonzero()[:, 0]
+        kept, gone = (mask.nonzero()[:, 0].to(self.matrix.device) for mask in (is_kept, ~is_kept))
         rows = self.covariance[kept]
         own, missed = rows[:, kept], self.errors[kept] + rows[:, gone] @ self.matrix[:, gone].T  # [K,K], [K,D]
 
         def solved(ridge: float) -> tuple[float, Tensor, Tensor, float]:
             matrix = self.matrix[:, kept] + torch.cholesky_solve(missed, self._factor(own, ridge)).T
             bias = self.mean_output - matrix @ self.mean_input[kept]
+            matrix, bias = matrix.to(is_kept.device), bias.to(is_kept.device)
             return loss(matrix, bias) if loss else 0.0, matrix, bias, ridge
 
         best = solved(ridge)

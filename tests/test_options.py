@@ -115,7 +115,7 @@ def test_defaults_follow_the_data_and_the_machine():
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.name)
 def test_every_recipe_trains_at_a_tiny_size(shapes, hf, tmp_path, recipe):
     if "keep" in tomllib.loads(recipe.read_text()):
-        short = {"steps": 6, "prune_step": 1, "device": "cpu", "out": tmp_path / "run"}
+        short = {"steps": 6, "prune_step": 1, "ramp_steps": 1, "device": "cpu", "out": tmp_path / "run"}
         assert diptych.shrink(hf["siglip"], shapes / "train.csv", recipe=recipe, **short)["skipped_steps"] == 0
         return
     start = {"arch": "flip-tiny"} if build(recipe).arch else {"from_": hf["siglip"]}

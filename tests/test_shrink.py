@@ -21,6 +21,7 @@ from diptych.models.runtime import choose_runtime
 from tests.runs import EXACT, assert_same_weights, dying_after, metrics_of, train, weights_of
 
 STAGED = {"stages": 2, "steps": 10, "save_every": 1, "keep_checkpoints": 0, "keep": 0.6, "prune_step": 3}
+OPEN_ENDED = {"steps": None, "batch_size": None, "minutes": 0.001}
 
 
 def shrink(model, shapes, out, **options):
@@ -93,11 +94,12 @@ def test_manual_stages_go_to_the_given_shape(hf, shapes, tmp_path):
 )
 def test_resuming_before_at_and_after_a_prune_step(hf, shapes, tmp_path, options):
     shrink(hf["siglip"], shapes, tmp_path / "unbroken", **STAGED | options)
-    for steps in (0, 2, 1, 1, 1, 3, 1):  # Gates are fused after steps 3 and 8, and the second stage begins after 5.
-        with dying_after(steps):
-            shrink(hf["siglip"], shapes, tmp_path / "broken", **STAGED | options)
-    with mock.patch.object(Surgery, "prune", side_effect=AssertionError("pruned twice")):
+    with mock.patch.object(Surgery, "prune", autospec=True, side_effect=Surgery.prune) as prune:
+        for steps in (0, 2, 1, 1, 1, 4):  # Gates are fused after steps 3 and 8, and the second stage begins after 5.
+            with dying_after(steps):
+                shrink(hf["siglip"], shapes, tmp_path / "broken", **STAGED | options)
         shrink(hf["siglip"], shapes, tmp_path / "broken", **STAGED | options)
+    assert prune.call_count == (4 if options["pick"] == "one-shot+gates" else 0)
     assert_same_weights(tmp_path / "broken", tmp_path / "unbroken")
     last = [
         load_file(tmp_path / f"{run}/checkpoints/step-00000010/weights-00000.safetensors")
@@ -206,6 +208,39 @@ def test_a_dry_run_writes_nothing_and_minutes_fix_the_steps(hf, shapes, tmp_path
     assert result["steps"] == json.loads((tmp_path / "run/run.json").read_text())["resolved"]["steps"] == 4
 
 
+def test_a_short_time_only_prunes_and_its_recipe_repeats_that(hf, shapes, tmp_path):
+    assert shrink(hf["siglip"], shapes, None, dry_run=True, **OPEN_ENDED)["steps"] == 0
+    result = shrink(
+        hf["siglip"],
+        shapes,
+        tmp_path / "run",
+        keep=0.35,
+        pick="one-shot",
+        teacher=f"{hf['siglip']}/../siglip",
+        **OPEN_ENDED,
+    )
+    assert result["steps"] == 0 and sum(result["structure"]["text"]["heads"]) > 0
+    diptych.shrink(recipe=tmp_path / "run/recipe.toml", out=tmp_path / "again")
+    assert_same_weights(tmp_path / "run", tmp_path / "again")
+    assert (
+        shrink(hf["siglip"], shapes, tmp_path / "run", keep=0.35, pick="one-shot", steps=2, batch_size=None)["steps"]
+        == 2
+    )
+    with pytest.raises(InputError, match="none to train"):
+        shrink(hf["siglip"], shapes, tmp_path / "gates", pick="gates", prune_step=3000, **OPEN_ENDED)
+
+
+def test_another_teacher_is_learned_from_however_short_the_time(hf, shapes, pictures, tmp_path):
+    options = {"teacher": hf["clip"], "teacher_tower": "text", "data": pictures, "val": None}
+    assert shrink(hf["siglip"], shapes, tmp_path / "run", **options | OPEN_ENDED)["steps"] > 0
+
+
+def test_a_student_that_learns_its_temperature_starts_at_its_teachers(hf, shapes, tmp_path):
+    shrink(hf["siglip"], shapes, tmp_path, keep=1, match=0, learn_temperature=True, steps=1)
+    assert metrics_of(tmp_path)[0]["temperature"] == pytest.approx(np.exp(-2.5))
+    assert metrics_of(tmp_path)[0]["gradient_norm"] < 0.02
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -214,10 +249,14 @@ def test_a_dry_run_writes_nothing_and_minutes_fix_the_steps(hf, shapes, tmp_path
         ({"keep": 0.1, "pick": "one-shot"}, "have to get narrower"),
         ({"gate_lr": 0.1}, "--gate-lr would have no effect"),
         ({"pick": "gates", "prune_step": 3}, "none to train"),
-        ({"pick": "gates", "steps": 0}, "need steps"),
+        ({"pick": "gates", "steps": 0, "batch_size": None}, "need steps"),
         ({"lock": "text", "text_keep": 0.5}, "--text-keep would have no effect"),
         ({"teacher": "clip", "match": 1}, "one width"),
         ({"teacher": "bert"}, "does not embed both"),
+        ({"pick": "gates", "gate": "units"}, "% stays"),
+        ({"pick": "gates", "prune_step": 2, "ramp_steps": 9}, "never be reached"),
+        ({"keep": 1, "calibration": 8}, "--calibration would have no effect"),
+        ({"distill_weight": 0, "alpha": 0.5}, "--alpha would have no effect"),
         ({"match": 0, "distill_weight": 0}, "nothing to learn"),
         ({"data": "pictures", "text_keep": 0.5}, "only the image tower"),
         ({"data": "pictures", "teacher": "clip"}, "--teacher-tower text"),

@@ -67,7 +67,7 @@ class Costs:
             total += cost.upper_seconds * sum(scorings)
             apart = sum(len(one.keys[side]) for one in self._scored if one.is_scored_apart)
             total += (cost.locked_seconds + cost.upper_seconds) * apart
-        saves = validations + steps // (task.options.save_every or steps)
+        saves = validations + steps // (task.options.save_every or steps or 1)
         written = saves * self._checkpoint_bytes + self._model_bytes
         divided = total / current_team().size
         return self.training_seconds(steps) + divided + written / _DISK_BYTES_PER_SECOND + _SECONDS_FOR_THE_REPORT

@@ -117,6 +117,10 @@ class TrainOptions(ProcessOptions, DataOptions):
     log_every: int | None = _logs(None, "Steps between lines of metrics.jsonl. Default: by the run's length.", ge=1)
     wandb: str | None = _logs(None, "Also log to this Weights & Biases project.")
 
+    def unused(self) -> frozenset[str]:
+        """Of the resolved options, those that this run has no use for, and that its recipe leaves out."""
+        return frozenset({"out", "dry_run"})
+
     def check(self) -> None:
         """Refuse what cannot work, before anything is loaded."""
         if not self.data:

@@ -37,7 +37,7 @@ def build_options(kind: type[Config], settings: Mapping[str, Any], recipe: str |
 def recipe_text(options: TrainOptions) -> str:
     """Resolved options, with absolute paths, so that the recipe repeats the run from any folder."""
     settings: dict[str, Any] = {"format_version": FORMAT_VERSION}
-    for name, value in options.model_dump(mode="json", exclude_none=True, exclude={"out", "dry_run"}).items():
+    for name, value in options.model_dump(mode="json", exclude_none=True, exclude=set(options.unused())).items():
         settings[option_name(name)] = _map_paths(value, _absolute) if name in options.SOURCES else value
     return tomli_w.dumps(settings)
 

@@ -17,10 +17,15 @@ from diptych.workflows.sets import RunSets
 
 class Proof:
     def __init__(
-        self, sets: RunSets, model: Embedder, templates: Sequence[str], teacher: Embedder | None = None
+        self,
+        sets: RunSets,
+        model: Embedder,
+        templates: Sequence[str],
+        teacher: Embedder | None = None,
+        advice: str = "Lower --lr",
     ) -> None:
         """Sets without any text are scored against the `teacher`."""
-        self._teacher = teacher
+        self._teacher, self._advice = teacher, advice
         self._sets, self._model, self._templates = sets, DividedEmbedder(model), templates
         self._before: dict[int, Scores] = {}  # by the set's identity
         self.validated: dict[int, Scores] = {}  # the same, at the latest validation
@@ -30,7 +35,7 @@ class Proof:
     def score_start(self, baseline: Embedder | None) -> Validation | None:
         """Score every set with the starting model, or with the baseline that stands in for it."""
         for dataset in self._sets.scored:
-            scores = self._before[id(dataset)] = self.score(dataset, baseline)
+            scores = self._before[id(dataset)] = self.score(dataset, baseline if dataset.has_texts else self._teacher)
             console.note(f"Before: {_summary(dataset, scores)}")
         return self._validation([self._before[id(dataset)] for dataset in self._sets.val]) if self._sets.val else None
 
@@ -45,7 +50,9 @@ class Proof:
             before, after = self._before[id(dataset)], (known or {}).get(id(dataset)) or self.score(dataset)
             is_proof = dataset is self._sets.proof
             if is_proof and (collapse := describe_collapse(before, after)):
-                raise TrainingError(f"Training failed: {collapse}. No model was saved. Lower --lr, with a new --out.")
+                raise TrainingError(
+                    f"Training failed: {collapse}. No model was saved. {self._advice}, with a new --out."
+                )
             changes.append(judge(dataset.name, before, after, held_out=self._sets.is_held_out or not is_proof))
         return changes
 

@@ -37,7 +37,7 @@ from diptych.workflows.report.page import write_report
 from diptych.workflows.results import training_result
 from diptych.workflows.sets import RunSets, read_sets
 from diptych.workflows.shrink_lengths import first_options, scored_part, with_length
-from diptych.workflows.shrink_summary import shrink_doubts, shrink_plan, shrink_result
+from diptych.workflows.shrink_summary import shrink_doubts, shrink_plan, shrink_result, size_notes
 from diptych.workflows.summary import announce, dry_run_result, model_card, run_facts, run_notes
 
 METHOD = "shrink"
@@ -99,7 +99,7 @@ def _shrink(asked: ShrinkOptions, run: RunFolder, started: float) -> dict[str, A
     students = None if asked.dry_run else Students(run, start.encoder.tokenizer)
     task = ShrinkTask(start, sets.sources, templates, options, stages, picker, students)
     options.require("no block is trained", task.sharding.is_active, "strategy")
-    proof = Proof(sets, task, templates, start.teacher)
+    proof = Proof(sets, task, templates, start.teacher, "Raise --keep" + " or lower --lr" * (options.steps != 0))
     is_teacher = start.teacher.encoder is start.model
     before = None if asked.dry_run else proof.score_start(start.teacher if is_teacher else start.model)
     scored = training.scored_keys(sets, task, is_scored_before=False, is_scored_apart=False)
@@ -143,9 +143,10 @@ def _with_borrowed(start: Start, options: ShrinkOptions) -> Start:
 
 def _finish(task: ShrinkTask, sets: RunSets, proof: Proof, run: RunFolder, state: LoopState) -> dict[str, Any]:
     finishing, start = time.monotonic(), task.start
-    facts, notes = run_facts(shrink_plan(task, sets), sets, state), run_notes(task, sets, state)
+    facts, notes = run_facts(shrink_plan(task, sets), sets, state), run_notes(task, sets, state) + size_notes(task)
     counts = task.parameter_counts()
     merge_adapters(task.model)
+    is_taught = state.step > 0
     untrained, known = None, proof.validated if state.best_step == state.step else {}
     if sets.val and state.step:
         picked = read_student(run.stages / task.stages[-1].pruned).model
@@ -155,9 +156,10 @@ def _finish(task: ShrinkTask, sets: RunSets, proof: Proof, run: RunFolder, state
             notes.append("Training did not improve on the pruned model, so that is the result. Try a lower --lr.")
             facts["Checkpoint"] = "none: the pruned model before its training"
             task.use(picked)
+            is_taught = len(task.stages) > 1 or task.options.has_gates
             known = {id(sets.val[0]): scores}
     changes = proof.score_result(known)
-    task.restore_logits()
+    task.restore_logits(is_taught)
     task.model.set_label_scale(fitted_label_scale(changes) or start.encoder.model.label_scale)
     models: dict[str, Any] = {"before": start.model}
     result = training_result(changes, sets, task.options.model or "", notes, state) | counts | {"untrained": untrained}

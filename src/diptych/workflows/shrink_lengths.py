@@ -10,7 +10,7 @@ from diptych.engine.config import LENGTHS
 from diptych.engine.run_folder import RunRecord
 from diptych.errors import InputError
 from diptych.methods.shrink.budgeting import MOST_PICTURES, Times
-from diptych.methods.shrink.config import ShrinkOptions
+from diptych.methods.shrink.config import TOWERS, ShrinkOptions
 from diptych.methods.shrink.defaults import DEFAULT_MINUTES, choose_defaults, default_epochs
 from diptych.methods.shrink.stages import plan_stages, with_schedule
 from diptych.methods.shrink.start import Start
@@ -34,7 +34,7 @@ def first_options(
         current_team(),
         choose_defaults(asked, start, sets.rows, sets.train.has_captions, sets.train.has_texts, runtime),
     )
-    if start.teacher.width != start.model.model.config.embed_width and not all(one.has_texts for one in sets.scored):
+    if start.teacher.width != start.config.embed_width and not all(one.has_texts for one in sets.scored):
         raise InputError(
             "Pictures alone are scored against the teacher's vectors, which have another width. Give --val."
         )
@@ -74,11 +74,9 @@ def with_length(
     options = planned(asked)
     if record is None and _has_no_length(asked):
         options = min(options, planned(asked.replace(minutes=DEFAULT_MINUTES)), key=lambda one: one.steps or 0)
-    if record is None and asked.steps is None:
-        # However short the time, each stage has a step, after those with gates.
-        fewest = (options.prune_step or options.has_gates) + 1
-        earlier = (options.stages - 1) * (fewest if options.stage_steps is None else options.stage_steps)
-        options = options.replace(steps=max(options.steps or 0, earlier + fewest))
+    if record is None and asked.steps is None and not options.prune_step and options.stage_steps is None:
+        # However short the time, each stage has a step, after one with gates.
+        options = options.replace(steps=max(options.steps or 0, options.stages * (1 + options.has_gates)))
     return with_schedule(options, options.steps or 0)
 
 
@@ -90,7 +88,9 @@ def _within(
         options = options.with_defaults(held_out_scored=times.pictures_to_score(parts, seconds))
     if not options.has_one_shot or options.calibration is not None:
         return options
-    stages, trains = plan_stages(options, start.encoder.model), options.has_gates or asked.asks_for_training
+    stages = plan_stages(options, start.encoder.model)
+    # Pruning keeps what the towers know. Anything else has to be learned.
+    trains = options.has_gates or asked.asks_for_training or len(start.from_teacher) < len(TOWERS)
     kept = min((budget.parameters / budget.original for budget in stages[-1].budgets), default=1)
     left = seconds - times.finishing - (1 + kept) * times.scoring(scored_part(sets, options, not trains).scored)
     pictures = times.pictures_to_prune(options, stages, left, trains)

@@ -8,6 +8,7 @@ from diptych.methods.shrink.config import TOWERS
 from diptych.methods.shrink.stages import shares_of
 from diptych.methods.shrink.task import ShrinkTask
 from diptych.metrics.titles import TITLES
+from diptych.models.dual_encoder import count_parameters
 from diptych.workflows.sets import RunSets
 from diptych.workflows.summary import describe_temperature, plan_of
 
@@ -29,9 +30,8 @@ def shrink_plan(task: ShrinkTask, sets: RunSets) -> dict[str, str]:
     if options.calibration is not None:
         pick += f", from {min(options.calibration, len(sets.train.pictures)):,} pictures"
     if options.has_gates:
-        pick += (
-            f"; {options.prune_step:,} steps with gates on {', '.join(options.gate)}, at a rate of {options.gate_lr:g}"
-        )
+        steps = ", ".join(map(str, options.prune_step))
+        pick += f"; {steps} steps with gates on {', '.join(options.gate)}, at a rate of {options.gate_lr:g}"
     if options.stages > 1:
         pick += f"; {options.stages} stages, of {options.stage_steps:,} steps before the last"
     rest = plan_of(task, sets, _objective(task))
@@ -52,6 +52,17 @@ def shrink_doubts(task: ShrinkTask, sets: RunSets) -> list[str]:
     if options.lock is None and not sets.train.has_captions:
         return ["The text tower is shrunk on class names alone, so it will read little else."]
     return []
+
+
+def size_notes(task: ShrinkTask) -> list[str]:
+    sizes, notes = {name: count_parameters(getattr(task.model, name)) for name in TOWERS}, []
+    for budget in task.stages[-1].budgets:
+        if abs(budget.current(sizes) / budget.parameters - 1) > 0.01:
+            notes.append(
+                f"The {' and '.join(budget.towers)} parameters came to {budget.current(sizes) / budget.original:.1%}, "
+                f"not {budget.parameters / budget.original:.1%}: the parts that could be dropped allow nothing nearer."
+            )
+    return notes
 
 
 def shrink_result(task: ShrinkTask, change: Change, footprints: dict[str, dict[str, float]]) -> dict[str, Any]:

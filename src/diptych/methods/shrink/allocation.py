@@ -52,6 +52,10 @@ def allocate(
         ]
         for name in budget.towers
     }
+    for own in choices.values():
+        # Without any head, the pooled token would read nothing.
+        vital = max(own[::2], key=lambda choice: choice.curve.errors[-1])
+        vital.sizes = vital.sizes[:-1] or vital.sizes
     excess, most = budget.current(whole_sizes(sizes)) - budget.parameters, block_share(budget, sizes) + SLACK
     for own in choices.values():
         excess -= _cut(own, round((1 - most) * sum(choice.sizes[0] for choice in own)))

@@ -54,7 +54,9 @@ class ShrinkOptions(DualOptions):
     gate: Annotated[list[GateKind], BeforeValidator(as_list), Field(min_length=1)] = _student(
         ["hidden", "heads", "units"], "What gets gates; may repeat."
     )
-    prune_step: int | None = _student(None, "Steps with gates in each stage. Default: half, up to 3,000.", ge=1)
+    prune_step: Annotated[list[Annotated[int, Field(ge=1)]], BeforeValidator(as_list)] = _student(
+        [], "Steps with gates: one number, or one for each stage. Default: half of a stage, up to 3,000."
+    )
     ramp_steps: int | None = _student(None, "Steps until the target is the stage's. Default: a third of those.", ge=1)
     gate_lr: float | None = _student(None, "Rate of the gates. Default: 0.02, and more in short runs.", gt=0, le=100)
     multiplier_lr: float = _student(0.02, "Rate at which the size loss's two multipliers rise.", gt=0, le=100)
@@ -95,6 +97,9 @@ class ShrinkOptions(DualOptions):
     def asks_for_training(self) -> bool:
         return any(getattr(self, name) != type(self).model_fields[name].default for name in FOR_TRAINING)
 
+    def unused(self) -> frozenset[str]:
+        return super().unused().union(FOR_TRAINING if self.steps == 0 else ())
+
     def source_of(self, tower: str) -> str:
         name = (self.teacher if self.teacher_tower == tower else getattr(self, f"{tower}_from")) or self.model
         assert name is not None
@@ -119,6 +124,12 @@ class ShrinkOptions(DualOptions):
             )
         self.require("--val replaces the held-out part", not self.val, "held_out_scored")
         self.require("there is one stage", self.stages > 1, "stage_steps")
+        if len(self.prune_step) not in (0, 1, self.stages):
+            raise InputError(f"Give one --prune-step, or one for each of the {self.stages} stages.")
+        if self.prune_step and (self.ramp_steps or 0) > min(self.prune_step):
+            raise InputError("--ramp-steps is longer than --prune-step, so the target would never be reached.")
+        mimicking = "alpha", "temperature", "learn_temperature"
+        self.require("--distill-weight is 0", self.distill_weight != 0, *mimicking)
         if self.steps == 0:
             self.require("--steps 0 trains nothing", False, *FOR_TRAINING)
 

@@ -4,6 +4,7 @@ from diptych.dual.chunk_size import fitting_chunk_size
 from diptych.errors import InputError
 from diptych.methods.shrink.allocation import block_share
 from diptych.methods.shrink.config import KEEPS, TOWERS, ShrinkOptions
+from diptych.methods.shrink.gating import TowerLogits
 from diptych.methods.shrink.stages import plan_stages, shares_of, sizes_of
 from diptych.methods.shrink.start import Start
 from diptych.models.runtime import Runtime
@@ -73,7 +74,9 @@ def _with_objective(options: ShrinkOptions, start: Start, has_texts: bool) -> Sh
     if options.match and width != start.teacher.width:
         raise InputError(f"--match needs vectors of one width, not the teacher's {start.teacher.width} and {width}.")
     if has_texts:
-        options = options.with_defaults(alpha=1.0, distill_weight=1.0, learn_temperature=False)
+        options = options.with_defaults(distill_weight=1.0)
+    if options.distill_weight:
+        options = options.with_defaults(alpha=1.0, learn_temperature=False)
         options = options.with_defaults(temperature=None if options.learn_temperature else 0.02)
     if not (options.match or options.distill_weight) or not trained:
         raise InputError("With --match 0 and no --distill-weight, there is nothing to learn from.")
@@ -85,10 +88,18 @@ def _pick(options: ShrinkOptions, start: Start) -> str:
         return "manual"
     sizes, budgets = sizes_of(start.encoder.model), plan_stages(options, start.encoder.model)[-1].budgets
     if not budgets:
-        options.require("nothing is pruned", False, "stages")
-        if options.has_gates:
-            raise InputError("Gates would have no effect: nothing is pruned. Lower --keep.")
-    share = min((block_share(budget, sizes) for budget in budgets), default=1.0)
+        if options.pick != "manual":  # which the run's own recipe has
+            options.require("nothing is pruned", False, "pick")
+        options.require("nothing is pruned", False, "stages", "calibration", "layer_choice")
+        return "manual"
+    for budget in budgets if options.pick == "gates" else ():
+        fewest = budget.current({name: TowerLogits(sizes[name], options.gate).fewest() for name in budget.towers})
+        if fewest > 1.01 * budget.parameters:
+            raise InputError(
+                f"With gates on {' and '.join(options.gate)}, at least {fewest / budget.original:.0%} stays. "
+                "Raise --keep, or add another --gate."
+            )
+    share = min(block_share(budget, sizes) for budget in budgets)
     is_narrowed = options.pick == "manual" or (options.pick != "one-shot" and "hidden" in options.gate)
     if share <= 0 and not is_narrowed:
         raise InputError(

@@ -73,6 +73,9 @@ class TowerLogits(nn.Module):
             layers.append(LayerConfig(heads=heads * bool(is_open[0]), mlp_width=units * bool(is_open[1])))
         return self.size.exact(width, layers)
 
+    def fewest(self) -> int:
+        return self.parameters_at(-_WIDEST_SHIFT, 0)
+
     @torch.no_grad()
     def doubt(self, orders: Sequence[Tensor], kept: Sequence[int]) -> None:
         """Start half open the heads and units of each branch that a ranking would drop."""
@@ -90,6 +93,10 @@ class TowerLogits(nn.Module):
             chances = open_chance(own.double() + shift + unit_shift * (kind == "units"))
             closed = round(float(((1 - chances) * is_gated).sum()))
             counts.append(min(closed, len(own) - 2) if kind == "hidden" else closed)  # A norm needs two channels.
+        # Without any head, the pooled token would read nothing. The best one stays, with its layer's branches.
+        heads = [float(own.max()) if len(own) else -math.inf for own in logits.split(self.lengths)[1::3]]
+        best = 1 + 3 * heads.index(max(heads))
+        counts[best], counts[best + 2] = max(0, min(counts[best], self.lengths[best] - 1)), 0
         return counts
 
     @staticmethod

@@ -57,15 +57,16 @@ def with_schedule(options: ShrinkOptions, steps: int, strict: bool = True) -> Sh
     """The stages' lengths for a run of `steps`. Once fixed, a longer run only lengthens the last."""
     stage_steps = steps // options.stages if options.stage_steps is None else options.stage_steps
     last = steps - stage_steps * (options.stages - 1)
-    shortest = min(last, stage_steps) if options.stages > 1 else last
+    lengths = [*[stage_steps] * (options.stages - 1), last]
     options = options.replace(stage_steps=stage_steps if options.stages > 1 else None)
     if options.has_gates:
-        prune_step = options.prune_step or max(1, min(shortest // 2, _MOST_GATE_STEPS))
-        gate_lr = float(f"{max(_PAPERS_GATE_LR, min(1.0, _GATE_TRAVEL / prune_step)):.2g}")
-        options = options.with_defaults(prune_step=prune_step, ramp_steps=max(1, prune_step // 3), gate_lr=gate_lr)
-    needed = options.prune_step or 0
-    if strict and steps and (last <= needed or shortest < needed):
-        gates = f" after its {needed:,} with gates" if needed else ""
+        options = options.replace(prune_step=options.prune_step or [max(1, min(min(lengths) // 2, _MOST_GATE_STEPS))])
+        fewest = min(options.prune_step)
+        gate_lr = float(f"{max(_PAPERS_GATE_LR, min(1.0, _GATE_TRAVEL / fewest)):.2g}")
+        options = options.with_defaults(ramp_steps=max(1, fewest // 3), gate_lr=gate_lr)
+    gated = _gated_steps(options)
+    if strict and steps and (last <= gated[-1] or any(map(int.__lt__, lengths, gated))):
+        gates = f" after up to {max(gated):,} with gates" if options.has_gates else ""
         raise InputError(
             f"{steps:,} steps leave a stage none to train{gates}. Make the run longer, or lower --stages, "
             "--stage-steps or --prune-step."
@@ -73,13 +74,17 @@ def with_schedule(options: ShrinkOptions, steps: int, strict: bool = True) -> Sh
     return options
 
 
+def _gated_steps(options: ShrinkOptions) -> list[int]:
+    return options.prune_step if len(options.prune_step) > 1 else (options.prune_step or [0]) * options.stages
+
+
 def phases_of(options: ShrinkOptions, stages: list[Stage], steps: int, warmup_steps: int) -> list[Phase]:
     """While gates are learned, the weights' rate rises. Each pruned model then gets a schedule of its own."""
     options, phases, start = with_schedule(options, steps, strict=False), [], 0
-    for stage in stages:
+    for stage, gated in zip(stages, _gated_steps(options), strict=True):
         stop = steps if stage is stages[-1] else min(steps, start + (options.stage_steps or 0))
-        if options.prune_step is not None:
-            cut = min(stop, start + options.prune_step)
+        if gated:
+            cut = min(stop, start + gated)
             phases.append(Phase(stage.gated, start, cut, cut - start, replaces_model=True))
             start = cut
         warmup = warmup_steps if stop - start == steps else min(warmup_steps, (stop - start) // 5)

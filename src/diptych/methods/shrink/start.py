@@ -8,12 +8,10 @@ from torch import Tensor
 
 from diptych.engine.feature_cache import FeatureCache
 from diptych.errors import InputError
-from diptych.files import digest
 from diptych.methods.shrink.config import TOWERS, ShrinkOptions
 from diptych.methods.shrink.fusing import TowerParts, parts_of, towers_of, with_towers, without_layer_scale
-from diptych.methods.shrink.teacher import Teacher
+from diptych.methods.shrink.teacher import Teacher, fingerprint_of
 from diptych.models.config import DualEncoderConfig
-from diptych.models.dual_encoder import hash_weights
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.foreign import ForeignEncoder, is_foreign
 from diptych.models.importers.source import Source
@@ -34,12 +32,11 @@ class Start:
         return self.encoder.model.config
 
     def fingerprints(self) -> dict[str, str]:
-        def of(encoder: Encoder) -> str:
-            return digest(hash_weights(encoder.model.state_dict()), encoder.tokenizer.vocabulary)
-
         models = {"the model": self.model, "the source of a tower": self.encoder}
         is_known = self.teacher.encoder
-        hashes = {name: self.teacher.fingerprint if one is is_known else of(one) for name, one in models.items()}
+        hashes = {
+            name: self.teacher.fingerprint if one is is_known else fingerprint_of(one) for name, one in models.items()
+        }
         return hashes | {"the teacher": self.teacher.fingerprint}
 
 
@@ -48,11 +45,16 @@ def load_start(options: ShrinkOptions, runtime: Runtime, open_model: Opener) -> 
     teacher_name = options.teacher or options.model
     teacher_runtime = Runtime(runtime.device, options.teacher_precision or runtime.precision)
 
+    known: list[Encoder] = []
+
     @cache
     def opened(name: str) -> Encoder:
-        return Encoder(open_model(name), teacher_runtime if name == teacher_name else runtime, options.workers)
+        """One model may go by several names."""
+        encoder = Encoder(open_model(name), teacher_runtime if name == teacher_name else runtime, options.workers)
+        known.append(encoder)
+        return next(other for other in known if other is encoder or fingerprint_of(other) == fingerprint_of(encoder))
 
-    model, foreign = opened(options.model), None
+    foreign = None
     if teacher_name != options.model and is_foreign(source := Source.open(teacher_name)):
         if options.teacher_tower is not None:
             raise InputError(f"Only a CLIP or SigLIP tower can be a part of the result, and {teacher_name} is neither.")
@@ -60,7 +62,8 @@ def load_start(options: ShrinkOptions, runtime: Runtime, open_model: Opener) -> 
     teacher = Teacher(foreign or opened(teacher_name), FeatureCache() if options.feature_cache else None)
     sources = {name: opened(options.source_of(name)) for name in TOWERS}
     from_teacher = frozenset(name for name in TOWERS if sources[name] is teacher.encoder)
-    return Start(model, teacher, _assembled(sources, options.lock or options.teacher_tower, runtime), from_teacher)
+    assembled = _assembled(sources, options.lock or options.teacher_tower, runtime)
+    return Start(opened(options.model), teacher, assembled, from_teacher)
 
 
 def _assembled(sources: dict[str, Encoder], locked: str | None, runtime: Runtime) -> Encoder:

@@ -33,11 +33,11 @@ class Students:
     def __init__(self, run: RunFolder, tokenizer: Tokenizer) -> None:
         self._folder, self._tokenizer = run.stages, tokenizer
 
-    def get(self, name: str, pick: Callable[[], Student] | None, may_reuse: bool) -> Student:
+    def get(self, name: str, pick: Callable[[], Student] | None) -> Student:
         """The first process picks, and all load what it has written."""
 
         def provide() -> None:
-            if may_reuse and is_whole(self._folder / name):
+            if is_whole(self._folder / name):
                 return
             if pick is None:
                 raise InputError(

@@ -62,8 +62,11 @@ class ShrinkTask(DualTask[ShrinkOptions]):
         self.gates: Gates | None = None
         self._gate_phase: Phase | None = None
         self._entered = stages[0].gated if options.has_gates else stages[0].pruned
-        first = self._student(self._entered, lambda: picker.begin(stages[0], start.encoder), may_reuse=True)
+        first = self._student(self._entered, lambda: picker.begin(stages[0], start.encoder))
         super().__init__(self._encoder_of(first, stages[0]), sources, templates, options)
+        if options.learn_temperature and options.temperature is None:
+            self.model.log_scale.data.fill_(math.log(self.teacher.scale))
+            self._largest_log_scale = max(self._largest_log_scale, self.model.log_scale.item())
 
     def phases(self, steps: int, warmup_steps: int) -> list[Phase]:
         *earlier, last = phases_of(self.options, self.stages, steps, warmup_steps)
@@ -163,10 +166,11 @@ class ShrinkTask(DualTask[ShrinkOptions]):
         self.model = model
 
     @torch.no_grad()
-    def restore_logits(self) -> None:
+    def restore_logits(self, is_taught: bool) -> None:
         """A student that mimics cosines at a fixed scale takes back the scale and bias that they were made for."""
-        if not self.options.learn_temperature and self.options.alpha in (None, 1):
-            source = self.start.encoder.model
+        mimicked = self.teacher.encoder if is_taught else self.start.encoder
+        if isinstance(mimicked, Encoder) and not self.options.learn_temperature and self.options.alpha in (None, 1):
+            source = mimicked.model
             self.model.log_scale.copy_(source.log_scale)
             self.model.logit_bias.copy_(source.logit_bias)
             self.model.config = self.model.config.model_copy(update={"loss": source.config.loss})
@@ -228,15 +232,15 @@ class ShrinkTask(DualTask[ShrinkOptions]):
 
         # Past the phase's start, the weights that it was picked from are gone.
         with self.sharding.whole():
-            student = self._student(phase.name, pick if step == phase.start else None, may_reuse=step > phase.start)
+            student = self._student(phase.name, pick if step == phase.start else None)
         self._adopt(self._encoder_of(student, stage))
         self._entered = phase.name
         for tower in (self.model.image, self.model.text):
             tower.transformer.set_compiled(bool(self.options.compile))
 
-    def _student(self, name: str, pick: Callable[[], Student] | None, may_reuse: bool) -> Student:
+    def _student(self, name: str, pick: Callable[[], Student] | None) -> Student:
         if self._students is not None:
-            return self._students.get(name, pick, may_reuse)
+            return self._students.get(name, pick)
         assert pick is not None
         return pick()
 

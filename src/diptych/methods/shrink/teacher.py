@@ -70,8 +70,7 @@ class Teacher:
             model = encoder.model.requires_grad_(False)
             self.width, self.scale = model.config.embed_width, model.log_scale.exp().item()
             self.image_size: int | None = model.config.image.preprocess.size
-            rules = model.config.model_dump_json(), encoder.tokenizer.vocabulary
-            self.fingerprint = digest(hash_weights(model.state_dict()), *rules)
+            self.fingerprint = fingerprint_of(encoder)
         else:
             self.width, self.scale, self.image_size = encoder.width, encoder.scale, None
             self.fingerprint = encoder.fingerprint
@@ -87,6 +86,11 @@ class Teacher:
 
     def embed_texts(self, texts: Iterable[str]) -> Vectors:
         return self.sides[1].scored(list(texts))
+
+
+def fingerprint_of(encoder: Encoder) -> str:
+    model = encoder.model
+    return digest(hash_weights(model.state_dict()), model.config.model_dump_json(), encoder.tokenizer.vocabulary)
 
 
 def _unit(rounded: Any) -> Vectors:

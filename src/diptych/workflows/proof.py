@@ -25,7 +25,7 @@ class Proof:
         advice: str = "Lower --lr",
     ) -> None:
         """Sets without any text are scored against the `teacher`."""
-        self._teacher, self._advice = teacher, advice
+        self._teacher, self._advice = teacher and DividedEmbedder(teacher), advice
         self._sets, self._model, self._templates = sets, DividedEmbedder(model), templates
         self._before: dict[int, Scores] = {}  # by the set's identity
         self.validated: dict[int, Scores] = {}  # the same, at the latest validation
@@ -57,9 +57,9 @@ class Proof:
         return changes
 
     def score(self, dataset: Dataset, other: Embedder | None = None) -> Scores:
-        model = self._model if other is None else DividedEmbedder(other)
+        model = other or self._model
         if self._teacher is not None and not dataset.has_texts:
-            return score_agreement(model, DividedEmbedder(self._teacher), dataset)
+            return score_agreement(model, self._teacher, dataset)
         return score_matching(model, dataset, self._templates)
 
     def _validation(self, scores: list[Scores]) -> Validation:

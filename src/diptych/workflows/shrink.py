@@ -15,6 +15,7 @@ from diptych.engine.checkpoints import LoopState
 from diptych.engine.loop import Loop
 from diptych.engine.recipes import build_options
 from diptych.engine.run_folder import RunFolder
+from diptych.evaluation.dividing import DividedEmbedder
 from diptych.evaluation.footprint import measure_footprints
 from diptych.files import digest
 from diptych.methods.shrink.budgeting import Times
@@ -101,7 +102,7 @@ def _shrink(asked: ShrinkOptions, run: RunFolder, started: float) -> dict[str, A
     options.require("no block is trained", task.sharding.is_active, "strategy")
     proof = Proof(sets, task, templates, start.teacher, "Raise --keep" + " or lower --lr" * (options.steps != 0))
     is_teacher = start.teacher.encoder is start.model
-    before = None if asked.dry_run else proof.score_start(start.teacher if is_teacher else start.model)
+    before = None if asked.dry_run else proof.score_start(DividedEmbedder(start.teacher if is_teacher else start.model))
     scored = training.scored_keys(sets, task, is_scored_before=False, is_scored_apart=False)
     costs = cache(lambda: ShrinkCosts(task, scored, times()))
     # A dry run has neither pruned nor scored, and a real one would have by now.
@@ -150,7 +151,7 @@ def _finish(task: ShrinkTask, sets: RunSets, proof: Proof, run: RunFolder, state
     untrained, known = None, proof.validated if state.best_step == state.step else {}
     if sets.val and state.step:
         picked = read_student(run.stages / task.stages[-1].pruned).model
-        scores = proof.score(sets.val[0], task.twin(picked))
+        scores = proof.score(sets.val[0], DividedEmbedder(task.twin(picked)))
         untrained = scores.values
         if state.best_score is None or untrained[scores.headline] > state.best_score:
             notes.append("Training did not improve on the pruned model, so that is the result. Try a lower --lr.")
@@ -164,7 +165,10 @@ def _finish(task: ShrinkTask, sets: RunSets, proof: Proof, run: RunFolder, state
     models: dict[str, Any] = {"before": start.model}
     result = training_result(changes, sets, task.options.model or "", notes, state) | counts | {"untrained": untrained}
     if start.teacher.encoder is not start.model:
-        models["teacher"], result["teacher"] = start.teacher.encoder, proof.score(sets.proof, start.teacher).values
+        models["teacher"], result["teacher"] = (
+            start.teacher.encoder,
+            proof.score(sets.proof, DividedEmbedder(start.teacher)).values,
+        )
 
     def write() -> dict[str, Any]:
         student = Pretrained(task.model, task.encoder.tokenizer)

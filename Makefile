@@ -9,7 +9,7 @@ demo: $(BIN)/.installed
 	$(BIN)/diptych demo
 
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(BIN)/.installed
 	$(BIN)/ruff check .

@@ -79,7 +79,7 @@ def test_every_checkpoint_can_be_evaluated_also_while_the_run_is_unfinished(shap
     with dying_after(7):
         train(shapes, tmp_path / "run", keep_checkpoints=0, **SAVING, **options)
     moved = (tmp_path / "run").rename(tmp_path / "moved")
-    assert Checkpoints(moved, 0).steps() == [2, 4, 6]
+    assert Checkpoints(moved, 0).steps() == [2, 4, 6] + [7] * (start == "scratch")  # where masking ends
     for logged in metrics_of(moved, "val")[1:]:
         scores = diptych.evaluate(moved / f"checkpoints/step-{logged['step']:08d}", shapes / "val.csv", **EXACT)
         assert {name: logged.get(name, []) for name in scores} == scores

@@ -72,7 +72,8 @@ def test_the_command_prunes_without_a_step_and_the_result_is_a_model_like_any(tr
     assert "What survives" in (tmp_path / "half/report.html").read_text()
     shutil.move(tmp_path / "half/model", moved := tmp_path / "moved")
     tuned = train(shapes, tmp_path / "tuned", from_=moved, lora=2)
-    again = shrink(tmp_path / "tuned", shapes, tmp_path / "again", keep=0.7, pick="gates")
+    again = shrink(tmp_path / "tuned", shapes, tmp_path / "again", keep=0.7, pick="gates", teacher=trained["model"])
+    assert "loss_matching" in metrics_of(tmp_path / "again")[0]  # The two still have one space.
     assert again["parameters_after"] == pytest.approx(0.7 * tuned["parameters"], rel=0.01)
     assert min(diptych.export(tmp_path / "again", to="onnx", out=tmp_path / "onnx")["parity"].values()) > 0.9999
 

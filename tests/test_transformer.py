@@ -116,3 +116,17 @@ def test_drop_path_drops_whole_sequences_and_only_in_training():
     dropped = (update == 0).all(1)
     assert dropped.float().mean() == pytest.approx(0.25, abs=0.04)
     torch.testing.assert_close(update[~dropped], whole.view(2000, -1)[~dropped] / 0.75)
+
+
+@pytest.mark.parametrize("only", [None, "first", "last"])
+@pytest.mark.parametrize("causal", [False, True])
+def test_rounding_up_the_rows_changes_nothing(only, causal):
+    transformer, layout = make(causal=causal), Layout.of_lengths(torch.tensor([3, 40, 7, 1]), CPU)
+    hidden, rows = torch.randn(51, 8, dtype=torch.float64, requires_grad=True), []
+    transformer.blocks[0].register_forward_pre_hook(lambda _, arguments: rows.append(len(arguments[0])))
+    only = "last" if causal and only else only
+    with torch.autocast("cpu"):  # It leaves fp64 as it is.
+        rounded = transformer(Tokens(hidden, layout), only=only).hidden
+    exact = transformer(Tokens(hidden, layout), only=only).hidden
+    assert_same_with_gradients(rounded, exact, [hidden, *transformer.parameters()])
+    assert rows == [64, 51]

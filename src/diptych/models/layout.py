@@ -4,7 +4,7 @@ Hidden states are always [N,D]: N tokens of width D, one sequence after another,
 Only attention needs them as B sequences of length L, and pads them for that moment.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -28,6 +28,13 @@ class Layout:
         real = torch.arange(longest) < lengths[:, None]
         places = real.flatten().nonzero().squeeze(1)
         return cls(len(lengths), longest, *(part.to(device) for part in (real, places, lengths.cumsum(0))))
+
+    def rounded_up(self, multiple: int) -> "Layout":
+        """With some of the padding's places after the tokens' own, as far as there are any. Attention ignores them."""
+        if self.real is None or self.places is None:
+            return self
+        spare = (~self.real).flatten().nonzero()[: -len(self.places) % multiple, 0]
+        return replace(self, places=torch.cat([self.places, spare]))
 
     def pad(self, tokens: Tensor) -> Tensor:
         """[N,C] -> [B,L,C], with zeros as padding."""

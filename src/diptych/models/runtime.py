@@ -73,7 +73,7 @@ def keep_freed_memory() -> None:
 
     This acts on the whole process, so the commands call it and `load` does not.
     """
-    # oneDNN keeps a bf16 kernel of about 0.5 MB for each shape, and packed texts bring new shapes in every step.
+    # oneDNN keeps a bf16 kernel of about 0.5 MB for each shape, and by default 1,024 of them.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "256")
     if platform.libc_ver()[0] == "glibc":

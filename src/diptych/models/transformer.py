@@ -15,6 +15,8 @@ from diptych.models.gates import LayerGates, TowerGates, gated_norm
 from diptych.models.layout import Layout, Tokens
 from diptych.models.mlp import Mlp
 
+_ROWS_ROUNDED_TO = 64
+
 
 class Block(nn.Module):
     def __init__(self, config: TransformerConfig, layer: LayerConfig) -> None:
@@ -99,6 +101,11 @@ class Transformer(nn.Module):
     ) -> Tokens:
         """Run blocks `start` to `stop`. The stack's last block computes `only` the pooled token."""
         hidden, layout = tokens.hidden, tokens.layout
+        if layout.places is not None and hidden.is_cpu and torch.is_autocast_enabled("cpu"):
+            # In 16 bits, oneDNN compiles and keeps a kernel for each number of rows.
+            layout = layout.rounded_up(_ROWS_ROUNDED_TO)
+            assert layout.places is not None
+            hidden = F.pad(hidden, (0, 0, 0, len(layout.places) - len(hidden)))
         learning = self.training and torch.is_grad_enabled()
         call = self._call if learning else _call_block
         if learning and self.recompute:
@@ -107,8 +114,8 @@ class Transformer(nn.Module):
             pooled = only if number == len(self.blocks) - 1 else None
             hidden = call(block, hidden, layout, pooled, *((gates.hidden, gates.layers[number]) if gates else ()))
             if pooled is not None:
-                layout = Layout(layout.batch, 1)
-        return Tokens(hidden, layout)
+                return Tokens(hidden, Layout(layout.batch, 1))
+        return Tokens(hidden if layout is tokens.layout else hidden[: len(tokens.hidden)], tokens.layout)
 
     def set_dropout(self, dropout: float, drop_path: float, first_block: int) -> None:
         """Regularise the blocks from `first_block` on. Drop-path rises with depth, to `drop_path` at the top."""

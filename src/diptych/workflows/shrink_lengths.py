@@ -21,6 +21,7 @@ from diptych.workflows import training
 from diptych.workflows.sets import ONE_SET_NOTE, RunSets
 
 _PICTURES_WITHOUT_A_TIME = 512
+_LEAST_SHARE_FOR_TRAINING = 0.4
 _PLANNED = 0.94  # of the time; a long job runs a little slower than a short measurement of it
 
 
@@ -93,10 +94,12 @@ def _within(
     trains = options.has_gates or asked.asks_for_training or len(start.from_teacher) < len(TOWERS)
     kept = min((budget.parameters / budget.original for budget in stages[-1].budgets), default=1)
     left = seconds - times.finishing - (1 + kept) * times.scoring(scored_part(sets, options, not trains).scored)
-    pictures = times.pictures_to_prune(options, stages, left, trains)
-    if trains or pictures > min(MOST_PICTURES, sets.rows):
-        return options.replace(calibration=min(pictures, MOST_PICTURES))
-    return options.replace(calibration=pictures, steps=0, minutes=None)
+    # A handful of steps would only unsettle the fit.
+    most = sum(times.pruning(options, stage, min(MOST_PICTURES, sets.rows)) for stage in stages)
+    if not trains and most <= (1 - _LEAST_SHARE_FOR_TRAINING) * left:
+        return options.replace(calibration=MOST_PICTURES)
+    options = options.replace(calibration=times.pictures_to_prune(options, stages, left, trains))
+    return options if trains else options.replace(steps=0, minutes=None)
 
 
 def _held_out(sets: RunSets, options: ShrinkOptions) -> list[Dataset]:

@@ -20,7 +20,7 @@ _FEWEST_SCORED = 100
 _SHARE_FOR_SCORING = 0.2
 _SHARE_BESIDE_TRAINING = 0.4
 # The costs of one-shot pruning, in passes through the whole tower.
-_PASSES_FOR_EACH_SAMPLE = 3.1
+_PASSES_FOR_EACH_SAMPLE = 3.0
 _PASSES_TO_SURVEY = {"image": 15 * 8, "text": 15 * 25}
 _PRODUCTS_TO_SOLVE = 8  # of two square matrices as wide as the MLP, for each layer
 _PASSES_TO_FINISH = 100
@@ -75,8 +75,7 @@ class Times:
         return max(_FEWEST_SCORED, int(_SHARE_FOR_SCORING * seconds / each))
 
     def pictures_to_prune(self, options: ShrinkOptions, stages: list[Stage], seconds: float, trains: bool) -> int:
-        """As many as fit; one more than the most if time is left over."""
         seconds *= _SHARE_BESIDE_TRAINING if trains else 1
-        counts = [*range(FEWEST_PICTURES, MOST_PICTURES + 1, 16), MOST_PICTURES + 1]
+        counts = range(FEWEST_PICTURES, MOST_PICTURES + 1, 16)
         fitting = (count for count in counts if sum(self.pruning(options, one, count) for one in stages) <= seconds)
         return max(fitting, default=FEWEST_PICTURES)

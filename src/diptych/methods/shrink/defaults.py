@@ -63,7 +63,8 @@ def _with_sizes(asked: ShrinkOptions, has_captions: bool, has_texts: bool) -> Sh
 def _with_objective(options: ShrinkOptions, start: Start, has_texts: bool) -> ShrinkOptions:
     width, trained = start.config.embed_width, [name for name in TOWERS if name != options.lock]
     # A locked tower that is not the teacher's has a space of its own, which the other has to stay in.
-    shares_space = options.lock in start.from_teacher or (options.lock is None and len(start.from_teacher) > 0)
+    near = start.in_teachers_space()
+    shares_space = options.lock in near or (options.lock is None and len(near) > 0)
     options.require("the data has no texts", has_texts, "alpha", "distill_weight", "temperature", "learn_temperature")
     if not has_texts and not shares_space:
         raise InputError(

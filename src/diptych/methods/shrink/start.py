@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from diptych.engine.feature_cache import FeatureCache
@@ -18,6 +19,8 @@ from diptych.models.importers.source import Source
 from diptych.models.loading import Opener
 from diptych.models.runtime import Runtime
 
+_LEAST_COSINE = 0.6  # Unrelated spaces give about 0.
+
 
 @dataclass(frozen=True)
 class Start:
@@ -30,6 +33,18 @@ class Start:
     @property
     def config(self) -> DualEncoderConfig:
         return self.encoder.model.config
+
+    def in_teachers_space(self) -> set[str]:
+        """The towers whose vectors lie near the teacher's, as those of a model that was shrunk from it do."""
+        near = set(self.from_teacher)
+        if self.config.embed_width == self.teacher.width:
+            picture, models = Image.linear_gradient("L"), (self.encoder, self.teacher.encoder)
+            for name in set(TOWERS) - near:
+                ours, theirs = (
+                    one.embed_images([picture]) if name == "image" else one.embed_texts(["a"]) for one in models
+                )
+                near |= {name} if float((ours * theirs).sum()) > _LEAST_COSINE else set()
+        return near
 
     def fingerprints(self) -> dict[str, str]:
         models = {"the model": self.model, "the source of a tower": self.encoder}

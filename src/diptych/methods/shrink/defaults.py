@@ -30,7 +30,7 @@ def choose_defaults(
         head_lr_factor=1.0,
         weight_decay=0.0,
         batch_size=max(2, min(rows, 256 if on_gpu else 32)),
-        lr=3e-4 if asked.lora or model.config.image.transformer.width <= 256 else 5e-5,
+        lr=3e-4 if asked.lora or model.config.image.transformer.width <= 256 else 1e-5,
     )
     return options.with_defaults(chunk_size=fitting_chunk_size(options, model, runtime))
 

@@ -40,6 +40,11 @@ def staged(target: Path) -> Iterator[Path]:
         remove(draft)
 
 
+def refuse_used(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"--out {folder} is in use. Give a new or empty folder.")
+
+
 def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:

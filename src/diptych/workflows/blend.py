@@ -7,6 +7,7 @@ from typing import Any
 from diptych.console import one_line
 from diptych.dual.tuning import blend_weights
 from diptych.errors import InputError
+from diptych.files import refuse_used
 from diptych.models.folder import save_model
 from diptych.workflows.loading import open_model
 
@@ -18,8 +19,7 @@ def blend(
     target = Path(os.path.abspath(out))
     if not 0 <= share <= 1:
         raise InputError(f"--share is the base's share, from 0 to 1, not {share}.")
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise InputError(f"--out {target} is in use. Give a new or empty folder.")
+    refuse_used(target)
     tuned, start = open_model(model), open_model(base)
     ours, theirs = tuned.model.config, start.model.config
     same_blocks = (ours.image.transformer, ours.text.transformer) == (theirs.image.transformer, theirs.text.transformer)

@@ -14,7 +14,7 @@ from diptych.exporters.target import Written
 from diptych.exporters.to_onnx import read_onnx, require_onnx, write_onnx
 from diptych.exporters.to_open_clip import OpenClipReader, write_open_clip
 from diptych.exporters.to_transformers import TransformersReader, write_transformers
-from diptych.files import staged
+from diptych.files import refuse_used, staged
 from diptych.models.dual_encoder import DualEncoder, count_parameters
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.workflows.loading import open_model
@@ -35,7 +35,7 @@ def export(
         raise InputError(f"Unknown --to '{to}'.{suggest(str(to), targets)} Choose from: {', '.join(targets)}.")
     settings.require("only --to onnx is quantised", to == "onnx", "int8")
     folder = Path(out).resolve()
-    _refuse_used(folder)
+    refuse_used(folder)
     if to == "onnx":
         require_onnx()
     parts = _on_the_cpu(model) if isinstance(model, Encoder) else open_model(model)
@@ -54,7 +54,7 @@ def export(
             parity = _checked_parity(written.expected, draft, to, settings.int8)
         (draft / "README.md").write_text(_card(to, settings.int8, written.usage, parity, notes), encoding="utf-8")
         sizes = {file.name: file.stat().st_size for file in sorted(draft.iterdir())}
-        _refuse_used(folder)  # Exporting takes a while, and `staged` would replace what has appeared since.
+        refuse_used(folder)  # Exporting takes a while, and `staged` would replace what has appeared since.
     return {
         "out": os.fspath(out),
         "to": to,
@@ -65,11 +65,6 @@ def export(
         "parity": parity,
         "notes": notes,
     }
-
-
-def _refuse_used(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"--out {folder} is in use. Give a new or empty folder.")
 
 
 def _on_the_cpu(encoder: Encoder) -> Pretrained:

@@ -88,7 +88,8 @@ class Picker:
             for name in budget.towers
         }
         curves = {name: surgery.survey(share) for name, surgery in surgeries.items()}
-        kept, at_last = allocate(first, curves, sizes), allocate(budget, curves, sizes)
+        kept = allocate(first, curves, sizes)
+        at_last = kept if first is budget else allocate(budget, curves, sizes)
         for name in budget.towers:
             towers[name], orders = surgeries.pop(name).prune(kept[name])
             doubts[name] = orders, at_last[name]

@@ -31,10 +31,6 @@ def main() -> None:
             "Memory": f"{result['gigabytes']:.1f} GB",
             "Steps": str(result["steps"]),
             "Parameters": f"{after['parameters'] / before['parameters']:.2%}",
-            **{
-                kind: f"{after[f'{kind}_per_second'] / before[f'{kind}_per_second']:.2f}×"
-                for kind in ("images", "texts")
-            },
             "Validation R@1": f"{result['after']['text_to_image_r1']:.1f}",
         }
         if arguments.test is not None:

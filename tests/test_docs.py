@@ -8,13 +8,15 @@ from pathlib import Path
 from diptych.cli.main import main
 from diptych.cli.reference import PAGES as REFERENCES
 from diptych.cli.reference import reference
-from diptych.methods.clip.config import DEFAULT_MODEL
+from diptych.models.config import DEFAULT_MODEL
 from tests.pictures import noise, write_table
+from tests.videos import write_video
 
 ROOT = Path(__file__).parents[1]
+SHORT = ["--steps", "2"]
 PAGES = [
     ROOT / "README.md",
-    *(ROOT / f"docs/{name}.md" for name in ("training", "data", "using", "shrinking", "export")),
+    *(ROOT / f"docs/{name}.md" for name in ("training", "data", "using", "shrinking", "export", "captioning")),
 ]
 
 
@@ -31,13 +33,16 @@ def test_the_documented_commands_and_programs_run(hf, tmp_path, monkeypatch):
         noise(number).save(name)
     write_table("pairs.csv", [(name, f"photo {number}") for number, name in enumerate(names)])
     write_table("labels.csv", zip(names, ["cat", "dog"] * 4, strict=True), ("image", "label"))
+    Path("sentences.txt").write_text("\n".join(f"A photo {number}" for number in range(9)))
+    Path("parallel.tsv").write_text("\n".join(["en\tde", *(f"photo {one}\tFoto {one}" for one in range(9))]))
+    write_video(Path("clip.mp4"), 5)
     lines = [line.removeprefix(".venv/bin/") for block in blocks("sh") for line in block.splitlines()]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("diptych ")]
     assert {command[0] for command in commands} == set(
-        "train blend check eval embed classify pack shrink export".split()
+        "train blend check eval embed classify pack shrink export caption".split()
     )
     for command in commands:
-        assert main(command) == 0, command
+        assert main(command + SHORT * (command[:2] == ["train", "caption"])) == 0, command
     for program in blocks("python"):
         exec(program, {})
     assert Path("runs/python/report.html").exists()

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import re
 import subprocess
 import sys
@@ -9,10 +10,13 @@ import sys
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import diptych
+from diptych.data.images import open_image
 from diptych.data.tokenizer import train_tokenizer
 from diptych.exporters import to_transformers
+from diptych.exporters.onnx_encoder import OnnxEncoder
 from diptych.exporters.to_onnx import read_onnx
 from diptych.models.config import LayerConfig
 from diptych.models.dual_encoder import DualEncoder
@@ -226,3 +230,20 @@ def test_onnx_names_its_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(diptych.InputError, match=r"\.\[onnx\]"):
         export(tmp_path / "absent", to="onnx", out=tmp_path / "out")
+
+
+def test_an_empty_current_folder_is_filled_and_deep_grey_is_rescaled(hf, tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    files = export(hf["clip"], to="onnx", out=".")["files"]
+    assert sorted(os.listdir()) == files
+    deep = Image.fromarray(np.random.default_rng(0).integers(0, 4096, (32, 32), dtype=np.uint16))
+    np.testing.assert_array_equal(OnnxEncoder(".").fit(deep), open_image(deep))
+
+
+def test_padded_heads_alone_get_the_notice(hf, tmp_path):
+    layers = (LayerConfig(heads=3, mlp_width=20),) * 2
+    result = export(
+        build(hf, "clip", image={"transformer": {"width": 30, "layers": layers}}), to="open_clip", out=tmp_path / "o"
+    )
+    assert result["exported_parameters"] > result["parameters"] and "not smaller" in result["notes"][0]

@@ -138,3 +138,10 @@ def test_models_that_open_clip_makes_give_its_embeddings(hf, tmp_path, family, p
     images = model.encode_image(torch.stack([preprocess(picture) for picture in PICTURES]), normalize=True)
     texts = model.encode_text(open_clip.get_tokenizer(name)(TEXTS), normalize=True)
     np.testing.assert_allclose(embeddings(tmp_path / "out"), torch.cat([images, texts]), atol=2e-5)
+
+
+def test_text_is_repaired_and_padded_as_open_clip_does(folder):
+    edit(folder, "text_cfg", hf_tokenizer_name=None)
+    tokenizer = load_tokenizer(str(folder), 40)
+    assert tokenizer.pieces(["a dog’s “b” &amp; c"]) == tokenizer.pieces(['a dog\'s "b" & c'])
+    assert tokenizer.rules.pad_id == 0

@@ -118,6 +118,11 @@ def test_every_recipe_trains_at_a_tiny_size(shapes, hf, tmp_path, recipe):
         short = {"steps": 6, "prune_step": 1, "ramp_steps": 1, "device": "cpu", "out": tmp_path / "run"}
         assert diptych.shrink(hf["siglip"], shapes / "train.csv", recipe=recipe, **short)["skipped_steps"] == 0
         return
+    if "concepts" in tomllib.loads(recipe.read_text()):
+        tiny = {"encoder": hf["clip"], "tokenizer": hf["bert"], "decoder": "tiny", "steps": 2, "text_only": True}
+        result = diptych.train_caption(shapes / "train.csv", recipe=recipe, out=tmp_path / "run", **tiny)
+        assert result["skipped_steps"] == 0
+        return
     start = {"arch": "flip-tiny"} if build(recipe).arch else {"from_": hf["siglip"]}
     assert train(shapes, tmp_path / "run", recipe=recipe, steps=2, **start)["skipped_steps"] == 0
 

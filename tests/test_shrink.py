@@ -13,8 +13,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import diptych
 from diptych import InputError
 from diptych.cli.main import main
+from diptych.methods.shrink.allocation import block_share, whole_sizes
+from diptych.methods.shrink.fusing import parts_of, with_towers
 from diptych.methods.shrink.one_shot import Surgery
-from diptych.models.encoder import Encoder
+from diptych.methods.shrink.sizes import Budget, TowerSize
+from diptych.methods.shrink.words import compacted, usual_rank, with_compact_words
+from diptych.models.encoder import Encoder, Pretrained
+from diptych.models.folder import save_model
 from diptych.models.foreign import ForeignEncoder
 from diptych.models.importers.source import Source
 from diptych.models.runtime import choose_runtime
@@ -269,3 +274,50 @@ def test_what_cannot_work_is_refused_before_anything_is_written(hf, shapes, pict
     with pytest.raises(InputError, match=message):
         shrink(hf["siglip"], shapes, tmp_path / "run", **options | named)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("pick", ["one-shot", "gates", "manual"])
+def test_a_compact_word_table_meets_the_size_and_trains(trained, shapes, tmp_path, pick):
+    result = shrink(trained["model"], shapes, tmp_path, pick=pick, keep=0.5, word_rank=8, steps=4)
+    assert result["parameters_after"] == size_of(tmp_path) == pytest.approx(trained["parameters"] / 2, rel=0.01)
+    text = diptych.load(tmp_path, **EXACT).model.text
+    assert len(text.words) + len(text.word_codes) == text.config.vocab_size
+    with pytest.raises(InputError, match="would not make this word table smaller"):
+        shrink(tmp_path, shapes, tmp_path / "again", word_rank=4)
+
+
+def test_a_large_word_table_spares_the_blocks_and_less_is_never_more(trained):
+    config = diptych.load(trained["model"], **EXACT).model.config
+    text = config.text.model_copy(update={"vocab_size": 5000})
+    sizes = {"image": TowerSize(config.image, config.embed_width), "text": TowerSize(text, config.embed_width)}
+    whole, shares = sum(whole_sizes(sizes).values()), []
+    for keep in np.arange(0.95, 0.3, -0.01):
+        budget = Budget(("image", "text"), round(keep * whole), whole)
+        rank = usual_rank(text, sizes, budget, budget)
+        shares.append(
+            block_share(
+                budget, sizes | {"text": TowerSize(compacted(text, rank) if rank else text, config.embed_width)}
+            )
+        )
+    assert max(np.diff(shares)) < 0.1 and shares[40] > 0.5
+
+
+def test_common_words_stay_exact_and_the_others_get_the_best_low_rank_rows(trained, tmp_path):
+    model = diptych.load(trained["model"], **EXACT)
+    table, texts = model.model.text.words.detach(), ["a red square", "a blue circle"]
+    compact = with_towers(
+        model.model, {"text": with_compact_words(parts_of(model.model.text), 8, model.tokenizer, texts)}
+    )
+    rows, exact = compact.text.look_up(torch.arange(len(table))), list(compact.config.text.compact_words.exact)
+    assert {token for ids in model.tokenize(texts) for token in ids} <= set(exact)
+    assert rows[exact].equal(table[exact])
+    others = sorted(set(range(len(table))) - set(exact))
+    lost = torch.linalg.svdvals(table[others])[compact.config.text.compact_words.rank :].square().sum()
+    torch.testing.assert_close((rows - table).square().sum(), lost, rtol=1e-3, atol=0)
+    save_model(tmp_path / "compact", Pretrained(compact, model.tokenizer), "")
+    for target in ("onnx", "transformers"):  # Each checks its own parity.
+        diptych.export(tmp_path / "compact", to=target, out=tmp_path / target)
+    back, ours = (
+        diptych.load(tmp_path / name, **EXACT).embed_texts(["Zebra!"]) for name in ("transformers", "compact")
+    )
+    np.testing.assert_allclose(back, ours, atol=1e-5)

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 from diptych.errors import DiptychError, InputError, TrainingError
 
 if TYPE_CHECKING:
+    from diptych.methods.caption.captioner import Captioner
     from diptych.models.encoder import Encoder
     from diptych.workflows.blend import blend
     from diptych.workflows.cache import cache
+    from diptych.workflows.caption import caption
     from diptych.workflows.check import check
     from diptych.workflows.classify import classify
     from diptych.workflows.demo import demo
@@ -21,16 +23,19 @@ if TYPE_CHECKING:
     from diptych.workflows.loading import load
     from diptych.workflows.pack import pack
     from diptych.workflows.shrink import shrink
+    from diptych.workflows.train_caption import train_caption
     from diptych.workflows.train_clip import train_clip
 
 __version__ = "0.1.0"
 __all__ = [
+    "Captioner",
     "DiptychError",
     "Encoder",
     "InputError",
     "TrainingError",
     "blend",
     "cache",
+    "caption",
     "check",
     "classify",
     "demo",
@@ -40,9 +45,10 @@ __all__ = [
     "load",
     "pack",
     "shrink",
+    "train_caption",
     "train_clip",
 ]
-_HOMES = {"Encoder": "models.encoder", "load": "workflows.loading"}
+_HOMES = {"Captioner": "methods.caption.captioner", "Encoder": "models.encoder", "load": "workflows.loading"}
 
 
 def __getattr__(name: str) -> Any:

@@ -20,13 +20,18 @@ PARTIAL_MARK = ".diptych-partial-"
 def staged(target: Path) -> Iterator[Path]:
     """Yield a path to write a file or folder to; it becomes `target` only if the block succeeds."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = _partial_beside(target)
+    # An empty folder may be someone's current one, or a mount point, so it is filled and not replaced.
+    is_filled = target.is_dir() and not any(target.iterdir())
+    draft = _partial_beside(target / "_" if is_filled else target)
     try:
         yield draft
         for written in sorted(draft.rglob("*")) if draft.is_dir() else [draft]:
             if written.is_file():
                 flush(written)
-        if draft.is_dir() and target.exists():
+        if draft.is_dir() and is_filled:
+            for written in list(draft.iterdir()):
+                written.rename(target / written.name)
+        elif draft.is_dir() and target.exists():
             # A rename cannot replace a folder that has files, so the old one steps aside first.
             old = _partial_beside(target)
             target.rename(old)
@@ -40,8 +45,12 @@ def staged(target: Path) -> Iterator[Path]:
         remove(draft)
 
 
+def is_complete(path: Path) -> bool:
+    return not path.name.startswith(PARTIAL_MARK)
+
+
 def refuse_used(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.exists() and (not folder.is_dir() or any(map(is_complete, folder.iterdir()))):
         raise InputError(f"--out {folder} is in use. Give a new or empty folder.")
 
 
@@ -56,6 +65,24 @@ def flush(path: Path) -> None:
 def write_atomically(target: Path, content: bytes) -> None:
     with staged(target) as draft:
         draft.write_bytes(content)
+
+
+def write_new(target: Path, content: bytes) -> bool:
+    """Write atomically, unless something is there. Returns whether it was written."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = _partial_beside(target)
+    try:
+        draft.write_bytes(content)
+        flush(draft)
+        try:
+            os.link(draft, target)
+        except OSError:  # It exists, or the file system has no links.
+            if os.path.lexists(target):
+                return False
+            draft.rename(target)
+        return True
+    finally:
+        remove(draft)
 
 
 def write_json(target: Path, content: dict[str, Any]) -> None:

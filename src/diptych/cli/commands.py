@@ -15,10 +15,18 @@ from diptych.data.reading import describe_first_skipped
 from diptych.engine.cluster import find_seat
 from diptych.engine.config import MachineOptions
 from diptych.exporters.config import ExportOptions, Target
+from diptych.methods.caption.config import CaptionOptions
 from diptych.methods.clip.config import ClipOptions
 from diptych.methods.shrink.config import ShrinkOptions
 from diptych.options import Options
-from diptych.workflows.config import CheckOptions, ClassifyOptions, EmbedOptions, EvalOptions, PackOptions
+from diptych.workflows.config import (
+    CaptioningOptions,
+    CheckOptions,
+    ClassifyOptions,
+    EmbedOptions,
+    EvalOptions,
+    PackOptions,
+)
 
 app = App(
     name="diptych",
@@ -99,6 +107,17 @@ def clip(
     _print(diptych.train_clip(data or None, recipe=recipe, **options), as_json, show.training, has_team=True)
 
 
+@_command(train, CaptionOptions, name="caption")
+def train_caption(
+    *data: Annotated[str, Parameter(help="A sentence on each line, a column for each language, or pairs.")],
+    recipe: Recipe = None,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Train a captioner for pictures and videos, from text alone or from pairs."""
+    _print(diptych.train_caption(data or None, recipe=recipe, **options), as_json, show.training, has_team=True)
+
+
 @_command(app, ShrinkOptions)
 def shrink(
     model: Annotated[str | None, Parameter(help="A run folder, a model folder or a hub name.")] = None,
@@ -114,7 +133,7 @@ def shrink(
 
 @_command(app, EvalOptions, name="eval")
 def evaluate(model: Model, data: Data, /, *, as_json: Json = False, **options: Any) -> None:
-    """Score a model: recall on captions, accuracy on labels."""
+    """Score a model: recall on captions, accuracy on labels, CIDEr of written captions."""
     _print(diptych.evaluate(model, data, **options), as_json, show.scores, has_team=True)
 
 
@@ -136,13 +155,25 @@ def embed(
 def classify(
     model: Model,
     /,
-    *image: Annotated[str, Parameter(help="Pictures, folders or tables.")],
+    *image: Annotated[str, Parameter(help="Pictures, videos, folders or tables.")],
     labels: Annotated[str, Parameter(help="Names separated by commas, or a .txt file with one on each line.")],
     as_json: Json = False,
     **options: Any,
 ) -> None:
     """Pick a label for each picture, or every label that fits."""
     _print(diptych.classify(model, image, labels=labels, **options), as_json, show.predictions)
+
+
+@_command(app, CaptioningOptions)
+def caption(
+    model: Model,
+    /,
+    *file: Annotated[str, Parameter(help="Pictures, videos, folders or tables.")],
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Write a caption for each picture or video."""
+    _print(diptych.caption(model, file, **options), as_json, show.captions)
 
 
 @_command(app, ExportOptions)

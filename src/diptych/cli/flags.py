@@ -14,10 +14,13 @@ from diptych.options import Options, flag
 SECTIONS = (
     "Run",
     "Starting point",
+    "Corpus",
+    "From text to pictures",
     "Size",
     "Length",
     "Proof",
     "Scoring",
+    "Decoding",
     "Output",
     "Picking the student",
     "Distillation",

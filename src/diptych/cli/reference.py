@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from diptych.cli.flags import SECTIONS
+from diptych.methods.caption.config import CaptionOptions
 from diptych.methods.clip.config import ClipOptions
 from diptych.methods.shrink.config import ShrinkOptions
 from diptych.options import Options, flag
@@ -11,6 +12,7 @@ from diptych.options import Options, flag
 PAGES: dict[str, tuple[str, type[Options]]] = {
     "options.md": ("train clip", ClipOptions),
     "shrink-options.md": ("shrink", ShrinkOptions),
+    "caption-options.md": ("train caption", CaptionOptions),
 }
 
 

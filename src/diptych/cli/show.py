@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from diptych.console import counted, format_bytes, format_duration, one_line
-from diptych.metrics.titles import TITLES, footprint_rows
+from diptych.metrics.titles import TITLES, footprint_rows, scored_items
 
 Result = dict[str, Any]
 _LABELS_SHOWN, _NAMES_SHOWN = 10, 5
@@ -106,6 +106,13 @@ def predictions(result: Result) -> str:
     return "\n".join(lines)
 
 
+def captions(result: Result) -> str:
+    written, count = result["written"], counted(len(result["captions"]), "caption")
+    if written or result["kept"]:
+        return one_line(f"Wrote {count} to {written[0] if len(written) == 1 else 'side files'}.")
+    return "\n".join(one_line(f"{one['source']}: {one['text']}") for one in result["captions"])
+
+
 def exported(result: Result) -> str:
     lines = [f"Wrote {counted(len(result['files']), 'file')} ({format_bytes(result['bytes'])}) to {result['out']}."]
     if parity := result["parity"]:
@@ -127,12 +134,14 @@ def _command() -> str:
 
 def _comparison(result: Result) -> list[str]:
     lines = [
-        f"On {one_line(result['data'])}, {counted(result['after']['images'], 'picture')}:",
+        f"On {one_line(result['data'])}, {counted(*scored_items(result['after']))}:",
         f"{'':<20}{'before':>7}{'after':>7}{'gain':>7}  95% interval",
     ]
     for name, gain in result["gain"].items():
         numbers = f"{result['before'][name]:>7.1f}{result['after'][name]:>7.1f}{gain['value']:>+7.1f}"
         lines.append(f"{TITLES[name]:<20}{numbers}  {gain['low']:+.1f} to {gain['high']:+.1f}")
+    if "loss" in result["after"]:
+        lines.append(f"{TITLES['loss']:<20}{result['before']['loss']:>7.2f}{result['after']['loss']:>7.2f}")
     return lines
 
 

@@ -6,21 +6,22 @@ from pathlib import Path
 from diptych import console
 from diptych.data.dataset import Sample, Skipped, Stream
 from diptych.data.extents import Location
-from diptych.data.images import Picture, UnreadableImageError, fetch_picture, inspect_picture, open_image
+from diptych.data.images import Picture, UnreadableImageError, fetch_picture, inspect_picture, is_video, open_image
 from diptych.data.rows import Listing, Problem, Row
 from diptych.data.workers import map_ahead
 from diptych.team import current_team
 
 WEB_ADDRESS = "a web address; download the pictures first, for example with img2dataset"
+_NO_VIDEOS = "a video, and this command takes pictures only"
 _PICTURES_AT_ONCE = 20_000  # between two exchanges with the other processes
 
 Decode = Callable[[Picture], object]  # raises UnreadableImageError
 
 
 def check_listing(
-    listing: Listing, name: str, needs: str, names: Mapping[str, str] | None, workers: int
+    listing: Listing, name: str, needs: str, names: Mapping[str, str] | None, workers: int, takes_videos: bool
 ) -> Iterator[Sample | Skipped]:
-    pictures = _inspect_pictures(listing, workers)
+    pictures = _inspect_pictures(listing, workers, takes_videos)
     for row in listing.rows:
         yield _judged(row, pictures[row.content or row.source], needs, names, listing.place_of(row), name)
 
@@ -66,7 +67,7 @@ def _judged(
     return Sample(picture, row.caption, label, row.group, row.split, row.origin)
 
 
-def _inspect_pictures(listing: Listing, workers: int) -> dict[object, Picture | str]:
+def _inspect_pictures(listing: Listing, workers: int, takes_videos: bool) -> dict[object, Picture | str]:
     """By a row's content, or else its source: its picture, or the reason why there is none."""
     first_rows: dict[object, Row] = {}
     for row in listing.rows:
@@ -79,6 +80,8 @@ def _inspect_pictures(listing: Listing, workers: int) -> dict[object, Picture | 
         if row.content is None and (not row.source or row.source.startswith(("http://", "https://"))):
             return None, "", WEB_ADDRESS if row.source else "no picture is named"
         location = listing.locate(row.source) if row.content is None else row.content
+        if is_video(location) and not takes_videos:
+            return None, "", _NO_VIDEOS
         try:
             return str(location) if row.content is None else None, inspect_picture(row.source, location).key, ""
         except UnreadableImageError as error:

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from diptych import console
 from diptych.data.config import DataOptions
-from diptych.data.images import PICTURE_SUFFIXES
+from diptych.data.images import MEDIA_SUFFIXES
 from diptych.errors import InputError, suggest
 
 # Per role, tiers of usual names. An earlier tier wins; two columns of one tier are ambiguous.
@@ -17,7 +17,9 @@ _USUAL_NAMES = {
         ("filepath", "path"),
         ("filename", "file"),
         ("picture", "photo"),
+        ("video", "videos", "videopath", "videofile", "videoname", "clip"),
         ("imageid",),
+        ("videoid",),
         ("url", "imageurl"),
     ),
     "text": (
@@ -35,7 +37,7 @@ _FLAGS = {"image": "--image-column", "text": "--text-column", "label": "--label-
 
 def count_known(columns: Sequence[str], options: DataOptions) -> int:
     """How many of these names could play a role. It tells a header from a title or a row of data."""
-    if any(column.lower().endswith(PICTURE_SUFFIXES) for column in columns):
+    if any(column.lower().endswith(MEDIA_SUFFIXES) for column in columns):
         return 0
     known = {name for tiers in _USUAL_NAMES.values() for tier in tiers for name in tier}
     known |= {_fold(name) for name in _named_by_user(options).values() if name}

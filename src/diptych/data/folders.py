@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from diptych import console
-from diptych.data.images import PICTURE_SUFFIXES
+from diptych.data.images import MEDIA_SUFFIXES, PICTURE_SUFFIXES
 from diptych.data.rows import Listing, Problem, Row, clean
 from diptych.data.tables.table import MAX_CELL_CHARACTERS
 from diptych.data.text_files import read_lines
@@ -20,9 +20,9 @@ def is_wanted(name: str) -> bool:
     return not name.startswith(".") and name not in _LEFT_BY_SYSTEMS
 
 
-def list_folder(folder: Path, is_split: bool = False) -> Listing:
+def list_folder(folder: Path, is_split: bool = False, takes_videos: bool = False) -> Listing:
     """A folder that `is_split` of a larger set may have one class only."""
-    found = list(_find_pictures(folder))
+    found = list(_find_pictures(folder, MEDIA_SUFFIXES if takes_videos else PICTURE_SUFFIXES))
     if not found:
         raise InputError(f"There is no picture in {folder}. Pass a folder of pictures, or a table that lists them.")
     paths = [path.relative_to(folder) for path, _ in found]
@@ -60,7 +60,7 @@ def _read_captions(side_file: Path) -> list[str]:
     return read_lines(side_file)
 
 
-def _find_pictures(folder: Path) -> Iterator[tuple[Path, Path | None]]:
+def _find_pictures(folder: Path, suffixes: tuple[str, ...]) -> Iterator[tuple[Path, Path | None]]:
     """Pictures in a stable order, each with its side file."""
 
     def refuse(error: OSError) -> None:
@@ -75,6 +75,6 @@ def _find_pictures(folder: Path) -> Iterator[tuple[Path, Path | None]]:
         folders[:] = sorted(name for name in folders if is_wanted(name) and (here / name).resolve() not in above)
         texts = {clean(name[:-4]): name for name in files if name.lower().endswith(".txt")}
         for name in sorted(filter(is_wanted, files)):
-            if name.lower().endswith(PICTURE_SUFFIXES):
+            if name.lower().endswith(suffixes):
                 side_file = texts.get(clean(name)) or texts.get(clean(name.rpartition(".")[0]))
                 yield here / name, here / side_file if side_file else None

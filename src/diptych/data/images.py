@@ -1,5 +1,6 @@
 """Decoding of any picture to upright 8-bit RGB."""
 
+import hashlib
 import io
 import os
 import re
@@ -13,6 +14,7 @@ import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from diptych.data.extents import Extent, Location
+from diptych.data.video import USUAL_FRAMES, VIDEO_SUFFIXES, decode_frames
 from diptych.errors import InputError, first_line, require_extra
 from diptych.files import digest
 
@@ -22,6 +24,8 @@ _READ_SUFFIXES = ".jpg .jpeg .jpe .jfif .png .webp .gif .tif .tiff .bmp .avif .h
 # These cannot be decoded here. They are listed all the same, so that they get named as skipped.
 _UNREAD_SUFFIXES = ".jxl .jp2 .svg .psd .dng .cr2 .nef .arw .dcm"
 PICTURE_SUFFIXES = (*_READ_SUFFIXES.split(), *_UNREAD_SUFFIXES.split())
+MEDIA_SUFFIXES = (*PICTURE_SUFFIXES, *VIDEO_SUFFIXES)
+_LARGEST_FRAME_SIDE = 1024  # the short one; a video's frames are all in memory at once
 # Pillow hands some other formats, such as EPS, to outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "PPM")
 _HEIC_MARK = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1(?!.{0,32}avi[fs]))", re.DOTALL)
@@ -32,7 +36,7 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 @dataclass(frozen=True, slots=True)
 class Picture:
-    """A picture that is known to decode. `key` hashes its content, so copies share it."""
+    """A picture or a video that is known to decode. `key` hashes its content, so copies share it."""
 
     source: str
     location: Location
@@ -43,14 +47,32 @@ class Picture:
         """Its path, if it is a file of its own."""
         return str(self.location) if isinstance(self.location, Path) else self.source
 
+    @property
+    def is_video(self) -> bool:
+        return isinstance(self.location, Path) and is_video(self.location)
+
 
 ImageLike = str | os.PathLike[str] | Image.Image | Picture
 
 
 class UnreadableImageError(InputError):
     def __init__(self, source: object, reason: str) -> None:
-        super().__init__(f"Cannot read the picture {source}: {reason}.")
+        super().__init__(f"Cannot read the {'video' if is_video(source) else 'picture'} {source}: {reason}.")
         self.reason = reason
+
+
+def is_video(item: object) -> bool:
+    if isinstance(item, Picture):
+        return item.is_video
+    return isinstance(item, str | os.PathLike) and os.fspath(item).lower().endswith(VIDEO_SUFFIXES)
+
+
+def open_frames(video: ImageLike, count: int) -> list[Image.Image]:
+    path = Path(video.name if isinstance(video, Picture) else video)  # type: ignore[arg-type]
+    with _explained(path):
+        if not path.stat().st_size or not path.is_file():
+            raise ValueError("empty file" if path.is_file() else "not a file")
+        return [frame.reduce(max(1, min(frame.size) // _LARGEST_FRAME_SIDE)) for frame in decode_frames(path, count)]
 
 
 def fetch_picture(source: str, location: Location) -> Picture:
@@ -62,13 +84,22 @@ def fetch_picture(source: str, location: Location) -> Picture:
 
 def inspect_picture(source: str, location: Location) -> Picture:
     """Decode the whole picture once, since a header says nothing about a file that was cut short."""
+    if isinstance(location, Path) and is_video(location):
+        open_frames(location, USUAL_FRAMES)
+        with location.open("rb") as file:
+            return Picture(source, location, digest(hashlib.file_digest(file, "sha256").digest()))
     picture = fetch_picture(source, location)
     open_image(picture, smallest_side=1)
     return Picture(source, location, picture.key)
 
 
 def open_image(image: ImageLike, smallest_side: int | None = None) -> Image.Image:
-    """Decode to upright RGB. A large JPEG is decoded at a reduced size, no smaller than `smallest_side`."""
+    """Decode to upright RGB. A large JPEG is decoded at a reduced size, no smaller than `smallest_side`.
+
+    A video gives its middle frame.
+    """
+    if is_video(image):
+        return open_frames(image, 1)[0]
     if isinstance(image, Image.Image):
         with _explained("given in memory"):
             return _to_rgb(ImageOps.exif_transpose(image))

@@ -17,15 +17,22 @@ _OTHER_LATIN = frozenset(
     con en del il di che della um uma com em na het een van op met och med på ett się jest z w bir ve ile yang dan
     dengan của và một ja""".split()
 )
+FUNCTION_WORDS = _ENGLISH | _OTHER_LATIN - {"die", "van", "con", "met"}
 _ONE_SIGN_PER_SYLLABLE = ("CJK", "HIRAGANA", "KATAKANA", "HANGUL")
 
 
-def unreadable_language_warning(captions: Sequence[str], tokenizer: Tokenizer) -> str | None:
-    sample = list(captions[:: max(1, len(captions) // _MOST_SAMPLED)])
-    words = [word for caption in sample for word in re.findall(r"[^\W\d_]+", caption.lower())]
-    if not words:
-        return None
-    scripts = [unicodedata.name(letter, "?").split()[0] for word in words for letter in word]
+def seems_english(captions: Sequence[str]) -> bool:
+    """Unless the script or the function words say otherwise."""
+    words = _sampled_words(captions)
+    scripts, foreign = _scripts(words), sum(word in _OTHER_LATIN for word in words)
+    is_latin = scripts.count("LATIN") >= len(scripts) * 2 / 3
+    return is_latin and foreign <= max(sum(word in _ENGLISH for word in words), len(words) / 20)
+
+
+def is_unreadable(captions: Sequence[str], tokenizer: Tokenizer) -> bool:
+    if not (words := _sampled_words(captions)):
+        return False
+    scripts = _scripts(words)
     ids = [token for row in tokenizer.pieces([" ".join(words)]) for token in row]
     unknown_share = sum(token == tokenizer.rules.unknown_id for token in ids) / max(len(ids), 1)
     tokens_per_letter = len(ids) / len(scripts)
@@ -34,12 +41,23 @@ def unreadable_language_warning(captions: Sequence[str], tokenizer: Tokenizer) -
     elif scripts.count("LATIN") < len(scripts) * 2 / 3:
         shattered = tokens_per_letter > 0.7
     else:
-        foreign = sum(word in _OTHER_LATIN for word in words)
-        not_english = foreign > max(sum(word in _ENGLISH for word in words), len(words) / 20)
-        shattered = not_english and tokens_per_letter > 0.33
-    if not shattered and unknown_share < 0.1:
+        shattered = tokens_per_letter > 0.33 and not seems_english(captions)
+    return shattered or unknown_share >= 0.1
+
+
+def unreadable_language_warning(captions: Sequence[str], tokenizer: Tokenizer) -> str | None:
+    if not is_unreadable(captions, tokenizer):
         return None
     return (
         "The captions seem to be in a language that this text encoder does not read. Start from a multilingual "
         "model (--from google/siglip2-base-patch16-224), or pair the towers with --image-tower and --text-tower."
     )
+
+
+def _sampled_words(captions: Sequence[str]) -> list[str]:
+    sample = captions[:: max(1, len(captions) // _MOST_SAMPLED)]
+    return [word for caption in sample for word in re.findall(r"[^\W\d_]+", caption.lower())]
+
+
+def _scripts(words: Sequence[str]) -> list[str]:
+    return [unicodedata.name(letter, "?").split()[0] for word in words for letter in word]

@@ -10,7 +10,7 @@ from diptych.data.columns import count_known
 from diptych.data.config import DataOptions
 from diptych.data.extents import Spool
 from diptych.data.folders import MAX_DEPTH, is_wanted, list_folder
-from diptych.data.images import PICTURE_SUFFIXES
+from diptych.data.images import MEDIA_SUFFIXES, PICTURE_SUFFIXES
 from diptych.data.rows import ALL_ROLES, SPLITS, Listing, Row
 from diptych.data.shards.listing import Stretch, list_shards
 from diptych.data.sources import SHARD_SUFFIXES, Source, expand, is_hub_dataset, is_shard, name_of
@@ -21,7 +21,7 @@ from diptych.options import flag
 
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 _TABLES = (".csv", ".tsv", ".json", ".jsonl", ".xlsx")
-_DATA_SUFFIXES = (*PICTURE_SUFFIXES, *SHARD_SUFFIXES, ".parquet", *_METADATA)
+_DATA_SUFFIXES = (*MEDIA_SUFFIXES, *SHARD_SUFFIXES, ".parquet", *_METADATA)
 _ONE_SPLIT = 'Name one split, by its folder or a pattern such as "*train*", and the others with --val and --test.'
 _FOR_TABLES = ("image_column", "text_column", "label_column", "group", "images", "sheet")
 
@@ -77,7 +77,7 @@ class _Lister:
     def path(self, path: Path) -> Listing:
         if path.is_dir():
             return self._folder(path)
-        if path.suffix.lower() in PICTURE_SUFFIXES:
+        if path.suffix.lower() in MEDIA_SUFFIXES:
             return Listing(
                 [Row(str(path), content=path)], frozenset({"image"}), "pictures", "Pass a table or a folder."
             )
@@ -103,7 +103,7 @@ class _Lister:
                 parts[name] = listing, SPLITS[inner.name.lower()]
             return _joined(parts)
         self.refuse(_FOR_TABLES, f"{folder} is a folder, not a table")
-        listing = list_folder(folder, is_split)
+        listing = list_folder(folder, is_split, self.options.TAKES_VIDEOS)
         beside = [*entries, *sorted(folder.glob("annotations/*"), key=lambda path: ("caption" not in path.name, path))]
         if listing.roles == {"image"} and (found := [entry for entry in beside if entry.suffix.lower() in _TABLES]):
             advice = f"To use a table in it, pass that: {found[0]}"

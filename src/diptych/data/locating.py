@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from diptych.data.folders import is_wanted
-from diptych.data.images import PICTURE_SUFFIXES
+from diptych.data.images import MEDIA_SUFFIXES
 from diptych.data.rows import SPLITS, Row
 from diptych.errors import InputError
 
@@ -52,8 +52,10 @@ def _locate(source: str, roots: Sequence[Path], prefix: str) -> Path:
     slashed = source.replace("\\", "/").removeprefix(prefix)
     spellings = [] if prefix else [source]
     spellings += [slashed, *(unicodedata.normalize(form, slashed) for form in ("NFC", "NFD"))]
-    if not slashed.lower().endswith(PICTURE_SUFFIXES):
-        spellings += [slashed + suffix for suffix in (".jpg", ".jpeg", ".png", ".webp", ".JPG", ".JPEG", ".tif")]
+    if not slashed.lower().endswith(MEDIA_SUFFIXES):
+        spellings += [
+            slashed + suffix for suffix in (".jpg", ".jpeg", ".png", ".webp", ".JPG", ".JPEG", ".tif", ".mp4", ".avi")
+        ]
     candidates = [root / name for root in roots for name in dict.fromkeys(spellings)]
     return candidates[0] if len(candidates) == 1 else next(filter(os.path.isfile, candidates), candidates[0])
 

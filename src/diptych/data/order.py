@@ -54,6 +54,20 @@ class Shuffle:
         return latest[1]
 
 
+class WeightedRows(Pace):
+    """Sources that are in memory, laid end to end. With weights, each has its share of every batch."""
+
+    def __init__(self, sizes: Sequence[int], weights: Sequence[float], batch_size: int, seed: int) -> None:
+        super().__init__(sum(sizes), batch_size)
+        self._shuffles = [Shuffle(size, [seed, number]) for number, size in enumerate(sizes)]
+        self._weights, self._firsts = list(map(Fraction, weights or sizes)), np.cumsum([0, *sizes[:-1]])
+
+    def rows_at(self, step: int) -> NDArray[np.int64]:
+        starts, stops = (apportion(self.samples_in(done), self._weights) for done in (step, step + 1))
+        parts = zip(self._firsts, self._shuffles, starts, stops, strict=True)
+        return np.concatenate([first + shuffle.between(start, stop) for first, shuffle, start, stop in parts])
+
+
 def apportion(count: int, weights: Sequence[Fraction]) -> list[int]:
     """Whole shares that add up to `count`. None shrinks as `count` grows, and exact ones are met exactly."""
     shares, rest = [], sum(weights)

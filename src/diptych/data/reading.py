@@ -3,12 +3,14 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from pathlib import Path
 
 from diptych import console
 from diptych.data.checking import check_listing
 from diptych.data.class_names import read_class_names
 from diptych.data.config import DataOptions
 from diptych.data.dataset import Dataset, Sample, Skipped, Stream
+from diptych.data.images import MEDIA_SUFFIXES, Picture, UnreadableImageError, inspect_picture
 from diptych.data.listing import list_rows
 from diptych.data.rows import ALL_ROLES, Listing
 from diptych.data.sources import Source, name_of
@@ -38,6 +40,31 @@ def read_dataset(
     refuse_empty(dataset)
     warn_of_skipped(dataset.skipped, dataset.name)
     return dataset
+
+
+def read_pictures(sources: Sequence[Source], options: DataOptions) -> tuple[list[Picture], list[Skipped]]:
+    """Those of a command's arguments, each once: files, folders or tables."""
+    pictures: dict[tuple[str, str], Picture] = {}
+    skipped = []
+    for source in sources:
+        path = Path(name_of(source))
+        if path.suffix.lower() in MEDIA_SUFFIXES and not path.is_dir() and "*" not in str(path):
+            try:
+                picture = inspect_picture(str(path), path)
+                pictures[picture.name, picture.key] = picture
+            except UnreadableImageError as error:
+                # One damaged file among a shell's `*.jpg` should not stop the rest. A missing one is a typo.
+                if not path.exists() or len(sources) == 1:
+                    raise
+                skipped.append(Skipped(str(path), error.reason))
+                warn_of_skipped(skipped[-1:], "the arguments")
+        else:
+            dataset = read_dataset(source, options, need_text=False)
+            pictures |= {(row.picture.name, row.picture.key): row.picture for row in dataset.samples}
+            skipped += dataset.skipped
+    if not pictures:
+        raise InputError("Give at least one readable picture, video, folder or table.")
+    return list(pictures.values()), skipped
 
 
 def refuse_empty(dataset: Dataset) -> None:
@@ -74,7 +101,7 @@ def inspect_source(
         )
     samples: list[Sample] = []
     skipped: list[Skipped] = []
-    for result in check_listing(listing, name, needs, names, default_workers(options.workers)):
+    for result in check_listing(listing, name, needs, names, default_workers(options.workers), options.TAKES_VIDEOS):
         if isinstance(result, Sample):
             samples.append(result)
         else:

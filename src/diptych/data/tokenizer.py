@@ -60,6 +60,11 @@ class Tokenizer:
     def save(self, folder: Path) -> None:
         (folder / _FILE_NAMES[self.rules.backend]).write_bytes(self.vocabulary)
 
+    @property
+    def is_word_piece(self) -> bool:
+        """Such a tokenizer forgets whether there were spaces around a hyphen."""
+        return self.rules.backend != "siglip" and isinstance(self._fast.decoder, tokenizers.decoders.WordPiece)
+
     def with_max_length(self, max_length: int) -> "Tokenizer":
         return Tokenizer(self.rules.model_copy(update={"max_length": max_length}), self.vocabulary)
 
@@ -70,6 +75,9 @@ class Tokenizer:
         if self.rules.backend == "siglip":
             return list(self._pieces.encode([" ".join(text.translate(_NO_PUNCTUATION).split()) for text in texts]))
         return [encoding.ids for encoding in self._fast.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str((self._pieces if self.rules.backend == "siglip" else self._fast).decode(list(ids)))
 
     def encode(self, texts: Sequence[str]) -> Encoded:
         """Over-long text loses its last words, never its end token."""

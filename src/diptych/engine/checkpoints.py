@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from diptych import console
 from diptych.errors import InputError, NewerFormatError
@@ -57,6 +57,10 @@ class Checkpoint:
     def chosen_weights(self) -> Iterator[tuple[str, Tensor]]:
         """What validation has scored: the average, where there is one."""
         return ((name, (self.average if name in self.average else self.weights)[name]) for name in self.weights)
+
+    def copy_into(self, module: nn.Module) -> None:
+        for name, weight in self.chosen_weights():
+            module.get_parameter(name).detach().copy_(weight)
 
 
 class Checkpoints:

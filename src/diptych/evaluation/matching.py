@@ -1,13 +1,14 @@
 """Every score that fits a model with embeddings and a set of pictures with captions or labels."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from diptych.data.dataset import Dataset
 from diptych.errors import InputError
 from diptych.evaluation.retrieval import Protocol, score_retrieval
-from diptych.evaluation.scores import Embedder, Scores, Searches, tally_hits
+from diptych.evaluation.scores import NO_SEARCHES, Embedder, Scores, tally_hits
 from diptych.evaluation.zero_shot import score_zero_shot
 from diptych.metrics.ranks import Vectors
 
@@ -41,9 +42,9 @@ def score_agreement(model: Embedder, teacher: Embedder, dataset: Dataset) -> Sco
     """For pictures without any text: how near the model's vectors are to its teacher's."""
     pictures = model.embed_images(dataset.pictures)
     cosines = np.einsum("ne,ne->n", pictures, teacher.embed_images(dataset.pictures))
-    tally, none = tally_hits(cosines, np.arange(len(pictures)), len(pictures)), np.zeros((0, 2), np.int64)
+    tally = tally_hits(cosines, np.arange(len(pictures)), len(pictures))
     values = {"teacher_cosine": round(tally.score(), 2), "matching_loss": round(1 - tally.score() / 100, 5)}
-    searches = Searches(dataset.pictures, pictures, [], pictures[:0], none, none[:, 0])
+    searches = replace(NO_SEARCHES, pictures=dataset.pictures, picture_vectors=pictures)
     return Scores(values | {"images": len(pictures)}, {"teacher_cosine": tally}, searches)
 
 

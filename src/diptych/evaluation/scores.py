@@ -1,6 +1,6 @@
 """What an evaluator asks of a model, and what it returns."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -29,20 +29,38 @@ class Searches:
     ranks: Indices  # of each text's first true picture
 
 
+_NO_VECTORS, _NO_LINKS = np.zeros((0, 0), np.float32), np.zeros((0, 2), np.int64)
+NO_SEARCHES = Searches([], _NO_VECTORS, [], _NO_VECTORS, _NO_LINKS, _NO_LINKS[:, 0])
+
+
+@dataclass(frozen=True)
+class Captioned:
+    picture: Picture
+    text: str
+    references: list[str]
+    cider: float
+
+
 @dataclass(frozen=True)
 class Scores:
     values: dict[str, float]
     tallies: dict[str, Tally]  # for the values that are percentages
-    searches: Searches = field(repr=False)
+    searches: Searches = field(default=NO_SEARCHES, repr=False)
+    captions: Sequence[Captioned] = field(default=(), repr=False)
 
     @property
     def headline(self) -> str:
-        """The one score that chooses checkpoints and decides whether training helped."""
+        """The one score that decides whether training helped."""
         return headline_of(self.values)
+
+    @property
+    def goal(self) -> float:
+        """Higher is better. A loss is steadier than the accuracy beside it."""
+        return -self.values["loss"] if "loss" in self.values else self.values[self.headline]
 
 
 def headline_of(values: Mapping[str, float]) -> str:
-    return next(name for name in ("mean_recall", "top1", "teacher_cosine") if name in values)
+    return next(name for name in ("mean_recall", "top1", "teacher_cosine", "cider", "token_accuracy") if name in values)
 
 
 def tally_hits(hits: np.ndarray, owners: Indices, pictures: int) -> Tally:

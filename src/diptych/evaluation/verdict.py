@@ -5,7 +5,7 @@ from typing import Literal
 
 from diptych.evaluation.scores import Scores
 from diptych.metrics.bootstrap import Comparison, compare
-from diptych.metrics.titles import TITLES
+from diptych.metrics.titles import TITLES, scored_items
 
 FEWEST_TO_JUDGE = 20  # pictures; a bootstrap over fewer is too sure of itself
 Outcome = Literal["helped", "hurt", "unclear", "too_few", "not_held_out"]
@@ -32,14 +32,14 @@ class Change:
 
     @property
     def verdict(self) -> str:
-        count = self.after.values["images"]
+        count, unit = scored_items(self.after.values)
         return {
             "helped": "Training helped.",
             "hurt": "Training did not help: the model got worse. Keep the starting model, or lower --lr.",
             "unclear": "Training did not help measurably: the change is within chance.",
-            "too_few": f"{count} pictures are too few to judge by. It takes a test set of {FEWEST_TO_JUDGE} or more.",
+            "too_few": f"{count} {unit}s are too few to judge by. It takes a test set of {FEWEST_TO_JUDGE} or more.",
             "not_held_out": "These scores are on the training data, so they prove nothing."
-            + (f" {count} pictures are too few to judge by." if count < FEWEST_TO_JUDGE else ""),
+            + (f" {count} {unit}s are too few to judge by." if count < FEWEST_TO_JUDGE else ""),
         }[self.outcome]
 
 
@@ -49,6 +49,6 @@ def judge(name: str, before: Scores, after: Scores, held_out: bool = True) -> Ch
     outcome: Outcome = "helped" if gain.low > 0 else "hurt" if gain.high < 0 else "unclear"
     if not held_out:
         outcome = "not_held_out"
-    elif after.values["images"] < FEWEST_TO_JUDGE:
+    elif scored_items(after.values)[0] < FEWEST_TO_JUDGE:
         outcome = "too_few"
     return Change(name, before, after, comparisons, outcome)

@@ -60,6 +60,12 @@ class OnnxEncoder:
         rules, size = self.image_rules, self.image_rules["size"]
         resample = Image.Resampling[rules["resample"].upper()]
         image = ImageOps.exif_transpose(image)
+        if image.mode.startswith("I;16"):  # Pillow would clip it. Sensors often store 12 bits in 16.
+            values = np.asarray(image, np.float32)
+            white = 4095 if values.max() <= 4095 and (values % 257).any() else 65535
+            image = Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
+        elif image.mode in ("I", "F"):
+            raise ValueError("A 32-bit picture does not say what white is. Convert it to 8 or 16 bits.")
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         image, (width, height) = image.convert("RGB"), image.size

@@ -42,13 +42,23 @@ def build_text_tower(graph: Graph, tower: TextTower) -> Value:
     config = tower.config
     if config.attends_to_padding:
         ids, real = graph.input("input_ids", "INT64", ["batch", config.positions]), None
-        hidden = graph.op("Add", graph.look_up(tower.words, ids), tower.positions)
+        hidden = graph.op("Add", _words(graph, tower, ids), tower.positions)
     else:
         ids, mask = (graph.input(name, "INT64", ["batch", "length"]) for name in ("input_ids", "attention_mask"))
         real = graph.cast(mask, "FLOAT")  # [B,L] 1 for a token, 0 for the padding after the text
         used = graph.op("Slice", tower.positions, [0], graph.op("Shape", ids, start=1))
-        hidden = graph.op("Add", graph.look_up(tower.words, ids), used)
+        hidden = graph.op("Add", _words(graph, tower, ids), used)
     return _project(graph, tower, _encode(graph, tower, hidden, real), real)
+
+
+def _words(graph: Graph, tower: TextTower, ids: Value) -> Value:
+    if tower.config.compact_words is None:
+        return graph.look_up(tower.words, ids)
+    places, exact = graph.op("Gather", tower.word_places, ids), len(tower.words)
+    codes = graph.look_up(tower.word_codes, graph.op("Max", graph.op("Sub", places, exact), 0))
+    whole = graph.look_up(tower.words, graph.op("Min", places, exact - 1))
+    is_exact = graph.op("Unsqueeze", graph.op("Less", places, exact), [-1])
+    return graph.op("Where", is_exact, whole, graph.op("MatMul", codes, tower.word_basis))
 
 
 def _encode(graph: Graph, tower: ImageTower | TextTower, hidden: Value, real: Value | None) -> Value:

@@ -11,6 +11,7 @@ from diptych.models.dual_encoder import DualEncoder, Weights, count_parameters
 from diptych.models.encoder import Pretrained
 from diptych.models.image_tower import sincos_positions
 from diptych.models.importers.blocks import prefixed
+from diptych.models.text_tower import TextTower
 
 
 def with_reachable_length(parts: Pretrained, library: str) -> tuple[Pretrained, list[str]]:
@@ -36,14 +37,14 @@ def standardise(parts: Pretrained, library: str) -> tuple[Pretrained, list[str]]
     if config.text.transformer.input_norm:
         raise refusal(library, "its text tower has a norm before the first block")
     image, image_weights = _plain_image(config.image, dict(model.image.state_dict()))
-    text, text_weights, tokenizer = _plain_text(config.text, dict(model.text.state_dict()), parts.tokenizer)
+    text, text_weights, tokenizer = _plain_text(model.text, parts.tokenizer)
     even_image, image_weights = pad_tower(image, image_weights, library)
     even_text, text_weights = pad_tower(text, text_weights, library)
     weights = prefixed("image", image_weights) | prefixed("text", text_weights)
     weights |= {"log_scale": model.log_scale.detach(), "logit_bias": model.logit_bias.detach()}
     even = DualEncoder.with_weights(config.model_copy(update={"image": even_image, "text": even_text}), weights)
     notes = []
-    if _sizes(image, text) != _sizes(even_image, even_text):
+    if config.text.compact_words or _sizes(image, text) != _sizes(even_image, even_text):
         notes.append(
             f"{library} cannot hold this pruned shape, so it was padded with zeros, from {count_parameters(model):,} "
             f"to {count_parameters(even):,} parameters. This copy is not smaller or faster than an unpruned model "
@@ -60,7 +61,8 @@ def is_siglip_image(image: ImageTowerConfig) -> bool:
 def _sizes(image: ImageTowerConfig, text: TextTowerConfig) -> list[object]:
     pooler = (image.pooler or image.transformer.layers[-1],) if image.pooling == "attention" else ()
     layers = (*image.transformer.layers, *pooler, *text.transformer.layers)
-    return [image.transformer.width, text.transformer.width, *((layer.heads, layer.mlp_width) for layer in layers)]
+    widths = [(one.transformer.width, one.transformer.head_width) for one in (image, text)]
+    return [*widths, *((layer.heads, layer.mlp_width) for layer in layers)]
 
 
 def _plain_image(config: ImageTowerConfig, weights: Weights) -> tuple[ImageTowerConfig, Weights]:
@@ -75,9 +77,10 @@ def _plain_image(config: ImageTowerConfig, weights: Weights) -> tuple[ImageTower
     return config.model_copy(update=changes), weights
 
 
-def _plain_text(
-    config: TextTowerConfig, weights: Weights, tokenizer: Tokenizer
-) -> tuple[TextTowerConfig, Weights, Tokenizer]:
+def _plain_text(tower: TextTower, tokenizer: Tokenizer) -> tuple[TextTowerConfig, Weights, Tokenizer]:
+    config = tower.config
+    weights = {name: one for name, one in tower.state_dict().items() if name not in ("word_codes", "word_basis")}
+    weights["words"] = tower.look_up(torch.arange(config.vocab_size)).detach()
     weights["positions"] = weights["positions"][: tokenizer.rules.max_length]
     if config.pooling == "last" and not config.attends_to_padding:
         tokenizer, weights["words"] = with_last_end_token(tokenizer, weights["words"])
@@ -86,6 +89,7 @@ def _plain_text(
         "rules": tokenizer.rules,
         "positions": len(weights["positions"]),
         "vocab_size": len(weights["words"]),
+        "compact_words": None,
     }
     return config.model_copy(update=changes), weights, tokenizer
 

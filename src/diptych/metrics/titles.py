@@ -1,5 +1,7 @@
 """The scores' names for people, in the order in which they are shown."""
 
+from collections.abc import Mapping
+
 TITLES = {
     "mean_recall": "Mean recall",
     "text_to_image_r1": "Text to image R@1",
@@ -15,6 +17,12 @@ TITLES = {
     "top1": "Top-1 accuracy",
     "top5": "Top-5 accuracy",
     "teacher_cosine": "Cosine to teacher",
+    "cider": "CIDEr",
+    **{f"bleu{order}": f"BLEU-{order}" for order in (1, 2, 3, 4)},
+    "rouge_l": "ROUGE-L",
+    "clip_score": "CLIPScore",
+    "token_accuracy": "Token accuracy",
+    "loss": "Loss",
 }
 
 _FOOTPRINT = {  # with the unit that each is shown in
@@ -29,6 +37,15 @@ _FOOTPRINT = {  # with the unit that each is shown in
     "images_per_second": ("Pictures a second", 1),
     "texts_per_second": ("Texts a second", 1),
 }
+
+
+def in_a_sentence(title: str) -> str:
+    return title if title[1].isupper() else title.lower()
+
+
+def scored_items(values: Mapping[str, float]) -> tuple[int, str]:
+    """How many things were scored, and what one is called."""
+    return (int(values["images"]), "picture") if "images" in values else (int(values["sentences"]), "sentence")
 
 
 def footprint_rows(footprints: dict[str, dict[str, float]]) -> list[list[str]]:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from diptych.models.context import LayerCache, Memory
 from diptych.models.layout import Layout
 from diptych.models.linear import Linear
 
@@ -23,13 +24,20 @@ class Attention(nn.Module):
         self.dropout = 0.0
 
     def forward(
-        self, tokens: Tensor, layout: Layout, queries: Tensor | None = None, gates: Tensor | None = None
+        self,
+        tokens: Tensor,
+        layout: Layout,
+        queries: Tensor | None = None,
+        gates: Tensor | None = None,
+        cache: LayerCache | None = None,
     ) -> Tensor:
         """Self-attention, [N,D] -> [N,D]; or with one query for each sequence, [B,D] -> [B,D]."""
         by_channel = None if gates is None else gates.repeat_interleave(self.head_width)
-        return self.out(self.activations(tokens, layout, queries), by_channel)
+        return self.out(self.activations(tokens, layout, queries, cache), by_channel)
 
-    def activations(self, tokens: Tensor, layout: Layout, queries: Tensor | None = None) -> Tensor:
+    def activations(
+        self, tokens: Tensor, layout: Layout, queries: Tensor | None = None, cache: LayerCache | None = None
+    ) -> Tensor:
         """[N or B, H*d]: what the output matrix reads."""
         dropout = self.dropout if self.training else 0.0
         if queries is not None:
@@ -38,10 +46,10 @@ class Attention(nn.Module):
         query, key, value = (part.transpose(1, 2) for part in qkv.unbind(2))  # [B,H,L,d]
         # Padding comes last, so a causal mask already hides it from every real token.
         visible = None if self.causal or layout.real is None else layout.real[:, None, None]
-        if query.is_cpu and query.requires_grad and query.dtype in _PLAIN_DTYPES and layout.length <= _LONGEST_PLAIN:
-            mixed = _plain_attention(query, key, value, visible, dropout, self.causal)
+        if cache is not None:
+            mixed = _attend(query, *cache.extended(key, value), cache.visible, dropout, causal=False)
         else:
-            mixed = F.scaled_dot_product_attention(query, key, value, visible, dropout, self.causal)
+            mixed = _attend(query, key, value, visible, dropout, self.causal)
         return layout.unpad(mixed.transpose(1, 2))
 
     def _read_with_one_query(self, queries: Tensor, tokens: Tensor, real: Tensor | None, dropout: float) -> Tensor:
@@ -63,12 +71,52 @@ class Attention(nn.Module):
         return (values + weights.sum(2, keepdim=True) * value_bias).flatten(1)
 
 
+class CrossAttention(nn.Module):
+    def __init__(self, width: int, heads: int, head_width: int) -> None:
+        super().__init__()
+        self.heads, self.head_width = heads, head_width
+        self.query, self.key, self.value = (Linear(width, heads * head_width) for _ in range(3))
+        self.out = Linear(heads * head_width, width)
+        self.dropout = 0.0
+
+    def forward(self, tokens: Tensor, layout: Layout, memory: Memory, cache: LayerCache | None = None) -> Tensor:
+        """[N,D] -> [N,D]. A lone token of memory has all the weight, so it needs no queries or keys."""
+        dropout, is_lone = self.dropout if self.training else 0.0, memory.tokens.shape[1] == 1
+        if is_lone and dropout:
+            values = layout.repeat(self.value(memory.tokens[:, 0])).unflatten(1, (self.heads, -1))  # [N,H,d]
+            return self.out((values * F.dropout(values.new_ones(len(values), self.heads, 1), dropout)).flatten(1))
+        read = cache.memory if cache is not None and cache.memory is not None else self._read(memory.tokens)
+        if cache is not None:
+            cache.memory = read
+        if is_lone:
+            return layout.repeat(read[0])
+        bias = None if memory.bias is None else memory.bias[None].to(read.dtype)
+        mixed = _attend(self._by_head(layout.pad(self.query(tokens))), read[0], read[1], bias, dropout, causal=False)
+        return self.out(layout.unpad(mixed.transpose(1, 2)))
+
+    def _read(self, memory: Tensor) -> Tensor:
+        """Keys and values, [2,B,H,M,d]; or for a lone token, the branch's output, [1,B,D]."""
+        if memory.shape[1] == 1:
+            return self.out(self.value(memory[:, 0]))[None]
+        return torch.stack([self._by_head(self.key(memory)), self._by_head(self.value(memory))])
+
+    def _by_head(self, tokens: Tensor) -> Tensor:
+        return tokens.unflatten(2, (self.heads, self.head_width)).transpose(1, 2)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, causal: bool) -> Tensor:
+    """`mask` is True for what is visible, or else is added to the scores."""
+    if query.is_cpu and query.requires_grad and query.dtype in _PLAIN_DTYPES and key.shape[2] <= _LONGEST_PLAIN:
+        return _plain_attention(query, key, value, mask, dropout, causal)
+    return F.scaled_dot_product_attention(query, key, value, mask, dropout, causal)
+
+
 def _plain_attention(
-    query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, dropout: float, causal: bool
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, causal: bool
 ) -> Tensor:
     scores = (query * query.shape[3] ** -0.5) @ key.transpose(2, 3)  # [B,H,L,L]
     if causal:
         scores = scores + scores.new_full(scores.shape[2:], -torch.inf).triu_(1)
-    elif visible is not None:
-        scores = scores.masked_fill(~visible, -torch.inf)
+    elif mask is not None:
+        scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
     return F.dropout(scores.softmax(3), dropout) @ value

@@ -2,11 +2,12 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from diptych.data.preprocess import Preprocess
 from diptych.data.tokenizer import TextRules
 
+DEFAULT_MODEL = "google/siglip-base-patch16-224"
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "relu", "swiglu"]
 Loss = Literal["softmax", "sigmoid"]
 
@@ -33,6 +34,7 @@ class TransformerConfig(Shape):
     input_norm: bool = False
     layer_scale: bool = False
     causal: bool = False
+    cross_attention: bool = False  # between each layer's self-attention and its MLP, with as many heads
 
 
 class ImageTowerConfig(Shape):
@@ -56,6 +58,13 @@ class ImageTowerConfig(Shape):
         return self.grid**2 + self.class_token
 
 
+class CompactWords(Shape):
+    """The `exact` tokens have whole rows. Every other has `rank` weights over a shared basis."""
+
+    rank: int = Field(gt=0)
+    exact: tuple[int, ...] = Field(min_length=1)
+
+
 class TextTowerConfig(Shape):
     transformer: TransformerConfig
     rules: TextRules
@@ -64,6 +73,14 @@ class TextTowerConfig(Shape):
     attends_to_padding: bool = False  # SigLIP: every text is padded to `positions`, and the padding counts
     pooling: Literal["first", "last", "mean"] = "last"
     projection: Literal["linear", "affine", "none"] = "linear"
+    compact_words: CompactWords | None = None
+
+    @model_validator(mode="after")
+    def _exact_words_exist(self) -> "TextTowerConfig":
+        exact = self.compact_words.exact if self.compact_words else ()
+        if sum(0 <= token < self.vocab_size for token in set(exact)) != len(exact) or len(exact) == self.vocab_size:
+            raise ValueError("the exact words must be distinct tokens, and not all of them")
+        return self
 
 
 class DualEncoderConfig(Shape):

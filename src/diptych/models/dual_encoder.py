@@ -1,6 +1,7 @@
 """An image tower and a text tower that embed into one space."""
 
 import math
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from diptych.models.image_tower import ImageTower, resample_positions
 from diptych.models.text_tower import TextTower
 
 Weights = dict[str, Tensor]
+Model = TypeVar("Model", bound=nn.Module)
 
 # The logit scale and bias that each loss starts from.
 STARTING_LOGITS: dict[Loss, tuple[float, float]] = {"softmax": (1 / 0.07, 0.0), "sigmoid": (10.0, -10.0)}
@@ -41,20 +43,8 @@ class DualEncoder(nn.Module):
 
     @classmethod
     def with_weights(cls, config: DualEncoderConfig, weights: Weights, source: object = "the model") -> "DualEncoder":
-        """Wrap existing tensors without copying them. Any missing, extra or misshapen one is an error."""
         with torch.device("meta"):
-            model = cls(config)
-        expected = model.state_dict()
-        problems = [f"'{name}' is missing" for name in expected if name not in weights]
-        for name, tensor in weights.items():
-            if name not in expected:
-                problems.append(f"'{name}' is unknown")
-            elif tensor.shape != expected[name].shape:
-                problems.append(f"'{name}' has shape {list(tensor.shape)}, not {list(expected[name].shape)}")
-        if problems:
-            raise InputError(f"The weights of {source} do not fit its config: {'; '.join(problems[:3])}.")
-        model.load_state_dict({name: tensor.float().contiguous() for name, tensor in weights.items()}, assign=True)
-        return model.eval()
+            return filled(cls(config), weights, source)
 
     @classmethod
     def from_scratch(cls, config: DualEncoderConfig) -> "DualEncoder":
@@ -77,6 +67,21 @@ class DualEncoder(nn.Module):
         if "image.positions" in weights:
             weights["image.positions"] = resample_positions(weights["image.positions"], config.image.grid)
         return DualEncoder.with_weights(config, weights)
+
+
+def filled(model: Model, weights: Weights, source: object) -> Model:
+    """Wrap existing tensors without copying them. Any missing, extra or misshapen one is an error."""
+    expected = model.state_dict()
+    problems = [f"'{name}' is missing" for name in expected if name not in weights]
+    for name, tensor in weights.items():
+        if name not in expected:
+            problems.append(f"'{name}' is unknown")
+        elif tensor.shape != expected[name].shape:
+            problems.append(f"'{name}' has shape {list(tensor.shape)}, not {list(expected[name].shape)}")
+    if problems:
+        raise InputError(f"The weights of {source} do not fit its config: {'; '.join(problems[:3])}.")
+    model.load_state_dict({name: tensor.float().contiguous() for name, tensor in weights.items()}, assign=True)
+    return model.eval()
 
 
 def count_parameters(module: nn.Module) -> int:

@@ -10,10 +10,11 @@ import torch
 from PIL import Image
 
 from diptych import console
-from diptych.data.images import ImageLike, Picture
+from diptych.data.images import ImageLike, Picture, is_video, open_frames
 from diptych.data.preprocess import Pixels
 from diptych.data.templates import resolve_templates
 from diptych.data.tokenizer import Tokenizer
+from diptych.data.video import USUAL_FRAMES
 from diptych.data.workers import default_workers, map_ahead
 from diptych.errors import InputError
 from diptych.files import digest
@@ -48,16 +49,30 @@ class Encoder:
 
     def __init__(self, parts: Pretrained, runtime: Runtime, workers: int | None = None) -> None:
         self.model, self.tokenizer, self.runtime = parts.model.to(runtime.device), parts.tokenizer, runtime
-        self.workers = default_workers(workers)
+        self.workers, self.frames = default_workers(workers), USUAL_FRAMES
         self.image_runner = TowerRunner(self.model.image, runtime)
         self.text_runner = TowerRunner(self.model.text, runtime)
         self._reported_long_texts: set[str] = set()
 
     def embed_images(self, images: Iterable[ImageLike]) -> Vectors:
-        """Unit float32 rows, one for each path or PIL image."""
+        """Unit float32 rows, one for each path or PIL image. A video gives the mean of its frames."""
         if isinstance(images, str | os.PathLike | Image.Image):
             raise InputError("embed_images takes a list. For one picture, pass [picture].")
         items = list(images)
+        if not any(clips := list(map(is_video, items))):
+            return self._embed_pictures(items)
+        vectors = np.empty((len(items), self.model.config.embed_width), np.float32)
+        stills = np.flatnonzero(np.logical_not(clips))
+        vectors[stills] = self._embed_pictures([items[place] for place in stills])
+        with console.progress("Embedding", sum(clips), "videos") as meter:
+            for place in np.flatnonzero(clips):
+                with console.silenced():
+                    mean = self._embed_pictures(open_frames(items[place], self.frames)).mean(0)
+                vectors[place] = mean / np.linalg.norm(mean)
+                meter.advance()
+        return vectors
+
+    def _embed_pictures(self, items: Sequence[ImageLike]) -> Vectors:
         keys = [item.key if isinstance(item, Picture) else None for item in items]
         return self._embed(self.image_runner, items, keys, self.load_images, self.image_batches(len(items)), "pictures")
 

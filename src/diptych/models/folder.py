@@ -2,9 +2,11 @@
 
 import errno
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from pydantic import ValidationError
 from safetensors import SafetensorError
@@ -13,44 +15,74 @@ from torch import Tensor
 
 from diptych.data.tokenizer import Tokenizer
 from diptych.errors import InputError, first_line
-from diptych.files import read_versioned, staged, write_json
-from diptych.models.config import DualEncoderConfig
+from diptych.files import is_complete, read_versioned, staged, write_json
+from diptych.models.config import DualEncoderConfig, Shape
 from diptych.models.dual_encoder import DualEncoder, Weights
 from diptych.models.encoder import Pretrained
 
 FORMAT_VERSION = 1
 CONFIG_FILE = "diptych.json"
 _WEIGHTS_FILE = "model.safetensors"
-_KIND = "dual_encoder"
+DUAL_ENCODER, CAPTIONER = "dual_encoder", "captioner"
+_KINDS = {DUAL_ENCODER: "a dual encoder", CAPTIONER: "a caption model"}
+Config = TypeVar("Config", bound=Shape)
 
 
 def save_model(folder: Path, parts: Pretrained, card: str) -> None:
+    with writing_model(folder, DUAL_ENCODER, parts.model.config, parts.model.state_dict(), parts.tokenizer, card):
+        pass
+
+
+@contextmanager
+def writing_model(
+    folder: Path, kind: str, config: Shape, weights: Mapping[str, Tensor], tokenizer: Tokenizer, card: str
+) -> Iterator[Path]:
+    """Yields the draft, for whatever else the kind has."""
     with staged(folder) as draft:
         draft.mkdir()
-        config = parts.model.config.model_dump(mode="json")
-        write_json(draft / CONFIG_FILE, {"format_version": FORMAT_VERSION, "kind": _KIND, "config": config})
-        write_weights(draft / _WEIGHTS_FILE, parts.model.state_dict())
-        parts.tokenizer.save(draft)
+        described = {"format_version": FORMAT_VERSION, "kind": kind, "config": config.model_dump(mode="json")}
+        write_json(draft / CONFIG_FILE, described)
+        write_weights(draft / _WEIGHTS_FILE, weights)
+        tokenizer.save(draft)
         (draft / "README.md").write_text(card, encoding="utf-8")
+        yield draft
         # Whatever the user has put into an earlier version of the folder stays.
-        for theirs in folder.iterdir() if folder.is_dir() else ():
+        for theirs in filter(is_complete, folder.iterdir()) if folder.is_dir() else ():
             if not (draft / theirs.name).exists():
                 copy = partial(shutil.copytree, symlinks=True) if theirs.is_dir() else shutil.copy2
                 copy(theirs, draft / theirs.name)
 
 
 def load_model_folder(folder: Path) -> Pretrained:
+    config = read_config(folder, DUAL_ENCODER, DualEncoderConfig)
+    model = DualEncoder.with_weights(config, read_model_weights(folder), folder)
+    return Pretrained(model, Tokenizer.load(folder, config.text.rules))
+
+
+def kind_of(folder: Path) -> str:
+    kind = read_versioned(folder / CONFIG_FILE, FORMAT_VERSION).get("kind")
+    if not isinstance(kind, str) or kind not in _KINDS:
+        raise InputError(f"{folder / CONFIG_FILE} describes a model of kind {kind!r}. Upgrade Diptych to load it.")
+    return kind
+
+
+def wrong_kind(name: object, found: str, wanted: str) -> InputError:
+    return InputError(f"{name} is {_KINDS[found]}, and this needs {_KINDS[wanted]}.")
+
+
+def read_config(folder: Path, kind: str, shape: type[Config]) -> Config:
     path = folder / CONFIG_FILE
-    stored = read_versioned(path, FORMAT_VERSION)
-    if stored.get("kind") != _KIND:
-        raise InputError(f"{path} describes a model of kind {stored.get('kind')!r}. Upgrade Diptych to load it.")
+    if (found := kind_of(folder)) != kind:
+        raise wrong_kind(folder, found, kind)
     try:
-        config = DualEncoderConfig.model_validate(stored.get("config"))
+        return shape.model_validate(read_versioned(path, FORMAT_VERSION).get("config"))
     except ValidationError as error:
         problem = error.errors()[0]
         raise InputError(f"{path} is damaged at {'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from error
-    model = DualEncoder.with_weights(config, read_weights(folder / _WEIGHTS_FILE), folder)
-    return Pretrained(model, Tokenizer.load(folder, config.text.rules))
+
+
+def read_model_weights(folder: Path) -> Weights:
+    return read_weights(folder / _WEIGHTS_FILE)
 
 
 def write_weights(path: Path, weights: Mapping[str, Tensor]) -> None:

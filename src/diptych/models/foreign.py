@@ -31,7 +31,8 @@ class ForeignEncoder:
         import transformers
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-        self.runtime, folder, self._name = runtime, os.fspath(source.folder), source.name
+        self.runtime, self.folder, self._name = runtime, source.folder, source.name
+        folder = os.fspath(source.folder)
         transformers.logging.disable_progress_bar()
         try:
             self.model, loading = transformers.AutoModel.from_pretrained(
@@ -44,7 +45,7 @@ class ForeignEncoder:
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self._processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # Transformers raises many kinds for a folder that it cannot read.
-            raise InputError(f"Cannot use {source.name} as a teacher: {first_line(error)}.") from error
+            raise InputError(f"Cannot use {source.name} to embed pictures and texts: {first_line(error)}.") from error
         rules = [file.read_bytes() for file in sorted(source.folder.glob("*.json"))]
         self.fingerprint = digest(hash_weights(self.model.state_dict()), *rules)
         self.model.to(runtime.device).eval().requires_grad_(False)
@@ -84,6 +85,6 @@ class ForeignEncoder:
                 output = features(items[start : start + _BATCH])
             vectors = output if isinstance(output, Tensor) else output.pooler_output
             if vectors.ndim != 2:
-                raise InputError(f"Cannot use {self._name} as a teacher: it gives no single vector for an input.")
+                raise InputError(f"Cannot use {self._name} as an encoder: it gives no single vector for an input.")
             parts.append(torch.nn.functional.normalize(vectors.float(), dim=1).cpu().numpy())
         return np.concatenate(parts) if parts else np.empty((0, self.width), np.float32)

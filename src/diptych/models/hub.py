@@ -32,6 +32,16 @@ def locate(name: str, *, weights: bool = True) -> Path:
     return _download(name, weights)
 
 
+def pinned(name: str) -> str:
+    """A folder's absolute path, or a hub name with the revision that it stands for now."""
+    folder = locate(name)
+    return os.path.abspath(folder) if is_local(name) else f"{name.partition('@')[0]}@{folder.name}"
+
+
+def is_local(name: str) -> bool:
+    return Path(name).expanduser().is_dir()
+
+
 def weight_files(folder: Path) -> list[Path]:
     """The checkpoint's one file or all of its shards; nothing if any is missing."""
     for name in _weight_patterns(folder):

@@ -6,13 +6,15 @@ from pathlib import Path
 
 from diptych.data.tokenizer import Tokenizer
 from diptych.errors import InputError
-from diptych.models.encoder import Pretrained
+from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.folder import CONFIG_FILE, load_model_folder
+from diptych.models.foreign import ForeignEncoder, is_foreign
 from diptych.models.hub import is_open_clip, locate
 from diptych.models.importers.clip import import_dual_encoder
 from diptych.models.importers.open_clip import import_open_clip, import_open_clip_tokenizer
 from diptych.models.importers.processors import import_tokenizer
 from diptych.models.importers.source import Source
+from diptych.models.runtime import Runtime
 
 # Opens a model by its name. The one that commands pass also knows the checkpoints of every method.
 Opener = Callable[[str], Pretrained]
@@ -20,23 +22,30 @@ Opener = Callable[[str], Pretrained]
 
 def load_pretrained(model: str | os.PathLike[str]) -> Pretrained:
     folder = locate(os.fspath(model))
-    if ours := _our_folder(folder):
+    if ours := our_folder(folder):
         return load_model_folder(ours)
     source = Source(os.fspath(model), folder)
     return import_open_clip(source) if is_open_clip(folder) else import_dual_encoder(source)
 
 
+def load_any_encoder(name: str, runtime: Runtime, workers: int | None, open_model: Opener) -> Encoder | ForeignEncoder:
+    """For a model that stays frozen, and so may be of a family without an importer."""
+    source = Source.open(name)
+    is_ours = is_open_clip(source.folder) or not is_foreign(source)
+    return Encoder(open_model(name), runtime, workers) if is_ours else ForeignEncoder(source, runtime)
+
+
 def load_tokenizer(name: str, max_length: int) -> Tokenizer:
     """A model's tokenizer, or one that stands alone."""
     folder = locate(name, weights=False)
-    if ours := _our_folder(folder):
+    if ours := our_folder(folder):
         return load_model_folder(ours).tokenizer.with_max_length(max_length)
     if is_open_clip(folder):
         return import_open_clip_tokenizer(Source(name, folder), max_length)
     return import_tokenizer(Source(name, folder), max_length)
 
 
-def _our_folder(folder: Path) -> Path | None:
+def our_folder(folder: Path) -> Path | None:
     for candidate in (folder, folder / "model"):
         if (candidate / CONFIG_FILE).is_file():
             return candidate

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -33,11 +34,31 @@ class TextTower(Tower[TextInput]):
 
     def __init__(self, config: TextTowerConfig, embed_width: int) -> None:
         super().__init__(config, embed_width)
-        self.words = nn.Parameter(torch.zeros(config.vocab_size, config.transformer.width))
-        self.positions = nn.Parameter(torch.zeros(config.positions, config.transformer.width))
+        width, compact = config.transformer.width, config.compact_words
+        self.words = nn.Parameter(torch.zeros(len(compact.exact) if compact else config.vocab_size, width))
+        self.positions = nn.Parameter(torch.zeros(config.positions, width))
+        if compact:
+            self.word_codes = nn.Parameter(torch.zeros(config.vocab_size - len(compact.exact), compact.rank))
+            self.word_basis = nn.Parameter(torch.zeros(compact.rank, width))
+
+    @cached_property
+    def word_places(self) -> Tensor:
+        """[V] In a compact table: each token's row, among `words` and then `word_codes`."""
+        assert self.config.compact_words is not None
+        is_coded = torch.ones(self.config.vocab_size, dtype=torch.long)
+        is_coded[list(self.config.compact_words.exact)] = 0
+        return is_coded.argsort(stable=True).argsort()
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        """[N] on the CPU -> [N,D]"""
+        if self.config.compact_words is None:
+            return F.embedding(ids.to(self.device), self.words)
+        places, exact = self.word_places[ids].to(self.device), len(self.words)
+        coded = F.embedding((places - exact).clamp(min=0), self.word_codes) @ self.word_basis
+        return torch.where(places[:, None] < exact, F.embedding(places.clamp(max=exact - 1), self.words), coded)
 
     def embed(self, inputs: TextInput) -> Tokens:
         real = torch.arange(inputs.ids.shape[1]) < inputs.lengths[:, None]
-        ids, positions = inputs.ids[real].to(self.device), inputs.positions[real].to(self.device)  # [N]
-        hidden = F.embedding(ids, self.words) + F.embedding(positions, self.positions)  # [N,D]
+        positions = inputs.positions[real].to(self.device)  # [N]
+        hidden = self.look_up(inputs.ids[real]) + F.embedding(positions, self.positions)  # [N,D]
         return Tokens(hidden, Layout.of_lengths(inputs.lengths, self.device))

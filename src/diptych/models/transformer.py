@@ -9,13 +9,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from diptych.models.attention import Attention
+from diptych.models.attention import Attention, CrossAttention
 from diptych.models.config import LayerConfig, TransformerConfig
+from diptych.models.context import Cache, LayerCache, Memory
 from diptych.models.gates import LayerGates, TowerGates, gated_norm
-from diptych.models.layout import Layout, Tokens
+from diptych.models.layout import ROWS_ROUNDED_TO, Layout, Tokens, rounded_rows
 from diptych.models.mlp import Mlp
-
-_ROWS_ROUNDED_TO = 64
 
 
 class Block(nn.Module):
@@ -40,6 +39,9 @@ class Block(nn.Module):
         self.attention_norm, self.attention_scale = norm(layer.heads), scale(layer.heads)
         self.mlp_norm, self.mlp_scale = norm(layer.mlp_width), scale(layer.mlp_width)
         self.attention_bias, self.mlp_bias = bias(layer.heads), bias(layer.mlp_width)
+        crosses = config.cross_attention and layer.heads
+        self.cross = CrossAttention(width, layer.heads, config.head_width) if crosses else None
+        self.cross_norm = norm(1) if crosses else nn.Identity()
 
     def forward(
         self,
@@ -48,6 +50,8 @@ class Block(nn.Module):
         only: str | None = None,
         channels: Tensor | None = None,
         gates: LayerGates | None = None,
+        memory: Memory | None = None,
+        cache: LayerCache | None = None,
     ) -> Tensor:
         """[N,D] -> [N,D]; or -> [B,D], computing `only` the `first` or `last` token of each sequence."""
         heads = units = None
@@ -59,10 +63,14 @@ class Block(nn.Module):
         source_layout, queries = layout, None
         if only is not None:
             hidden, queries, layout = layout.pick(hidden, only), layout.pick(source, only), Layout(layout.batch, 1)
-        update = self.attention(source, source_layout, queries, heads) if self.attention else self.attention_bias
+        update = self.attention(source, source_layout, queries, heads, cache) if self.attention else self.attention_bias
         hidden = self._add(hidden, update, scales[0], layout)
         if self.post_norm:
             hidden = gated_norm(self.attention_norm, hidden, channels)
+        if self.cross is not None:
+            source = hidden if self.post_norm else self.cross_norm(hidden)
+            hidden = self._add(hidden, self.cross(source, layout, memory, cache), None, layout)
+            hidden = self.cross_norm(hidden) if self.post_norm else hidden
         source = hidden if self.post_norm else gated_norm(self.mlp_norm, hidden, channels)
         hidden = self._add(hidden, self.mlp(source, units) if self.mlp else self.mlp_bias, scales[1], layout)
         return gated_norm(self.mlp_norm, hidden, channels) if self.post_norm else hidden
@@ -98,12 +106,13 @@ class Transformer(nn.Module):
         stop: int | None = None,
         only: str | None = None,
         gates: TowerGates | None = None,
+        memory: Memory | None = None,
+        cache: Cache | None = None,
     ) -> Tokens:
         """Run blocks `start` to `stop`. The stack's last block computes `only` the pooled token."""
         hidden, layout = tokens.hidden, tokens.layout
-        if layout.places is not None and hidden.is_cpu and torch.is_autocast_enabled("cpu"):
-            # In 16 bits, oneDNN compiles and keeps a kernel for each number of rows.
-            layout = layout.rounded_up(_ROWS_ROUNDED_TO)
+        if layout.places is not None and rounded_rows(hidden) > len(hidden):
+            layout = layout.rounded_up(ROWS_ROUNDED_TO)
             assert layout.places is not None
             hidden = F.pad(hidden, (0, 0, 0, len(layout.places) - len(hidden)))
         learning = self.training and torch.is_grad_enabled()
@@ -112,7 +121,8 @@ class Transformer(nn.Module):
             call = partial(checkpoint, call, use_reentrant=False)
         for number, block in list(enumerate(self.blocks))[start:stop]:
             pooled = only if number == len(self.blocks) - 1 else None
-            hidden = call(block, hidden, layout, pooled, *((gates.hidden, gates.layers[number]) if gates else ()))
+            gating = (gates.hidden, gates.layers[number]) if gates else (None, None)
+            hidden = call(block, hidden, layout, pooled, *gating, memory, cache.layers[number] if cache else None)
             if pooled is not None:
                 return Tokens(hidden, Layout(layout.batch, 1))
         return Tokens(hidden if layout is tokens.layout else hidden[: len(tokens.hidden)], tokens.layout)
@@ -122,8 +132,9 @@ class Transformer(nn.Module):
         for number, block in list(enumerate(self.blocks))[first_block:]:
             assert isinstance(block, Block)
             block.dropout, block.drop_path = dropout, drop_path * number / max(len(self.blocks) - 1, 1)
-            if block.attention is not None:
-                block.attention.dropout = dropout
+            for attention in (block.attention, block.cross):
+                if attention is not None:
+                    attention.dropout = dropout
 
     def set_compiled(self, compiled: bool) -> None:
         """Compile one block's code, which all blocks share, for any number of tokens."""

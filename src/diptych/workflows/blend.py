@@ -23,7 +23,8 @@ def blend(
     tuned, start = open_model(model), open_model(base)
     ours, theirs = tuned.model.config, start.model.config
     same_blocks = (ours.image.transformer, ours.text.transformer) == (theirs.image.transformer, theirs.text.transformer)
-    if not same_blocks or tuned.tokenizer.vocabulary != start.tokenizer.vocabulary:
+    same_words = ours.text.compact_words == theirs.text.compact_words
+    if not (same_blocks and same_words) or tuned.tokenizer.vocabulary != start.tokenizer.vocabulary:
         raise InputError(f"{model} was not fine-tuned from {base}: their layers or tokenizers differ.")
     blend_weights(tuned.model, start.model.reconfigured(ours).state_dict(), share)
     tuned.model.set_label_scale(tuned.model.label_scale ** (1 - share) * start.model.label_scale**share)

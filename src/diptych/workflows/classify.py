@@ -9,10 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from diptych.data.dataset import Skipped
-from diptych.data.images import PICTURE_SUFFIXES, Picture, UnreadableImageError, inspect_picture
-from diptych.data.reading import read_dataset, warn_of_skipped
-from diptych.data.sources import Source, name_of
+from diptych.data.reading import read_dataset, read_pictures
+from diptych.data.sources import Source
 from diptych.data.text_files import read_lines
 from diptych.errors import InputError
 from diptych.metrics.calibration import best_f1_threshold
@@ -20,7 +18,7 @@ from diptych.models.encoder import Encoder
 from diptych.models.labelling import check_labels
 from diptych.options import as_list
 from diptych.workflows.config import ClassifyOptions
-from diptych.workflows.loading import open_encoder
+from diptych.workflows.loading import open_loaded
 
 PathLike = str | os.PathLike[str]
 
@@ -38,35 +36,17 @@ def classify(
     settings.require("it belongs to --calibrate", settings.calibrate, "label_column", "class_names")
     settings.require("labelling uses no captions or groups", False, "text_column", "group")
     check_labels(names, settings.multi_label)
-    pictures: dict[tuple[str, str], Picture] = {}
-    skipped = []
-    sources = as_list(images)
-    for source in sources:
-        path = Path(name_of(source))
-        if path.suffix.lower() in PICTURE_SUFFIXES and not path.is_dir() and "*" not in str(path):
-            try:
-                picture = inspect_picture(str(path), path)
-                pictures[picture.name, picture.key] = picture
-            except UnreadableImageError as error:
-                # One damaged file among a shell's `*.jpg` should not stop the rest. A missing one is a typo.
-                if not path.exists() or len(sources) == 1:
-                    raise
-                skipped.append(Skipped(str(path), error.reason))
-                warn_of_skipped(skipped[-1:], "the arguments")
-        else:
-            dataset = read_dataset(source, settings.replace(label_column=None, class_names=None), need_text=False)
-            pictures |= {(row.picture.name, row.picture.key): row.picture for row in dataset.samples}
-            skipped += dataset.skipped
-    if not pictures:
-        raise InputError("Give at least one readable picture, folder or table to classify.")
-    encoder = open_encoder(model, settings.device, settings.precision, settings.workers)
+    pictures, skipped = read_pictures(as_list(images), settings.replace(label_column=None, class_names=None))
+    encoder = open_loaded(Encoder, model, settings, pictures)
     thresholds = _thresholds(encoder, names, settings)
-    scored = encoder.classify(pictures.values(), names, multi_label=settings.multi_label, templates=settings.templates)
+    scored = encoder.classify(pictures, names, multi_label=settings.multi_label, templates=settings.templates)
     predictions = []
-    for (name, _), scores in zip(pictures, scored, strict=True):
+    for picture, scores in zip(pictures, scored, strict=True):
         passed = [label for label, score in scores.items() if score >= thresholds[label]]
         chosen = passed if settings.multi_label else passed[:1]
-        predictions.append({"source": name, "label": chosen[0] if chosen else None, "labels": chosen, "scores": scores})
+        predictions.append(
+            {"source": picture.name, "label": chosen[0] if chosen else None, "labels": chosen, "scores": scores}
+        )
     return {"predictions": predictions, "thresholds": thresholds, "skipped": [asdict(entry) for entry in skipped]}
 
 

@@ -1,9 +1,11 @@
 """Options of the commands that use a model. Imports no torch."""
 
-from typing import Literal
+from pathlib import Path
+from typing import ClassVar, Literal
 
-from diptych.data.config import DataOptions
+from diptych.data.config import DataOptions, MediaOptions
 from diptych.engine.config import Data, MachineOptions, ProcessOptions
+from diptych.methods.caption.config import DecodingOptions
 from diptych.options import Name, Names, section
 
 _scoring = section("Scoring")
@@ -12,14 +14,20 @@ Part = Literal["all", "train", "val", "test"]
 _TEMPLATES = "How a class name becomes text: short, long, a sentence with {} in it, or a file of them."
 
 
+class UsingOptions(MachineOptions, MediaOptions):
+    """Of the commands that run a model on pictures and videos."""
+
+
 class CheckOptions(DataOptions):
+    TAKES_VIDEOS: ClassVar[bool] = True
+
     val: Data | None = _scoring(None, "Validation data, to look for pictures that it shares with the data.")
     model: Name | None = _scoring(
         None, "A model whose tokenizer counts the over-long captions and judges their language."
     )
 
 
-class EvalOptions(ProcessOptions, DataOptions):
+class EvalOptions(ProcessOptions, UsingOptions, DecodingOptions):
     templates: Names = _scoring(["short"], _TEMPLATES)
     protocol: Literal["any-match", "own-image"] = _scoring(
         "any-match", "own-image is the papers' recall: each row's caption is true of its own picture alone."
@@ -30,6 +38,13 @@ class EvalOptions(ProcessOptions, DataOptions):
     holdout: float | None = _scoring(
         None, "The share that is held out. Default: the run's, as is --group.", gt=0, le=0.9
     )
+    clip_score: bool = _scoring(True, "Also score captions by the encoder, which takes a pass over them.")
+    out: Path | None = _output(None, "Write the captions to a new file: .json for COCO's scorers, or a table.")
+
+
+class CaptioningOptions(UsingOptions, DecodingOptions):
+    out: Path | None = _output(None, "A new .csv, .tsv, .jsonl or .parquet table, or .json for COCO's scorers.")
+    side_files: bool = _output(False, "Write photo.txt beside each photo.jpg that has none.")
 
 
 class PackOptions(DataOptions):
@@ -40,12 +55,12 @@ class PackOptions(DataOptions):
     part: Part | None = _output(None, "For data with a split of its own. Default: train.")
 
 
-class EmbedOptions(MachineOptions, DataOptions):
+class EmbedOptions(UsingOptions):
     text: bool = _output(False, "Embed the captions, or the lines of a .txt file.")
     image: bool = _output(False, "Embed the pictures. This is the default where the data has any.")
 
 
-class ClassifyOptions(MachineOptions, DataOptions):
+class ClassifyOptions(UsingOptions):
     multi_label: bool = _scoring(False, "Judge each label on its own, so that a picture can have several or none.")
     threshold: float | None = _scoring(None, "Least score for a label. Default: 0, or 0.5 if multi-label.", ge=0, le=1)
     calibrate: Data | None = _scoring(None, "Labelled pictures on which to fit each label's threshold (multi-label).")

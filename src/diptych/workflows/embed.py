@@ -17,7 +17,7 @@ from diptych.errors import InputError
 from diptych.metrics.ranks import Vectors
 from diptych.models.encoder import Encoder
 from diptych.workflows.config import EmbedOptions
-from diptych.workflows.loading import open_encoder
+from diptych.workflows.loading import open_loaded
 
 _ROWS_AT_ONCE = 8192
 
@@ -46,7 +46,7 @@ def embed(
         # Embedded pictures may share a name.
         items = list({(row.picture.source, row.picture.key): row.picture for row in dataset.samples}.values())
         names, skipped = [picture.source for picture in items], dataset.skipped
-    encoder = open_encoder(model, settings.device, settings.precision, settings.workers)
+    encoder = open_loaded(Encoder, model, settings, [] if is_text else items)
     kind, width = "text" if is_text else "image", encoder.model.config.embed_width
     blocks = _in_blocks(encoder.embed_texts if is_text else encoder.embed_images, items)
     files = write_vectors(target, names, blocks, width, kind)

@@ -5,7 +5,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from torch.nn.functional import normalize
+
 from diptych import console
+from diptych.data.caption_files import check_target, write_captions
+from diptych.data.corpus import Corpus
+from diptych.data.corpus_files import CorpusFile
 from diptych.data.dataset import Dataset, union
 from diptych.data.language import unreadable_language_warning
 from diptych.data.reading import read_dataset
@@ -17,21 +22,30 @@ from diptych.engine.launching import launch, must_launch
 from diptych.engine.processes import joined
 from diptych.engine.run_folder import RunFolder, RunRecord
 from diptych.errors import InputError
+from diptych.evaluation.captions import score_captions
 from diptych.evaluation.dividing import DividedEmbedder
 from diptych.evaluation.matching import score_matching
 from diptych.files import digest
+from diptych.methods.caption.captioner import Captioner
+from diptych.methods.caption.config import DecodingOptions
 from diptych.models.encoder import Encoder
+from diptych.models.folder import CAPTIONER
+from diptych.team import current_team
+from diptych.workflows.caption_proof import captions_for, vectors_of
+from diptych.workflows.caption_sets import language_among
 from diptych.workflows.config import EvalOptions
-from diptych.workflows.loading import open_encoder
+from diptych.workflows.loading import kind_of_model, open_loaded
 from diptych.workflows.sets import divide
 
+Model = str | os.PathLike[str] | Encoder | Captioner
 
-def evaluate(model: str | os.PathLike[str] | Encoder, data: Source, **options: Any) -> dict[str, Any]:
-    """Score a model on captions (recall), labels (accuracy) or both. Returns what `diptych eval --json` prints."""
+
+def evaluate(model: Model, data: Source, **options: Any) -> dict[str, Any]:
+    """Score a dual encoder on captions or labels, or a caption model. Returns what `diptych eval --json` prints."""
     settings = EvalOptions.parse(options)
     settings.require("it belongs to --part", settings.part not in (None, "all"), "holdout", "group")
     if must_launch(settings):
-        if isinstance(model, Encoder):
+        if isinstance(model, Encoder | Captioner):
             raise InputError("A loaded model cannot be handed to other processes. Pass its folder.")
         name = name_of(data) if is_hub_dataset(data) else os.fspath(data)
         return launch(evaluate, settings, model=os.fspath(model), data=name)
@@ -39,25 +53,57 @@ def evaluate(model: str | os.PathLike[str] | Encoder, data: Source, **options: A
         return _evaluate(model, data, settings)
 
 
-def _evaluate(model: str | os.PathLike[str] | Encoder, data: Source, settings: EvalOptions) -> dict[str, Any]:
+def _evaluate(model: Model, data: Source, settings: EvalOptions) -> dict[str, Any]:
     record = _record_of(model) if settings.part not in (None, "all") else None
     if record is not None:
         settings = settings.with_defaults(holdout=record.resolved["holdout"], group=record.resolved["group"])
+    writes = kind_of_model(model) == CAPTIONER
+    settings.require("it belongs to a caption model", writes, *DecodingOptions.model_fields, "clip_score", "out")
+    settings.require("it belongs to a dual encoder", not writes, "templates", "protocol", "label_column", "class_names")
+    settings.check_decoding()
+    if settings.out is not None:
+        check_target(settings.out)
     templates = resolve_templates(settings.templates)
     source, cap = split_cap(data)
+    if settings.lang and settings.lang in (file := CorpusFile(source, settings, [settings.lang], False)).columns:
+        settings = settings.replace(text_column=file.column_of(settings.lang))
     whole = read_dataset(source, settings, streams=settings.part not in (None, "all"))
     settings.require(f"{whole.name} has no captions", whole.has_captions, "protocol")
     settings.require(f"{whole.name} has no labels", whole.classes, "templates", "class_names")
     dataset = _part(whole, settings, record).capped(cap)
-    encoder = open_encoder(model, settings.device, settings.precision, settings.workers)
+    skipped = {"skipped": [asdict(entry) for entry in whole.skipped]}
+    if writes:
+        return (
+            _score_captioner(open_loaded(Captioner, model, settings, dataset.pictures), dataset, source, settings)
+            | skipped
+        )
+    encoder = open_loaded(Encoder, model, settings, dataset.pictures)
     if warning := unreadable_language_warning([sample.caption for sample in dataset.samples], encoder.tokenizer):
         console.warn(warning)
-    scores = score_matching(DividedEmbedder(encoder), dataset, templates, settings.protocol)
-    return scores.values | {"skipped": [asdict(entry) for entry in whole.skipped]}
+    return score_matching(DividedEmbedder(encoder), dataset, templates, settings.protocol).values | skipped
 
 
-def _record_of(model: str | os.PathLike[str] | Encoder) -> RunRecord | None:
-    if isinstance(model, Encoder):
+def _score_captioner(model: Captioner, dataset: Dataset, source: Source, settings: EvalOptions) -> dict[str, Any]:
+    model.rules(settings)
+    language = settings.lang or language_among(
+        model.languages, name_of(source), [row.caption for row in dataset.samples]
+    )
+    pairs = Corpus.of_pairs(dataset, language)
+    pictures: list[Any] = list(pairs.inputs.values())
+    vectors = vectors_of(pictures, model.encoder, model.frames)
+    captions, both = captions_for(model, pairs, vectors, settings), None
+    if settings.clip_score and model.can_read(captions):
+        texts = vectors_of(captions, model.encoder, 1)[:, 0]
+        both = normalize(vectors.mean(1), dim=1).numpy(), texts.numpy()
+    elif settings.clip_score:
+        console.note(f"There is no CLIPScore, since the encoder does not read '{language}'.")
+    if (out := settings.out) is not None:
+        current_team().leader_does(lambda: write_captions(out, pictures, captions, [source]))
+    return score_captions(captions, pairs, both).values | {"lang": language}
+
+
+def _record_of(model: Model) -> RunRecord | None:
+    if isinstance(model, Encoder | Captioner):
         return None
     folder = Path(model)
     run = folder.parent if folder.name == "model" else folder if step_of(folder) is None else folder.parent.parent

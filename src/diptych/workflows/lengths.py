@@ -1,14 +1,16 @@
 """A run's length in steps, from however the user gave it, for a new run or one that goes on."""
 
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
 from diptych import console
 from diptych.data.order import Pace
-from diptych.engine.checkpoints import LoopState
+from diptych.engine.checkpoints import Checkpoints, LoopState
 from diptych.engine.config import LENGTHS, TrainOptions
 from diptych.engine.run_folder import RunFolder, RunRecord
 from diptych.errors import InputError
+from diptych.team import current_team
 
 Config = TypeVar("Config", bound=TrainOptions)
 
@@ -23,6 +25,37 @@ def has_same_length(asked: TrainOptions, record: RunRecord) -> bool:
     return (asked.steps is not None and asked.steps == record.resolved["steps"]) or all(
         getattr(asked, name) == record.asked.get(name) for name in LENGTHS
     )
+
+
+def with_steps(
+    asked: TrainOptions,
+    options: Config,
+    order: Pace,
+    default_epochs: float,
+    measure: Callable[[], Callable[[float], int]],
+    intervals_for: Callable[[int], dict[str, int]],
+    validates: bool,
+    record: RunRecord | None,
+    started: float,
+) -> Config:
+    """`options` with a number of steps, and its intervals. `measure` tells how many steps fit into some seconds."""
+
+    def steps_within(seconds: float) -> int:
+        most_steps_within = measure()  # Measuring takes some of the time, too.
+        return min(current_team().gather(most_steps_within(seconds - (time.monotonic() - started))))
+
+    progress = Checkpoints(asked.out, keep=0).progress() if asked.out is not None else LoopState()
+    steps = plan_steps(asked, order, default_epochs, steps_within, record, progress)
+    intervals = intervals_for(steps)
+    if not validates:
+        del intervals["val_every"]
+    options = options.replace(steps=steps, epochs=None, samples=None, minutes=None)
+    if record is not None and steps != record.resolved["steps"]:
+        # Intervals that were chosen for the shorter run would be far too frequent now.
+        options = options.replace(
+            **{name: getattr(asked, name) or record.asked[name] for name in ("val_every", "log_every")}
+        )
+    return options.with_defaults(**intervals)
 
 
 def plan_steps(

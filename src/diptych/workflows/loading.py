@@ -1,49 +1,112 @@
 """`diptych.load`."""
 
+import copy
 import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeVar
 
+from diptych.data.images import ImageLike, is_video
+from diptych.data.video import MOST_FRAMES, USUAL_FRAMES
 from diptych.engine.checkpoints import step_of
-from diptych.engine.run_folder import RunFolder
+from diptych.engine.feature_cache import FeatureCache
+from diptych.engine.frozen_encoder import FrozenEncoder
+from diptych.engine.run_folder import RunFolder, RunRecord
 from diptych.errors import InputError
+from diptych.methods.caption.captioner import Captioner, CaptionParts
+from diptych.methods.caption.folder import captioner_at_checkpoint, encoder_name, read_captioner
 from diptych.methods.clip.start import clip_at_checkpoint
 from diptych.methods.shrink.students import student_at_checkpoint
 from diptych.models.encoder import Encoder, Pretrained
-from diptych.models.loading import load_pretrained
+from diptych.models.folder import CAPTIONER, DUAL_ENCODER, kind_of, wrong_kind
+from diptych.models.hub import locate
+from diptych.models.loading import load_any_encoder, load_pretrained, our_folder
 from diptych.models.runtime import choose_runtime, keep_freed_memory
+from diptych.workflows.config import UsingOptions
+
+Name = str | os.PathLike[str]
+Loaded = TypeVar("Loaded", Encoder, Captioner)
 
 
 def load(
-    model: str | os.PathLike[str],
+    model: Name,
     *,
     device: str | None = None,
     precision: str | None = None,
     workers: int | None = None,
-) -> Encoder:
+    frames: int = USUAL_FRAMES,
+) -> Encoder | Captioner:
     """Open a run folder, one of its checkpoints, a model folder, or a Transformers model by folder or hub name."""
     runtime = choose_runtime(device, precision)
-    return Encoder(open_model(model), runtime, workers)
+    if not isinstance(frames, int) or not 1 <= frames <= MOST_FRAMES:
+        raise InputError(f"frames is a number from 1 to {MOST_FRAMES}, not {frames!r}.")
+    if kind_of_model(model) == DUAL_ENCODER:
+        encoder = Encoder(open_model(model), runtime, workers)
+        encoder.frames = frames
+        return encoder
+    parts, name = open_caption_parts(model)
+    frozen = FrozenEncoder(load_any_encoder(name, runtime, workers, open_model), FeatureCache())
+    if frozen.width != parts.decoder.config.space.width:
+        raise InputError(f"The encoder at {name} is not the one that {model} was trained with.")
+    return Captioner(parts, frozen, frames)
 
 
-def open_model(name: str | os.PathLike[str]) -> Pretrained:
-    """Any model, also one of a run's checkpoints."""
-    folder = Path(os.path.abspath(name))
-    step = step_of(folder) if folder.parent.name == "checkpoints" and folder.is_dir() else None
-    if step is None:
+def kind_of_model(model: Name | Encoder | Captioner) -> str:
+    if isinstance(model, Encoder | Captioner):
+        return CAPTIONER if isinstance(model, Captioner) else DUAL_ENCODER
+    if (found := _checkpoint(model)) is not None:
+        return CAPTIONER if found[1].method == "caption" else DUAL_ENCODER
+    ours = our_folder(locate(os.fspath(model)))
+    return DUAL_ENCODER if ours is None else kind_of(ours)
+
+
+def open_model(name: Name) -> Pretrained:
+    """Any dual encoder, also one of a run's checkpoints."""
+    if (found := _checkpoint(name)) is None:
         return load_pretrained(name)
-    run = RunFolder(folder.parent.parent)
-    if (record := run.record()) is None:
-        raise InputError(f"A checkpoint can be opened only inside its run, and {run.path} is none.")
+    run, record, step = found
+    if record.method == "caption":
+        raise wrong_kind(name, CAPTIONER, DUAL_ENCODER)
     if record.method == "shrink":
         return student_at_checkpoint(run, step)
     return clip_at_checkpoint(run, record, step, open_model)
 
 
-def open_encoder(model: str | os.PathLike[str] | Encoder, device: str, precision: str, workers: int | None) -> Encoder:
+def open_caption_parts(name: Name) -> tuple[CaptionParts, str]:
+    """With the name of their encoder."""
+    if (kind := kind_of_model(name)) != CAPTIONER:
+        raise wrong_kind(name, kind, CAPTIONER)
+    found = _checkpoint(name)
+    folder = found[0].model if found else our_folder(locate(os.fspath(name)))
+    assert folder is not None
+    parts = captioner_at_checkpoint(found[0], found[2]) if found else read_captioner(folder)
+    return parts, encoder_name(folder, parts.decoder.config)
+
+
+def open_loaded(
+    kind: type[Loaded], model: Name | Encoder | Captioner, settings: UsingOptions, pictures: Sequence[ImageLike]
+) -> Loaded:
     """For commands, which from Python also take a model that is already loaded."""
-    if not isinstance(model, Encoder):
+    settings.require("there is no video", any(map(is_video, pictures)), "frames")
+    if (found := kind_of_model(model)) != (wanted := CAPTIONER if kind is Captioner else DUAL_ENCODER):
+        raise wrong_kind("The model" if isinstance(model, Encoder | Captioner) else model, found, wanted)
+    if not isinstance(model, Encoder | Captioner):
         keep_freed_memory()
-        return load(model, device=device, precision=precision, workers=workers)
-    if (device, precision) != ("auto", "auto"):
+        model = load(model, device=settings.device, precision=settings.precision, workers=settings.workers)
+    elif (settings.device, settings.precision) != ("auto", "auto"):
         raise InputError("This model is already loaded. Pass device and precision to diptych.load instead.")
+    assert isinstance(model, kind)
+    if settings.frames is not None:
+        model = copy.copy(model)
+        model.frames = settings.frames
     return model
+
+
+def _checkpoint(name: Name) -> tuple[RunFolder, RunRecord, int] | None:
+    folder = Path(os.path.abspath(name))
+    if folder.parent.name != "checkpoints" or not folder.is_dir() or (step := step_of(folder)) is None:
+        return None
+    run = RunFolder(folder.parent.parent)
+    if (record := run.record()) is None:
+        raise InputError(f"A checkpoint can be opened only inside its run, and {run.path} is none.")
+    return run, record, step

@@ -6,11 +6,11 @@ from typing import Any
 from diptych.engine.checkpoints import LoopState
 from diptych.evaluation.verdict import Change
 from diptych.workflows.report.examples import best_and_worst
-from diptych.workflows.sets import RunSets
+from diptych.workflows.sets import Sets
 
 
 def training_result(
-    changes: list[Change], sets: RunSets, baseline: str, notes: list[str], state: LoopState
+    changes: list[Change], sets: Sets[Any], baseline: str, notes: list[str], state: LoopState
 ) -> dict[str, Any]:
     """`changes` has one entry for each of `sets.scored`."""
     by_set = {id(dataset): _describe(change) for dataset, change in zip(sets.scored, changes, strict=True)}

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
 
 from diptych import console
 from diptych.data.config import DataOptions
+from diptych.data.corpus import Corpus
 from diptych.data.dataset import Dataset, count_shared_pictures, union
 from diptych.data.mixture import count_rows
 from diptych.data.reading import HELD_SAMPLES, describe_first_skipped, read_dataset
@@ -14,6 +16,7 @@ from diptych.engine.config import TrainOptions
 from diptych.errors import InputError
 from diptych.files import digest
 
+Part = TypeVar("Part", bound=Dataset | Corpus)
 _TRAINING_PICTURES_SCORED = 500
 ONE_SET_NOTE = (
     "One set both chose the checkpoint and measured the gain, which flatters the gain a little. "
@@ -22,32 +25,23 @@ ONE_SET_NOTE = (
 
 
 @dataclass(frozen=True)
-class RunSets:
-    sources: list[Dataset]  # what each source gives to training
-    train: Dataset  # their samples that are in memory
-    val: list[Dataset]  # the first chooses the checkpoint
-    proof: Dataset  # the gain is reported on this
-    watch: list[Dataset]
+class Sets(Generic[Part]):
+    sources: list[Part]  # what each source gives to training
+    train: Part  # their samples that are in memory
+    val: list[Part]  # the first chooses the checkpoint
+    proof: Part  # the gain is reported on this
+    watch: list[Part]
     is_held_out: bool  # False if the proof is a part of the training data
     notes: list[str]  # what a reader of the scores must know
-    skipped: dict[str, Dataset]  # the sources that had unusable rows, by name
+    skipped: dict[str, Part]  # the sources that had unusable rows, by name
 
     @property
-    def rows(self) -> int:
-        return sum(map(count_rows, self.sources))
-
-    @property
-    def pictures(self) -> int:
-        """Each streamed row is taken to have its own."""
-        return len(self.train.pictures) + self.rows - len(self.train.samples)
-
-    @property
-    def scored(self) -> list[Dataset]:
+    def scored(self) -> list[Part]:
         """Each set once, the proof first."""
         return [self.proof, *(one for one in self.val if one is not self.proof), *self.watch]
 
     def fingerprints(self) -> dict[str, str]:
-        def of(sets: list[Dataset]) -> str:
+        def of(sets: list[Part]) -> str:
             return digest(*(one.fingerprint for one in sets))
 
         return {
@@ -56,6 +50,17 @@ class RunSets:
             "the test data": self.proof.fingerprint,
             "the --watch data": of(self.watch),
         }
+
+
+class RunSets(Sets[Dataset]):
+    @property
+    def rows(self) -> int:
+        return sum(map(count_rows, self.sources))
+
+    @property
+    def pictures(self) -> int:
+        """Each streamed row is taken to have its own."""
+        return len(self.train.pictures) + self.rows - len(self.train.samples)
 
 
 @dataclass(frozen=True)
@@ -81,13 +86,18 @@ def divide(wholes: Sequence[Dataset], holdout: float | None, has_test: bool = Fa
     return Division([source.where(split.trains_on) for source in sources], split.val, test or split.test)
 
 
-def read_sets(options: TrainOptions, need_text: bool | None = True) -> RunSets:
-    """With `need_text` None, a set may be pictures alone."""
-    # A mistyped path should not wait for the training data to be checked.
+def refuse_missing(options: TrainOptions) -> None:
+    """A mistyped path should not wait for the training data to be checked."""
     for source in (*options.data, *options.val, *options.watch, *([] if options.test is None else [options.test])):
         if not is_hub_dataset(source):
             expand(split_cap(source)[0])
-    wholes = _read_training_sources(options, need_text)
+
+
+def read_sets(options: TrainOptions, need_text: bool | None = True) -> RunSets:
+    """With `need_text` None, a set may be pictures alone."""
+    refuse_missing(options)
+    given = options.data if len(options.weight) == len(options.data) else group_sources(options.data)
+    wholes = read_training_sources(options, given, need_text, streams=True)
     val = [read_part(source, options, "val", "test", need_text=need_text) for source in options.val]
     test = None if options.test is None else read_part(options.test, options, "test", "val", need_text=need_text)
     watch = [read_part(source, options, "test", "val", need_text=need_text) for source in options.watch]
@@ -102,7 +112,7 @@ def read_sets(options: TrainOptions, need_text: bool | None = True) -> RunSets:
     val, test = val or list(filter(None, [division.val])), test or division.test
     proof = test or (val[0] if val else train.capped(_TRAINING_PICTURES_SCORED))
     for other in (*val, *filter(None, [test])):
-        for leak in _leaks(train, other):
+        for leak in leaks(train, other):
             console.warn(leak)
             notes.append(leak)
     if any(source.stream for source in sources):
@@ -124,14 +134,15 @@ def read_part(source: Source, options: DataOptions, *splits: str, need_text: boo
     return part if cap is None else replace(part.capped(cap), name=f"{part.name}:{cap}")
 
 
-def _read_training_sources(options: TrainOptions, need_text: bool | None) -> list[Dataset]:
-    sources = options.data if len(options.weight) == len(options.data) else group_sources(options.data)
+def read_training_sources(
+    options: TrainOptions, sources: Sequence[Source], need_text: bool | None, streams: bool
+) -> list[Dataset]:
     if options.weight and len(options.weight) != len(sources):
         raise InputError(f"Give a --weight for each of the {len(sources)} sources, not {len(options.weight)} in all.")
     wholes = []
     for source in sources:
         # The column flags need not fit every source.
-        whole = read_dataset(source, options, need_text=need_text, secondary=len(sources) > 1, streams=True)
+        whole = read_dataset(source, options, need_text=need_text, secondary=len(sources) > 1, streams=streams)
         if len(whole.skipped) > len(whole.samples):
             raise InputError(
                 f"{len(whole.skipped):,} rows of {whole.name} are unusable, and only {len(whole.samples):,} usable. "
@@ -141,7 +152,7 @@ def _read_training_sources(options: TrainOptions, need_text: bool | None) -> lis
     return wholes
 
 
-def _leaks(train: Dataset, other: Dataset) -> list[str]:
+def leaks(train: Dataset, other: Dataset) -> list[str]:
     notes = []
     if shared := count_shared_pictures(train, other):
         notes.append(

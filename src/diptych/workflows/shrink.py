@@ -33,7 +33,7 @@ from diptych.team import current_team
 from diptych.workflows import training
 from diptych.workflows.lengths import has_same_length, resumed_options
 from diptych.workflows.loading import open_model
-from diptych.workflows.proof import Proof, fitted_label_scale
+from diptych.workflows.proof import MatchingProof, fitted_label_scale
 from diptych.workflows.report.page import write_report
 from diptych.workflows.results import training_result
 from diptych.workflows.sets import RunSets, read_sets
@@ -63,21 +63,15 @@ def shrink(
 
 
 def _shrink(asked: ShrinkOptions, run: RunFolder, started: float) -> dict[str, Any]:
-    team, record = current_team(), run.record()
-    if record is not None:
-        run.refuse_changes(record, METHOD, asked, {})
-    runtime = training.runtime_for(asked, record)
+    team, (record, runtime) = current_team(), training.open_run(asked, run, METHOD)
     templates, sets = resolve_templates(asked.templates), read_sets(asked, need_text=None)
     asked.require(
         "no set has labels", any(one.classes for one in (sets.train, *sets.scored)), "templates", "class_names"
     )
     start = load_start(asked, runtime, open_model)
     inputs = sets.fingerprints() | start.fingerprints() | {"--templates": digest(*templates)}
-    training.check_agreement(inputs)
-    if record is not None:
-        run.refuse_changes(record, METHOD, asked, inputs)
-        if (result := training.finished_result(asked, run, record)) is not None:
-            return result
+    if (result := training.finished_result(asked, run, record, METHOD, inputs)) is not None:
+        return result
     times = cache(lambda: Times(start.encoder, sets.train))
     options = resumed_options(asked, record) if record else first_options(asked, start, sets, runtime, times, started)
     start, stages = _with_borrowed(start, options), plan_stages(options, start.encoder.model)
@@ -100,7 +94,9 @@ def _shrink(asked: ShrinkOptions, run: RunFolder, started: float) -> dict[str, A
     students = None if asked.dry_run else Students(run, start.encoder.tokenizer)
     task = ShrinkTask(start, sets.sources, templates, options, stages, picker, students)
     options.require("no block is trained", task.sharding.is_active, "strategy")
-    proof = Proof(sets, task, templates, start.teacher, "Raise --keep" + " or lower --lr" * (options.steps != 0))
+    proof = MatchingProof(
+        sets, task, templates, start.teacher, "Raise --keep" + " or lower --lr" * (options.steps != 0)
+    )
     is_teacher = start.teacher.encoder is start.model
     before = None if asked.dry_run else proof.score_start(DividedEmbedder(start.teacher if is_teacher else start.model))
     scored = training.scored_keys(sets, task, is_scored_before=False, is_scored_apart=False)
@@ -142,7 +138,7 @@ def _with_borrowed(start: Start, options: ShrinkOptions) -> Start:
     )
 
 
-def _finish(task: ShrinkTask, sets: RunSets, proof: Proof, run: RunFolder, state: LoopState) -> dict[str, Any]:
+def _finish(task: ShrinkTask, sets: RunSets, proof: MatchingProof, run: RunFolder, state: LoopState) -> dict[str, Any]:
     finishing, start = time.monotonic(), task.start
     facts, notes = run_facts(shrink_plan(task, sets), sets, state), run_notes(task, sets, state) + size_notes(task)
     counts = task.parameter_counts()

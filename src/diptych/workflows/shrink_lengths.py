@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
 
 from diptych.data.dataset import Dataset
 from diptych.dual.costs import Costs
@@ -56,7 +55,7 @@ def scored_part(sets: RunSets, options: ShrinkOptions, only_prunes: bool) -> Run
         notes.append(f"{most:,} of the {len(sets.proof.pictures):,} held-out pictures were scored (--held-out-scored).")
     if only_prunes:
         val, notes = val if options.val else [], [note for note in notes if note != ONE_SET_NOTE]
-    return replace(sets, proof=proof, val=val, notes=notes)
+    return RunSets(sets.sources, sets.train, val, proof, sets.watch, sets.is_held_out, notes, sets.skipped)
 
 
 def with_length(

@@ -32,6 +32,8 @@ def shrink_plan(task: ShrinkTask, sets: RunSets) -> dict[str, str]:
     if options.has_gates:
         steps = ", ".join(map(str, options.prune_step))
         pick += f"; {steps} steps with gates on {', '.join(options.gate)}, at a rate of {options.gate_lr:g}"
+    if options.word_rank:
+        pick += f"; rare words at rank {options.word_rank}"
     if options.stages > 1:
         pick += f"; {options.stages} stages, of {options.stage_steps:,} steps before the last"
     rest = plan_of(task, sets, _objective(task))

@@ -4,17 +4,24 @@ from typing import Any
 
 from diptych import console
 from diptych.data.mixture import count_rows
+from diptych.data.order import Pace
 from diptych.dual.costs import Costs
 from diptych.dual.masking import kept_count, text_window
 from diptych.dual.task import UNMASKED, DualTask
 from diptych.engine.checkpoints import LoopState
+from diptych.engine.config import TrainOptions
+from diptych.models.runtime import Runtime
 from diptych.team import current_team
-from diptych.workflows.sets import RunSets
+from diptych.workflows.sets import RunSets, Sets
 
 
 def announce(plan: dict[str, str], task: DualTask[Any], doubts: list[str]) -> None:
+    announce_plan(plan, [*doubts, *_doubtful_settings(task)])
+
+
+def announce_plan(plan: dict[str, str], doubts: list[str]) -> None:
     console.note("\n".join(f"{name:<10} {console.one_line(value)}" for name, value in plan.items()))
-    for doubt in (*doubts, *_doubtful_settings(task)):
+    for doubt in doubts:
         console.warn(doubt)
 
 
@@ -33,7 +40,7 @@ def _doubtful_settings(task: DualTask[Any]) -> list[str]:
     return doubts
 
 
-def run_facts(plan: dict[str, str], sets: RunSets, state: LoopState) -> dict[str, str]:
+def run_facts(plan: dict[str, str], sets: Sets[Any], state: LoopState) -> dict[str, str]:
     chosen = "the last" if state.best_step is None else f"the best on {sets.val[0].name}"
     if not state.step:
         return plan
@@ -41,11 +48,16 @@ def run_facts(plan: dict[str, str], sets: RunSets, state: LoopState) -> dict[str
 
 
 def run_notes(task: DualTask[Any], sets: RunSets, state: LoopState) -> list[str]:
+    options, notes = task.options, loop_notes(task.options, sets, state)
+    if state.step != options.steps and options.masks and state.phase != UNMASKED and options.unmasked_share:
+        notes.append("The closing steps without masks were not reached.")
+    return notes
+
+
+def loop_notes(options: TrainOptions, sets: Sets[Any], state: LoopState) -> list[str]:
     notes = list(sets.notes)
-    if state.step != task.options.steps:
-        notes.append(f"Training stopped early, after {task.options.patience} validations without a better score.")
-        if task.options.masks and state.phase != UNMASKED and task.options.unmasked_share:
-            notes.append("The closing steps without masks were not reached.")
+    if state.step != options.steps:
+        notes.append(f"Training stopped early, after {options.patience} validations without a better score.")
     if state.skipped_steps:
         notes.append(f"Skipped {console.counted(state.skipped_steps, 'step')} whose loss or gradient was not finite.")
     if state.collapse is not None:
@@ -79,28 +91,34 @@ def dry_run_result(task: DualTask[Any], costs: Costs, seconds_so_far: float) -> 
 
 def model_card(task: DualTask[Any], facts: dict[str, str], verdict: str) -> str:
     image, text = task.model.config.image, task.model.config.text
-    # An indented block keeps users' names from being read as Markdown.
-    listed = "\n".join(f"    {name:<10} {console.one_line(value)}" for name, value in facts.items())
-    return f"""---
-library_name: diptych
-pipeline_tag: zero-shot-image-classification
----
-
-# A dual encoder trained with Diptych
-
-{verdict}
-
-{listed}
-
-It takes pictures of {image.preprocess.size} pixels and texts of up to {text.rules.max_length} tokens, and gives unit
-vectors of width {task.model.config.embed_width}. The licences of the starting model and of the data apply to it.
+    usage = f"""It takes pictures of {image.preprocess.size} pixels and texts of up to {text.rules.max_length} tokens,
+and gives unit vectors of width {task.model.config.embed_width}.
+The licences of the starting model and of the data apply to it.
 
 ```python
 import diptych
 
 model = diptych.load("path/to/this/folder")
 scores = model.embed_texts(["a description"]) @ model.embed_images(["picture.jpg"]).T
-```
+```"""
+    return card_of("A dual encoder", "zero-shot-image-classification", verdict, facts, usage)
+
+
+def card_of(title: str, tag: str, verdict: str, facts: dict[str, str], usage: str) -> str:
+    # An indented block keeps users' names from being read as Markdown.
+    listed = "\n".join(f"    {name:<10} {console.one_line(value)}" for name, value in facts.items())
+    return f"""---
+library_name: diptych
+pipeline_tag: {tag}
+---
+
+# {title} trained with Diptych
+
+{verdict}
+
+{listed}
+
+{usage}
 """
 
 
@@ -110,13 +128,7 @@ def describe_temperature(task: DualTask[Any]) -> str:
 
 
 def plan_of(task: DualTask[Any], sets: RunSets, objective: str) -> dict[str, str]:
-    options, runtime, order = task.options, task.encoder.runtime, task.order
-    assert options.steps is not None
-    counts = task.parameter_counts()
-    processes = current_team().size
-    batch = f"{order.mean_batch_size:,.0f} rows"
-    if (options.chunk_size or order.rows) < order.mean_batch_size / processes:
-        batch += f" in chunks of {options.chunk_size:,}"
+    options, counts = task.options, task.parameter_counts()
     if options.masks:
         objective += f"; masking {options.mask:.0%} of patches and {options.text_mask:.0%} of text positions"
         objective += f", except in the last {options.unmasked_share:.0%} of steps" * bool(options.unmasked_share)
@@ -129,14 +141,31 @@ def plan_of(task: DualTask[Any], sets: RunSets, objective: str) -> dict[str, str
         + (f"; LoRA of rank {options.lora}" if options.lora else ""),
         "Parameters": f"{counts['parameters']:,} in total, {counts['trainable_parameters']:,} trainable",
         "Objective": objective,
-        "Length": f"{console.counted(options.steps, 'step')} of {batch}, "
-        f"{options.steps / order.steps_per_epoch:.3g} epochs",
-        "Optimiser": f"AdamW, peak rate {options.lr:g}, {options.warmup_steps} warm-up steps, {options.schedule} "
-        f"schedule, weight decay {options.weight_decay:g}",
-        "Machine": f"{runtime.device.type}, {runtime.precision}"
-        + (f", {processes} processes ({options.strategy})" if processes > 1 else "")
-        + _caching(task),
+        "Length": describe_length(options, task.order),
+        "Optimiser": describe_optimiser(options),
+        "Machine": describe_machine(options, task.encoder.runtime) + _caching(task),
     }
+
+
+def describe_length(options: TrainOptions, order: Pace) -> str:
+    steps, batch = options.steps or 0, f"{order.mean_batch_size:,.0f} rows"
+    if (options.chunk_size or order.rows) < order.mean_batch_size / current_team().size:
+        batch += f" in chunks of {options.chunk_size:,}"
+    return f"{console.counted(steps, 'step')} of {batch}, {steps / order.steps_per_epoch:.3g} epochs"
+
+
+def describe_optimiser(options: TrainOptions) -> str:
+    return (
+        f"AdamW, peak rate {options.lr:g}, {options.warmup_steps} warm-up steps, {options.schedule} schedule, "
+        f"weight decay {options.weight_decay:g}"
+    )
+
+
+def describe_machine(options: TrainOptions, runtime: Runtime) -> str:
+    processes = current_team().size
+    return f"{runtime.device.type}, {runtime.precision}" + f", {processes} processes ({options.strategy})" * (
+        processes > 1
+    )
 
 
 def _describe_data(sets: RunSets, weights: list[float]) -> str:

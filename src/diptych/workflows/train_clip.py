@@ -31,7 +31,7 @@ from diptych.workflows import training
 from diptych.workflows.clip_summary import clip_doubts, clip_plan, forgetting_notes
 from diptych.workflows.lengths import resumed_options
 from diptych.workflows.loading import open_model
-from diptych.workflows.proof import Proof, fitted_label_scale
+from diptych.workflows.proof import MatchingProof, fitted_label_scale
 from diptych.workflows.report.page import write_report
 from diptych.workflows.results import training_result
 from diptych.workflows.sets import RunSets, read_sets
@@ -59,10 +59,7 @@ def train_clip(
 
 
 def _train(asked: ClipOptions, run: RunFolder, started: float) -> dict[str, Any]:
-    team, record = current_team(), run.record()
-    if record is not None:
-        run.refuse_changes(record, METHOD, asked, {})
-    runtime = training.runtime_for(asked, record)
+    team, (record, runtime) = current_team(), training.open_run(asked, run, METHOD)
     templates, sets = resolve_templates(asked.templates), read_sets(asked)
     asked.require(
         "no set has labels", any(one.classes for one in (sets.train, *sets.scored)), "templates", "class_names"
@@ -70,15 +67,13 @@ def _train(asked: ClipOptions, run: RunFolder, started: float) -> dict[str, Any]
     captions = training_texts(sets.train, templates)
     start = starting_model(asked, captions, open_model)
     inputs = sets.fingerprints() | {START: fingerprint_start(start, asked), "--templates": digest(*templates)}
-    training.check_agreement(inputs)
+    if (result := training.finished_result(asked, run, record, METHOD, inputs)) is not None:
+        return result
     if record is None:
         options = choose_defaults(asked, start.model, sets.rows, sets.pictures, runtime)
         # Machines may differ in memory.
         options = options.replace(precision=runtime.precision, chunk_size=min(team.gather(options.chunk_size or 1)))
     else:
-        run.refuse_changes(record, METHOD, asked, inputs)
-        if (result := training.finished_result(asked, run, record)) is not None:
-            return result
         options = resumed_options(asked, record)
 
     if not asked.trains_tokenizer and (warning := unreadable_language_warning(captions, start.tokenizer)):
@@ -87,7 +82,7 @@ def _train(asked: ClipOptions, run: RunFolder, started: float) -> dict[str, Any]
     task = DualTask(Encoder(start, runtime, options.workers), sets.sources, templates, options)
     sharding = task.sharding
     options.require("no block is trained", sharding.is_active, "strategy")
-    proof = Proof(sets, task.encoder, templates)
+    proof = MatchingProof(sets, task.encoder, templates)
     rival = _rival(task, sets, templates)
     scored = training.scored_keys(sets, task, rival is None, isinstance(rival, Encoder))
     costs = cache(lambda: Costs(task, scored))
@@ -127,7 +122,7 @@ def _rival(task: DualTask[ClipOptions], sets: RunSets, templates: list[str]) -> 
 
 
 def _finish(
-    task: DualTask[ClipOptions], sets: RunSets, proof: Proof, run: RunFolder, state: LoopState
+    task: DualTask[ClipOptions], sets: RunSets, proof: MatchingProof, run: RunFolder, state: LoopState
 ) -> dict[str, Any]:
     finishing = time.monotonic()
     options, facts = task.options, run_facts(clip_plan(task, sets), sets, state)

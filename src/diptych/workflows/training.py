@@ -1,9 +1,10 @@
-"""What every command that trains a dual encoder does around its loop."""
+"""What every command that trains does around its loop."""
 
 import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,19 +12,19 @@ from diptych import console
 from diptych.data.templates import fill
 from diptych.dual.costs import Costs, Scored, probe_batch
 from diptych.dual.task import DualTask
-from diptych.engine.checkpoints import Checkpoints, LoopState
 from diptych.engine.config import TrainOptions
 from diptych.engine.launching import launch, must_launch
 from diptych.engine.logs import import_wandb
 from diptych.engine.memory import explaining_memory
 from diptych.engine.processes import joined
 from diptych.engine.run_folder import RunFolder, RunRecord
+from diptych.engine.task import Task
 from diptych.engine.timing import try_compiling
 from diptych.errors import InputError
 from diptych.models.encoder import text_key
 from diptych.models.runtime import Runtime, choose_runtime, keep_freed_memory
 from diptych.team import current_team
-from diptych.workflows.lengths import has_same_length, plan_steps
+from diptych.workflows.lengths import has_same_length, with_steps
 from diptych.workflows.sets import RunSets
 
 Config = TypeVar("Config", bound=TrainOptions)
@@ -50,20 +51,24 @@ def run_training(
             return train(asked, run, started)
 
 
-def runtime_for(asked: TrainOptions, record: RunRecord | None) -> Runtime:
-    """In the precision that the run began with, and that its first process chooses."""
-    precision = asked.precision if record is None else record.resolved["precision"]
-    return choose_runtime(
-        asked.device, current_team().leader_does(lambda: choose_runtime(asked.device, precision).precision)
-    )
+def open_run(asked: TrainOptions, run: RunFolder, method: str) -> tuple[RunRecord | None, Runtime]:
+    """A changed option is refused before any loading. The precision is the run's first, or its first process's."""
+    if (record := run.record()) is not None:
+        run.refuse_changes(record, method, asked, {})
+    wanted = asked.precision if record is None else record.resolved["precision"]
+    precision = current_team().leader_does(lambda: choose_runtime(asked.device, wanted).precision)
+    return record, choose_runtime(asked.device, precision)
 
 
-def check_agreement(inputs: dict[str, str]) -> None:
+def finished_result(
+    asked: TrainOptions, run: RunFolder, record: RunRecord | None, method: str, inputs: dict[str, str]
+) -> Result | None:
+    """Refuses `inputs` that differ between the processes, or from the run's."""
     if differing := [name for other in current_team().gather(inputs) for name in inputs if other[name] != inputs[name]]:
         raise InputError(f"The processes disagree on {differing[0]}. Give every machine the same files.")
-
-
-def finished_result(asked: TrainOptions, run: RunFolder, record: RunRecord) -> dict[str, Any] | None:
+    if record is None:
+        return None
+    run.refuse_changes(record, method, asked, inputs)
     if not has_same_length(asked, record) or asked.dry_run or (result := run.result()) is None:
         return None
     console.note(f"The run in {run.path} is finished. Give a longer length to go on with it.")
@@ -79,24 +84,18 @@ def with_length(
     started: float,
     default_epochs: float,
 ) -> Any:
-    """The task's options with a number of steps, and the intervals that follow from it."""
-
-    def steps_within(seconds: float) -> int:
-        measured = costs()  # Measuring takes some of the time, too.
-        return min(current_team().gather(measured.most_steps_within(seconds - (time.monotonic() - started))))
-
-    progress = Checkpoints(asked.out, keep=0).progress() if asked.out is not None else LoopState()
-    steps = plan_steps(asked, task.order, default_epochs, steps_within, record, progress)
-    intervals = task.intervals(steps, sum(len(one.pictures) for one in sets.val))
-    if not sets.val:
-        del intervals["val_every"]
-    options = task.options.replace(steps=steps, epochs=None, samples=None, minutes=None)
-    if record is not None and steps != record.resolved["steps"]:
-        # Intervals that were chosen for the shorter run would be far too frequent now.
-        options = options.replace(
-            **{name: getattr(asked, name) or record.asked[name] for name in ("val_every", "log_every")}
-        )
-    return options.with_defaults(**intervals)
+    intervals = partial(task.intervals, validated_pictures=sum(len(one.pictures) for one in sets.val))
+    return with_steps(
+        asked,
+        task.options,
+        task.order,
+        default_epochs,
+        lambda: costs().most_steps_within,
+        intervals,
+        bool(sets.val),
+        record,
+        started,
+    )
 
 
 def scored_keys(sets: RunSets, task: DualTask[Any], is_scored_before: bool, is_scored_apart: bool) -> list[Scored]:
@@ -118,12 +117,21 @@ def remember_scored(task: DualTask[Any], scored: Sequence[Scored]) -> None:
 
 
 def compiles(task: DualTask[Any], costs: Callable[[], Costs]) -> bool:
-    options, runtime = task.options, task.encoder.runtime
+    def batch() -> Any:
+        return probe_batch(task, task.phases(task.options.steps, 0)[0])
+
+    return should_compile(
+        task, task.options, task.encoder.runtime, lambda steps: costs().training_seconds(steps), batch
+    )
+
+
+def should_compile(
+    task: Task[Any], options: TrainOptions, runtime: Runtime, seconds: Callable[[int], float], batch: Callable[[], Any]
+) -> bool:
     if options.compile is None:
-        is_long = options.steps >= _FEWEST_STEPS_TO_COMPILE and runtime.device.type != "mps"
-        if not (is_long and costs().training_seconds(options.steps) >= _FEWEST_SECONDS_TO_COMPILE):
+        is_long = (options.steps or 0) >= _FEWEST_STEPS_TO_COMPILE and runtime.device.type != "mps"
+        if not (is_long and seconds(options.steps or 0) >= _FEWEST_SECONDS_TO_COMPILE):
             return False
     elif not options.compile:
         return False
-    batch = probe_batch(task, task.phases(options.steps, 0)[0])
-    return try_compiling(task, batch, options, runtime, must_pay=options.compile is None)
+    return try_compiling(task, batch(), options, runtime, must_pay=options.compile is None)

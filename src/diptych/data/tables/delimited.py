@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from diptych.data.images import PICTURE_SUFFIXES
+from diptych.data.images import MEDIA_SUFFIXES
 from diptych.data.tables.table import (
     MAX_CELL_CHARACTERS,
     MAX_ROWS_ABOVE_HEADER,
@@ -28,7 +28,7 @@ _TOKEN_LINE = re.compile(r"([^\t#]+)#(?:\w+#)?\d+(?:[\t ](.*))?")  # 1000.jpg#0,
 def read_delimited(file: TextFile, header_score: HeaderScore) -> Table:
     start = [line[:MAX_CELL_CHARACTERS] for line in itertools.islice(file.lines(), 20 * MAX_ROWS_ABOVE_HEADER)]
     first = _TOKEN_LINE.fullmatch(next(filter(None, map(str.strip, start)), ""))
-    if first and first[1].lower().endswith(PICTURE_SUFFIXES):
+    if first and first[1].lower().endswith(MEDIA_SUFFIXES):
         description = f"Flickr token file, {file.encoding}"
         return Table(["image", "caption"], lambda places: _token_records(file, places), description)
     separator, header_line, columns = _find_header(start, header_score)
@@ -86,7 +86,7 @@ def _without_header(start: list[str]) -> tuple[str, int, list[str]] | None:
         rows = _early_rows(start, separator)
         cells = rows[0][1] if rows else []
         is_picture = [
-            cell.lower().endswith(PICTURE_SUFFIXES) or cell.startswith(("http://", "https://")) for cell in cells
+            cell.lower().endswith(MEDIA_SUFFIXES) or cell.startswith(("http://", "https://")) for cell in cells
         ]
         if sum(is_picture) == 1 and (len(cells) > 1 or separator == ","):
             has_caption = len(cells) == 2 and not cells[is_picture.index(False)].isdecimal()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from diptych.data.images import PICTURE_SUFFIXES
+from diptych.data.images import MEDIA_SUFFIXES
 from diptych.data.tables.table import Table, table_of_objects
 from diptych.errors import InputError
 
@@ -16,7 +16,7 @@ def table_of_document(document: dict[str, Any], name: str) -> Table:
         rows, kind = _coco(document, name), "COCO annotations"
     elif "sentences" in lists.get("images", [{}])[0]:
         rows, kind = [_karpathy(image) for image in lists["images"]], "Karpathy JSON"
-    elif any(key.lower().endswith(PICTURE_SUFFIXES) for key in document):
+    elif any(key.lower().endswith(MEDIA_SUFFIXES) for key in document):
         values = (value if isinstance(value, dict) else {"caption": value} for value in document.values())
         rows, kind = [value | {"image": key} for key, value in zip(document, values, strict=True)], "JSON by picture"
     elif isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
@@ -77,7 +77,7 @@ def _from_columns(document: dict[str, Any], name: str) -> Objects:
     """Columns as pandas saves them or as lists, rows by their id, or a single row."""
     values = list(document.values())
     if values and all(isinstance(value, dict) for value in values):
-        if any(str(cell).lower().endswith(PICTURE_SUFFIXES) for cell in values[0].values()) and all(
+        if any(str(cell).lower().endswith(MEDIA_SUFFIXES) for cell in values[0].values()) and all(
             not key.isdecimal() for key in values[0]
         ):
             return values

@@ -4,9 +4,9 @@ from typing import ClassVar, Literal
 
 from diptych.dual.config import DualOptions
 from diptych.errors import InputError
+from diptych.models.config import DEFAULT_MODEL
 from diptych.options import Name, flag, section
 
-DEFAULT_MODEL = "google/siglip-base-patch16-224"
 SHAPE_OPTIONS = ("patch_size", "image_width", "image_depth", "text_width", "text_depth", "embed_width")
 
 _start = section("Starting point")

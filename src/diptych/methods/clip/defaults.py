@@ -5,7 +5,8 @@ import math
 from diptych.dual.chunk_size import fitting_chunk_size
 from diptych.dual.config import Layers
 from diptych.dual.tuning import locked_in_towers
-from diptych.methods.clip.config import DEFAULT_MODEL, ClipOptions
+from diptych.methods.clip.config import ClipOptions
+from diptych.models.config import DEFAULT_MODEL
 from diptych.models.dual_encoder import DualEncoder
 from diptych.models.runtime import Runtime
 

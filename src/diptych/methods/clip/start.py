@@ -13,8 +13,8 @@ from diptych.engine.recipes import build_options
 from diptych.engine.run_folder import RunFolder, RunRecord
 from diptych.errors import InputError
 from diptych.files import digest
-from diptych.methods.clip.config import DEFAULT_MODEL, SHAPE_OPTIONS, ClipOptions
-from diptych.models.config import DualEncoderConfig
+from diptych.methods.clip.config import SHAPE_OPTIONS, ClipOptions
+from diptych.models.config import DEFAULT_MODEL, DualEncoderConfig
 from diptych.models.dual_encoder import DualEncoder, hash_weights
 from diptych.models.encoder import Pretrained
 from diptych.models.importers.paired import pair_towers
@@ -77,9 +77,7 @@ def clip_at_checkpoint(run: RunFolder, record: RunRecord, step: int, open_model:
         raise InputError(f"{describe_start(options)} has changed since {run.path} started from it.")
     label_scale = start.model.label_scale
     prepare_for_training(start.model, options)
-    with torch.no_grad():
-        for name, weight in checkpoint.chosen_weights():
-            start.model.get_parameter(name).copy_(weight)
+    checkpoint.copy_into(start.model)
     merge_adapters(start.model)
     start.model.set_label_scale(max(label_scale, start.model()[0].item()))
     start.model.eval()

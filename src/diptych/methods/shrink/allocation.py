@@ -7,7 +7,7 @@ from diptych.methods.shrink.sizes import Budget, TowerSize
 from diptych.models.config import LayerConfig, TransformerConfig
 
 # A tower's blocks may keep this much more than the share that all blocks keep, so that both towers get faster.
-SLACK = 0.12
+SLACK, _DEEP_CUT = 0.12, 0.6  # Below that share, half as much weighs alike.
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,8 @@ def allocate(
         # Without any head, the pooled token would read nothing.
         vital = max(own[::2], key=lambda choice: choice.curve.errors[-1])
         vital.sizes = vital.sizes[:-1] or vital.sizes
-    excess, most = budget.current(whole_sizes(sizes)) - budget.parameters, block_share(budget, sizes) + SLACK
+    excess, share = budget.current(whole_sizes(sizes)) - budget.parameters, block_share(budget, sizes)
+    most = share + (SLACK if share > _DEEP_CUT else SLACK / 2)
     for own in choices.values():
         excess -= _cut(own, round((1 - most) * sum(choice.sizes[0] for choice in own)))
     _cut([choice for own in choices.values() for choice in own], excess)

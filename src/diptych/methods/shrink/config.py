@@ -51,6 +51,9 @@ class ShrinkOptions(DualOptions):
     calibration: int | None = _student(
         None, "Pictures for one-shot, with twice as many texts. Default: by the time.", ge=2, le=100_000
     )
+    word_rank: int | None = _student(
+        None, "Store the words that the data rarely uses at this rank; 0 is off. Default: by the cut's depth.", ge=0
+    )
     gate: Annotated[list[GateKind], BeforeValidator(as_list), Field(min_length=1)] = _student(
         ["hidden", "heads", "units"], "What gets gates; may repeat."
     )

@@ -2,11 +2,13 @@
 
 from diptych.dual.chunk_size import fitting_chunk_size
 from diptych.errors import InputError
-from diptych.methods.shrink.allocation import block_share
+from diptych.methods.shrink.allocation import block_share, whole_sizes
 from diptych.methods.shrink.config import KEEPS, TOWERS, ShrinkOptions
 from diptych.methods.shrink.gating import TowerLogits
+from diptych.methods.shrink.sizes import TowerSize
 from diptych.methods.shrink.stages import plan_stages, shares_of, sizes_of
 from diptych.methods.shrink.start import Start
+from diptych.methods.shrink.words import compacted, usual_rank
 from diptych.models.runtime import Runtime
 
 DEFAULT_MINUTES = 20
@@ -20,7 +22,8 @@ def choose_defaults(
     """Everything but the length and the calibration."""
     options = _with_objective(_with_sizes(asked, has_captions, has_texts), start, has_texts)
     model = start.encoder.model
-    options = options.with_defaults(pick=_pick(options, start))
+    options, sizes = _with_words(options, start)
+    options = options.with_defaults(pick=_pick(options, start, sizes))
     options.check_choices()
     on_gpu = runtime.device.type == "cuda"
     options = options.with_defaults(
@@ -84,10 +87,30 @@ def _with_objective(options: ShrinkOptions, start: Start, has_texts: bool) -> Sh
     return options
 
 
-def _pick(options: ShrinkOptions, start: Start) -> str:
+def _with_words(options: ShrinkOptions, start: Start) -> tuple[ShrinkOptions, dict[str, TowerSize]]:
+    """Also the towers' sizes once the word table is compact."""
+    stages, sizes, text = plan_stages(options, start.encoder.model), sizes_of(start.encoder.model), start.config.text
+    first, last = (next((one for one in stages[end].budgets if "text" in one.towers), None) for end in (0, -1))
+    if first is None or last is None:
+        options.require("the text tower has no share to meet", not options.word_rank, "word_rank")
+        return options, sizes
+    if options.pick not in ("gates", "manual"):
+        options = options.with_defaults(word_rank=usual_rank(text, sizes, first, last))
+    if not options.word_rank or (text.compact_words and text.compact_words.rank == options.word_rank):
+        return options, sizes
+    smaller = sizes | {"text": TowerSize(compacted(text, options.word_rank), start.config.embed_width)}
+    before, after = (last.current(whole_sizes(one)) for one in (sizes, smaller))
+    if text.compact_words or options.word_rank >= text.transformer.width or after >= before:
+        raise InputError(f"--word-rank {options.word_rank} would not make this word table smaller. Leave it out.")
+    if after < last.parameters:
+        raise InputError(f"--word-rank {options.word_rank} alone goes below the size that is asked for. Raise it.")
+    return options, smaller
+
+
+def _pick(options: ShrinkOptions, start: Start, sizes: dict[str, TowerSize]) -> str:
     if options.has_shape:
         return "manual"
-    sizes, budgets = sizes_of(start.encoder.model), plan_stages(options, start.encoder.model)[-1].budgets
+    budgets = plan_stages(options, start.encoder.model)[-1].budgets
     if not budgets:
         if options.pick != "manual":  # which the run's own recipe has
             options.require("nothing is pruned", False, "pick")

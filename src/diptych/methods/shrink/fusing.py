@@ -15,7 +15,7 @@ from diptych.models.tower import Tower
 
 TowerConfig = ImageTowerConfig | TextTowerConfig
 BRANCHES = {"attention": "attention.out", "mlp": "mlp.down"}  # with their output matrices
-_EMBEDDINGS = ("words", "positions", "class_token", "patches.bias")
+_EMBEDDINGS = ("words", "word_basis", "positions", "class_token", "patches.bias")
 
 
 class TowerParts(NamedTuple):

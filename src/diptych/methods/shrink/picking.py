@@ -18,8 +18,9 @@ from diptych.methods.shrink.inheritance import inherit, inherit_within
 from diptych.methods.shrink.one_shot import Surgery
 from diptych.methods.shrink.sizes import Budget
 from diptych.methods.shrink.stages import Stage, sizes_of
+from diptych.methods.shrink.words import with_compact_words
 from diptych.models.dual_encoder import DualEncoder, Weights
-from diptych.models.encoder import Encoder
+from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.runtime import Runtime
 
 TEXTS_PER_PICTURE = 2
@@ -39,6 +40,10 @@ class Picker:
 
     def begin(self, stage: Stage, encoder: Encoder) -> Student:
         options, model = self._options, encoder.model
+        if options.word_rank and model.config.text.compact_words is None:
+            text = with_compact_words(parts_of(model.text), options.word_rank, encoder.tokenizer, self._texts())
+            model = with_towers(model, {"text": text})
+            encoder = Encoder(Pretrained(model, encoder.tokenizer), encoder.runtime, encoder.workers)
         if options.pick == "manual":
             return Student(with_towers(model, self._inherited(stage, model)))
         towers: dict[str, TowerParts] = {}
@@ -94,9 +99,12 @@ class Picker:
             towers[name], orders = surgeries.pop(name).prune(kept[name])
             doubts[name] = orders, at_last[name]
 
+    def _texts(self) -> Sequence[str]:
+        return training_texts(self._train, self._templates)
+
     def _inputs(self, name: str, stage: Stage, encoder: Encoder) -> list[Any]:
         count, random = self._options.calibration or 0, generator(self._options.seed, f"{name} samples", stage.number)
-        items: Sequence[Any] = self._train.pictures if name == "image" else training_texts(self._train, self._templates)
+        items: Sequence[Any] = self._train.pictures if name == "image" else self._texts()
         items = [
             items[place] for place in random.permutation(len(items))[: count * (1, TEXTS_PER_PICTURE)[name == "text"]]
         ]

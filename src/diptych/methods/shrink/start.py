@@ -8,10 +8,10 @@ from PIL import Image
 from torch import Tensor
 
 from diptych.engine.feature_cache import FeatureCache
+from diptych.engine.frozen_encoder import FrozenEncoder, fingerprint_of
 from diptych.errors import InputError
 from diptych.methods.shrink.config import TOWERS, ShrinkOptions
 from diptych.methods.shrink.fusing import TowerParts, parts_of, towers_of, with_towers, without_layer_scale
-from diptych.methods.shrink.teacher import Teacher, fingerprint_of
 from diptych.models.config import DualEncoderConfig
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.foreign import ForeignEncoder, is_foreign
@@ -25,7 +25,7 @@ _LEAST_COSINE = 0.6  # Unrelated spaces give about 0.
 @dataclass(frozen=True)
 class Start:
     model: Encoder  # as the user has it, and as "before" is scored
-    teacher: Teacher
+    teacher: FrozenEncoder
     encoder: Encoder  # the towers to pick from
     from_teacher: frozenset[str]  # those of them that are the teacher's own
     borrowed: frozenset[str] = frozenset()  # and, being locked, give the teacher's vectors
@@ -74,7 +74,7 @@ def load_start(options: ShrinkOptions, runtime: Runtime, open_model: Opener) -> 
         if options.teacher_tower is not None:
             raise InputError(f"Only a CLIP or SigLIP tower can be a part of the result, and {teacher_name} is neither.")
         foreign = ForeignEncoder(source, teacher_runtime)
-    teacher = Teacher(foreign or opened(teacher_name), FeatureCache() if options.feature_cache else None)
+    teacher = FrozenEncoder(foreign or opened(teacher_name), FeatureCache() if options.feature_cache else None)
     sources = {name: opened(options.source_of(name)) for name in TOWERS}
     from_teacher = frozenset(name for name in TOWERS if sources[name] is teacher.encoder)
     assembled = _assembled(sources, options.lock or options.teacher_tower, runtime)

@@ -7,25 +7,20 @@ resumed run never prunes again what it has pruned.
 from collections.abc import Callable
 from pathlib import Path
 
-import torch
-
 from diptych.data.tokenizer import Tokenizer
 from diptych.dual.tuning import merge_adapters, prepare_for_training
 from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.recipes import build_options
 from diptych.engine.run_folder import RunFolder
-from diptych.errors import InputError
-from diptych.files import checksum, read_versioned, remove_partials, staged, write_json
+from diptych.engine.stages import kept_stage
 from diptych.methods.shrink.config import ShrinkOptions
 from diptych.methods.shrink.gating import Gates
 from diptych.methods.shrink.picking import Student, fused
 from diptych.methods.shrink.stages import plan_stages, sizes_of
 from diptych.models.encoder import Pretrained
 from diptych.models.folder import load_model_folder, read_weights, save_model, write_weights
-from diptych.team import current_team
 
-FORMAT_VERSION = 1
-_GATES_FILE, _SUMS_FILE = "gates.safetensors", "stage.json"
+_GATES_FILE = "gates.safetensors"
 _CARD = "# A student before its training\n\nDiptych picked it for one stage of a `shrink` run.\n"
 
 
@@ -36,35 +31,14 @@ class Students:
     def get(self, name: str, pick: Callable[[], Student] | None) -> Student:
         """The first process picks, and all load what it has written."""
 
-        def provide() -> None:
-            if is_whole(self._folder / name):
-                return
-            if pick is None:
-                raise InputError(
-                    f"{self._folder / name} is damaged or missing, so the run cannot go on. Give a new --out."
-                )
-            self._write(self._folder / name, pick())
-
-        current_team().leader_does(provide)
-        RunFolder.wait_for(self._folder / name)
-        return read_student(self._folder / name)
-
-    def _write(self, folder: Path, student: Student) -> None:
-        remove_partials(self._folder)
-        with staged(folder) as draft:
+        def write(draft: Path) -> None:
+            assert pick is not None
+            student = pick()
             save_model(draft, Pretrained(student.model, self._tokenizer), _CARD)
             if student.logits is not None:
                 write_weights(draft / _GATES_FILE, student.logits)
-            sums = {file.name: checksum(file) for file in draft.iterdir()}
-            write_json(draft / _SUMS_FILE, {"format_version": FORMAT_VERSION, "files": sums})
 
-
-def is_whole(folder: Path) -> bool:
-    if not (folder / _SUMS_FILE).is_file():
-        return False
-    sums = read_versioned(folder / _SUMS_FILE, FORMAT_VERSION).get("files")
-    files = [file for file in folder.iterdir() if isinstance(sums, dict) and file.name in sums]
-    return {file.name: checksum(file) for file in files} == sums
+        return read_student(kept_stage(self._folder / name, write if pick else None))
 
 
 def read_student(folder: Path) -> Student:
@@ -83,9 +57,7 @@ def student_at_checkpoint(run: RunFolder, step: int) -> Pretrained:
     prepare_for_training(model, options)
     if name.endswith("-gated"):
         gates = model.gates = Gates(sizes_of(model), options.gate, plan_stages(options, model)[0].budgets)
-    with torch.no_grad():
-        for key, weight in checkpoint.chosen_weights():
-            model.get_parameter(key).copy_(weight)
+    checkpoint.copy_into(model)
     merge_adapters(model)
     model = model if gates is None else fused(model, gates, to_size=False)
     model.set_label_scale(label_scale)

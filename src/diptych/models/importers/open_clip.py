@@ -22,6 +22,9 @@ def _replacing(pattern: str, content: str) -> dict[str, Any]:
 
 
 _SINGLE_SPACES = [_replacing(r"\s+", " "), {"type": "Strip", "strip_left": True, "strip_right": True}]
+# The commonest of its repairs, which it leaves to ftfy and to an HTML parser.
+_REPAIRED = {"[‘’‚‛ʼ]|&#39;|&#x27;|&apos;": "'", "[“”„‟]|&quot;": '"', "&lt;": "<", "&gt;": ">", "&nbsp;": " "}
+_REPAIRS = [_replacing("&amp;", "&"), *(_replacing(*pair) for pair in _REPAIRED.items())]
 # How open_clip cleans a text before its tokenizer sees it. The ranges are ASCII's punctuation.
 _CLEANING = {
     "whitespace": _SINGLE_SPACES,
@@ -58,7 +61,7 @@ def import_open_clip_tokenizer(source: Source, max_length: int) -> Tokenizer:
         text = source.optional_json(OPEN_CLIP_CONFIG)["model_cfg"]["text_cfg"]
         named = text.get("hf_tokenizer_name")
         cleaning = (text.get("tokenizer_kwargs") or {}).get("clean", "whitespace" if named else "lower")
-        steps, lower_case = _CLEANING[cleaning], cleaning in ("lower", "canonicalize")
+        steps, lower_case = [*_REPAIRS, *_CLEANING[cleaning]], cleaning in ("lower", "canonicalize")
     if not has_tokenizer(source.folder):
         if not named:
             raise InputError(
@@ -69,7 +72,8 @@ def import_open_clip_tokenizer(source: Source, max_length: int) -> Tokenizer:
     tokenizer = import_tokenizer(source, max_length, lower_case)
     if tokenizer.rules.backend == "siglip":  # which cleans for itself
         return tokenizer
-    return Tokenizer(tokenizer.rules, normalizing_first(tokenizer.vocabulary, steps))
+    rules = tokenizer.rules if named else tokenizer.rules.model_copy(update={"pad_id": 0})  # its own tokenizer's
+    return Tokenizer(rules, normalizing_first(tokenizer.vocabulary, steps))
 
 
 def _take_weights(stored: Weights, config: DualEncoderConfig) -> Weights:

@@ -58,7 +58,7 @@ def pair_towers(image_name: str, text_name: str, embed_width: int) -> Pretrained
 def import_image_tower(source: Source) -> tuple[ImageTowerConfig, Weights]:
     is_dino = _family(source, ("vit", "dinov2"), "--image-tower") == "dinov2"
     with source.explaining_gaps():
-        stored = _backbone(source)
+        stored = backbone(source)
         settings, names = dict(source.config), _DINO if is_dino else _VIT
         if settings.get("use_swiglu_ffn"):
             settings["hidden_act"], names = "swiglu", _DINO_SWIGLU
@@ -87,10 +87,10 @@ def import_image_tower(source: Source) -> tuple[ImageTowerConfig, Weights]:
         return config, weights
 
 
-def import_text_tower(source: Source) -> tuple[TextTowerConfig, Weights, Tokenizer]:
-    is_bert = _family(source, ("bert", "xlm-roberta", "roberta"), "--text-tower") == "bert"
+def import_text_tower(source: Source, flag: str = "--text-tower") -> tuple[TextTowerConfig, Weights, Tokenizer]:
+    is_bert = _family(source, ("bert", "xlm-roberta", "roberta"), flag) == "bert"
     with source.explaining_gaps():
-        stored, settings = _backbone(source), source.config
+        stored, settings = backbone(source), source.config
         if settings.get("position_embedding_type", "absolute") != "absolute":
             raise ValueError("its positions are relative")
         # RoBERTa counts positions from one past its padding id. Every token has type 0, a constant.
@@ -118,7 +118,7 @@ def _family(source: Source, known: tuple[str, ...], flag: str) -> str:
     return str(family)
 
 
-def _backbone(source: Source) -> Weights:
+def backbone(source: Source) -> Weights:
     """The weights without the prefix that a task head adds, and with today's names for norms."""
     weights = {}
     for name, tensor in source.weights().items():

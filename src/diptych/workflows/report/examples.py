@@ -1,4 +1,4 @@
-"""Example searches: the queries that training helped most, and those that it still gets most wrong."""
+"""The report's examples: the searches that training helped most and least, and pictures with their captions."""
 
 import base64
 import io
@@ -8,7 +8,8 @@ import numpy as np
 from PIL.Image import Image
 
 from diptych.data.images import Picture, open_image
-from diptych.evaluation.scores import Searches
+from diptych.evaluation.scores import Captioned, Searches
+from diptych.evaluation.verdict import Change
 
 _EXAMPLES, _HITS, _THUMBNAIL_SIDE = 4, 4, 128
 
@@ -47,6 +48,19 @@ def best_and_worst(before: Searches, after: Searches) -> tuple[list[Example], li
 
     best = take(most_helped, min(_EXAMPLES, -(-len(after.texts) // 2)))
     return best, take(most_wrong, _EXAMPLES)
+
+
+def captioned_examples(changes: list[Change]) -> dict[str, list[tuple[Captioned, Captioned]]]:
+    """Before and after, from the first set with pictures. Most are evenly spaced, so that they flatter nothing."""
+    change = next((one for one in changes if one.after.captions), None)
+    pairs = list(zip(change.before.captions, change.after.captions, strict=True)) if change else []
+    shown = range(0, len(pairs), max(1, len(pairs) // (2 * _EXAMPLES)))[: 2 * _EXAMPLES]
+    others = sorted((pair for place, pair in enumerate(pairs) if place not in shown), key=lambda pair: pair[1].cider)
+    return {
+        "From all over the set": [pairs[place] for place in shown],
+        "Highest CIDEr": others[_EXAMPLES:][-_EXAMPLES:][::-1],
+        "Lowest CIDEr": others[:_EXAMPLES],
+    }
 
 
 def thumbnail(picture: Picture) -> str:

@@ -12,10 +12,10 @@ from diptych.engine.run_folder import RunFolder
 from diptych.evaluation.scores import headline_of
 from diptych.evaluation.verdict import Change
 from diptych.files import write_atomically
-from diptych.metrics.titles import TITLES, footprint_rows
+from diptych.metrics.titles import TITLES, footprint_rows, scored_items
 from diptych.workflows.report import charts
-from diptych.workflows.report.examples import best_and_worst, data_url, thumbnail
-from diptych.workflows.sets import RunSets
+from diptych.workflows.report.examples import best_and_worst, captioned_examples, data_url, thumbnail
+from diptych.workflows.sets import Sets
 
 _TRAINING_CURVES = {
     "loss": "Loss",
@@ -34,7 +34,7 @@ def write_report(
     result: dict[str, Any],
     changes: list[Change],
     facts: dict[str, str],
-    sets: RunSets,
+    sets: Sets[Any],
     structure: Image | None = None,
 ) -> None:
     """A shrunk model has a `structure`."""
@@ -59,12 +59,14 @@ def write_report(
         structure=None if structure is None else data_url(structure, "PNG"),
         costs=footprint_rows(result.get("footprint", {})),
         searches={"Most improved": best, "Worst afterwards": worst} if best else {},
+        captioned=captioned_examples(changes),
+        scored_items=scored_items,
         thumbnail=cache(thumbnail),
     )
     write_atomically(run.report, page.encode(errors="backslashreplace"))
 
 
-def _curves(metrics: list[dict[str, Any]], sets: RunSets) -> list[charts.Chart]:
+def _curves(metrics: list[dict[str, Any]], sets: Sets[Any]) -> list[charts.Chart]:
     wanted = []
     validations = [row for row in metrics if row["kind"] == "val"]
     for dataset, name in zip(sets.val, dict.fromkeys(row["set"] for row in validations), strict=False):

@@ -1,0 +1,96 @@
+"""Caption quality on real data, through the command line. Prints Markdown.
+
+Flickr8k's folder has train.csv, val.csv and test.csv, test.de.csv and test.zh.csv, and the tables parallel.en-de-fr.tsv
+and parallel.en-zh.tsv. MSVD's has test.csv. The jobs share the feature cache in OUT/cache, so the first one's time
+includes filling it. Flags that this script does not know go to `diptych train caption`.
+"""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any
+
+from measuring import diptych
+
+OFF = {"--noise": 0, "--neighbours": 1, "--concepts": 0, "--gap": "none"}
+# Each row leaves these parts to their defaults.
+ABLATIONS = {
+    "Plain": (),
+    "Noise": ("--noise",),
+    "+ neighbours": ("--noise", "--neighbours"),
+    "+ concepts": ("--noise", "--neighbours", "--concepts"),
+    "+ gap by projection": tuple(OFF),
+}
+
+
+class Jobs:
+    def __init__(self, folder: Path, out: Path, flags: list[str]) -> None:
+        self.folder, self.out, self.flags = folder, out, flags
+
+    def text(self) -> None:
+        run = self._train("text", "train.csv", "--text-only")
+        self._row("Text alone", run, self._eval("text", "test.csv"))
+
+    def pairs(self) -> None:
+        run = self._train("pairs", "train.csv", "--val", self.folder / "val.csv")
+        self._row("Pairs", run, self._eval("pairs", "test.csv", "--no-clip-score"))
+
+    def german(self) -> None:
+        self._languages("de", "parallel.en-de-fr.tsv")
+
+    def chinese(self) -> None:
+        self._languages("zh", "parallel.en-zh.tsv")
+
+    def ablation(self) -> None:
+        common = "train.csv", "--text-only", "--test", self.folder / "test.csv"
+        for number, (title, parts) in enumerate(ABLATIONS.items()):
+            off = [word for flag, value in OFF.items() if flag not in parts for word in (flag, value)]
+            run = self._train(f"ablation-{number}", *common, *off)
+            self._row(title, run, run["after"])
+        run = self._train("ablation-mean", *common, "--pictures", self.folder / "val.csv")
+        self._row("Gap by the means instead", run, run["after"])
+        self._row("Nearest sentence", run, run["before"])
+
+    def video(self) -> None:
+        """With the model of the `text` job."""
+        for flags in (("--frames", 1), ("--frames", 8), ("--frames", 8, "--frames-as", "memory")):
+            self._row(" ".join(map(str, flags)), None, self._eval("text", "test.csv", *flags))
+
+    def _languages(self, scored: str, table: str) -> None:
+        import py3langid  # an identifier that has never seen these tables, choosing among 97 languages
+
+        run = self._train(scored, table, "--test", self.folder / f"test.{scored}.csv")
+        self._row(f"{scored}, nearest sentence", run, run["before"])
+        self._row(scored, run, run["after"])
+        for language in run["languages"]:
+            captions = diptych("caption", self.out / scored, self.folder / "test.csv", "--lang", language)["captions"]
+            right = sum(py3langid.classify(one["text"])[0] == language for one in captions)
+            print(f"Asked for {language}, {right:,} of {len(captions):,} captions are identified as that.", flush=True)
+
+    def _train(self, name: str, table: str, *flags: object) -> dict[str, Any]:
+        return diptych("train", "caption", self.folder / table, *flags, *self.flags, "--out", self.out / name)
+
+    def _eval(self, name: str, table: str, *flags: object) -> dict[str, Any]:
+        return diptych("eval", self.out / name, self.folder / table, *flags)
+
+    def _row(self, title: str, run: dict[str, Any] | None, scores: dict[str, Any]) -> None:
+        cells = [
+            f"{scores[name]:.1f}" if name in scores else "" for name in ("cider", "bleu4", "rouge_l", "clip_score")
+        ]
+        cost = f"{run['steps']:,} steps, {run['minutes']:.1f} min, {run['gigabytes']:.1f} GB" if run else ""
+        print(f"|{title}|{'|'.join(cells)}|{cost}|", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("job", choices=[name for name in vars(Jobs) if not name.startswith("_")])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("out", type=Path, help="a folder for the runs and their cache")
+    arguments, flags = parser.parse_known_args()
+    os.environ["DIPTYCH_CACHE"] = str(arguments.out / "cache")
+    print("||CIDEr|BLEU-4|ROUGE-L|CLIPScore|Run|\n|-|-|-|-|-|-|")
+    getattr(Jobs(arguments.folder, arguments.out, flags), arguments.job)()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,127 @@
+"""A whole frozen encoder. Its vectors go through the feature cache, and live ones get the same rounding."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from diptych import console
+from diptych.data.images import ImageLike, Picture, is_video, open_frames
+from diptych.engine.feature_cache import FeatureCache, Features, FeatureStore
+from diptych.errors import InputError
+from diptych.files import digest
+from diptych.metrics.ranks import Vectors
+from diptych.models.dual_encoder import hash_weights
+from diptych.models.encoder import Encoder
+from diptych.models.foreign import ForeignEncoder
+
+_ITEMS_AT_ONCE = 64
+
+
+class FrozenSide:
+    """The pictures or the texts of a frozen encoder."""
+
+    def __init__(self, unit: str, embed: Callable[[Any], Vectors], width: int, store: FeatureStore | None) -> None:
+        self.unit, self.store, self._embed, self._width = unit, store, embed, width
+
+    def key(self, item: Picture | str) -> str:
+        return item.key if isinstance(item, Picture) else digest(item)
+
+    def batches(self, items: Sequence[Any]) -> list[slice]:
+        return [slice(start, start + _ITEMS_AT_ONCE) for start in range(0, len(items), _ITEMS_AT_ONCE)]
+
+    def fill_cache(self, batches: Sequence[Sequence[Any]], advance: Callable[[int], None]) -> None:
+        for batch in batches:
+            if self.store is not None and not self.store.is_full:
+                self.vectors(batch, stores=True)
+                advance(len(batch))
+
+    def has(self, item: Picture | str, frames: int = 1) -> bool:
+        return self.store is not None and self._entry(item, frames) in self.store
+
+    def scored(self, items: Sequence[Any]) -> Vectors:
+        return self.by_frame(items, 1)[:, 0]
+
+    def by_frame(self, items: Sequence[Any], frames: int) -> Vectors:
+        """[n,frames,E], of which a picture or a text fills all alike."""
+        vectors = np.empty((len(items), frames, self._width), np.float32)
+        with console.progress("Embedding", len(items), self.unit) as meter:
+            for batch in self.batches(items):
+                for place, values in enumerate(self._features(items[batch], frames, stores=True), batch.start):
+                    vectors[place] = _unit(values)
+                meter.advance(len(items[batch]))
+        return vectors
+
+    def vectors(self, items: Sequence[Any], stores: bool = False) -> Vectors:
+        return _unit(np.concatenate(self._features(items, 1, stores)))
+
+    def live(self, items: Sequence[Any]) -> Vectors:
+        """For augmented pictures, which never come again."""
+        return _unit(self._rounded(items))
+
+    def _entry(self, item: Any, frames: int) -> str | None:
+        """None for a path or a PIL image, whose content is not known."""
+        if self.unit == "texts":
+            return digest(item)
+        return None if not isinstance(item, Picture) else digest(item.key, str(frames)) if item.is_video else item.key
+
+    def _features(self, items: Sequence[Any], frames: int, stores: bool) -> list[Features]:
+        keys = [self._entry(item, frames) for item in items]
+        found = {
+            place: one for place, key in enumerate(keys) if self.store and (one := self.store.get(key)) is not None
+        }
+        missing = [place for place in range(len(items)) if place not in found]
+        clips = [place for place in missing if self.unit != "texts" and is_video(items[place])]
+        stills = [place for place in missing if place not in clips]
+        new = dict(zip(stills, self._rounded([items[place] for place in stills])[:, None], strict=True))
+        new |= {place: self._rounded(open_frames(items[place], frames)) for place in clips}
+        if stores and self.store is not None:
+            self.store.add({key: values for place, values in new.items() if (key := keys[place]) is not None})
+        return [new[place] if place in new else found[place] for place in range(len(items))]
+
+    def _rounded(self, items: Sequence[Any]) -> Features:
+        with console.silenced():
+            vectors = self._embed(items)
+        if not np.isfinite(vectors).all():
+            raise InputError("The frozen model's vectors are not numbers. Run it in fp32 precision.")
+        return vectors.astype(np.float16)
+
+
+class FrozenEncoder:
+    def __init__(self, encoder: Encoder | ForeignEncoder, cache: FeatureCache | None) -> None:
+        self.encoder = encoder
+        if isinstance(encoder, Encoder):
+            model = encoder.model.requires_grad_(False)
+            self.width, self.scale = model.config.embed_width, model.log_scale.exp().item()
+            self.image_size: int | None = model.config.image.preprocess.size
+            self.fingerprint = fingerprint_of(encoder)
+        else:
+            self.width, self.scale, self.image_size = encoder.width, encoder.scale, None
+            self.fingerprint = encoder.fingerprint
+
+        def side(unit: str, embed: Callable[[Any], Vectors]) -> FrozenSide:
+            name = digest(self.fingerprint, unit, encoder.runtime.precision, "float16")
+            return FrozenSide(unit, embed, self.width, cache.store(name) if cache else None)
+
+        self.pictures, self.texts = self.sides = (
+            side("pictures", encoder.embed_images),
+            side("texts", encoder.embed_texts),
+        )
+
+    def embed_images(self, images: Iterable[ImageLike]) -> Vectors:
+        return self.pictures.scored(list(images))
+
+    def embed_texts(self, texts: Iterable[str]) -> Vectors:
+        return self.texts.scored(list(texts))
+
+
+def fingerprint_of(encoder: Encoder) -> str:
+    # Without defaults, a field that a later release adds changes nothing.
+    config = encoder.model.config.model_dump_json(exclude_defaults=True)
+    return digest(hash_weights(encoder.model.state_dict()), config, encoder.tokenizer.vocabulary)
+
+
+def _unit(rounded: NDArray[np.float16]) -> Vectors:
+    vectors = rounded.astype(np.float32)
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)

@@ -1,0 +1,30 @@
+"""Scores of written captions against a set's own."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from diptych.data.corpus import Corpus
+from diptych.data.images import Picture
+from diptych.evaluation.scores import Captioned, Scores
+from diptych.metrics.captions import bleu, cider, mean_tally, rouge_l
+from diptych.metrics.ranks import Vectors
+from diptych.metrics.words import words_of
+
+_CLIP_SCORE_WEIGHT = 2.5  # Hessel et al., 2021
+
+
+def score_captions(captions: Sequence[str], pairs: Corpus, vectors: tuple[Vectors, Vectors] | None = None) -> Scores:
+    """One caption for each of `pairs.inputs`. The `vectors` of the pictures and of the captions give CLIPScore."""
+    references: dict[str, list[str]] = {key: [] for key in pairs.inputs}
+    for example in pairs.examples:
+        references[example.key] += example.texts.values()
+    ours, theirs = list(map(words_of, captions)), [list(map(words_of, texts)) for texts in references.values()]
+    tallies = {"cider": cider(ours, theirs), "rouge_l": rouge_l(ours, theirs)}
+    tallies |= {f"bleu{order}": tally for order, tally in enumerate(bleu(ours, theirs), start=1)}
+    if vectors is not None:
+        tallies["clip_score"] = mean_tally(_CLIP_SCORE_WEIGHT * np.einsum("ne,ne->n", *vectors).clip(0))
+    pictures = [one for one in pairs.inputs.values() if isinstance(one, Picture)]
+    shown = list(map(Captioned, pictures, captions, references.values(), 100 * tallies["cider"].hits[0]))
+    values = {name: round(tally.score(), 2) for name, tally in tallies.items()}
+    return Scores(values | {"images": len(pictures)}, tallies, captions=shown)

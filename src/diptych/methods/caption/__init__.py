@@ -1,0 +1,1 @@
+"""Captioning from text alone: MultiCapCLIP (Yang et al., 2023)."""

@@ -1,0 +1,66 @@
+"""Mining a corpus's commonest noun phrases and verbs, with no parser.
+
+A phrase is a run of words between function words. In English, a word counts as a verb if the corpus has its -ing form
+and seldom puts an article before it. In any other language, all runs count as nouns.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import groupby, pairwise
+
+import regex
+
+from diptych.data.language import FUNCTION_WORDS
+from diptych.metrics.words import is_unspaced, words_of
+
+_ARTICLES = frozenset("a an the".split())
+_BREAKS = FUNCTION_WORDS | frozenset(
+    """'s about above across after against along alongside amid among another around as away be been before behind being
+    below beneath beside between both but down during each front has have he her him his inside into it its near nearby
+    next not off onto or other out outside over she some that their them there these they this those through together
+    top toward towards under underneath up very was were what where which while who whose 的 在 了 着 和 一 个 上 里 有
+    の に を が は で と""".split()
+)
+_CLAUSES = regex.compile(r"[.,;:!?()\"，。、；]")
+_LONGEST, _MOST_SENTENCES = 3, 200_000
+_SHARE_AFTER_ARTICLE = 0.15  # from which a word is no verb
+
+
+def mine_concepts(sentences: Sequence[str], count: int, kind: str) -> list[str]:
+    """Commonest first."""
+    sampled = sentences[:: 1 + len(sentences) // _MOST_SENTENCES]
+    clauses = [words_of(clause) for sentence in sampled for clause in _CLAUSES.split(sentence)]
+    verbs, phrases = _verbs(clauses), Counter[str]()
+    for words in clauses:
+        if kind != "verbs":
+            phrases.update(_noun_phrases(words, verbs))
+        if kind != "nouns":
+            phrases.update(verbs[word] for word in words if word in verbs)
+    return sorted(phrases, key=lambda phrase: (-phrases[phrase], phrase))[:count]
+
+
+def _verbs(clauses: list[list[str]]) -> dict[str, str]:
+    """Each form with its -ing form."""
+    uses = Counter(word for words in clauses for word in words)
+    as_noun = Counter(second for words in clauses for first, second in pairwise(words) if first in _ARTICLES)
+    verbs = {}
+    for word in uses:
+        stem = word.removesuffix("s")
+        forms = [word] if word.endswith("ing") else [stem + "ing", stem[:-1] + "ing", stem + stem[-1:] + "ing"]
+        is_noun = as_noun[word] + as_noun[stem] * (stem != word) >= _SHARE_AFTER_ARTICLE * (
+            uses[word] + uses[stem] * (stem != word)
+        )
+        found = [form for form in forms if len(form) > 5 and 10 * uses[form] >= uses[word] and uses[form]]
+        if found and not is_noun and word not in _BREAKS:
+            verbs[word] = found[0]
+    return verbs
+
+
+def _noun_phrases(words: list[str], verbs: dict[str, str]) -> Iterator[str]:
+    """Of each run, its last words: 'dog', 'brown dog' and 'big brown dog'."""
+    for is_break, group in groupby(words, lambda word: word in _BREAKS or word in verbs or word.isdecimal()):
+        run = [] if is_break else list(group)
+        if run and is_unspaced(run[0]):  # Words' ends are unknown, so every pair of characters may be one.
+            yield from map("".join, pairwise(run)) if len(run) > 1 else run
+        else:
+            yield from (" ".join(run[-length:]) for length in range(1, min(len(run), _LONGEST) + 1))

@@ -1,0 +1,146 @@
+"""Options of `train caption`, and of writing captions. Imports no torch."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import AfterValidator, Field
+
+from diptych.data.config import MediaOptions
+from diptych.data.language_names import language_name
+from diptych.engine.config import Data, TrainOptions
+from diptych.errors import InputError
+from diptych.models.config import DEFAULT_MODEL
+from diptych.options import Name, Names, Options, flag, section
+
+Gap = Literal["none", "mean", "projection"]
+FramesAs = Literal["mean", "memory"]
+Language = Annotated[str, Field(min_length=1, max_length=64), AfterValidator(language_name)]
+ABOUT_CONCEPTS = ("concepts_in", "concept_list", "concept_count", "concept_kind", "concept_template")
+OF_A_NEW_MODEL = (
+    *"encoder decoder decoder_depth bert tokenizer vocab_size max_tokens feature_as learned_prompts concepts".split(),
+    *ABOUT_CONCEPTS,
+)
+FOR_TEXT = ("neighbours", "swap_chance", "noise", "pictures", "source_lang", "source_share", "text_only")
+_FRAMES_AS = "Average a video's frames, or let cross-attention read each."
+
+_start = section("Starting point")
+_corpus = section("Corpus")
+_method = section("From text to pictures")
+_decoding = section("Decoding")
+
+
+class DecodingOptions(Options):
+    lang: Language | None = _decoding(None, "The language to write. Default: the model's first.")
+    beams: int | None = _decoding(None, "Width of the beam search; 1 is greedy. Default: 3.", ge=1, le=64)
+    length_penalty: float = _decoding(1.0, "Beams are ranked by log-probability over length to this power.", ge=0, le=9)
+    rerank_beams: bool = _decoding(False, "Take the beam that the encoder finds nearest to the picture.")
+    sample: bool = _decoding(False, "Draw each token at random, in place of a search.")
+    temperature: float = _decoding(1.0, "Of sampling; lower is safer.", ge=0.01, le=100)
+    top_p: float = _decoding(0.9, "Sample from the likeliest tokens that have this much of the chance.", gt=0, le=1)
+    seed: int = _decoding(0, "Of sampling. A picture's draws depend on this and on its content.", ge=0, lt=2**32)
+    min_length: int = _decoding(1, "Fewest tokens.", ge=1)
+    max_length: int | None = _decoding(None, "Most tokens. Default: as many as the longest training text had.", ge=1)
+    no_repeat: int = _decoding(4, "No run of this many tokens comes twice; 0 is off.", ge=0, le=100)
+    prompt: str = _decoding("", "Words that every caption begins with.", max_length=10_000)
+    frames_as: FramesAs | None = _decoding(None, f"{_FRAMES_AS} Default: as in training.")
+
+    def check_decoding(self) -> None:
+        self.require("it belongs to --sample", self.sample, "temperature", "top_p", "seed")
+        self.require("--sample has no beams", not self.sample, "beams", "length_penalty", "rerank_beams")
+        self.require("there is one beam", self.beams != 1, "length_penalty", "rerank_beams")
+        if self.max_length is not None and self.min_length > self.max_length:
+            raise InputError("--min-length is above --max-length.")
+
+
+class CaptionOptions(TrainOptions, MediaOptions):
+    TAKES_VIDEOS: ClassVar[bool] = True
+    SOURCES: ClassVar[frozenset[str]] = TrainOptions.SOURCES | {
+        *"from_ encoder bert tokenizer pictures concept_list".split()
+    }
+
+    encoder: Name | None = _start(None, f"The frozen image-text model. Default: {DEFAULT_MODEL}.")
+    from_: Name | None = _start(None, "A caption model to go on from, with its encoder, vocabulary and concepts.")
+    decoder: Literal["tiny", "small", "medium", "base", "large"] | None = _start(
+        None, "2×64, 3×256, 4×384, the paper's 6×512, or 12×768. Default: by the machine and the corpus."
+    )
+    decoder_depth: int | None = _start(
+        None, "Replaces the preset's layers, or takes BERT's first so many.", ge=1, le=200
+    )
+    bert: Name | None = _start(None, "Start the decoder from this BERT or XLM-R, with its tokenizer.")
+    tokenizer: Name | None = _start(None, "A folder or hub name. Default: one trained on the corpus.")
+    vocab_size: int | None = _start(None, "Most tokens of a trained tokenizer. Default: by the corpus.", ge=2, le=10**6)
+    max_tokens: int | None = _start(None, "Longer texts are cut. Default: 96.", ge=2, le=4096)
+    feature_as: Literal["cross-attention", "prefix"] | None = _start(
+        None, "How the decoder reads the feature. Default: cross-attention."
+    )
+    learned_prompts: int = _start(0, "Learned vectors before the text.", ge=0, le=256)
+
+    text_only: bool = _corpus(False, "Use only the captions of data that has pictures, and open none of them.")
+    lang: Annotated[Names, AfterValidator(lambda names: list(map(language_name, names)))] = _corpus(
+        [], "The columns to write, or the language of each source; may repeat. Default: by their names."
+    )
+    source_lang: Language | None = _corpus(None, "The column that the encoder reads. Default: en, or the first.")
+    source_share: float | None = _corpus(None, "Share of the targets in that language. Default: even.", gt=0, lt=1)
+    sentences: int | None = _corpus(None, "Use only the first so many rows of each source.", ge=2)
+    image_share: float | None = _corpus(None, "Train on this share of the pictures, drawn by --seed.", gt=0, le=1)
+    most_encoded: int | None = _corpus(
+        None, "Train on at most so many distinct sentences or pictures. Default: all that the time allows.", ge=2
+    )
+    frames_as: FramesAs | None = _corpus(None, f"{_FRAMES_AS} Default: mean.")
+
+    gap: Gap | None = _method(
+        None,
+        "Subtract each modality's mean, or project pictures onto the corpus. Default: projection; mean with pictures.",
+    )
+    pictures: Data | None = _method(None, "Pictures without captions, for --gap mean. Up to 1,000 are used.")
+    gap_scale: float | None = _method(None, "Sharpness of the projection's softmax. Default: 100.", gt=0, le=10**4)
+    noise: float | None = _method(None, "Length of the noise on a unit feature; 0 is off. Default: 1.5.", ge=0, le=100)
+    neighbours: int | None = _method(
+        None, "Swap a feature for that of one of so many nearest sentences; 1 is off. Default: 5.", ge=1, le=1000
+    )
+    swap_chance: float = _method(1.0, "Chance that a neighbour is drawn at all.", gt=0, le=1)
+    concepts: int | None = _method(
+        None, "Nearest concepts that the decoder reads; 0 is off. Default: 16.", ge=0, le=256
+    )
+    concepts_in: Literal["prefix", "memory", "both"] | None = _method(
+        None, "Before the text, or for cross-attention. Default: memory; prefix under --feature-as prefix."
+    )
+    concept_list: Name | None = _method(None, "A file with a phrase on each line. Default: mined from the corpus.")
+    concept_count: int | None = _method(None, "Phrases to mine. Default: 1,000.", ge=1, le=100_000)
+    concept_kind: Literal["nouns", "verbs", "both"] = _method("both", "What is mined.")
+    concept_template: str = _method("{}", "The sentence in which the encoder reads a concept.", max_length=1000)
+
+    holdout: float | None = section("Proof")(
+        None,
+        "Share held out when there is no --val. Default: 0.2, up to 600 sentences or 2,000 pictures.",
+        ge=0,
+        le=0.9,
+    )
+    minutes: float | None = section("Length")(
+        None, "Time for the whole run, caching and scoring included. Default on a CPU: at most 30.", gt=0, le=1e6
+    )
+    label_smoothing: float = section("Objective")(
+        0.1, "Share of each target that is spread over all tokens.", ge=0, lt=1
+    )
+    new_lr_factor: float | None = section("What is trained")(
+        None, "Rate of the weights that BERT lacks, over --lr. Default: 10.", gt=0
+    )
+    lock_projectors: bool = section("What is trained")(False, "Leave the layers that read features as they are.")
+    accumulate: int = section("Optimiser")(1, "Batches joined into one step.", ge=1)
+    dropout: float | None = section("Optimiser")(None, "Default: 0.1, or 0 for a small decoder.", ge=0, lt=1)  # type: ignore[assignment]
+
+    def check(self) -> None:
+        super().check()
+        self.require("the model of --from has its own", self.from_ is None, *OF_A_NEW_MODEL)
+        self.require("--bert has its own", self.bert is None, "decoder", "tokenizer", "vocab_size")
+        self.require("it belongs to --bert", self.bert, "new_lr_factor")
+        self.require("--tokenizer has its own", self.tokenizer is None, "vocab_size")
+        self.require("--concepts is 0", self.concepts != 0, *ABOUT_CONCEPTS)
+        self.require("--concept-list gives them", self.concept_list is None, "concept_count", "concept_kind")
+        self.require("--neighbours is 1", self.neighbours != 1, "swap_chance")
+        self.require("it belongs to --gap mean", self.gap in (None, "mean"), "pictures")
+        self.require("captions need no labels", False, "label_column", "class_names")
+        if "{}" not in self.concept_template:
+            raise InputError("--concept-template needs a {} where the phrase goes.")
+        for name in ("concepts_in", "frames_as") if self.feature_as == "prefix" else ():
+            if getattr(self, name) in ("memory", "both"):
+                raise InputError(f"{flag(name)} {getattr(self, name)} needs cross-attention. Leave --feature-as out.")

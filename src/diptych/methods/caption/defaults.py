@@ -1,0 +1,85 @@
+"""The choices that a user leaves open, made from the corpus, the starting point and the machine."""
+
+from diptych.data.corpus import Corpus
+from diptych.errors import InputError
+from diptych.methods.caption.config import FOR_TEXT, CaptionOptions
+from diptych.methods.caption.shape import PRESETS
+from diptych.methods.caption.start import Start
+from diptych.models.runtime import Runtime
+
+DEFAULT_MINUTES = 30  # on a CPU
+_ROWS_FOR_PRESET = {"base": 300_000, "medium": 60_000, "small": 0}  # on a GPU
+_TOKENS_FOR_EACH_LANGUAGE = {"cpu": 4000, "mps": 4000, "cuda": 8000}
+_BYTES_FOR_ACTIVATIONS = 0.4  # of the memory
+
+
+def choose_defaults(asked: CaptionOptions, start: Start, corpus: Corpus, runtime: Runtime) -> CaptionOptions:
+    """Everything but the length, and how much is encoded."""
+    options, kind, rows = _with_gap(asked, start, corpus.has_pictures), runtime.device.type, len(corpus.examples)
+    if corpus.has_pictures:
+        options.require("the run trains on pictures", False, *FOR_TEXT)
+    else:
+        options.require("the run trains on text", False, "image_share")
+        options = options.with_defaults(noise=1.5, neighbours=5)
+    if start.earlier is None:
+        options = _with_new_model(options, corpus, kind)
+    earlier = start.earlier.decoder.config if start.earlier else None
+    if earlier and options.frames_as == "memory" and not earlier.transformer.cross_attention:
+        raise InputError("--frames-as memory needs cross-attention, which the model of --from lacks.")
+    shape = earlier.transformer if earlier else start.bert.shape if start.bert else None
+    depth, width = (len(shape.layers), shape.width) if shape else PRESETS[options.decoder or ""]
+    lr = min(3e-3, 0.4 / width * (3 / max(options.decoder_depth or depth, 3)) ** 0.5)
+    vocabulary = start.tokenizer.size if start.tokenizer else options.vocab_size or 0
+    row_bytes = 64 * (120 * width * (options.decoder_depth or depth) + 16 * vocabulary)
+    return options.with_defaults(
+        frames_as=earlier.frames_as if earlier else "mean",
+        batch_size=max(2, min(rows // 4, 256 if kind == "cuda" and rows > 100_000 else 64)),
+        lr=float(f"{1e-4 if start.bert else lr / 8 if earlier else lr:.2g}"),
+        new_lr_factor=10.0 if start.bert else None,
+        weight_decay=0.1,
+        dropout=0.1 if width > PRESETS["small"][1] or corpus.has_pictures else 0.0,
+        chunk_size=max(1, min(4096, int(_BYTES_FOR_ACTIVATIONS * runtime.memory() / row_bytes))),
+    )
+
+
+def default_epochs(options: CaptionOptions, steps_per_epoch: int) -> float:
+    """The paper's ten, unless that is too few steps to learn a language in."""
+    return 3.0 if options.from_ else min(100.0, max(10.0, 600 / steps_per_epoch))
+
+
+def _with_new_model(options: CaptionOptions, corpus: Corpus, kind: str) -> CaptionOptions:
+    rows = len(corpus.examples) * (kind == "cuda")
+    options = options.with_defaults(
+        decoder=None if options.bert else next(name for name, fewest in _ROWS_FOR_PRESET.items() if rows >= fewest),
+        max_tokens=96,
+        feature_as="cross-attention",
+        concepts=16,
+    )
+    if not (options.bert or options.tokenizer):
+        options = options.with_defaults(vocab_size=_TOKENS_FOR_EACH_LANGUAGE[kind] * min(len(corpus.languages), 16))
+    if not options.concepts:
+        return options
+    return options.with_defaults(
+        concepts_in="prefix" if options.feature_as == "prefix" else "memory",
+        concept_count=None if options.concept_list else 1000,
+    )
+
+
+def _with_gap(options: CaptionOptions, start: Start, has_pictures: bool) -> CaptionOptions:
+    earlier = start.earlier.decoder.config.space if start.earlier else None
+    usual = "mean" if options.pictures is not None or (has_pictures and not earlier) else "projection"
+    options = options.with_defaults(gap=earlier.gap if earlier and options.pictures is None else usual)
+    if earlier and (earlier.gap == "none") != (options.gap == "none"):
+        raise InputError(f"The model of --from was trained with --gap {earlier.gap}, and cannot read other features.")
+    if options.gap == "projection" and has_pictures and not (earlier and earlier.bank_size):
+        raise InputError(
+            "--gap projection needs the sentences' vectors. Train with --text-only first, or use --gap mean."
+        )
+    if options.gap == "mean" and not (
+        has_pictures or options.pictures is not None or (earlier and earlier.gap == "mean")
+    ):
+        raise InputError("--gap mean needs the pictures' mean. Give a folder of them with --pictures.")
+    options.require("it belongs to --gap projection", options.gap == "projection", "gap_scale")
+    return options.with_defaults(
+        gap_scale=(earlier.gap_scale if earlier else 100.0) if options.gap == "projection" else None
+    )

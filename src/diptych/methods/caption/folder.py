@@ -1,0 +1,54 @@
+"""A caption model's folder. It names an encoder from the hub with its revision, and holds a copy of any other."""
+
+import shutil
+from pathlib import Path
+
+import torch
+
+from diptych.data.tokenizer import Tokenizer
+from diptych.engine.checkpoints import Checkpoints
+from diptych.engine.run_folder import RunFolder
+from diptych.methods.caption.captioner import CaptionParts
+from diptych.methods.caption.decoder import CaptionDecoder
+from diptych.methods.caption.shape import CaptionerConfig
+from diptych.models.dual_encoder import Weights, filled
+from diptych.models.encoder import Encoder, Pretrained
+from diptych.models.folder import CAPTIONER, read_config, read_model_weights, save_model, writing_model
+from diptych.models.foreign import ForeignEncoder
+
+START = "start"  # the stage that holds a run's untrained model
+_ENCODER = "encoder"
+
+
+def decoder_with(config: CaptionerConfig, weights: Weights, source: object = "the model") -> CaptionDecoder:
+    with torch.device("meta"):
+        return filled(CaptionDecoder(config), weights, source)
+
+
+def save_captioner(
+    folder: Path, parts: CaptionParts, card: str, copied: Encoder | ForeignEncoder | None = None
+) -> None:
+    weights = dict(parts.decoder.state_dict())
+    weights["space.bank"] = weights["space.bank"].half()
+    with writing_model(folder, CAPTIONER, parts.decoder.config, weights, parts.tokenizer, card) as draft:
+        if isinstance(copied, Encoder):
+            save_model(draft / _ENCODER, Pretrained(copied.model, copied.tokenizer), "# The caption model's encoder\n")
+        elif copied is not None:
+            (draft / _ENCODER).mkdir()
+            for file in filter(Path.is_file, copied.folder.iterdir()):
+                shutil.copyfile(file, draft / _ENCODER / file.name)
+
+
+def read_captioner(folder: Path) -> CaptionParts:
+    config = read_config(folder, CAPTIONER, CaptionerConfig)
+    return CaptionParts(decoder_with(config, read_model_weights(folder), folder), Tokenizer.load(folder, config.rules))
+
+
+def encoder_name(folder: Path, config: CaptionerConfig) -> str:
+    return config.encoder or str(folder / _ENCODER)
+
+
+def captioner_at_checkpoint(run: RunFolder, step: int) -> CaptionParts:
+    parts = read_captioner(run.stages / START)
+    Checkpoints(run.path, keep=0).load(step).copy_into(parts.decoder)
+    return parts

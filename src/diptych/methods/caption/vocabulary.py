@@ -1,0 +1,43 @@
+"""The decoder's tokens: training a vocabulary, and turning tokens into clean text."""
+
+import unicodedata
+from collections.abc import Sequence
+
+import regex
+import tokenizers
+
+from diptych.data.tokenizer import TextRules, Tokenizer
+
+_MOST_TEXTS = 1_000_000  # that merges are learned from
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\u3000-\u303f\uff00-\uffefー]"
+_LOOSE_SPACE = regex.compile(
+    rf" (?=[.,](?:$|[ .])|'s\b|n't\b|[)\]])|(?<=[(\[]) |(?<={_UNSPACED}) (?={_UNSPACED})|[\ufffd\p{{Cc}}]"
+)
+_SPLIT_BY_WORDPIECE = regex.compile(r"(?<=\w) ([-'’]) (?=\w)")
+
+
+def tidy(text: str) -> str:
+    """Without the spaces that tokenised corpora have before a full stop, or between Chinese characters."""
+    return _LOOSE_SPACE.sub("", " ".join(unicodedata.normalize("NFC", text).split())).strip()
+
+
+def train_vocabulary(texts: Sequence[str], size: int, max_tokens: int) -> Tokenizer:
+    """Cased BPE over characters, not bytes, so that any row of tokens is valid text."""
+    bpe = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unknown>"))
+    pieces = tokenizers.pre_tokenizers
+    bpe.pre_tokenizer = pieces.Sequence([pieces.Metaspace(), pieces.Split(tokenizers.Regex(r"▁?\p{P}"), "isolated")])
+    bpe.decoder = tokenizers.decoders.Metaspace()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=size,
+        min_frequency=2,
+        special_tokens=["<unknown>"],
+        initial_alphabet=sorted(set().union(*texts) - {" "}),
+        show_progress=False,
+    )
+    bpe.train_from_iterator(texts[:: 1 + len(texts) // _MOST_TEXTS], trainer)
+    return Tokenizer(TextRules(max_length=max_tokens + 2, unknown_id=0), bpe.to_str().encode())
+
+
+def text_of(ids: Sequence[int], tokenizer: Tokenizer) -> str:
+    text = tokenizer.decode(ids)
+    return tidy(_SPLIT_BY_WORDPIECE.sub(r"\1", text) if tokenizer.is_word_piece else text)

@@ -1,0 +1,67 @@
+"""`diptych caption`."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from diptych import console
+from diptych.data.caption_files import check_target, side_files, write_captions
+from diptych.data.reading import read_pictures
+from diptych.data.sources import Source
+from diptych.errors import InputError
+from diptych.files import write_new
+from diptych.methods.caption.captioner import Captioner
+from diptych.options import as_list
+from diptych.workflows.config import CaptioningOptions
+from diptych.workflows.loading import open_loaded
+
+_WRITTEN_TOGETHER = 512  # side files, so that an interrupted job keeps most of its work
+
+
+def caption(
+    model: str | os.PathLike[str] | Captioner, files: Source | Sequence[Source], **options: Any
+) -> dict[str, Any]:
+    """Caption pictures and videos, given as files, folders or tables. Returns what `diptych caption --json` prints."""
+    settings, sources = CaptioningOptions.parse(options), as_list(files)
+    settings.check_decoding()
+    settings.require(
+        "captioning uses no texts, labels or groups", False, "text_column", "label_column", "class_names", "group"
+    )
+    if settings.out is not None:
+        if settings.side_files:
+            raise InputError("Give --out or --side-files, not both.")
+        check_target(settings.out)
+    pictures, skipped = read_pictures(sources, settings)
+    targets: list[Path] = side_files(pictures) if settings.side_files else []
+    captioner = open_loaded(Captioner, model, settings, pictures)
+    captioner.rules(settings)
+    kept = [str(target) for target in targets if os.path.lexists(target)]
+    captions: list[str] = []
+    written: list[str] = []
+    if settings.side_files:
+        open_ones = [
+            (one, target) for one, target in zip(pictures, targets, strict=True) if not os.path.lexists(target)
+        ]
+        pictures = [picture for picture, _ in open_ones]
+        for start in range(0, len(pictures), _WRITTEN_TOGETHER):
+            captions += captioner.captions_of(pictures[start : start + _WRITTEN_TOGETHER], settings)
+            for (_, target), text in zip(open_ones[start:], captions[start:], strict=False):
+                (written if write_new(target, f"{text}\n".encode()) else kept).append(str(target))
+        if kept:
+            console.warn(
+                f"Left {console.counted(len(kept), 'side file')} unchanged, such as {console.one_line(kept[0])}."
+            )
+    else:
+        captions = captioner.captions_of(pictures, settings)
+    if settings.out is not None:
+        write_captions(settings.out, pictures, captions, sources)
+        written = [str(settings.out)]
+    return {
+        "captions": [{"source": picture.name, "text": text} for picture, text in zip(pictures, captions, strict=True)],
+        "lang": settings.lang or captioner.languages[0],
+        "written": written,
+        "kept": kept,
+        "skipped": [asdict(entry) for entry in skipped],
+    }

@@ -1,0 +1,134 @@
+"""Setting a caption run up: how much it encodes, its untrained model, and its length."""
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from diptych import console
+from diptych.data.dataset import Dataset
+from diptych.data.reading import read_dataset
+from diptych.data.sources import split_cap
+from diptych.data.video import USUAL_FRAMES
+from diptych.engine.checkpoints import Checkpoints
+from diptych.engine.config import LENGTHS
+from diptych.engine.randomness import seeded
+from diptych.engine.run_folder import RunFolder, RunRecord
+from diptych.engine.stages import kept_stage
+from diptych.methods.caption.captioner import CaptionParts
+from diptych.methods.caption.config import CaptionOptions
+from diptych.methods.caption.defaults import DEFAULT_MINUTES, choose_defaults, default_epochs
+from diptych.methods.caption.folder import START, read_captioner, save_captioner
+from diptych.methods.caption.start import Draft, Start
+from diptych.methods.caption.task import CaptionTask
+from diptych.models.config import DEFAULT_MODEL
+from diptych.models.runtime import Runtime
+from diptych.team import current_team
+from diptych.workflows.caption_costs import EncoderCosts, TrainingCosts
+from diptych.workflows.caption_proof import vectors_of
+from diptych.workflows.caption_sets import CaptionSets
+from diptych.workflows.lengths import with_steps
+
+_PICTURES_FOR_THE_MEAN, _FEWEST_FOR_THE_MEAN = 1000, 50
+_START_CARD = "# A caption model before its training\n"
+
+
+def plain_pictures(options: CaptionOptions) -> Dataset:
+    if options.pictures is None:
+        return Dataset("", [])
+    source, cap = split_cap(options.pictures)
+    dataset = read_dataset(source, options, need_text=False, secondary=True, streams=True)
+    if len(dataset.pictures) < _FEWEST_FOR_THE_MEAN:
+        console.warn(
+            f"The mean of {console.counted(len(dataset.pictures), 'picture')} is rough. Give --pictures a few hundred."
+        )
+    return dataset.capped(cap or _PICTURES_FOR_THE_MEAN)
+
+
+def encoder_costs(options: CaptionOptions, start: Start, sets: CaptionSets, plain: Dataset) -> EncoderCosts:
+    concepts = len(start.listed_concepts or ()) or options.concept_count or 0
+    return EncoderCosts(start.encoder, sets, plain.pictures, concepts, options.frames or USUAL_FRAMES)
+
+
+def _minutes(asked: CaptionOptions, runtime: Runtime) -> float | None:
+    is_open = all(getattr(asked, name) is None for name in LENGTHS)
+    return DEFAULT_MINUTES if is_open and runtime.device.type == "cpu" else asked.minutes
+
+
+def first_options(
+    asked: CaptionOptions, start: Start, sets: CaptionSets, plain: Dataset, runtime: Runtime, started: float
+) -> CaptionOptions:
+    team, options = current_team(), choose_defaults(asked, start, sets.train, runtime)
+    options = options.replace(precision=runtime.precision, chunk_size=min(team.gather(options.chunk_size or 1)))
+    options = options.with_defaults(
+        encoder=None if options.from_ else DEFAULT_MODEL, source_lang="en" if options.source_share else None
+    )
+    if (minutes := _minutes(asked, runtime)) is None or options.most_encoded is not None:
+        return options
+    costs = encoder_costs(options, start, sets, plain)
+    return options.replace(most_encoded=costs.most_within(60 * minutes - (time.monotonic() - started)))
+
+
+def untrained(
+    options: CaptionOptions, run: RunFolder, start: Start, sets: CaptionSets, plain: Dataset, drafts: list[Draft]
+) -> tuple[Tensor, CaptionParts]:
+    """The training inputs' vectors [n,T,E], and the model. A dry run makes do with random vectors."""
+    encoder, cpu = start.encoder, torch.device("cpu")
+
+    def embed(items: Sequence[Any], real: Callable[[], Tensor]) -> Tensor:
+        if not options.dry_run:
+            return real()
+        with seeded(cpu, options.seed, "dry run"):
+            return torch.nn.functional.normalize(torch.randn(len(items), 1, encoder.width), dim=2)
+
+    def together(items: Sequence[Any]) -> Tensor:
+        return embed(items, lambda: vectors_of(items, encoder, options.frames or USUAL_FRAMES))
+
+    def alone(texts: list[str]) -> Tensor:
+        return embed(texts, lambda: torch.from_numpy(encoder.texts.by_frame(texts, 1)))[:, 0]
+
+    vectors = together(list(sets.train.inputs.values()))
+    pictures = together(plain.pictures) if plain.pictures else None
+    # A model that has learned from pairs has learned them around its own mean.
+    has_mean = start.earlier is not None and start.earlier.decoder.config.space.gap == "mean"
+    if sets.train.has_pictures and options.gap == "mean" and not has_mean:
+        pictures = vectors
+    mean = None if pictures is None else torch.nn.functional.normalize(pictures.mean(1), dim=1).mean(0)
+
+    def build() -> CaptionParts:
+        with seeded(cpu, options.seed, "weights"):
+            return drafts[0].build(vectors, mean, alone)
+
+    if options.dry_run:
+        return vectors, build()
+
+    def write(draft: Path) -> None:
+        save_captioner(draft, build(), _START_CARD)
+
+    has_trained = bool(Checkpoints(run.path, keep=0).steps())
+    return vectors, read_captioner(kept_stage(run.stages / START, None if has_trained else write))
+
+
+def with_length(
+    asked: CaptionOptions,
+    task: CaptionTask,
+    costs: TrainingCosts,
+    sets: CaptionSets,
+    record: RunRecord | None,
+    started: float,
+) -> CaptionOptions:
+    planned = record if record is not None and record.resolved["steps"] is not None else None
+    epochs = default_epochs(task.options, task.order.steps_per_epoch)
+
+    def of(length: CaptionOptions) -> CaptionOptions:
+        return with_steps(
+            length, task.options, task.order, epochs, costs.measured, costs.intervals, bool(sets.val), planned, started
+        )
+
+    options, minutes = of(asked), _minutes(asked, task.runtime)
+    if planned is None and minutes != asked.minutes:
+        options = min(options, of(asked.replace(minutes=minutes)), key=lambda one: one.steps or 0)
+    return options

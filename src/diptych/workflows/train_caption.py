@@ -1,0 +1,158 @@
+"""`diptych train caption`."""
+
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from diptych import console
+from diptych.data.images import is_video
+from diptych.data.sources import Source
+from diptych.data.video import USUAL_FRAMES
+from diptych.engine.checkpoints import LoopState
+from diptych.engine.feature_cache import FeatureCache
+from diptych.engine.frozen_encoder import FrozenEncoder
+from diptych.engine.loop import Loop
+from diptych.engine.recipes import build_options
+from diptych.engine.run_folder import RunFolder
+from diptych.engine.stages import is_whole
+from diptych.methods.caption.captioner import Captioner, CaptionParts
+from diptych.methods.caption.config import CaptionOptions
+from diptych.methods.caption.folder import START, save_captioner
+from diptych.methods.caption.start import Draft, Start
+from diptych.methods.caption.targets import Targets
+from diptych.methods.caption.task import CaptionTask
+from diptych.models.config import DEFAULT_MODEL
+from diptych.models.dual_encoder import count_parameters
+from diptych.models.hub import is_local, pinned
+from diptych.models.loading import load_any_encoder
+from diptych.team import current_team
+from diptych.workflows import training
+from diptych.workflows.caption_costs import EncoderCosts, TrainingCosts
+from diptych.workflows.caption_proof import CaptionProof
+from diptych.workflows.caption_sets import CaptionSets, encoded_part, read_caption_sets
+from diptych.workflows.caption_setup import encoder_costs, first_options, plain_pictures, untrained, with_length
+from diptych.workflows.caption_summary import caption_card, data_plan, proof_notes, reading_doubts, training_plan
+from diptych.workflows.lengths import resumed_options
+from diptych.workflows.loading import open_caption_parts, open_model
+from diptych.workflows.report.page import write_report
+from diptych.workflows.results import training_result
+from diptych.workflows.summary import announce_plan, loop_notes, run_facts
+
+METHOD = "caption"
+
+
+def train_caption(
+    data: Source | Sequence[Source] = None, *, recipe: str | os.PathLike[str] | None = None, **options: Any
+) -> dict[str, Any]:
+    """Train a captioner on sentences or on pairs, and return what `diptych train caption --json` prints.
+
+    `options` are the command's flags with underscores, such as `out`, `encoder` and `lang`; `--from` is `from_`.
+    """
+    asked = build_options(CaptionOptions, options if data is None else {"data": data, **options}, recipe)
+    return training.run_training(train_caption, asked, _train)
+
+
+def _train(asked: CaptionOptions, run: RunFolder, started: float) -> dict[str, Any]:
+    team, (record, runtime) = current_team(), training.open_run(asked, run, METHOD)
+    earlier, encoder_name = (
+        (None, asked.encoder or DEFAULT_MODEL) if asked.from_ is None else open_caption_parts(asked.from_)
+    )
+    sets = read_caption_sets(asked, earlier.decoder.config.languages if earlier else ())
+    plain = plain_pictures(asked)
+    every = [item for part in (sets.train, *sets.scored) if part.has_pictures for item in part.inputs.values()]
+    asked.require("no set has a video", any(map(is_video, [*every, *plain.pictures])), "frames")
+    encoder = load_any_encoder(encoder_name, runtime, asked.workers, open_model)
+    start = Start.load(
+        asked, FrozenEncoder(encoder, FeatureCache() if asked.feature_cache else None), pinned(encoder_name), earlier
+    )
+    inputs = sets.fingerprints() | start.fingerprints() | {"--pictures": plain.fingerprint}
+    if (result := training.finished_result(asked, run, record, METHOD, inputs)) is not None:
+        return result
+    options = resumed_options(asked, record) if record else first_options(asked, start, sets, plain, runtime, started)
+    sets, frames = encoded_part(sets, options.most_encoded), options.frames or USUAL_FRAMES
+
+    drafts: list[Draft] = []
+    if asked.dry_run or team.leader_does(lambda: not is_whole(run.stages / START)):
+        team.each_does(
+            lambda: drafts.append(Draft(start, options, sets.train)) if team.leads or asked.dry_run else None
+        )
+    doubts = reading_doubts(start, sets, drafts[0].new_concepts if drafts else [])
+    announce_plan(data_plan(options, sets), doubts)
+    if record is None and not asked.dry_run:
+        # Encoding takes minutes, so the run is on record before its length is known.
+        team.leader_does(lambda: run.write_record(METHOD, asked, options.replace(steps=None), inputs))
+    encoding = encoder_costs(options, start, sets, plain)
+    unspent = max(team.gather(encoding.seconds())) if asked.dry_run else 0.0  # which a real run has spent below
+    vectors, parts = untrained(options, run, start, sets, plain, drafts)
+
+    config = parts.decoder.config
+    targets = Targets(sets.train, config.languages, parts.tokenizer, config.max_tokens)
+    task = CaptionTask(parts.decoder, sets.sources, targets, vectors, options, runtime)
+    costs = TrainingCosts(task, sets)
+    model = Captioner(parts, start.encoder, frames)
+    proof = CaptionProof(sets, model, vectors, targets, Captioner(earlier, start.encoder, frames) if earlier else None)
+    with task.sharding.whole():
+        before = None if asked.dry_run else proof.score_start()
+    task.options = options = with_length(asked, task, costs, sets, record, started - unspent)
+    if targets.cut:
+        doubts.append(f"{console.counted(targets.cut, 'training text')} had to be cut to {config.max_tokens} tokens.")
+    announce_plan(training_plan(task), doubts[-1:] * bool(targets.cut))
+    sets = replace(sets, notes=[*sets.notes, *doubts, *proof_notes(sets)])
+    if asked.dry_run:
+        return _dry_run(task, start, costs, encoding, time.monotonic() - started + unspent)
+
+    compiles = training.should_compile(task, options, runtime, lambda steps: steps * costs.step_seconds, costs.probe)
+    task.options = options = options.replace(compile=compiles)
+    team.leader_does(lambda: run.write_record(METHOD, asked, options, inputs))
+    validate = task.sharding.whole()(proof.validate) if sets.val else None
+    state = Loop(task, options, runtime, run.path, validate, started).run(before)
+    with task.sharding.whole():
+        return _finish(task, start, parts, sets, proof, run, state)
+
+
+def _dry_run(
+    task: CaptionTask, start: Start, costs: TrainingCosts, encoding: EncoderCosts, seconds: float
+) -> dict[str, Any]:
+    steps, copied = task.options.steps or 0, start.encoder.encoder.model.parameters()
+    return {
+        "dry_run": True,
+        "steps": steps,
+        "estimated_seconds": round(seconds + costs.seconds(steps), 1),
+        "estimated_memory_bytes": task.runtime.peak_memory(),
+        "estimated_disk_bytes": costs.run_bytes(steps)
+        + is_local(start.encoder_name) * sum(one.nbytes for one in copied),
+        "estimated_cache_bytes": encoding.cache_bytes(),
+        "parameters": count_parameters(task.decoder),
+    }
+
+
+def _finish(
+    task: CaptionTask,
+    start: Start,
+    parts: CaptionParts,
+    sets: CaptionSets,
+    proof: CaptionProof,
+    run: RunFolder,
+    state: LoopState,
+) -> dict[str, Any]:
+    finishing, decoder = time.monotonic(), parts.decoder
+    facts = run_facts(data_plan(task.options, sets) | training_plan(task), sets, state)
+    changes = proof.score_result()
+    result = training_result(changes, sets, proof.baseline(sets.proof), loop_notes(task.options, sets, state), state)
+    result |= {
+        "parameters": count_parameters(decoder),
+        "languages": list(decoder.config.languages),
+        "chosen_on_pairs": bool(sets.val) and sets.val[0].has_pictures,
+    }
+
+    def write() -> dict[str, Any]:
+        copied = start.encoder.encoder if is_local(start.encoder_name) else None
+        decoder.config = decoder.config.model_copy(update={"encoder": None if copied else start.encoder_name})
+        save_captioner(run.model, parts, caption_card(decoder.config, facts, str(result["verdict"])), copied)
+        write_report(run, result, changes, facts, sets)
+        seconds = round(state.seconds + time.monotonic() - finishing, 1)
+        return run.write_result(result | {"seconds": seconds, "model": str(run.model), "report": str(run.report)})
+
+    return current_team().leader_does(write)

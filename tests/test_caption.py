@@ -16,8 +16,10 @@ from diptych import InputError
 from diptych.cli.main import main
 from diptych.data import images
 from diptych.engine.loop import Loop
+from diptych.methods.caption.vocabulary import text_of
 from diptych.metrics.words import words_of
 from diptych.models.importers.paired import pair_towers
+from diptych.models.loading import load_tokenizer
 from tests.pictures import COLOURS, SHAPES, draw, write_table
 from tests.runs import EXACT, assert_same_weights, dying_after, metrics_of, weights_of
 from tests.videos import write_video
@@ -283,6 +285,22 @@ def test_pairs_train_from_scratch_and_tune_a_text_trained_model(writer, trained,
     with pytest.raises(InputError, match="--noise would have no effect"):
         train(trained, shapes / "train.csv", tmp_path / "no", noise=1)
     assert not (tmp_path / "no").exists()
+
+
+def test_going_on_with_text_keeps_the_bank_and_names_what_cannot_be_spelled(writer, trained, shapes, tmp_path, capsys):
+    (tmp_path / "more.fr.txt").write_text("\n".join(["un disc"] * 99 + ["un disc ë"]), "utf-8")
+    result = train(trained, tmp_path / "more.fr.txt", tmp_path / "run", from_=writer["model"], holdout=0)
+    assert result["languages"] == ["en", "de", "zh", "fr"] and any("lacks: ë" in note for note in result["notes"])
+    assert len(weights_of(tmp_path / "run")["space.bank"]) == 24 + 2
+    train(trained, shapes / "train.csv", tmp_path / "tuned", from_=tmp_path / "run")
+    diptych.evaluate(tmp_path / "tuned", shapes / "train.csv", part="val")
+    warnings = capsys.readouterr().err
+    assert f"were in the training data of {tmp_path / 'run'}" in warnings and "This is not the" not in warnings
+
+
+def test_clips_tokenizer_leaves_no_marks(hf):
+    tokenizer = load_tokenizer(str(hf["clip"]), 40)
+    assert text_of(tokenizer.pieces(["a red disc."])[0], tokenizer) == "a red disc."
 
 
 def test_pairs_of_videos_train_with_their_frames_in_the_memory(trained, tmp_path):

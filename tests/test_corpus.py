@@ -7,14 +7,15 @@ import pytest
 
 from diptych import InputError
 from diptych.methods.caption.config import CaptionOptions
-from diptych.workflows.caption_sets import language_among, read_caption_sets
+from diptych.workflows.caption_scored import language_among
+from diptych.workflows.caption_sets import read_caption_sets
 
 ENGLISH, GERMAN = ["A dog, running.", 'The "big" cat'], ["Ein Hund läuft mit dem Ball.", "Die große Katze"]
 
 
 def read(path, content, **options):
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_caption_sets(CaptionOptions.parse({"data": path, "holdout": 0} | options), ())
+    return read_caption_sets(CaptionOptions.parse({"data": path, "holdout": 0} | options), None)
 
 
 def rows(sets):
@@ -37,7 +38,9 @@ def test_sentences(tmp_path, name, content):
 
 
 @pytest.mark.parametrize("name", ["a.tsv", "a.txt"])
-@pytest.mark.parametrize("header", ["id\tde\ten", "no\tDeutsch\tEnglish", "n\tcaption_DE\ten_text"])
+@pytest.mark.parametrize(
+    "header", ["id\tde\ten", "is_test\tde\ten", "ts\tde\ten", "no\tDeutsch\tEnglish", "n\tcaption_DE\ten_text"]
+)
 def test_a_column_for_each_language(tmp_path, name, header):
     content = "\n".join([header, *(f"1\t{one}\t{other}" for one, other in zip(GERMAN, ENGLISH, strict=True))])
     expected = [(one, {"de": other, "en": one}) for one, other in zip(ENGLISH, GERMAN, strict=True)]
@@ -54,7 +57,29 @@ def test_gaps_are_named_and_any_column_can_be_a_language(tmp_path):
     ]
 
 
-def test_the_language_of_plain_text(tmp_path):
+def test_a_plain_column_beside_a_translation_is_a_language_too(tmp_path):
+    content = "caption,caption_de\na dog,ein Hund"
+    assert rows(read(tmp_path / "a.csv", content)) == [("a dog", {"en": "a dog", "de": "ein Hund"})]
+    assert rows(read(tmp_path / "a.csv", content, lang="de")) == [("a dog", {"de": "ein Hund"})]
+
+
+def test_pairs_may_have_a_column_for_each_language(shapes, tmp_path):
+    pictures = sorted((shapes / "images").iterdir())[:10]
+    lines = ["image,en,de", *(f"{path},a disc {path.stem},eine Scheibe" for path in pictures)]
+    sets = read(tmp_path / "a.csv", "\n".join(lines), holdout=0.2, test=tmp_path / "a.csv")
+    assert [len(source.examples) for source in sets.sources] == [8, 8] and sets.train.languages == ["en", "de"]
+    assert sets.val[0].languages == sets.proof.languages == ["en"] and not sets.val[0].inputs.keys() & sets.train.inputs
+
+
+def test_splits_and_leaks_of_a_parallel_table(tmp_path, capsys):
+    content = "en,de,split\na dog,ein Hund,train\na cow,eine Kuh,extra\na cat,ein Hund,test\na pig,ein Schwein,val"
+    sets = read(tmp_path / "a.csv", content, test=tmp_path / "a.csv")
+    assert (list(sets.train.inputs), list(sets.proof.inputs)) == (["a dog", "a cow"], ["a cat"])
+    assert "1 of the 2 texts" in sets.notes[0] and "'extra'" in capsys.readouterr().err
+
+
+def test_the_language_of_plain_text(tmp_path, capsys):
+    assert language_among(["de"], "val.csv", ENGLISH) == "de" and "looks English" in capsys.readouterr().err
     for name, options, language in (("a.txt", {}, "und"), ("a.de.txt", {}, "de"), ("a.txt", {"lang": "Dutch"}, "nl")):
         assert read(tmp_path / name, "\n".join(GERMAN), **options).train.languages == [language]
     assert (
@@ -75,7 +100,8 @@ def test_the_language_of_plain_text(tmp_path):
         ("a.csv", "en,de\na,b", {"lang": "fr"}, "no 'fr' column"),
         ("a.csv", "de,German\na,b", {}, "two columns of one language"),
         ("a.csv", "left,right\na,b", {}, "has no captions"),
-        ("a.csv", "image,en,de\n1.jpg,a,b", {}, "--text-column"),
+        ("a.txt", "A dog.\tEin Hund.\nA cat.\tEine Katze.", {}, "no header"),
+        ("a.txt", "a dog", {"group": "x"}, "--group would have no effect"),
         ("a.jsonl", '{"en": ["a", "b"], "de": ["c"]}', {}, "different lengths"),
     ],
 )

@@ -33,7 +33,7 @@ def test_the_documented_commands_and_programs_run(hf, tmp_path, monkeypatch):
         noise(number).save(name)
     write_table("pairs.csv", [(name, f"photo {number}") for number, name in enumerate(names)])
     write_table("labels.csv", zip(names, ["cat", "dog"] * 4, strict=True), ("image", "label"))
-    Path("sentences.txt").write_text("\n".join(f"A photo {number}" for number in range(9)))
+    Path("sentences.txt").write_text("\n".join(f"A photo {number}" for number in range(40)))
     Path("parallel.tsv").write_text("\n".join(["en\tde", *(f"photo {one}\tFoto {one}" for one in range(9))]))
     write_video(Path("clip.mp4"), 5)
     lines = [line.removeprefix(".venv/bin/") for block in blocks("sh") for line in block.splitlines()]

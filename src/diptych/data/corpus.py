@@ -4,10 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import numpy as np
+from numpy.typing import NDArray
+
 from diptych.data.dataset import Dataset, Skipped
 from diptych.data.images import Picture
 from diptych.errors import InputError
-from diptych.files import digest_all
+from diptych.files import digest, digest_all
+
+TextHashes = NDArray[np.int64]
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +71,12 @@ class Corpus:
 
     def where(self, keeps: Callable[[Example], bool], name: str | None = None) -> "Corpus":
         return replace(self, name=name or self.name, examples=list(filter(keeps, self.examples)))
+
+
+def hash_texts(parts: Sequence[Corpus]) -> TextHashes:
+    """Of the distinct texts, whatever their case and spacing. They tell what was trained on, and not what it said."""
+    texts = (text for part in parts for example in part.examples for text in example.texts.values())
+    return np.unique(np.fromiter((int(digest(text.casefold().replace(" ", ""))[:15], 16) for text in texts), np.int64))
 
 
 def joined(parts: Sequence[Corpus]) -> Corpus:

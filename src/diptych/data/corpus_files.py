@@ -3,9 +3,11 @@
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
+from diptych import console
 from diptych.data.columns import assign_roles, count_known, list_columns
 from diptych.data.config import DataOptions
 from diptych.data.corpus import Corpus, Example
@@ -25,6 +27,7 @@ from diptych.errors import InputError, suggest
 Item = TypeVar("Item")
 MOST_EXAMPLES, LONGEST_SENTENCE = 10_000_000, 10_000
 UNKNOWN_LANGUAGE = "und"
+_ROWS_LOOKED_AT = 200
 _PLAIN_SUFFIXES = (".txt", ".text", "")
 
 
@@ -43,9 +46,9 @@ class CorpusFile:
         self.columns = {language_name(name): place for place, name in enumerate(columns) if self._is_language(name)}
         if len(self.columns) < sum(map(self._is_language, columns)):
             raise InputError(f"{self.name} has two columns of one language. {list_columns(columns)}")
-        # Beside a column of captions, a lone 'to' or 'ts' is something else.
-        if self._table and len(self.columns) == 1 and "text" in self._roles(self._table, "text"):
-            self.columns = {}
+        # A plain column of captions beside them is one more language.
+        if self._table and self.columns and (plain := self._roles(self._table, "text").get("text")) is not None:
+            self._add_plain_column(self._table, plain)
 
     @cached_property
     def has_pictures(self) -> bool:
@@ -53,9 +56,17 @@ class CorpusFile:
             return "image" in self._roles(self._table, "image")
         return not self.is_lines and "image" in list_rows(self.source, self._options, True, ["image"], 100)[0].roles
 
-    def column_of(self, language: str) -> str:
-        assert self._table is not None
-        return self._table.columns[self.columns[language]]
+    def options_for(self, language: str | None) -> DataOptions:
+        """With which the other readers take this language's column, if there is one."""
+        if self._table is None or language is None or language not in self.columns:
+            return self._options
+        return self._options.replace(text_column=self._table.columns[self.columns[language]])
+
+    def chosen_columns(self, languages: Sequence[str]) -> list[str]:
+        """All by default. One source of several need not have each."""
+        for name in languages if self._table and self.columns and not self._secondary else ():
+            self._require_column(name)
+        return [name for name in languages or self.columns if name in self.columns]
 
     def language(self, texts: Sequence[str]) -> str:
         """Of a source that has one: by its column's name, its own name, or its words."""
@@ -64,13 +75,16 @@ class CorpusFile:
             return language_name(column)
         return language_of_file(self.name) or ("en" if seems_english(texts) else UNKNOWN_LANGUAGE)
 
-    def sentences(self, languages: Sequence[str], source_language: str | None) -> Corpus:
-        """Opens no picture. `languages` are the columns to write, or else the name of the one language."""
+    def sentences(self, languages: Sequence[str], source_language: str | None, first: int | None = None) -> Corpus:
+        """Opens no picture. `languages` are the columns to write, or else the name of the one language.
+
+        Of a file of lines, only the `first` so many are read.
+        """
         skipped: list[Skipped] = []
         if self.columns:
-            found = self._parallel(languages or list(self.columns), source_language, skipped)
+            found = self._parallel(self.chosen_columns(languages), source_language, skipped)
         else:
-            rows = list(self._limited(self._plain_rows(skipped)))
+            rows = list(self._limited(islice(self._plain_rows(skipped), first if self.is_lines else None)))
             language = languages[0] if languages else self.language([text for text, _, _ in rows])
             found = (Example(text, {language: text}, group, split) for text, group, split in rows)
         examples = list(self._limited(found))
@@ -102,12 +116,8 @@ class CorpusFile:
     def _parallel(self, languages: Sequence[str], source: str | None, skipped: list[Skipped]) -> Iterable[Example]:
         assert self._table is not None
         table, source = self._table, source or ("en" if "en" in self.columns else next(iter(self.columns)))
-        for name in (source, *languages):
-            if name not in self.columns and (name == source or not self._secondary):
-                raise InputError(
-                    f"{self.name} has no '{name}' column. {list_columns(table.columns)}{suggest(name, self.columns)}"
-                )
-        languages, roles = [one for one in languages if one in self.columns], self._roles(table, "image", "split")
+        self._require_column(source)
+        roles, unknown_splits = self._roles(table, "image", "split"), set[str]()
         extras = {role: roles[role] for role in ("group", "image", "split") if role in roles}
         places = list(dict.fromkeys([*(self.columns[one] for one in (source, *languages)), *extras.values()]))
         for line, found in table.select(places):
@@ -127,11 +137,25 @@ class CorpusFile:
                 texts = {one: self._sentence(own[number], place) for one, own in by_language.items() if any(own)}
                 targets = {one: texts[one] for one in languages if texts.get(one)}
                 if texts.get(source) and targets:
-                    split = SPLITS.get(about.get("split", "").strip().lower(), "")
+                    split = SPLITS.get(named := about.get("split", "").strip().lower(), "")
+                    unknown_splits |= set() if split or not named else {named}
                     yield Example(texts[source], targets, about.get("group") or about.get("image", ""), split)
                 else:
                     lacking = " or ".join(languages) if texts.get(source) else source
                     skipped.append(Skipped(f"{self.name}, {place}", f"no text in {lacking}"))
+        if unknown_splits:
+            console.warn(f"In {self.name}, rows of the split '{min(unknown_splits)}' count as training rows.")
+
+    def _require_column(self, name: str) -> None:
+        assert self._table is not None
+        if name not in self.columns:
+            listed = list_columns(self._table.columns)
+            raise InputError(f"{self.name} has no '{name}' column. {listed}{suggest(name, self.columns)}")
+
+    def _add_plain_column(self, table: Table, place: int) -> None:
+        texts = [str(cells[0] or "") for _, cells in islice(table.select([place]), _ROWS_LOOKED_AT)]
+        if (language := "en" if seems_english(texts) else UNKNOWN_LANGUAGE) not in self.columns:
+            self.columns = {language: place} | self.columns
 
     def _sentence(self, text: str, place: str) -> str:
         if len(text) > LONGEST_SENTENCE:
@@ -160,9 +184,13 @@ class CorpusFile:
         suffix = Path(path.name.lower().removesuffix(".gz")).suffix
         if suffix not in _PLAIN_SUFFIXES and not is_language(suffix[1:]):
             return False
-        first = next(filter(None, map(str.strip, TextFile(path).lines())), "")
-        cells = [cell.strip(' "') for cell in re.split("[\t,;|#]", first)]
-        return len(cells) < 2 or (self._header_score(cells) < 2 and not cells[0].lower().endswith(MEDIA_SUFFIXES))
+        start = list(islice(filter(None, map(str.strip, TextFile(path).lines())), _ROWS_LOOKED_AT)) or [""]
+        cells = [cell.strip(' "') for cell in re.split("[\t,;|#]", start[0])]
+        if len(cells) > 1 and (self._header_score(cells) > 1 or cells[0].lower().endswith(MEDIA_SUFFIXES)):
+            return False
+        if all("\t" in line for line in start):
+            raise InputError(f"{path} has tabs in each line, but no header. Head its columns, as in 'en' and 'de'.")
+        return True
 
 
 def _one_file(source: Source) -> Path | None:

@@ -67,6 +67,10 @@ class Dataset:
         """Of its pictures, and of those that they were resized from."""
         return {key for sample in self.samples for key in (sample.picture.key, sample.origin) if key}
 
+    @property
+    def captions(self) -> list[str]:
+        return [sample.caption for sample in self.samples]
+
     @cached_property
     def has_captions(self) -> bool:
         return any(sample.caption for sample in self.samples)

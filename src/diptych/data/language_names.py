@@ -5,7 +5,7 @@ from pathlib import PurePath
 
 from diptych.data.sources import Source, name_of
 
-# ISO 639-1, without id and no, which far more often head a column of numbers.
+# ISO 639-1, without id and no.
 _CODES = frozenset(
     """aa ab af ak am an ar as av ay az ba be bg bi bm bn bo br bs ca ce ch co cr cs cu cv cy da de dv dz ee el en eo es
     et eu fa ff fi fj fo fr fy ga gd gl gn gu gv ha he hi ho hr ht hu hy hz ia ie ig ii ik io is it iu ja jv ka kg ki kj
@@ -13,6 +13,9 @@ _CODES = frozenset(
     ny oc oj om or os pa pi pl ps pt qu rm rn ro ru rw sa sc sd se sg si sk sl sm sn so sq sr ss st su sv sw ta te tg th
     ti tk tl tn to tr ts tt tw ty ug uk ur uz ve vi vo wa wo xh yi yo za zh zu""".split()
 )
+# These more often head a column of something else, so they count only beside a word such as "caption".
+_DOUBTFUL = frozenset("am an as be gl is kg km lg ln lo mi mr ms my na or os pi ps rn sd sn so ss st to ts".split())
+_VARIETY = re.compile("|(?!id)[a-z]{2}|hans|hant|latn|cyrl|arab")
 _NAMES = dict(
     pair.split(":")
     for pair in """arabic:ar bengali:bn chinese:zh czech:cs danish:da deutsch:de dutch:nl english:en español:es
@@ -30,9 +33,9 @@ def language_name(name: str) -> str:
 
 
 def is_language(column: str) -> bool:
-    code, _, region = language_name(column).partition("-")
-    is_spelled_out = _AFFIX.sub("", column.strip().casefold()) in _NAMES
-    return is_spelled_out or (code in _CODES and region != "id" and len(region) in (0, 2, 4) and region != "name")
+    (code, _, variety), bare = language_name(column).partition("-"), column.strip().casefold()
+    is_code = code in _CODES and _VARIETY.fullmatch(variety) and (code not in _DOUBTFUL or _AFFIX.search(bare))
+    return bool(is_code) or _AFFIX.sub("", bare) in _NAMES
 
 
 def language_of_file(source: Source) -> str | None:

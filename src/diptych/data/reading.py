@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from diptych import console
@@ -30,13 +31,17 @@ def read_dataset(
     need_text: bool | None = True,
     secondary: bool = False,
     streams: bool = False,
+    most_rows: int | None = None,
 ) -> Dataset:
     """Read a source for use: say what was skipped, and refuse it if nothing is left.
 
     The options were written for a command's main source. A `secondary` one ignores the column names
     that it lacks, and a class list that has none of its labels. With `streams`, long shards are not held in memory.
+    Of more than `most_rows`, evenly spaced ones are read.
     """
-    dataset = inspect_source(source, options, need_text=need_text, secondary=secondary, streams=streams)
+    dataset = inspect_source(
+        source, options, need_text=need_text, secondary=secondary, streams=streams, most_rows=most_rows
+    )
     refuse_empty(dataset)
     warn_of_skipped(dataset.skipped, dataset.name)
     return dataset
@@ -73,7 +78,13 @@ def refuse_empty(dataset: Dataset) -> None:
 
 
 def inspect_source(
-    source: Source, options: DataOptions, *, need_text: bool | None, secondary: bool = False, streams: bool = False
+    source: Source,
+    options: DataOptions,
+    *,
+    need_text: bool | None,
+    secondary: bool = False,
+    streams: bool = False,
+    most_rows: int | None = None,
 ) -> Dataset:
     """Read a source and decode each of its pictures once. Unusable rows are listed, not raised.
 
@@ -82,6 +93,8 @@ def inspect_source(
     name = source_name(source)
     wanted = ("image",) if need_text is False else ALL_ROLES
     listing, stretches = list_rows(source, options, secondary, wanted, HELD_SAMPLES if streams else None)
+    if most_rows is not None:
+        listing = replace(listing, rows=listing.rows[:: 1 + len(listing.rows) // most_rows])
     has_text = bool(listing.roles & {"text", "label"})
     if "image" not in listing.roles:
         raise InputError(f"{name} has no column of pictures. {listing.hint}")

@@ -77,7 +77,10 @@ class Tokenizer:
         return [encoding.ids for encoding in self._fast.encode_batch_fast(list(texts), add_special_tokens=False)]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str((self._pieces if self.rules.backend == "siglip" else self._fast).decode(list(ids)))
+        if self.rules.backend == "siglip":
+            return str(self._pieces.decode(list(ids)))
+        text, mark = str(self._fast.decode(list(ids))), getattr(self._fast.model, "end_of_word_suffix", None)
+        return text.replace(mark, " ") if mark else text  # CLIP's decoder leaves its marks in.
 
     def encode(self, texts: Sequence[str]) -> Encoded:
         """Over-long text loses its last words, never its end token."""

@@ -62,10 +62,13 @@ class _Player:
         self._frames: Iterator[Any] = iter(())
         self._shown: Any = None
         self._next: Any = None
+        self._seconds_worth_a_seek = _SECONDS_WORTH_A_SEEK
 
     def shown_at(self, seconds: float) -> Any:
-        if self._shown is None or seconds - self._time(self._shown) > _SECONDS_WORTH_A_SEEK:
+        if self._shown is None or seconds - self._time(self._shown) > self._seconds_worth_a_seek:
             self._seek(seconds)
+            if self._shown is not None:  # Where key frames are rare, a seek would go back to the same one.
+                self._seconds_worth_a_seek = max(self._seconds_worth_a_seek, 2 * (seconds - self._time(self._shown)))
         while self._next is not None and self._time(self._next) <= seconds + 1e-6:
             self._shown, self._next = self._next, next(self._frames, None)
         if self._shown is None:

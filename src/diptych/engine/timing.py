@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from diptych import console
@@ -17,6 +17,7 @@ from diptych.models.transformer import Transformer
 from diptych.team import current_team
 
 _SECONDS_OF_TIMING = 1.0
+_FRESH_STEPS, _SECONDS_OF_FRESH_STEPS = 12, 8.0  # at most
 _LEAST_GAIN_FROM_COMPILING = 1.05
 
 
@@ -37,6 +38,17 @@ def seconds_per_step(task: Task[Any], batch: Any, options: TrainOptions, runtime
     with seeded(runtime.device, options.seed, "timing"):
         optimizer.step(batch, lr=0.0)
         return seconds_per_call(lambda: optimizer.step(batch, lr=0.0), runtime)
+
+
+def seconds_per_fresh_step(task: Task[Any], batches: Iterator[Any], options: TrainOptions, runtime: Runtime) -> float:
+    """The mean over different batches, their making included. One batch again and again would run much faster."""
+    optimizer, times = Optimizer(task, options, runtime), list[float]()
+    with seeded(runtime.device, options.seed, "timing"):
+        while len(times) < 2 or (sum(times[1:]) < _SECONDS_OF_FRESH_STEPS and len(times) < _FRESH_STEPS):
+            began = time.monotonic()
+            optimizer.step(next(batches), lr=0.0)
+            times.append(max(current_team().gather(time.monotonic() - began)))
+    return statistics.mean(times[max(1, len(times) // 4) :])
 
 
 def try_compiling(task: Task[Any], batch: Any, options: TrainOptions, runtime: Runtime, must_pay: bool) -> bool:

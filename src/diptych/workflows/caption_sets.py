@@ -4,23 +4,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from diptych import console
-from diptych.data.corpus import Corpus, joined
+from diptych.data.corpus import Corpus, hash_texts, joined
 from diptych.data.corpus_files import UNKNOWN_LANGUAGE, CorpusFile
 from diptych.data.corpus_split import MOST_HELD_OUT, hold_out, most_inputs, own_sentences
 from diptych.data.dataset import Dataset, union
-from diptych.data.language import seems_english
-from diptych.data.language_names import language_of_file
-from diptych.data.sources import Source, group_sources, split_cap
+from diptych.data.sources import Source, group_sources
 from diptych.errors import InputError
+from diptych.methods.caption.captioner import CaptionParts
 from diptych.methods.caption.config import CaptionOptions
-from diptych.workflows.sets import ONE_SET_NOTE, Sets, divide, leaks, read_part, read_training_sources, refuse_missing
+from diptych.workflows.caption_scored import checked_language, read_scored, seen_notes
+from diptych.workflows.sets import ONE_SET_NOTE, Sets, divide, leaks, read_training_source, refuse_missing
 
 CaptionSets = Sets[Corpus]
+LANGUAGES = "the list of languages"  # among a run's recorded inputs
 _MOST_SCORED_OF_TRAINING = 500
 _Divided = tuple[list[Corpus], Corpus | None, Corpus | None]  # for training, validation and the test
 
 
-def read_caption_sets(options: CaptionOptions, earlier_languages: Sequence[str]) -> CaptionSets:
+def read_caption_sets(options: CaptionOptions, earlier: CaptionParts | None) -> CaptionSets:
     refuse_missing(options)
     sources = (
         options.data if len(options.data) in (len(options.weight), len(options.lang)) else group_sources(options.data)
@@ -34,73 +35,41 @@ def read_caption_sets(options: CaptionOptions, earlier_languages: Sequence[str])
             f"{files[is_pairs.index(True)].name} has pictures, and {files[is_pairs.index(False)].name} has none. "
             "Add --text-only, or train on the text first and then on the pairs with --from."
         )
-    if options.weight and len(options.weight) != len(files):
-        raise InputError(f"Give a --weight for each of the {len(files)} sources, not {len(options.weight)} in all.")
-    pairs = (
-        read_training_sources(options, _of_one_language(files), need_text=True, streams=False) if all(is_pairs) else []
-    )
-    parts, val, test = _of_pairs(pairs, files, options) if pairs else _of_sentences(files, options)
+    if not (options.val or options.watch or options.test is not None or options.pictures is not None):
+        for_tables = "image_column", "text_column", "group", "images", "sheet"
+        options.require("the data is no table", not all(file.is_lines for file in files), *for_tables)
+    if all(is_pairs):
+        (parts, val, test), pairs = _of_pairs(files, options)
+    else:
+        (parts, val, test), pairs = _of_sentences(files, options), None
+    if options.weight and len(options.weight) != len(parts):
+        raise InputError(f"Give a --weight for each of the {len(parts)} sources, not {len(options.weight)} in all.")
     if empty := [part.name for part in parts if not part.examples]:
         raise InputError(f"All of {empty[0]} falls into the held-out part. Give --val, or a smaller --holdout.")
-    train = joined(parts)
-    languages, notes = list(dict.fromkeys([*train.languages, *earlier_languages])), list[str]()
-    _check_languages(options, train, files, earlier_languages)
+    train, known = joined(parts), earlier.decoder.config.languages if earlier else ()
+    languages, notes = list(dict.fromkeys([*train.languages, *known])), list[str]()
+    _check_languages(options, train, files, known)
 
     def scored(source: Source, *splits: str) -> Corpus:
-        file = CorpusFile(split_cap(source)[0], options, named, secondary=True)
-        if file.has_pictures:
-            dataset = read_part(source, options, *splits)
-            if pairs:
-                notes.extend(leaks(union(pairs).where(lambda row: row.picture.key in train.inputs), dataset))
-            captions = [row.caption for row in dataset.samples]
-            return Corpus.of_pairs(dataset, language_among(languages, file.name, captions))
-        if pairs:
-            raise InputError(f"{file.name} has no pictures, and a run on pairs is scored on pairs.")
-        if file.columns:
-            return most_inputs(file.sentences(languages, options.source_lang), split_cap(source)[1])
-        own = file.sentences([], None)
-        return most_inputs(
-            _in_language(own, language_among(languages, file.name, list(own.inputs))), split_cap(source)[1]
-        )
+        part, dataset = read_scored(source, options, languages, *splits)
+        if pairs is not None:
+            if dataset is None:
+                raise InputError(f"{part.name} has no pictures, and a run on pairs is scored on pairs.")
+            notes.extend(leaks(pairs.where(lambda row: row.picture.key in train.inputs), dataset))
+        return part
 
     vals = [scored(source, "val", "test") for source in options.val] or list(filter(None, [val]))
     test = test if options.test is None else scored(options.test, "test", "val")
     watch = [scored(source, "test", "val") for source in options.watch]
-    for other in (*vals, *filter(None, [test])) if not pairs else ():
-        seen = sum(example.sentence in train.inputs for example in other.examples)
-        if seen > len(other.examples) / 10:
-            notes.append(
-                f"{seen:,} of the {len(other.examples):,} texts of {other.name} are also in the training data."
-            )
+    texts = {} if pairs else {"this run": hash_texts([train])}
+    for name, hashes in (texts | ({f"{options.from_}": earlier.seen_texts} if earlier else {})).items():
+        notes += (note for part in (*vals, *filter(None, [test])) for note in seen_notes(part, hashes, name))
     for note in notes:
         console.warn(note)
     notes += [ONE_SET_NOTE] * (test is None and bool(vals))
     proof = test or (vals[0] if vals else most_inputs(_one_language(train), _MOST_SCORED_OF_TRAINING))
     skipped = {one.name: one for one in (*parts, *vals, proof, *watch) if one.skipped}
     return Sets(parts, train, vals, proof, watch, bool(test or vals), notes, skipped)
-
-
-def _of_one_language(files: Sequence[CorpusFile]) -> list[Source]:
-    for file in (one for one in files if one.columns):
-        raise InputError(
-            f"{file.name} has pictures and a column for each language. Name the one to learn with --text-column, "
-            "or learn them all without the pictures with --text-only."
-        )
-    return [file.source for file in files]
-
-
-def language_among(known: Sequence[str], name: str, texts: Sequence[str]) -> str:
-    """The language of a set that is scored: by the file's name, or else by its words."""
-    named, is_english = language_of_file(name), seems_english(texts)
-    fitting = [one for one in known if (one == "en") == is_english]
-    if named is not None and named in known:
-        return named
-    if (len(known) == 1 and (named is None or known[0] == UNKNOWN_LANGUAGE)) or (named is None and len(fitting) == 1):
-        return (fitting or known)[0]
-    raise InputError(
-        f"Cannot tell that {name} is in a language of the model ({', '.join(known)}). "
-        f"Name the file like val.{known[-1]}.csv, or for `eval`, give --lang."
-    )
 
 
 def encoded_part(sets: CaptionSets, most: int | None) -> CaptionSets:
@@ -119,17 +88,23 @@ def encoded_part(sets: CaptionSets, most: int | None) -> CaptionSets:
 def _own_languages(files: Sequence[CorpusFile], options: CaptionOptions) -> list[list[str]]:
     """What --lang says of each source."""
     if len(options.lang) > 1 and not all(file.columns for file in files):
-        if len(options.lang) != len(files):
-            raise InputError(f"Give one --lang, or one for each of the {len(files)} sources. Only a table has several.")
+        if len(options.lang) != len(files) or any(file.columns for file in files):
+            raise InputError(
+                "Give one --lang, or one for each source if each has one language. Beside a table of several, "
+                "leave it out, and name the other files like text.de.txt."
+            )
         return [[language] for language in options.lang]
     return [options.lang] * len(files)
 
 
-def _of_pairs(wholes: list[Dataset], files: Sequence[CorpusFile], options: CaptionOptions) -> _Divided:
-    languages = [
-        named[0] if named else file.language([row.caption for row in whole.samples])
-        for named, file, whole in zip(_own_languages(files, options), files, wholes, strict=True)
-    ]
+def _of_pairs(files: Sequence[CorpusFile], options: CaptionOptions) -> tuple[_Divided, Dataset]:
+    """Each language of a table is a source."""
+    wholes, languages, is_one_of_many = [], [], len(files) > 1
+    for file, named in zip(files, _own_languages(files, options), strict=True):
+        for column in list[str | None](file.chosen_columns(named)) or [None]:
+            whole = read_training_source(file.source, file.options_for(column), True, is_one_of_many, streams=False)
+            wholes.append(replace(whole, name=f"{whole.name} ({column})") if len(file.columns) > 1 else whole)
+            languages.append(column or _plain_language(file, named, whole.captions))
     division = divide(wholes, 0 if options.val else options.holdout, options.test is not None)
 
     def held_out(part: Dataset | None) -> Corpus | None:
@@ -143,12 +118,18 @@ def _of_pairs(wholes: list[Dataset], files: Sequence[CorpusFile], options: Capti
         part = _first(Corpus.of_pairs(source, language), options) if source.samples else Corpus(source.name, [])
         share = None if options.image_share is None else max(2, round(options.image_share * len(part.inputs)))
         parts.append(most_inputs(part, share, f"share {options.seed}"))
-    return parts, held_out(division.val), held_out(division.test)
+    return (parts, held_out(division.val), held_out(division.test)), union(wholes)
 
 
 def _of_sentences(files: Sequence[CorpusFile], options: CaptionOptions) -> _Divided:
     named = _own_languages(files, options)
-    wholes = [file.sentences(languages, options.source_lang) for file, languages in zip(files, named, strict=True)]
+    wholes = [
+        file.sentences(languages, options.source_lang, options.sentences)
+        for file, languages in zip(files, named, strict=True)
+    ]
+    for file, languages, whole in zip(files, named, wholes, strict=True):
+        if not file.columns:
+            _plain_language(file, languages, list(whole.inputs))
     parts = [_first(own_sentences(whole, "train") or replace(whole, examples=[]), options) for whole in wholes]
     val, test = (own_sentences(joined(wholes), split) for split in ("val", "test"))
     val, test = (part and most_inputs(part, MOST_HELD_OUT) for part in (val, test))
@@ -181,8 +162,8 @@ def _first(corpus: Corpus, options: CaptionOptions) -> Corpus:
     return replace(corpus, examples=corpus.examples[: options.sentences])
 
 
-def _in_language(corpus: Corpus, language: str) -> Corpus:
-    return replace(corpus, examples=[replace(one, texts={language: one.key}) for one in corpus.examples])
+def _plain_language(file: CorpusFile, named: Sequence[str], texts: Sequence[str]) -> str:
+    return checked_language(named[0] if named else file.language(texts), file.name, texts)
 
 
 def _one_language(corpus: Corpus) -> Corpus:

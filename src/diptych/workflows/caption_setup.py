@@ -14,23 +14,21 @@ from diptych.data.reading import read_dataset
 from diptych.data.sources import split_cap
 from diptych.data.video import USUAL_FRAMES
 from diptych.engine.checkpoints import Checkpoints
-from diptych.engine.config import LENGTHS
 from diptych.engine.randomness import seeded
-from diptych.engine.run_folder import RunFolder, RunRecord
+from diptych.engine.run_folder import RunFolder
 from diptych.engine.stages import kept_stage
 from diptych.methods.caption.captioner import CaptionParts
 from diptych.methods.caption.config import CaptionOptions
-from diptych.methods.caption.defaults import DEFAULT_MINUTES, choose_defaults, default_epochs
+from diptych.methods.caption.defaults import choose_defaults
 from diptych.methods.caption.folder import START, read_captioner, save_captioner
 from diptych.methods.caption.start import Draft, Start
-from diptych.methods.caption.task import CaptionTask
 from diptych.models.config import DEFAULT_MODEL
 from diptych.models.runtime import Runtime
 from diptych.team import current_team
-from diptych.workflows.caption_costs import EncoderCosts, TrainingCosts
+from diptych.workflows.caption_costs import EncoderCosts
 from diptych.workflows.caption_proof import vectors_of
 from diptych.workflows.caption_sets import CaptionSets
-from diptych.workflows.lengths import with_steps
+from diptych.workflows.step_costs import minutes_of
 
 _PICTURES_FOR_THE_MEAN, _FEWEST_FOR_THE_MEAN = 1000, 50
 _START_CARD = "# A caption model before its training\n"
@@ -40,7 +38,9 @@ def plain_pictures(options: CaptionOptions) -> Dataset:
     if options.pictures is None:
         return Dataset("", [])
     source, cap = split_cap(options.pictures)
-    dataset = read_dataset(source, options, need_text=False, secondary=True, streams=True)
+    dataset = read_dataset(
+        source, options, need_text=False, secondary=True, streams=True, most_rows=10 * (cap or _PICTURES_FOR_THE_MEAN)
+    )
     if len(dataset.pictures) < _FEWEST_FOR_THE_MEAN:
         console.warn(
             f"The mean of {console.counted(len(dataset.pictures), 'picture')} is rough. Give --pictures a few hundred."
@@ -50,12 +50,9 @@ def plain_pictures(options: CaptionOptions) -> Dataset:
 
 def encoder_costs(options: CaptionOptions, start: Start, sets: CaptionSets, plain: Dataset) -> EncoderCosts:
     concepts = len(start.listed_concepts or ()) or options.concept_count or 0
-    return EncoderCosts(start.encoder, sets, plain.pictures, concepts, options.frames or USUAL_FRAMES)
-
-
-def _minutes(asked: CaptionOptions, runtime: Runtime) -> float | None:
-    is_open = all(getattr(asked, name) is None for name in LENGTHS)
-    return DEFAULT_MINUTES if is_open and runtime.device.type == "cpu" else asked.minutes
+    return EncoderCosts(
+        start.encoder, sets, plain.pictures, concepts, options.frames or USUAL_FRAMES, (options.neighbours or 1) > 1
+    )
 
 
 def first_options(
@@ -66,7 +63,7 @@ def first_options(
     options = options.with_defaults(
         encoder=None if options.from_ else DEFAULT_MODEL, source_lang="en" if options.source_share else None
     )
-    if (minutes := _minutes(asked, runtime)) is None or options.most_encoded is not None:
+    if (minutes := minutes_of(asked, runtime)) is None or options.most_encoded is not None:
         return options
     costs = encoder_costs(options, start, sets, plain)
     return options.replace(most_encoded=costs.most_within(60 * minutes - (time.monotonic() - started)))
@@ -110,25 +107,3 @@ def untrained(
 
     has_trained = bool(Checkpoints(run.path, keep=0).steps())
     return vectors, read_captioner(kept_stage(run.stages / START, None if has_trained else write))
-
-
-def with_length(
-    asked: CaptionOptions,
-    task: CaptionTask,
-    costs: TrainingCosts,
-    sets: CaptionSets,
-    record: RunRecord | None,
-    started: float,
-) -> CaptionOptions:
-    planned = record if record is not None and record.resolved["steps"] is not None else None
-    epochs = default_epochs(task.options, task.order.steps_per_epoch)
-
-    def of(length: CaptionOptions) -> CaptionOptions:
-        return with_steps(
-            length, task.options, task.order, epochs, costs.measured, costs.intervals, bool(sets.val), planned, started
-        )
-
-    options, minutes = of(asked), _minutes(asked, task.runtime)
-    if planned is None and minutes != asked.minutes:
-        options = min(options, of(asked.replace(minutes=minutes)), key=lambda one: one.steps or 0)
-    return options

@@ -1,5 +1,6 @@
 """`diptych eval`."""
 
+import json
 import os
 from dataclasses import asdict
 from pathlib import Path
@@ -9,6 +10,7 @@ from torch.nn.functional import normalize
 
 from diptych import console
 from diptych.data.caption_files import check_target, write_captions
+from diptych.data.config import DataOptions
 from diptych.data.corpus import Corpus
 from diptych.data.corpus_files import CorpusFile
 from diptych.data.dataset import Dataset, union
@@ -32,7 +34,8 @@ from diptych.models.encoder import Encoder
 from diptych.models.folder import CAPTIONER
 from diptych.team import current_team
 from diptych.workflows.caption_proof import captions_for, vectors_of
-from diptych.workflows.caption_sets import language_among
+from diptych.workflows.caption_scored import checked_language, language_among, seen_notes
+from diptych.workflows.caption_sets import LANGUAGES
 from diptych.workflows.config import EvalOptions
 from diptych.workflows.loading import kind_of_model, open_loaded
 from diptych.workflows.sets import divide
@@ -65,9 +68,14 @@ def _evaluate(model: Model, data: Source, settings: EvalOptions) -> dict[str, An
         check_target(settings.out)
     templates = resolve_templates(settings.templates)
     source, cap = split_cap(data)
-    if settings.lang and settings.lang in (file := CorpusFile(source, settings, [settings.lang], False)).columns:
-        settings = settings.replace(text_column=file.column_of(settings.lang))
-    whole = read_dataset(source, settings, streams=settings.part not in (None, "all"))
+    reading: DataOptions = settings
+    if writes:
+        file = CorpusFile(source, settings, list(filter(None, [settings.lang])), secondary=False)
+        settings = settings.with_defaults(
+            lang=next(iter(file.chosen_columns(list(filter(None, [settings.lang])))), None)
+        )
+        reading = file.options_for(settings.lang)
+    whole = read_dataset(source, reading, streams=not writes and settings.part not in (None, "all"))
     settings.require(f"{whole.name} has no captions", whole.has_captions, "protocol")
     settings.require(f"{whole.name} has no labels", whole.classes, "templates", "class_names")
     dataset = _part(whole, settings, record).capped(cap)
@@ -78,17 +86,18 @@ def _evaluate(model: Model, data: Source, settings: EvalOptions) -> dict[str, An
             | skipped
         )
     encoder = open_loaded(Encoder, model, settings, dataset.pictures)
-    if warning := unreadable_language_warning([sample.caption for sample in dataset.samples], encoder.tokenizer):
+    if warning := unreadable_language_warning(dataset.captions, encoder.tokenizer):
         console.warn(warning)
     return score_matching(DividedEmbedder(encoder), dataset, templates, settings.protocol).values | skipped
 
 
 def _score_captioner(model: Captioner, dataset: Dataset, source: Source, settings: EvalOptions) -> dict[str, Any]:
     model.rules(settings)
-    language = settings.lang or language_among(
-        model.languages, name_of(source), [row.caption for row in dataset.samples]
-    )
+    about = name_of(source), dataset.captions
+    language = checked_language(settings.lang, *about) if settings.lang else language_among(model.languages, *about)
     pairs = Corpus.of_pairs(dataset, language)
+    for note in seen_notes(pairs, model.seen_texts, "the model"):
+        console.warn(note)
     pictures: list[Any] = list(pairs.inputs.values())
     vectors = vectors_of(pictures, model.encoder, model.frames)
     captions, both = captions_for(model, pairs, vectors, settings), None
@@ -123,7 +132,9 @@ def _part(dataset: Dataset, settings: EvalOptions, record: RunRecord | None) -> 
     part = {"train": train, "val": division.val, "test": division.test or division.val}[settings.part]
     if part is None:
         raise InputError(f"{dataset.name} has no held-out part: it is too small, or --holdout was 0. Leave --part out.")
-    if record is not None and not {part.fingerprint, digest(part.fingerprint)} & set(record.inputs.values()):
+    languages = json.loads(record.inputs.get(LANGUAGES, "[]")) if record else []
+    prints = [part.fingerprint, *(Corpus.of_pairs(part, language).fingerprint for language in languages)]
+    if record is not None and not {*prints, *map(digest, prints)} & set(record.inputs.values()):
         console.warn(f"This is not the {settings.part} part that the run used, so it may have been trained on.")
     if part.stream is not None:
         console.note(f"Scoring the first {len(part.samples):,} training rows only.")

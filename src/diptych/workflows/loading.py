@@ -87,7 +87,11 @@ def open_loaded(
     kind: type[Loaded], model: Name | Encoder | Captioner, settings: UsingOptions, pictures: Sequence[ImageLike]
 ) -> Loaded:
     """For commands, which from Python also take a model that is already loaded."""
-    settings.require("there is no video", any(map(is_video, pictures)), "frames")
+    settings.require(
+        "there is no video",
+        any(map(is_video, pictures)),
+        *({"frames", "frames_as"} & type(settings).model_fields.keys()),
+    )
     if (found := kind_of_model(model)) != (wanted := CAPTIONER if kind is Captioner else DUAL_ENCODER):
         raise wrong_kind("The model" if isinstance(model, Encoder | Captioner) else model, found, wanted)
     if not isinstance(model, Encoder | Captioner):

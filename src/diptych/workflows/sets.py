@@ -96,8 +96,7 @@ def refuse_missing(options: TrainOptions) -> None:
 def read_sets(options: TrainOptions, need_text: bool | None = True) -> RunSets:
     """With `need_text` None, a set may be pictures alone."""
     refuse_missing(options)
-    given = options.data if len(options.weight) == len(options.data) else group_sources(options.data)
-    wholes = read_training_sources(options, given, need_text, streams=True)
+    wholes = _read_training_sources(options, need_text)
     val = [read_part(source, options, "val", "test", need_text=need_text) for source in options.val]
     test = None if options.test is None else read_part(options.test, options, "test", "val", need_text=need_text)
     watch = [read_part(source, options, "test", "val", need_text=need_text) for source in options.watch]
@@ -134,22 +133,24 @@ def read_part(source: Source, options: DataOptions, *splits: str, need_text: boo
     return part if cap is None else replace(part.capped(cap), name=f"{part.name}:{cap}")
 
 
-def read_training_sources(
-    options: TrainOptions, sources: Sequence[Source], need_text: bool | None, streams: bool
-) -> list[Dataset]:
+def _read_training_sources(options: TrainOptions, need_text: bool | None) -> list[Dataset]:
+    sources = options.data if len(options.weight) == len(options.data) else group_sources(options.data)
     if options.weight and len(options.weight) != len(sources):
         raise InputError(f"Give a --weight for each of the {len(sources)} sources, not {len(options.weight)} in all.")
-    wholes = []
-    for source in sources:
-        # The column flags need not fit every source.
-        whole = read_dataset(source, options, need_text=need_text, secondary=len(sources) > 1, streams=streams)
-        if len(whole.skipped) > len(whole.samples):
-            raise InputError(
-                f"{len(whole.skipped):,} rows of {whole.name} are unusable, and only {len(whole.samples):,} usable. "
-                f"{describe_first_skipped(whole.skipped)} `diptych check` lists them all."
-            )
-        wholes.append(whole)
-    return wholes
+    return [read_training_source(source, options, need_text, len(sources) > 1, streams=True) for source in sources]
+
+
+def read_training_source(
+    source: Source, options: DataOptions, need_text: bool | None, is_one_of_many: bool, streams: bool
+) -> Dataset:
+    # The column flags need not fit every source.
+    whole = read_dataset(source, options, need_text=need_text, secondary=is_one_of_many, streams=streams)
+    if len(whole.skipped) > len(whole.samples):
+        raise InputError(
+            f"{len(whole.skipped):,} rows of {whole.name} are unusable, and only {len(whole.samples):,} usable. "
+            f"{describe_first_skipped(whole.skipped)} `diptych check` lists them all."
+        )
+    return whole
 
 
 def leaks(train: Dataset, other: Dataset) -> list[str]:

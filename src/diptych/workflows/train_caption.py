@@ -1,5 +1,6 @@
 """`diptych train caption`."""
 
+import json
 import os
 import time
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from diptych.engine.run_folder import RunFolder
 from diptych.engine.stages import is_whole
 from diptych.methods.caption.captioner import Captioner, CaptionParts
 from diptych.methods.caption.config import CaptionOptions
+from diptych.methods.caption.defaults import default_epochs
 from diptych.methods.caption.folder import START, save_captioner
 from diptych.methods.caption.start import Draft, Start
 from diptych.methods.caption.targets import Targets
@@ -29,15 +31,16 @@ from diptych.models.hub import is_local, pinned
 from diptych.models.loading import load_any_encoder
 from diptych.team import current_team
 from diptych.workflows import training
-from diptych.workflows.caption_costs import EncoderCosts, TrainingCosts
+from diptych.workflows.caption_costs import EncoderCosts, step_costs
 from diptych.workflows.caption_proof import CaptionProof
-from diptych.workflows.caption_sets import CaptionSets, encoded_part, read_caption_sets
-from diptych.workflows.caption_setup import encoder_costs, first_options, plain_pictures, untrained, with_length
+from diptych.workflows.caption_sets import LANGUAGES, CaptionSets, encoded_part, read_caption_sets
+from diptych.workflows.caption_setup import encoder_costs, first_options, plain_pictures, untrained
 from diptych.workflows.caption_summary import caption_card, data_plan, proof_notes, reading_doubts, training_plan
 from diptych.workflows.lengths import resumed_options
 from diptych.workflows.loading import open_caption_parts, open_model
 from diptych.workflows.report.page import write_report
 from diptych.workflows.results import training_result
+from diptych.workflows.step_costs import StepCosts
 from diptych.workflows.summary import announce_plan, loop_notes, run_facts
 
 METHOD = "caption"
@@ -59,7 +62,7 @@ def _train(asked: CaptionOptions, run: RunFolder, started: float) -> dict[str, A
     earlier, encoder_name = (
         (None, asked.encoder or DEFAULT_MODEL) if asked.from_ is None else open_caption_parts(asked.from_)
     )
-    sets = read_caption_sets(asked, earlier.decoder.config.languages if earlier else ())
+    sets = read_caption_sets(asked, earlier)
     plain = plain_pictures(asked)
     every = [item for part in (sets.train, *sets.scored) if part.has_pictures for item in part.inputs.values()]
     asked.require("no set has a video", any(map(is_video, [*every, *plain.pictures])), "frames")
@@ -68,6 +71,7 @@ def _train(asked: CaptionOptions, run: RunFolder, started: float) -> dict[str, A
         asked, FrozenEncoder(encoder, FeatureCache() if asked.feature_cache else None), pinned(encoder_name), earlier
     )
     inputs = sets.fingerprints() | start.fingerprints() | {"--pictures": plain.fingerprint}
+    inputs[LANGUAGES] = json.dumps(sets.train.languages)
     if (result := training.finished_result(asked, run, record, METHOD, inputs)) is not None:
         return result
     options = resumed_options(asked, record) if record else first_options(asked, start, sets, plain, runtime, started)
@@ -79,6 +83,7 @@ def _train(asked: CaptionOptions, run: RunFolder, started: float) -> dict[str, A
             lambda: drafts.append(Draft(start, options, sets.train)) if team.leads or asked.dry_run else None
         )
     doubts = reading_doubts(start, sets, drafts[0].new_concepts if drafts else [])
+    doubts += drafts[0].doubts if drafts else []
     announce_plan(data_plan(options, sets), doubts)
     if record is None and not asked.dry_run:
         # Encoding takes minutes, so the run is on record before its length is known.
@@ -90,12 +95,13 @@ def _train(asked: CaptionOptions, run: RunFolder, started: float) -> dict[str, A
     config = parts.decoder.config
     targets = Targets(sets.train, config.languages, parts.tokenizer, config.max_tokens)
     task = CaptionTask(parts.decoder, sets.sources, targets, vectors, options, runtime)
-    costs = TrainingCosts(task, sets)
+    costs = step_costs(task, sets)
     model = Captioner(parts, start.encoder, frames)
     proof = CaptionProof(sets, model, vectors, targets, Captioner(earlier, start.encoder, frames) if earlier else None)
     with task.sharding.whole():
         before = None if asked.dry_run else proof.score_start()
-    task.options = options = with_length(asked, task, costs, sets, record, started - unspent)
+    epochs = default_epochs(options, task.order.steps_per_epoch)
+    task.options = options = costs.with_length(asked, task.options, epochs, record, started - unspent)
     if targets.cut:
         doubts.append(f"{console.counted(targets.cut, 'training text')} had to be cut to {config.max_tokens} tokens.")
     announce_plan(training_plan(task), doubts[-1:] * bool(targets.cut))
@@ -113,7 +119,7 @@ def _train(asked: CaptionOptions, run: RunFolder, started: float) -> dict[str, A
 
 
 def _dry_run(
-    task: CaptionTask, start: Start, costs: TrainingCosts, encoding: EncoderCosts, seconds: float
+    task: CaptionTask, start: Start, costs: StepCosts, encoding: EncoderCosts, seconds: float
 ) -> dict[str, Any]:
     steps, copied = task.options.steps or 0, start.encoder.encoder.model.parameters()
     return {
@@ -121,7 +127,7 @@ def _dry_run(
         "steps": steps,
         "estimated_seconds": round(seconds + costs.seconds(steps), 1),
         "estimated_memory_bytes": task.runtime.peak_memory(),
-        "estimated_disk_bytes": costs.run_bytes(steps)
+        "estimated_disk_bytes": costs.run_bytes(task.options)
         + is_local(start.encoder_name) * sum(one.nbytes for one in copied),
         "estimated_cache_bytes": encoding.cache_bytes(),
         "parameters": count_parameters(task.decoder),

@@ -13,6 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from diptych import console
+from diptych.data.corpus import TextHashes
 from diptych.data.images import ImageLike, Picture, inspect_picture, is_video, open_image
 from diptych.data.language import is_unreadable
 from diptych.data.tokenizer import Tokenizer
@@ -37,6 +38,7 @@ _PICTURES_AT_ONCE = 4096
 class CaptionParts:
     decoder: CaptionDecoder
     tokenizer: Tokenizer
+    seen_texts: TextHashes
 
 
 class Captioner:
@@ -45,6 +47,7 @@ class Captioner:
     def __init__(self, parts: CaptionParts, encoder: FrozenEncoder, frames: int = USUAL_FRAMES) -> None:
         self.runtime, self.encoder, self.frames = encoder.encoder.runtime, encoder, frames
         self.decoder, self.tokenizer = parts.decoder.to(self.runtime.device), parts.tokenizer
+        self.seen_texts = parts.seen_texts
 
     @property
     def languages(self) -> list[str]:

@@ -7,7 +7,6 @@ from diptych.methods.caption.shape import PRESETS
 from diptych.methods.caption.start import Start
 from diptych.models.runtime import Runtime
 
-DEFAULT_MINUTES = 30  # on a CPU
 _ROWS_FOR_PRESET = {"base": 300_000, "medium": 60_000, "small": 0}  # on a GPU
 _TOKENS_FOR_EACH_LANGUAGE = {"cpu": 4000, "mps": 4000, "cuda": 8000}
 _BYTES_FOR_ACTIVATIONS = 0.4  # of the memory

@@ -17,7 +17,7 @@ from diptych.models.folder import CAPTIONER, read_config, read_model_weights, sa
 from diptych.models.foreign import ForeignEncoder
 
 START = "start"  # the stage that holds a run's untrained model
-_ENCODER = "encoder"
+_ENCODER, _SEEN_TEXTS = "encoder", "seen_texts"
 
 
 def decoder_with(config: CaptionerConfig, weights: Weights, source: object = "the model") -> CaptionDecoder:
@@ -30,6 +30,7 @@ def save_captioner(
 ) -> None:
     weights = dict(parts.decoder.state_dict())
     weights["space.bank"] = weights["space.bank"].half()
+    weights[_SEEN_TEXTS] = torch.from_numpy(parts.seen_texts)
     with writing_model(folder, CAPTIONER, parts.decoder.config, weights, parts.tokenizer, card) as draft:
         if isinstance(copied, Encoder):
             save_model(draft / _ENCODER, Pretrained(copied.model, copied.tokenizer), "# The caption model's encoder\n")
@@ -41,7 +42,9 @@ def save_captioner(
 
 def read_captioner(folder: Path) -> CaptionParts:
     config = read_config(folder, CAPTIONER, CaptionerConfig)
-    return CaptionParts(decoder_with(config, read_model_weights(folder), folder), Tokenizer.load(folder, config.rules))
+    weights = read_model_weights(folder)
+    seen = weights.pop(_SEEN_TEXTS, torch.zeros(0, dtype=torch.long)).numpy()
+    return CaptionParts(decoder_with(config, weights, folder), Tokenizer.load(folder, config.rules), seen)
 
 
 def encoder_name(folder: Path, config: CaptionerConfig) -> str:

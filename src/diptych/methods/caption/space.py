@@ -1,5 +1,7 @@
 """The space that the decoder reads, in which a picture looks like a sentence. Shapes: n items, T frames, width E."""
 
+import time
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -44,6 +46,16 @@ class FeatureSpace(nn.Module):
         """[n,T,E] -> [n,count,E], best first."""
         with torch.autocast(features.device.type, enabled=False):
             return self.concepts[(features.mean(1) @ self.concepts.T).topk(count, dim=1).indices]
+
+
+def search_seconds(count: int, width: int, device: torch.device) -> float:
+    """For each of `count` sentences to find its neighbours, from a short measurement."""
+    among, tries = torch.ones(min(count, 4096), width, device=device), []
+    for _ in range(3):
+        began = time.monotonic()
+        (among[:256] @ among.T).topk(1, dim=1).values[0].item()
+        tries.append(time.monotonic() - began)
+    return min(tries) / len(among[:256]) * min(count, _SEARCHED_TOGETHER) / len(among)
 
 
 def nearest(queries: Tensor, among: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diptych.data.corpus import Corpus
+from diptych import console
+from diptych.data.corpus import Corpus, hash_texts
 from diptych.data.text_files import read_lines
 from diptych.data.tokenizer import Tokenizer
 from diptych.engine.frozen_encoder import FrozenEncoder
@@ -79,10 +80,11 @@ class Draft:
             self._max_tokens,
         )
         self.targets = Targets(corpus, self.languages, self.tokenizer, self._max_tokens)
-        self._refuse_unknown_script()
+        self.doubts: list[str] = []
+        self._check_spelling()
         self.new_concepts = self._concepts() if config is None and options.concepts else []
 
-    def _refuse_unknown_script(self) -> None:
+    def _check_spelling(self) -> None:
         targets = self.targets
         owners, is_unknown = (
             targets.languages.repeat(targets.lengths),
@@ -94,6 +96,14 @@ class Draft:
                     f"The vocabulary cannot spell {own.mean():.0%} of the tokens in '{language}'. Start from a model "
                     "or tokenizer that knows this script, or leave --from, --bert and --tokenizer out."
                 )
+        if is_unknown.any():
+            signs = sorted(set().union(*(text for one in self._corpus.examples for text in one.texts.values())))
+            unknown = self.tokenizer.rules.unknown_id
+            lacking = [sign for sign, ids in zip(signs, self.tokenizer.pieces(signs), strict=True) if unknown in ids]
+            self.doubts.append(
+                f"The vocabulary cannot spell {console.counted(int(is_unknown.sum()), 'token')} of the texts, so they "
+                f"will never be written. It lacks: {' '.join(lacking[:40]) or 'some words'}"
+            )
 
     def _concepts(self) -> list[str]:
         corpus, options = self._corpus, self._options
@@ -108,9 +118,9 @@ class Draft:
     ) -> CaptionParts:
         """`vectors` [n,T,E] are of the corpus's inputs. New weights are drawn from torch's generator."""
         options, earlier, is_text = self._options, self._start.earlier, not self._corpus.has_pictures
-        bank = vectors[:: 1 + len(vectors) // MOST_IN_BANK, 0].half().float()
-        if options.gap != "projection" or not is_text:
-            bank = earlier.decoder.space.bank if earlier and options.gap == "projection" else bank[:0]
+        bank = vectors[:, 0] if is_text else vectors[:0, 0]
+        bank = torch.cat([earlier.decoder.space.bank.cpu(), bank]) if earlier else bank
+        bank = bank[:: 1 + len(bank) // MOST_IN_BANK].half().float() if options.gap == "projection" else bank[:0]
         config = self._config(len(bank))
         weights = random_weights(config)
         inherited = dict(earlier.decoder.state_dict()) if earlier else self._from_bert(config)
@@ -131,7 +141,9 @@ class Draft:
         )
         if self.tokenizer.rules.unknown_id is not None:
             weights["used_tokens"][:, self.tokenizer.rules.unknown_id] = 0
-        return CaptionParts(decoder_with(config, weights), self.tokenizer)
+        seen = hash_texts([self._corpus])
+        seen = np.union1d(seen, earlier.seen_texts) if earlier else seen
+        return CaptionParts(decoder_with(config, weights), self.tokenizer, seen)
 
     def _from_bert(self, config: CaptionerConfig) -> Weights:
         if (bert := self._start.bert) is None:

@@ -65,9 +65,9 @@ class CaptionTask(Task[CaptionBatch]):
                 for block in vectors.split(_ROWS_AT_ONCE)
             ]
         )
-        count = options.neighbours or 1
+        count = 1 if options.dry_run else options.neighbours or 1
         self.neighbours = neighbours_of(vectors[:, 0], count, runtime.device).numpy() if count > 1 else None
-        self._shares = _language_shares(decoder.config.languages, options)
+        self._is_source = np.array([one == options.source_lang for one in decoder.config.languages])
         decoder.set_dropout(options.dropout or 0.0)
         decoder.transformer.recompute = options.activation_checkpointing
         for name, parameter in decoder.named_parameters():
@@ -78,7 +78,11 @@ class CaptionTask(Task[CaptionBatch]):
         """The whole batch's features [B,T,E], swapped and noised, and its targets."""
         options, rows = self.options, self.order.rows_at(step)
         random, inputs = generator(options.seed, "captions", step), self._inputs[rows]
-        chances = ((self.targets.of_row[rows] >= 0) * self._shares).cumsum(1)
+        chances = (self.targets.of_row[rows] >= 0).astype(np.float64)
+        if (share := options.source_share) is not None:
+            others = chances[:, ~self._is_source].sum(1, keepdims=True).clip(1)
+            chances *= np.where(self._is_source, share, (1 - share) / others)
+        chances = chances.cumsum(1)
         languages = (chances <= random.random((len(rows), 1)) * chances[:, -1:]).sum(1)
         if self.neighbours is not None:
             ranks = random.integers(self.neighbours.shape[1], size=len(rows))
@@ -119,10 +123,3 @@ class CaptionTask(Task[CaptionBatch]):
     def parameter_rule(self, name: str, parameter: nn.Parameter) -> ParameterRule:
         is_new = any(part in name for part in _NOT_IN_BERT)
         return ParameterRule((self.options.new_lr_factor or 1.0) if is_new else 1.0, parameter.ndim > 1)
-
-
-def _language_shares(languages: Sequence[str], options: CaptionOptions) -> np.ndarray:
-    if options.source_share is None:
-        return np.ones(len(languages))
-    others = (1 - options.source_share) / (len(languages) - 1)
-    return np.array([options.source_share if one == options.source_lang else others for one in languages])

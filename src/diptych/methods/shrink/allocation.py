@@ -24,6 +24,14 @@ class _Choice:
     curve: Curve
     place: int = 0
 
+    @property
+    def last_saving(self) -> int:
+        return self.sizes[self.place - 1] - self.sizes[self.place]
+
+    @property
+    def last_error(self) -> float:
+        return self.curve.errors[self.place] - self.curve.errors[self.place - 1]
+
     def cheapest_cut(self, most: int) -> tuple[float, int] | None:
         """The error for each parameter saved, and the place, of the best cut that saves no more than `most`."""
         size, error = self.sizes[self.place], self.curve.errors[self.place]
@@ -60,7 +68,8 @@ def allocate(
     most = share + (SLACK if share > _DEEP_CUT else SLACK / 2)
     for own in choices.values():
         excess -= _cut(own, round((1 - most) * sum(choice.sizes[0] for choice in own)))
-    _cut([choice for own in choices.values() for choice in own], excess)
+    every = [choice for own in choices.values() for choice in own]
+    _trade(every, excess - _cut(every, excess))
     return {name: [choice.curve.kept[choice.place] for choice in own] for name, own in choices.items()}
 
 
@@ -77,3 +86,19 @@ def _cut(choices: Sequence[_Choice], wanted: int) -> int:
         saved += choice.sizes[choice.place] - choice.sizes[place]
         choice.place = place
     return saved
+
+
+def _trade(choices: Sequence[_Choice], wanted: int) -> None:
+    """If only heads are left to cut, and each saves too much, one goes and units come back."""
+    steps = [one.sizes[0] - one.sizes[1] for one in choices if len(one.sizes) > 1]
+    cuttable = [one for one in choices if one.place + 1 < len(one.sizes)]
+    if not cuttable or wanted <= min(steps):
+        return
+    cut = min(cuttable, key=lambda one: one.curve.errors[one.place + 1] - one.curve.errors[one.place])
+    places, spare = [one.place for one in choices], cut.sizes[cut.place] - cut.sizes[cut.place + 1] - wanted
+    cut.place += 1
+    while fitting := [one for one in choices if one.place and one.last_saving <= spare]:
+        best = max(fitting, key=lambda one: one.last_error / one.last_saving)
+        spare, best.place = spare - best.last_saving, best.place - 1
+    for one, place in zip(choices, places, strict=True) if spare > wanted else ():
+        one.place = place

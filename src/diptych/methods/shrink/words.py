@@ -29,8 +29,8 @@ def usual_rank(config: TextTowerConfig, sizes: Mapping[str, TowerSize], first: B
     )
     if config.compact_words or wanted < _LEAST_SAVING * config.vocab_size * width:
         return 0
-    rank = max(round(_LOWEST_RANK * width), math.ceil((coded * width - wanted) / (coded + width)))
-    return max(1, min(rank, int(_MOST_IN_CODES * last.parameters / coded)))
+    lowest = min(round(_LOWEST_RANK * width), int(_MOST_IN_CODES * last.parameters / coded))
+    return max(1, lowest, math.ceil((coded * width - wanted) / (coded + width)))
 
 
 def compacted(config: TextTowerConfig, rank: int, exact: Sequence[int] | None = None) -> TextTowerConfig:

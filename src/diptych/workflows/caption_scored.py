@@ -1,0 +1,70 @@
+"""The sets that a captioner is scored on: their language, and whether it has seen their texts."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from diptych import console
+from diptych.data.corpus import Corpus, TextHashes, hash_texts
+from diptych.data.corpus_files import UNKNOWN_LANGUAGE, CorpusFile
+from diptych.data.corpus_split import most_inputs, own_sentences
+from diptych.data.dataset import Dataset
+from diptych.data.language import seems_english
+from diptych.data.language_names import language_of_file
+from diptych.data.sources import Source, split_cap
+from diptych.errors import InputError
+from diptych.methods.caption.config import CaptionOptions
+from diptych.workflows.sets import read_part
+
+_USUAL_OVERLAP = 0.1  # Short captions recur by chance.
+
+
+def read_scored(
+    source: Source, options: CaptionOptions, languages: Sequence[str], *splits: str
+) -> tuple[Corpus, Dataset | None]:
+    """Also its pairs, if it has pictures. Of a source with a split of its own, the first of `splits`."""
+    name, cap = split_cap(source)
+    file = CorpusFile(name, options, [*languages, *filter(None, [options.source_lang])], secondary=True)
+    if file.has_pictures:
+        language = next((one for one in languages if one in file.columns), None)
+        dataset = read_part(source, file.options_for(language), *splits)
+        return Corpus.of_pairs(dataset, language or language_among(languages, file.name, dataset.captions)), dataset
+    whole = file.sentences(languages if file.columns else [], options.source_lang)
+    part = next(filter(None, (own_sentences(whole, split) for split in splits)), whole)
+    if not file.columns:
+        language = language_among(languages, file.name, list(part.inputs))
+        part = replace(part, examples=[replace(one, texts={language: one.key}) for one in part.examples])
+    return most_inputs(part, cap), None
+
+
+def language_among(known: Sequence[str], name: str, texts: Sequence[str]) -> str:
+    """By the file's name, or else by its words."""
+    named, is_english = language_of_file(name), seems_english(texts)
+    fitting = [one for one in known if (one == "en") == is_english]
+    if named is not None and named in known:
+        return named
+    if (len(known) == 1 and (named is None or known[0] == UNKNOWN_LANGUAGE)) or (named is None and len(fitting) == 1):
+        return checked_language((fitting or known)[0], name, texts)
+    raise InputError(
+        f"Cannot tell that {name} is in a language of the model ({', '.join(known)}). "
+        f"Name the file like val.{known[-1]}.csv, or for `eval`, give --lang."
+    )
+
+
+def checked_language(language: str, name: str, texts: Sequence[str]) -> str:
+    """Words tell too little for a refusal."""
+    if language != UNKNOWN_LANGUAGE and language.startswith("en") != seems_english(texts):
+        looks = "does not look" if language.startswith("en") else "looks"
+        console.warn(f"{name} is taken to be in '{language}', but it {looks} English.")
+    return language
+
+
+def seen_notes(part: Corpus, trained_on: TextHashes, by: str) -> list[str]:
+    texts = hash_texts([part])
+    if (seen := int(np.isin(texts, trained_on).sum())) <= _USUAL_OVERLAP * len(texts):
+        return []
+    return [
+        f"{seen:,} of the {len(texts):,} texts of {part.name} were in the training data of {by}. Unless they recur "
+        "by nature, that flatters its scores."
+    ]

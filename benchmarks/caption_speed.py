@@ -7,14 +7,11 @@ its best counts. Prints Markdown.
 import argparse
 import csv
 import random
-import statistics
-import time
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import torch
 import transformers
+from racing import race
 from torch.nn import functional as F
 
 from diptych.methods.caption.decoder import CachedSteps, random_weights
@@ -113,25 +110,6 @@ class Contest:
         inputs, memory = F.pad(ids, (1, 0), value=self.end), self.projector(features)
         logits = self.bert.train()(inputs, encoder_hidden_states=memory, use_cache=False).logits
         return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), label_smoothing=0.1)
-
-
-def race(job: Callable[..., int], runtimes: list[Runtime], rounds: int) -> str:
-    contenders = {
-        (is_ours, runtime): partial(job, is_ours, runtime) for is_ours in (True, False) for runtime in runtimes
-    }
-    speeds: dict[tuple[bool, Runtime], list[float]] = {key: [] for key in contenders}
-    for turn in range(rounds + 1):
-        for key, run in contenders.items():
-            began, count = time.perf_counter(), run(turn)
-            key[1].synchronize()
-            speeds[key] += [count / (time.perf_counter() - began)] * (turn > 0)
-    ours, theirs = (
-        max((key for key in speeds if key[0] == side), key=lambda key: statistics.median(speeds[key]))
-        for side in (True, False)
-    )
-    ratios = [one / other for one, other in zip(speeds[ours], speeds[theirs], strict=True)]
-    cells = [f"{statistics.median(speeds[key]):.0f} ({key[1].precision})" for key in (ours, theirs)]
-    return f"{'|'.join(cells)}|{statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def main() -> None:

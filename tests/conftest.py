@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests import cases as case_files
 from tests import checkpoints, pictures
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
@@ -24,6 +25,12 @@ def isolated(tmp_path, monkeypatch):
 def shapes(tmp_path_factory):
     """A folder with train.csv, val.csv, test.csv and labels.csv of coloured shapes."""
     return pictures.write_shapes(tmp_path_factory.mktemp("shapes"))
+
+
+@pytest.fixture(scope="session")
+def cases(shapes, tmp_path_factory):
+    """A folder of tables for every fusion task, about the shapes, with their regions in `regions/`."""
+    return case_files.write_cases(tmp_path_factory.mktemp("cases"), shapes)
 
 
 @pytest.fixture(scope="session")

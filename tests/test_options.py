@@ -15,6 +15,7 @@ from diptych.methods.clip.config import ClipOptions
 from diptych.methods.clip.defaults import choose_defaults
 from diptych.models.dual_encoder import DualEncoder
 from diptych.models.presets import PRESETS
+from tests.cases import fuse
 from tests.runs import train
 
 RECIPES = sorted((Path(__file__).parents[1] / "recipes").glob("*.*ml"))
@@ -113,7 +114,10 @@ def test_defaults_follow_the_data_and_the_machine():
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.name)
-def test_every_recipe_trains_at_a_tiny_size(shapes, hf, tmp_path, recipe):
+def test_every_recipe_trains_at_a_tiny_size(shapes, cases, hf, tmp_path, recipe):
+    if "task" in tomllib.loads(recipe.read_text()):
+        assert fuse(cases, "vqa", tmp_path / "run", recipe=recipe, bert=hf["bert"], max_tokens=30)["skipped_steps"] == 0
+        return
     if "keep" in tomllib.loads(recipe.read_text()):
         short = {"steps": 6, "prune_step": 1, "ramp_steps": 1, "device": "cpu", "out": tmp_path / "run"}
         assert diptych.shrink(hf["siglip"], shapes / "train.csv", recipe=recipe, **short)["skipped_steps"] == 0

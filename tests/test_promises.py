@@ -32,10 +32,34 @@ def embeddings_of(folder):
 
 @pytest.mark.parametrize("stored", STORED, ids=lambda path: path.name)
 def test_stored_models_give_the_same_embeddings(stored, tmp_path):
-    folder = shutil.copytree(stored, tmp_path / "model")
-    expected = json.loads((folder / "expected.json").read_text())
-    save_file(weights_for(expected["shapes"]), folder / "model.safetensors")
+    expected = with_weights(stored, folder := tmp_path / "model")
     np.testing.assert_allclose(embeddings_of(folder), expected["embeddings"], atol=1e-4)
+
+
+def with_weights(stored, folder):
+    """A model that has an encoder gets a stored one."""
+    shutil.copytree(stored, folder)
+    expected = json.loads((folder / "expected.json").read_text())
+    whole = {name: np.array(values) for name, values in expected.get("whole_numbers", {}).items()}
+    weights = weights_for(expected["shapes"])
+    positive = {name: 1 + np.abs(weights[name]) for name in weights.keys() & {"used_tokens", "regions.deviation"}}
+    save_file(weights | positive | whole, folder / "model.safetensors")
+    if "encoder" in expected:
+        with_weights(stored.with_name(expected["encoder"]), folder / "encoder")
+    return expected
+
+
+def outputs_of(folder):
+    model = diptych.load(folder, **EXACT)
+    if isinstance(model, diptych.Captioner):
+        return [model.caption([noise(0), noise(1)], lang=lang, sample=True) for lang in model.languages]
+    return [[answer, round(confidence, 3)] for answer, confidence in model.ask(noise(0), "a disc or a bar")]
+
+
+@pytest.mark.parametrize("name", ["captioner-v1", "fusion-v1"])
+def test_stored_models_give_the_same_words(name, tmp_path):
+    expected = with_weights(Path(__file__).parent / "formats" / name, tmp_path / "model")
+    assert outputs_of(tmp_path / "model") == expected["outputs"]
 
 
 def test_the_stored_models_were_found():
@@ -44,5 +68,7 @@ def test_the_stored_models_were_found():
 
 def test_the_public_names_stay():
     functions = {"blend", "cache", "check", "classify", "demo", "embed", "evaluate", "load", "train_clip"}
-    assert functions | {"DiptychError", "Encoder", "InputError", "TrainingError"} <= set(diptych.__all__)
+    functions |= {"ask", "caption", "export", "pack", "shrink", "train_caption", "train_fusion"}
+    classes = {"Captioner", "DiptychError", "Encoder", "Fusion", "InputError", "TrainingError"}
+    assert functions | classes <= set(diptych.__all__)
     assert all(callable(getattr(diptych, name)) for name in diptych.__all__)

@@ -10,7 +10,9 @@ from diptych.errors import DiptychError, InputError, TrainingError
 
 if TYPE_CHECKING:
     from diptych.methods.caption.captioner import Captioner
+    from diptych.methods.fusion.model import Fusion
     from diptych.models.encoder import Encoder
+    from diptych.workflows.ask import ask
     from diptych.workflows.blend import blend
     from diptych.workflows.cache import cache
     from diptych.workflows.caption import caption
@@ -25,14 +27,17 @@ if TYPE_CHECKING:
     from diptych.workflows.shrink import shrink
     from diptych.workflows.train_caption import train_caption
     from diptych.workflows.train_clip import train_clip
+    from diptych.workflows.train_fusion import train_fusion
 
 __version__ = "0.1.0"
 __all__ = [
     "Captioner",
     "DiptychError",
     "Encoder",
+    "Fusion",
     "InputError",
     "TrainingError",
+    "ask",
     "blend",
     "cache",
     "caption",
@@ -47,8 +52,14 @@ __all__ = [
     "shrink",
     "train_caption",
     "train_clip",
+    "train_fusion",
 ]
-_HOMES = {"Captioner": "methods.caption.captioner", "Encoder": "models.encoder", "load": "workflows.loading"}
+_HOMES = {
+    "Captioner": "methods.caption.captioner",
+    "Encoder": "models.encoder",
+    "Fusion": "methods.fusion.model",
+    "load": "workflows.loading",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -17,9 +17,11 @@ from diptych.engine.config import MachineOptions
 from diptych.exporters.config import ExportOptions, Target
 from diptych.methods.caption.config import CaptionOptions
 from diptych.methods.clip.config import ClipOptions
+from diptych.methods.fusion.config import FusionOptions
 from diptych.methods.shrink.config import ShrinkOptions
 from diptych.options import Options
 from diptych.workflows.config import (
+    AskOptions,
     CaptioningOptions,
     CheckOptions,
     ClassifyOptions,
@@ -118,6 +120,17 @@ def train_caption(
     _print(diptych.train_caption(data or None, recipe=recipe, **options), as_json, show.training, has_team=True)
 
 
+@_command(train, FusionOptions, name="fusion")
+def train_fusion(
+    *data: Annotated[str, Parameter(help="Tables, the files of VQA, VCR or Hateful Memes, or text stores.")],
+    recipe: Recipe = None,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Train a model that reads a picture and a text together: to answer, choose, classify or rerank."""
+    _print(diptych.train_fusion(data or None, recipe=recipe, **options), as_json, show.training, has_team=True)
+
+
 @_command(app, ShrinkOptions)
 def shrink(
     model: Annotated[str | None, Parameter(help="A run folder, a model folder or a hub name.")] = None,
@@ -133,7 +146,7 @@ def shrink(
 
 @_command(app, EvalOptions, name="eval")
 def evaluate(model: Model, data: Data, /, *, as_json: Json = False, **options: Any) -> None:
-    """Score a model: recall on captions, accuracy on labels, CIDEr of written captions."""
+    """Score a model: recall on captions, accuracy on labels and answers, CIDEr of written captions."""
     _print(diptych.evaluate(model, data, **options), as_json, show.scores, has_team=True)
 
 
@@ -174,6 +187,20 @@ def caption(
 ) -> None:
     """Write a caption for each picture or video."""
     _print(diptych.caption(model, file, **options), as_json, show.captions)
+
+
+@_command(app, AskOptions)
+def ask(
+    model: Model,
+    data: Annotated[str, Parameter(help="A picture, or a table of pictures and texts.")],
+    text: Annotated[str | None, Parameter(help="The question or text for one picture.")] = None,
+    /,
+    *,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Answer a question about a picture, or every row of a table."""
+    _print(diptych.ask(model, data, text, **options), as_json, show.answers)
 
 
 @_command(app, ExportOptions)

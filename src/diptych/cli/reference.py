@@ -6,6 +6,7 @@ from pathlib import Path
 from diptych.cli.flags import SECTIONS
 from diptych.methods.caption.config import CaptionOptions
 from diptych.methods.clip.config import ClipOptions
+from diptych.methods.fusion.config import FusionOptions
 from diptych.methods.shrink.config import ShrinkOptions
 from diptych.options import Options, flag
 
@@ -13,6 +14,7 @@ PAGES: dict[str, tuple[str, type[Options]]] = {
     "options.md": ("train clip", ClipOptions),
     "shrink-options.md": ("shrink", ShrinkOptions),
     "caption-options.md": ("train caption", CaptionOptions),
+    "fusion-options.md": ("train fusion", FusionOptions),
 }
 
 

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from diptych.console import counted, format_bytes, format_duration, one_line
-from diptych.metrics.titles import TITLES, footprint_rows, scored_items
+from diptych.metrics.titles import footprint_rows, scored_items, titled
 
 Result = dict[str, Any]
 _LABELS_SHOWN, _NAMES_SHOWN = 10, 5
@@ -38,9 +38,30 @@ def demo(result: Result) -> str:
 
 
 def scores(result: Result) -> str:
-    lines = [f"{title:<27}{result[name]:>7.1f}" for name, title in TITLES.items() if name in result]
-    sizes = {"images": "picture", "texts": "text", "classes": "class"}
-    return "\n".join([", ".join(counted(result[key], noun) for key, noun in sizes.items() if key in result), *lines])
+    sizes = {"rows": "row", "images": "picture", "texts": "text", "classes": "class"}
+    lines = [", ".join(counted(result[key], noun) for key, noun in sizes.items() if key in result)]
+    columns = [result["first_stage"], result] if "first_stage" in result else [result]
+    if len(columns) > 1:
+        lines.append(f"{'':<27}{'alone':>7}{'reranked':>10}   with weight {result['rerank_weight']:g}")
+    elif result.get("protocol") == "quick":
+        lines[0] += "; each among a few others only (--protocol quick)"
+    for name, title in titled(result).items():
+        lines.append(one_line(f"{title:<27}" + "   ".join(f"{one[name]:>7.1f}" for one in columns)))
+    if unseen := result.get("unseen_answers"):
+        lines.append(f"For {counted(unseen, 'row')}, the model lacks every right answer. They count as wrong.")
+    return "\n".join(lines)
+
+
+def answers(result: Result) -> str:
+    if "written" in result:
+        kind = " as a submission" * result["submission"]
+        return one_line(f"Wrote {counted(result['rows'], 'answer')} to {result['written']}{kind}.")
+    if "predictions" in result:
+        rows = result["predictions"]
+        return "\n".join(
+            one_line(f"{one['source']}: {one['text']} -> {one['answer']} ({one['confidence']:.0%})") for one in rows
+        )
+    return "\n".join(one_line(f"{one['confidence']:>6.1%}  {one['answer']}") for one in result["answers"])
 
 
 def check(result: Result) -> str:
@@ -133,15 +154,19 @@ def _command() -> str:
 
 
 def _comparison(result: Result) -> list[str]:
+    titles = {name: one_line(title) for name, title in titled(result["after"]).items() if not name.endswith("_rank")}
+    width = max(20, *map(len, titles.values()))
     lines = [
         f"On {one_line(result['data'])}, {counted(*scored_items(result['after']))}:",
-        f"{'':<20}{'before':>7}{'after':>7}{'gain':>7}  95% interval",
+        f"{'':<{width}}{'before':>7}{'after':>7}{'gain':>7}  95% interval",
     ]
-    for name, gain in result["gain"].items():
-        numbers = f"{result['before'][name]:>7.1f}{result['after'][name]:>7.1f}{gain['value']:>+7.1f}"
-        lines.append(f"{TITLES[name]:<20}{numbers}  {gain['low']:+.1f} to {gain['high']:+.1f}")
-    if "loss" in result["after"]:
-        lines.append(f"{TITLES['loss']:<20}{result['before']['loss']:>7.2f}{result['after']['loss']:>7.2f}")
+    for name, title in titles.items():
+        before, after = result["before"].get(name), result["after"][name]
+        if (gain := result["gain"].get(name)) is not None:
+            numbers = f"{before:>7.1f}{after:>7.1f}{gain['value']:>+7.1f}  {gain['low']:+.1f} to {gain['high']:+.1f}"
+        else:
+            numbers = f"{'' if before is None else f'{before:.2f}':>7}{after:>7.2f}"
+        lines.append(f"{title:<{width}}{numbers}")
     return lines
 
 

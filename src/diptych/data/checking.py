@@ -19,9 +19,8 @@ Decode = Callable[[Picture], object]  # raises UnreadableImageError
 
 
 def check_listing(
-    listing: Listing, name: str, needs: str, names: Mapping[str, str] | None, workers: int, takes_videos: bool
+    listing: Listing, name: str, needs: str, names: Mapping[str, str] | None, pictures: Mapping[object, Picture | str]
 ) -> Iterator[Sample | Skipped]:
-    pictures = _inspect_pictures(listing, workers, takes_videos)
     for row in listing.rows:
         yield _judged(row, pictures[row.content or row.source], needs, names, listing.place_of(row), name)
 
@@ -64,10 +63,10 @@ def _judged(
     if row.label and names is not None and row.label not in names:
         return Skipped(row.source, f"--class-names has no name for its label '{row.label}'")
     label = row.label and (names[row.label] if names else row.label)
-    return Sample(picture, row.caption, label, row.group, row.split, row.origin)
+    return Sample(picture, row.caption, label, row.group, row.split, row.origin, row.details)
 
 
-def _inspect_pictures(listing: Listing, workers: int, takes_videos: bool) -> dict[object, Picture | str]:
+def inspect_pictures(listing: Listing, workers: int, takes_videos: bool) -> dict[object, Picture | str]:
     """By a row's content, or else its source: its picture, or the reason why there is none."""
     first_rows: dict[object, Row] = {}
     for row in listing.rows:

@@ -40,8 +40,8 @@ def count_known(columns: Sequence[str], options: DataOptions) -> int:
     if any(column.lower().endswith(MEDIA_SUFFIXES) for column in columns):
         return 0
     known = {name for tiers in _USUAL_NAMES.values() for tier in tiers for name in tier}
-    known |= {_fold(name) for name in _named_by_user(options).values() if name}
-    return sum(_fold(column) in known for column in columns)
+    known |= {fold(name) for name in _named_by_user(options).values() if name}
+    return sum(fold(column) in known for column in columns)
 
 
 def assign_roles(
@@ -62,7 +62,7 @@ def assign_roles(
         if name is None:
             continue
         exact = [place for place, column in enumerate(columns) if column == name]
-        places = exact or [place for place, column in enumerate(columns) if _fold(column) == _fold(name)]
+        places = exact or [place for place, column in enumerate(columns) if fold(column) == fold(name)]
         if places:
             roles[role] = _only(places, role, columns, path)
         elif not secondary:
@@ -76,8 +76,8 @@ def assign_roles(
     settled = {*roles, "text"} if "label" in roles else set(roles)
     for role, tiers in _USUAL_NAMES.items():
         for tier in tiers if role in wanted and role not in settled else ():
-            places = [place for place, column in enumerate(columns) if _fold(column) in tier and place not in taken]
-            numbered = [place for place, column in enumerate(columns) if _fold(column).rstrip("0123456789") in tier]
+            places = [place for place, column in enumerate(columns) if fold(column) in tier and place not in taken]
+            numbered = [place for place, column in enumerate(columns) if fold(column).rstrip("0123456789") in tier]
             if role == "text" and _are_numbered([columns[place] for place in numbered if place not in taken]):
                 places, *more = ([place] for place in numbered if place not in taken)
                 roles |= {f"{MORE_TEXT} {number}": place for number, (place,) in enumerate(more, start=2)}
@@ -91,7 +91,7 @@ def assign_roles(
 
 def usual_field(fields: Collection[str], role: str) -> str | None:
     """The first of a record's fields that has a usual name for this role."""
-    folded = {_fold(field): field for field in fields}
+    folded = {fold(field): field for field in fields}
     return next((folded[name] for tier in _USUAL_NAMES[role] for name in tier if name in folded), None)
 
 
@@ -101,7 +101,7 @@ def list_columns(columns: Sequence[str]) -> str:
 
 def _are_numbered(names: list[str]) -> bool:
     """Like caption, caption_2 and caption_3."""
-    folded = set(map(_fold, names))
+    folded = set(map(fold, names))
     return len(folded) == len(names) > 1 and len({name.rstrip("0123456789") for name in folded}) == 1
 
 
@@ -127,5 +127,5 @@ def _named_by_user(options: DataOptions) -> dict[str, str | None]:
 
 
 @lru_cache(maxsize=4096)
-def _fold(name: str) -> str:
+def fold(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())

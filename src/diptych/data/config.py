@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from diptych.data.video import MOST_FRAMES, USUAL_FRAMES
-from diptych.options import Options, section
+from diptych.options import Names, Options, section
 
 _data = section("Reading data")
 
@@ -30,3 +30,12 @@ class MediaOptions(DataOptions):
     frames: int | None = _data(
         None, f"Evenly spaced frames of each video. Default: {USUAL_FRAMES}.", ge=1, le=MOST_FRAMES
     )
+
+
+class StoreOptions(DataOptions):
+    """Of the commands that take a fusion model's data."""
+
+    regions: Names = section("Regions")(
+        [], "Precomputed regions in place of pictures: an image LMDB or a folder of .npz files; may repeat."
+    )
+    given_regions: Names = section("Regions")([], "The same for VCR's given boxes, which come first.")

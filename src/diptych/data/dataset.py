@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from diptych.data.config import DataOptions
+from diptych.data.details import NO_DETAILS, Details
 from diptych.data.images import Picture
 from diptych.data.shards.listing import Stretch, first_samples
 from diptych.files import digest, digest_all
@@ -20,6 +21,7 @@ class Sample:
     group: str = ""
     split: str = ""  # train, val or test, where the source says
     origin: str = ""  # the key of the picture that `pack` made this one from
+    details: Details = NO_DETAILS
 
     def is_among(self, keys: Container[str]) -> bool:
         return self.picture.key in keys or self.origin in keys
@@ -92,7 +94,8 @@ class Dataset:
         counts = (
             [*map(str, map(len, self.stream.stretches)), *first_samples(self.stream.stretches)] if self.stream else []
         )
-        return digest_all(cell for part in (cells, self.classes, counts) for cell in part)
+        details = (repr(row.details) for row in self.samples if row.details is not NO_DETAILS)
+        return digest_all(cell for part in (cells, self.classes, counts, details) for cell in part)
 
     def where(self, keeps: Callable[[Sample], bool], name: str | None = None) -> "Dataset":
         """The samples that pass, streamed ones too."""

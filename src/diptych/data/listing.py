@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from diptych.data.shards.listing import Stretch, list_shards
 from diptych.data.sources import SHARD_SUFFIXES, Source, expand, is_hub_dataset, is_shard, name_of
 from diptych.data.table_rows import list_table
 from diptych.data.tables.opening import read_table
+from diptych.data.tables.table import Table
 from diptych.errors import InputError
 from diptych.options import flag
 
@@ -25,6 +26,8 @@ _DATA_SUFFIXES = (*MEDIA_SUFFIXES, *SHARD_SUFFIXES, ".parquet", *_METADATA)
 _ONE_SPLIT = 'Name one split, by its folder or a pattern such as "*train*", and the others with --val and --test.'
 _FOR_TABLES = ("image_column", "text_column", "label_column", "group", "images", "sheet")
 
+Tabler = Callable[[Table, Path | None, DataOptions, bool, Collection[str], Spool], Listing]
+
 
 def list_rows(
     source: Source,
@@ -32,12 +35,13 @@ def list_rows(
     secondary: bool = False,
     wanted: Collection[str] = ALL_ROLES,
     most: int | None = None,
+    tabler: Tabler = list_table,
 ) -> tuple[Listing, list[Stretch]]:
     """A source's rows and, if it is shards of more than `most` samples, where the others are.
 
     Columns that are not `wanted` are not looked for, so they cannot be ambiguous. A list is the files of one source.
     """
-    lister = _Lister(options, secondary, wanted)
+    lister = _Lister(options, secondary, wanted, tabler)
     if is_hub_dataset(source):
         return lister.hub_dataset(source), []
     patterns = source if isinstance(source, list) else [source]
@@ -56,7 +60,8 @@ def list_rows(
 
 
 class _Lister:
-    def __init__(self, options: DataOptions, secondary: bool, wanted: Collection[str]) -> None:
+    def __init__(self, options: DataOptions, secondary: bool, wanted: Collection[str], tabler: Tabler) -> None:
+        self._list_table = tabler
         self.options, self.secondary, self.wanted, self.spool = options, secondary, wanted, Spool()
 
     def refuse(self, names: Sequence[str], reason: str) -> None:
@@ -72,7 +77,7 @@ class _Lister:
                 raise InputError(f"The dataset has a split '{unknown[0]}'. Pass one split, as in dataset['train'].")
             return _joined({key: (self.hub_dataset(part), SPLITS[key.lower()]) for key, part in dataset.items()})
         self.refuse(["sheet"], "the data is no workbook")
-        return list_table(read_hub_dataset(dataset), None, self.options, self.secondary, self.wanted, self.spool)
+        return self._list_table(read_hub_dataset(dataset), None, self.options, self.secondary, self.wanted, self.spool)
 
     def path(self, path: Path) -> Listing:
         if path.is_dir():
@@ -83,7 +88,7 @@ class _Lister:
             )
         table = read_table(path, lambda columns: count_known(columns, self.options), self.options.sheet)
         self.refuse([] if table.description.startswith("Excel") else ["sheet"], f"{path} is no workbook")
-        return list_table(table, path, self.options, self.secondary, self.wanted, self.spool)
+        return self._list_table(table, path, self.options, self.secondary, self.wanted, self.spool)
 
     def _folder(self, folder: Path, is_split: bool = False) -> Listing:
         entries = sorted(entry for entry in folder.iterdir() if is_wanted(entry.name))

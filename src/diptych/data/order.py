@@ -75,3 +75,26 @@ def apportion(count: int, weights: Sequence[Fraction]) -> list[int]:
         shares.append(count * weight // rest)
         count, rest = count - shares[-1], rest - weight
     return shares
+
+
+class TokenBudget(Pace):
+    """Batches of packed rows with at most `budget` tokens. An epoch has every row once, and always as many steps.
+
+    Its shuffled rows are laid end to end, and cut at even marks. A row goes with the batch in which it ends.
+    """
+
+    def __init__(self, lengths: NDArray[np.int64], budget: int, seed: int) -> None:
+        self.rows, self._lengths, self._shuffle = len(lengths), lengths, Shuffle(len(lengths), [seed, 0])
+        total, longest = int(lengths.sum()), int(lengths.max())
+        assert budget >= 3 * longest, "or a batch could be empty"
+        self.steps_per_epoch = 1 if total <= budget else -(-total // (budget - longest + 1))
+        self._latest: tuple[int, list[NDArray[np.int64]]] | None = None
+
+    def rows_at(self, step: int) -> NDArray[np.int64]:
+        (epoch, place), latest = divmod(step, self.steps_per_epoch), self._latest
+        if latest is None or latest[0] != epoch:
+            rows = self._shuffle.between(epoch * self.rows, (epoch + 1) * self.rows)
+            ends = self._lengths[rows].cumsum()
+            marks = np.arange(1, self.steps_per_epoch) * ends[-1] // self.steps_per_epoch
+            latest = self._latest = epoch, np.split(rows, np.searchsorted(ends, marks, side="right"))
+        return latest[1][place]

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from diptych import console
-from diptych.data.checking import check_listing
+from diptych.data.checking import check_listing, inspect_pictures
 from diptych.data.class_names import read_class_names
 from diptych.data.config import DataOptions
 from diptych.data.dataset import Dataset, Sample, Skipped, Stream
@@ -98,7 +98,7 @@ def inspect_source(
     has_text = bool(listing.roles & {"text", "label"})
     if "image" not in listing.roles:
         raise InputError(f"{name} has no column of pictures. {listing.hint}")
-    _refuse_web_addresses(listing, name)
+    refuse_web_addresses(listing, name)
     if need_text and not has_text:
         raise InputError(f"{name} has no captions or labels. {listing.hint}")
     needs = "" if need_text is False or not has_text else "caption" if "text" in listing.roles else "label"
@@ -114,7 +114,8 @@ def inspect_source(
         )
     samples: list[Sample] = []
     skipped: list[Skipped] = []
-    for result in check_listing(listing, name, needs, names, default_workers(options.workers), options.TAKES_VIDEOS):
+    pictures = inspect_pictures(listing, default_workers(options.workers), options.TAKES_VIDEOS)
+    for result in check_listing(listing, name, needs, names, pictures):
         if isinstance(result, Sample):
             samples.append(result)
         else:
@@ -147,7 +148,7 @@ def warn_of_skipped(skipped: Sequence[Skipped], source: str) -> None:
         console.warn("\n".join([f"skipped {console.counted(len(skipped), 'row')} of {source}:", *lines]))
 
 
-def _refuse_web_addresses(listing: Listing, name: str) -> None:
+def refuse_web_addresses(listing: Listing, name: str) -> None:
     probes = [row for row in listing.rows[:: max(1, len(listing.rows) // _ROWS_PROBED)] if row.source]
     if probes and all(row.content is None and row.source.startswith(("http://", "https://")) for row in probes):
         raise InputError(

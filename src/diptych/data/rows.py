@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from diptych.data.details import NO_DETAILS, Details
 from diptych.data.extents import Extent
 from diptych.data.tables.table import MAX_CELL_CHARACTERS
 
@@ -40,6 +41,7 @@ class Row:
     line: int = 0
     content: Path | Extent | bytes | Problem | None = None  # None if `source` is still to be looked for
     origin: str = ""  # the key of the picture that `pack` made this one from
+    details: Details = NO_DETAILS
 
 
 @dataclass(frozen=True)

@@ -41,15 +41,15 @@ def _read_rows(table: Table, roles: dict[str, int], name: str, spool: Spool) -> 
             picture, content = None if image is None else cells[image], None
             if isinstance(picture, bytes | dict):
                 picture, content = _embedded(picture)
-            source = _one(picture) or ("" if content is None else f"{Path(name).name}, {table.unit} {line}")
+            source = one_text(picture) or ("" if content is None else f"{Path(name).name}, {table.unit} {line}")
             source = previous = previous if source == previous else source  # one string for a picture's rows
             captions = _NOTHING if text is None else cell_texts(cells[text])
             if more:
                 captions = [*captions, *(one for place in more for one in cell_texts(cells[place]))]
                 captions = list(filter(None, captions)) or _NOTHING
             labels = _NOTHING if label is None else cell_texts(cells[label])
-            unit = "" if group is None else sys.intern(clean(_one(cells[group])))
-            part = "" if split is None else sys.intern(_one(cells[split]))
+            unit = "" if group is None else sys.intern(clean(one_text(cells[group])))
+            part = "" if split is None else sys.intern(one_text(cells[split]))
         except BadCellError as error:
             raise InputError(f"{name}, {table.unit} {line} {error}.") from error
         extent = None if content is None else spool.add(content)
@@ -58,10 +58,10 @@ def _read_rows(table: Table, roles: dict[str, int], name: str, spool: Spool) -> 
     return rows
 
 
-def _one(cell: Any) -> str:
+def one_text(cell: Any) -> str:
     texts = cell_texts(cell)
     if len(texts) > 1:
-        raise BadCellError("has a list of pictures or groups. Give each its own row")
+        raise BadCellError("has a list where one value is expected. Give each its own row")
     return texts[0]
 
 

@@ -65,6 +65,18 @@ class Tokenizer:
         """Such a tokenizer forgets whether there were spaces around a hyphen."""
         return self.rules.backend != "siglip" and isinstance(self._fast.decoder, tokenizers.decoders.WordPiece)
 
+    def id_of(self, *spellings: str) -> int | None:
+        ids = [] if self.rules.backend == "siglip" else map(self._fast.token_to_id, spellings)
+        return next((one for one in ids if one is not None), None)
+
+    def ordinary_ids(self) -> list[int]:
+        """Without special and unused tokens."""
+        if self.rules.backend == "siglip":
+            return list(range(3, self.size))
+        special = {one for one, token in self._fast.get_added_tokens_decoder().items() if token.special}
+        tokens = self._fast.get_vocab().items()
+        return sorted(one for token, one in tokens if one not in special and not token.startswith("[unused"))
+
     def with_max_length(self, max_length: int) -> "Tokenizer":
         return Tokenizer(self.rules.model_copy(update={"max_length": max_length}), self.vocabulary)
 

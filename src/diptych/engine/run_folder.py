@@ -38,7 +38,8 @@ class RunFolder:
         self.path = path
         self.model, self.report = path / "model", path / "report.html"
         self.recipe, self.tokenizer = path / "recipe.toml", path / "tokenizer"  # the latter, if the run trains one
-        self.stages = path / "stages"  # the students that `shrink` has picked
+        self.stages = path / "stages"  # what a run makes once, such as its untrained model
+        self.predictions = path / "predictions"  # of a fusion model, at each validation
         self._record, self._result = path / "run.json", path / "result.json"
 
     def check_ours(self) -> None:

@@ -9,6 +9,7 @@ from diptych.files import checksum, read_versioned, remove_partials, staged, wri
 from diptych.team import current_team
 
 FORMAT_VERSION = 1
+START = "start"  # the stage that holds a run's untrained model
 _SUMS_FILE = "stage.json"
 
 

@@ -5,8 +5,7 @@ from typing import Literal
 import numpy as np
 
 from diptych.data.dataset import Dataset
-from diptych.evaluation.scores import Embedder, Scores, Searches, tally_hits
-from diptych.metrics.bootstrap import Tally
+from diptych.evaluation.scores import Embedder, Scores, Searches, mean_of, tally_hits
 from diptych.metrics.ranks import Vectors, best_ranks
 
 Protocol = Literal["any-match", "own-image"]
@@ -39,8 +38,7 @@ def score_retrieval(model: Embedder, dataset: Dataset, pictures: Vectors, protoc
             tallies[f"{way}_r{depth}"] = tally_hits(ranks <= depth, owners, len(pictures))
             values[f"{way}_r{depth}"] = tallies[f"{way}_r{depth}"].score()
         values |= {f"{way}_mean_rank": float(ranks.mean()), f"{way}_median_rank": float(np.median(ranks))}
-    parts = list(tallies.values())
-    mean = Tally(np.concatenate([part.hits for part in parts]), np.concatenate([part.queries for part in parts]))
+    mean = mean_of(tallies.values())
     return Scores(
         {"mean_recall": mean.score(), **values, "texts": len(texts)},
         {"mean_recall": mean, **tallies},

@@ -2,13 +2,17 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from diptych.data.images import ImageLike, Picture
 from diptych.metrics.bootstrap import Tally
 from diptych.metrics.ranks import Indices, Vectors
+
+_HEADLINES = (
+    "mean_r1 mean_recall top1 teacher_cosine cider token_accuracy mean_score joint_accuracy auroc accuracy".split()
+)
 
 
 class Embedder(Protocol):
@@ -27,6 +31,7 @@ class Searches:
     text_vectors: Vectors
     links: Indices  # [L,2] a text and one of its pictures
     ranks: Indices  # of each text's first true picture
+    best: Indices | None = None  # [texts,k] the pictures found first, if it is not by the vectors
 
 
 _NO_VECTORS, _NO_LINKS = np.zeros((0, 0), np.float32), np.zeros((0, 2), np.int64)
@@ -42,11 +47,23 @@ class Captioned:
 
 
 @dataclass(frozen=True)
+class Answered:
+    picture: Picture
+    text: str
+    answer: str
+    confidence: float
+    truth: str
+    score: float  # from 0 to 1
+
+
+@dataclass(frozen=True)
 class Scores:
     values: dict[str, float]
     tallies: dict[str, Tally]  # for the values that are percentages
     searches: Searches = field(default=NO_SEARCHES, repr=False)
     captions: Sequence[Captioned] = field(default=(), repr=False)
+    answers: Sequence[Answered] = field(default=(), repr=False)
+    predictions: Sequence[Mapping[str, object]] = field(default=(), repr=False)  # for a file
 
     @property
     def headline(self) -> str:
@@ -60,7 +77,19 @@ class Scores:
 
 
 def headline_of(values: Mapping[str, float]) -> str:
-    return next(name for name in ("mean_recall", "top1", "teacher_cosine", "cider", "token_accuracy") if name in values)
+    return next(name for name in _HEADLINES if name in values)
+
+
+def mean_of(tallies: Iterable[Tally]) -> Tally:
+    """Of scores whose tallies have equally many parts."""
+    parts = list(tallies)
+    return Tally(np.concatenate([part.hits for part in parts]), np.concatenate([part.queries for part in parts]))
+
+
+def scores_of(tallies: dict[str, Tally], others: Mapping[str, float], **examples: Any) -> Scores:
+    return Scores(
+        {name: round(tally.score(), 2) for name, tally in tallies.items()} | dict(others), tallies, **examples
+    )
 
 
 def tally_hits(hits: np.ndarray, owners: Indices, pictures: int) -> Tally:

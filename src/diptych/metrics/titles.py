@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 TITLES = {
+    "mean_r1": "Mean R@1",
     "mean_recall": "Mean recall",
     "text_to_image_r1": "Text to image R@1",
     "text_to_image_r5": "Text to image R@5",
@@ -22,6 +23,15 @@ TITLES = {
     "rouge_l": "ROUGE-L",
     "clip_score": "CLIPScore",
     "token_accuracy": "Token accuracy",
+    "mean_score": "Mean score",
+    "accuracy": "Accuracy",
+    "rationale_accuracy": "Rationale accuracy",
+    "joint_accuracy": "Both right",
+    "auroc": "AUROC",
+    "cosine": "Cosine",
+    "distance": "Distance",
+    "matched_distance": "Matched distance",
+    "mismatched_distance": "Mismatched distance",
     "loss": "Loss",
 }
 
@@ -39,8 +49,15 @@ _FOOTPRINT = {  # with the unit that each is shown in
 }
 
 
+def titled(values: Mapping[str, object]) -> dict[str, str]:
+    """The titles of the scores among `values`. One that is named `part/score`, such as `de/mean_r1`, comes later."""
+    parts = dict.fromkeys(name.rpartition("/")[0] for name in values if "/" in name)
+    titles = TITLES | {f"{part}/{name}": f"{part}: {title}" for part in parts for name, title in TITLES.items()}
+    return {name: title for name, title in titles.items() if name in values}
+
+
 def in_a_sentence(title: str) -> str:
-    return title if title[1].isupper() else title.lower()
+    return title if title[1].isupper() else title[0].lower() + title[1:]
 
 
 def scored_items(values: Mapping[str, float]) -> tuple[int, str]:

@@ -99,4 +99,6 @@ def logit_weights(scale: float, bias: float) -> Weights:
 
 def hash_weights(weights: Weights) -> str:
     names = sorted(weights)
-    return digest(*names, *(digest(weights[name].detach().cpu().contiguous().numpy().data.cast("B")) for name in names))
+    return digest(
+        *names, *(digest(weights[name].detach().cpu().contiguous().flatten().numpy().view("B").data) for name in names)
+    )

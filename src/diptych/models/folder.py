@@ -23,8 +23,8 @@ from diptych.models.encoder import Pretrained
 FORMAT_VERSION = 1
 CONFIG_FILE = "diptych.json"
 _WEIGHTS_FILE = "model.safetensors"
-DUAL_ENCODER, CAPTIONER = "dual_encoder", "captioner"
-_KINDS = {DUAL_ENCODER: "a dual encoder", CAPTIONER: "a caption model"}
+DUAL_ENCODER, CAPTIONER, FUSION = "dual_encoder", "captioner", "fusion"
+_KINDS = {DUAL_ENCODER: "a dual encoder", CAPTIONER: "a caption model", FUSION: "a fusion model"}
 Config = TypeVar("Config", bound=Shape)
 
 

@@ -1,6 +1,7 @@
-"""The linear layer of our transformer, which can carry a LoRA adapter (Hu et al., 2021)."""
+"""Linear layers: our transformer's, which can carry a LoRA adapter (Hu et al., 2021), and that of a head."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +44,18 @@ class Linear(nn.Linear):
         if self.lora_down is not None:
             self.weight.copy_(self.merged_weight())
             self.lora_down = self.lora_up = None
+
+
+class NormedLinear(nn.Module):
+    def __init__(
+        self, inputs: int, width: int, eps: float, activation: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
+        super().__init__()
+        self.linear, self.norm, self.activation = nn.Linear(inputs, width), nn.LayerNorm(width, eps), activation
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        hidden = self.linear(inputs)
+        return self.norm((self.activation(hidden) if self.activation else hidden).to(inputs.dtype))
 
 
 def linear_layers(module: nn.Module) -> list[Linear]:

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from diptych import console
-from diptych.data.caption_files import check_target, side_files, write_captions
+from diptych.data.caption_files import side_files, write_captions
 from diptych.data.reading import read_pictures
 from diptych.data.sources import Source
+from diptych.data.table_files import check_target
 from diptych.errors import InputError
 from diptych.files import write_new
 from diptych.methods.caption.captioner import Captioner

@@ -16,11 +16,11 @@ from diptych.data.video import USUAL_FRAMES
 from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.randomness import seeded
 from diptych.engine.run_folder import RunFolder
-from diptych.engine.stages import kept_stage
+from diptych.engine.stages import START, kept_stage
 from diptych.methods.caption.captioner import CaptionParts
 from diptych.methods.caption.config import CaptionOptions
 from diptych.methods.caption.defaults import choose_defaults
-from diptych.methods.caption.folder import START, read_captioner, save_captioner
+from diptych.methods.caption.folder import read_captioner, save_captioner
 from diptych.methods.caption.start import Draft, Start
 from diptych.models.config import DEFAULT_MODEL
 from diptych.models.runtime import Runtime

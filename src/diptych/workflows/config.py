@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import ClassVar, Literal
 
-from diptych.data.config import DataOptions, MediaOptions
+from diptych.data.config import DataOptions, MediaOptions, StoreOptions
 from diptych.engine.config import Data, MachineOptions, ProcessOptions
 from diptych.methods.caption.config import DecodingOptions
+from diptych.methods.fusion.config import QuestionOptions
 from diptych.options import Name, Names, section
 
 _scoring = section("Scoring")
@@ -27,11 +28,19 @@ class CheckOptions(DataOptions):
     )
 
 
-class EvalOptions(ProcessOptions, UsingOptions, DecodingOptions):
+class EvalOptions(ProcessOptions, UsingOptions, StoreOptions, DecodingOptions):
     templates: Names = _scoring(["short"], _TEMPLATES)
-    protocol: Literal["any-match", "own-image"] = _scoring(
-        "any-match", "own-image is the papers' recall: each row's caption is true of its own picture alone."
+    protocol: Literal["any-match", "own-image", "quick", "full"] = _scoring(
+        "any-match",
+        "own-image is the papers' recall: each row's caption is true of its own picture alone. "
+        "A fusion model ranks a few candidates with quick, and all with full.",
     )
+    rerank: Name | None = _scoring(None, "A fusion model that reorders this dual encoder's best.")
+    top_k: int | None = _scoring(None, "How many a fusion model ranks. Default: 10; quick 50.", ge=2, le=10**4)
+    rerank_weight: float | None = _scoring(
+        None, "Of its logit, beside the cosine. Default: as fitted in training.", ge=0
+    )
+    val: Data | None = _scoring(None, "Pairs on which to fit that weight anew.")
     part: Part | None = _scoring(
         None, "A part of the data's own split, or of the one that training makes. Default: its own test split, or all."
     )
@@ -45,6 +54,12 @@ class EvalOptions(ProcessOptions, UsingOptions, DecodingOptions):
 class CaptioningOptions(UsingOptions, DecodingOptions):
     out: Path | None = _output(None, "A new .csv, .tsv, .jsonl or .parquet table, or .json for COCO's scorers.")
     side_files: bool = _output(False, "Write photo.txt beside each photo.jpg that has none.")
+
+
+class AskOptions(MachineOptions, StoreOptions, QuestionOptions):
+    out: Path | None = _output(
+        None, "A new table for all rows' answers; for VQA .json, for VCR and memes .csv, the submission."
+    )
 
 
 class PackOptions(DataOptions):

@@ -9,15 +9,16 @@ from typing import Any
 from torch.nn.functional import normalize
 
 from diptych import console
-from diptych.data.caption_files import check_target, write_captions
+from diptych.data.caption_files import write_captions
 from diptych.data.config import DataOptions
 from diptych.data.corpus import Corpus
 from diptych.data.corpus_files import CorpusFile
-from diptych.data.dataset import Dataset, union
+from diptych.data.dataset import Dataset, Skipped, union
 from diptych.data.language import unreadable_language_warning
 from diptych.data.reading import read_dataset
 from diptych.data.sources import Source, is_hub_dataset, name_of, split_cap
 from diptych.data.split import own_part
+from diptych.data.table_files import check_target
 from diptych.data.templates import resolve_templates
 from diptych.engine.checkpoints import step_of
 from diptych.engine.launching import launch, must_launch
@@ -27,28 +28,32 @@ from diptych.errors import InputError
 from diptych.evaluation.captions import score_captions
 from diptych.evaluation.dividing import DividedEmbedder
 from diptych.evaluation.matching import score_matching
+from diptych.evaluation.retrieval import Protocol
 from diptych.files import digest
 from diptych.methods.caption.captioner import Captioner
 from diptych.methods.caption.config import DecodingOptions
+from diptych.methods.fusion.model import Fusion
 from diptych.models.encoder import Encoder
-from diptych.models.folder import CAPTIONER
+from diptych.models.folder import CAPTIONER, DUAL_ENCODER, FUSION
 from diptych.team import current_team
 from diptych.workflows.caption_proof import captions_for, vectors_of
 from diptych.workflows.caption_scored import checked_language, language_among, seen_notes
 from diptych.workflows.caption_sets import LANGUAGES
 from diptych.workflows.config import EvalOptions
-from diptych.workflows.loading import kind_of_model, open_loaded
+from diptych.workflows.fusion_use import FUSION_ONLY, score_fusion
+from diptych.workflows.loading import Model as Loaded
+from diptych.workflows.loading import Name, kind_of_model, open_loaded
 from diptych.workflows.sets import divide
 
-Model = str | os.PathLike[str] | Encoder | Captioner
+Model = Name | Loaded
 
 
 def evaluate(model: Model, data: Source, **options: Any) -> dict[str, Any]:
-    """Score a dual encoder on captions or labels, or a caption model. Returns what `diptych eval --json` prints."""
+    """Score a model of any kind on data that fits it. Returns what `diptych eval --json` prints."""
     settings = EvalOptions.parse(options)
     settings.require("it belongs to --part", settings.part not in (None, "all"), "holdout", "group")
     if must_launch(settings):
-        if isinstance(model, Encoder | Captioner):
+        if isinstance(model, Loaded):
             raise InputError("A loaded model cannot be handed to other processes. Pass its folder.")
         name = name_of(data) if is_hub_dataset(data) else os.fspath(data)
         return launch(evaluate, settings, model=os.fspath(model), data=name)
@@ -60,9 +65,16 @@ def _evaluate(model: Model, data: Source, settings: EvalOptions) -> dict[str, An
     record = _record_of(model) if settings.part not in (None, "all") else None
     if record is not None:
         settings = settings.with_defaults(holdout=record.resolved["holdout"], group=record.resolved["group"])
-    writes = kind_of_model(model) == CAPTIONER
+    kind = kind_of_model(model)
+    writes, fuses = kind == CAPTIONER, kind == FUSION or settings.rerank is not None
     settings.require("it belongs to a caption model", writes, *DecodingOptions.model_fields, "clip_score", "out")
     settings.require("it belongs to a dual encoder", not writes, "templates", "protocol", "label_column", "class_names")
+    settings.require("it belongs to a dual encoder", kind == DUAL_ENCODER, "rerank")
+    settings.require("it belongs to a fusion model", fuses, *FUSION_ONLY)
+    if fuses:
+        return _score_fusion(model, data, settings, record)
+    if settings.protocol in ("quick", "full"):
+        raise InputError(f"--protocol {settings.protocol} belongs to a fusion model.")
     settings.check_decoding()
     if settings.out is not None:
         check_target(settings.out)
@@ -88,7 +100,23 @@ def _evaluate(model: Model, data: Source, settings: EvalOptions) -> dict[str, An
     encoder = open_loaded(Encoder, model, settings, dataset.pictures)
     if warning := unreadable_language_warning(dataset.captions, encoder.tokenizer):
         console.warn(warning)
-    return score_matching(DividedEmbedder(encoder), dataset, templates, settings.protocol).values | skipped
+    protocol: Protocol = "own-image" if settings.protocol == "own-image" else "any-match"
+    return score_matching(DividedEmbedder(encoder), dataset, templates, protocol).values | skipped
+
+
+def _score_fusion(model: Model, data: Source, settings: EvalOptions, record: RunRecord | None) -> dict[str, Any]:
+    settings.require("a fusion model has no use for it", False, "templates")
+    (source, cap), skipped = split_cap(data), list[Skipped]()
+    encoder = None if settings.rerank is None else open_loaded(Encoder, model, settings, [])
+
+    def choose(whole: Dataset) -> Dataset:
+        skipped.extend(whole.skipped)
+        return _part(whole, settings, record).capped(cap)
+
+    scores = score_fusion(
+        open_loaded(Fusion, settings.rerank or model, settings, []), encoder, source, choose, settings
+    )
+    return scores | {"skipped": list(map(asdict, skipped))}
 
 
 def _score_captioner(model: Captioner, dataset: Dataset, source: Source, settings: EvalOptions) -> dict[str, Any]:
@@ -112,7 +140,7 @@ def _score_captioner(model: Captioner, dataset: Dataset, source: Source, setting
 
 
 def _record_of(model: Model) -> RunRecord | None:
-    if isinstance(model, Encoder | Captioner):
+    if isinstance(model, Loaded):
         return None
     folder = Path(model)
     run = folder.parent if folder.name == "model" else folder if step_of(folder) is None else folder.parent.parent

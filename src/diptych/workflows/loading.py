@@ -16,16 +16,22 @@ from diptych.errors import InputError
 from diptych.methods.caption.captioner import Captioner, CaptionParts
 from diptych.methods.caption.folder import captioner_at_checkpoint, encoder_name, read_captioner
 from diptych.methods.clip.start import clip_at_checkpoint
+from diptych.methods.fusion.detector import Detector
+from diptych.methods.fusion.folder import FusionParts, fusion_at_checkpoint, read_fusion
+from diptych.methods.fusion.model import Fusion
 from diptych.methods.shrink.students import student_at_checkpoint
 from diptych.models.encoder import Encoder, Pretrained
-from diptych.models.folder import CAPTIONER, DUAL_ENCODER, kind_of, wrong_kind
+from diptych.models.folder import CAPTIONER, DUAL_ENCODER, FUSION, kind_of, wrong_kind
 from diptych.models.hub import locate
 from diptych.models.loading import load_any_encoder, load_pretrained, our_folder
-from diptych.models.runtime import choose_runtime, keep_freed_memory
-from diptych.workflows.config import UsingOptions
+from diptych.models.runtime import Runtime, choose_runtime, keep_freed_memory
+from diptych.workflows.config import AskOptions, UsingOptions
 
 Name = str | os.PathLike[str]
-Loaded = TypeVar("Loaded", Encoder, Captioner)
+Model = Encoder | Captioner | Fusion
+Loaded = TypeVar("Loaded", Encoder, Captioner, Fusion)
+_KINDS: dict[type, str] = {Encoder: DUAL_ENCODER, Captioner: CAPTIONER, Fusion: FUSION}
+_KIND_OF_METHOD = {"caption": CAPTIONER, "fusion": FUSION}
 
 
 def load(
@@ -35,12 +41,14 @@ def load(
     precision: str | None = None,
     workers: int | None = None,
     frames: int = USUAL_FRAMES,
-) -> Encoder | Captioner:
+) -> Model:
     """Open a run folder, one of its checkpoints, a model folder, or a Transformers model by folder or hub name."""
     runtime = choose_runtime(device, precision)
     if not isinstance(frames, int) or not 1 <= frames <= MOST_FRAMES:
         raise InputError(f"frames is a number from 1 to {MOST_FRAMES}, not {frames!r}.")
-    if kind_of_model(model) == DUAL_ENCODER:
+    if (kind := kind_of_model(model)) == FUSION:
+        return _load_fusion(model, runtime, workers)
+    if kind == DUAL_ENCODER:
         encoder = Encoder(open_model(model), runtime, workers)
         encoder.frames = frames
         return encoder
@@ -51,11 +59,21 @@ def load(
     return Captioner(parts, frozen, frames)
 
 
-def kind_of_model(model: Name | Encoder | Captioner) -> str:
-    if isinstance(model, Encoder | Captioner):
-        return CAPTIONER if isinstance(model, Captioner) else DUAL_ENCODER
+def _load_fusion(model: Name, runtime: Runtime, workers: int | None) -> Fusion:
+    parts, encoder = open_fusion_parts(model), None
+    regions = parts.network.config.regions
+    if regions.encoder is not None:
+        encoder = FrozenEncoder(load_any_encoder(regions.encoder, runtime, workers, open_model), FeatureCache())
+        if encoder.width != regions.width:
+            raise InputError(f"The encoder at {regions.encoder} is not the one that {model} was trained with.")
+    return Fusion(parts, runtime, encoder, None if regions.detector is None else Detector(regions.detector, runtime))
+
+
+def kind_of_model(model: Name | Model) -> str:
+    if isinstance(model, Model):
+        return next(kind for cls, kind in _KINDS.items() if isinstance(model, cls))
     if (found := _checkpoint(model)) is not None:
-        return CAPTIONER if found[1].method == "caption" else DUAL_ENCODER
+        return _KIND_OF_METHOD.get(found[1].method, DUAL_ENCODER)
     ours = our_folder(locate(os.fspath(model)))
     return DUAL_ENCODER if ours is None else kind_of(ours)
 
@@ -65,8 +83,8 @@ def open_model(name: Name) -> Pretrained:
     if (found := _checkpoint(name)) is None:
         return load_pretrained(name)
     run, record, step = found
-    if record.method == "caption":
-        raise wrong_kind(name, CAPTIONER, DUAL_ENCODER)
+    if record.method in _KIND_OF_METHOD:
+        raise wrong_kind(name, _KIND_OF_METHOD[record.method], DUAL_ENCODER)
     if record.method == "shrink":
         return student_at_checkpoint(run, step)
     return clip_at_checkpoint(run, record, step, open_model)
@@ -83,8 +101,17 @@ def open_caption_parts(name: Name) -> tuple[CaptionParts, str]:
     return parts, encoder_name(folder, parts.decoder.config)
 
 
+def open_fusion_parts(name: Name) -> FusionParts:
+    if (kind := kind_of_model(name)) != FUSION:
+        raise wrong_kind(name, kind, FUSION)
+    if (found := _checkpoint(name)) is not None:
+        return fusion_at_checkpoint(found[0], found[2])
+    folder = locate(os.fspath(name))
+    return read_fusion(our_folder(folder) or folder)
+
+
 def open_loaded(
-    kind: type[Loaded], model: Name | Encoder | Captioner, settings: UsingOptions, pictures: Sequence[ImageLike]
+    kind: type[Loaded], model: Name | Model, settings: UsingOptions | AskOptions, pictures: Sequence[ImageLike]
 ) -> Loaded:
     """For commands, which from Python also take a model that is already loaded."""
     settings.require(
@@ -92,15 +119,15 @@ def open_loaded(
         any(map(is_video, pictures)),
         *({"frames", "frames_as"} & type(settings).model_fields.keys()),
     )
-    if (found := kind_of_model(model)) != (wanted := CAPTIONER if kind is Captioner else DUAL_ENCODER):
-        raise wrong_kind("The model" if isinstance(model, Encoder | Captioner) else model, found, wanted)
-    if not isinstance(model, Encoder | Captioner):
+    if (found := kind_of_model(model)) != (wanted := _KINDS[kind]):
+        raise wrong_kind("The model" if isinstance(model, Model) else model, found, wanted)
+    if not isinstance(model, Model):
         keep_freed_memory()
         model = load(model, device=settings.device, precision=settings.precision, workers=settings.workers)
     elif (settings.device, settings.precision) != ("auto", "auto"):
         raise InputError("This model is already loaded. Pass device and precision to diptych.load instead.")
     assert isinstance(model, kind)
-    if settings.frames is not None:
+    if isinstance(settings, UsingOptions) and settings.frames is not None and not isinstance(model, Fusion):
         model = copy.copy(model)
         model.frames = settings.frames
     return model

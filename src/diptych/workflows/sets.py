@@ -1,6 +1,6 @@
 """The sets of a run: what is trained on, what chooses the checkpoint, and what proves the gain."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
@@ -96,10 +96,14 @@ def refuse_missing(options: TrainOptions) -> None:
 def read_sets(options: TrainOptions, need_text: bool | None = True) -> RunSets:
     """With `need_text` None, a set may be pictures alone."""
     refuse_missing(options)
-    wholes = _read_training_sources(options, need_text)
-    val = [read_part(source, options, "val", "test", need_text=need_text) for source in options.val]
-    test = None if options.test is None else read_part(options.test, options, "test", "val", need_text=need_text)
-    watch = [read_part(source, options, "test", "val", need_text=need_text) for source in options.watch]
+    return sets_of(options, _read_training_sources(options, need_text), _beside(options, need_text))
+
+
+def sets_of(options: TrainOptions, wholes: Sequence[Dataset], read: Callable[[Source], Dataset]) -> RunSets:
+    """From the training sources. `read` gives any other."""
+    val = [part_of(source, read, "val", "test") for source in options.val]
+    test = None if options.test is None else part_of(options.test, read, "test", "val")
+    watch = [part_of(source, read, "test", "val") for source in options.watch]
     skipped = {one.name: one for one in (*wholes, *val, *filter(None, [test]), *watch) if one.skipped}
     division = divide(wholes, 0 if val else options.holdout, test is not None)
     sources, train = division.sources, union(division.sources)
@@ -127,9 +131,17 @@ def read_sets(options: TrainOptions, need_text: bool | None = True) -> RunSets:
 
 
 def read_part(source: Source, options: DataOptions, *splits: str, need_text: bool | None = True) -> Dataset:
+    return part_of(source, _beside(options, need_text), *splits)
+
+
+def _beside(options: DataOptions, need_text: bool | None) -> Callable[[Source], Dataset]:
+    return lambda source: read_dataset(source, options, need_text=need_text, secondary=True)
+
+
+def part_of(source: Source, read: Callable[[Source], Dataset], *splits: str) -> Dataset:
     """A set beside the main one. If it has a split of its own, the first of `splits` that it has."""
     source, cap = split_cap(source)
-    part = own_part(read_dataset(source, options, need_text=need_text, secondary=True), *splits)
+    part = own_part(read(source), *splits)
     return part if cap is None else replace(part.capped(cap), name=f"{part.name}:{cap}")
 
 
@@ -144,7 +156,10 @@ def read_training_source(
     source: Source, options: DataOptions, need_text: bool | None, is_one_of_many: bool, streams: bool
 ) -> Dataset:
     # The column flags need not fit every source.
-    whole = read_dataset(source, options, need_text=need_text, secondary=is_one_of_many, streams=streams)
+    return mostly_usable(read_dataset(source, options, need_text=need_text, secondary=is_one_of_many, streams=streams))
+
+
+def mostly_usable(whole: Dataset) -> Dataset:
     if len(whole.skipped) > len(whole.samples):
         raise InputError(
             f"{len(whole.skipped):,} rows of {whole.name} are unusable, and only {len(whole.samples):,} usable. "

@@ -134,7 +134,7 @@ def plan_of(task: DualTask[Any], sets: RunSets, objective: str) -> dict[str, str
         objective += f", except in the last {options.unmasked_share:.0%} of steps" * bool(options.unmasked_share)
     validation = ", ".join(f"{one.name} ({len(one.pictures):,} pictures)" for one in sets.val)
     return {
-        "Data": _describe_data(sets, options.weight),
+        "Data": describe_data(sets, options.weight),
         "Validation": validation or "none",
         "Proof": f"{sets.proof.name} ({len(sets.proof.pictures):,} pictures)",
         "Trained": f"image: {_trained(task, 'image')}; text: {_trained(task, 'text')}"
@@ -168,7 +168,7 @@ def describe_machine(options: TrainOptions, runtime: Runtime) -> str:
     )
 
 
-def _describe_data(sets: RunSets, weights: list[float]) -> str:
+def describe_data(sets: RunSets, weights: list[float]) -> str:
     shares, parts = weights or list(map(count_rows, sets.sources)), []
     for source, share in zip(sets.sources, shares, strict=True):
         pictures = ", streamed" if source.stream else f" of {console.counted(len(source.pictures), 'picture')}"

@@ -17,11 +17,11 @@ from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.engine.loop import Loop
 from diptych.engine.recipes import build_options
 from diptych.engine.run_folder import RunFolder
-from diptych.engine.stages import is_whole
+from diptych.engine.stages import START, is_whole
 from diptych.methods.caption.captioner import Captioner, CaptionParts
 from diptych.methods.caption.config import CaptionOptions
 from diptych.methods.caption.defaults import default_epochs
-from diptych.methods.caption.folder import START, save_captioner
+from diptych.methods.caption.folder import save_captioner
 from diptych.methods.caption.start import Draft, Start
 from diptych.methods.caption.targets import Targets
 from diptych.methods.caption.task import CaptionTask

@@ -12,17 +12,8 @@ from diptych.methods.caption.space import FeatureSpace
 from diptych.models.context import Cache, Memory
 from diptych.models.dual_encoder import Weights
 from diptych.models.layout import Layout, Tokens
+from diptych.models.linear import NormedLinear
 from diptych.models.transformer import Transformer
-
-
-class NormedLinear(nn.Module):
-    def __init__(self, inputs: int, width: int, eps: float, activates: bool = False) -> None:
-        super().__init__()
-        self.linear, self.norm, self.activates = nn.Linear(inputs, width), nn.LayerNorm(width, eps), activates
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        hidden = self.linear(inputs)
-        return self.norm((F.gelu(hidden) if self.activates else hidden).to(inputs.dtype))
 
 
 class CaptionDecoder(nn.Module):
@@ -41,7 +32,7 @@ class CaptionDecoder(nn.Module):
         self.languages = nn.Parameter(torch.zeros(len(config.languages), width))
         self.input_norm = nn.LayerNorm(width, eps)
         self.transformer = Transformer(config.transformer)
-        self.head = NormedLinear(width, width, eps, activates=True)
+        self.head = NormedLinear(width, width, eps, activation=F.gelu)
         self.word_bias = nn.Parameter(torch.zeros(config.vocab_size))
         self.register_buffer("used_tokens", torch.zeros(len(config.languages), config.vocab_size))
 

@@ -1,6 +1,5 @@
 """A caption model's folder. It names an encoder from the hub with its revision, and holds a copy of any other."""
 
-import shutil
 from pathlib import Path
 
 import torch
@@ -8,16 +7,17 @@ import torch
 from diptych.data.tokenizer import Tokenizer
 from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.run_folder import RunFolder
+from diptych.engine.stages import START
 from diptych.methods.caption.captioner import CaptionParts
 from diptych.methods.caption.decoder import CaptionDecoder
 from diptych.methods.caption.shape import CaptionerConfig
+from diptych.models.copies import ENCODER, copy_encoder
 from diptych.models.dual_encoder import Weights, filled
-from diptych.models.encoder import Encoder, Pretrained
-from diptych.models.folder import CAPTIONER, read_config, read_model_weights, save_model, writing_model
+from diptych.models.encoder import Encoder
+from diptych.models.folder import CAPTIONER, read_config, read_model_weights, writing_model
 from diptych.models.foreign import ForeignEncoder
 
-START = "start"  # the stage that holds a run's untrained model
-_ENCODER, _SEEN_TEXTS = "encoder", "seen_texts"
+_SEEN_TEXTS = "seen_texts"
 
 
 def decoder_with(config: CaptionerConfig, weights: Weights, source: object = "the model") -> CaptionDecoder:
@@ -32,12 +32,8 @@ def save_captioner(
     weights["space.bank"] = weights["space.bank"].half()
     weights[_SEEN_TEXTS] = torch.from_numpy(parts.seen_texts)
     with writing_model(folder, CAPTIONER, parts.decoder.config, weights, parts.tokenizer, card) as draft:
-        if isinstance(copied, Encoder):
-            save_model(draft / _ENCODER, Pretrained(copied.model, copied.tokenizer), "# The caption model's encoder\n")
-        elif copied is not None:
-            (draft / _ENCODER).mkdir()
-            for file in filter(Path.is_file, copied.folder.iterdir()):
-                shutil.copyfile(file, draft / _ENCODER / file.name)
+        if copied is not None:
+            copy_encoder(copied, draft)
 
 
 def read_captioner(folder: Path) -> CaptionParts:
@@ -48,7 +44,7 @@ def read_captioner(folder: Path) -> CaptionParts:
 
 
 def encoder_name(folder: Path, config: CaptionerConfig) -> str:
-    return config.encoder or str(folder / _ENCODER)
+    return config.encoder or str(folder / ENCODER)
 
 
 def captioner_at_checkpoint(run: RunFolder, step: int) -> CaptionParts:

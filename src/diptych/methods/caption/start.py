@@ -15,7 +15,6 @@ from diptych.data.tokenizer import Tokenizer
 from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.errors import InputError
 from diptych.files import digest
-from diptych.methods.caption.bert import Bert, import_bert
 from diptych.methods.caption.captioner import CaptionParts
 from diptych.methods.caption.concepts import mine_concepts
 from diptych.methods.caption.config import CaptionOptions
@@ -26,6 +25,8 @@ from diptych.methods.caption.space import MOST_IN_BANK
 from diptych.methods.caption.targets import Targets
 from diptych.methods.caption.vocabulary import tidy, train_vocabulary
 from diptych.models.dual_encoder import Weights, hash_weights
+from diptych.models.importers.bert import Bert, import_bert
+from diptych.models.importers.source import Source
 from diptych.models.loading import load_tokenizer
 
 _MOST_LISTED_CONCEPTS = 100_000
@@ -43,7 +44,7 @@ class Start:
 
     @classmethod
     def load(cls, options: CaptionOptions, encoder: FrozenEncoder, name: str, earlier: CaptionParts | None) -> "Start":
-        bert = None if options.bert is None else import_bert(options.bert, options.decoder_depth)
+        bert = None if options.bert is None else _decoder_of_bert(options.bert, options.decoder_depth)
         tokenizer = (own.tokenizer if (own := earlier or bert) else None) or (
             None if options.tokenizer is None else load_tokenizer(options.tokenizer, 3)
         )
@@ -62,6 +63,15 @@ class Start:
             "the tokenizer": digest(self.tokenizer.vocabulary if self.tokenizer else b""),
             "--concept-list": digest(*self.listed_concepts or ()),
         }
+
+
+def _decoder_of_bert(name: str, depth: int | None) -> Bert:
+    bert = import_bert(Source.open(name), "--bert").with_one_type()
+    if (depth or 0) > (layers := len(bert.shape.layers)):
+        raise InputError(f"--decoder-depth is at most {layers}, which {name} has.")
+    end, words = (bert.tokenizer.rules.end_ids or (0,))[-1], bert.weights["words"]
+    bert.weights["words"] = torch.cat([words, words[end : end + 1]])  # The boundary token starts as the end token.
+    return bert.first_layers(depth or layers)
 
 
 class Draft:

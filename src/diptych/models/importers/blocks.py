@@ -18,6 +18,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",
     "swiglu": "swiglu",
 }
+_OLD_NORM_PARTS = {"gamma": "weight", "beta": "bias"}
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,17 @@ def transformer_config(settings: dict[str, Any], **layout: bool) -> TransformerC
         norm_eps=settings["layer_norm_eps"],
         **layout,
     )
+
+
+def backbone(stored: Weights) -> Weights:
+    """The weights without the prefix that a task head adds, and with today's names for norms."""
+    weights = {}
+    for name, tensor in stored.items():
+        first, _, rest = name.partition(".")
+        name = rest if first in ("vit", "dinov2", "bert", "roberta", "uniter") else name
+        layer, _, part = name.rpartition(".")
+        weights[f"{layer}.{_OLD_NORM_PARTS[part]}" if part in _OLD_NORM_PARTS else name] = tensor
+    return weights
 
 
 def block_weights(stored: Weights, prefix: str, names: BlockNames, depth: int) -> Weights:

@@ -7,20 +7,21 @@ from torch import nn
 
 from diptych.data.preprocess import Preprocess
 from diptych.data.tokenizer import Tokenizer
-from diptych.errors import InputError
 from diptych.models.config import DualEncoderConfig, ImageTowerConfig, TextTowerConfig
 from diptych.models.dual_encoder import STARTING_LOGITS, DualEncoder, Weights, logit_weights
 from diptych.models.encoder import Pretrained
 from diptych.models.image_tower import resample_positions
+from diptych.models.importers.bert import WORD_HEAD, import_bert
 from diptych.models.importers.blocks import (
     BlockNames,
+    backbone,
     block_weights,
     layer_weights,
     patch_matrix,
     prefixed,
     transformer_config,
 )
-from diptych.models.importers.processors import import_preprocess, import_tokenizer
+from diptych.models.importers.processors import import_preprocess
 from diptych.models.importers.source import Source
 from diptych.models.presets import IMAGENET_MEAN, IMAGENET_STD
 
@@ -34,12 +35,6 @@ _VIT = BlockNames(
 )
 _DINO = replace(_VIT, attention_norm="norm1", mlp_up="mlp.fc1", mlp_down="mlp.fc2", mlp_norm="norm2")
 _DINO_SWIGLU = replace(_DINO, mlp_up="mlp.weights_in", mlp_down="mlp.weights_out")
-_BERT = replace(
-    _VIT,
-    query_key_value=("attention.self.query", "attention.self.key", "attention.self.value"),
-    attention_norm="attention.output.LayerNorm",
-    mlp_norm="output.LayerNorm",
-)
 _USUAL_TEXT_LENGTH = 77
 
 
@@ -56,9 +51,9 @@ def pair_towers(image_name: str, text_name: str, embed_width: int) -> Pretrained
 
 
 def import_image_tower(source: Source) -> tuple[ImageTowerConfig, Weights]:
-    is_dino = _family(source, ("vit", "dinov2"), "--image-tower") == "dinov2"
+    is_dino = source.family(("vit", "dinov2"), "--image-tower") == "dinov2"
     with source.explaining_gaps():
-        stored = backbone(source)
+        stored = backbone(source.weights())
         settings, names = dict(source.config), _DINO if is_dino else _VIT
         if settings.get("use_swiglu_ffn"):
             settings["hidden_act"], names = "swiglu", _DINO_SWIGLU
@@ -87,44 +82,15 @@ def import_image_tower(source: Source) -> tuple[ImageTowerConfig, Weights]:
         return config, weights
 
 
-def import_text_tower(source: Source, flag: str = "--text-tower") -> tuple[TextTowerConfig, Weights, Tokenizer]:
-    is_bert = _family(source, ("bert", "xlm-roberta", "roberta"), flag) == "bert"
-    with source.explaining_gaps():
-        stored, settings = backbone(source), source.config
-        if settings.get("position_embedding_type", "absolute") != "absolute":
-            raise ValueError("its positions are relative")
-        # RoBERTa counts positions from one past its padding id. Every token has type 0, a constant.
-        first = 0 if is_bert else settings.get("pad_token_id", 1) + 1
-        positions = stored["embeddings.position_embeddings.weight"][first:].float()
-        positions = positions + stored["embeddings.token_type_embeddings.weight"][0]
-        tokenizer = import_tokenizer(source, min(len(positions), _USUAL_TEXT_LENGTH))
-        config = TextTowerConfig(
-            transformer=transformer_config(settings, post_norm=True, input_norm=True),
-            rules=tokenizer.rules,
-            vocab_size=len(stored["embeddings.word_embeddings.weight"]),
-            positions=len(positions),
-            pooling="mean",
-        )
-        weights = block_weights(stored, "encoder.layer", _BERT, len(config.transformer.layers))
-        weights |= layer_weights(stored, "embeddings.LayerNorm", "input_norm")
-        weights |= {"words": stored["embeddings.word_embeddings.weight"], "positions": positions}
-        return config, weights, tokenizer
-
-
-def _family(source: Source, known: tuple[str, ...], flag: str) -> str:
-    family = source.config.get("model_type")
-    if family not in known:
-        raise InputError(f"{flag} takes a model of type {' or '.join(known)}, and {source.name} is '{family}'.")
-    return str(family)
-
-
-def backbone(source: Source) -> Weights:
-    """The weights without the prefix that a task head adds, and with today's names for norms."""
-    weights = {}
-    for name, tensor in source.weights().items():
-        first, _, rest = name.partition(".")
-        name = rest if first in ("vit", "dinov2", "bert", "roberta") else name
-        weights[name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")] = (
-            tensor
-        )
-    return weights
+def import_text_tower(source: Source) -> tuple[TextTowerConfig, Weights, Tokenizer]:
+    bert = import_bert(source, "--text-tower").with_one_type()
+    positions = len(bert.weights["positions"])
+    tokenizer = bert.tokenizer.with_max_length(min(positions, _USUAL_TEXT_LENGTH))
+    config = TextTowerConfig(
+        transformer=bert.shape,
+        rules=tokenizer.rules,
+        vocab_size=len(bert.weights["words"]),
+        positions=positions,
+        pooling="mean",
+    )
+    return config, {name: one for name, one in bert.weights.items() if not name.startswith(WORD_HEAD)}, tokenizer

@@ -33,6 +33,11 @@ class Source:
             )
         return read_json(self.folder / "config.json")
 
+    def family(self, known: tuple[str, ...], flag: str) -> str:
+        if (family := self.config.get("model_type")) not in known:
+            raise InputError(f"{flag} takes a model of type {' or '.join(known)}, and {self.name} is '{family}'.")
+        return str(family)
+
     def optional_json(self, name: str) -> dict[str, Any]:
         return read_json(self.folder / name) if (self.folder / name).is_file() else {}
 
@@ -40,7 +45,7 @@ class Source:
         if not (files := weight_files(self.folder)):
             wanted = OPEN_CLIP_WEIGHTS if is_open_clip(self.folder) else "model.safetensors, or a shard of it,"
             raise InputError(f"{self.name} has no weights: {wanted} is missing.")
-        return {key: tensor for file in files for key, tensor in _read(file).items()}
+        return {key: tensor for file in files for key, tensor in read_tensors(file).items()}
 
     @contextmanager
     def explaining_gaps(self) -> Iterator[None]:
@@ -55,7 +60,7 @@ class Source:
             raise InputError(f"Cannot import {self.name}: {first_line(error)}") from error
 
 
-def _read(path: Path) -> Weights:
+def read_tensors(path: Path) -> Weights:
     if path.suffix == ".safetensors":
         return read_weights(path)
     try:

@@ -1,17 +1,19 @@
-"""The report's examples: the searches that training helped most and least, and pictures with their captions."""
+"""The report's examples: the searches that training helped most and least, captions, and answers."""
 
 import base64
 import io
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from PIL.Image import Image
+from PIL.Image import new as new_image
 
 from diptych.data.images import Picture, open_image
-from diptych.evaluation.scores import Captioned, Searches
+from diptych.evaluation.scores import Answered, Captioned, Searches
 from diptych.evaluation.verdict import Change
 
-_EXAMPLES, _HITS, _THUMBNAIL_SIDE = 4, 4, 128
+_EXAMPLES, _ANSWERS, _HITS, _THUMBNAIL_SIDE = 4, 6, 4, 128
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,18 @@ def captioned_examples(changes: list[Change]) -> dict[str, list[tuple[Captioned,
     }
 
 
+def answered_examples(answers: Sequence[Answered]) -> dict[str, list[Answered]]:
+    """Evenly spaced, so that they flatter nothing, and of different pictures."""
+    examples = {}
+    for heading, is_right in (("Right", True), ("Wrong", False)):
+        own = list({one.picture.key: one for one in answers if (one.score >= 0.5) == is_right}.values())
+        examples[heading] = own[:: max(1, len(own) // _ANSWERS)][:_ANSWERS]
+    return {heading: own for heading, own in examples.items() if own}
+
+
 def thumbnail(picture: Picture) -> str:
+    if picture.location == b"":  # Only its regions are stored.
+        return data_url(new_image("L", (1, 1), 200), "PNG")
     image = open_image(picture, smallest_side=2 * _THUMBNAIL_SIDE)
     image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
     image.info.clear()  # A report gets passed around, so it carries no picture's metadata.
@@ -77,5 +90,9 @@ def data_url(image: Image, kind: str) -> str:
 
 
 def _hits(searches: Searches, query: int, true: list[int]) -> list[Hit]:
-    scores = searches.picture_vectors @ searches.text_vectors[query]
-    return [Hit(searches.pictures[place], place in true) for place in np.argsort(-scores)[:_HITS].tolist()]
+    best = (
+        np.argsort(-searches.picture_vectors @ searches.text_vectors[query])
+        if searches.best is None
+        else searches.best[query]
+    )
+    return [Hit(searches.pictures[place], place in true) for place in best[:_HITS].tolist()]

@@ -12,9 +12,9 @@ from diptych.engine.run_folder import RunFolder
 from diptych.evaluation.scores import headline_of
 from diptych.evaluation.verdict import Change
 from diptych.files import write_atomically
-from diptych.metrics.titles import TITLES, footprint_rows, scored_items
+from diptych.metrics.titles import TITLES, footprint_rows, scored_items, titled
 from diptych.workflows.report import charts
-from diptych.workflows.report.examples import best_and_worst, captioned_examples, data_url, thumbnail
+from diptych.workflows.report.examples import answered_examples, best_and_worst, captioned_examples, data_url, thumbnail
 from diptych.workflows.sets import Sets
 
 _TRAINING_CURVES = {
@@ -54,12 +54,14 @@ def write_report(
         others=list(zip(roles, changes[1:], strict=True)),
         facts=facts,
         titles=TITLES,
+        titled=titled,
         curves=_curves(read_metrics(run.path), sets),
         frame=charts,
         structure=None if structure is None else data_url(structure, "PNG"),
         costs=footprint_rows(result.get("footprint", {})),
         searches={"Most improved": best, "Worst afterwards": worst} if best else {},
         captioned=captioned_examples(changes),
+        answered=answered_examples(changes[0].after.answers),
         scored_items=scored_items,
         thumbnail=cache(thumbnail),
     )

@@ -1,0 +1,179 @@
+"""A table's rows with their details. The files of VQA v2 and VCR are told by their columns."""
+
+import re
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from diptych.data.cases.answers import answer_name, soft_scores
+from diptych.data.cases.cells import alignment_in, boxes_in, chosen_places
+from diptych.data.cases.graphs import graph_key
+from diptych.data.cases.vcr import list_vcr
+from diptych.data.cases.vqa import list_vqa
+from diptych.data.columns import fold, list_columns
+from diptych.data.config import DataOptions
+from diptych.data.details import MOST_CHOICES, Details, Task, Text
+from diptych.data.extents import Spool
+from diptych.data.language_names import language_name
+from diptych.data.rows import BadCellError, Listing, cell_texts, clean
+from diptych.data.table_rows import list_table, one_text
+from diptych.data.tables.table import Table
+from diptych.errors import InputError, suggest
+
+# Per role, patterns of folded names. The first that any column has wins.
+_QUESTIONS = ("question", "query", "hypothesis")
+_ALWAYS = {
+    "id": ("questionid|qid", "id"),
+    "language": ("lang|language",),
+    "knowledge": ("knowledge",),
+    "graph": ("graph",),
+    "boxes": ("boxes|bboxes|box",),
+}
+_BY_TASK: dict[str, dict[str, tuple[str, ...]]] = {
+    "pretrain": {"translation": ("translation",), "alignment": ("alignment",)},
+    "vqa": {"answer": ("answers", r"answer\d*", "labels?")},
+    "choice": {
+        "choices": ("choices|options", r"(choice|option|ending)(\d+|[a-z])", "[a-h]", r"answer(\d+|[a-h])"),
+        "answer": ("answer|correctanswer|correct", "answer(label|idx|index|key)|correctchoiceidx|label"),
+    },
+}
+_SEVERAL = ("answer", "choices")
+
+
+def list_cases(
+    task: Task,
+    is_stored: Callable[[str], bool] | None,
+    table: Table,
+    path: Path | None,
+    options: DataOptions,
+    secondary: bool,
+    wanted: Collection[str],
+    spool: Spool,
+) -> Listing:
+    """`is_stored` tells whether a name has precomputed regions, if those stand in for the pictures."""
+    columns, name = set(table.columns), "the dataset" if path is None else str(path)
+    if path is not None and {"annot_id", "answer_choices", "img_fn"} <= columns:
+        return list_vcr(table, path, options, secondary, reads_boxes=is_stored is None)
+    if path is not None and {"question_id", "image_id"} <= columns and table.description.startswith("the JSON list"):
+        return list_vqa(table, path, options, secondary, is_stored)
+    roles = _roles(table, task, options, name, secondary)
+    if options.text_column is None or (secondary and fold(options.text_column) not in map(fold, columns)):
+        questions = _matching(table, _QUESTIONS) if task not in ("pretrain", "match") else []
+        options = options.replace(text_column=table.columns[questions[0]] if questions else options.text_column)
+    if task != "classify":
+        options, wanted = options.replace(label_column=None), ("image", "text")
+    elif options.label_column is None and not _matching(table, ("labels?|class|category",)):
+        others = _matching(table, ("goldlabel|answer",))
+        options = options.replace(label_column=table.columns[others[0]] if others else None)
+    if task == "classify" and options.label_column is not None and options.text_column is None:
+        texts = _matching(table, ("captions?", "texts?|sentence", "description|title"))
+        options = options.replace(text_column=table.columns[texts[0]] if texts else None)
+    listing = list_table(table, path, options, secondary, wanted, spool)
+    usual = Details(layout="memes" if {"id", "img", "text"} == columns - {"label"} and task == "classify" else "")
+    details = _details(table, roles, task, name, Path() if path is None else path.parent, usual)
+    labels: dict[int, str] = {}
+    for row in listing.rows:
+        row.details = details[row.line]
+        if labels.setdefault(row.line, row.label) != row.label:
+            raise InputError(f"{name}, {table.unit} {row.line} has several labels, and a row takes one.")
+        if row.details.alignment:
+            row.details = _aligned(row.details, row.caption, f"{name}, {table.unit} {row.line}")
+    used = "".join(f"; {role} column '{table.columns[places[0]]}'" for role, places in roles.items())
+    return replace(listing, roles=listing.roles | roles.keys(), description=listing.description + used)
+
+
+def _matching(table: Table, patterns: Sequence[str]) -> list[int]:
+    found = ([n for n, name in enumerate(table.columns) if re.fullmatch(one, fold(name))] for one in patterns)
+    return next(filter(None, found), [])
+
+
+def _roles(table: Table, task: Task, options: DataOptions, name: str, secondary: bool) -> dict[str, list[int]]:
+    roles = {role: _matching(table, patterns) for role, patterns in (_ALWAYS | _BY_TASK.get(task, {})).items()}
+    if "answer" in roles and (named := options.label_column) is not None:
+        if not (places := _matching(table, [re.escape(fold(named))])) and not secondary:
+            hint = list_columns(table.columns) + suggest(named, table.columns)
+            raise InputError(f"{name} has no column '{named}' (--label-column). {hint}")
+        roles["answer"] = places or roles["answer"]
+    for role, places in roles.items():
+        if len(places) > 1 and (role not in _SEVERAL or (task, role) == ("choice", "answer")):
+            names = ", ".join(repr(table.columns[place]) for place in places)
+            raise InputError(f"{name} has several possible {role} columns: {names}. Rename all but one.")
+    if len(choices := roles.get("choices", [])) > 1:
+        choices.sort(key=lambda place: (len(table.columns[place]), fold(table.columns[place])))
+    return {role: places for role, places in roles.items() if places}
+
+
+def _details(
+    table: Table, roles: dict[str, list[int]], task: Task, name: str, folder: Path, usual: Details
+) -> dict[int, Details]:
+    """By the record's number."""
+    places = [place for own in roles.values() for place in own]
+    found, answers, key_of = {}, [], cache(graph_key)
+    for line, values in table.select(places or [0]):
+        by_place = dict(zip(places, values, strict=False))
+        cells = {role: [by_place[place] for place in own] for role, own in roles.items()}
+        try:
+            found[line] = details = _of_cells(cells, usual)
+            votes = [text for cell in cells.get("answer", ()) for text in _votes(cell)]
+            if task == "vqa":
+                found[line] = details = replace(details, answers=soft_scores(list(map(answer_name, votes))))
+            elif task == "choice":
+                answers.append(clean(one_text(votes)))
+            if graph := _text(cells, "graph"):
+                found[line] = replace(details, graph=folder / graph, graph_key=key_of(folder / graph))
+        except BadCellError as error:
+            raise InputError(f"{name}, {table.unit} {line} {error}.") from error
+    if task != "choice" or "choices" not in roles:
+        return found
+    first = 0 if re.search(r"\D0$", table.columns[roles["choices"][0]]) else None
+    try:
+        chosen = chosen_places(answers, [[str(text[0]) for text in one.choices] for one in found.values()], first)
+    except BadCellError as error:
+        raise InputError(f"{name} {error}.") from error
+    if -1 in chosen:
+        line, answer = list(found)[chosen.index(-1)], answers[chosen.index(-1)]
+        raise InputError(f"{name}, {table.unit} {line} has the answer '{answer[:80]}', which is none of its choices.")
+    return {line: replace(one, choice=place) for (line, one), place in zip(found.items(), chosen, strict=True)}
+
+
+def _of_cells(cells: dict[str, list[Any]], usual: Details) -> Details:
+    choices = [clean(text) for cell in cells.get("choices", ()) for text in cell_texts(cell)]
+    while choices and not choices[-1]:
+        choices.pop()
+    if "" in choices or len(choices) > MOST_CHOICES:
+        raise BadCellError(f"has an empty choice before its last, or over the limit of {MOST_CHOICES:,}")
+    knowledge = " ".join(cell_texts(cells["knowledge"][0])) if "knowledge" in cells else ""
+    return replace(
+        usual,
+        id=_text(cells, "id"),
+        language=language_name(_text(cells, "language")),
+        choices=tuple((text,) for text in choices),
+        translation=_whole(_text(cells, "translation")),
+        alignment=alignment_in(_text(cells, "alignment")),
+        knowledge=_whole(clean(knowledge)),
+        boxes=boxes_in(cells["boxes"][0]) if "boxes" in cells else (),
+    )
+
+
+def _aligned(details: Details, caption: str, place: str) -> Details:
+    words, translated = caption.split(), [word for part in details.translation for word in str(part).split()]
+    if any(first >= len(words) or second >= len(translated) for first, second in details.alignment):
+        raise InputError(f"{place} has an alignment that points past the last word. It counts words from 0.")
+    return replace(details, text=tuple(words), translation=tuple(translated))
+
+
+def _votes(cell: Any) -> list[str]:
+    """Hub datasets keep each vote as an object, as VQA's own files do."""
+    if isinstance(cell, list):
+        cell = [one.get("answer", one) if isinstance(one, dict) else one for one in cell]
+    return list(filter(None, cell_texts(cell)))
+
+
+def _text(cells: dict[str, list[Any]], role: str) -> str:
+    return clean(one_text(cells[role][0])) if role in cells else ""
+
+
+def _whole(text: str) -> Text:
+    return (text,) if text else ()

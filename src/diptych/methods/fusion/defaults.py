@@ -1,0 +1,158 @@
+"""The choices that a user leaves open, and the options that this run would have no use for."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from diptych.data.dataset import Dataset, Sample
+from diptych.errors import InputError
+from diptych.methods.fusion import corruptions as c
+from diptych.methods.fusion.config import USUAL_QUICK_K, USUAL_TOP_K, FusionOptions, Mix
+from diptych.methods.fusion.material import Material
+from diptych.methods.fusion.objectives import OBJECTIVES, objectives_of
+from diptych.methods.fusion.start import Start
+from diptych.methods.fusion.streams import rows_for, token_counts
+from diptych.models.runtime import Runtime
+
+_ROWS_IN_A_BATCH, _PAIRS_IN_A_BATCH = 32, 16
+_UNEVEN = 1.5  # the commonest class over the rarest
+_BYTES_FOR_ACTIVATIONS = 0.4  # of the memory
+
+
+def choose_defaults(asked: FusionOptions, start: Start, sources: Sequence[Dataset], runtime: Runtime) -> FusionOptions:
+    """Everything but the length, the batch, and how much is encoded."""
+    samples, base = [sample for source in sources for sample in source.samples], start.base
+    options = _with_regions(asked, start, samples)
+    if options.task == "pretrain":
+        options = _with_objectives(options, start, sources)
+    elif options.task == "match":
+        options = _with_negatives(options, start)
+    elif options.task == "vqa":
+        loss = base.earlier.answer_loss if base.earlier and base.earlier.task == "vqa" else "softmax"
+        is_imported = "heads.answer.out.bias" in base.weights and not base.earlier
+        options = options.with_defaults(
+            answer_count=None if options.answers else 3129, answer_loss="sigmoid" if is_imported else loss
+        )
+    elif options.task == "classify":
+        counts = Counter(sample.label for sample in samples).values()
+        options = options.with_defaults(balance=max(counts) > _UNEVEN * min(counts) and len(counts) == 2)
+    positions = len(base.weights.get("positions", ())) or options.max_tokens or 220
+    if (options.max_tokens or 0) > positions:
+        raise InputError(f"--max-tokens is at most {positions}, the positions that {start.base_name} has.")
+    width, is_new = base.shape.width, not base.weights
+    learns_words = is_new or options.task == "pretrain" or any(one.details.layout == "vcr" for one in samples)
+    lr = min(1e-3, 0.1 / width) if is_new else min(2e-4, 0.04 / width)
+    return options.with_defaults(
+        max_tokens=base.earlier.words.rules.max_length if base.earlier else min(220, positions),
+        vocab_size=8000 if base.tokenizer is None else None,
+        lr=float(f"{lr:.1g}"),
+        new_lr_factor=None if is_new else 10.0,
+        weight_decay=0.01,
+        lock_words=runtime.device.type == "cpu" and not learns_words,
+    )
+
+
+def with_batches(options: FusionOptions, material: Material, width: int, depth: int, runtime: Runtime) -> FusionOptions:
+    """What depends on the rows' lengths."""
+    every, names = np.arange(len(material)), [mix.name for mix in options.mixes] or [options.task or ""]
+    lengths = [token_counts(name, material, rows_for(name, material, every), options) for name in dict.fromkeys(names)]
+    usual, longest = max(one.mean() for one in lengths), max(int(one.max()) for one in lengths)
+    rows = max(2, min(len(material) // 4, _PAIRS_IN_A_BATCH if options.task == "match" else _ROWS_IN_A_BATCH))
+    if options.batch_size is None and options.batch_tokens is None:
+        by_rows = options.task == "match" or options.balance
+        options = (
+            options.replace(batch_size=rows)
+            if by_rows
+            else options.replace(batch_tokens=max(round(rows * usual), 3 * longest))
+        )
+    row_bytes = 2 * usual * 120 * width * depth * (2 if options.adversarial else 1)
+    return options.with_defaults(
+        chunk_size=max(1, min(4096, int(_BYTES_FOR_ACTIVATIONS * runtime.memory() / row_bytes)))
+    )
+
+
+def default_epochs(options: FusionOptions, steps_per_epoch: int) -> float:
+    return min(30.0, max(8.0, 300 / steps_per_epoch))
+
+
+def _with_regions(options: FusionOptions, start: Start, samples: Sequence[Sample]) -> FusionOptions:
+    counted = start.detector is not None or options.regions
+    options.require("there is no detector", counted, "confidence", "min_regions", "max_regions", "region_count")
+    if start.encoder is None:
+        return options
+    has_boxes, had = any(sample.details.boxes for sample in samples), start.base.earlier and start.base.earlier.regions
+    if options.given_boxes and not has_boxes:
+        raise InputError("--given-boxes needs a column of boxes, and no row has any.")
+    options = options.with_defaults(given_boxes=has_boxes)
+    grid = 0 if options.given_boxes or start.detector else 3
+    return options.with_defaults(grid=had.grid if had and had.source == "encoder" and (had.grid or not grid) else grid)
+
+
+def _with_objectives(options: FusionOptions, start: Start, sources: Sequence[Dataset]) -> FusionOptions:
+    def has_rows(mix: Mix) -> bool:
+        own = sources if mix.source is None else sources[mix.source - 1 : mix.source]
+        return any(OBJECTIVES[mix.name].takes(sample.details) for source in own for sample in source.samples)
+
+    has_classes = start.regions_like(options, sources[0].samples[0]).classes > 0
+    usual = ["itm:2", "mlm:2", "mrfr", *["mrc-kl"] * has_classes, "tlm", "itkm", "mkm"]
+    usual = ["blind-mlm:2", "blind-tlm"] if options.blind else usual
+    options = options.replace(objective=options.objective or [one for one in usual if has_rows(Mix.parse(one))])
+    for mix in options.mixes:
+        objective, asked = OBJECTIVES[mix.name], f"--objective {mix.name}"
+        if not has_rows(mix):
+            raise InputError(f"{asked} needs rows with a {objective.needs} column, and has none.")
+        if options.blind and objective.reads_regions:
+            raise InputError(f"{asked} needs regions, which --blind leaves out.")
+        if objective.has(c.mask_classes) and not has_classes:
+            raise InputError(
+                f"{asked} needs the regions' classes. Give --region-classes, a --detector, or stores with them."
+            )
+        if objective.has(c.name_classes, c.spread_classes) and start.class_names is None:
+            raise InputError(f"{asked} needs the names of the regions' classes. Give them as --region-classes.")
+    chosen = objectives_of(options)
+    aligns = any("match" in one.heads for one in chosen)
+    for steps, names in (
+        ((c.mask_words, c.co_mask, c.mask_knowledge), ["word_mask"]),
+        ((c.mask_regions, c.mask_classes, c.mask_or_replace_regions), ["region_mask"]),
+        ((c.mask_or_replace_regions,), ["nce_negatives", "nce_temperature"]),
+        ((c.mask_classes,), ["region_classes", "soft_labels"]),
+        ((c.co_mask,), ["co_masking"]),
+    ):
+        options.require("no --objective uses it", any(one.has(*steps) for one in chosen), *names)
+    options.require("no --objective mismatches rows", aligns, "swap_chance", "ot_weight", "ot_matched_only")
+    options.require("--ot-weight is 0", options.ot_weight, "ot_matched_only")
+    is_aligned = any(sample.details.alignment for source in sources for sample in source.samples)
+    options.require("no row has an alignment", is_aligned, "co_masking")
+    return options.with_defaults(co_masking="mix" if is_aligned and any(one.has(c.co_mask) for one in chosen) else None)
+
+
+def _with_negatives(options: FusionOptions, start: Start) -> FusionOptions:
+    has_encoder = start.encoder is not None
+    for name, value in (("hard_negatives", "encoder"), ("protocol", "rerank")):
+        if getattr(options, name) == value and not has_encoder:
+            raise InputError(f"--{name.replace('_', '-')} {value} needs pictures for an encoder, not stored regions.")
+    options = options.with_defaults(
+        rank_loss="margin",
+        hard_negatives="encoder" if has_encoder else "none",
+        protocol="rerank" if has_encoder else "quick",
+    )
+    hard = options.hard_negatives
+    if hard == "none" and not options.negatives:
+        raise InputError("With --negatives 0 and no hard ones, a pair has nothing to be ranked against.")
+    options.require("it belongs to --rank-loss margin", options.rank_loss == "margin", "margin")
+    options.require("there are no --hard-negatives", hard != "none", "hard_count", "hard_from")
+    options.require("it belongs to mined and online --hard-negatives", hard in ("mined", "online"), "candidates")
+    options.require("only encoder and mined --hard-negatives have one", hard in ("encoder", "mined"), "pool")
+    options.require("it belongs to --hard-negatives mined", hard == "mined", "mine_every")
+    options.require("--protocol full ranks all", options.protocol != "full", "top_k")
+    options = options.with_defaults(
+        hard_count={"encoder": 1, "mined": 1, "online": 3}.get(hard or ""),
+        top_k={"rerank": USUAL_TOP_K, "quick": USUAL_QUICK_K}.get(options.protocol or ""),
+    )
+    count = options.hard_count or 0
+    options = options.with_defaults(pool={"encoder": max(20, count), "mined": max(5, count)}.get(hard or ""))
+    options = options.with_defaults(candidates=max(32, options.pool or count) if hard in ("mined", "online") else None)
+    if (sizes := [one for one in (count, options.pool, options.candidates) if one]) != sorted(sizes):
+        raise InputError("--hard-count is at most --pool, and both are at most --candidates.")
+    return options

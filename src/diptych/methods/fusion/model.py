@@ -1,0 +1,153 @@
+"""A network with whatever gives it regions: the object that `diptych.load` returns for a fusion model."""
+
+import io
+import os
+from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from diptych.data.cases.cells import boxes_in
+from diptych.data.cases.reading import Stores
+from diptych.data.cases.region_stores import Floats
+from diptych.data.dataset import Dataset, Sample
+from diptych.data.details import MOST_CHOICES, Details
+from diptych.data.images import ImageLike, Picture, inspect_picture, is_video, open_image
+from diptych.data.rows import BadCellError, clean
+from diptych.engine.feature_cache import FeatureCache
+from diptych.engine.frozen_encoder import FrozenEncoder
+from diptych.errors import InputError
+from diptych.evaluation.answers import Prediction, score_answers
+from diptych.evaluation.reranking import Protocol, Shortlists, score_shortlists, shortlists, with_logits
+from diptych.evaluation.scores import Embedder, Scores
+from diptych.methods.fusion.answering import predict
+from diptych.methods.fusion.config import QuestionOptions
+from diptych.methods.fusion.detector import Detector
+from diptych.methods.fusion.folder import FusionParts
+from diptych.methods.fusion.material import Material
+from diptych.methods.fusion.predicting import pair_scores
+from diptych.methods.fusion.regions import EncodedRegions, NoRegions, RegionSource, StoredRegions
+from diptych.methods.fusion.vocabulary import Vocabulary
+from diptych.models.runtime import Runtime
+
+
+class Fusion:
+    """Reads a picture and a text together. `task`, `answers`, `ask` and `match` are public."""
+
+    def __init__(
+        self, parts: FusionParts, runtime: Runtime, encoder: FrozenEncoder | None, detector: Detector | None
+    ) -> None:
+        self.network, self.runtime = parts.network.to(runtime.device), runtime
+        self.encoder, self.detector = encoder, detector
+        self.vocabulary = Vocabulary(parts.tokenizer, parts.network.config.words)
+
+    @property
+    def task(self) -> str:
+        return self.network.config.task
+
+    @property
+    def answers(self) -> list[str]:
+        """Or labels."""
+        return list(self.network.config.answers)
+
+    def ask(self, image: ImageLike, text: str, **options: Any) -> list[tuple[str, float]]:
+        """The best answers with their confidence. `options` are flags of `diptych ask`, such as `choices` and `top`."""
+        return self.answer(picture_of(image), text, QuestionOptions.parse(options)).best
+
+    def match(self, images: Iterable[ImageLike], texts: Iterable[str]) -> Floats:
+        """[images,texts] logits, which are above 0 for a match."""
+        if isinstance(images, str | os.PathLike | Image.Image) or isinstance(texts, str):
+            raise InputError("match takes two lists. For one pair, pass [picture] and [text].")
+        self.require_matching("The model")
+        pictures, written = list(map(picture_of, images)), list(map(_text, texts))
+        if not pictures or not written:
+            return np.zeros((len(pictures), len(written)), np.float32)
+        samples = [*map(Sample, pictures), *(Sample(pictures[0], text) for text in written)]
+        of_picture, of_text = np.divmod(np.arange(len(pictures) * len(written)), len(written))
+        material = self.material(samples, self.regions())
+        return pair_scores(self.network, self.runtime, material, len(pictures) + of_text, of_picture).reshape(
+            len(pictures), -1
+        )
+
+    def answer(self, picture: Picture, text: str, options: QuestionOptions, stores: Stores | None = None) -> Prediction:
+        config = self.network.config
+        options.require("the model was not trained on multiple choice", config.task == "choice", "choices")
+        options.require("the model was trained without given boxes", config.regions.given_boxes, "boxes")
+        if config.task == "choice" and not 2 <= len(options.choices) <= MOST_CHOICES:
+            raise InputError("This model chooses among given answers. Give two or more, each with --choices.")
+        try:
+            boxes = boxes_in(options.boxes or "")
+        except BadCellError as error:
+            raise InputError(f"--boxes {error}.") from error
+        details = Details(
+            choices=tuple((_text(one),) for one in options.choices),
+            knowledge=(_text(options.knowledge),) * bool(options.knowledge),
+            graph=options.graph,
+            boxes=boxes,
+        )
+        if not _text(text) and config.task != "classify":
+            raise InputError("The text is empty.")
+        material = self.material([Sample(picture, _text(text), details=details)], self.regions(stores))
+        return self.predict(material, options.top)[0]
+
+    def require_matching(self, name: object) -> None:
+        if not {"rank", "match"} & set(self.network.config.heads):
+            raise InputError(f"{name} has not learned to match. Train with --task match, or pre-train with itm.")
+
+    def regions(self, stores: Stores | None = None, cache: FeatureCache | None = None) -> RegionSource:
+        config = self.network.config.regions.model_copy(update={"classes": 0})
+        if config.source == "none":
+            return NoRegions()
+        if (config.source == "stored") != bool(stores):
+            raise InputError(
+                "--regions would have no effect: this model finds its own."
+                if stores
+                else "This model was trained on precomputed regions. Give them as --regions."
+            )
+        if stores:
+            return StoredRegions(stores, like=config)
+        assert self.encoder is not None
+        return EncodedRegions(self.encoder, self.detector, config, cache)
+
+    def material(self, samples: Sequence[Sample], source: RegionSource) -> Material:
+        return Material(samples, self.vocabulary, source, self.network.config.node_width)
+
+    def predict(self, material: Material, top: int = 1, every_rationale: bool = False) -> list[Prediction]:
+        if self.task == "pretrain":
+            self.require_matching("The model")
+        return predict(self.network, self.runtime, material, top, every_rationale)
+
+    def score_answers(self, dataset: Dataset, predictions: Sequence[Prediction]) -> Scores:
+        return score_answers(self.network.config.task, dataset, predictions, self.answers, self.vocabulary.shown)
+
+    def shortlists(
+        self, dataset: Dataset, material: Material, protocol: Protocol, count: int, first_stage: Embedder | None
+    ) -> list[Shortlists]:
+        lists = shortlists(dataset, protocol, count, first_stage)
+        return with_logits(lists, partial(pair_scores, self.network, self.runtime, material), protocol)
+
+    def score_ranks(self, dataset: Dataset, lists: Sequence[Shortlists], weight: float) -> Scores:
+        return score_shortlists(dataset, lists, weight, self.shown)
+
+    def shown(self, sample: Sample) -> str:
+        return self.vocabulary.shown(sample.details.text or (sample.caption,))
+
+
+def _text(text: object) -> str:
+    if not isinstance(text, str):
+        raise InputError(f"A text must be a string, not {type(text).__name__}.")
+    return clean(text)
+
+
+def picture_of(image: ImageLike) -> Picture:
+    if is_video(image):
+        raise InputError(f"A fusion model takes pictures, and {image} is a video.")
+    if isinstance(image, Picture):
+        return image
+    if isinstance(image, str | os.PathLike):
+        return inspect_picture(os.fspath(image), Path(image))
+    open_image(image).save(content := io.BytesIO(), "BMP")
+    return inspect_picture("given in memory", content.getvalue())

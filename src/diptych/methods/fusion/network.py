@@ -1,0 +1,169 @@
+"""The fusion model. Shapes: B sequences, W words, R regions, K nodes, N tokens in all, widths F and D."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from diptych.data.cases.graphs import MOST_NODES, Graph
+from diptych.methods.fusion.sequences import Packed
+from diptych.methods.fusion.shape import KNOWLEDGE, REFERENCES, REGION, TYPES, FusionConfig, Head
+from diptych.models.dual_encoder import Weights
+from diptych.models.layout import Layout, Tokens, rounded_rows
+from diptych.models.linear import NormedLinear
+from diptych.models.transformer import Transformer
+
+Shifts = tuple[Tensor | None, Tensor | None]  # added to the word embeddings [W,D] and to the features [R,F]
+_GRAPH_DROPOUT = 0.5
+_GEOMETRY_AT_FIRST = 0.25  # beside a feature, so that where a region is does not drown what it shows
+
+
+class RegionEmbedding(nn.Module):
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, inputs: int, width: int, eps: float) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(inputs))
+        self.register_buffer("deviation", torch.ones(inputs))
+        self.mask = nn.Parameter(torch.zeros(inputs))
+        self.features, self.geometry = NormedLinear(inputs, width, eps), NormedLinear(7, width, eps)
+        self.norm = nn.LayerNorm(width, eps)
+
+    def standardised(self, features: Tensor) -> Tensor:
+        return (features.to(self.mean) - self.mean) / self.deviation
+
+    def projected(self, standardised: Tensor) -> Tensor:
+        spare = rounded_rows(standardised) - len(standardised)
+        return self.features(F.pad(standardised, (0, 0, 0, spare)))[: len(standardised)]
+
+    def forward(self, packed: Packed, shift: Tensor | None, added: Tensor) -> Tensor:
+        device = self.mask.device
+        features = torch.where(packed.is_masked.to(device)[:, None], self.mask, self.standardised(packed.features))
+        with torch.autocast(device.type, enabled=False):
+            geometry = self.geometry(packed.geometry.to(self.mask))
+        return self.norm(self.projected(features if shift is None else features + shift) + geometry + added)
+
+
+class GraphEmbedding(nn.Module):
+    """ViLaKC's three graph convolutions."""
+
+    def __init__(self, inputs: int, width: int, eps: float) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(size, width, bias=False) for size in (inputs, width, width))
+        self.positions, self.norm = nn.Parameter(torch.zeros(MOST_NODES, width)), nn.LayerNorm(width, eps)
+        self.dropout = 0.0
+
+    def forward(self, graphs: list[Graph], added: Tensor) -> Tensor:
+        device, sizes = self.positions.device, [len(one.nodes) for one in graphs]
+        layout = Layout.of_lengths(torch.tensor(sizes), device)
+        adjacency = torch.zeros(len(graphs), layout.length, layout.length)
+        for own, graph, size in zip(adjacency, graphs, sizes, strict=True):
+            own[:size, :size] = torch.from_numpy(graph.adjacency)
+        hidden = torch.cat([torch.from_numpy(one.nodes) for one in graphs]).to(self.positions)  # [K,F]
+        for number, layer in enumerate(self.layers):
+            hidden = F.dropout(hidden.relu() if number == 1 else hidden, self.dropout, self.training and number > 0)
+            hidden = layout.unpad(adjacency.to(self.positions) @ layout.pad(layer(hidden)))
+        return self.norm(hidden + layout.unpad(self.positions[: layout.length].expand(len(graphs), -1, -1)) + added)
+
+
+class HeadLayers(nn.Module):
+    """A head without `out` is tied to a matrix of the embeddings."""
+
+    def __init__(self, hidden: NormedLinear | None, width: int, outputs: int, is_tied: bool = False) -> None:
+        super().__init__()
+        self.hidden, self.out = hidden, None if is_tied else nn.Linear(width, outputs)
+        self.bias = nn.Parameter(torch.zeros(outputs)) if is_tied else None
+
+    def forward(self, inputs: Tensor, tied: Tensor | None = None) -> Tensor:
+        hidden = inputs if self.hidden is None else self.hidden(inputs)
+        return F.linear(hidden, tied, self.bias) if self.out is None and tied is not None else self.out(hidden)  # type: ignore[misc]
+
+
+class FusionNetwork(nn.Module):
+    def __init__(self, config: FusionConfig) -> None:
+        super().__init__()
+        self.config, self.dropout = config, 0.0
+        self.places = {name: place for place, name in enumerate(config.answers)}
+        width, eps = config.transformer.width, config.transformer.norm_eps
+        self.words = nn.Parameter(torch.zeros(config.words.size, width))
+        self.positions = nn.Parameter(torch.zeros(config.words.positions, width))
+        self.types = nn.Parameter(torch.zeros(len(TYPES), width))
+        self.input_norm = nn.LayerNorm(width, config.words.norm_eps)
+        self.regions = RegionEmbedding(config.regions.width, width, config.words.norm_eps)
+        self.graphs = GraphEmbedding(config.node_width, width, eps) if config.node_width else None
+        self.transformer = Transformer(config.transformer)
+        self.pooler = nn.Linear(width, width)
+        self.heads = nn.ModuleDict({name: _head(name, config) for name in config.heads})
+
+    def forward(self, packed: Packed, pooled_only: bool = False, shifts: Shifts = (None, None)) -> Tensor:
+        """Every token's output [N,D], or with `pooled_only` each sequence's first [B,D]."""
+        device = self.words.device
+        ids, types, positions = packed.words.to(device)
+        words = F.embedding(ids, self.words) + F.embedding(positions, self.positions) + F.embedding(types, self.types)
+        parts = [self.input_norm(words if shifts[0] is None else words + shifts[0])]
+        if len(packed.features):
+            parts.append(self.regions(packed, shifts[1], self.types[REGION] + self._references(packed.references)))
+        if packed.graphs and self.graphs is not None:
+            parts.append(self.graphs(packed.graphs, self.types[KNOWLEDGE]))
+        hidden = F.dropout(torch.cat(parts).index_select(0, packed.order.to(device)), self.dropout, self.training)
+        tokens = Tokens(hidden, Layout.of_lengths(packed.lengths, device))
+        return self.transformer(tokens, only="first" if pooled_only else None).hidden
+
+    def head(self, name: Head, hidden: Tensor) -> Tensor:
+        """[n,D] -> [n,outputs]. A head for whole sequences takes their first tokens."""
+        if name in ("words", "features", "classes", "nodes"):
+            tied = {"words": self.words, "features": self.regions.features.linear.weight.T}.get(name)
+            spare = rounded_rows(hidden) - len(hidden)
+            return self.heads[name](F.pad(hidden, (0, 0, 0, spare)), tied)[: len(hidden)].to(self.words.dtype)
+        # These are small, and scores that are ranked need every bit.
+        with torch.autocast(hidden.device.type, enabled=False):
+            pooled = self.pooler(hidden.to(self.words.dtype)).tanh()
+            return self.heads[name](F.dropout(pooled, self.dropout, self.training and name == "label"))
+
+    def set_dropout(self, dropout: float) -> None:
+        self.dropout = dropout
+        self.transformer.set_dropout(dropout, 0.0, 0)
+        if self.graphs is not None:
+            self.graphs.dropout = _GRAPH_DROPOUT * (dropout > 0)
+
+    def _references(self, references: Tensor) -> Tensor | float:
+        """A given box has the embedding of the token that points at it."""
+        words = self.config.words
+        if words.first_reference + REFERENCES > words.size or int(references.max()) < 0:
+            return 0.0
+        references = references.to(self.words.device)
+        tokens = words.first_reference + references.clamp(0, REFERENCES - 1)
+        return F.embedding(tokens, self.words) * (references >= 0)[:, None]
+
+
+def _head(name: Head, config: FusionConfig) -> HeadLayers:
+    width, eps = config.transformer.width, config.transformer.norm_eps
+    by_token = {
+        "words": config.words.size,
+        "features": config.regions.width,
+        "classes": config.regions.classes,
+        "nodes": config.node_width,
+    }
+    if name in by_token:
+        hidden = NormedLinear(width, width, config.words.norm_eps if name == "words" else eps, F.gelu)
+        return HeadLayers(hidden, width, by_token[name], is_tied=name in ("words", "features"))
+    outputs = {"match": 2, "rank": 1, "choice": 2}.get(name, len(config.answers))
+    if name in ("answer", "choice"):
+        return HeadLayers(
+            NormedLinear(width, 2 * width, eps, F.gelu if name == "answer" else F.relu), 2 * width, outputs
+        )
+    return HeadLayers(None, width, outputs)
+
+
+def random_weights(config: FusionConfig) -> Weights:
+    """BERT's initialisation at its width. A narrower model needs larger weights, or attention would pass nothing on."""
+    with torch.device("meta"):
+        shapes = FusionNetwork(config).state_dict()
+    weights = {name: torch.zeros(tensor.shape) for name, tensor in shapes.items()}
+    for name, tensor in weights.items():
+        if name.endswith(("norm.weight", "deviation")):
+            tensor.fill_(1)
+        elif not name.endswith(("bias", "mean")):
+            tensor.normal_(std=0.02 * (768 / config.transformer.width) ** 0.5 if name.endswith("weight") else 0.02)
+    weights["regions.geometry.norm.weight"] *= _GEOMETRY_AT_FIRST
+    return weights

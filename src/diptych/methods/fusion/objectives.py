@@ -1,0 +1,100 @@
+"""Every objective and task: how a row is made and corrupted, which heads read it, and how they are judged."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from diptych.data.details import Details
+from diptych.methods.fusion import corruptions as c
+from diptych.methods.fusion import judging as j
+from diptych.methods.fusion.config import FusionOptions
+from diptych.methods.fusion.corruptions import Corruption, Draft
+from diptych.methods.fusion.shape import Head
+
+
+@dataclass(frozen=True)
+class Objective:
+    steps: tuple[Corruption, ...]
+    heads: tuple[Head, ...]
+    judges: tuple[j.Judge, ...]
+    needs: str = ""  # the column that a row must have filled
+    metric: str = "accuracy"
+    count: Callable[[Draft], int] = lambda draft: (
+        sum(len(one.places) for one in draft.picks.values()) or len(draft.labels)
+    )
+
+    def has(self, *steps: Corruption) -> bool:
+        return any(step in self.steps for step in steps)
+
+    def takes(self, details: Details) -> bool:
+        if self.needs == "knowledge":
+            return bool(details.knowledge or details.graph)
+        return not self.needs or bool(details.translation)
+
+    @property
+    def reads_regions(self) -> bool:
+        """Beyond having them as input."""
+        return "match" in self.heads or self.has(c.mask_regions, c.mask_classes, c.mask_or_replace_regions)
+
+
+def _image_only(objective: Objective) -> Objective:
+    return replace(objective, steps=(*objective.steps, c.without_words))
+
+
+def _question(draft: Draft) -> None:
+    draft.sequences = [draft.material.plain(draft.example, draft.regions)]
+
+
+def _alternatives(draft: Draft) -> None:
+    example, details = draft.example, draft.example.sample.details
+    picks = example.alternatives()
+    draft.sequences = draft.material.alternatives(example, draft.regions, picks)
+    draft.labels = [
+        int(choice == details.choice and rationale in (None, details.rationale)) for choice, rationale in picks
+    ]
+
+
+_REGION_OBJECTIVES = {
+    "mrfr": Objective((c.pair, c.mask_regions), ("features",), (j.features,), metric="cosine"),
+    "mrc": Objective((c.pair, c.mask_classes), ("classes",), (j.top_class,)),
+    "mrc-kl": Objective((c.pair, c.mask_classes), ("classes",), (j.all_classes,)),
+    "mrm-nce": Objective((c.pair, c.mask_or_replace_regions), ("features",), (j.own_region,)),
+}
+OBJECTIVES = {
+    "mlm": Objective((c.pair, c.mask_words), ("words",), (j.words,)),
+    "blind-mlm": Objective((c.pair, c.without_regions, c.mask_words), ("words",), (j.words,)),
+    **_REGION_OBJECTIVES,
+    **{f"image-{name}": _image_only(one) for name, one in _REGION_OBJECTIVES.items()},
+    "itm": Objective((c.pair, c.mismatching(c.swap_picture)), ("match",), (j.matching("regions"),)),
+    "tlm": Objective((c.translations, c.co_mask), ("words",), (j.words,), "translation"),
+    "tlm-ni": Objective((c.translations, c.without_regions, c.co_mask), ("words",), (j.words,), "translation"),
+    "blind-tlm": Objective((c.translations, c.without_regions, c.mask_words), ("words",), (j.words,), "translation"),
+    "tlm-itm": Objective(
+        (c.translations, c.mismatching(c.swap_picture, c.swap_language)),
+        ("match",),
+        (j.matching("regions"),),
+        "translation",
+    ),
+    "vmlm": Objective((c.pair, c.mask_classes, c.name_classes), ("words",), (j.class_words,)),
+    "vmlm-soft": Objective((c.pair, c.mask_classes, c.spread_classes), ("words",), (j.soft_class_words,)),
+    "mmxlm": Objective((c.pair, c.mask_words, c.mask_classes, c.name_classes), ("words",), (j.words, j.class_words)),
+    "mmxlm-soft": Objective(
+        (c.pair, c.mask_words, c.mask_classes, c.spread_classes), ("words",), (j.words, j.soft_words)
+    ),
+    "itkm": Objective(
+        (c.pair, c.mismatching(c.swap_picture, c.swap_knowledge)), ("match",), (j.matching("nodes"),), "knowledge"
+    ),
+    "mkm": Objective((c.pair, c.mask_knowledge), ("words", "nodes"), (j.knowledge,), "knowledge"),
+    # The tasks. Matching gets its sequences from `Negatives`.
+    "match": Objective((), ("rank",), (j.ranking,), count=lambda draft: len(draft.sequences) - 1),
+    "vqa": Objective((_question,), ("answer",), (j.answering,), count=lambda _: 1),
+    "choice": Objective((_alternatives,), ("choice",), (j.choosing,)),
+    "classify": Objective((_question,), ("label",), (j.labelling,), count=lambda _: 1),
+}
+
+
+def objectives_of(options: FusionOptions) -> list[Objective]:
+    return [OBJECTIVES[name] for name in [mix.name for mix in options.mixes] or [options.task or ""]]
+
+
+def names_classes(options: FusionOptions) -> bool:
+    return any(one.has(c.name_classes, c.spread_classes) for one in objectives_of(options))

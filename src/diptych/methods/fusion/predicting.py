@@ -1,0 +1,77 @@
+"""Running the network over many sequences, without gradients."""
+
+from collections.abc import Callable, Iterator
+from collections.abc import Sequence as Several
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diptych import console
+from diptych.data.cases.region_stores import Floats
+from diptych.losses.gathering import gather_rows
+from diptych.methods.fusion.material import Material
+from diptych.methods.fusion.network import FusionNetwork
+from diptych.methods.fusion.sequences import Sequence, pack
+from diptych.methods.fusion.shape import Head
+from diptych.metrics.ranks import Indices
+from diptych.models.runtime import Runtime
+from diptych.team import current_team
+
+_TOKENS_AT_ONCE = {"cpu": 2048, "mps": 12_000, "cuda": 50_000}
+_ROWS_AT_ONCE = 512  # whose regions are in memory together
+
+
+@torch.no_grad()
+def head_outputs(network: FusionNetwork, runtime: Runtime, head: Head, sequences: Several[Sequence]) -> Tensor:
+    """[sequences, outputs] on the CPU, without dropout."""
+    was_training, outputs = network.training, []
+    network.eval()
+    for batch in _within(sequences, _TOKENS_AT_ONCE[runtime.device.type]):
+        with runtime.autocast():
+            outputs.append(network.head(head, network(pack(batch), pooled_only=True)).cpu())
+    network.train(was_training)
+    return torch.cat(outputs)
+
+
+def divided(count: int, width: int, unit: str, compute: Callable[[range], Tensor]) -> Floats:
+    """[count,width], block by block. Each process computes a part."""
+    own, blocks = range(count)[current_team().part(count)], [torch.zeros(0, width)]
+    with console.progress("Scoring", len(own), unit) as meter:
+        for start in range(0, len(own), _ROWS_AT_ONCE):
+            blocks.append(compute(own[start : start + _ROWS_AT_ONCE]).float())
+            meter.advance(len(blocks[-1]))
+    return gather_rows(torch.cat(blocks)).numpy()
+
+
+def match_logits(
+    network: FusionNetwork, runtime: Runtime, material: Material, texts: Indices, pictures: Indices
+) -> Tensor:
+    """[n] for the texts and pictures of these rows, by the rank head or else by that of pre-training."""
+    sequences = material.pairs(texts, pictures)
+    if "rank" in network.heads:
+        return head_outputs(network, runtime, "rank", sequences)[:, 0]
+    return head_outputs(network, runtime, "match", sequences).diff(dim=1)[:, 0]
+
+
+def pair_scores(
+    network: FusionNetwork, runtime: Runtime, material: Material, texts: Indices, pictures: Indices
+) -> Floats:
+    """`match_logits` for any number of pairs. Each is computed once, and those of one picture together."""
+    distinct, places = np.unique(pictures * len(material) + texts, return_inverse=True)
+
+    def compute(block: range) -> Tensor:
+        pictures, texts = np.divmod(distinct[block.start : block.stop], len(material))
+        return match_logits(network, runtime, material, texts, pictures)[:, None]
+
+    return divided(len(distinct), 1, "pairs", compute)[places, 0]
+
+
+def _within(sequences: Several[Sequence], budget: int) -> Iterator[Several[Sequence]]:
+    start = used = 0
+    for place, sequence in enumerate(sequences):
+        if used and used + len(sequence) > budget:
+            yield sequences[start:place]
+            start, used = place, 0
+        used += len(sequence)
+    yield sequences[start:]

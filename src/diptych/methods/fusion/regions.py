@@ -1,0 +1,245 @@
+"""Where a row's regions come from: a frozen encoder, through the feature cache; a store; or nowhere."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from diptych import console
+from diptych.data.cases.reading import Stores
+from diptych.data.cases.region_stores import Floats, Regions, RegionStore
+from diptych.data.dataset import Sample
+from diptych.data.images import open_image
+from diptych.engine.feature_cache import FeatureCache, Features, FeatureStore
+from diptych.engine.frozen_encoder import FrozenEncoder
+from diptych.errors import InputError
+from diptych.files import digest
+from diptych.methods.fusion.detector import Detector
+from diptych.methods.fusion.pooling import grid_boxes, pool_boxes
+from diptych.methods.fusion.shape import RegionConfig
+from diptych.models.encoder import Encoder
+from diptych.team import current_team
+
+_PICTURES_AT_ONCE, _PICTURES_TIMED = 64, 8
+_BOX_SLACK = 1.05  # of the picture's side
+
+
+def view_of(sample: Sample) -> object:
+    """Rows with one view have the same regions."""
+    return sample.picture.key, sample.details.boxes, sample.details.given_regions
+
+
+def distinct_views(samples: Sequence[Sample]) -> list[Sample]:
+    return list({view_of(sample): sample for sample in samples}.values())
+
+
+class RegionSource(ABC):
+    @abstractmethod
+    def of(self, samples: Sequence[Sample]) -> Sequence[Regions | None]:
+        """Any thread may call this."""
+
+    def counts(self, samples: Sequence[Sample]) -> list[int]:
+        blocks = (samples[start : start + _PICTURES_AT_ONCE] for start in range(0, len(samples), _PICTURES_AT_ONCE))
+        return [len(regions or ()) for block in blocks for regions in self.of(block)]
+
+    def prepare(self, samples: Sequence[Sample]) -> None:  # noqa: B027
+        """Compute what can be kept. All processes must call this together."""
+
+    def shared(self, samples: Sequence[Sample]) -> list[Regions | None]:
+        """`of`, with one object for each view."""
+        views = distinct_views(samples)
+        found = dict(zip(map(view_of, views), self.of(views), strict=True))
+        return [found[view_of(sample)] for sample in samples]
+
+
+class NoRegions(RegionSource):
+    def of(self, samples: Sequence[Sample]) -> Sequence[None]:
+        return [None] * len(samples)
+
+
+class Withheld(RegionSource):
+    """Every region has the average feature."""
+
+    def __init__(self, source: RegionSource, mean: Floats) -> None:
+        self._source, self._mean = source, mean
+
+    def of(self, samples: Sequence[Sample]) -> Sequence[Regions | None]:
+        return [one and replace(one, features=np.tile(self._mean, (len(one), 1))) for one in self._source.of(samples)]
+
+
+class StoredRegions(RegionSource):
+    def __init__(
+        self, stores: Stores, soft_labels: RegionStore | None = None, like: RegionConfig | None = None
+    ) -> None:
+        """Every entry must have the width and the classes that the model is `like`."""
+        self._stores, self._soft_labels, self.like = stores, soft_labels, like
+
+    def of(self, samples: Sequence[Sample]) -> Sequence[Regions]:
+        return list(map(self._of, samples))
+
+    def counts(self, samples: Sequence[Sample]) -> list[int]:
+        return [sum(store.count(key) for store, key in self._entries(sample)) for sample in samples]
+
+    def _entries(self, sample: Sample) -> list[tuple[RegionStore, str]]:
+        name = sample.picture.source
+        wanted = (self._stores.given, sample.details.given_regions or name), (self._stores.detected, name)
+        return [stores.entry(one) for stores, one in wanted if stores.stores]
+
+    def _of(self, sample: Sample) -> Regions:
+        parts, name = [store.read(key) for store, key in self._entries(sample)], sample.picture.source
+        if self._soft_labels is not None:
+            parts[-1] = replace(parts[-1], classes=self._stored_classes(self._soft_labels, name, len(parts[-1])))
+        width = self.like.width if self.like else parts[0].features.shape[1]
+        if odd := [one.features.shape[1] for one in parts if one.features.shape[1] != width]:
+            raise InputError(f"The regions of {name} have features of width {odd[0]}, where {width} is needed.")
+        classes = None
+        if (
+            count := self.like.classes
+            if self.like
+            else max(0 if one.classes is None else one.classes.shape[1] for one in parts)
+        ):
+            own = [np.zeros((len(one), count), np.float32) if one.classes is None else one.classes for one in parts]
+            if any(one.shape[1] != count for one in own):
+                raise InputError(f"The regions of {name} do not have {count} classes, as the others do.")
+            classes = np.concatenate(own)
+        features, boxes = (np.concatenate([getattr(one, part) for one in parts]) for part in ("features", "boxes"))
+        return Regions(features, boxes, classes, range(len(parts[0]) if self._stores.given.stores else 0))
+
+    def _stored_classes(self, store: RegionStore, name: str, count: int) -> Floats:
+        try:
+            classes = np.asarray(store.record(store.key_of(name) or name)["img_soft_label"], np.float32)
+        except (KeyError, ValueError, TypeError):
+            classes = np.zeros(0, np.float32)
+        if classes.ndim != 2 or len(classes) < count:
+            raise InputError(
+                f"{store.path} needs an img_soft_label with a row for each of the {count} regions of {name}."
+            )
+        return classes[:count]
+
+
+class EncodedRegions(RegionSource):
+    """The whole picture, the grid's cells, the row's own boxes, and the detector's, in this order."""
+
+    def __init__(
+        self, encoder: FrozenEncoder, detector: Detector | None, config: RegionConfig, cache: FeatureCache | None
+    ) -> None:
+        self.encoder, self.detector, self.config = encoder, detector, config
+        self.class_vectors: Floats | None = None  # [C,E] for classes that are found zero-shot
+        self.pretends = False  # A dry run makes do with random features.
+        self._grid, self._most = grid_boxes(config.grid), config.rule.fixed or config.rule.most
+        self._store, self._detections = None, None
+        if cache is not None:
+            found = [detector.fingerprint, str(self._most)] if detector else []
+            rules = [str(config.grid), *found, config.rule.model_dump_json() * bool(detector)]
+            self._store = cache.store(digest(encoder.fingerprint, "regions", encoder.encoder.runtime.precision, *rules))
+            self._detections = cache.store(digest("detections", *found)) if detector else None
+
+    def of(self, samples: Sequence[Sample]) -> Sequence[Regions]:
+        return self._of(samples, stores=True)
+
+    def counts(self, samples: Sequence[Sample]) -> list[int]:
+        if self.detector is not None and not self.pretends:
+            return super().counts(samples)
+        detected = min(self._most, self.config.rule.fixed or self.config.rule.fewest) * (self.detector is not None)
+        return [len(self._grid) + len(sample.details.boxes) * self.config.given_boxes + detected for sample in samples]
+
+    def missing(self, samples: Sequence[Sample]) -> list[Sample]:
+        return [one for one in distinct_views(samples) if self._store is None or self._key(one) not in self._store]
+
+    def prepare(self, samples: Sequence[Sample]) -> None:
+        if self._store is None or self.pretends:
+            return
+        team, views = current_team(), distinct_views(samples)
+        own = self.missing(views[team.part(len(views))])
+
+        def fill(store: FeatureStore | None = self._store) -> None:
+            with console.progress("Finding regions", len(own), "pictures") as meter:
+                for start in range(0, len(own), _PICTURES_AT_ONCE):
+                    if store is not None and not store.is_full:
+                        meter.advance(len(self.of(own[start : start + _PICTURES_AT_ONCE])))
+
+        team.each_does(fill)
+        for store in filter(None, (self._store, self._detections)):
+            store.refresh()
+
+    def seconds_for(self, samples: Sequence[Sample]) -> float:
+        """To prepare them, from a short measurement."""
+        tries, missing = [0.0], self.missing(samples)
+        for _ in range(2 if missing else 0):  # The first sets the libraries up.
+            began = time.monotonic()
+            self._of(missing[:_PICTURES_TIMED], stores=False)
+            tries.append((time.monotonic() - began) / len(missing[:_PICTURES_TIMED]))
+        return tries[-1] * len(missing) / current_team().size
+
+    def cache_bytes(self, samples: Sequence[Sample]) -> int:
+        return 0 if self._store is None else 2 * (self.config.width + 4) * sum(self.counts(self.missing(samples)))
+
+    def _key(self, sample: Sample) -> str:
+        boxes = sample.details.boxes if self.config.given_boxes else ()
+        return digest(sample.picture.key, repr(boxes)) if boxes else sample.picture.key
+
+    def _of(self, samples: Sequence[Sample], stores: bool) -> list[Regions]:
+        if self.pretends and stores:
+            return list(map(self._pretended, self.counts(samples)))
+        detections = [self._detected(sample, stores) for sample in samples]
+        found = [self._store.get(self._key(sample)) if self._store else None for sample in samples]
+        missing = [place for place, values in enumerate(found) if values is None]
+        boxes = [np.concatenate([self._grid, self._given(samples[one]), detections[one][:, :4]]) for one in missing]
+        with console.silenced():
+            vectors = pool_boxes(self.encoder.encoder, [samples[one].picture for one in missing], boxes)
+        for place, own, corners in zip(missing, vectors, boxes, strict=True):
+            if not np.isfinite(own).all():
+                raise InputError("The frozen model's vectors are not numbers. Run it in fp32 precision.")
+            found[place] = np.concatenate([own, corners], axis=1).astype(np.float16)
+        rows: list[Features] = [one for one in found if one is not None]
+        if stores and self._store is not None and missing:
+            self._store.add({self._key(samples[one]): rows[one] for one in missing})
+            self._share_whole({samples[one].picture.key: rows[one][:1, :-4] for one in missing})
+        return list(map(self._regions, rows, detections))
+
+    def _share_whole(self, vectors: dict[str, Features]) -> None:
+        """If the encoder sees pictures uncropped, a first stage need not embed them again."""
+        model, store = self.encoder.encoder, self.encoder.pictures.store
+        if store is not None and isinstance(model, Encoder) and model.model.config.image.preprocess.fit == "squash":
+            store.add({key: vector for key, vector in vectors.items() if key not in store})
+
+    def _regions(self, rows: Features, detections: Floats) -> Regions:
+        features, boxes = np.split(rows.astype(np.float32), [-4], axis=1)
+        classes = None
+        if self.class_vectors is not None:
+            logits = self.encoder.scale * features @ self.class_vectors.T
+            chances = np.exp(logits - logits.max(1, keepdims=True))
+            classes = np.pad(chances / chances.sum(1, keepdims=True), ((0, 0), (1, 0)))
+        elif self.detector is not None:
+            classes = np.pad(detections[:, 5:], ((len(rows) - len(detections), 0), (0, 0)))
+        return Regions(features, boxes, classes, range(len(self._grid), len(rows) - len(detections)))
+
+    def _detected(self, sample: Sample, stores: bool) -> Floats:
+        if self.detector is None:
+            return np.zeros((0, 5), np.float32)
+        key = sample.picture.key
+        if (rows := self._detections.get(key) if self._detections else None) is None:
+            rows = self.detector.detect([sample.picture], self._most)[0].astype(np.float16)
+            if stores and self._detections is not None:
+                self._detections.add({key: rows})
+        return rows[: self.config.rule.count(rows[:, 4])].astype(np.float32)
+
+    def _given(self, sample: Sample) -> Floats:
+        boxes = np.array(sample.details.boxes if self.config.given_boxes else (), np.float32).reshape(-1, 4)
+        if boxes.max(initial=0) > 1:
+            size = open_image(sample.picture).size
+            boxes /= np.tile(size, 2)
+            if boxes.max() > _BOX_SLACK:
+                raise InputError(
+                    f"A box lies outside {sample.picture.name}, which has {size[0]}×{size[1]} pixels. "
+                    "If the pictures were resized, give the boxes as shares from 0 to 1."
+                )
+        return boxes.clip(0, 1)
+
+    def _pretended(self, count: int) -> Regions:
+        random, classes = np.random.default_rng(0), self.config.classes
+        features = random.standard_normal((count, self.config.width), np.float32)
+        chances = np.full((count, classes), 1 / classes, np.float32) if classes else None
+        return Regions(features, np.tile(self._grid[:1], (count, 1)), chances)

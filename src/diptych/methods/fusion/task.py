@@ -1,0 +1,119 @@
+"""Any of the fusion objectives, as a task of the loop."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from diptych.engine.parallel import Sharding
+from diptych.engine.passes import Passes
+from diptych.engine.task import Losses, ParameterRule, Phase, Task
+from diptych.methods.fusion.adversarial import adversarial_loss
+from diptych.methods.fusion.batches import Batch, Batcher, judge
+from diptych.methods.fusion.config import FusionOptions
+from diptych.methods.fusion.judging import Chunk, Judged
+from diptych.methods.fusion.negatives import Negatives, Pools
+from diptych.methods.fusion.network import FusionNetwork, Shifts
+from diptych.methods.fusion.predicting import match_logits, pair_scores
+from diptych.methods.fusion.streams import Mixture
+from diptych.metrics.ranks import Indices, Vectors
+from diptych.models.runtime import Runtime
+from diptych.team import current_team
+
+Step = Callable[[], Batch]  # A batch whose negatives depend on the weights is made only when its turn comes.
+
+
+class FusionTask(Task[Step]):
+    def __init__(
+        self,
+        network: FusionNetwork,
+        batcher: Batcher,
+        sizes: Sequence[int],
+        runtime: Runtime,
+        pools: Pools | None,
+        stages: Path,
+    ) -> None:
+        """`sizes` are those of the sources that the batcher's rows are joined from."""
+        self.module = self.network = network.to(runtime.device)
+        self.runtime, self.batcher, self._team, options = runtime, batcher, current_team(), batcher.options
+        self.order = Mixture(batcher.material, sizes, options)
+        if options.hard_negatives == "mined":
+            self.options = options = options.with_defaults(mine_every=self.order.steps_per_epoch)
+        self.negatives = Negatives(batcher.material, options, pools, stages) if options.task == "match" else None
+        self._mines = True
+        network.set_dropout(options.dropout)
+        network.transformer.recompute = options.activation_checkpointing
+        network.words.requires_grad_(not options.lock_words)
+        self.sharding = Sharding(network, runtime.device, options.strategy == "fsdp")
+
+    @property
+    def options(self) -> FusionOptions:
+        return self.batcher.options
+
+    @options.setter
+    def options(self, options: FusionOptions) -> None:
+        self.batcher = replace(self.batcher, options=options)
+
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """Steps that are only timed take random negatives in place of mined ones."""
+        self._mines = False
+        yield
+        self._mines = True
+
+    def batch(self, step: int, phase: Phase) -> Step:
+        if self.options.hard_negatives in ("mined", "online"):
+            return partial(self._with_the_model, step)
+        batch = self._made(step)
+        return lambda: batch
+
+    def losses(self, batch: Step, passes: Passes) -> Losses:
+        made = batch()
+        picks, matched = map(sum, zip(*self._team.gather(made.own_counts()), strict=True))
+        done, hits = torch.zeros(2, device=self.runtime.device)
+        for chunk in made.chunks:
+            share = chunk.weight * self._team.size / max(picks, 1)  # The loop averages over the processes.
+            run = partial(self._judged, made.objective, chunk, matched / made.rows)
+            if self.options.adversarial:
+                loss, judged = adversarial_loss(run, self.network, chunk.packed, share, self.options, passes.backward)
+            else:
+                judged = run((None, None))
+                loss = share * torch.stack([one.losses.sum() for one in judged]).sum()
+            hits = hits + share * sum(one.hits.detach().sum() for one in judged)
+            if chunk is not made.chunks[-1]:
+                passes.backward(loss)
+                done = done + loss.detach()
+        return Losses({made.objective: loss + done}, made.rows, {"batch_accuracy": 100 * hits})
+
+    def shrink_chunks(self, batch: Step, phase: Phase) -> int | None:
+        size = len(batch().chunks[0].drafts) // 2
+        self.options = self.options.replace(chunk_size=size or 1)
+        return size or None
+
+    def parameter_rule(self, name: str, parameter: nn.Parameter) -> ParameterRule:
+        is_new = name in self.network.config.new_weights
+        return ParameterRule((self.options.new_lr_factor or 1.0) if is_new else 1.0, parameter.ndim > 1)
+
+    def _judged(self, objective: str, chunk: Chunk, matched_share: float, shifts: Shifts) -> list[Judged]:
+        with self.runtime.autocast():
+            return judge(self.network, objective, chunk, matched_share, shifts)
+
+    def _made(self, step: int) -> Batch:
+        finish = partial(self.negatives.add_to, score=self._scores) if self.negatives else None
+        return self.batcher.batch(*self.order.at(step), step, self._team, finish)
+
+    def _with_the_model(self, step: int) -> Batch:
+        assert self.negatives is not None
+        if self.options.hard_negatives == "mined" and not (self._mines and self.negatives.is_due(step)):
+            return self._made(step)
+        with self.sharding.whole():
+            if self.negatives.is_due(step):
+                self.negatives.mine(step, partial(pair_scores, self.network, self.runtime, self.batcher.material))
+            return self._made(step)
+
+    def _scores(self, texts: Indices, pictures: Indices) -> Vectors:
+        return match_logits(self.network, self.runtime, self.batcher.material, texts, pictures).numpy()

@@ -1,0 +1,154 @@
+"""The untrained network of a run: its shape, what it inherits, and what starts anew."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from diptych.data.cases.graphs import read_graph
+from diptych.data.dataset import Dataset, Sample
+from diptych.data.tokenizer import Tokenizer, train_tokenizer
+from diptych.errors import InputError
+from diptych.evaluation.answers import answer_totals
+from diptych.methods.fusion.bases import Base
+from diptych.methods.fusion.config import FusionOptions
+from diptych.methods.fusion.folder import FusionParts, network_with
+from diptych.methods.fusion.network import random_weights
+from diptych.methods.fusion.objectives import objectives_of
+from diptych.methods.fusion.regions import RegionSource, distinct_views
+from diptych.methods.fusion.shape import REFERENCES, FusionConfig, RegionConfig, WordConfig
+from diptych.methods.fusion.start import Start
+from diptych.methods.fusion.vocabulary import written_words
+from diptych.models.dual_encoder import Weights
+
+_PICTURES_FOR_THE_MEAN = 500
+_MOST_LABELS = 100_000
+_GROWING = ("words", "positions", "types", "heads.words.bias")
+_OF_THE_FEATURES = ("regions.features.", "regions.mask", "regions.mean", "regions.deviation", "heads.features.")
+
+
+def untrained(
+    start: Start,
+    options: FusionOptions,
+    train: Dataset,
+    regions: RegionConfig,
+    answers: Sequence[str],
+    source: RegionSource,
+) -> FusionParts:
+    """New weights are drawn from torch's generator."""
+    base, samples = start.base, train.samples
+    tokenizer = base.tokenizer or train_tokenizer(written_words(samples), options.vocab_size or 0, 3)
+    tokenizer = tokenizer.with_max_length(options.max_tokens or 0)
+    graph = next((one.details.graph for one in samples if one.details.graph), None)
+    node_width = read_graph(graph).nodes.shape[1] if graph else base.earlier.node_width if base.earlier else 0
+    heads = [head for one in objectives_of(options) for head in one.heads if head != "nodes" or node_width]
+    heads += ["match"] * (options.task == "pretrain" and "heads.match.out.bias" in base.weights)
+    config = FusionConfig(
+        task=options.task or "pretrain",
+        transformer=base.shape,
+        words=_words(base, tokenizer, refers=any(one.details.layout == "vcr" for one in samples)),
+        regions=regions,
+        heads=tuple(dict.fromkeys(heads)),
+        answers=tuple(answers),
+        answer_loss=options.answer_loss or "softmax",
+        node_width=node_width,
+    )
+    weights = _new_weights(config, base, samples, options)
+    inherited = _inherited(base, config, weights, is_memes=samples[0].details.layout == "memes")
+    if "regions.mean" not in inherited and regions.source != "none":
+        weights |= _feature_moments(source, samples)
+    new = tuple(name for name in weights if name not in inherited)
+    return FusionParts(network_with(config.model_copy(update={"new_weights": new}), weights | inherited), tokenizer)
+
+
+def answers_of(start: Start, options: FusionOptions, train: Dataset) -> list[str]:
+    """An earlier model's keep their places."""
+    if options.task not in ("vqa", "classify"):
+        return []
+    totals, earlier = answer_totals(train.samples), start.base.earlier
+    found = [name for name, _ in totals.most_common(options.answer_count)]
+    if options.task == "classify":
+        found = [name for name in train.classes if name in totals]
+    known = earlier.answers if earlier and earlier.task == options.task else ()
+    is_another_job = options.task == "classify" and not set(known) & set(found)
+    answers = start.answers or list(dict.fromkeys([*(() if is_another_job else known), *found]))
+    noun = "answer" if options.task == "vqa" else "label"
+    if not 2 <= len(answers) <= max(_MOST_LABELS, options.answer_count or 0, len(start.answers or ())):
+        raise InputError(
+            f"It takes from 2 to {_MOST_LABELS:,} different {noun}s, and {train.name} has {len(answers):,}."
+        )
+    if not totals.keys() & set(answers):
+        raise InputError(f"None of the answers in {train.name} is listed in {options.answers}.")
+    return answers
+
+
+def keeps_features(base: Base, regions: RegionConfig) -> bool:
+    """Whether the base has learned to read these very features."""
+    if "regions.mean" not in base.weights or len(base.weights["regions.mean"]) != regions.width:
+        return False
+    had = base.earlier.regions if base.earlier else RegionConfig(source="stored", width=regions.width)
+    return (had.source, had.encoder_fingerprint) == (regions.source, regions.encoder_fingerprint)
+
+
+def _words(base: Base, tokenizer: Tokenizer, refers: bool) -> WordConfig:
+    """After the tokenizer's own tokens come a mask, if it has none, and the references to boxes."""
+    own_mask, rows = tokenizer.id_of("[MASK]", "<mask>"), len(base.weights.get("words", ()))
+    known = tokenizer.size + (own_mask is None)
+    had = base.earlier.words.first_reference < rows if base.earlier else rows == known + REFERENCES
+    size = max(rows, known + REFERENCES * refers)
+    return WordConfig(
+        rules=tokenizer.rules,
+        size=size,
+        mask_id=tokenizer.size if own_mask is None else own_mask,
+        first_reference=known if refers or had else size,
+        positions=max(len(base.weights.get("positions", ())), tokenizer.rules.max_length),
+        norm_eps=base.norm_eps,
+    )
+
+
+def _new_weights(config: FusionConfig, base: Base, samples: Sequence[Sample], options: FusionOptions) -> Weights:
+    weights = random_weights(config)
+    for part in ("weight", "bias") if base.weights else ():
+        # Pretrained layers expect tokens of the size that their words have.
+        for name in weights.keys() & {f"regions.norm.{part}", f"graphs.norm.{part}"}:
+            weights[name] = base.weights[f"input_norm.{part}"].clone()
+    for name in weights.keys() & {"heads.match.out.weight", "heads.choice.out.weight"}:
+        weights[name][0] = -weights[name][1]  # They stay opposite, so the second logit alone ranks as the odds do.
+    if config.answers and not options.balance:
+        totals = answer_totals(samples)
+        chances = (torch.tensor([float(totals[name]) for name in config.answers]) + 0.5) / (len(samples) + 1)
+        name = "heads.answer.out.bias" if config.task == "vqa" else "heads.label.out.bias"
+        weights[name] = chances.logit() if config.answer_loss == "sigmoid" else chances.log()
+    return weights
+
+
+def _inherited(base: Base, config: FusionConfig, new: Weights, is_memes: bool) -> Weights:
+    offered = dict(base.weights)
+    if not keeps_features(base, config.regions):
+        offered = {name: tensor for name, tensor in offered.items() if not name.startswith(_OF_THE_FEATURES)}
+    for part in ("weight", "bias"):
+        for name in (f"heads.answer.out.{part}", f"heads.label.out.{part}") if base.earlier else ():
+            places = {answer: place for place, answer in enumerate(base.earlier.answers if base.earlier else ())}
+            rows = [(row, places[answer]) for row, answer in enumerate(config.answers) if answer in places]
+            if (old := offered.pop(name, None)) is not None and name in new and rows:
+                offered[name] = new[name].index_copy(0, torch.tensor(rows)[:, 0], old[torch.tensor(rows)[:, 1]])
+        if (match := offered.get(f"heads.match.out.{part}")) is not None:
+            offered.setdefault(f"heads.rank.out.{part}", match[1:])
+            # As in the challenge's winning entry, a hateful meme starts as a mismatch.
+            offered.setdefault(f"heads.label.out.{part}", match.flip(0) if is_memes else match)
+    for name in offered.keys() & new.keys() & set(_GROWING):
+        rest = offered[name][:1].expand_as(new[name]) if name == "types" else new[name]
+        offered[name] = torch.cat([offered[name], rest[len(offered[name]) :]])[: len(rest)]
+    return {name: one.clone() for name, one in offered.items() if name in new and one.shape == new[name].shape}
+
+
+def _feature_moments(source: RegionSource, samples: Sequence[Sample]) -> Weights:
+    views = distinct_views(samples)
+    found = source.of(views[:: 1 + len(views) // _PICTURES_FOR_THE_MEAN])
+    features = torch.from_numpy(np.concatenate([one.features for one in found if one is not None]))
+    deviation = features.std(0, correction=0)
+    # A feature that is nearly constant here may not be so in another picture.
+    return {
+        "regions.mean": features.mean(0),
+        "regions.deviation": deviation.clamp(min=float(deviation.mean()) / 4 or 1.0),
+    }

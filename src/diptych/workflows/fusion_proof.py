@@ -1,0 +1,128 @@
+"""Scoring a fusion run's sets."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from diptych import console
+from diptych.data.dataset import Dataset
+from diptych.data.table_files import json_lines
+from diptych.engine.loop import Validation
+from diptych.evaluation.answers import commonest
+from diptych.evaluation.dividing import DividedEmbedder
+from diptych.evaluation.reranking import Shortlists, shortlists
+from diptych.evaluation.score_mixing import is_a_gain, likeliest_weight, midpoint, shortlist_loss
+from diptych.evaluation.scores import Scores
+from diptych.evaluation.verdict import Change, judge
+from diptych.files import write_atomically
+from diptych.methods.fusion.batches import Batcher
+from diptych.methods.fusion.held_out import MOST_ROWS, score_objectives
+from diptych.methods.fusion.model import Fusion
+from diptych.methods.fusion.regions import Withheld
+from diptych.methods.fusion.streams import sequences_in
+from diptych.team import current_team
+from diptych.workflows.proof import Proof
+from diptych.workflows.sets import RunSets
+
+_PASSES_IN_A_STEP = 3  # Backward costs twice as much as forward.
+
+
+class FusionProof(Proof[Dataset]):
+    def __init__(self, sets: RunSets, model: Fusion, batcher: Batcher) -> None:
+        super().__init__(sets, "Lower --lr")
+        self._model, self._batcher, self._options = model, batcher, batcher.options
+        self._materials = {id(part): model.material(part.samples, batcher.material.source) for part in sets.scored}
+        self._fitted_on = sets.val[0] if sets.val else sets.proof
+        self._first_stage = model.encoder and DividedEmbedder(model.encoder)
+        self.weight, self.midpoint, self._likeliest = 0.0, 0.0, 0.0  # as last fitted
+        new = model.network.config.new_weights
+        self._knew = (
+            not any(name.startswith(("heads.", "regions.features")) for name in new)
+            and self._options.protocol != "rerank"
+        )
+
+    @property
+    def baseline(self) -> str:
+        if self._knew:
+            return "the model that the run started from"
+        if self._options.task == "match":
+            return "the encoder's own ranking" if self._options.protocol == "rerank" else "a random ranking"
+        guess = {"vqa": "answer", "choice": "place", "classify": "label"}.get(self._model.task, "target")
+        return f"a baseline that always gives the commonest {guess}"
+
+    def work(self, part: Dataset) -> float:
+        """Of scoring it, in training rows."""
+        options, material = self._options, self._materials[id(part)]
+        rows: float = min(len(material), MOST_ROWS) * len(options.mixes) or len(material)
+        if options.task == "match":
+            texts, pictures = len(material.text_rows), len(material.picture_rows)
+            rows = min(texts * pictures, (options.top_k or texts) * (texts + pictures)) / sequences_in("match", options)
+        return rows / _PASSES_IN_A_STEP / (1 + options.adv_steps if options.adversarial else 1)
+
+    def score(self, part: Dataset) -> Scores:
+        model, material, options = self._model, self._materials[id(part)], self._options
+        if options.task == "pretrain":
+            return score_objectives(
+                model.network, model.runtime, replace(self._batcher, material=material), part.name, False
+            )
+        if options.task != "match":
+            return model.score_answers(part, model.predict(material))
+        lists = model.shortlists(part, material, options.protocol or "full", options.top_k or 0, self._first_stage)
+        if part is self._fitted_on:
+            self.midpoint = midpoint(lists)
+            self._likeliest = likeliest_weight(lists) if options.protocol == "rerank" else 0.0
+            self.weight = self._likeliest * is_a_gain(lists, self._likeliest)
+        return self._ranked(part, lists, self.weight, self._likeliest)
+
+    def score_baseline(self, part: Dataset) -> Scores:
+        model, options = self._model, self._options
+        if self._knew:
+            return self.score(part)
+        if options.task == "pretrain":
+            batcher = replace(self._batcher, material=self._materials[id(part)])
+            return score_objectives(model.network, model.runtime, batcher, part.name, guesses=True)
+        if options.task != "match":
+            task, shown = model.network.config.task, model.vocabulary.shown
+            return model.score_answers(
+                part, commonest(task, self._sets.train.samples, part.samples, model.answers, shown)
+            )
+        lists, random = (
+            shortlists(part, options.protocol or "full", options.top_k or 0, self._first_stage),
+            np.random.default_rng(0),
+        )
+        return self._ranked(
+            part, [replace(one, logits=random.random(one.is_true.shape, np.float32)) for one in lists], 0.0, 0.0
+        )
+
+    def validate_into(self, folder: Path, step: int) -> Validation:
+        with console.silenced():
+            validation = self.validate()
+
+        def write() -> None:
+            folder.mkdir(exist_ok=True)
+            for name, part in zip(validation.scores, self._sets.val, strict=True):
+                write_atomically(folder / f"{name}-{step:08d}.jsonl", json_lines(self.validated[id(part)].predictions))
+
+        current_team().leader_does(write)
+        return validation
+
+    def changes(self) -> list[Change]:
+        """The set that the weight is fitted on goes first."""
+        return self.score_result({id(self._fitted_on): self.score(self._fitted_on)})
+
+    def without_pictures(self, proof: Change) -> Change | None:
+        """From the model with average features in every region, to the model as it is."""
+        model, part = self._model, self._sets.proof
+        if self._options.blind or self._options.task in ("pretrain", "match"):
+            return None
+        source = Withheld(self._batcher.material.source, model.network.regions.mean.cpu().numpy())
+        return judge(
+            part.name, model.score_answers(part, model.predict(model.material(part.samples, source))), proof.after
+        )
+
+    def _ranked(self, part: Dataset, lists: list[Shortlists], weight: float, likeliest: float) -> Scores:
+        scores = self._model.score_ranks(part, lists, weight)
+        if self._options.protocol != "rerank":
+            return scores
+        return replace(scores, values=scores.values | {"loss": round(shortlist_loss(lists, likeliest), 4)})

@@ -1,0 +1,126 @@
+"""Running a trained fusion model over a table: reading it, scoring it, and reranking for a dual encoder."""
+
+from collections.abc import Callable
+from typing import Any
+
+from diptych import console
+from diptych.data.cases.reading import Stores, read_cases
+from diptych.data.config import StoreOptions
+from diptych.data.dataset import Dataset, count_shared_pictures
+from diptych.data.sources import Source
+from diptych.engine.feature_cache import FeatureCache
+from diptych.engine.frozen_encoder import FrozenEncoder
+from diptych.errors import InputError
+from diptych.evaluation.dividing import DividedEmbedder
+from diptych.evaluation.reranking import Protocol, Shortlists
+from diptych.evaluation.score_mixing import fitted_weight
+from diptych.methods.fusion.config import USUAL_QUICK_K, USUAL_TOP_K
+from diptych.methods.fusion.material import Material
+from diptych.methods.fusion.model import Fusion
+from diptych.methods.fusion.start import check_text_store
+from diptych.models.encoder import Encoder
+from diptych.workflows.config import EvalOptions
+from diptych.workflows.sets import part_of
+
+FUSION_ONLY = ("regions", "given_regions", "top_k", "rerank_weight", "val")
+
+
+def stores_for(model: Fusion, settings: StoreOptions) -> Stores:
+    stores = Stores.of(settings, model.network.config.regions.rule)
+    model.regions(stores)  # A wrong kind of regions should not wait for the table.
+    return stores
+
+
+def read_for(
+    model: Fusion,
+    source: Source,
+    settings: StoreOptions,
+    stores: Stores,
+    needs_truth: bool = True,
+    secondary: bool = False,
+) -> Dataset:
+    task = "match" if model.task == "pretrain" else model.network.config.task
+    settings.require("the model has no labels", task != "match", "label_column")
+    settings.require("the model is no classifier", task == "classify", "class_names")
+    check_text_store(source, model.vocabulary.tokenizer)
+    answers = model.answers if task == "vqa" else []
+    dataset = read_cases(source, settings, task, stores, needs_truth=needs_truth, secondary=secondary, answers=answers)
+    if model.network.config.regions.given_boxes and not any(one.details.boxes for one in dataset.samples):
+        console.warn(f"The model was trained with given boxes, and {dataset.name} has none.")
+    return dataset
+
+
+def material_for(model: Fusion, dataset: Dataset, stores: Stores) -> Material:
+    source = model.regions(stores, FeatureCache())
+    source.prepare(dataset.samples)
+    material = model.material(dataset.samples, source)
+    if cut := sum(map(model.vocabulary.is_cut, material.examples)):
+        console.warn(
+            f"The texts of {console.counted(cut, 'row')} are cut to {model.vocabulary.config.rules.max_length} tokens."
+        )
+    return material
+
+
+def score_fusion(
+    model: Fusion, encoder: Encoder | None, data: Source, choose: Callable[[Dataset], Dataset], settings: EvalOptions
+) -> dict[str, Any]:
+    """Alone, or as the reranker of an `encoder`. `choose` picks the part to score."""
+    matches = encoder is not None or model.task in ("match", "pretrain")
+    settings.require("this model does not rank", matches, "protocol", "top_k", "rerank_weight", "val")
+    settings.require("--rerank ranks the encoder's best", encoder is None, "protocol")
+    if matches:
+        model.require_matching(settings.rerank or "The model")
+    stores = stores_for(model, settings)
+    if encoder is not None and stores:
+        raise InputError("A dual encoder needs pictures, and this reranker takes precomputed regions. Score it alone.")
+    if not matches:
+        dataset = choose(read_for(model, data, settings, stores))
+        return model.score_answers(dataset, model.predict(material_for(model, dataset, stores))).values
+    if settings.protocol == "own-image":
+        raise InputError("--protocol own-image belongs to a dual encoder. A fusion model takes quick or full.")
+    protocol: Protocol = "quick" if settings.protocol == "quick" else "full"
+    if settings.protocol == "any-match":
+        protocol = "rerank" if encoder or model.network.config.rerank_weight is not None or settings.val else "quick"
+    settings.require("nothing is reranked", protocol == "rerank" and model.encoder, "rerank_weight", "val")
+    settings.require("--rerank-weight is given", settings.rerank_weight is None, "val")
+    settings.require("--protocol full ranks all", protocol != "full", "top_k")
+    return _score_ranking(model, encoder, choose(read_for(model, data, settings, stores)), stores, protocol, settings)
+
+
+def _score_ranking(
+    model: Fusion, encoder: Encoder | None, dataset: Dataset, stores: Stores, protocol: Protocol, settings: EvalOptions
+) -> dict[str, Any]:
+    count, first = settings.top_k or (USUAL_TOP_K if protocol == "rerank" else USUAL_QUICK_K), model.encoder
+    if encoder is not None and (other := FrozenEncoder(encoder, FeatureCache())).fingerprint != (
+        first and first.fingerprint
+    ):
+        first = other
+
+    def lists_of(part: Dataset) -> list[Shortlists]:
+        return model.shortlists(
+            part, material_for(model, part, stores), protocol, count, first and DividedEmbedder(first)
+        )
+
+    if protocol != "rerank":
+        return model.score_ranks(dataset, lists_of(dataset), 0.0).values | {"protocol": protocol}
+    weight = model.network.config.rerank_weight if settings.rerank_weight is None else settings.rerank_weight
+    if settings.val is not None:
+        val = part_of(
+            settings.val, lambda source: read_for(model, source, settings, stores, secondary=True), "val", "test"
+        )
+        if shared := count_shared_pictures(val, dataset):
+            console.warn(
+                f"{console.counted(shared, 'picture')} of {dataset.name} are in --val, which flatters the scores."
+            )
+        weight = fitted_weight(lists_of(val))
+    elif weight is None:
+        raise InputError("This model has no fitted weight for reranking. Give pairs to fit it on as --val.")
+    elif first is not model.encoder and settings.rerank_weight is None:
+        console.warn("The reranker's weight was fitted for another encoder. Give --val to fit it for this one.")
+    lists = lists_of(dataset)
+    alone = model.score_ranks(dataset, lists, 0.0).values
+    return model.score_ranks(dataset, lists, weight).values | {
+        "protocol": protocol,
+        "rerank_weight": weight,
+        "first_stage": alone,
+    }

@@ -1,0 +1,177 @@
+"""`diptych train fusion`."""
+
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from diptych.data.cases.reading import Stores
+from diptych.data.sources import Source
+from diptych.engine.checkpoints import LoopState
+from diptych.engine.feature_cache import FeatureCache
+from diptych.engine.frozen_encoder import FrozenEncoder
+from diptych.engine.loop import Loop, Validation
+from diptych.engine.recipes import build_options
+from diptych.engine.run_folder import RunFolder
+from diptych.methods.fusion.config import FusionOptions
+from diptych.methods.fusion.defaults import default_epochs
+from diptych.methods.fusion.folder import FusionParts, save_fusion
+from diptych.methods.fusion.model import Fusion
+from diptych.methods.fusion.regions import EncodedRegions
+from diptych.methods.fusion.start import Start, rule_of
+from diptych.methods.fusion.task import FusionTask
+from diptych.methods.fusion.untrained import answers_of
+from diptych.models.copies import weight_bytes
+from diptych.models.dual_encoder import count_parameters
+from diptych.models.hub import is_local
+from diptych.models.loading import load_any_encoder
+from diptych.team import current_team
+from diptych.workflows import fusion_setup, training
+from diptych.workflows import fusion_summary as summary
+from diptych.workflows.fusion_proof import FusionProof
+from diptych.workflows.fusion_sets import encoded_part, encoding_seconds, every_sample, read_fusion_sets
+from diptych.workflows.lengths import resumed_options
+from diptych.workflows.loading import open_fusion_parts, open_model
+from diptych.workflows.report.page import write_report
+from diptych.workflows.results import training_result
+from diptych.workflows.sets import RunSets
+from diptych.workflows.step_costs import StepCosts
+from diptych.workflows.summary import announce_plan, loop_notes, run_facts
+
+METHOD = "fusion"
+
+
+def train_fusion(
+    data: Source | Sequence[Source] = None, *, recipe: str | os.PathLike[str] | None = None, **options: Any
+) -> dict[str, Any]:
+    """Train a model that reads pictures and texts together, and return what `diptych train fusion --json` prints.
+
+    `options` are the command's flags with underscores, such as `task` and `out`; `--from` is `from_`.
+    """
+    asked = build_options(FusionOptions, options if data is None else {"data": data, **options}, recipe)
+    return training.run_training(train_fusion, asked, _train)
+
+
+def _train(asked: FusionOptions, run: RunFolder, started: float) -> dict[str, Any]:
+    team, (record, runtime) = current_team(), training.open_run(asked, run, METHOD)
+    earlier = None if asked.from_ is None or asked.is_imported else open_fusion_parts(asked.from_)
+    stores = Stores.of(asked, rule_of(asked, earlier.network.config.regions if earlier else None))
+    sets, cache = read_fusion_sets(asked, stores), FeatureCache() if asked.feature_cache else None
+    start = Start.load(
+        asked,
+        earlier,
+        stores,
+        runtime,
+        lambda name: FrozenEncoder(load_any_encoder(name, runtime, asked.workers, open_model), cache),
+    )
+    inputs = sets.fingerprints() | start.fingerprints()
+    if (result := training.finished_result(asked, run, record, METHOD, inputs)) is not None:
+        return result
+    options = (
+        resumed_options(asked, record) if record else fusion_setup.first_options(asked, start, sets, runtime, started)
+    )
+    sets = encoded_part(sets, options.most_encoded)
+    fusion_setup.check_class_languages(options, start, sets)
+    answers, (regions, source) = (
+        answers_of(start, options, sets.train),
+        fusion_setup.region_source(options, start, sets),
+    )
+    plan, doubts = summary.data_plan(options, start, sets, regions), summary.start_doubts(options, start, sets, regions)
+    announce_plan(plan, doubts)
+    if record is None and not asked.dry_run:
+        # Finding regions takes minutes, so the run is on record before its length is known.
+        team.leader_does(lambda: run.write_record(METHOD, asked, options.replace(steps=None), inputs))
+    unspent, cache_bytes = 0.0, 0  # which a real run has spent below
+    if asked.dry_run and isinstance(source, EncodedRegions):
+        unspent, cache_bytes = (
+            max(team.gather(sum(encoding_seconds(source, options, sets)))),
+            source.cache_bytes(every_sample(sets)),
+        )
+    source.prepare(every_sample(sets))
+
+    parts = fusion_setup.untrained_parts(options, run, start, sets, regions, answers, source)
+    model = Fusion(parts, runtime, start.encoder, start.detector)
+    task = fusion_setup.fusion_task(options, model, start, sets, source, run)
+    proof = FusionProof(sets, model, task.batcher)
+    costs = StepCosts(
+        task, task.options, runtime, task.order, sum(map(proof.work, sets.val)), 2 * sum(map(proof.work, sets.scored))
+    )
+    with task.sharding.whole():
+        before = None if asked.dry_run else proof.score_start()
+    epochs = default_epochs(options, task.order.steps_per_epoch)
+    with task.rehearsing():
+        task.options = options = costs.with_length(asked, task.options, epochs, record, started - unspent)
+        notes = summary.row_notes(sets, task.batcher.material, answers)
+        announce_plan(summary.training_plan(task), notes)
+        if asked.dry_run:
+            return _dry_run(task, start, costs, cache_bytes, time.monotonic() - started + unspent)
+        compiles = training.should_compile(
+            task, options, runtime, lambda steps: steps * costs.step_seconds, costs.probe
+        )
+    task.options = options = options.replace(compile=compiles)
+    team.leader_does(lambda: run.write_record(METHOD, asked, options, inputs))
+
+    def validate() -> Validation:
+        with task.sharding.whole():
+            return proof.validate_into(run.predictions, loop.state.step)
+
+    loop: Loop = Loop(task, options, runtime, run.path, validate if sets.val else None, started)
+    state, sets = loop.run(before), replace(sets, notes=[*sets.notes, *doubts, *notes])
+    with task.sharding.whole():
+        return _finish(task, start, parts, sets, proof, run, state, plan)
+
+
+def _dry_run(task: FusionTask, start: Start, costs: StepCosts, cache_bytes: int, seconds: float) -> dict[str, Any]:
+    steps, copied = task.options.steps or 0, filter(is_local, start.frozen_names.values())
+    return {
+        "dry_run": True,
+        "steps": steps,
+        "estimated_seconds": round(seconds + costs.seconds(steps), 1),
+        "estimated_memory_bytes": task.runtime.peak_memory(),
+        "estimated_disk_bytes": costs.run_bytes(task.options) + sum(map(weight_bytes, copied)),
+        "estimated_cache_bytes": cache_bytes,
+        "parameters": count_parameters(task.network),
+    }
+
+
+def _finish(
+    task: FusionTask,
+    start: Start,
+    parts: FusionParts,
+    sets: RunSets,
+    proof: FusionProof,
+    run: RunFolder,
+    state: LoopState,
+    plan: dict[str, str],
+) -> dict[str, Any]:
+    finishing, network, options = time.monotonic(), parts.network, task.options
+    facts, changes = run_facts(plan | summary.training_plan(task), sets, state), proof.changes()
+    notes, extras = (
+        loop_notes(options, sets, state),
+        dict[str, Any](task=options.task, parameters=count_parameters(network)),
+    )
+    if (withheld := proof.without_pictures(changes[0])) is not None:
+        notes.insert(0, summary.describe_withheld(withheld))
+        extras["without_images"] = withheld.before.values
+    if options.protocol == "rerank":
+        notes.insert(0, summary.describe_weight(proof.weight, options, sets))
+        network.config = network.config.model_copy(update={"rerank_weight": proof.weight})
+        extras["rerank_weight"] = proof.weight
+    if options.task == "match":
+        with torch.no_grad():  # Ranking leaves the logits' level open. Now 0 parts matches from the rest.
+            network.get_parameter("heads.rank.out.bias").sub_(proof.midpoint)
+    result = training_result(changes, sets, proof.baseline, notes, state) | extras
+
+    def write() -> dict[str, Any]:
+        local = {role for role, name in start.frozen_names.items() if is_local(name)}
+        encoder = start.encoder.encoder if start.encoder and "encoder" in local else None
+        card = summary.fusion_card(network.config, facts, str(result["verdict"]))
+        save_fusion(run.model, parts, card, encoder, start.detector if "detector" in local else None)
+        write_report(run, result, changes, facts, sets)
+        seconds = round(state.seconds + time.monotonic() - finishing, 1)
+        return run.write_result(result | {"seconds": seconds, "model": str(run.model), "report": str(run.report)})
+
+    return current_team().leader_does(write)

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from diptych.models import attention
 from diptych.models.config import LayerConfig, TransformerConfig
+from diptych.models.dropout import dropped
 from diptych.models.layout import Layout, Tokens
 from diptych.models.linear import linear_layers
 from diptych.models.mlp import Mlp
@@ -130,3 +131,13 @@ def test_rounding_up_the_rows_changes_nothing(only, causal):
     exact = transformer(Tokens(hidden, layout), only=only).hidden
     assert_same_with_gradients(rounded, exact, [hidden, *transformer.parameters()])
     assert rows == [64, 51]
+
+
+@pytest.mark.parametrize("chance", [0.1, 0.75])
+def test_dropout_drops_its_share_in_every_place_and_keeps_the_mean(chance):
+    values = torch.ones(20_001, 7, requires_grad=True)
+    kept = dropped(values, chance)
+    kept.sum().backward()
+    torch.testing.assert_close((kept == 0).float().mean(0), torch.full((7,), chance), atol=0.015, rtol=0)
+    torch.testing.assert_close(kept.unique(), torch.tensor([0, 1 / (1 - chance)]))
+    assert torch.equal(values.grad, kept) and dropped(values, chance, training=False) is values

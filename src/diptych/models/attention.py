@@ -5,12 +5,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from diptych.models.context import LayerCache, Memory
+from diptych.models.dropout import dropped
 from diptych.models.layout import Layout
 from diptych.models.linear import Linear
 
 # The CPU's fused kernel has a slow backward pass in 16 bits. Plain products keep the attention
 # weights instead, which is affordable up to this length.
 _PLAIN_DTYPES, _LONGEST_PLAIN = (torch.bfloat16, torch.float16), 256
+_FLOATS_IN_A_VECTOR = 16
 
 
 class Attention(nn.Module):
@@ -66,7 +68,7 @@ class Attention(nn.Module):
         scores = probes @ tokens.transpose(1, 2)  # [B,H,L]
         if real is not None:
             scores = scores.masked_fill(~real[:, None], -torch.inf)
-        weights = F.dropout(scores.softmax(2), dropout)
+        weights = dropped(scores.softmax(2), dropout)
         values = torch.einsum("bhw,hdw->bhd", weights @ tokens, to_value)  # [B,H,d]
         return (values + weights.sum(2, keepdim=True) * value_bias).flatten(1)
 
@@ -84,7 +86,7 @@ class CrossAttention(nn.Module):
         dropout, is_lone = self.dropout if self.training else 0.0, memory.tokens.shape[1] == 1
         if is_lone and dropout:
             values = layout.repeat(self.value(memory.tokens[:, 0])).unflatten(1, (self.heads, -1))  # [N,H,d]
-            return self.out((values * F.dropout(values.new_ones(len(values), self.heads, 1), dropout)).flatten(1))
+            return self.out((values * dropped(values.new_ones(len(values), self.heads, 1), dropout)).flatten(1))
         read = cache.memory if cache is not None and cache.memory is not None else self._read(memory.tokens)
         if cache is not None:
             cache.memory = read
@@ -119,4 +121,6 @@ def _plain_attention(
         scores = scores + scores.new_full(scores.shape[2:], -torch.inf).triu_(1)
     elif mask is not None:
         scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
-    return F.dropout(scores.softmax(3), dropout) @ value
+    if _FLOATS_IN_A_VECTOR <= scores.shape[3] < 2 * _FLOATS_IN_A_VECTOR:  # Softmax is slow on less than one vector.
+        return dropped(scores.float().softmax(3).to(value.dtype), dropout) @ value
+    return dropped(scores.softmax(3), dropout) @ value

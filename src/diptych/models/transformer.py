@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from diptych.models.attention import Attention, CrossAttention
 from diptych.models.config import LayerConfig, TransformerConfig
 from diptych.models.context import Cache, LayerCache, Memory
+from diptych.models.dropout import dropped
 from diptych.models.gates import LayerGates, TowerGates, gated_norm
 from diptych.models.layout import ROWS_ROUNDED_TO, Layout, Tokens, rounded_rows
 from diptych.models.mlp import Mlp
@@ -81,9 +82,9 @@ class Block(nn.Module):
         if scale is not None:
             update = update * scale
         if self.training and self.dropout:
-            update = F.dropout(update, self.dropout)
+            update = dropped(update, self.dropout)
         if self.training and self.drop_path:
-            update = update * layout.repeat(F.dropout(update.new_ones(layout.batch, 1), self.drop_path))
+            update = update * layout.repeat(dropped(update.new_ones(layout.batch, 1), self.drop_path))
         return hidden + update
 
 

@@ -10,6 +10,7 @@ from diptych.losses.tokens import token_losses
 from diptych.methods.caption.shape import CaptionerConfig
 from diptych.methods.caption.space import FeatureSpace
 from diptych.models.context import Cache, Memory
+from diptych.models.dropout import dropped
 from diptych.models.dual_encoder import Weights
 from diptych.models.layout import Layout, Tokens
 from diptych.models.linear import NormedLinear
@@ -88,7 +89,7 @@ class CaptionDecoder(nn.Module):
         self.transformer.set_dropout(dropout, 0.0, 0)
 
     def _dropped(self, hidden: Tensor) -> Tensor:
-        return F.dropout(hidden, self.dropout, self.training)
+        return dropped(hidden, self.dropout, self.training)
 
 
 def random_weights(config: CaptionerConfig) -> Weights:

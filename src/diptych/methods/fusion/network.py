@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from diptych.data.cases.graphs import MOST_NODES, Graph
 from diptych.methods.fusion.sequences import Packed
 from diptych.methods.fusion.shape import KNOWLEDGE, REFERENCES, REGION, TYPES, FusionConfig, Head
+from diptych.models.dropout import dropped
 from diptych.models.dual_encoder import Weights
 from diptych.models.layout import Layout, Tokens, rounded_rows
 from diptych.models.linear import NormedLinear
@@ -61,7 +62,7 @@ class GraphEmbedding(nn.Module):
             own[:size, :size] = torch.from_numpy(graph.adjacency)
         hidden = torch.cat([torch.from_numpy(one.nodes) for one in graphs]).to(self.positions)  # [K,F]
         for number, layer in enumerate(self.layers):
-            hidden = F.dropout(hidden.relu() if number == 1 else hidden, self.dropout, self.training and number > 0)
+            hidden = dropped(hidden.relu() if number == 1 else hidden, self.dropout, self.training and number > 0)
             hidden = layout.unpad(adjacency.to(self.positions) @ layout.pad(layer(hidden)))
         return self.norm(hidden + layout.unpad(self.positions[: layout.length].expand(len(graphs), -1, -1)) + added)
 
@@ -105,7 +106,7 @@ class FusionNetwork(nn.Module):
             parts.append(self.regions(packed, shifts[1], self.types[REGION] + self._references(packed.references)))
         if packed.graphs and self.graphs is not None:
             parts.append(self.graphs(packed.graphs, self.types[KNOWLEDGE]))
-        hidden = F.dropout(torch.cat(parts).index_select(0, packed.order.to(device)), self.dropout, self.training)
+        hidden = dropped(torch.cat(parts).index_select(0, packed.order.to(device)), self.dropout, self.training)
         tokens = Tokens(hidden, Layout.of_lengths(packed.lengths, device))
         return self.transformer(tokens, only="first" if pooled_only else None).hidden
 
@@ -118,7 +119,7 @@ class FusionNetwork(nn.Module):
         # These are small, and scores that are ranked need every bit.
         with torch.autocast(hidden.device.type, enabled=False):
             pooled = self.pooler(hidden.to(self.words.dtype)).tanh()
-            return self.heads[name](F.dropout(pooled, self.dropout, self.training and name == "label"))
+            return self.heads[name](dropped(pooled, self.dropout, self.training and name == "label"))
 
     def set_dropout(self, dropout: float) -> None:
         self.dropout = dropout

@@ -31,7 +31,7 @@ bench: $(PEERS)/.installed
 
 $(BIN)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[demo,dev,heic,lmdb,onnx,video,xlsx]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[demo,dev,heic,index,lmdb,onnx,paint,video,xlsx]"
 	touch $@
 
 # open_clip needs torchvision, so the peers get an environment of their own, with Diptych on the same torch.

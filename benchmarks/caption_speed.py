@@ -7,6 +7,7 @@ its best counts. Prints Markdown.
 import argparse
 import csv
 import random
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -14,10 +15,11 @@ import transformers
 from racing import race
 from torch.nn import functional as F
 
+from diptych.data.tidying import tidy
 from diptych.methods.caption.decoder import CachedSteps, random_weights
 from diptych.methods.caption.folder import decoder_with
 from diptych.methods.caption.shape import PRESETS, CaptionerConfig, SpaceConfig, preset_shape
-from diptych.methods.caption.vocabulary import tidy, train_vocabulary
+from diptych.methods.caption.vocabulary import train_vocabulary
 from diptych.models.decoding import Rules, beam_search
 from diptych.models.runtime import Runtime, choose_runtime, keep_freed_memory
 
@@ -83,7 +85,7 @@ class Contest:
     def search(self, is_ours: bool, runtime: Runtime, turn: int) -> int:
         """Every caption has the same length, so that both do the same work."""
         features = torch.randn(PICTURES, 1, WIDTH, device=self.device)
-        with runtime.autocast():
+        with nullcontext() if is_ours and features.is_cpu else runtime.autocast():  # as `Captioner` does
             if is_ours:
                 steps = CachedSteps(self.ours.eval(), features, 0, (), BEAMS * LENGTH)
                 beam_search(steps, Rules(self.end, LENGTH, LENGTH, NO_REPEAT), BEAMS, 1.0)
@@ -91,9 +93,7 @@ class Contest:
                 self.bert.eval().generate(
                     torch.full((PICTURES, 1), self.end, device=self.device),
                     encoder_hidden_states=self.projector(features),
-                    past_key_values=transformers.EncoderDecoderCache(
-                        transformers.DynamicCache(), transformers.DynamicCache()
-                    ),
+                    cache=transformers.EncoderDecoderCache(transformers.DynamicCache(), transformers.DynamicCache()),
                     num_beams=BEAMS,
                     min_new_tokens=LENGTH,
                     max_new_tokens=LENGTH + 1,

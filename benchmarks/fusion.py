@@ -37,6 +37,11 @@ class Jobs:
         for score in ("mean_r1", "text_to_image_r1", "image_to_text_r1"):
             self._row(f"{score}, weight {run['rerank_weight']:g}", run, score)
 
+    def detector(self) -> None:
+        """On DAQUAR. DETR needs timm and torchvision, which the benchmarks' environment has."""
+        run = self._train("detector", "train.csv", "vqa", "--detector", "facebook/detr-resnet-50")
+        self._row("DETR's boxes", run, "accuracy")
+
     def effects(self) -> None:
         """On DAQUAR. Pre-training reads each training question with its answer as a caption."""
         test, scores = ("--test", self.folder / "test.csv"), dict[str, list[float]]()

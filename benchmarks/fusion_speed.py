@@ -44,6 +44,7 @@ class Contest:
             words=words,
             regions=RegionConfig(source="stored", width=WIDTH),
             heads=("answer",),
+            pooling="words",
             answers=tuple(map(str, range(ANSWERS))),
         )
         vocabulary, draws = Vocabulary(bert.tokenizer, words), np.random.default_rng(0)

@@ -23,5 +23,5 @@ def race(job: Callable[..., int], runtimes: list[Runtime], rounds: int) -> str:
         for side in (True, False)
     )
     ratios = [one / other for one, other in zip(speeds[ours], speeds[theirs], strict=True)]
-    cells = [f"{statistics.median(speeds[key]):.0f} ({key[1].precision})" for key in (ours, theirs)]
+    cells = [f"{statistics.median(speeds[key]):.4g} ({key[1].precision})" for key in (ours, theirs)]
     return f"{'|'.join(cells)}|{statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"

@@ -6,6 +6,7 @@ import string
 
 import pytest
 import sentencepiece
+import tokenizers
 import torch
 
 from diptych.errors import InputError
@@ -133,7 +134,68 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-BUILDERS = {
+def _language_tokenizer(transformers, has_start):
+    """Byte-level, so that it spells anything."""
+    bpe = tokenizers.Tokenizer(tokenizers.models.BPE())
+    bpe.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bpe.decoder = tokenizers.decoders.ByteLevel()
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(
+        special_tokens=["<s>", "</s>"], initial_alphabet=alphabet, show_progress=False
+    )
+    bpe.train_from_iterator([" ".join(["a", *WORDS])] * 5, trainer)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=bpe, bos_token="<s>" if has_start else None, eos_token="</s>"
+    )
+
+
+def _language_model(family, has_start=True, **settings):
+    def build(transformers, folder):
+        tokenizer = _language_tokenizer(transformers, has_start)
+        ids = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1, "vocab_size": len(tokenizer) + 3}
+        shape = {"hidden_size": 32, "num_hidden_layers": 2} | ids | settings
+        return transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(family, **shape)
+        ), tokenizer
+
+    return build
+
+
+_ATTENDING = {"num_attention_heads": 4, "max_position_embeddings": 256}
+_GATED = _ATTENDING | {"intermediate_size": 64, "num_key_value_heads": 2}
+LANGUAGE_MODELS = {
+    "llama": _language_model("llama", **_GATED, tie_word_embeddings=True),
+    "qwen3": _language_model("qwen3", has_start=False, **_GATED, head_dim=8, tie_word_embeddings=False),
+    "gpt2": _language_model("gpt2", **_ATTENDING),
+    "opt": _language_model("opt", **_ATTENDING, ffn_dim=48, word_embed_proj_dim=24, do_layer_norm_before=False),
+    "gemma2": _language_model("gemma2", **_GATED, head_dim=8, sliding_window=24, final_logit_softcapping=2.0),
+    "bloom": _language_model("bloom", n_head=4),
+    "mamba": _language_model("mamba", state_size=4),
+}
+
+
+def write_painter(folder, hf):
+    """A tiny Stable Diffusion pipeline that paints 16 pixels."""
+    import diffusers
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(hf["clip"], model_max_length=32)
+    blocks = {"down_block_types": ["CrossAttnDownBlock2D"], "up_block_types": ["CrossAttnUpBlock2D"]}
+    small = {"block_out_channels": [8], "norm_num_groups": 4, "layers_per_block": 1}
+    diffusers.StableDiffusionPipeline(
+        vae=diffusers.AutoencoderKL(**small),
+        text_encoder=transformers.CLIPModel.from_pretrained(hf["clip"]).text_model,
+        tokenizer=tokenizer,
+        unet=diffusers.UNet2DConditionModel(16, cross_attention_dim=32, attention_head_dim=2, **blocks, **small),
+        scheduler=diffusers.DDIMScheduler(clip_sample=False, steps_offset=1),
+        safety_checker=None,
+        feature_extractor=None,
+        requires_safety_checker=False,
+    ).save_pretrained(folder)
+    return folder
+
+
+BUILDERS = LANGUAGE_MODELS | {
     "clip": _clip,
     "chinese-clip": _chinese_clip,
     "siglip": _siglip,

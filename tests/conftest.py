@@ -49,3 +49,18 @@ def trained(shapes, tmp_path_factory):
     return diptych.train_clip(
         shapes / "train.csv", arch="tiny", out=out, steps=150, device="cpu", precision="fp32", **sets
     )
+
+
+@pytest.fixture(scope="session")
+def painter(hf, tmp_path_factory):
+    return checkpoints.write_painter(tmp_path_factory.mktemp("painter"), hf)
+
+
+@pytest.fixture(scope="session")
+def grounded(shapes, hf, trained, painter, tmp_path_factory):
+    """The result of a random language model that has learned to describe, find and ask for the shapes."""
+    from tests.grounding import MAPPER, ground
+
+    start = {"lm": hf["llama"], "encoder": trained["model"], "painter": painter, "test": shapes / "test.csv"}
+    length = {"steps": 120, "lr": 0.01, "val_every": 60, "painted": 2, "paint_steps": 2}
+    return ground(shapes, tmp_path_factory.mktemp("grounded") / "run", **start, **MAPPER, **length)

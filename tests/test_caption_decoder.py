@@ -7,11 +7,12 @@ import pytest
 import torch
 import transformers
 
+from diptych.data.tidying import tidy
 from diptych.methods.caption import space
 from diptych.methods.caption.concepts import mine_concepts
 from diptych.methods.caption.decoder import CachedSteps
 from diptych.methods.caption.shape import SpaceConfig
-from diptych.methods.caption.vocabulary import text_of, tidy, train_vocabulary
+from diptych.methods.caption.vocabulary import text_of, train_vocabulary
 from diptych.models.attention import CrossAttention
 from diptych.models.context import Memory
 from diptych.models.decoding import Rules, beam_search, sample

@@ -9,6 +9,7 @@ from diptych.cli.main import main
 from diptych.cli.reference import PAGES as REFERENCES
 from diptych.cli.reference import reference
 from diptych.methods.fusion.config import DEFAULT_BERT
+from diptych.methods.ground.config import DEFAULT_LM
 from diptych.models.config import DEFAULT_MODEL
 from tests.pictures import noise, write_table
 from tests.videos import write_video
@@ -19,7 +20,7 @@ PAGES = [
     ROOT / "README.md",
     *(
         ROOT / f"docs/{name}.md"
-        for name in ("training", "data", "using", "shrinking", "export", "captioning", "fusion")
+        for name in ("training", "data", "using", "shrinking", "export", "captioning", "fusion", "grounding", "search")
     ),
 ]
 
@@ -32,6 +33,7 @@ def test_the_documented_commands_and_programs_run(hf, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(hf["siglip"], DEFAULT_MODEL)  # A folder of that name comes before the hub.
     shutil.copytree(hf["bert"], DEFAULT_BERT)
+    shutil.copytree(hf["llama"], DEFAULT_LM)
     Path("photos").mkdir()
     names = [f"photos/{number:03}.jpg" for number in range(1, 9)]
     for number, name in enumerate(names):
@@ -47,10 +49,10 @@ def test_the_documented_commands_and_programs_run(hf, tmp_path, monkeypatch):
     lines = [line.removeprefix(".venv/bin/") for block in blocks("sh") for line in block.splitlines()]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("diptych ")]
     assert {command[0] for command in commands} == set(
-        "train blend check eval embed classify pack shrink export caption ask".split()
+        "train blend check eval embed classify pack shrink export caption ask chat index search".split()
     )
     for command in commands:
-        assert main(command + SHORT * (command[:2] in (["train", "caption"], ["train", "fusion"]))) == 0, command
+        assert main(command + SHORT * (command[0] == "train" and command[1] != "clip")) == 0, command
     for program in blocks("python"):
         exec(program, {})
     assert Path("runs/python/report.html").exists()

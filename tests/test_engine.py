@@ -68,6 +68,7 @@ def test_the_loop_is_plain_adamw_with_clipping(tmp_path):
     ("settings", "expected"),
     [
         ({"schedule": "constant"}, [0.5, 1, 1, 1, 1, 1]),
+        ({"schedule": "invsqrt"}, [0.5, 1, 0.8165, 0.7071, 0.6325, 0.5774]),
         ({"schedule": "linear"}, [0.5, 1, 1, 0.75, 0.5, 0.25]),
         ({"schedule": "cosine"}, [0.5, 1, 1, 0.8536, 0.5, 0.1464]),
         ({"schedule": "step", "decay_every": 2, "decay_factor": 0.2}, [0.5, 1, 1, 1, 0.2, 0.2]),

@@ -38,7 +38,7 @@ def pretrained(cases, tmp_path_factory):
 @pytest.mark.parametrize("objective", OBJECTIVE_NAMES)
 def test_every_objective_learns(objective, cases, tmp_path):
     names = {"region_classes": cases / "classes.csv"} if objective.startswith(("vmlm", "mmxlm")) else {}
-    steps = {"itm": 150, "itkm": 150, "tlm-itm": 300, "mrc": 60, "mrc-kl": 60}.get(objective, 30)
+    steps = {"itm": 150, "itkm": 240, "tlm-itm": 300, "blind-tlm": 90, "mrc": 60, "mrc-kl": 60}.get(objective, 30)
     result = fuse(
         cases, "pretrain", tmp_path / "run", objective=objective, steps=steps, val_every=steps // 3, **names, **LEARNS
     )
@@ -60,8 +60,7 @@ def test_every_objective_learns(objective, cases, tmp_path):
 def test_every_task_learns_a_tiny_set(task, options, score, cases, tmp_path):
     result = fuse(cases, task, tmp_path / "run", steps=200, val_every=100, **options, **LEARNS)
     assert result["after"][score] > 90 > 60 > result["before"][score]
-    protocol = {"protocol": "full"} if task == "match" else {}
-    again = diptych.evaluate(result["model"], cases / f"{task}.val.csv", regions=cases / "regions", **protocol, **EXACT)
+    again = diptych.evaluate(result["model"], cases / f"{task}.val.csv", regions=cases / "regions", **EXACT)
     assert again[score] == result["after"][score]
 
 

@@ -89,6 +89,11 @@ def test_memes_in_and_their_csv_out_in_the_files_order(folder, trained):
         )
         > 0.9
     )
+    (folder / "names.txt").write_text("1 hateful\n0 not hateful\n")
+    named = fuse(
+        folder, "classify", folder / "named", encoder=trained["model"], class_names=folder / "names.txt", **sets
+    )
+    assert not diptych.ask(named["model"], folder / "test.jsonl", out=folder / "named.csv")["submission"]
 
 
 def test_vcr_from_second_stage_pretraining_to_its_submission(folder, trained, hf):
@@ -126,6 +131,9 @@ def test_vcr_from_second_stage_pretraining_to_its_submission(folder, trained, hf
         ("ending0,ending1,label", ("1", "1"), [1, 1]),
         ("a,b,answer", ("1", "1"), "from 0 or from 1"),
         ("a,b,answer", ("disc", "ring"), "none of its choices"),
+        ("a,b,answer", ("(B)", "a."), [1, 0]),
+        ("a,b,answer", ("1.0", "0.0", "-1"), [1, 0]),
+        ("a,b,answer", ("A", "B", "B?"), "line 4 has the answer 'B\\?'"),
     ],
 )
 def test_a_choice_is_named_by_text_letter_or_number(header, answers, expected, cases, tmp_path):
@@ -138,6 +146,79 @@ def test_a_choice_is_named_by_text_letter_or_number(header, answers, expected, c
         assert [
             one.details.choice for one in read_cases(table, StoreOptions(), "choice", NO_STORES).samples
         ] == expected
+
+
+def read_one(cases, tmp_path, task, needs_truth=True, **cells):
+    table = write_table(
+        tmp_path / "one.csv", [(cases / "images/val-red-bar-0.png", *cells.values())], ("image", *cells)
+    )
+    return read_cases(table, StoreOptions(), task, NO_STORES, needs_truth=needs_truth).samples[0]
+
+
+def test_choices_that_are_numbers_are_not_mistaken_for_places(cases, tmp_path):
+    row = {"question": "how many", "choices": "[3, 2, 1, 0]"}
+    assert read_one(cases, tmp_path, "choice", **row, answer_index=0).details.choice == 0
+    with pytest.raises(InputError, match="texts or their places"):
+        read_one(cases, tmp_path, "choice", **row, answer=0)
+    assert read_one(cases, tmp_path, "choice", needs_truth=False, **row, answer=0).details.choice is None
+    assert read_one(cases, tmp_path, "choice", question="q", A="x", B="y", h=480, answer="B").details.choices == (
+        ("x",),
+        ("y",),
+    )
+
+
+@pytest.mark.parametrize("cell", ["[2, 2, 3]", "[2. 2. 3.]", "[{'answer': '2'}\n {'answer': '2.0'} {'answer': '3'}]"])
+def test_answers_as_pandas_saves_them(cell, cases, tmp_path):
+    assert read_one(cases, tmp_path, "vqa", question="q", answers=cell).details.answers == (("2", 1), ("3", 0.5))
+
+
+def test_columns_are_taken_for_what_they_are(cases, tmp_path):
+    assert read_one(cases, tmp_path, "pretrain", question="why", answer="so").caption == "why"
+    assert read_one(cases, tmp_path, "classify", question="q", answer="1.0", category="counting").label == "1"
+    with pytest.raises(InputError, match="several questions"):
+        read_one(cases, tmp_path, "vqa", question="['colour', 'shape']", answers="['red', 'disc']")
+    row = {"question_id": 1, "image_id": 1, "image": str(cases / "images/val-red-bar-0.png"), "question": "q"}
+    (tmp_path / "own.json").write_text(json.dumps({"data": [row | {"answer": "red"}, row]}))
+    checked = diptych.check(tmp_path / "own.json", task="vqa")
+    assert checked["samples"] == 1 and checked["skipped"][0]["reason"].startswith("no answer")
+
+
+@pytest.mark.parametrize("images", ["coco", "coco/train2014"])
+def test_vqa_finds_its_part_of_coco(images, cases, tmp_path):
+    for part in ("train2014", "val2014"):
+        (tmp_path / "coco" / part).mkdir(parents=True)
+    shutil.copy(cases / "images/val-red-bar-0.png", tmp_path / f"coco/val2014/COCO_val2014_{7:012}.jpg")
+    (path := tmp_path / "a/b/c/v2_val2014_questions.json").parent.mkdir(parents=True)
+    path.write_text(json.dumps({"questions": [{"question_id": 1, "image_id": 7, "question": "q"}]}))
+    assert (
+        len(read_cases(path, StoreOptions(images=tmp_path / images), "vqa", NO_STORES, needs_truth=False).samples) == 1
+    )
+
+
+def test_two_pictures_do_not_share_stored_regions(cases, tmp_path):
+    (tmp_path / "store/cats").mkdir(parents=True)
+    shutil.copy(cases / "regions/val-red-bar-0.npz", tmp_path / "store/cats/001.npz")
+    table = write_table(tmp_path / "pairs.csv", [("cats/001.jpg", "a cat"), ("dogs/001.jpg", "a dog")])
+    with pytest.raises(InputError, match="the same regions are found"):
+        diptych.check(table, task="match", regions=tmp_path / "store")
+
+
+def test_an_imported_answer_head_needs_its_answers(cases, hf, tmp_path, capsys):
+    stored = transformers.AutoModel.from_pretrained(hf["bert"]).state_dict(prefix="uniter.")
+    shapes = {"img_linear": (32, 12), "pos_linear": (32, 7), "img_layer_norm": (32,), "pos_layer_norm": (32,)}
+    shapes = {f"uniter.img_embeddings.{name}": shape for name, shape in (shapes | {"LayerNorm": (32,)}).items()}
+    shapes |= {"vqa_output.0": (64, 32), "vqa_output.2": (64,), "vqa_output.3": (8, 64)}
+    for name, shape in shapes.items():
+        stored |= {f"{name}.weight": torch.randn(shape), f"{name}.bias": torch.randn(shape[0])}
+    torch.save(stored, tmp_path / "vqa.pt")
+    (tmp_path / "answers.txt").write_text("\n".join([*COLOURS, "disc", "bar"]))
+    for answers in (None, tmp_path / "answers.txt"):
+        head = task_of(cases, "vqa", from_=tmp_path / "vqa.pt", bert=hf["bert"], answers=answers).network.heads[
+            "answer"
+        ]
+        assert torch.equal(head.hidden.linear.weight, stored["vqa_output.0.weight"])
+        assert torch.equal(head.out.weight, stored["vqa_output.3.weight"]) == bool(answers)
+        assert ("list its 8 answers" in capsys.readouterr().err) == (not answers)
 
 
 @pytest.mark.parametrize("variant", ["feat_th0.2_max100_min10", "feat_numbb36_compressed", "all"])

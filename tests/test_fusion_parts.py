@@ -49,9 +49,9 @@ def loss_and_gradients(task):
 
 
 @pytest.mark.parametrize("family", ["bert", "xlm-roberta"])
-@pytest.mark.parametrize("pooled_only", [False, True])
-def test_packed_sequences_equal_transformers_on_each_alone(family, pooled_only, cases, hf):
-    task = task_of(cases, "choice", bert=hf[family], lock_words=False)
+@pytest.mark.parametrize("pooling", [None, "first", "words"])
+def test_packed_sequences_equal_transformers_on_each_alone(family, pooling, cases, hf):
+    task = task_of(cases, "choice", bert=hf[family], lock_words=False, pooling=pooling)
     ours, theirs = task.network, transformers.AutoModel.from_pretrained(hf[family]).eval()
     sequences = [one for draft in drafts_of(task, "choice")[:3] for one in draft.sequences]
     sequences = [replace(one, words=replace(one.words, types=0 * one.words.types)) for one in sequences]
@@ -61,13 +61,13 @@ def test_packed_sequences_equal_transformers_on_each_alone(family, pooled_only, 
         features = (alone.features - ours.regions.mean) / ours.regions.deviation
         regions = ours.regions.norm(ours.regions.features(features) + ours.regions.geometry(alone.geometry) + kind)
         hidden = theirs.encoder(torch.cat([theirs.embeddings(alone.words[:1]), regions[None]], dim=1)).last_hidden_state
-        expected.append(hidden[0, :1] if pooled_only else hidden[0])
+        expected.append({"first": hidden[0, :1], "words": hidden[:, : len(one.words)].mean(1)}.get(pooling, hidden[0]))
     assert len({len(one) for one in sequences}) > 1
     weights = torch.randn(len(torch.cat(expected)), 32)
     (torch.cat(expected) * weights).sum().backward()
     through_regions = gradients_of(ours.regions) | {"mask": torch.zeros(12)}
     ours.zero_grad()
-    found = ours(pack(sequences), pooled_only)
+    found = ours(pack(sequences), bool(pooling))
     (found * weights).sum().backward()
     torch.testing.assert_close(found, torch.cat(expected), atol=2e-5, rtol=1e-4)
     torch.testing.assert_close(gradients_of(ours.regions), through_regions, atol=1e-3, rtol=1e-3)
@@ -319,3 +319,32 @@ def test_a_box_is_pooled_from_its_own_patches(family, hf):
     np.testing.assert_allclose(together[0], encoder.embed_images([picture])[0], atol=1e-5)
     np.testing.assert_allclose(together[3], alone[1], atol=1e-5)
     assert not np.allclose(together[3], together[2], atol=1e-3)
+
+
+@pytest.mark.parametrize("task", ["vqa", "classify"])
+def test_evidence_is_the_encoders_own_view_of_each_row(task, cases, trained):
+    encoder, table = diptych.load(trained["model"], **EXACT), cases / f"{task}.val.csv"
+    made = task_of(cases, task, data=table, encoder=trained["model"], grid=2)
+    network, material = made.network.eval(), made.batcher.material
+    rows = list(map(material.plain, material.examples[:5], material.regions(range(5))))
+    rows[1] = replace(
+        rows[1],
+        regions=replace(rows[1].regions, features=rows[1].regions.features[:2], boxes=rows[1].regions.boxes[:2]),
+    )
+
+    def logits(sequences):
+        return network.head("answer" if task == "vqa" else "label", network(pack(sequences), True), pack(sequences))
+
+    torch.testing.assert_close(logits(rows), torch.cat([logits([one]) for one in rows]), atol=1e-5, rtol=1e-4)
+    if task == "classify":
+        np.testing.assert_allclose(rows[0].meaning, encoder.embed_texts([material.samples[0].caption])[0], atol=1e-3)
+        assert not torch.allclose(logits(rows[:1]), logits([replace(rows[0], meaning=rows[1].meaning)]))
+    else:
+        names = encoder.embed_texts([f"a photo of a {one}." for one in network.config.answers])
+        fits = (
+            (rows[0].regions.features - network.regions.mean.numpy()) @ names.T * encoder.model.log_scale.exp().item()
+        )
+        for parameter in network.answer_evidence.gate.parameters():
+            parameter.data.zero_()
+        added = logits(rows[:1]) - network.head("answer", network(pack(rows[:1]), True))
+        np.testing.assert_allclose(added[0].detach(), fits.max(0) / 4, atol=5e-3)

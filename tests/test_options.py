@@ -16,6 +16,7 @@ from diptych.methods.clip.defaults import choose_defaults
 from diptych.models.dual_encoder import DualEncoder
 from diptych.models.presets import PRESETS
 from tests.cases import fuse
+from tests.grounding import MAPPER, ground
 from tests.runs import train
 
 RECIPES = sorted((Path(__file__).parents[1] / "recipes").glob("*.*ml"))
@@ -114,7 +115,11 @@ def test_defaults_follow_the_data_and_the_machine():
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.name)
-def test_every_recipe_trains_at_a_tiny_size(shapes, cases, hf, tmp_path, recipe):
+def test_every_recipe_trains_at_a_tiny_size(shapes, cases, hf, painter, tmp_path, recipe):
+    if "lm" in tomllib.loads(recipe.read_text()):
+        tiny = MAPPER | {"lm": hf["llama"], "encoder": hf["clip"], "painter": painter, "steps": 2}
+        assert ground(shapes, tmp_path / "run", recipe=recipe, **tiny)["skipped_steps"] == 0
+        return
     if "task" in tomllib.loads(recipe.read_text()):
         assert fuse(cases, "vqa", tmp_path / "run", recipe=recipe, bert=hf["bert"], max_tokens=30)["skipped_steps"] == 0
         return

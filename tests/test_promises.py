@@ -69,6 +69,7 @@ def test_the_stored_models_were_found():
 def test_the_public_names_stay():
     functions = {"blend", "cache", "check", "classify", "demo", "embed", "evaluate", "load", "train_clip"}
     functions |= {"ask", "caption", "export", "pack", "shrink", "train_caption", "train_fusion"}
-    classes = {"Captioner", "DiptychError", "Encoder", "Fusion", "InputError", "TrainingError"}
+    functions |= {"chat", "index", "search", "train_ground"}
+    classes = {"Grounded", "Searcher", "Captioner", "DiptychError", "Encoder", "Fusion", "InputError", "TrainingError"}
     assert functions | classes <= set(diptych.__all__)
     assert all(callable(getattr(diptych, name)) for name in diptych.__all__)

@@ -11,23 +11,28 @@ from diptych.errors import DiptychError, InputError, TrainingError
 if TYPE_CHECKING:
     from diptych.methods.caption.captioner import Captioner
     from diptych.methods.fusion.model import Fusion
+    from diptych.methods.ground.model import Grounded
     from diptych.models.encoder import Encoder
     from diptych.workflows.ask import ask
     from diptych.workflows.blend import blend
     from diptych.workflows.cache import cache
     from diptych.workflows.caption import caption
+    from diptych.workflows.chat import chat
     from diptych.workflows.check import check
     from diptych.workflows.classify import classify
     from diptych.workflows.demo import demo
     from diptych.workflows.embed import embed
     from diptych.workflows.evaluate import evaluate
     from diptych.workflows.export import export
+    from diptych.workflows.index import index
     from diptych.workflows.loading import load
     from diptych.workflows.pack import pack
+    from diptych.workflows.search import Searcher, search
     from diptych.workflows.shrink import shrink
     from diptych.workflows.train_caption import train_caption
     from diptych.workflows.train_clip import train_clip
     from diptych.workflows.train_fusion import train_fusion
+    from diptych.workflows.train_ground import train_ground
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,29 +40,37 @@ __all__ = [
     "DiptychError",
     "Encoder",
     "Fusion",
+    "Grounded",
     "InputError",
+    "Searcher",
     "TrainingError",
     "ask",
     "blend",
     "cache",
     "caption",
+    "chat",
     "check",
     "classify",
     "demo",
     "embed",
     "evaluate",
     "export",
+    "index",
     "load",
     "pack",
+    "search",
     "shrink",
     "train_caption",
     "train_clip",
     "train_fusion",
+    "train_ground",
 ]
 _HOMES = {
     "Captioner": "methods.caption.captioner",
     "Encoder": "models.encoder",
     "Fusion": "methods.fusion.model",
+    "Grounded": "methods.ground.model",
+    "Searcher": "workflows.search",
     "load": "workflows.loading",
 }
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from cyclopts import App, Parameter
 
 import diptych
-from diptych.cli import show
+from diptych.cli import show, talking
 from diptych.cli.flags import flags_of
 from diptych.data.dataset import Skipped
 from diptych.data.reading import describe_first_skipped
@@ -18,16 +18,20 @@ from diptych.exporters.config import ExportOptions, Target
 from diptych.methods.caption.config import CaptionOptions
 from diptych.methods.clip.config import ClipOptions
 from diptych.methods.fusion.config import FusionOptions
+from diptych.methods.ground.config import GroundOptions
 from diptych.methods.shrink.config import ShrinkOptions
 from diptych.options import Options
 from diptych.workflows.config import (
     AskOptions,
     CaptioningOptions,
+    ChatOptions,
     CheckOptions,
     ClassifyOptions,
     EmbedOptions,
     EvalOptions,
+    IndexOptions,
     PackOptions,
+    SearchOptions,
 )
 
 app = App(
@@ -131,6 +135,12 @@ def train_fusion(
     _print(diptych.train_fusion(data or None, recipe=recipe, **options), as_json, show.training, has_team=True)
 
 
+@_command(train, GroundOptions, name="ground")
+def train_ground(*data: Sources, recipe: Recipe = None, as_json: Json = False, **options: Any) -> None:
+    """Teach a frozen language model to read pictures, and to answer with found or generated ones."""
+    _print(diptych.train_ground(data or None, recipe=recipe, **options), as_json, show.training, has_team=True)
+
+
 @_command(app, ShrinkOptions)
 def shrink(
     model: Annotated[str | None, Parameter(help="A run folder, a model folder or a hub name.")] = None,
@@ -201,6 +211,53 @@ def ask(
 ) -> None:
     """Answer a question about a picture, or every row of a table."""
     _print(diptych.ask(model, data, text, **options), as_json, show.answers)
+
+
+@_command(app, ChatOptions)
+def chat(
+    model: Model,
+    /,
+    *message: Annotated[str, Parameter(help="Texts and pictures, in order. Without any, the chat is interactive.")],
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Talk with a grounded model, in texts and pictures."""
+    printer = None if as_json else talking.Printer()
+    result = (
+        diptych.chat(model, message, printer, **options)
+        if message
+        else {"turns": talking.converse(model, options, printer)}
+    )
+    if printer is None:
+        print(json.dumps(result))
+    elif message:
+        printer.finish(result)
+
+
+@_command(app, IndexOptions)
+def index(
+    model: Model,
+    /,
+    *data: Sources,
+    out: Annotated[Path, Parameter(help="The index's folder. The same command brings it up to date.")],
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Make pictures searchable, with the columns of their table."""
+    _print(diptych.index(model, data, out=out, **options), as_json, show.indexed)
+
+
+@_command(app, SearchOptions)
+def search(
+    index: Annotated[Path, Parameter(help="A folder that `diptych index` wrote.")],
+    query: Annotated[str, Parameter(help="A text, or a picture.")],
+    /,
+    *,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Find pictures in an index, by a text or by a picture."""
+    _print(diptych.search(index, query, **options), as_json, show.hits)
 
 
 @_command(app, ExportOptions)

@@ -13,6 +13,8 @@ from diptych.options import Options, flag
 # In the order of `--help`, after the command's own flags.
 SECTIONS = (
     "Run",
+    "Text or picture",
+    "Searching",
     "Starting point",
     "Corpus",
     "From text to pictures",
@@ -27,6 +29,7 @@ SECTIONS = (
     "Proof",
     "Scoring",
     "Decoding",
+    "Pictures in a reply",
     "Output",
     "Picking the student",
     "Distillation",

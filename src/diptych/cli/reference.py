@@ -7,6 +7,7 @@ from diptych.cli.flags import SECTIONS
 from diptych.methods.caption.config import CaptionOptions
 from diptych.methods.clip.config import ClipOptions
 from diptych.methods.fusion.config import FusionOptions
+from diptych.methods.ground.config import GroundOptions
 from diptych.methods.shrink.config import ShrinkOptions
 from diptych.options import Options, flag
 
@@ -15,6 +16,7 @@ PAGES: dict[str, tuple[str, type[Options]]] = {
     "shrink-options.md": ("shrink", ShrinkOptions),
     "caption-options.md": ("train caption", CaptionOptions),
     "fusion-options.md": ("train fusion", FusionOptions),
+    "ground-options.md": ("train ground", GroundOptions),
 }
 
 

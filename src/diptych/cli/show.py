@@ -11,6 +11,7 @@ from diptych.metrics.titles import footprint_rows, scored_items, titled
 
 Result = dict[str, Any]
 _LABELS_SHOWN, _NAMES_SHOWN = 10, 5
+_CELLS_SHOWN = 120  # characters
 
 
 def training(result: Result) -> str:
@@ -45,8 +46,10 @@ def scores(result: Result) -> str:
         lines.append(f"{'':<27}{'alone':>7}{'reranked':>10}   with weight {result['rerank_weight']:g}")
     elif result.get("protocol") == "quick":
         lines[0] += "; each among a few others only (--protocol quick)"
+    width = max([27, *(len(title) + 1 for title in titled(result).values())])
     for name, title in titled(result).items():
-        lines.append(one_line(f"{title:<27}" + "   ".join(f"{one[name]:>7.1f}" for one in columns)))
+        digits = 2 if name.endswith(("loss", "painted_cosine")) else 1
+        lines.append(one_line(f"{title:<{width}}" + "   ".join(f"{one[name]:>7.{digits}f}" for one in columns)))
     if unseen := result.get("unseen_answers"):
         lines.append(f"For {counted(unseen, 'row')}, the model lacks every right answer. They count as wrong.")
     return "\n".join(lines)
@@ -132,6 +135,22 @@ def captions(result: Result) -> str:
     if written or result["kept"]:
         return one_line(f"Wrote {count} to {written[0] if len(written) == 1 else 'side files'}.")
     return "\n".join(one_line(f"{one['source']}: {one['text']}") for one in result["captions"])
+
+
+def indexed(result: Result) -> str:
+    changes = ", ".join(f"{result[kind]:,} {kind}" for kind in ("added", "changed", "removed") if result[kind])
+    lines = [f"{result['out']} has {counted(result['images'], 'picture')}: {changes or 'none is new'}."]
+    lines += [f"Skipped {counted(len(result['skipped']), 'row')}."] * bool(result["skipped"])
+    lines += [f"Columns for --where: {', '.join(result['columns'])}"] * bool(result["columns"])
+    return "\n".join(map(one_line, lines))
+
+
+def hits(result: Result) -> str:
+    lines = []
+    for hit in result["hits"]:
+        cells = "; ".join(f"{name}: {cell}" for name, cell in hit["columns"].items() if cell not in (None, ""))
+        lines.append(one_line(f"{hit['score']:>7.3f}  {hit['image']}  {cells[:_CELLS_SHOWN]}".rstrip()))
+    return "\n".join(lines) or "No picture passes the conditions."
 
 
 def exported(result: Result) -> str:

@@ -93,6 +93,15 @@ def inspect_picture(source: str, location: Location) -> Picture:
     return Picture(source, location, picture.key)
 
 
+def as_picture(image: ImageLike) -> Picture:
+    if isinstance(image, Picture):
+        return image
+    if isinstance(image, str | os.PathLike):
+        return inspect_picture(os.fspath(image), Path(image))
+    open_image(image).save(content := io.BytesIO(), "BMP")
+    return inspect_picture("given in memory", content.getvalue())
+
+
 def open_image(image: ImageLike, smallest_side: int | None = None) -> Image.Image:
     """Decode to upright RGB. A large JPEG is decoded at a reduced size, no smaller than `smallest_side`.
 

@@ -1,11 +1,14 @@
 """The order of training rows, as a pure function of the seed and the step: resuming needs no loader state."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence, Sized
 from fractions import Fraction
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+Item = TypeVar("Item", bound=Sized)
 
 
 class Pace:
@@ -98,3 +101,15 @@ class TokenBudget(Pace):
             marks = np.arange(1, self.steps_per_epoch) * ends[-1] // self.steps_per_epoch
             latest = self._latest = epoch, np.split(rows, np.searchsorted(ends, marks, side="right"))
         return latest[1][place]
+
+
+def within(items: Sequence[Item], budget: int) -> Iterator[Sequence[Item]]:
+    """Stretches whose lengths add up to the budget at most, unless one item alone is longer."""
+    start = used = 0
+    for place, item in enumerate(items):
+        if used and used + len(item) > budget:
+            yield items[start:place]
+            start, used = place, 0
+        used += max(1, len(item))
+    if items:
+        yield items[start:]

@@ -107,7 +107,7 @@ def inspect_source(
     if options.class_names is not None and labels:
         names = read_class_names(options.class_names, set(labels), may_be_foreign=secondary)
     classes = list(dict.fromkeys(names.values())) if names else labels
-    _warn_of_lookalikes(classes, name)
+    warn_of_lookalikes(classes, name)
     if needs == "label" and classes and all(re.fullmatch(r"n?\d+", one) for one in classes):
         console.warn(
             f"The labels of {name}, such as '{classes[0]}', mean little as text. Name them with --class-names."
@@ -157,7 +157,7 @@ def refuse_web_addresses(listing: Listing, name: str) -> None:
         )
 
 
-def _warn_of_lookalikes(classes: Sequence[str], source: str) -> None:
+def warn_of_lookalikes(classes: Sequence[str], source: str) -> None:
     """To most tokenizers such names are equal, and a tie between them earns nothing."""
     seen: dict[str, str] = {}
     for name in classes:

@@ -4,7 +4,7 @@ import ast
 import re
 import sys
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -42,6 +42,7 @@ class Row:
     content: Path | Extent | bytes | Problem | None = None  # None if `source` is still to be looked for
     origin: str = ""  # the key of the picture that `pack` made this one from
     details: Details = NO_DETAILS
+    cells: Mapping[str, Any] | None = None  # of all the other columns, for an index
 
 
 @dataclass(frozen=True)

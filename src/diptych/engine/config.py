@@ -90,7 +90,9 @@ class TrainOptions(ProcessOptions, DataOptions):
     batch_size: int | None = _optimizer(None, "Rows in a step. Default: by the data's size.", ge=1)
     accumulate: int = _optimizer(1, "Batches joined into one step. They share their negatives.", ge=1)
     lr: float | None = _optimizer(None, "Peak learning rate. Default: by what is trained.", gt=0, le=1e6)
-    schedule: Literal["cosine", "linear", "step", "constant"] = _optimizer("cosine", "The rate's decay after warm-up.")
+    schedule: Literal["cosine", "linear", "step", "invsqrt", "constant"] = _optimizer(
+        "cosine", "The rate's decay after warm-up."
+    )
     warmup_steps: int | None = _optimizer(None, "Steps of linear warm-up. Default: a tenth, up to 2,000.", ge=0)
     warmup_start: float = _optimizer(0.0, "Share of the peak rate that warm-up starts from.", ge=0, le=1)
     final_lr_share: float = _optimizer(0.0, "Share of the peak rate that the decay ends at.", ge=0, le=1)

@@ -1,5 +1,6 @@
 """A whole frozen encoder. Its vectors go through the feature cache, and live ones get the same rounding."""
 
+import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from diptych import console
-from diptych.data.images import ImageLike, Picture, is_video, open_frames
+from diptych.data.images import ImageLike, Picture, is_video, open_frames, open_image
 from diptych.engine.feature_cache import FeatureCache, Features, FeatureStore
 from diptych.errors import InputError
 from diptych.files import digest
@@ -15,8 +16,10 @@ from diptych.metrics.ranks import Vectors
 from diptych.models.dual_encoder import hash_weights
 from diptych.models.encoder import Encoder
 from diptych.models.foreign import ForeignEncoder
+from diptych.team import current_team
 
 _ITEMS_AT_ONCE = 64
+_ITEMS_TIMED = {"pictures": 8, "texts": 48}
 
 
 class FrozenSide:
@@ -59,6 +62,23 @@ class FrozenSide:
     def live(self, items: Sequence[Any]) -> Vectors:
         """For augmented pictures, which never come again."""
         return _unit(self._rounded(items))
+
+    def seconds_each(self, items: Sequence[Any]) -> float:
+        """For a text, a picture or a frame, from a short measurement on some of these."""
+        most = _ITEMS_TIMED[self.unit]
+        timed = list(dict.fromkeys(items[:: max(1, len(items) // most)][:most]))
+        timed = [open_image(one) if self.unit != "texts" and is_video(one) else one for one in timed]
+        tries = []
+        for _ in range(2):  # The first sets the libraries up.
+            began = time.monotonic()
+            self.live(timed)
+            tries.append(time.monotonic() - began)
+        return min(tries) / len(timed)
+
+    def seconds_for(self, items: Sequence[Any]) -> float:
+        """For the team to embed those that are not cached."""
+        missing = [one for one in dict.fromkeys(items) if not self.has(one)]
+        return len(missing) * self.seconds_each(missing) / current_team().size if missing else 0.0
 
     def _entry(self, item: Any, frames: int) -> str | None:
         """None for a path or a PIL image, whose content is not known."""

@@ -3,12 +3,13 @@
 import time
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from PIL.Image import Image
 from torch import Tensor
 
 from diptych import console
@@ -38,6 +39,7 @@ class Validation:
     goal: float  # higher is better
     summary: str
     collapse: str | None = None  # a description, if the model gives every input the same output
+    plots: Mapping[str, Image] = field(default_factory=dict)
 
 
 class Loop:
@@ -263,3 +265,5 @@ class Loop:
         for name, scores in validation.scores.items():
             if self._log is not None:
                 self._log.write(self.state.step, "val", scores | {"seconds": seconds}, set=name)
+        if self._log is not None and validation.plots:
+            self._log.draw(self.state.step, lambda: dict(validation.plots), is_due=True)

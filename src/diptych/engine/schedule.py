@@ -15,6 +15,8 @@ def rate_share(step: int, phase: Phase, options: TrainOptions) -> float:
     elif options.schedule == "step":
         drops = (done - warmup) // (options.decay_every or math.ceil((length - warmup) / 3))
         share = max(options.decay_factor**drops, options.final_lr_share)
+    elif options.schedule == "invsqrt":
+        share = max(math.sqrt(max(warmup, 1) / (done + 1)), options.final_lr_share)
     else:
         gone = (done - warmup) / (length - warmup)
         left = {"cosine": (1 + math.cos(math.pi * gone)) / 2, "linear": 1 - gone, "constant": 1.0}[options.schedule]

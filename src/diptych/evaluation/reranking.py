@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from diptych.data.dataset import Dataset, Sample
 from diptych.evaluation.scores import NO_SEARCHES, Embedder, Scores, mean_of, scores_of, tally_hits
-from diptych.metrics.ranks import TIE_TOLERANCE, Indices, Vectors, best_ranks
+from diptych.metrics.ranks import TIE_TOLERANCE, Indices, Vectors, best_ranks, numbered
 
 Protocol = Literal["rerank", "quick", "full"]
 PairScores = Callable[[Indices, Indices], Vectors]  # of the texts of some rows with the pictures of others
@@ -148,8 +148,7 @@ def score_shortlists(
 
 def _distinct(rows: Sequence[int], keys: Sequence[str]) -> tuple[Indices, Indices]:
     """The first row of each key, and each row's place among these."""
-    numbers: dict[str, int] = {}
-    places = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+    places = numbered(keys)
     return np.array(rows)[np.unique(places, return_index=True)[1]], places
 
 

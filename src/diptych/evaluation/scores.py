@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
+from PIL.Image import Image
 
 from diptych.data.images import ImageLike, Picture
 from diptych.metrics.bootstrap import Tally
@@ -57,12 +58,21 @@ class Answered:
 
 
 @dataclass(frozen=True)
+class Painted:
+    picture: Picture
+    text: str
+    image: Image  # generated from the text
+    cosine: float  # to the picture, by the encoder
+
+
+@dataclass(frozen=True)
 class Scores:
     values: dict[str, float]
     tallies: dict[str, Tally]  # for the values that are percentages
     searches: Searches = field(default=NO_SEARCHES, repr=False)
     captions: Sequence[Captioned] = field(default=(), repr=False)
     answers: Sequence[Answered] = field(default=(), repr=False)
+    paintings: Sequence[Painted] = field(default=(), repr=False)
     predictions: Sequence[Mapping[str, object]] = field(default=(), repr=False)  # for a file
 
     @property
@@ -78,6 +88,17 @@ class Scores:
 
 def headline_of(values: Mapping[str, float]) -> str:
     return next(name for name in _HEADLINES if name in values)
+
+
+def merged(parts: Sequence[Scores]) -> Scores:
+    """Different scores of one set."""
+    return Scores(
+        {name: value for part in parts for name, value in part.values.items()},
+        {name: tally for part in parts for name, tally in part.tallies.items()},
+        next((part.searches for part in parts if part.searches is not NO_SEARCHES), NO_SEARCHES),
+        [one for part in parts for one in part.captions],
+        paintings=[one for part in parts for one in part.paintings],
+    )
 
 
 def mean_of(tallies: Iterable[Tally]) -> Tally:

@@ -1,5 +1,7 @@
 """Where the first right answer stands in each query's ranking."""
 
+from collections.abc import Hashable, Iterable
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -30,3 +32,9 @@ def best_ranks(queries: Vectors, candidates: Vectors, links: Indices, block_rows
         behind[rows, columns] = True
         ranks[start : start + block_rows] = 1 + len(candidates) - np.count_nonzero(behind, axis=1)
     return ranks
+
+
+def numbered(keys: Iterable[Hashable]) -> Indices:
+    """Each key as a number, in the order of first use."""
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)

@@ -1,12 +1,14 @@
 """Frozen models inside another model's folder. One from the hub is named with its revision instead."""
 
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
+from diptych.files import checksum, digest
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.folder import save_model
 from diptych.models.foreign import ForeignEncoder
-from diptych.models.hub import locate, weight_files
+from diptych.models.hub import PIPELINE_INDEX, locate, weight_files
 from diptych.models.loading import our_folder
 
 ENCODER = "encoder"
@@ -19,13 +21,26 @@ def copy_encoder(encoder: Encoder | ForeignEncoder, folder: Path) -> None:
         copy_files(encoder.folder, folder / ENCODER)
 
 
-def copy_files(source: Path, target: Path) -> None:
+def copy_files(source: Path, target: Path, folders: Sequence[str] = ()) -> None:
+    """With the files of those `folders` that it has."""
     target.mkdir()
     for file in filter(Path.is_file, source.iterdir()):
         shutil.copyfile(file, target / file.name)
+    for name in folders:
+        if (source / name).is_dir():
+            copy_files(source / name, target / name)
+
+
+def files_fingerprint(folder: Path) -> str:
+    """Of another library's weights and vocabulary, without loading them."""
+    words = [file for pattern in ("tokenizer.json", "vocab.*", "*.model") for file in sorted(folder.glob(pattern))]
+    return digest(*map(checksum, [*weight_files(folder), *words[:1]]))
 
 
 def weight_bytes(name: str) -> int:
     """About what a copy of a local model takes."""
     folder = locate(name)
-    return sum(file.stat().st_size for file in weight_files(our_folder(folder) or folder))
+    folders = (
+        filter(Path.is_dir, folder.iterdir()) if (folder / PIPELINE_INDEX).is_file() else [our_folder(folder) or folder]
+    )
+    return sum(file.stat().st_size for one in folders for file in weight_files(one) or one.glob("diffusion*"))

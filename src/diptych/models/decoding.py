@@ -93,11 +93,8 @@ def sample(stepper: Stepper, rules: Rules, draws: Tensor, temperature: float, to
     open_ones, written = torch.arange(len(logits), device=logits.device), _prompted(rules, logits)
     finished: list[list[int]] = [[] for _ in range(len(logits))]
     while True:
-        chances, order = (rules.applied(logits, written)[:, 0] / temperature).softmax(1).sort(1, descending=True)
-        before = F.pad(chances.cumsum(1), (1, 0))[:, :-1]
-        nucleus = (before < top_p) & (chances > 0)
-        drawn = draws.to(chances.device)[open_ones, written.shape[2], None] * (chances * nucleus).sum(1, keepdim=True)
-        tokens = order.gather(1, ((before <= drawn) & nucleus).sum(1, keepdim=True).clamp(min=1) - 1)  # [B,1]
+        own = draws.to(logits.device)[open_ones, written.shape[2]]
+        tokens = drawn_tokens(rules.applied(logits, written)[:, 0], own, temperature, top_p)[:, None]
         ends = tokens[:, 0] == rules.end
         for sequence, ids in zip(open_ones[ends].tolist(), written[ends, 0].tolist(), strict=True):
             finished[sequence] = ids
@@ -108,6 +105,15 @@ def sample(stepper: Stepper, rules: Rules, draws: Tensor, temperature: float, to
             tokens, written, open_ones = tokens[kept], written[kept], open_ones[kept]
         written = torch.cat([written, tokens[:, :, None]], dim=2)
         logits = stepper.step(tokens, torch.zeros_like(tokens))
+
+
+def drawn_tokens(logits: Tensor, draws: Tensor, temperature: float, top_p: float) -> Tensor:
+    """[B,V] and uniform numbers [B] -> [B]"""
+    chances, order = (logits / temperature).softmax(1).sort(1, descending=True)
+    before = F.pad(chances.cumsum(1), (1, 0))[:, :-1]
+    nucleus = (before < top_p) & (chances > 0)
+    drawn = draws[:, None] * (chances * nucleus).sum(1, keepdim=True)
+    return order.gather(1, ((before <= drawn) & nucleus).sum(1, keepdim=True).clamp(min=1) - 1)[:, 0]
 
 
 def _prompted(rules: Rules, logits: Tensor) -> Tensor:

@@ -52,7 +52,12 @@ class Encoder:
         self.workers, self.frames = default_workers(workers), USUAL_FRAMES
         self.image_runner = TowerRunner(self.model.image, runtime)
         self.text_runner = TowerRunner(self.model.text, runtime)
+        self.origin = ""  # the name that it was loaded by
         self._reported_long_texts: set[str] = set()
+
+    @property
+    def width(self) -> int:
+        return self.model.config.embed_width
 
     def embed_images(self, images: Iterable[ImageLike]) -> Vectors:
         """Unit float32 rows, one for each path or PIL image. A video gives the mean of its frames."""

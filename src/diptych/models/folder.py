@@ -23,8 +23,13 @@ from diptych.models.encoder import Pretrained
 FORMAT_VERSION = 1
 CONFIG_FILE = "diptych.json"
 _WEIGHTS_FILE = "model.safetensors"
-DUAL_ENCODER, CAPTIONER, FUSION = "dual_encoder", "captioner", "fusion"
-_KINDS = {DUAL_ENCODER: "a dual encoder", CAPTIONER: "a caption model", FUSION: "a fusion model"}
+DUAL_ENCODER, CAPTIONER, FUSION, GROUNDED = "dual_encoder", "captioner", "fusion", "grounded"
+_KINDS = {
+    DUAL_ENCODER: "a dual encoder",
+    CAPTIONER: "a caption model",
+    FUSION: "a fusion model",
+    GROUNDED: "a grounded model",
+}
 Config = TypeVar("Config", bound=Shape)
 
 
@@ -35,7 +40,7 @@ def save_model(folder: Path, parts: Pretrained, card: str) -> None:
 
 @contextmanager
 def writing_model(
-    folder: Path, kind: str, config: Shape, weights: Mapping[str, Tensor], tokenizer: Tokenizer, card: str
+    folder: Path, kind: str, config: Shape, weights: Mapping[str, Tensor], tokenizer: Tokenizer | None, card: str
 ) -> Iterator[Path]:
     """Yields the draft, for whatever else the kind has."""
     with staged(folder) as draft:
@@ -43,7 +48,8 @@ def writing_model(
         described = {"format_version": FORMAT_VERSION, "kind": kind, "config": config.model_dump(mode="json")}
         write_json(draft / CONFIG_FILE, described)
         write_weights(draft / _WEIGHTS_FILE, weights)
-        tokenizer.save(draft)
+        if tokenizer is not None:
+            tokenizer.save(draft)
         (draft / "README.md").write_text(card, encoding="utf-8")
         yield draft
         # Whatever the user has put into an earlier version of the folder stays.
@@ -66,8 +72,8 @@ def kind_of(folder: Path) -> str:
     return kind
 
 
-def wrong_kind(name: object, found: str, wanted: str) -> InputError:
-    return InputError(f"{name} is {_KINDS[found]}, and this needs {_KINDS[wanted]}.")
+def wrong_kind(name: object, found: str, *wanted: str) -> InputError:
+    return InputError(f"{name} is {_KINDS[found]}, and this needs {' or '.join(_KINDS[one] for one in wanted)}.")
 
 
 def read_config(folder: Path, kind: str, shape: type[Config]) -> Config:

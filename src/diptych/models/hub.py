@@ -2,7 +2,8 @@
 
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,46 @@ from diptych.files import read_json
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?", re.ASCII)
 _SMALL_FILES = ["*.json", "*.model", "vocab.txt", "merges.txt"]
 _WEIGHT_FILES = {"model.safetensors": "model*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}
+PIPELINE_INDEX = "model_index.json"
+_PART_FILES = (
+    "model.safetensors",
+    "diffusion_pytorch_model.safetensors",
+    "pytorch_model.bin",
+    "diffusion_pytorch_model.bin",
+)
 OPEN_CLIP_CONFIG, OPEN_CLIP_WEIGHTS = "open_clip_config.json", "open_clip_model.safetensors"
 _OPEN_CLIP_FILES = {name: name for name in (OPEN_CLIP_WEIGHTS, "open_clip_pytorch_model.bin")}
 
 
 def locate(name: str, *, weights: bool = True) -> Path:
     """The local folder of a path or a hub name, which may end in `@revision`."""
+    return _local(name) or _download(name, weights)
+
+
+def locate_parts(name: str, parts: Sequence[str]) -> Path:
+    """The same for a diffusers pipeline. Of its folders, only `parts` are fetched with their weights."""
+
+    def lacking(folder: Path) -> list[str]:
+        return [part for part in parts if not any((folder / part / file).is_file() for file in _PART_FILES)]
+
+    if (folder := _local(name)) is None:
+        small = [PIPELINE_INDEX, "*/*.json", "*/*.txt"]
+        with suppress(OSError, ValueError):
+            folder = _fetch(name, small, offline=True)
+        with _explained(name):
+            if folder is None or not (folder / "unet" / "config.json").is_file():
+                console.note(f"Looking for {name} on the hub.")
+                folder = _fetch(name, small)
+            for files in (_PART_FILES[:2], _PART_FILES[2:]):
+                if missing := lacking(folder):
+                    folder = _fetch(name, [f"{part}/{file}" for part in missing for file in files])
+    if not (folder / PIPELINE_INDEX).is_file():
+        raise InputError(f"{name} is not a diffusers pipeline: it has no {PIPELINE_INDEX}.")
+    return folder
+
+
+def _local(name: str) -> Path | None:
+    """None for a hub name."""
     path = Path(name).expanduser()
     if name and path.is_dir():
         return path
@@ -29,13 +64,17 @@ def locate(name: str, *, weights: bool = True) -> Path:
     # `runs/typo` has the form of a hub name, but the folder `runs` shows what was meant.
     if "@" not in name and len(path.parts) > 1 and path.parent.is_dir():
         raise InputError(f"There is no model folder at '{name}'. If it is a hub name, write {name}@main.")
-    return _download(name, weights)
+    return None
 
 
-def pinned(name: str) -> str:
+def pinned(name: str, folder: Path | None = None) -> str:
     """A folder's absolute path, or a hub name with the revision that it stands for now."""
-    folder = locate(name)
+    folder = folder or locate(name)
     return os.path.abspath(folder) if is_local(name) else f"{name.partition('@')[0]}@{folder.name}"
+
+
+def unpinned(name: str | None) -> str:
+    return (name or "").rpartition("@")[0] or name or ""
 
 
 def is_local(name: str) -> bool:
@@ -74,36 +113,42 @@ def _transformers_config(folder: Path) -> dict[str, Any]:
 
 
 def _download(name: str, weights: bool) -> Path:
+    # A copy on disk comes first, so that a run works offline and its base never changes under it.
+    with suppress(OSError, ValueError):
+        if _is_complete(folder := _fetch(name, _SMALL_FILES, offline=True), weights):
+            return folder
+    console.note(f"Looking for {name} on the hub.")
+    with _explained(name):
+        folder = _fetch(name, _SMALL_FILES)
+        for pattern in _weight_patterns(folder).values():
+            if weights and not weight_files(folder):
+                folder = _fetch(name, [pattern])
+    return folder
+
+
+def _fetch(name: str, patterns: list[str], offline: bool = False) -> Path:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import snapshot_download
 
     repository, _, revision = name.partition("@")
+    found = snapshot_download(
+        repository,
+        revision=revision or None,
+        allow_patterns=patterns,
+        ignore_patterns=["*/*/*" if "/" in patterns[-1] else "*/*"],
+        local_files_only=offline,
+    )
+    return Path(str(found))
 
-    def fetch(patterns: list[str], offline: bool = False) -> Path:
-        found = snapshot_download(
-            repository,
-            revision=revision or None,
-            allow_patterns=patterns,
-            ignore_patterns=["*/*"],
-            local_files_only=offline,
-        )
-        return Path(str(found))
 
-    # A copy on disk comes first, so that a run works offline and its base never changes under it.
-    with suppress(OSError, ValueError):
-        if _is_complete(folder := fetch(_SMALL_FILES, offline=True), weights):
-            return folder
-    console.note(f"Looking for {name} on the hub.")
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
     try:
-        folder = fetch(_SMALL_FILES)
-        for pattern in _weight_patterns(folder).values():
-            if weights and not weight_files(folder):
-                folder = fetch([pattern])
+        yield
     except Exception as error:  # The hub's client lets its HTTP library's errors through.
         raise InputError(
             f"There is no folder at {name}, and the hub did not give a model of that name: {first_line(error)}"
         ) from error
-    return folder
 
 
 def _is_complete(folder: Path, weights: bool) -> bool:

@@ -23,10 +23,14 @@ class Runtime:
     device: torch.device
     precision: str
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self.precision]
+
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         if self.precision == "fp32":
             return contextlib.nullcontext()
-        return torch.autocast(self.device.type, _DTYPES[self.precision])
+        return torch.autocast(self.device.type, self.dtype)
 
     def synchronize(self) -> None:
         if self.device.type != "cpu":

@@ -8,7 +8,9 @@ from typing import Any
 
 from PIL.Image import Image
 
-from diptych.data.cases.reading import Stores
+from diptych import console
+from diptych.data.cases.reading import Stores, read_cases
+from diptych.data.cases.region_stores import CountRule
 from diptych.data.cases.submissions import SUFFIXES, submitted
 from diptych.data.config import DataOptions
 from diptych.data.dataset import Sample
@@ -18,13 +20,15 @@ from diptych.data.table_files import check_target, path_from, write_table
 from diptych.errors import InputError
 from diptych.evaluation.answers import Prediction
 from diptych.methods.fusion.model import Fusion, picture_of
+from diptych.methods.ground.model import Grounded
+from diptych.models.folder import GROUNDED
 from diptych.workflows.config import AskOptions
 from diptych.workflows.fusion_use import material_for, read_for, stores_for
-from diptych.workflows.loading import open_loaded
+from diptych.workflows.loading import Model, Name, kind_of_model, open_loaded
 
 
 def ask(
-    model: str | os.PathLike[str] | Fusion, data: ImageLike | Source, text: str | None = None, **options: Any
+    model: str | os.PathLike[str] | Fusion | Grounded, data: ImageLike | Source, text: str | None = None, **options: Any
 ) -> dict[str, Any]:
     """Answer a `text` about one picture, or every row of a table. Returns what `diptych ask --json` prints."""
     settings = AskOptions.parse(options)
@@ -38,6 +42,8 @@ def ask(
         raise InputError("Give a question or a text after the picture.")
     if settings.out is not None:
         check_target(settings.out)
+    if kind_of_model(model) == GROUNDED:
+        return _ask_grounded(model, data, text, settings)
     fusion = open_loaded(Fusion, model, settings, [])
     stores = stores_for(fusion, settings)
     if text is not None:
@@ -59,6 +65,23 @@ def ask(
     }
 
 
+def _ask_grounded(model: Name | Model, data: Any, text: str | None, settings: AskOptions) -> dict[str, Any]:
+    settings.require("it belongs to a fusion model", False, "boxes", "knowledge", "graph", "regions", "given_regions")
+    settings.require("a grounded model gives one answer, unless it has --choices", settings.choices, "top")
+    grounded = open_loaded(Grounded, model, settings, [])
+    if text is not None:
+        return _described(Prediction(grounded.ask(data, text, settings.choices)[: settings.top]))
+    dataset = read_cases(data, settings, "vqa", Stores.of(settings, CountRule()), needs_truth=False)
+    answers = grounded.answers([one.picture for one in dataset.samples], dataset.captions)
+    said = list(zip(dataset.samples, (_described(Prediction([one])) for one in answers), strict=True))
+    result: dict[str, Any] = {"rows": len(said), "skipped": [asdict(entry) for entry in dataset.skipped]}
+    if (out := settings.out) is None:
+        return result | {"predictions": [{"source": row.picture.name, "text": row.caption} | one for row, one in said]}
+    rows = [{"image": path_from(out.parent, row.picture), "text": row.caption} | one["answers"][0] for row, one in said]
+    write_table(out, rows)
+    return result | {"written": str(out), "submission": False}
+
+
 def _one_picture(image: ImageLike, stores: Stores) -> Picture:
     found = stores.picture(str(image)) if stores else picture_of(image)
     if isinstance(found, str):
@@ -74,19 +97,23 @@ def _described(prediction: Prediction) -> dict[str, Any]:
 def _write(path: Path, model: Fusion, samples: Sequence[Sample], predictions: Sequence[Prediction]) -> bool:
     """Whether it is a benchmark's submission."""
     layout, rows = samples[0].details.layout, list[dict[str, object]]()
-    fits = {"vqa": model.task == "vqa", "vcr": model.task == "choice", "memes": len(model.answers) == 2}.get(
-        layout, False
-    )
-    is_submission = fits and SUFFIXES[layout] == path.suffix.lower()
+    fits = {"vqa": model.task == "vqa", "vcr": model.task == "choice", "memes": model.answers == ["0", "1"]}
+    is_submission = SUFFIXES.get(layout) == path.suffix.lower()
+    if is_submission and not fits[layout]:
+        needed = "a classifier with the labels 0 and 1" if layout == "memes" else "a model of the benchmark's task"
+        console.warn(f"This writes a plain table. A submission takes {needed}.")
+        is_submission = False
+    has_ids = any(sample.details.id for sample in samples)
     for sample, said in zip(samples, predictions, strict=True):
         details, (answer, confidence) = sample.details, said.best[0]
         if is_submission:
             rationales = {choice: own.tolist() for choice, own in said.rationales.items()}
             rows.append(submitted(details, answer, said.chances.tolist(), rationales))
             continue
-        rows.append({"id": details.id} if details.id else {})
+        rows.append({"id": details.id} if has_ids else {})
         rows[-1] |= {"image": path_from(path.parent, sample.picture), "text": model.shown(sample)}
         rows[-1] |= {"answer": answer, "confidence": round(confidence, 4)}
+        rows[-1] |= {"answer_index": said.choice} if model.task == "choice" else {}
         if details.rationales and said.rationales:
             rows[-1]["rationale"] = model.vocabulary.shown(
                 details.rationales[int(said.rationales[said.choice].argmax())]

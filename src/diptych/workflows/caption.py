@@ -14,15 +14,17 @@ from diptych.data.table_files import check_target
 from diptych.errors import InputError
 from diptych.files import write_new
 from diptych.methods.caption.captioner import Captioner
+from diptych.methods.ground.model import Grounded
+from diptych.models.folder import GROUNDED
 from diptych.options import as_list
 from diptych.workflows.config import CaptioningOptions
-from diptych.workflows.loading import open_loaded
+from diptych.workflows.loading import kind_of_model, open_loaded
 
 _WRITTEN_TOGETHER = 512  # side files, so that an interrupted job keeps most of its work
 
 
 def caption(
-    model: str | os.PathLike[str] | Captioner, files: Source | Sequence[Source], **options: Any
+    model: str | os.PathLike[str] | Captioner | Grounded, files: Source | Sequence[Source], **options: Any
 ) -> dict[str, Any]:
     """Caption pictures and videos, given as files, folders or tables. Returns what `diptych caption --json` prints."""
     settings, sources = CaptioningOptions.parse(options), as_list(files)
@@ -36,7 +38,11 @@ def caption(
         check_target(settings.out)
     pictures, skipped = read_pictures(sources, settings)
     targets: list[Path] = side_files(pictures) if settings.side_files else []
-    captioner = open_loaded(Captioner, model, settings, pictures)
+    captioner: Captioner | Grounded
+    if kind_of_model(model) == GROUNDED:
+        captioner = open_loaded(Grounded, model, settings, pictures)
+    else:
+        captioner = open_loaded(Captioner, model, settings, pictures)
     captioner.rules(settings)
     kept = [str(target) for target in targets if os.path.lexists(target)]
     captions: list[str] = []
@@ -61,7 +67,7 @@ def caption(
         written = [str(settings.out)]
     return {
         "captions": [{"source": picture.name, "text": text} for picture, text in zip(pictures, captions, strict=True)],
-        "lang": settings.lang or captioner.languages[0],
+        "lang": settings.lang or (captioner.languages[0] if isinstance(captioner, Captioner) else None),
         "written": written,
         "kept": kept,
         "skipped": [asdict(entry) for entry in skipped],

@@ -1,23 +1,21 @@
 """What a caption run costs, and so how much of its corpus it has time for."""
 
-import time
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from diptych import console
 from diptych.data.corpus import Corpus
 from diptych.data.corpus_split import in_hash_order
-from diptych.data.images import is_video, open_image
+from diptych.data.images import is_video
 from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.methods.caption.space import search_seconds
 from diptych.methods.caption.task import CaptionTask
 from diptych.team import current_team
 from diptych.workflows.caption_sets import CaptionSets
+from diptych.workflows.sets import FEWEST_ENCODED
 from diptych.workflows.step_costs import StepCosts
 
 _SHARE_FOR_ENCODING = 0.72  # of the time
-_FEWEST_ENCODED = 200
 # Scoring, in training rows.
 _ROWS_FOR_A_CAPTION, _ROWS_FOR_A_SENTENCE = 4, 2
 
@@ -51,7 +49,7 @@ class EncoderCosts:
         """Of the training inputs, in their fixed order; None if all fit."""
         train, room = self._sets.train, _SHARE_FOR_ENCODING * seconds - self._fixed_seconds()
         totals = accumulate(self._seconds_for(train.inputs[key]) + self._search for key in in_hash_order(train))
-        most = max(_FEWEST_ENCODED, min(current_team().gather(sum(total <= room for total in totals))))
+        most = max(FEWEST_ENCODED, min(current_team().gather(sum(total <= room for total in totals))))
         return most if most < len(train.inputs) else None
 
     def _fixed_seconds(self) -> float:
@@ -71,18 +69,9 @@ class EncoderCosts:
         """Seconds for one sentence or picture."""
         if is_text not in self._speeds:
             every = (*self._sets.train.inputs.values(), *self._fixed)
-            items: list[Any] = [one.sentence for one in self._sets.train.examples[:1000:20]]
-            if not is_text:
-                items = [one for one in every if not isinstance(one, str)][:8]
-            tries = []
-            with console.silenced():
-                for _ in range(2):  # The first sets the libraries up.
-                    began = time.monotonic()
-                    self._encoder.sides[is_text].live(
-                        [open_image(one) if is_video(one) and not is_text else one for one in items]
-                    )
-                    tries.append(time.monotonic() - began)
-            self._speeds[is_text] = min(tries) / len(set(items))
+            sentences = [one.sentence for one in self._sets.train.examples[:1000]]
+            items = sentences if is_text else [one for one in every if not isinstance(one, str)]
+            self._speeds[is_text] = self._encoder.sides[is_text].seconds_each(items)
         return self._speeds[is_text]
 
 

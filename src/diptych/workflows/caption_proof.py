@@ -15,9 +15,9 @@ from diptych.evaluation.captions import score_captions
 from diptych.evaluation.scores import Scores
 from diptych.losses.gathering import gather_rows
 from diptych.methods.caption.captioner import Captioner
-from diptych.methods.caption.config import DecodingOptions
 from diptych.methods.caption.held_out import Sentences, nearest_texts
 from diptych.methods.caption.targets import Targets
+from diptych.models.decoding_options import DecodingOptions
 from diptych.team import current_team
 from diptych.workflows.caption_sets import CaptionSets
 from diptych.workflows.proof import Proof

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from diptych.data.cases.reading import Stores, inspect_cases
+from diptych.data.cases.region_stores import CountRule
 from diptych.data.census import NAMES_LISTED, Census
 from diptych.data.checking import read_stream
-from diptych.data.dataset import Sample
+from diptych.data.dataset import Dataset, Sample
 from diptych.data.language import unreadable_language_warning
 from diptych.data.reading import inspect_source
 from diptych.data.sources import Source, group_sources
@@ -14,7 +16,7 @@ from diptych.data.tokenizer import Tokenizer
 from diptych.data.workers import default_workers
 from diptych.options import as_list
 from diptych.workflows.config import CheckOptions
-from diptych.workflows.sets import read_part
+from diptych.workflows.sets import part_of, read_part
 
 _CAPTIONS_AT_ONCE = 10_000
 
@@ -23,12 +25,11 @@ def check(data: Source | Sequence[Source], **options: Any) -> dict[str, Any]:
     """Read sources as training would, and return what `diptych check --json` prints."""
     settings, sources = CheckOptions.parse(options), group_sources(as_list(data))
     tokenizer = None if settings.model is None else _tokenizer_of(settings.model)
-    datasets = [
-        inspect_source(one, settings, need_text=None, secondary=len(sources) > 1, streams=True) for one in sources
-    ]
+    settings.require("it belongs to --task", settings.task, "regions", "given_regions")
+    datasets = [_inspect(one, settings, len(sources) > 1) for one in sources]
     unseen = {row.picture.key for one in datasets if one.splits for row in one.samples if row.split != "train"}
     if settings.val is not None:
-        unseen |= read_part(settings.val, settings, "val", "test", need_text=False).keys
+        unseen |= _validation_part(settings.val, settings).keys
     census, skipped, cut = Census(unseen), [entry for dataset in datasets for entry in dataset.skipped], 0
     for dataset in datasets:
         for sample in dataset.samples:
@@ -52,6 +53,18 @@ def check(data: Source | Sequence[Source], **options: Any) -> dict[str, Any]:
         warning = unreadable_language_warning(captions, tokenizer)
         result |= {"truncated_captions": cut, "warnings": [warning] if warning else []}
     return result
+
+
+def _inspect(source: Source, settings: CheckOptions, secondary: bool) -> Dataset:
+    if settings.task is None:
+        return inspect_source(source, settings, need_text=None, secondary=secondary, streams=True)
+    return inspect_cases(source, settings, settings.task, Stores.of(settings, CountRule()), secondary=secondary)
+
+
+def _validation_part(source: Source, settings: CheckOptions) -> Dataset:
+    if settings.task is None:
+        return read_part(source, settings, "val", "test", need_text=False)
+    return part_of(source, lambda one: _inspect(one, settings, True), "val", "test")
 
 
 def _tokenizer_of(model: str) -> Tokenizer:

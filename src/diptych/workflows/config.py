@@ -4,13 +4,16 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from diptych.data.config import DataOptions, MediaOptions, StoreOptions
+from diptych.data.details import Task
 from diptych.engine.config import Data, MachineOptions, ProcessOptions
-from diptych.methods.caption.config import DecodingOptions
 from diptych.methods.fusion.config import QuestionOptions
+from diptych.methods.ground.config import PaintingOptions, ReplyOptions
+from diptych.models.decoding_options import DecodingOptions
 from diptych.options import Name, Names, section
 
 _scoring = section("Scoring")
 _output = section("Output")
+_search, _arguments = section("Searching"), section("Text or picture")
 Part = Literal["all", "train", "val", "test"]
 _TEMPLATES = "How a class name becomes text: short, long, a sentence with {} in it, or a file of them."
 
@@ -19,16 +22,17 @@ class UsingOptions(MachineOptions, MediaOptions):
     """Of the commands that run a model on pictures and videos."""
 
 
-class CheckOptions(DataOptions):
+class CheckOptions(StoreOptions):
     TAKES_VIDEOS: ClassVar[bool] = True
 
+    task: Task | None = _scoring(None, "Read the data as `train fusion` does for this task.")
     val: Data | None = _scoring(None, "Validation data, to look for pictures that it shares with the data.")
     model: Name | None = _scoring(
         None, "A model whose tokenizer counts the over-long captions and judges their language."
     )
 
 
-class EvalOptions(ProcessOptions, UsingOptions, StoreOptions, DecodingOptions):
+class EvalOptions(ProcessOptions, UsingOptions, StoreOptions, DecodingOptions, PaintingOptions):
     templates: Names = _scoring(["short"], _TEMPLATES)
     protocol: Literal["any-match", "own-image", "quick", "full"] = _scoring(
         "any-match",
@@ -36,7 +40,7 @@ class EvalOptions(ProcessOptions, UsingOptions, StoreOptions, DecodingOptions):
         "A fusion model ranks a few candidates with quick, and all with full.",
     )
     rerank: Name | None = _scoring(None, "A fusion model that reorders this dual encoder's best.")
-    top_k: int | None = _scoring(None, "How many a fusion model ranks. Default: 10; quick 50.", ge=2, le=10**4)
+    top_k: int | None = _scoring(None, "How many a fusion model ranks. Default: as in its run.", ge=2, le=10**4)
     rerank_weight: float | None = _scoring(
         None, "Of its logit, beside the cosine. Default: as fitted in training.", ge=0
     )
@@ -47,6 +51,8 @@ class EvalOptions(ProcessOptions, UsingOptions, StoreOptions, DecodingOptions):
     holdout: float | None = _scoring(
         None, "The share that is held out. Default: the run's, as is --group.", gt=0, le=0.9
     )
+    stories: str | None = _scoring(None, "For a grounded model: the column whose rows form a story or a dialogue.")
+    painted: int = _scoring(4, "Pictures that a grounded model generates, to compare with the real ones.", ge=0)
     clip_score: bool = _scoring(True, "Also score captions by the encoder, which takes a pass over them.")
     out: Path | None = _output(None, "Write the captions to a new file: .json for COCO's scorers, or a table.")
 
@@ -80,3 +86,30 @@ class ClassifyOptions(UsingOptions):
     threshold: float | None = _scoring(None, "Least score for a label. Default: 0, or 0.5 if multi-label.", ge=0, le=1)
     calibrate: Data | None = _scoring(None, "Labelled pictures on which to fit each label's threshold (multi-label).")
     templates: Names = _scoring(["short"], _TEMPLATES)
+
+
+class IndexOptions(UsingOptions):
+    approximate: bool | None = _search(None, "Cluster the vectors for fast search. Default: from 100,000 rows.")
+
+
+class ArgumentOptions(MachineOptions):
+    text: bool = _arguments(False, "What is given is text, even if it looks like a file's name.")
+    image: bool = _arguments(False, "What is given names a picture, whatever it looks like.")
+
+
+class SearchOptions(ArgumentOptions):
+    top: int = _search(10, "How many pictures.", ge=1, le=10**4)
+    where: Names = _search([], "A condition on your columns, such as colour=red, year>=2020 or title~kite; may repeat.")
+    exact: bool = _search(False, "Scan all vectors, also of a large index.")
+    model: Name | None = _search(None, "Where the index's model is, if it has moved.")
+    rerank: Name | None = _search(None, "A fusion model that reorders the best.")
+    top_k: int | None = _search(None, "How many it ranks. Default: as in its run, or --top.", ge=2, le=10**4)
+    rerank_weight: float | None = _search(
+        None, "Of its logit, beside the cosine. Default: as fitted in training.", ge=0
+    )
+
+
+class ChatOptions(ArgumentOptions, ReplyOptions):
+    index: Path | None = _search(None, "An index of this model, in which it finds pictures.")
+    score: bool = _output(False, "In place of a reply, give the mean log-likelihood of the message's tokens.")
+    out: Path = _output(Path("generated"), "The folder for generated pictures. Each gets a new name.")

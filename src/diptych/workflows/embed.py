@@ -14,16 +14,17 @@ from diptych.data.sources import Source, name_of
 from diptych.data.text_files import read_lines
 from diptych.data.vector_files import check_target, write_vectors
 from diptych.errors import InputError
+from diptych.methods.ground.model import Grounded
 from diptych.metrics.ranks import Vectors
 from diptych.models.encoder import Encoder
 from diptych.workflows.config import EmbedOptions
-from diptych.workflows.loading import open_loaded
+from diptych.workflows.loading import open_embedder
 
 _ROWS_AT_ONCE = 8192
 
 
 def embed(
-    model: str | os.PathLike[str] | Encoder,
+    model: str | os.PathLike[str] | Encoder | Grounded,
     data: Source,
     *,
     out: str | os.PathLike[str],
@@ -46,8 +47,8 @@ def embed(
         # Embedded pictures may share a name.
         items = list({(row.picture.source, row.picture.key): row.picture for row in dataset.samples}.values())
         names, skipped = [picture.source for picture in items], dataset.skipped
-    encoder = open_loaded(Encoder, model, settings, [] if is_text else items)
-    kind, width = "text" if is_text else "image", encoder.model.config.embed_width
+    encoder = open_embedder(model, settings, [] if is_text else items)
+    kind, width = "text" if is_text else "image", encoder.width
     blocks = _in_blocks(encoder.embed_texts if is_text else encoder.embed_images, items)
     files = write_vectors(target, names, blocks, width, kind)
     return {

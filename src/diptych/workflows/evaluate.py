@@ -21,6 +21,7 @@ from diptych.data.split import own_part
 from diptych.data.table_files import check_target
 from diptych.data.templates import resolve_templates
 from diptych.engine.checkpoints import step_of
+from diptych.engine.feature_cache import FeatureCache
 from diptych.engine.launching import launch, must_launch
 from diptych.engine.processes import joined
 from diptych.engine.run_folder import RunFolder, RunRecord
@@ -31,10 +32,14 @@ from diptych.evaluation.matching import score_matching
 from diptych.evaluation.retrieval import Protocol
 from diptych.files import digest
 from diptych.methods.caption.captioner import Captioner
-from diptych.methods.caption.config import DecodingOptions
 from diptych.methods.fusion.model import Fusion
+from diptych.methods.ground.model import Grounded
+from diptych.methods.ground.scoring import captioned, score_grounded, with_paintings
+from diptych.methods.ground.start import open_target
+from diptych.methods.ground.stories import score_stories
+from diptych.models.decoding_options import DecodingOptions
 from diptych.models.encoder import Encoder
-from diptych.models.folder import CAPTIONER, DUAL_ENCODER, FUSION
+from diptych.models.folder import CAPTIONER, DUAL_ENCODER, FUSION, GROUNDED
 from diptych.team import current_team
 from diptych.workflows.caption_proof import captions_for, vectors_of
 from diptych.workflows.caption_scored import checked_language, language_among, seen_notes
@@ -46,6 +51,7 @@ from diptych.workflows.loading import Name, kind_of_model, open_loaded
 from diptych.workflows.sets import divide
 
 Model = Name | Loaded
+GROUNDED_ONLY = ("stories", "painted", "paint_steps", "guidance")
 
 
 def evaluate(model: Model, data: Source, **options: Any) -> dict[str, Any]:
@@ -66,6 +72,9 @@ def _evaluate(model: Model, data: Source, settings: EvalOptions) -> dict[str, An
     if record is not None:
         settings = settings.with_defaults(holdout=record.resolved["holdout"], group=record.resolved["group"])
     kind = kind_of_model(model)
+    settings.require("it belongs to a grounded model", kind == GROUNDED, *GROUNDED_ONLY)
+    if kind == GROUNDED:
+        return _score_grounded(model, data, settings, record)
     writes, fuses = kind == CAPTIONER, kind == FUSION or settings.rerank is not None
     settings.require("it belongs to a caption model", writes, *DecodingOptions.model_fields, "clip_score", "out")
     settings.require("it belongs to a dual encoder", not writes, "templates", "protocol", "label_column", "class_names")
@@ -117,6 +126,31 @@ def _score_fusion(model: Model, data: Source, settings: EvalOptions, record: Run
         open_loaded(Fusion, settings.rerank or model, settings, []), encoder, source, choose, settings
     )
     return scores | {"skipped": list(map(asdict, skipped))}
+
+
+def _score_grounded(model: Model, data: Source, settings: EvalOptions, record: RunRecord | None) -> dict[str, Any]:
+    others = "templates", "protocol", "label_column", "class_names", "rerank", "clip_score", *FUSION_ONLY
+    settings.require("a grounded model has no use for it", False, *others)
+    settings.require("stories get no captions", settings.stories is None, *DecodingOptions.model_fields, "out", "part")
+    if settings.out is not None:
+        check_target(settings.out)
+    source, cap = split_cap(data)
+    if cap is not None and settings.stories is not None:
+        raise InputError("A number of pictures would cut the stories apart. Give a shorter table.")
+    whole = read_dataset(source, settings.with_defaults(group=settings.stories))
+    pairs = captioned(_part(whole, settings, record).capped(cap))
+    grounded = open_loaded(Grounded, model, settings, pairs.pictures)
+    settings.require("the model has no painter", grounded.painter, "painted", "paint_steps", "guidance")
+    painted, skipped = settings.painted, {"skipped": [asdict(entry) for entry in whole.skipped]}
+    if settings.stories is not None:
+        return score_stories(grounded, pairs, painted, settings).values | skipped
+    grounded.rules(settings)
+    names = {role: str(name) for role, name in grounded.network.config.frozen.items()}
+    scores = score_grounded(grounded, pairs, open_target(names, grounded.runtime, FeatureCache()), settings)
+    if (out := settings.out) is not None:
+        texts = [one.text for one in scores.captions]
+        current_team().leader_does(lambda: write_captions(out, pairs.pictures, texts, [source]))
+    return with_paintings(scores, grounded, pairs, painted, settings).values | skipped
 
 
 def _score_captioner(model: Captioner, dataset: Dataset, source: Source, settings: EvalOptions) -> dict[str, Any]:

@@ -26,15 +26,14 @@ from diptych.methods.fusion.regions import EncodedRegions, NoRegions, RegionSour
 from diptych.methods.fusion.shape import RegionConfig
 from diptych.methods.fusion.start import Start
 from diptych.methods.fusion.task import FusionTask
-from diptych.methods.fusion.untrained import untrained
+from diptych.methods.fusion.untrained import PROMPT, untrained
 from diptych.models.runtime import Runtime
-from diptych.team import current_team
+from diptych.team import Team, current_team, working_in
 from diptych.workflows.fusion_sets import every_sample, most_within
 from diptych.workflows.sets import RunSets
 from diptych.workflows.step_costs import minutes_of
 
 _START_CARD = "# A fusion model before its training\n"
-_CLASS_PROMPT = "a photo of a {}."
 
 
 def first_options(asked: FusionOptions, start: Start, sets: RunSets, runtime: Runtime, started: float) -> FusionOptions:
@@ -56,9 +55,7 @@ def region_source(options: FusionOptions, start: Start, sets: RunSets) -> tuple[
     source.pretends = options.dry_run
     if config.classes and start.class_names and start.detector is None:
         names = next(iter(start.class_names.values()))
-        source.class_vectors = start.encoder.texts.vectors(
-            [_CLASS_PROMPT.format(name) for name in names], not options.dry_run
-        )
+        source.class_vectors = start.encoder.texts.vectors([PROMPT.format(name) for name in names], not options.dry_run)
     return config, source
 
 
@@ -85,7 +82,7 @@ def untrained_parts(
     source: RegionSource,
 ) -> FusionParts:
     def build() -> FusionParts:
-        with seeded(torch.device("cpu"), options.seed, "weights"):
+        with seeded(torch.device("cpu"), options.seed, "weights"), working_in(Team()):  # One process builds it.
             return untrained(start, options, sets.train, regions, answers, source)
 
     def write(draft: Path) -> None:

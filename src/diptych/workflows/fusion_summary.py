@@ -8,31 +8,24 @@ from diptych.evaluation.answers import count_unseen
 from diptych.evaluation.verdict import Change
 from diptych.methods.fusion.config import FusionOptions
 from diptych.methods.fusion.material import Material
+from diptych.methods.fusion.objectives import OBJECTIVES
 from diptych.methods.fusion.shape import FusionConfig, RegionConfig
 from diptych.methods.fusion.start import Start
 from diptych.methods.fusion.task import FusionTask
-from diptych.methods.fusion.untrained import keeps_features
+from diptych.methods.fusion.untrained import has_unnamed_answers, keeps_features
 from diptych.metrics.titles import TITLES, in_a_sentence
 from diptych.models.dual_encoder import count_parameters
 from diptych.models.encoder import Encoder
+from diptych.models.hub import unpinned
 from diptych.workflows.sets import RunSets
-from diptych.workflows.summary import card_of, describe_data, describe_length, describe_machine, describe_optimiser
+from diptych.workflows.summary import card_of, describe_length, describe_machine, describe_optimiser, describe_sets
 
 _PIPELINES = {"vqa": "visual-question-answering", "choice": "visual-question-answering"}
 
 
 def data_plan(options: FusionOptions, start: Start, sets: RunSets, regions: RegionConfig) -> dict[str, str]:
     """What is known before the encoder runs."""
-    sizes = [
-        f"{one.name} ({len(one.samples):,} rows of {len(one.pictures):,} pictures)" for one in (sets.proof, *sets.val)
-    ]
-    return {
-        "Start": start.base_name,
-        "Regions": _describe_regions(regions),
-        "Data": describe_data(sets, options.weight),
-        "Validation": ", ".join(sizes[1:]) or "none",
-        "Proof": sizes[0],
-    }
+    return {"Start": start.base_name, "Regions": _describe_regions(regions)} | describe_sets(sets, options.weight)
 
 
 def training_plan(task: FusionTask) -> dict[str, str]:
@@ -42,6 +35,7 @@ def training_plan(task: FusionTask) -> dict[str, str]:
         rates = f"; new weights at {options.new_lr_factor:g} times that rate"
     return {
         "Model": f"{len(shape.layers)}×{shape.width}, {count_parameters(task.network):,} parameters"
+        + "; with the encoder's evidence" * config.has_evidence
         + "; the word table is locked" * bool(options.lock_words),
         "Objective": _describe_objective(options, config)
         + f"; adversarial on {options.adversarial}, in {options.adv_steps} passes" * bool(options.adversarial),
@@ -65,6 +59,12 @@ def start_doubts(options: FusionOptions, start: Start, sets: RunSets, regions: R
         doubts.append(
             "The encoder does not seem to read the texts' language. Use --protocol quick and other --hard-negatives."
         )
+    if options.task == "vqa" and has_unnamed_answers(start):
+        count = len(base.weights["heads.answer.out.bias"])
+        doubts.append(f"The last layer starts anew. To keep it, list its {count:,} answers in order, as --answers.")
+    for mix, part in ((mix, part) for mix in options.mixes for part in sets.scored):
+        if not any(OBJECTIVES[mix.name].takes(one.details) for one in part.samples):
+            doubts.append(f"{part.name} has no {OBJECTIVES[mix.name].needs}, so {mix.name} is not scored on it.")
     had_regions = "regions.mean" in base.weights and not (base.earlier and base.earlier.regions.source == "none")
     if had_regions and not options.blind and not keeps_features(base, regions):
         doubts.append(
@@ -129,13 +129,9 @@ def _describe_regions(regions: RegionConfig) -> str:
         return "none" if regions.source == "none" else f"precomputed, {count} of width {regions.width:,}"
     parts = ["the whole picture", *[f"a {regions.grid}×{regions.grid} grid"] * bool(regions.grid)]
     parts += ["the rows' boxes"] * regions.given_boxes + [
-        f"{count} boxes of {_unpinned(regions.detector)}"
+        f"{count} boxes of {unpinned(regions.detector)}"
     ] * regions.has_detector
-    return f"{', '.join(parts)}, from {_unpinned(regions.encoder)}"
-
-
-def _unpinned(name: str | None) -> str:
-    return (name or "").rpartition("@")[0] or name or ""
+    return f"{', '.join(parts)}, from {unpinned(regions.encoder)}"
 
 
 def _describe_objective(options: FusionOptions, config: FusionConfig) -> str:

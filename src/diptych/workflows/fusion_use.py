@@ -44,20 +44,14 @@ def read_for(
     settings.require("the model is no classifier", task == "classify", "class_names")
     check_text_store(source, model.vocabulary.tokenizer)
     answers = model.answers if task == "vqa" else []
-    dataset = read_cases(source, settings, task, stores, needs_truth=needs_truth, secondary=secondary, answers=answers)
-    if model.network.config.regions.given_boxes and not any(one.details.boxes for one in dataset.samples):
-        console.warn(f"The model was trained with given boxes, and {dataset.name} has none.")
-    return dataset
+    return read_cases(source, settings, task, stores, needs_truth=needs_truth, secondary=secondary, answers=answers)
 
 
 def material_for(model: Fusion, dataset: Dataset, stores: Stores) -> Material:
     source = model.regions(stores, FeatureCache())
     source.prepare(dataset.samples)
     material = model.material(dataset.samples, source)
-    if cut := sum(map(model.vocabulary.is_cut, material.examples)):
-        console.warn(
-            f"The texts of {console.counted(cut, 'row')} are cut to {model.vocabulary.config.rules.max_length} tokens."
-        )
+    model.warn_of_rows(material, dataset.name)
     return material
 
 
@@ -80,7 +74,7 @@ def score_fusion(
         raise InputError("--protocol own-image belongs to a dual encoder. A fusion model takes quick or full.")
     protocol: Protocol = "quick" if settings.protocol == "quick" else "full"
     if settings.protocol == "any-match":
-        protocol = "rerank" if encoder or model.network.config.rerank_weight is not None or settings.val else "quick"
+        protocol = "rerank" if encoder or settings.val else model.network.config.protocol or "quick"
     settings.require("nothing is reranked", protocol == "rerank" and model.encoder, "rerank_weight", "val")
     settings.require("--rerank-weight is given", settings.rerank_weight is None, "val")
     settings.require("--protocol full ranks all", protocol != "full", "top_k")
@@ -90,7 +84,8 @@ def score_fusion(
 def _score_ranking(
     model: Fusion, encoder: Encoder | None, dataset: Dataset, stores: Stores, protocol: Protocol, settings: EvalOptions
 ) -> dict[str, Any]:
-    count, first = settings.top_k or (USUAL_TOP_K if protocol == "rerank" else USUAL_QUICK_K), model.encoder
+    trained, first = model.network.config.top_k if protocol == model.network.config.protocol else None, model.encoder
+    count = settings.top_k or trained or (USUAL_TOP_K if protocol == "rerank" else USUAL_QUICK_K)
     if encoder is not None and (other := FrozenEncoder(encoder, FeatureCache())).fingerprint != (
         first and first.fingerprint
     ):

@@ -9,6 +9,7 @@ from typing import TypeVar
 from diptych.data.images import ImageLike, is_video
 from diptych.data.video import MOST_FRAMES, USUAL_FRAMES
 from diptych.engine.checkpoints import step_of
+from diptych.engine.config import MachineOptions
 from diptych.engine.feature_cache import FeatureCache
 from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.engine.run_folder import RunFolder, RunRecord
@@ -19,19 +20,24 @@ from diptych.methods.clip.start import clip_at_checkpoint
 from diptych.methods.fusion.detector import Detector
 from diptych.methods.fusion.folder import FusionParts, fusion_at_checkpoint, read_fusion
 from diptych.methods.fusion.model import Fusion
+from diptych.methods.ground.folder import grounded_at_checkpoint, read_grounded
+from diptych.methods.ground.language import LanguageModel
+from diptych.methods.ground.model import Grounded
+from diptych.methods.ground.network import GroundNetwork
+from diptych.methods.ground.shape import ENCODER, LM
 from diptych.methods.shrink.students import student_at_checkpoint
 from diptych.models.encoder import Encoder, Pretrained
-from diptych.models.folder import CAPTIONER, DUAL_ENCODER, FUSION, kind_of, wrong_kind
-from diptych.models.hub import locate
+from diptych.models.folder import CAPTIONER, DUAL_ENCODER, FUSION, GROUNDED, kind_of, wrong_kind
+from diptych.models.hub import locate, pinned
 from diptych.models.loading import load_any_encoder, load_pretrained, our_folder
 from diptych.models.runtime import Runtime, choose_runtime, keep_freed_memory
-from diptych.workflows.config import AskOptions, UsingOptions
+from diptych.workflows.config import UsingOptions
 
 Name = str | os.PathLike[str]
-Model = Encoder | Captioner | Fusion
-Loaded = TypeVar("Loaded", Encoder, Captioner, Fusion)
-_KINDS: dict[type, str] = {Encoder: DUAL_ENCODER, Captioner: CAPTIONER, Fusion: FUSION}
-_KIND_OF_METHOD = {"caption": CAPTIONER, "fusion": FUSION}
+Model = Encoder | Captioner | Fusion | Grounded
+Loaded = TypeVar("Loaded", bound=Model)
+_KINDS: dict[type, str] = {Encoder: DUAL_ENCODER, Captioner: CAPTIONER, Fusion: FUSION, Grounded: GROUNDED}
+_KIND_OF_METHOD = {"caption": CAPTIONER, "fusion": FUSION, "ground": GROUNDED}
 
 
 def load(
@@ -48,9 +54,11 @@ def load(
         raise InputError(f"frames is a number from 1 to {MOST_FRAMES}, not {frames!r}.")
     if (kind := kind_of_model(model)) == FUSION:
         return _load_fusion(model, runtime, workers)
+    if kind == GROUNDED:
+        return _load_grounded(model, runtime, workers, frames)
     if kind == DUAL_ENCODER:
         encoder = Encoder(open_model(model), runtime, workers)
-        encoder.frames = frames
+        encoder.frames, encoder.origin = frames, pinned(os.fspath(model))
         return encoder
     parts, name = open_caption_parts(model)
     frozen = FrozenEncoder(load_any_encoder(name, runtime, workers, open_model), FeatureCache())
@@ -67,6 +75,22 @@ def _load_fusion(model: Name, runtime: Runtime, workers: int | None) -> Fusion:
         if encoder.width != regions.width:
             raise InputError(f"The encoder at {regions.encoder} is not the one that {model} was trained with.")
     return Fusion(parts, runtime, encoder, None if regions.detector is None else Detector(regions.detector, runtime))
+
+
+def _load_grounded(model: Name, runtime: Runtime, workers: int | None, frames: int) -> Grounded:
+    network = open_ground_network(model)
+    config, names = network.config, {role: str(name) for role, name in network.config.frozen.items()}
+    lm = LanguageModel(names[LM], runtime)
+    encoder = FrozenEncoder(load_any_encoder(names[ENCODER], runtime, workers, open_model), FeatureCache())
+    for role, fits in (
+        (LM, (lm.width, lm.is_tied) == (config.lm_width, config.is_tied)),
+        (ENCODER, encoder.width == config.picture_width),
+    ):
+        if not fits:
+            raise InputError(f"The model at {names[role]} is not the one that {model} was trained with.")
+    grounded = Grounded(network, lm, encoder, frames)
+    grounded.origin = pinned(os.fspath(model))
+    return grounded
 
 
 def kind_of_model(model: Name | Model) -> str:
@@ -110,8 +134,24 @@ def open_fusion_parts(name: Name) -> FusionParts:
     return read_fusion(our_folder(folder) or folder)
 
 
+def open_ground_network(name: Name) -> GroundNetwork:
+    if (kind := kind_of_model(name)) != GROUNDED:
+        raise wrong_kind(name, kind, GROUNDED)
+    if (found := _checkpoint(name)) is not None:
+        return grounded_at_checkpoint(found[0], found[2])
+    folder = locate(os.fspath(name))
+    return read_grounded(our_folder(folder) or folder)
+
+
+def open_embedder(model: Name | Model, settings: MachineOptions, pictures: Sequence[ImageLike]) -> Encoder | Grounded:
+    """Any model that has vectors."""
+    if kind_of_model(model) == GROUNDED:
+        return open_loaded(Grounded, model, settings, pictures)
+    return open_loaded(Encoder, model, settings, pictures)
+
+
 def open_loaded(
-    kind: type[Loaded], model: Name | Model, settings: UsingOptions | AskOptions, pictures: Sequence[ImageLike]
+    kind: type[Loaded], model: Name | Model, settings: MachineOptions, pictures: Sequence[ImageLike]
 ) -> Loaded:
     """For commands, which from Python also take a model that is already loaded."""
     settings.require(
@@ -123,13 +163,15 @@ def open_loaded(
         raise wrong_kind("The model" if isinstance(model, Model) else model, found, wanted)
     if not isinstance(model, Model):
         keep_freed_memory()
-        model = load(model, device=settings.device, precision=settings.precision, workers=settings.workers)
+        model = load(
+            model, device=settings.device, precision=settings.precision, workers=getattr(settings, "workers", None)
+        )
     elif (settings.device, settings.precision) != ("auto", "auto"):
         raise InputError("This model is already loaded. Pass device and precision to diptych.load instead.")
-    assert isinstance(model, kind)
     if isinstance(settings, UsingOptions) and settings.frames is not None and not isinstance(model, Fusion):
         model = copy.copy(model)
         model.frames = settings.frames
+    assert isinstance(model, kind)
     return model
 
 

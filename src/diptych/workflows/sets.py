@@ -15,9 +15,11 @@ from diptych.data.split import own_part, split_dataset
 from diptych.engine.config import TrainOptions
 from diptych.errors import InputError
 from diptych.files import digest
+from diptych.team import current_team
 
 Part = TypeVar("Part", bound=Dataset | Corpus)
 _TRAINING_PICTURES_SCORED = 500
+FEWEST_ENCODED = 200
 ONE_SET_NOTE = (
     "One set both chose the checkpoint and measured the gain, which flatters the gain a little. "
     "Pass --test for a separate one."
@@ -96,7 +98,7 @@ def refuse_missing(options: TrainOptions) -> None:
 def read_sets(options: TrainOptions, need_text: bool | None = True) -> RunSets:
     """With `need_text` None, a set may be pictures alone."""
     refuse_missing(options)
-    return sets_of(options, _read_training_sources(options, need_text), _beside(options, need_text))
+    return sets_of(options, read_training_sources(options, need_text, streams=True), _beside(options, need_text))
 
 
 def sets_of(options: TrainOptions, wholes: Sequence[Dataset], read: Callable[[Source], Dataset]) -> RunSets:
@@ -130,6 +132,25 @@ def sets_of(options: TrainOptions, wholes: Sequence[Dataset], read: Callable[[So
     return RunSets(sources, train, val, proof, watch, bool(test or val), notes, skipped)
 
 
+def encoded_part(sets: RunSets, most: int | None) -> RunSets:
+    """Each source gives its share of the `most` pictures."""
+    if most is None or most >= (total := len(sets.train.pictures)):
+        return sets
+    sources = [one.capped(max(1, len(one.pictures) * most // total)) for one in sets.sources]
+    train = union(sources)
+    note = f"Training used {len(train.pictures):,} of the {total:,} pictures (--most-encoded). A longer run takes more."
+    return RunSets(
+        sources, train, sets.val, sets.proof, sets.watch, sets.is_held_out, [*sets.notes, note], sets.skipped
+    )
+
+
+def pictures_within(sets: RunSets, seconds: float, for_all: float) -> int | None:
+    """How many of the training pictures can be encoded in the time; None if all."""
+    share = min(seconds / for_all, 1.0) if for_all else 1.0
+    most = max(FEWEST_ENCODED, min(current_team().gather(int(share * len(sets.train.pictures)))))
+    return most if most < len(sets.train.pictures) else None
+
+
 def read_part(source: Source, options: DataOptions, *splits: str, need_text: bool | None = True) -> Dataset:
     return part_of(source, _beside(options, need_text), *splits)
 
@@ -145,11 +166,11 @@ def part_of(source: Source, read: Callable[[Source], Dataset], *splits: str) -> 
     return part if cap is None else replace(part.capped(cap), name=f"{part.name}:{cap}")
 
 
-def _read_training_sources(options: TrainOptions, need_text: bool | None) -> list[Dataset]:
+def read_training_sources(options: TrainOptions, need_text: bool | None, streams: bool) -> list[Dataset]:
     sources = options.data if len(options.weight) == len(options.data) else group_sources(options.data)
     if options.weight and len(options.weight) != len(sources):
         raise InputError(f"Give a --weight for each of the {len(sources)} sources, not {len(options.weight)} in all.")
-    return [read_training_source(source, options, need_text, len(sources) > 1, streams=True) for source in sources]
+    return [read_training_source(source, options, need_text, len(sources) > 1, streams) for source in sources]
 
 
 def read_training_source(

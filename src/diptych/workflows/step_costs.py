@@ -1,7 +1,7 @@
 """What the steps of a run over cached features cost, and how many of them it has time for."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -10,6 +10,9 @@ from diptych.engine.config import LENGTHS, TrainOptions
 from diptych.engine.run_folder import RunRecord
 from diptych.engine.task import Phase, Task, trainable_parameters
 from diptych.engine.timing import default_intervals, seconds_per_fresh_step
+from diptych.models.copies import weight_bytes
+from diptych.models.dual_encoder import count_parameters
+from diptych.models.hub import is_local
 from diptych.models.runtime import Runtime
 from diptych.workflows.lengths import with_steps
 
@@ -52,6 +55,19 @@ class StepCosts:
         kept = min(options.keep_checkpoints + 1 if options.keep_checkpoints else steps, -(-steps // every))
         model = sum(tensor.nbytes for tensor in self._task.module.state_dict().values())
         return 2 * model + kept * self._trained_bytes * (4 if options.ema else 3)
+
+    def dry_run(self, options: TrainOptions, spent: float, copied: Iterable[str], cache_bytes: int) -> dict[str, Any]:
+        """The models that are `copied` go into the model folder if they are local."""
+        steps = options.steps or 0
+        return {
+            "dry_run": True,
+            "steps": steps,
+            "estimated_seconds": round(spent + self.seconds(steps), 1),
+            "estimated_memory_bytes": self._runtime.peak_memory(),
+            "estimated_disk_bytes": self.run_bytes(options) + sum(map(weight_bytes, filter(is_local, copied))),
+            "estimated_cache_bytes": cache_bytes,
+            "parameters": count_parameters(self._task.module),
+        }
 
     def with_length(
         self, asked: TrainOptions, options: Config, epochs: float, record: RunRecord | None, started: float

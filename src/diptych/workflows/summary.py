@@ -168,6 +168,13 @@ def describe_machine(options: TrainOptions, runtime: Runtime) -> str:
     )
 
 
+def describe_sets(sets: RunSets, weights: list[float]) -> dict[str, str]:
+    sizes = [
+        f"{one.name} ({len(one.samples):,} rows of {len(one.pictures):,} pictures)" for one in (sets.proof, *sets.val)
+    ]
+    return {"Data": describe_data(sets, weights), "Validation": ", ".join(sizes[1:]) or "none", "Proof": sizes[0]}
+
+
 def describe_data(sets: RunSets, weights: list[float]) -> str:
     shares, parts = weights or list(map(count_rows, sets.sources)), []
     for source, share in zip(sets.sources, shares, strict=True):

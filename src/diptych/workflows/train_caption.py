@@ -31,7 +31,7 @@ from diptych.models.hub import is_local, pinned
 from diptych.models.loading import load_any_encoder
 from diptych.team import current_team
 from diptych.workflows import training
-from diptych.workflows.caption_costs import EncoderCosts, step_costs
+from diptych.workflows.caption_costs import step_costs
 from diptych.workflows.caption_proof import CaptionProof
 from diptych.workflows.caption_sets import LANGUAGES, CaptionSets, encoded_part, read_caption_sets
 from diptych.workflows.caption_setup import encoder_costs, first_options, plain_pictures, untrained
@@ -40,7 +40,6 @@ from diptych.workflows.lengths import resumed_options
 from diptych.workflows.loading import open_caption_parts, open_model
 from diptych.workflows.report.page import write_report
 from diptych.workflows.results import training_result
-from diptych.workflows.step_costs import StepCosts
 from diptych.workflows.summary import announce_plan, loop_notes, run_facts
 
 METHOD = "caption"
@@ -107,7 +106,9 @@ def _train(asked: CaptionOptions, run: RunFolder, started: float) -> dict[str, A
     announce_plan(training_plan(task), doubts[-1:] * bool(targets.cut))
     sets = replace(sets, notes=[*sets.notes, *doubts, *proof_notes(sets)])
     if asked.dry_run:
-        return _dry_run(task, start, costs, encoding, time.monotonic() - started + unspent)
+        return costs.dry_run(
+            options, time.monotonic() - started + unspent, [start.encoder_name], encoding.cache_bytes()
+        )
 
     compiles = training.should_compile(task, options, runtime, lambda steps: steps * costs.step_seconds, costs.probe)
     task.options = options = options.replace(compile=compiles)
@@ -116,22 +117,6 @@ def _train(asked: CaptionOptions, run: RunFolder, started: float) -> dict[str, A
     state = Loop(task, options, runtime, run.path, validate, started).run(before)
     with task.sharding.whole():
         return _finish(task, start, parts, sets, proof, run, state)
-
-
-def _dry_run(
-    task: CaptionTask, start: Start, costs: StepCosts, encoding: EncoderCosts, seconds: float
-) -> dict[str, Any]:
-    steps, copied = task.options.steps or 0, start.encoder.encoder.model.parameters()
-    return {
-        "dry_run": True,
-        "steps": steps,
-        "estimated_seconds": round(seconds + costs.seconds(steps), 1),
-        "estimated_memory_bytes": task.runtime.peak_memory(),
-        "estimated_disk_bytes": costs.run_bytes(task.options)
-        + is_local(start.encoder_name) * sum(one.nbytes for one in copied),
-        "estimated_cache_bytes": encoding.cache_bytes(),
-        "parameters": count_parameters(task.decoder),
-    }
 
 
 def _finish(

@@ -24,7 +24,6 @@ from diptych.methods.fusion.regions import EncodedRegions
 from diptych.methods.fusion.start import Start, rule_of
 from diptych.methods.fusion.task import FusionTask
 from diptych.methods.fusion.untrained import answers_of
-from diptych.models.copies import weight_bytes
 from diptych.models.dual_encoder import count_parameters
 from diptych.models.hub import is_local
 from diptych.models.loading import load_any_encoder
@@ -32,12 +31,12 @@ from diptych.team import current_team
 from diptych.workflows import fusion_setup, training
 from diptych.workflows import fusion_summary as summary
 from diptych.workflows.fusion_proof import FusionProof
-from diptych.workflows.fusion_sets import encoded_part, encoding_seconds, every_sample, read_fusion_sets
+from diptych.workflows.fusion_sets import encoding_seconds, every_sample, read_fusion_sets
 from diptych.workflows.lengths import resumed_options
 from diptych.workflows.loading import open_fusion_parts, open_model
 from diptych.workflows.report.page import write_report
 from diptych.workflows.results import training_result
-from diptych.workflows.sets import RunSets
+from diptych.workflows.sets import RunSets, encoded_part
 from diptych.workflows.step_costs import StepCosts
 from diptych.workflows.summary import announce_plan, loop_notes, run_facts
 
@@ -107,7 +106,9 @@ def _train(asked: FusionOptions, run: RunFolder, started: float) -> dict[str, An
         notes = summary.row_notes(sets, task.batcher.material, answers)
         announce_plan(summary.training_plan(task), notes)
         if asked.dry_run:
-            return _dry_run(task, start, costs, cache_bytes, time.monotonic() - started + unspent)
+            return costs.dry_run(
+                options, time.monotonic() - started + unspent, start.frozen_names.values(), cache_bytes
+            )
         compiles = training.should_compile(
             task, options, runtime, lambda steps: steps * costs.step_seconds, costs.probe
         )
@@ -122,19 +123,6 @@ def _train(asked: FusionOptions, run: RunFolder, started: float) -> dict[str, An
     state, sets = loop.run(before), replace(sets, notes=[*sets.notes, *doubts, *notes])
     with task.sharding.whole():
         return _finish(task, start, parts, sets, proof, run, state, plan)
-
-
-def _dry_run(task: FusionTask, start: Start, costs: StepCosts, cache_bytes: int, seconds: float) -> dict[str, Any]:
-    steps, copied = task.options.steps or 0, filter(is_local, start.frozen_names.values())
-    return {
-        "dry_run": True,
-        "steps": steps,
-        "estimated_seconds": round(seconds + costs.seconds(steps), 1),
-        "estimated_memory_bytes": task.runtime.peak_memory(),
-        "estimated_disk_bytes": costs.run_bytes(task.options) + sum(map(weight_bytes, copied)),
-        "estimated_cache_bytes": cache_bytes,
-        "parameters": count_parameters(task.network),
-    }
 
 
 def _finish(

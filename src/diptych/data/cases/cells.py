@@ -1,13 +1,16 @@
 """The cells that only a fusion model's tables have."""
 
+import ast
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from diptych.data.details import MOST_BOXES, Box
-from diptych.data.rows import BadCellError
+from diptych.data.rows import BadCellError, cell_texts
+from diptych.data.tables.table import MAX_CELL_CHARACTERS
 
 _LINK = re.compile(r"(\d{1,6})-(\d{1,6})")
 
@@ -39,34 +42,54 @@ def alignment_in(cell: str) -> tuple[tuple[int, int], ...]:
     return links
 
 
-def chosen_places(answers: Sequence[str], choices: Sequence[Sequence[str]], first: int | None) -> list[int | None]:
+def listed_in(cell: Any) -> list[str]:
+    """A cell's answers or choices. Hub datasets keep each as an object, and pandas prints such lists into a cell."""
+    if isinstance(cell, str) and len(cell) <= MAX_CELL_CHARACTERS and re.fullmatch(r"\s*\[\s*[-\d{].*]\s*", cell, re.S):
+        commas = re.sub(r"(?<=})\s+(?={)", ",", cell) if "{" in cell else re.sub(r"(?<=[\d.])\s+(?=[-\d])", ",", cell)
+        with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            cell = list(ast.literal_eval(commas.strip()))
+    if isinstance(cell, list):
+        cell = [one.get("answer", one) if isinstance(one, dict) else one for one in cell]
+    return list(map(whole_number, cell_texts(cell)))
+
+
+def whole_number(text: str) -> str:
+    """pandas saves 2 as 2.0 if its column has a gap."""
+    return text[:-2] if re.fullmatch(r"-?\d+\.0", text) else text
+
+
+def chosen_places(
+    answers: Sequence[str], choices: Sequence[Sequence[str]], first: int | None, are_places: bool
+) -> list[int | None]:
     """A table's answers are all the right choice's text, or its letter, or its number. `first` is that of a column.
 
-    None stands for an empty answer, and -1 for one that names no choice.
+    None stands for an empty answer, and -1 for one that names no choice in the way that most rows do.
     """
-    rows = [(answer, own) for answer, own in zip(answers, choices, strict=True) if answer]
+    # Hub datasets mark a withheld answer with -1.
+    rows = [("" if one == "-1" and one not in own else one, own) for one, own in zip(answers, choices, strict=True)]
+    numbers = [(int(one), len(own)) for one, own in rows if re.fullmatch("[0-9]{1,6}", one)]
+    has_zero, has_last = any(not one for one, _ in numbers), any(one == count for one, count in numbers)
 
     def by_text(answer: str, own: Sequence[str]) -> int:
         folded = [one.casefold() for one in own]
-        return (
-            own.index(answer)
-            if answer in own
-            else folded.index(answer.casefold())
-            if answer.casefold() in folded
-            else -1
+        return own.index(answer) if answer in own else [*folded, answer.casefold()].index(answer.casefold())
+
+    def by_letter(answer: str, own: Sequence[str]) -> int:
+        return ord(found[1].upper()) - ord("A") if (found := re.fullmatch(r"\(?([A-Za-z])[.)]?", answer)) else -1
+
+    def by_number(answer: str, own: Sequence[str]) -> int:
+        return int(answer) - (has_last and not has_zero) if re.fullmatch("[0-9]{1,6}", answer) else -1
+
+    def places(read: Callable[[str, Sequence[str]], int]) -> list[int | None]:
+        return [(place if 0 <= (place := read(one, own)) < len(own) else -1) if one else None for one, own in rows]
+
+    texts, letters, counted = map(places, (by_text, by_letter, by_number))
+    best = min([letters, counted] if are_places else [texts, letters, counted], key=lambda one: one.count(-1))
+    if best is texts and -1 not in counted and counted != texts:
+        raise BadCellError(
+            "has answers that could be the choices' texts or their places. "
+            "Call a column of places answer_index, or use letters"
         )
-
-    def by_count(answer: str, own: Sequence[str]) -> int:
-        place = int(answer) - (first or 0) if answer.isdecimal() else ord(answer.upper()[0]) - ord("A")
-        return place if 0 <= place < len(own) else -1
-
-    read = by_text
-    if not all(by_text(*row) >= 0 for row in rows):
-        if all(re.fullmatch("[A-Za-z]", answer) for answer, _ in rows):
-            read = by_count
-        elif all(re.fullmatch("[0-9]{1,6}", answer) for answer, _ in rows):
-            has_zero, has_last = any(not int(one) for one, _ in rows), any(int(one) == len(own) for one, own in rows)
-            if not has_zero and not has_last and first != 0:
-                raise BadCellError("numbers its answers, which could count from 0 or from 1. Use letters or texts")
-            read, first = by_count, int(has_last and not has_zero)
-    return [read(answer, own) if answer else None for answer, own in zip(answers, choices, strict=True)]
+    if best is counted and not has_zero and not has_last and first != 0:
+        raise BadCellError("numbers its answers, which could count from 0 or from 1. Use letters or texts")
+    return best

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from diptych import console
 from diptych.data.cases.arrays import is_lmdb
 from diptych.data.cases.region_stores import CountRule, RegionStores
 from diptych.data.cases.table import list_cases
@@ -18,7 +19,7 @@ from diptych.data.details import MOST_BOXES, Task
 from diptych.data.images import Picture
 from diptych.data.language_names import language_of_file
 from diptych.data.listing import list_rows
-from diptych.data.reading import refuse_empty, refuse_web_addresses, source_name, warn_of_skipped
+from diptych.data.reading import refuse_empty, refuse_web_addresses, source_name, warn_of_lookalikes, warn_of_skipped
 from diptych.data.rows import Listing, Problem, Row
 from diptych.data.sources import Source
 from diptych.data.workers import default_workers
@@ -68,7 +69,22 @@ def read_cases(
     secondary: bool = False,
     answers: Sequence[str] = (),
 ) -> Dataset:
-    """`answers` name the targets of a text store that has no list of its own."""
+    dataset = inspect_cases(source, options, task, stores, needs_truth, secondary, answers)
+    refuse_empty(dataset)
+    warn_of_skipped(dataset.skipped, dataset.name)
+    return dataset
+
+
+def inspect_cases(
+    source: Source,
+    options: StoreOptions,
+    task: Task,
+    stores: Stores,
+    needs_truth: bool = True,
+    secondary: bool = False,
+    answers: Sequence[str] = (),
+) -> Dataset:
+    """Unusable rows are listed, not raised. `answers` name the targets of a text store that has no list of its own."""
     name = source_name(source)
     if is_text_store(source):
         if not stores:
@@ -76,7 +92,7 @@ def read_cases(
         listing = list_text_store(Path(source), task, answers)
     else:
         is_stored = (lambda one: isinstance(stores.picture(one), Picture)) if stores else None
-        listing = list_rows(source, options, secondary, tabler=partial(list_cases, task, is_stored))[0]
+        listing = list_rows(source, options, secondary, tabler=partial(list_cases, task, needs_truth, is_stored))[0]
     truth = _TRUTHS.get(task) if needs_truth else None
     for role in filter(None, ("image", "text", "choices" * (task == "choice"), truth)):
         if role not in listing.roles:
@@ -94,10 +110,11 @@ def read_cases(
     results = list(check_listing(listing, name, "", names, _pictures(listing, name, options, stores)))
     samples = [one for one in results if isinstance(one, Sample)]
     classes = list(dict.fromkeys(names[one] for one in labels if one in names)) if names else labels
-    dataset = Dataset(name, samples, classes, [one for one in results if isinstance(one, Skipped)], listing.description)
-    refuse_empty(dataset)
-    warn_of_skipped(dataset.skipped, name)
-    return dataset
+    if stores and any(one.details.boxes for one in samples):
+        console.warn(f"The boxes of {name} are not used, since the regions are precomputed.")
+    if classes:
+        warn_of_lookalikes(classes, name)
+    return Dataset(name, samples, classes, [one for one in results if isinstance(one, Skipped)], listing.description)
 
 
 def _lack(row: Row, task: Task, needs_truth: bool) -> str | None:
@@ -120,5 +137,15 @@ def _pictures(listing: Listing, name: str, options: StoreOptions, stores: Stores
         if (key := row.content or row.source) not in found:
             found[key] = (
                 key.reason if isinstance(key, Problem) else stores.picture(row.source, row.details.given_regions)
+            )
+    firsts: dict[str, str] = {}
+    for one in found.values():
+        if (
+            isinstance(one, Picture)
+            and Path(first := firsts.setdefault(one.key, one.source)).parent != Path(one.source).parent
+        ):
+            raise InputError(
+                f"{name} has both {first} and {one.source}, and the same regions are found for them. "
+                "Store each one's under its whole path."
             )
     return found

@@ -16,6 +16,7 @@ from diptych.files import digest, read_json
 
 Floats = NDArray[np.float32]
 _ARRAYS = ("features", "norm_bb", "conf", "soft_labels")
+_PROBES = 16
 
 
 class CountRule(BaseModel):
@@ -62,9 +63,19 @@ class RegionStore:
 
     def key_of(self, name: str) -> str | None:
         """A picture's own path or, if only one entry has it, its file name without the suffix."""
+        return self.exact_key(name) or self._by_stem.get(_stem(name.replace("\\", "/")))
+
+    def exact_key(self, name: str) -> str | None:
         path = name.replace("\\", "/")
-        spellings = (name, f"{path}.npz", f"{path.rpartition('.')[0]}.npz")
-        return next((one for one in spellings if one in self._exact), self._by_stem.get(_stem(path)))
+        return next(
+            (one for one in (name, f"{path}.npz", f"{path.rpartition('.')[0]}.npz") if one in self._exact), None
+        )
+
+    @property
+    def fingerprint(self) -> str:
+        """Stores are too large to read whole, so the features of a few entries stand for all."""
+        probes = (self.record(key).get("features", ()) for key in self.keys[:: 1 + len(self.keys) // _PROBES])
+        return digest(json.dumps(self.keys), *(np.asarray(one).tobytes() for one in probes))
 
     def count(self, key: str) -> int:
         if key not in self._counts:
@@ -105,10 +116,11 @@ class RegionStores:
 
     @property
     def fingerprint(self) -> str:
-        return digest(json.dumps([store.keys for store in self.stores]))
+        return digest(*(store.fingerprint for store in self.stores))
 
     def find(self, name: str) -> tuple[RegionStore, str] | None:
-        return next(((store, key) for store in self.stores if (key := store.key_of(name)) is not None), None)
+        ways = RegionStore.exact_key, RegionStore.key_of
+        return next(((store, key) for way in ways for store in self.stores if (key := way(store, name))), None)
 
     def entry(self, name: str) -> tuple[RegionStore, str]:
         if (found := self.find(name)) is None:

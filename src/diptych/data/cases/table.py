@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from diptych.data.cases.answers import answer_name, soft_scores
-from diptych.data.cases.cells import alignment_in, boxes_in, chosen_places
+from diptych.data.cases.cells import alignment_in, boxes_in, chosen_places, listed_in, whole_number
 from diptych.data.cases.graphs import graph_key
 from diptych.data.cases.vcr import list_vcr
 from diptych.data.cases.vqa import list_vqa
-from diptych.data.columns import fold, list_columns
+from diptych.data.columns import fold, list_columns, usual_field
 from diptych.data.config import DataOptions
 from diptych.data.details import MOST_CHOICES, Details, Task, Text
 from diptych.data.extents import Spool
 from diptych.data.language_names import language_name
-from diptych.data.rows import BadCellError, Listing, cell_texts, clean
+from diptych.data.rows import BadCellError, Listing, Row, cell_texts, clean
 from diptych.data.table_rows import list_table, one_text
 from diptych.data.tables.table import Table
 from diptych.errors import InputError, suggest
@@ -44,6 +44,7 @@ _SEVERAL = ("answer", "choices")
 
 def list_cases(
     task: Task,
+    needs_truth: bool,
     is_stored: Callable[[str], bool] | None,
     table: Table,
     path: Path | None,
@@ -55,16 +56,21 @@ def list_cases(
     """`is_stored` tells whether a name has precomputed regions, if those stand in for the pictures."""
     columns, name = set(table.columns), "the dataset" if path is None else str(path)
     if path is not None and {"annot_id", "answer_choices", "img_fn"} <= columns:
+        options.require(f"{name} is a VCR file", secondary, "image_column", "text_column", "label_column")
         return list_vcr(table, path, options, secondary, reads_boxes=is_stored is None)
-    if path is not None and {"question_id", "image_id"} <= columns and table.description.startswith("the JSON list"):
+    if path is not None and _is_vqa(table, options):
+        options.require(f"{name} is a VQA file", secondary, "text_column", "label_column", "group")
         return list_vqa(table, path, options, secondary, is_stored)
     roles = _roles(table, task, options, name, secondary)
+    if not needs_truth:
+        roles.pop("answer", None)
     if options.text_column is None or (secondary and fold(options.text_column) not in map(fold, columns)):
-        questions = _matching(table, _QUESTIONS) if task not in ("pretrain", "match") else []
+        prefers_captions = task in ("pretrain", "match") and usual_field(table.columns, "text")
+        questions = [] if prefers_captions else _matching(table, _QUESTIONS)
         options = options.replace(text_column=table.columns[questions[0]] if questions else options.text_column)
     if task != "classify":
         options, wanted = options.replace(label_column=None), ("image", "text")
-    elif options.label_column is None and not _matching(table, ("labels?|class|category",)):
+    elif options.label_column is None and not _matching(table, ("labels?|class",)):
         others = _matching(table, ("goldlabel|answer",))
         options = options.replace(label_column=table.columns[others[0]] if others else None)
     if task == "classify" and options.label_column is not None and options.text_column is None:
@@ -73,15 +79,25 @@ def list_cases(
     listing = list_table(table, path, options, secondary, wanted, spool)
     usual = Details(layout="memes" if {"id", "img", "text"} == columns - {"label"} and task == "classify" else "")
     details = _details(table, roles, task, name, Path() if path is None else path.parent, usual)
-    labels: dict[int, str] = {}
+    firsts: dict[int, Row] = {}
     for row in listing.rows:
-        row.details = details[row.line]
-        if labels.setdefault(row.line, row.label) != row.label:
+        row.details, row.label = details[row.line], whole_number(row.label)
+        if (first := firsts.setdefault(row.line, row)).label != row.label:
             raise InputError(f"{name}, {table.unit} {row.line} has several labels, and a row takes one.")
+        if first is not row and task in ("vqa", "choice"):
+            raise InputError(f"{name}, {table.unit} {row.line} has several questions. Give each its own row.")
         if row.details.alignment:
             row.details = _aligned(row.details, row.caption, f"{name}, {table.unit} {row.line}")
     used = "".join(f"; {role} column '{table.columns[places[0]]}'" for role, places in roles.items())
     return replace(listing, roles=listing.roles | roles.keys(), description=listing.description + used)
+
+
+def _is_vqa(table: Table, options: DataOptions) -> bool:
+    """A user's own list may have the same ids beside a column of pictures."""
+    others = set(table.columns) - {"image_id"}
+    has_pictures = options.image_column in others or usual_field(others, "image")
+    is_listed = table.description.startswith("the JSON list")
+    return is_listed and {"question_id", "image_id"} <= set(table.columns) and not has_pictures
 
 
 def _matching(table: Table, patterns: Sequence[str]) -> list[int]:
@@ -102,6 +118,9 @@ def _roles(table: Table, task: Task, options: DataOptions, name: str, secondary:
             raise InputError(f"{name} has several possible {role} columns: {names}. Rename all but one.")
     if len(choices := roles.get("choices", [])) > 1:
         choices.sort(key=lambda place: (len(table.columns[place]), fold(table.columns[place])))
+        # After a gap, a letter is something else, such as h for the height.
+        letters = [fold(table.columns[place]) for place in choices]
+        roles["choices"] = [one for n, one in enumerate(choices) if len(letters[n]) > 1 or letters[n] == chr(97 + n)]
     return {role: places for role, places in roles.items() if places}
 
 
@@ -116,7 +135,7 @@ def _details(
         cells = {role: [by_place[place] for place in own] for role, own in roles.items()}
         try:
             found[line] = details = _of_cells(cells, usual)
-            votes = [text for cell in cells.get("answer", ()) for text in _votes(cell)]
+            votes = [text for cell in cells.get("answer", ()) for text in listed_in(cell) if text]
             if task == "vqa":
                 found[line] = details = replace(details, answers=soft_scores(list(map(answer_name, votes))))
             elif task == "choice":
@@ -129,7 +148,9 @@ def _details(
         return found
     first = 0 if re.search(r"\D0$", table.columns[roles["choices"][0]]) else None
     try:
-        chosen = chosen_places(answers, [[str(text[0]) for text in one.choices] for one in found.values()], first)
+        choices = [[str(text[0]) for text in one.choices] for one in found.values()]
+        are_places = any(fold(table.columns[place]).endswith(("idx", "index")) for place in roles.get("answer", ()))
+        chosen = chosen_places(answers, choices, first, are_places)
     except BadCellError as error:
         raise InputError(f"{name} {error}.") from error
     if -1 in chosen:
@@ -139,7 +160,7 @@ def _details(
 
 
 def _of_cells(cells: dict[str, list[Any]], usual: Details) -> Details:
-    choices = [clean(text) for cell in cells.get("choices", ()) for text in cell_texts(cell)]
+    choices = [clean(text) for cell in cells.get("choices", ()) for text in listed_in(cell)]
     while choices and not choices[-1]:
         choices.pop()
     if "" in choices or len(choices) > MOST_CHOICES:
@@ -162,13 +183,6 @@ def _aligned(details: Details, caption: str, place: str) -> Details:
     if any(first >= len(words) or second >= len(translated) for first, second in details.alignment):
         raise InputError(f"{place} has an alignment that points past the last word. It counts words from 0.")
     return replace(details, text=tuple(words), translation=tuple(translated))
-
-
-def _votes(cell: Any) -> list[str]:
-    """Hub datasets keep each vote as an object, as VQA's own files do."""
-    if isinstance(cell, list):
-        cell = [one.get("answer", one) if isinstance(one, dict) else one for one in cell]
-    return list(filter(None, cell_texts(cell)))
 
 
 def _text(cells: dict[str, list[Any]], role: str) -> str:

@@ -6,6 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from diptych.data.columns import list_columns
 from diptych.data.config import DataOptions
 from diptych.data.details import MOST_BOXES, Box, Details, Mention, Text, plain
 from diptych.data.locating import find_locator
@@ -16,6 +17,8 @@ from diptych.files import read_json
 
 
 def list_vcr(table: Table, path: Path, options: DataOptions, secondary: bool, reads_boxes: bool) -> Listing:
+    if options.group is not None and options.group not in table.columns and not secondary:
+        raise InputError(f"{path} has no column '{options.group}' (--group). {list_columns(table.columns)}")
     rows, box_files = [], []
     for line, cells in table.select(range(len(table.columns))):
         record = dict(zip(table.columns, cells, strict=True))
@@ -23,7 +26,8 @@ def list_vcr(table: Table, path: Path, options: DataOptions, secondary: bool, re
             details = _details(record)
         except (KeyError, ValueError, TypeError, IndexError) as error:
             raise InputError(f"{path}, line {line} is not a VCR question: {first_line(error)}.") from error
-        rows.append(Row(str(record["img_fn"]), plain(details.text), line=line, details=details))
+        group = str(record.get(options.group or "") or "")
+        rows.append(Row(str(record["img_fn"]), plain(details.text), group=group, line=line, details=details))
         box_files.append(str(record.get("metadata_fn") or ""))
     locate, found_in = find_locator(rows, path, options.images, secondary)
     boxes_of = lru_cache(maxsize=1024)(_boxes)

@@ -55,7 +55,9 @@ def _naming(
     """The files give only a picture's number, and COCO's releases have named it in several ways."""
     found = re.search(r"(train|val|test)(?:-dev)?(20\d\d)", path.name)
     parts = ["".join(found.groups())] if found else ["train2014", "val2014", "test2015"]
-    names = [*(f"COCO_{part}_{{:0>12}}.jpg" for part in parts), "{:0>12}.jpg", "{}.jpg"]
+    folders = ("", "{0}/", "../{0}/")  # --images may name the folder of all parts, or that of another
+    names = [f"{folder.format(part)}COCO_{part}_{{:0>12}}.jpg" for folder in folders for part in parts]
+    names += ["{:0>12}.jpg", "{}.jpg"]
     for name in names:
         probes = [Row(name.format(row.source)) for row in rows[:: max(1, len(rows) // _PROBES)]]
         locate, found_in = (Path, "") if is_stored else find_locator(probes, path, options.images, secondary)

@@ -1,54 +1,28 @@
-"""Options of `train caption`, and of writing captions. Imports no torch."""
+"""Options of `train caption`. Imports no torch."""
 
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator
 
 from diptych.data.config import MediaOptions
 from diptych.data.language_names import language_name
 from diptych.engine.config import Data, TrainOptions
 from diptych.errors import InputError
 from diptych.models.config import DEFAULT_MODEL
-from diptych.options import Name, Names, Options, flag, section
+from diptych.models.decoding_options import FRAMES_AS, FramesAs, Language
+from diptych.options import Name, Names, flag, section
 
 Gap = Literal["none", "mean", "projection"]
-FramesAs = Literal["mean", "memory"]
-Language = Annotated[str, Field(min_length=1, max_length=64), AfterValidator(language_name)]
 ABOUT_CONCEPTS = ("concepts_in", "concept_list", "concept_count", "concept_kind", "concept_template")
 OF_A_NEW_MODEL = (
     *"encoder decoder decoder_depth bert tokenizer vocab_size max_tokens feature_as learned_prompts concepts".split(),
     *ABOUT_CONCEPTS,
 )
 FOR_TEXT = ("neighbours", "swap_chance", "noise", "pictures", "source_lang", "source_share", "text_only")
-_FRAMES_AS = "Average a video's frames, or let cross-attention read each."
 
 _start = section("Starting point")
 _corpus = section("Corpus")
 _method = section("From text to pictures")
-_decoding = section("Decoding")
-
-
-class DecodingOptions(Options):
-    lang: Language | None = _decoding(None, "The language to write. Default: the model's first.")
-    beams: int | None = _decoding(None, "Width of the beam search; 1 is greedy. Default: 3.", ge=1, le=64)
-    length_penalty: float = _decoding(1.0, "Beams are ranked by log-probability over length to this power.", ge=0, le=9)
-    rerank_beams: bool = _decoding(False, "Take the beam that the encoder finds nearest to the picture.")
-    sample: bool = _decoding(False, "Draw each token at random, in place of a search.")
-    temperature: float = _decoding(1.0, "Of sampling; lower is safer.", ge=0.01, le=100)
-    top_p: float = _decoding(0.9, "Sample from the likeliest tokens that have this much of the chance.", gt=0, le=1)
-    seed: int = _decoding(0, "Of sampling. A picture's draws depend on this and on its content.", ge=0, lt=2**32)
-    min_length: int = _decoding(1, "Fewest tokens.", ge=1)
-    max_length: int | None = _decoding(None, "Most tokens. Default: as many as the longest training text had.", ge=1)
-    no_repeat: int = _decoding(4, "No run of this many tokens comes twice; 0 is off.", ge=0, le=100)
-    prompt: str = _decoding("", "Words that every caption begins with.", max_length=10_000)
-    frames_as: FramesAs | None = _decoding(None, f"{_FRAMES_AS} Default: as in training.")
-
-    def check_decoding(self) -> None:
-        self.require("it belongs to --sample", self.sample, "temperature", "top_p", "seed")
-        self.require("--sample has no beams", not self.sample, "beams", "length_penalty", "rerank_beams")
-        self.require("there is one beam", self.beams != 1, "length_penalty", "rerank_beams")
-        if self.max_length is not None and self.min_length > self.max_length:
-            raise InputError("--min-length is above --max-length.")
 
 
 class CaptionOptions(TrainOptions, MediaOptions):
@@ -85,7 +59,7 @@ class CaptionOptions(TrainOptions, MediaOptions):
     most_encoded: int | None = _corpus(
         None, "Train on at most so many distinct sentences or pictures. Default: all that the time allows.", ge=2
     )
-    frames_as: FramesAs | None = _corpus(None, f"{_FRAMES_AS} Default: mean.")
+    frames_as: FramesAs | None = _corpus(None, f"{FRAMES_AS} Default: mean.")
 
     gap: Gap | None = _method(
         None,

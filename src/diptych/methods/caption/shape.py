@@ -5,8 +5,9 @@ from typing import Literal
 from pydantic import Field
 
 from diptych.data.tokenizer import TextRules
-from diptych.methods.caption.config import FramesAs, Gap
+from diptych.methods.caption.config import Gap
 from diptych.models.config import Shape, TransformerConfig, uniform_layers
+from diptych.models.decoding_options import FramesAs
 
 PRESETS = {"tiny": (2, 64), "small": (3, 256), "medium": (4, 384), "base": (6, 512), "large": (12, 768)}
 

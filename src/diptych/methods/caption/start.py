@@ -11,6 +11,7 @@ from torch import Tensor
 from diptych import console
 from diptych.data.corpus import Corpus, hash_texts
 from diptych.data.text_files import read_lines
+from diptych.data.tidying import tidy
 from diptych.data.tokenizer import Tokenizer
 from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.errors import InputError
@@ -23,7 +24,7 @@ from diptych.methods.caption.folder import decoder_with
 from diptych.methods.caption.shape import CaptionerConfig, SpaceConfig, preset_shape
 from diptych.methods.caption.space import MOST_IN_BANK
 from diptych.methods.caption.targets import Targets
-from diptych.methods.caption.vocabulary import tidy, train_vocabulary
+from diptych.methods.caption.vocabulary import train_vocabulary
 from diptych.models.dual_encoder import Weights, hash_weights
 from diptych.models.importers.bert import Bert, import_bert
 from diptych.models.importers.source import Source

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from diptych.data.corpus import Corpus
+from diptych.data.tidying import tidy
 from diptych.data.tokenizer import Tokenizer
-from diptych.methods.caption.vocabulary import tidy
 from diptych.metrics.ranks import Indices
 
 _TEXTS_AT_ONCE = 20_000

@@ -1,24 +1,15 @@
 """The decoder's tokens: training a vocabulary, and turning tokens into clean text."""
 
-import unicodedata
 from collections.abc import Sequence
 
 import regex
 import tokenizers
 
+from diptych.data.tidying import tidy
 from diptych.data.tokenizer import TextRules, Tokenizer
 
 _MOST_TEXTS = 1_000_000  # that merges are learned from
-_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\u3000-\u303f\uff00-\uffefー]"
-_LOOSE_SPACE = regex.compile(
-    rf" (?=[.,](?:$|[ .])|'s\b|n't\b|[)\]])|(?<=[(\[]) |(?<={_UNSPACED}) (?={_UNSPACED})|[\ufffd\p{{Cc}}]"
-)
 _SPLIT_BY_WORDPIECE = regex.compile(r"(?<=\w) ([-'’]) (?=\w)")
-
-
-def tidy(text: str) -> str:
-    """Without the spaces that tokenised corpora have before a full stop, or between Chinese characters."""
-    return _LOOSE_SPACE.sub("", " ".join(unicodedata.normalize("NFC", text).split())).strip()
 
 
 def train_vocabulary(texts: Sequence[str], size: int, max_tokens: int) -> Tokenizer:

@@ -23,7 +23,7 @@ OBJECTIVE_NAMES = tuple(
 )
 Protocol = Literal["rerank", "quick", "full"]
 _COUNTING = ("confidence", "min_regions", "max_regions", "region_count")
-_OF_PICTURES = ("encoder", "grid", "detector", "given_boxes")
+_OF_PICTURES = ("encoder", "grid", "detector", "given_boxes", "evidence")
 _OF_A_NEW_MODEL = ("bert_layers", "arch", "width", "depth", "tokenizer", "vocab_size")
 _PRETRAINING = "objective word_mask region_mask swap_chance ot_weight ot_matched_only nce_negatives nce_temperature"
 _MATCHING = "rank_loss margin negatives hard_negatives hard_count hard_from candidates pool mine_every protocol top_k"
@@ -86,6 +86,9 @@ class FusionOptions(TrainOptions, StoreOptions):
     )
     width: int | None = _start(None, "Replaces the width of --arch.", ge=8, le=8192, multiple_of=8)
     depth: int | None = _start(None, "Layers in all. Those that --bert does not give are new.", ge=1, le=200)
+    pooling: Literal["words", "first"] | None = _start(
+        None, "A head reads the words' mean or, as UNITER's do, the first token. Default: words, or as in --from."
+    )
     tokenizer: Name | None = _start(None, "For --arch: a folder or hub name. Default: one trained on the data.")
     vocab_size: int | None = _start(None, "Most tokens of a trained tokenizer. Default: 8,000.", ge=260, le=10**6)
     max_tokens: int | None = _start(None, "A row's texts are cut to so many together. Default: 220.", ge=8, le=4096)
@@ -104,6 +107,10 @@ class FusionOptions(TrainOptions, StoreOptions):
     soft_labels: Name | None = _regions(None, "A store whose img_soft_label replaces the classes of --regions.")
     most_encoded: int | None = _regions(
         None, "Train on at most so many pictures. Default: all that the time allows.", ge=2
+    )
+    evidence: bool | None = _regions(
+        None,
+        "Tell the model how well the encoder finds each answer, or the text, to fit. Default: if it can read them.",
     )
     blind: bool = _regions(False, "Train on the text alone, to see what the pictures add.")
 
@@ -183,7 +190,10 @@ class FusionOptions(TrainOptions, StoreOptions):
         given = {"confidence": self.confidence, "fewest": self.min_regions, "most": self.max_regions}
         if not (given := {name: value for name, value in given.items() if value is not None}):
             return CountRule(fixed=self.region_count) if self.region_count else usual
-        return usual.model_copy(update={"fixed": None, **given})
+        rule = usual.model_copy(update={"fixed": None, **given})
+        if self.min_regions and rule.fewest > rule.most:
+            raise InputError(f"--min-regions is above --max-regions, which is {rule.most}.")
+        return rule
 
     def check(self) -> None:
         super().check()
@@ -192,6 +202,7 @@ class FusionOptions(TrainOptions, StoreOptions):
         for task, names in _BY_TASK.items():
             self.require(f"it belongs to --task {task}", self.task == task, *names)
         self.require("this task has no labels", self.task not in ("pretrain", "match"), "label_column")
+        self.require("it belongs to vqa, classify and match", self.task not in ("pretrain", "choice"), "evidence")
         self.require("--batch-size is given", self.batch_size is None, "batch_tokens")
         self.require("--answers lists them", self.answers is None, "answer_count")
         self.require("it belongs to --adversarial", self.adversarial, "adv_steps", "adv_kl")
@@ -218,7 +229,5 @@ class FusionOptions(TrainOptions, StoreOptions):
         self.require("it belongs to --regions", self.regions, "soft_labels")
         self.require("it belongs to --detector or --regions", self.detector or self.regions or self.from_, *_COUNTING)
         self.require("--region-count is fixed", self.region_count is None, *_COUNTING[:3])
-        if (self.min_regions or 1) > (self.max_regions or MOST_BOXES):
-            raise InputError("--min-regions is above --max-regions.")
         if self.blind and (self.task == "match" or self.adversarial not in (None, "text")):
             raise InputError("--blind leaves no picture to match or to perturb.")

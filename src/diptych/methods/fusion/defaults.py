@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from diptych.data.dataset import Dataset, Sample
+from diptych.data.language import is_unreadable
 from diptych.errors import InputError
 from diptych.methods.fusion import corruptions as c
 from diptych.methods.fusion.config import USUAL_QUICK_K, USUAL_TOP_K, FusionOptions, Mix
@@ -13,6 +14,7 @@ from diptych.methods.fusion.material import Material
 from diptych.methods.fusion.objectives import OBJECTIVES, objectives_of
 from diptych.methods.fusion.start import Start
 from diptych.methods.fusion.streams import rows_for, token_counts
+from diptych.models.encoder import Encoder
 from diptych.models.runtime import Runtime
 
 _ROWS_IN_A_BATCH, _PAIRS_IN_A_BATCH = 32, 16
@@ -37,6 +39,8 @@ def choose_defaults(asked: FusionOptions, start: Start, sources: Sequence[Datase
     elif options.task == "classify":
         counts = Counter(sample.label for sample in samples).values()
         options = options.with_defaults(balance=max(counts) > _UNEVEN * min(counts) and len(counts) == 2)
+    if start.encoder is not None and options.task in ("vqa", "classify", "match"):
+        options = options.with_defaults(evidence=_has_evidence(options, start, samples))
     positions = len(base.weights.get("positions", ())) or options.max_tokens or 220
     if (options.max_tokens or 0) > positions:
         raise InputError(f"--max-tokens is at most {positions}, the positions that {start.base_name} has.")
@@ -45,6 +49,7 @@ def choose_defaults(asked: FusionOptions, start: Start, sources: Sequence[Datase
     lr = min(1e-3, 0.1 / width) if is_new else min(2e-4, 0.04 / width)
     return options.with_defaults(
         max_tokens=base.earlier.words.rules.max_length if base.earlier else min(220, positions),
+        pooling=base.earlier.pooling if base.earlier else "first" if options.is_imported else "words",
         vocab_size=8000 if base.tokenizer is None else None,
         lr=float(f"{lr:.1g}"),
         new_lr_factor=None if is_new else 10.0,
@@ -73,7 +78,15 @@ def with_batches(options: FusionOptions, material: Material, width: int, depth: 
 
 
 def default_epochs(options: FusionOptions, steps_per_epoch: int) -> float:
-    return min(30.0, max(8.0, 300 / steps_per_epoch))
+    return min(30.0, max(5.0, 300 / steps_per_epoch))
+
+
+def _has_evidence(options: FusionOptions, start: Start, samples: Sequence[Sample]) -> bool:
+    if (earlier := start.base.earlier) is not None and earlier.task == options.task:
+        return earlier.has_evidence
+    probes, encoder = samples[:: 1 + len(samples) // 1000], start.encoder and start.encoder.encoder
+    texts = [name for one in probes for name, _ in one.details.answers] or [one.caption for one in probes]
+    return not (isinstance(encoder, Encoder) and is_unreadable(texts, encoder.tokenizer))
 
 
 def _with_regions(options: FusionOptions, start: Start, samples: Sequence[Sample]) -> FusionOptions:

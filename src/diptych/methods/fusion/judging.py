@@ -39,7 +39,7 @@ class Chunk:
 class Outputs:
     network: FusionNetwork
     chunk: Chunk
-    hidden: Tensor  # [N,D], or [B,D] for an objective that reads only the first tokens
+    hidden: Tensor  # [N,D], or [B,D] for an objective that reads whole sequences only
     matched_share: float = 0.5  # of the whole batch
 
     def tensor(self, values: object) -> Tensor:
@@ -58,11 +58,13 @@ class Outputs:
     def pooled(self, head: Head) -> tuple[Tensor, Tensor, Indices]:
         """The same for whole sequences."""
         drafts, packed = self.chunk.drafts, self.chunk.packed
-        firsts = (
-            self.hidden if len(self.hidden) == len(packed.sizes) else self.hidden[self.tensor(packed.starts("words"))]
-        )
+        pooled = self.hidden if len(self.hidden) == len(packed.sizes) else self.network.pooled(self.hidden, packed)
         owners = np.repeat(np.arange(len(drafts)), [len(draft.sequences) for draft in drafts])
-        return self.network.head(head, firsts), self.tensor([one for draft in drafts for one in draft.labels]), owners
+        return (
+            self.network.head(head, pooled, packed),
+            self.tensor([one for draft in drafts for one in draft.labels]),
+            owners,
+        )
 
 
 @dataclass(frozen=True)

@@ -13,16 +13,21 @@ from diptych.data.dataset import Sample
 from diptych.errors import InputError
 from diptych.methods.fusion.regions import RegionSource, distinct_views, view_of
 from diptych.methods.fusion.sequences import Sequence, Words
+from diptych.methods.fusion.shape import FusionConfig
 from diptych.methods.fusion.vocabulary import Example, Vocabulary
-from diptych.metrics.ranks import Indices
+from diptych.metrics.ranks import Indices, numbered
 
 _TRIES = 50
 
 
 class Material:
-    def __init__(self, samples: Several[Sample], vocabulary: Vocabulary, source: RegionSource, node_width: int) -> None:
-        self.samples, self.vocabulary, self.source, self._node_width = samples, vocabulary, source, node_width
+    def __init__(
+        self, samples: Several[Sample], vocabulary: Vocabulary, source: RegionSource, config: FusionConfig
+    ) -> None:
+        self.samples, self.vocabulary, self.source, self._node_width = samples, vocabulary, source, config.node_width
         self.examples = vocabulary.examples(samples)
+        texts = list(dict.fromkeys(sample.caption for sample in samples)) if config.compares_texts else []
+        self._meanings = dict(zip(texts, source.meanings(texts), strict=True)) if texts else {}
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -30,11 +35,11 @@ class Material:
     @cached_property
     def pictures(self) -> Indices:
         """Each row's, as a number in the order of first use."""
-        return _numbered([sample.picture.key for sample in self.samples])
+        return numbered([sample.picture.key for sample in self.samples])
 
     @cached_property
     def texts(self) -> Indices:
-        return _numbered([sample.caption for sample in self.samples])
+        return numbered([sample.caption for sample in self.samples])
 
     @cached_property
     def picture_rows(self) -> Indices:
@@ -90,7 +95,8 @@ class Material:
 
     def sequence(self, example: Example, regions: Regions | None, words: Words | None = None) -> Sequence:
         words = self.vocabulary.joined(example.true_segments()) if words is None else words
-        return Sequence(words, regions, self.graph(example), is_referred_to=example.has_mentions)
+        meaning = self._meanings.get(example.sample.caption)
+        return Sequence(words, regions, self.graph(example), is_referred_to=example.has_mentions, meaning=meaning)
 
     def plain(self, example: Example, regions: Regions | None) -> Sequence:
         """Without any answer."""
@@ -108,8 +114,3 @@ class Material:
         return [
             replace(texts[row], regions=one) for row, one in zip(text_rows, self.regions(picture_rows), strict=True)
         ]
-
-
-def _numbered(keys: Several[str]) -> Indices:
-    numbers: dict[str, int] = {}
-    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)

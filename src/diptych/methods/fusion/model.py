@@ -1,21 +1,20 @@
 """A network with whatever gives it regions: the object that `diptych.load` returns for a fusion model."""
 
-import io
 import os
 from collections.abc import Iterable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from diptych import console
 from diptych.data.cases.cells import boxes_in
 from diptych.data.cases.reading import Stores
 from diptych.data.cases.region_stores import Floats
 from diptych.data.dataset import Dataset, Sample
 from diptych.data.details import MOST_CHOICES, Details
-from diptych.data.images import ImageLike, Picture, inspect_picture, is_video, open_image
+from diptych.data.images import ImageLike, Picture, as_picture, is_video
 from diptych.data.rows import BadCellError, clean
 from diptych.engine.feature_cache import FeatureCache
 from diptych.engine.frozen_encoder import FrozenEncoder
@@ -55,6 +54,8 @@ class Fusion:
 
     def ask(self, image: ImageLike, text: str, **options: Any) -> list[tuple[str, float]]:
         """The best answers with their confidence. `options` are flags of `diptych ask`, such as `choices` and `top`."""
+        if self.network.config.regions.source == "stored":
+            raise InputError("This model takes precomputed regions. Use diptych.ask(model, image, text, regions=...).")
         return self.answer(picture_of(image), text, QuestionOptions.parse(options)).best
 
     def match(self, images: Iterable[ImageLike], texts: Iterable[str]) -> Floats:
@@ -65,7 +66,7 @@ class Fusion:
         pictures, written = list(map(picture_of, images)), list(map(_text, texts))
         if not pictures or not written:
             return np.zeros((len(pictures), len(written)), np.float32)
-        samples = [*map(Sample, pictures), *(Sample(pictures[0], text) for text in written)]
+        samples = [*(Sample(one, written[0]) for one in pictures), *(Sample(pictures[0], text) for text in written)]
         of_picture, of_text = np.divmod(np.arange(len(pictures) * len(written)), len(written))
         material = self.material(samples, self.regions())
         return pair_scores(self.network, self.runtime, material, len(pictures) + of_text, of_picture).reshape(
@@ -91,7 +92,18 @@ class Fusion:
         if not _text(text) and config.task != "classify":
             raise InputError("The text is empty.")
         material = self.material([Sample(picture, _text(text), details=details)], self.regions(stores))
+        self.warn_of_rows(material, "the question")
         return self.predict(material, options.top)[0]
+
+    def warn_of_rows(self, material: Material, name: str) -> None:
+        config, has_boxes = self.network.config.regions, any(one.details.boxes for one in material.samples)
+        if config.given_boxes and not has_boxes:
+            console.warn(f"The model was trained with given boxes, and {name} has none.")
+        if has_boxes and not config.given_boxes and config.source == "encoder":
+            console.warn(f"The model was trained without given boxes, so those of {name} are not used.")
+        if cut := sum(map(self.vocabulary.is_cut, material.examples)):
+            limit = self.vocabulary.config.rules.max_length
+            console.warn(f"The texts of {console.counted(cut, 'row')} are cut to {limit} tokens.")
 
     def require_matching(self, name: object) -> None:
         if not {"rank", "match"} & set(self.network.config.heads):
@@ -113,7 +125,7 @@ class Fusion:
         return EncodedRegions(self.encoder, self.detector, config, cache)
 
     def material(self, samples: Sequence[Sample], source: RegionSource) -> Material:
-        return Material(samples, self.vocabulary, source, self.network.config.node_width)
+        return Material(samples, self.vocabulary, source, self.network.config)
 
     def predict(self, material: Material, top: int = 1, every_rationale: bool = False) -> list[Prediction]:
         if self.task == "pretrain":
@@ -145,9 +157,4 @@ def _text(text: object) -> str:
 def picture_of(image: ImageLike) -> Picture:
     if is_video(image):
         raise InputError(f"A fusion model takes pictures, and {image} is a video.")
-    if isinstance(image, Picture):
-        return image
-    if isinstance(image, str | os.PathLike):
-        return inspect_picture(os.fspath(image), Path(image))
-    open_image(image).save(content := io.BytesIO(), "BMP")
-    return inspect_picture("given in memory", content.getvalue())
+    return as_picture(image)

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from diptych.data.cases.graphs import MOST_NODES, Graph
+from diptych.methods.fusion.evidence import AnswerEvidence, TextEvidence
 from diptych.methods.fusion.sequences import Packed
 from diptych.methods.fusion.shape import KNOWLEDGE, REFERENCES, REGION, TYPES, FusionConfig, Head
 from diptych.models.dropout import dropped
@@ -15,6 +16,7 @@ from diptych.models.transformer import Transformer
 
 Shifts = tuple[Tensor | None, Tensor | None]  # added to the word embeddings [W,D] and to the features [R,F]
 _GRAPH_DROPOUT = 0.5
+_FITS_AT_FIRST = 0.2  # Three numbers have to be heard beside a whole vector.
 _GEOMETRY_AT_FIRST = 0.25  # beside a feature, so that where a region is does not drown what it shows
 
 
@@ -94,10 +96,13 @@ class FusionNetwork(nn.Module):
         self.graphs = GraphEmbedding(config.node_width, width, eps) if config.node_width else None
         self.transformer = Transformer(config.transformer)
         self.pooler = nn.Linear(width, width)
+        answers = config.has_evidence and not config.compares_texts
+        self.answer_evidence = AnswerEvidence(len(config.answers), config.regions.width, width) if answers else None
+        self.text_evidence = TextEvidence(config.regions.width, width) if config.compares_texts else None
         self.heads = nn.ModuleDict({name: _head(name, config) for name in config.heads})
 
     def forward(self, packed: Packed, pooled_only: bool = False, shifts: Shifts = (None, None)) -> Tensor:
-        """Every token's output [N,D], or with `pooled_only` each sequence's first [B,D]."""
+        """Every token's output [N,D], or with `pooled_only` one for each sequence [B,D]."""
         device = self.words.device
         ids, types, positions = packed.words.to(device)
         words = F.embedding(ids, self.words) + F.embedding(positions, self.positions) + F.embedding(types, self.types)
@@ -108,18 +113,38 @@ class FusionNetwork(nn.Module):
             parts.append(self.graphs(packed.graphs, self.types[KNOWLEDGE]))
         hidden = dropped(torch.cat(parts).index_select(0, packed.order.to(device)), self.dropout, self.training)
         tokens = Tokens(hidden, Layout.of_lengths(packed.lengths, device))
-        return self.transformer(tokens, only="first" if pooled_only else None).hidden
+        if pooled_only and self.config.pooling == "first":
+            return self.transformer(tokens, only="first").hidden
+        hidden = self.transformer(tokens).hidden
+        return self.pooled(hidden, packed) if pooled_only else hidden
 
-    def head(self, name: Head, hidden: Tensor) -> Tensor:
-        """[n,D] -> [n,outputs]. A head for whole sequences takes their first tokens."""
+    def pooled(self, hidden: Tensor, packed: Packed) -> Tensor:
+        """[N,D] -> [B,D]"""
+        layout = Layout.of_lengths(packed.lengths, hidden.device)
+        if self.config.pooling == "first":
+            return layout.pick(hidden, "first")
+        words = torch.from_numpy(packed.sizes[:, :1]).to(hidden.device)
+        return (layout.pad(hidden) * (torch.arange(layout.length, device=hidden.device) < words)[:, :, None]).sum(
+            1
+        ) / words
+
+    def head(self, name: Head, hidden: Tensor, packed: Packed | None = None) -> Tensor:
+        """[n,D] -> [n,outputs]. A head for whole sequences takes them pooled, and any evidence from `packed`."""
         if name in ("words", "features", "classes", "nodes"):
             tied = {"words": self.words, "features": self.regions.features.linear.weight.T}.get(name)
             spare = rounded_rows(hidden) - len(hidden)
             return self.heads[name](F.pad(hidden, (0, 0, 0, spare)), tied)[: len(hidden)].to(self.words.dtype)
         # These are small, and scores that are ranked need every bit.
         with torch.autocast(hidden.device.type, enabled=False):
-            pooled = self.pooler(hidden.to(self.words.dtype)).tanh()
-            return self.heads[name](dropped(pooled, self.dropout, self.training and name == "label"))
+            hidden = hidden.to(self.words.dtype)
+            if self.text_evidence is not None and packed is not None:
+                features = packed.features.to(hidden)
+                hidden = hidden + self.text_evidence(features, self.regions.standardised(features), packed)
+            pooled = self.pooler(hidden).tanh()
+            outputs = self.heads[name](dropped(pooled, self.dropout, self.training and name == "label"))
+            if self.answer_evidence is None or packed is None:
+                return outputs
+            return outputs + self.answer_evidence(pooled, packed.features.to(hidden) - self.regions.mean, packed)
 
     def set_dropout(self, dropout: float) -> None:
         self.dropout = dropout
@@ -167,4 +192,6 @@ def random_weights(config: FusionConfig) -> Weights:
         elif not name.endswith(("bias", "mean")):
             tensor.normal_(std=0.02 * (768 / config.transformer.width) ** 0.5 if name.endswith("weight") else 0.02)
     weights["regions.geometry.norm.weight"] *= _GEOMETRY_AT_FIRST
+    for name in weights.keys() & {"text_evidence.fits.weight"}:
+        weights[name].normal_(std=_FITS_AT_FIRST)
     return weights

@@ -1,6 +1,6 @@
 """Running the network over many sequences, without gradients."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from collections.abc import Sequence as Several
 
 import numpy as np
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from diptych import console
 from diptych.data.cases.region_stores import Floats
+from diptych.data.order import within
 from diptych.losses.gathering import gather_rows
 from diptych.methods.fusion.material import Material
 from diptych.methods.fusion.network import FusionNetwork
@@ -27,9 +28,10 @@ def head_outputs(network: FusionNetwork, runtime: Runtime, head: Head, sequences
     """[sequences, outputs] on the CPU, without dropout."""
     was_training, outputs = network.training, []
     network.eval()
-    for batch in _within(sequences, _TOKENS_AT_ONCE[runtime.device.type]):
+    for batch in within(sequences, _TOKENS_AT_ONCE[runtime.device.type]):
         with runtime.autocast():
-            outputs.append(network.head(head, network(pack(batch), pooled_only=True)).cpu())
+            packed = pack(batch)
+            outputs.append(network.head(head, network(packed, pooled_only=True), packed).cpu())
     network.train(was_training)
     return torch.cat(outputs)
 
@@ -65,13 +67,3 @@ def pair_scores(
         return match_logits(network, runtime, material, texts, pictures)[:, None]
 
     return divided(len(distinct), 1, "pairs", compute)[places, 0]
-
-
-def _within(sequences: Several[Sequence], budget: int) -> Iterator[Several[Sequence]]:
-    start = used = 0
-    for place, sequence in enumerate(sequences):
-        if used and used + len(sequence) > budget:
-            yield sequences[start:place]
-            start, used = place, 0
-        used += len(sequence)
-    yield sequences[start:]

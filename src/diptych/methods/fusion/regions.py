@@ -15,6 +15,7 @@ from diptych.data.images import open_image
 from diptych.engine.feature_cache import FeatureCache, Features, FeatureStore
 from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.errors import InputError
+from diptych.evaluation.dividing import DividedEmbedder
 from diptych.files import digest
 from diptych.methods.fusion.detector import Detector
 from diptych.methods.fusion.pooling import grid_boxes, pool_boxes
@@ -47,6 +48,10 @@ class RegionSource(ABC):
     def prepare(self, samples: Sequence[Sample]) -> None:  # noqa: B027
         """Compute what can be kept. All processes must call this together."""
 
+    def meanings(self, texts: Sequence[str]) -> Floats:
+        """The encoder's vectors of texts. All processes must call this together."""
+        raise NotImplementedError
+
     def shared(self, samples: Sequence[Sample]) -> list[Regions | None]:
         """`of`, with one object for each view."""
         views = distinct_views(samples)
@@ -67,6 +72,9 @@ class Withheld(RegionSource):
 
     def of(self, samples: Sequence[Sample]) -> Sequence[Regions | None]:
         return [one and replace(one, features=np.tile(self._mean, (len(one), 1))) for one in self._source.of(samples)]
+
+    def meanings(self, texts: Sequence[str]) -> Floats:
+        return self._source.meanings(texts)
 
 
 class StoredRegions(RegionSource):
@@ -144,6 +152,11 @@ class EncodedRegions(RegionSource):
             return super().counts(samples)
         detected = min(self._most, self.config.rule.fixed or self.config.rule.fewest) * (self.detector is not None)
         return [len(self._grid) + len(sample.details.boxes) * self.config.given_boxes + detected for sample in samples]
+
+    def meanings(self, texts: Sequence[str]) -> Floats:
+        if self.pretends:
+            return self._pretended(len(texts)).features / self.config.width**0.5
+        return DividedEmbedder(self.encoder).embed_texts(texts)
 
     def missing(self, samples: Sequence[Sample]) -> list[Sample]:
         return [one for one in distinct_views(samples) if self._store is None or self._key(one) not in self._store]

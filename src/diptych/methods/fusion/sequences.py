@@ -50,6 +50,7 @@ class Sequence:
     graph: Graph | None = None
     masked: Indices | None = None  # of the regions
     is_referred_to: bool = False  # so that its given boxes carry their references
+    meaning: Floats | None = None  # the encoder's vector of its text
 
     def size(self, kind: Kind) -> int:
         if kind == "nodes":
@@ -72,6 +73,7 @@ class Packed:
     graphs: list[Graph]
     order: Tensor  # [N] each token's row among the words, then the regions, then the nodes
     sizes: Indices  # [B,3] by kind
+    meanings: Tensor | None  # [B,E]
 
     @property
     def lengths(self) -> Tensor:
@@ -118,6 +120,7 @@ def pack(sequences: Several[Sequence], shares: bool = True) -> Packed:
         [one.graph for one in sequences if one.graph is not None],
         torch.from_numpy(order),
         sizes,
+        None if sequences[0].meaning is None else torch.from_numpy(np.array([one.meaning for one in sequences])),
     )
 
 

@@ -45,6 +45,15 @@ class FusionConfig(Shape):
     heads: tuple[Head, ...]
     answers: tuple[str, ...] = ()  # or labels
     answer_loss: Literal["sigmoid", "softmax"] = "softmax"
+    pooling: Literal["first", "words"] = "first"  # what a head for whole sequences reads
+    has_evidence: bool = False
     node_width: int = Field(default=0, ge=0)
     new_weights: tuple[str, ...] = ()  # which its run did not start from
     rerank_weight: float | None = Field(default=None, ge=0)  # of its logit, beside the cosine of its encoder
+    protocol: Literal["rerank", "quick", "full"] | None = None  # by which its run scored a ranking
+    top_k: int | None = Field(default=None, ge=2)
+
+    @property
+    def compares_texts(self) -> bool:
+        """Whether the encoder has to embed each row's text."""
+        return self.has_evidence and self.task != "vqa"

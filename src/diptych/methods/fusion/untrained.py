@@ -22,9 +22,17 @@ from diptych.methods.fusion.vocabulary import written_words
 from diptych.models.dual_encoder import Weights
 
 _PICTURES_FOR_THE_MEAN = 500
+PROMPT = "a photo of a {}."  # for the name of an answer or of a class
 _MOST_LABELS = 100_000
 _GROWING = ("words", "positions", "types", "heads.words.bias")
-_OF_THE_FEATURES = ("regions.features.", "regions.mask", "regions.mean", "regions.deviation", "heads.features.")
+_OF_THE_FEATURES = (
+    "regions.features.",
+    "regions.mask",
+    "regions.mean",
+    "regions.deviation",
+    "heads.features.",
+    "text_evidence.",
+)
 
 
 def untrained(
@@ -52,11 +60,22 @@ def untrained(
         answers=tuple(answers),
         answer_loss=options.answer_loss or "softmax",
         node_width=node_width,
+        pooling=options.pooling or "first",
+        has_evidence=bool(options.evidence),
+        protocol=options.protocol,
+        top_k=options.top_k,
     )
     weights = _new_weights(config, base, samples, options)
     inherited = _inherited(base, config, weights, is_memes=samples[0].details.layout == "memes")
+    if has_unnamed_answers(start):
+        inherited = {name: one for name, one in inherited.items() if not name.startswith("heads.answer.out")}
     if "regions.mean" not in inherited and regions.source != "none":
         weights |= _feature_moments(source, samples)
+    if config.compares_texts and "text_evidence.mean" not in inherited:
+        weights |= _text_moments(source, samples)
+    elif config.has_evidence and not config.compares_texts and start.encoder is not None:
+        names = source.meanings([PROMPT.format(answer) for answer in answers])
+        inherited["answer_evidence.names"] = start.encoder.scale * torch.from_numpy(names)
     new = tuple(name for name in weights if name not in inherited)
     return FusionParts(network_with(config.model_copy(update={"new_weights": new}), weights | inherited), tokenizer)
 
@@ -80,6 +99,12 @@ def answers_of(start: Start, options: FusionOptions, train: Dataset) -> list[str
     if not totals.keys() & set(answers):
         raise InputError(f"None of the answers in {train.name} is listed in {options.answers}.")
     return answers
+
+
+def has_unnamed_answers(start: Start) -> bool:
+    """An imported head's rows mean nothing without the list that it was trained with."""
+    bias = start.base.weights.get("heads.answer.out.bias")
+    return bias is not None and not start.base.earlier and len(bias) != len(start.answers or ())
 
 
 def keeps_features(base: Base, regions: RegionConfig) -> bool:
@@ -151,4 +176,16 @@ def _feature_moments(source: RegionSource, samples: Sequence[Sample]) -> Weights
     return {
         "regions.mean": features.mean(0),
         "regions.deviation": deviation.clamp(min=float(deviation.mean()) / 4 or 1.0),
+    }
+
+
+def _text_moments(source: RegionSource, samples: Sequence[Sample]) -> Weights:
+    rows = samples[:: 1 + len(samples) // (4 * _PICTURES_FOR_THE_MEAN)]
+    texts = torch.from_numpy(source.meanings([one.caption for one in rows]))
+    cosines = (texts * torch.from_numpy(np.array([one.features[0] for one in source.shared(rows) if one]))).sum(1)
+    deviation = texts.std(0, correction=0)
+    return {
+        "text_evidence.mean": texts.mean(0),
+        "text_evidence.deviation": deviation.clamp(min=max(float(deviation.mean()) / 4, 1e-3)),
+        "text_evidence.cosines": torch.stack([cosines.mean(), cosines.std(correction=0).clamp(min=1e-3)]),
     }

@@ -17,8 +17,12 @@ from diptych.workflows.report import charts
 from diptych.workflows.report.examples import answered_examples, best_and_worst, captioned_examples, data_url, thumbnail
 from diptych.workflows.sets import Sets
 
+_MOST_PAINTED = 12
 _TRAINING_CURVES = {
     "loss": "Loss",
+    "loss_img_token": "IMG-token loss",
+    "loss_retrieval": "Retrieval loss",
+    "loss_generation": "Generation loss",
     "batch_accuracy": "Batch accuracy (%)",
     "expected_sparsity": "Expected sparsity",
     "target_sparsity": "Target sparsity",
@@ -62,6 +66,7 @@ def write_report(
         searches={"Most improved": best, "Worst afterwards": worst} if best else {},
         captioned=captioned_examples(changes),
         answered=answered_examples(changes[0].after.answers),
+        painted=[(one, data_url(one.image, "JPEG")) for one in changes[0].after.paintings[:_MOST_PAINTED]],
         scored_items=scored_items,
         thumbnail=cache(thumbnail),
     )

@@ -1,0 +1,79 @@
+"""Grounded models on real data, through the command line. Prints Markdown.
+
+Flickr8k's folder has train.csv, val.csv and test.csv. `shapes` makes its own data there. The jobs share the feature
+cache in OUT/cache. Flags that this script does not know go to `diptych train ground`.
+"""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any
+
+from measuring import diptych
+from shape_painter import COLOURS, SHAPES, colour_of, train_painter, write_shapes
+
+SCORES = (
+    "text_to_image_r1",
+    "text_to_image_r10",
+    "image_to_text_r10",
+    "cider",
+    "bleu4",
+    "target_r1",
+    "generation_loss",
+)
+SEEDS = range(5)
+
+
+class Jobs:
+    def __init__(self, folder: Path, out: Path, flags: list[str]) -> None:
+        self.folder, self.out, self.flags = folder, out, flags
+
+    def flickr(self) -> None:
+        self._train("flickr", "--test", self.folder / "test.csv")
+
+    def mapper(self) -> None:
+        """Towards a real text encoder. Each output must find its own target among those of the 1,000 test photos."""
+        target = "--target-encoder", "sentence-transformers/all-MiniLM-L6-v2"
+        self._train("mapper", "--test", self.folder / "test.csv", *target)
+
+    def shapes(self) -> None:
+        from diptych import load
+
+        write_shapes(self.folder)
+        if not (painter := self.out / "painter").exists():
+            print(f"|The painter alone: {train_painter(painter):.0%} in the right colour|")
+        self._train("shapes", "--painter", painter, "--painted", 12, "--paint-steps", 10, "--guidance", 2)
+        model, asked = load(self.out / "shapes"), [(colour, shape) for colour in COLOURS for shape in SHAPES]
+        options = {"picture": "force", "max_length": 0, "candidates": 1, "paint_steps": 10, "guidance": 2}
+        right = [
+            colour_of(reply.pictures[0].open()) == colour
+            for seed in SEEDS
+            for (colour, _), reply in zip(
+                asked, model.chat_batch([f"a {c} {s}" for c, s in asked], seed=seed, **options), strict=True
+            )
+        ]
+        print(f"|Through the language model: {sum(right)} of {len(right)} in the right colour|")
+
+    def _train(self, name: str, *flags: object) -> dict[str, Any]:
+        sets = self.folder / "train.csv", "--val", self.folder / "val.csv"
+        run = diptych("train", "ground", *sets, *flags, *self.flags, "--out", self.out / name)
+        cost = f"{run['steps']:,} steps, {run['minutes']:.1f} min, {run['gigabytes']:.1f} GB"
+        for title, own in (("before", ""), ("after", cost)):
+            cells = "|".join(f"{run[title][score]:.1f}" if score in run[title] else "" for score in SCORES)
+            print(f"|{name}, {title}|{cells}|{own}|", flush=True)
+        return run
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("job", choices=[name for name in vars(Jobs) if not name.startswith("_")])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("out", type=Path, help="a folder for the runs and their cache")
+    arguments, flags = parser.parse_known_args()
+    os.environ["DIPTYCH_CACHE"] = str(arguments.out / "cache")
+    print(f"||{'|'.join(SCORES)}|Run|\n{'|-' * (len(SCORES) + 2)}|")
+    getattr(Jobs(arguments.folder, arguments.out, flags), arguments.job)()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""Approximate search beside the exact scan, on real picture vectors that are mixed and jittered into a large index.
+
+The queries are real captions. The two searches take turns. Prints Markdown.
+"""
+
+import argparse
+import statistics
+import time
+from pathlib import Path
+
+import numpy as np
+
+import diptych
+from diptych.data.config import DataOptions
+from diptych.data.reading import read_dataset
+from diptych.engine.feature_cache import FeatureCache
+from diptych.engine.frozen_encoder import FrozenEncoder
+from diptych.indexing.entries import Entry
+from diptych.indexing.manifest import Manifest, is_index
+from diptych.indexing.store import Embedded, Index
+from diptych.models.config import DEFAULT_MODEL
+
+BLOCK, TOP = 50_000, 10
+MOST_MIXED, JITTER = 0.5, 0.2  # a second picture's share, and the noise's norm
+
+
+def fill(folder: Path, real: np.ndarray, rows: int) -> float:
+    """Returns the seconds that clustering took."""
+    index, random = (
+        Index(folder, Manifest(model=DEFAULT_MODEL, fingerprint="", width=real.shape[1], frames=1)),
+        np.random.default_rng(0),
+    )
+    for start in range(0, rows, BLOCK):
+        count = min(BLOCK, rows - start)
+        (first, second), share = (
+            real[random.integers(len(real), size=(2, count))],
+            MOST_MIXED * random.random((count, 1), np.float32),
+        )
+        vectors = (
+            first
+            + share * (second - first)
+            + JITTER * random.standard_normal(first.shape, np.float32) / real.shape[1] ** 0.5
+        )
+        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+        index.add([(Entry(str(number), b"", "", {}), Embedded("", one)) for number, one in enumerate(vectors, start)])
+    began = time.perf_counter()
+    index.finish(None)
+    return time.perf_counter() - began
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pictures", type=Path, help="a table of pictures")
+    parser.add_argument("queries", type=Path, help="a table of other pictures' captions")
+    parser.add_argument("out", type=Path, help="a folder for the index, which takes 4 GB")
+    parser.add_argument("--rows", type=int, default=10**6)
+    parser.add_argument("--most-pictures", type=int)
+    parser.add_argument("--searches", type=int, default=50)
+    arguments = parser.parse_args()
+    encoder = FrozenEncoder(diptych.load(DEFAULT_MODEL), FeatureCache())
+    if not is_index(arguments.out):
+        real = encoder.embed_images(
+            read_dataset(arguments.pictures, DataOptions()).capped(arguments.most_pictures).pictures
+        )
+        arguments.out.mkdir(parents=True)
+        print(f"Clustering took {fill(arguments.out, real, arguments.rows):.0f} s.")
+    texts = read_dataset(arguments.queries, DataOptions()).captions
+    index, shares, times = Index(arguments.out), [], {True: [], False: []}
+    for query in encoder.embed_texts(texts[:: len(texts) // arguments.searches][: arguments.searches]):
+        found = {}
+        for exact, own in times.items():
+            began = time.perf_counter()
+            found[exact] = {hit.image for hit in index.search(query, TOP, exact=exact)}
+            own.append(1000 * (time.perf_counter() - began))
+        shares.append(len(found[True] & found[False]) / TOP)
+    ratio = statistics.median(slow / fast for slow, fast in zip(*times.values(), strict=True))
+    print("|Rows|Exact, ms|Approximate, ms|Ratio|Of the exact top 10|\n|-|-|-|-|-|")
+    medians = "|".join(f"{statistics.median(own):.0f}" for own in times.values())
+    print(f"|{len(index):,}|{medians}|{ratio:.1f}×|{np.mean(shares):.1%}|")
+
+
+if __name__ == "__main__":
+    main()

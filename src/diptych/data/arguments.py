@@ -1,0 +1,44 @@
+"""Telling a picture's path from a text. What looks like a missing file is an error, not a query."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from diptych.data.images import MEDIA_SUFFIXES
+from diptych.errors import InputError
+
+_PATH_START = re.compile(r"(\.{1,2}|~)?/\w|\.{1,2}\\|[A-Za-z]:[\\/]")
+# As terminals write a dropped file: in quotes, or with a backslash before each space.
+_WORDS = re.compile(r"""(?<!\S)(?:'([^']+)'|"([^"]+)"|((?:\\ |\S)+))(?!\S)""")
+
+
+def text_or_picture(argument: Any, is_text: bool = False, is_image: bool = False) -> Any:
+    """A string that names a picture becomes a `Path`. Other types stay as they are."""
+    if is_text and is_image:
+        raise InputError("Give --text or --image, not both.")
+    if is_text and not isinstance(argument, str):
+        raise InputError(f"--text takes strings, not {type(argument).__name__}.")
+    if is_text or not isinstance(argument, str):
+        return argument
+    path = os.path.expanduser(argument) if "\0" not in argument else ""
+    has_suffix = argument.lower().endswith(MEDIA_SUFFIXES)
+    if is_image or (os.path.isfile(path) and (has_suffix or "." in argument or "/" in argument)):
+        return Path(path)
+    if argument.startswith(("http://", "https://")) and has_suffix:
+        raise InputError(f"Diptych downloads no pictures. Save {argument[:200]} first.")
+    if has_suffix or (_PATH_START.match(argument) and not re.search(r"\s", argument)):
+        raise InputError(f"There is no picture at {argument[:200]}. If that is meant as text, add --text.")
+    return argument
+
+
+def parts_of_line(line: str) -> list[str | Path]:
+    """A typed line's texts, with the pictures that it names between them."""
+    parts: list[str | Path] = []
+    done = 0
+    for found in _WORDS.finditer(line):
+        word = found[1] or found[2] or found[3].replace("\\ ", " ")
+        if word.lower().endswith(MEDIA_SUFFIXES):
+            parts += [line[done : found.start()].strip(), text_or_picture(word)]
+            done = found.end()
+    return [part for part in (*parts, line[done:].strip()) if part != ""]

@@ -1,0 +1,65 @@
+"""What an index says about itself."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from diptych.errors import InputError
+from diptych.files import read_versioned, write_json
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "diptych-index.json"
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    model: str  # a hub name with its revision, or an absolute path
+    model_from_here: str | None = None  # for when both have been moved
+    fingerprint: str  # of the weights
+    width: int = Field(gt=0)
+    frames: int = Field(gt=0)  # of each video
+    sources: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
+    is_complete: bool = False
+    clustered_at: int = Field(default=0, ge=0)  # the rows that there were when its clusters were found
+    clusters: int = Field(default=0, ge=0)  # 0 if every search is exact
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        if not is_index(folder):
+            raise InputError(f"There is no index at {folder}. Make one with: diptych index MODEL DATA --out INDEX")
+        try:
+            return cls.model_validate(read_versioned(folder / MANIFEST_FILE, FORMAT_VERSION))
+        except ValidationError as error:
+            raise InputError(f"{folder / MANIFEST_FILE} is damaged at {error.errors()[0]['loc'][0]}.") from error
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / MANIFEST_FILE, {"format_version": FORMAT_VERSION, **self.model_dump(mode="json")})
+
+    def naming(self, model: str, folder: Path) -> "Manifest":
+        relative = None
+        with suppress(ValueError):  # On Windows, another drive.
+            relative = Path(os.path.relpath(model, folder)).as_posix() if os.path.isabs(model) else None
+        return self.model_copy(update={"model": model, "model_from_here": relative})
+
+    def find_model(self, folder: Path) -> str:
+        if not os.path.isabs(self.model) and self.model_from_here is None:
+            return self.model
+        for path in (self.model_from_here and os.path.abspath(folder / self.model_from_here), self.model):
+            if path and os.path.isdir(path):
+                return path
+        raise InputError(f"{folder} was made with the model in {self.model}, which is gone. Give its place as --model.")
+
+    def require(self, fingerprint: str, folder: Path) -> None:
+        if fingerprint != self.fingerprint:
+            raise InputError(
+                f"{folder} was made with other weights (those that {self.model} had then), and vectors of two models "
+                "cannot be compared. Use that model, or make a new index with this one."
+            )
+
+
+def is_index(folder: Path) -> bool:
+    return (folder / MANIFEST_FILE).is_file()

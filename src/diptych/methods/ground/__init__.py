@@ -1,0 +1,1 @@
+"""A frozen language model that reads pictures and answers with them: GILL (Koh et al., 2023)."""

@@ -1,0 +1,52 @@
+"""Retrieve or generate: by a head that is fitted on labelled prompts, or by a threshold on the best match."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from diptych.evaluation.scores import Searches
+
+_STEPS, _RATE, _DROPOUT = 2000, 1e-3, 0.5
+_HELD_OUT_EVERY = 3  # of each decision's prompts
+_SCORES_AT_ONCE = 1 << 24
+
+
+def fitted_head(states: Tensor, retrieves: Tensor) -> tuple[Tensor, float]:
+    """[n,D] -> the head [2,D+1], and its macro-F1 on a third of the prompts when fitted on the others."""
+    states, truths = states.cpu(), retrieves.long()
+    ranks = torch.where(retrieves, retrieves.cumsum(0), (~retrieves).cumsum(0))
+    is_held = ranks % _HELD_OUT_EVERY == 2
+    head = _fit(states[~is_held], truths[~is_held])
+    said, true = F.linear(states[is_held], head[:, :-1], head[:, -1]).argmax(1), truths[is_held]
+    f1 = [2 * ((said == one) & (true == one)).sum() / ((said == one).sum() + (true == one).sum()) for one in (0, 1)]
+    return _fit(states, truths), round(50 * float(sum(f1)), 2)
+
+
+def calibrated_threshold(searches: Searches) -> tuple[float, float] | None:
+    """The best match that parts texts whose picture is in the set from the same texts without it, and its accuracy."""
+    texts, pictures, links = searches.text_vectors, searches.picture_vectors, searches.links
+    present, absent = [], []
+    for start in range(0, len(texts), size := max(1, _SCORES_AT_ONCE // len(pictures))):
+        scores, own = texts[start : start + size] @ pictures.T, links[links[:, 0] // size == start // size]
+        present.append(scores.max(1))
+        scores[own[:, 0] - start, own[:, 1]] = -np.inf
+        absent.append(scores.max(1))
+    with_it, without = np.sort(np.concatenate(present)), np.sort(np.concatenate(absent))
+    cuts = np.unique(np.concatenate([with_it, without[np.isfinite(without)]]))
+    if len(cuts) < 2:
+        return None
+    cuts = (cuts[1:] + cuts[:-1]) / 2
+    right = len(with_it) - with_it.searchsorted(cuts) + without.searchsorted(cuts)
+    return round(float(cuts[right.argmax()]), 4), round(50 * float(right.max()) / len(with_it), 2)
+
+
+@torch.enable_grad()
+def _fit(states: Tensor, truths: Tensor) -> Tensor:
+    head = torch.zeros(2, states.shape[1] + 1, requires_grad=True)
+    optimizer = torch.optim.Adam([head], _RATE)
+    for _ in range(_STEPS):
+        optimizer.zero_grad()
+        F.cross_entropy(F.linear(F.dropout(states, _DROPOUT), head[:, :-1], head[:, -1]), truths).backward()
+        optimizer.step()
+    return head.detach()

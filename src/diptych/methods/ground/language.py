@@ -1,0 +1,194 @@
+"""A frozen causal language model, run by Transformers. Shapes: N tokens, B sequences, width D, vocabulary V.
+
+Families differ in what they make of masks and caches. So each fast way of running one is first tried on a few
+tokens, and used only if it gives what the plain way gives.
+"""
+
+import inspect
+import os
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
+
+from diptych.errors import InputError, first_line
+from diptych.methods.ground.packing import Stage, packed, visible
+from diptych.methods.ground.words import Words
+from diptych.metrics.ranks import Indices
+from diptych.models.copies import files_fingerprint
+from diptych.models.importers.source import Source
+from diptych.models.layout import Layout
+from diptych.models.runtime import Runtime
+
+_UNLIMITED = 1 << 20
+_PROBE_LENGTHS, _PROBE_FROZEN = np.array([7, 3, 5]), np.array([4, 0, 2])
+
+
+class LanguageModel:
+    def __init__(self, name: str, runtime: Runtime) -> None:
+        import transformers
+
+        source, self.runtime = Source.open(name), runtime
+        self.folder, self.dtype, self.device = source.folder, runtime.dtype, runtime.device
+        source.config  # noqa: B018 - a folder that is no model gets our message
+        transformers.logging.disable_progress_bar()
+        try:
+            self.model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+                os.fspath(self.folder), dtype=self.dtype, trust_remote_code=False, output_loading_info=True
+            )
+            if loading["missing_keys"]:
+                raise ValueError(f"'{min(loading['missing_keys'])}' is missing from its weights")
+            self.model.to(self.device).eval().requires_grad_(False)
+            self._table, self._head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+            self.size, self.width = self._head.weight.shape
+            self.words = Words(self.folder, min(self.size, len(self._table.weight)))
+            self._examine(self.model.config.get_text_config())
+        except Exception as error:  # Transformers raises many kinds for a folder that it cannot read.
+            raise InputError(
+                f"Cannot use {name} as a causal language model: {first_line(error).rstrip('.')}."
+            ) from error
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return files_fingerprint(self.folder)
+
+    def rows(self) -> tuple[Tensor, Tensor]:
+        """The frozen input and output tables."""
+        return self._table.weight, self._head.weight
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self._table(ids.to(self.device))
+
+    def logits(self, hidden: Tensor, more_rows: Tensor) -> Tensor:
+        """[n,D] -> [n,V+k] in fp32, with the logits of k trained rows last."""
+        more = F.linear(hidden.float(), more_rows)
+        logits = torch.cat([self._head(hidden.to(self.dtype)).float(), more], dim=1)
+        logits = logits if self._logit_scale == 1 else logits * self._logit_scale
+        return logits if self._cap is None else self._cap * (logits / self._cap).tanh()
+
+    def read(self, inputs: Tensor, lengths: Indices, frozen: Indices | None = None) -> Tensor:
+        """[N,D] -> [N,D], for sequences laid end to end. The first `frozen` inputs of each need no gradient."""
+        inputs = inputs.to(self.dtype)
+        if self.packs:
+            is_split = frozen is not None and inputs.requires_grad
+            # In 16 bits, a CPU compiles a kernel for each shape.
+            multiple = 16 if inputs.is_cpu and self.dtype != torch.float32 else 1
+            stages = packed(lengths, frozen if is_split and frozen is not None else 0 * lengths, multiple)
+            if sum(stage.width for stage in stages) <= self._window:
+                return self._read_packed(inputs, stages)
+        return self._read_padded(inputs, lengths)
+
+    def run(self, inputs: Tensor, cache: Any = None, **more: Tensor) -> Tensor:
+        """[B,L,D] -> [B,L,D]"""
+        cached = {} if cache is None else {self._cache_name: cache}
+        return self.model.base_model(inputs_embeds=inputs, use_cache=bool(cached), **cached, **more).last_hidden_state
+
+    def _read_padded(self, inputs: Tensor, lengths: Indices) -> Tensor:
+        layout = Layout.of_lengths(torch.from_numpy(lengths), self.device)
+        return layout.unpad(self.run(layout.pad(inputs)))  # Padding comes last, so no real token sees it.
+
+    def _read_packed(self, inputs: Tensor, stages: list[Stage]) -> Tensor:
+        cache, parts, places = new_cache() if len(stages) > 1 else None, [], []
+        for number, stage in enumerate(stages, start=1):
+            mask = torch.where(visible(stages[:number]).to(self.device), 0.0, torch.finfo(self.dtype).min)
+            with torch.set_grad_enabled(torch.is_grad_enabled() and number == len(stages)):
+                own = F.embedding(stage.places.to(self.device), inputs)
+                hidden = self.run(
+                    own, cache, attention_mask=mask.to(self.dtype), position_ids=stage.positions.to(self.device)
+                )
+            parts.append(hidden.flatten(0, 1))
+            places.append(stage.places.where(stage.owners >= 0, len(inputs)).flatten())
+        return torch.cat(parts).index_select(0, torch.cat(places).argsort()[: len(inputs)].to(self.device))
+
+    @torch.no_grad()
+    def _examine(self, config: Any) -> None:
+        def limit(*names: str) -> int:
+            return min((value for name in names if (value := getattr(config, name, None))), default=_UNLIMITED)
+
+        self.positions = limit("max_position_embeddings", "max_seq_len")
+        self._window = min(self.positions, limit("sliding_window", "window_size", "attention_chunk_size"))
+        takes = inspect.signature(self.model.base_model.forward).parameters
+        self._cache_name = "cache" if "cache" in takes else "past_key_values"  # Transformers is renaming it.
+        self.is_tied = self._head.weight is self._table.weight
+        ids = torch.arange(int(_PROBE_LENGTHS.sum()), device=self.device) * 7 % self.words.size
+        inputs, first = self.embed(ids), int(_PROBE_LENGTHS[0])
+        self.input_scale = float(inputs.float().norm() / self._table.weight[ids].float().norm())  # Gemma has one.
+        plain = self._read_padded(inputs, _PROBE_LENGTHS)
+        if not self._agree(lambda: self.run(inputs[None, :2])[0], plain[:2]):
+            raise ValueError("its tokens see those that follow them")
+        true, self._cap = (
+            self.model(ids[None, :first]).logits[0].float(),
+            getattr(config, "final_logit_softcapping", None),
+        )
+        self._logit_scale = getattr(config, "logit_scale", None) or 1 / (getattr(config, "logits_scaling", None) or 1)
+        if not self._agree(lambda: self.logits(plain[:first], inputs[:0].float()), true):
+            raise ValueError("its logits are no linear function of its last hidden states")
+        self.packs = self._agree(lambda: self._read_packed(inputs, packed(_PROBE_LENGTHS, _PROBE_FROZEN, 1)), plain)
+
+        def stepped() -> Tensor:
+            rows = inputs.split(_PROBE_LENGTHS.tolist())
+            reading = Reading(self, [row[:-1] for row in rows])
+            reading.select(torch.tensor([2, 1, 0], device=self.device))
+            reading.extend(torch.stack([row[-1] for row in reversed(rows)]))
+            return reading.hidden.flip(0)
+
+        self.caches = True
+        self.caches = self._agree(stepped, plain[_PROBE_LENGTHS.cumsum() - 1])
+
+    def _agree(self, compute: Callable[[], Tensor], expected: Tensor) -> bool:
+        try:
+            error = (compute().float() - expected.float()).norm() / expected.float().norm()
+        except Exception:  # A family that takes no such mask or cache may fail in any way.
+            return False
+        return bool(error < (1e-3 if self.dtype == torch.float32 else 0.06))
+
+
+class Reading:
+    """Sequences that grow by a token at a time. `hidden` [B,D] is the state at each one's last."""
+
+    def __init__(self, lm: LanguageModel, rows: Sequence[Tensor]) -> None:
+        self._lm, self._rows = lm, [row.to(lm.dtype) for row in rows]
+        if not lm.caches:
+            self._read_all()
+            return
+        self._cache = new_cache()
+        self._real = pad_sequence([row.new_ones(len(row), dtype=torch.long) for row in rows], True, padding_side="left")
+        self._read(pad_sequence(self._rows, True, padding_side="left"))
+
+    def extend(self, inputs: Tensor) -> None:
+        """[B,D]"""
+        inputs = inputs.to(self._lm.dtype)[:, None]
+        if self._lm.caches:
+            self._real = F.pad(self._real, (0, 1), value=1)
+            self._read(inputs)
+        else:
+            self._rows = [torch.cat(pair) for pair in zip(self._rows, inputs, strict=True)]
+            self._read_all()
+
+    def select(self, rows: Tensor) -> None:
+        """Go on with these, of which some may be the same."""
+        self.hidden: Tensor = self.hidden[rows]
+        if self._lm.caches:
+            self._real = self._real[rows]
+            self._cache.reorder_cache(rows)
+        else:
+            self._rows = [self._rows[row] for row in rows.tolist()]
+
+    def _read(self, inputs: Tensor) -> None:
+        positions = (self._real.cumsum(1) - 1).clamp(min=0)[:, -inputs.shape[1] :]
+        self.hidden = self._lm.run(inputs, self._cache, attention_mask=self._real, position_ids=positions)[:, -1]
+
+    def _read_all(self) -> None:
+        lengths = np.array(list(map(len, self._rows)))
+        self.hidden = self._lm.read(torch.cat(self._rows), lengths)[lengths.cumsum() - 1]
+
+
+def new_cache() -> Any:
+    from transformers import DynamicCache
+
+    return DynamicCache()

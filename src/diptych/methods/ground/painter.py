@@ -1,0 +1,78 @@
+"""A frozen Stable Diffusion pipeline, conditioned by the generation head in place of its own text encoder."""
+
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from torch import Tensor
+from torch.nn import functional as F
+
+from diptych.errors import InputError, first_line, require_extra
+from diptych.files import read_json
+from diptych.methods.ground.config import PaintingOptions
+from diptych.models.hub import PIPELINE_INDEX, locate_parts
+from diptych.models.runtime import Runtime
+
+PARTS = ("text_encoder", "tokenizer", "unet", "vae", "scheduler", "safety_checker", "feature_extractor")
+_LIBRARIES = (None, "diffusers", "transformers", "stable_diffusion")
+_AT_ONCE = 4
+
+
+def locate_painter(name: str, whole: bool) -> Path:
+    """Unless it is wanted `whole`, only the text encoder's weights are fetched."""
+    folder = locate_parts(name, ())
+    index = read_json(folder / PIPELINE_INDEX)
+    if (kind := index.get("_class_name")) != "StableDiffusionPipeline":
+        raise InputError(f"{name} is a {kind}. A painter is a StableDiffusionPipeline, of version 1.x or 2.x.")
+    parts = {part: entry for part, entry in index.items() if isinstance(entry, list) and entry and entry[0] is not None}
+    if foreign := [part for part, entry in parts.items() if entry[0] not in _LIBRARIES]:
+        raise InputError(f"The {foreign[0]} of {name} needs code of its own, which Diptych does not run.")
+    weighted = ("unet", "vae", "safety_checker") if whole else ("text_encoder",)
+    return locate_parts(name, [part for part in weighted if part in parts])
+
+
+def condition_width(name: str) -> object:
+    return read_json(locate_parts(name, ()) / "unet" / "config.json").get("cross_attention_dim")
+
+
+class Painter:
+    def __init__(self, name: str, runtime: Runtime) -> None:
+        """It is loaded when it first paints."""
+        self.name, self._runtime = name, runtime
+
+    def paint(self, conditions: Tensor, empty: Tensor, seeds: Sequence[int], options: PaintingOptions) -> list[Image]:
+        """A picture for each of `conditions` [n,tokens,width], which are padded with zeros to the length of `empty`."""
+        pipeline, pictures = self._pipeline, []
+        conditions = F.pad(conditions, (0, 0, 0, len(empty) - conditions.shape[1])).to(pipeline.dtype)
+        for start in range(0, len(seeds), _AT_ONCE):
+            own = conditions[start : start + _AT_ONCE]
+            pictures += pipeline(
+                prompt_embeds=own,
+                negative_prompt_embeds=empty.to(own).expand_as(own),
+                num_inference_steps=options.paint_steps,
+                guidance_scale=options.guidance,
+                generator=[torch.Generator().manual_seed(seed) for seed in seeds[start : start + _AT_ONCE]],
+            ).images
+        return pictures
+
+    @cached_property
+    def _pipeline(self) -> Any:
+        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+        diffusers, folder = require_extra("diffusers", "paint"), locate_painter(self.name, whole=True)
+        diffusers.utils.logging.disable_progress_bar()
+        verbosity = diffusers.utils.logging.get_verbosity()
+        diffusers.utils.logging.set_verbosity_error()  # It advises packages that this has no use for.
+        try:
+            pipeline = diffusers.StableDiffusionPipeline.from_pretrained(
+                os.fspath(folder), text_encoder=None, tokenizer=None, local_files_only=True
+            )
+        except Exception as error:  # diffusers raises many kinds for a folder that it cannot read.
+            raise InputError(f"Cannot load the painter {self.name}: {first_line(error).rstrip('.')}.") from error
+        finally:
+            diffusers.utils.logging.set_verbosity(verbosity)
+        pipeline.set_progress_bar_config(disable=True)
+        return pipeline.to(self._runtime.device, self._runtime.dtype)

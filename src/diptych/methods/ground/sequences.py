@@ -1,0 +1,103 @@
+"""How pictures, captions and IMG tokens are laid out, alike in training and in use.
+
+An id from 0 is a word. Below it come the rows of `GroundNetwork.inputs`: -1 is IMG0.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from diptych.data.tidying import tidy
+from diptych.methods.ground.language import LanguageModel
+from diptych.methods.ground.shape import GroundConfig
+
+Ids = list[int]
+CAPTION, TEXT = range(2)  # the kinds of labels: after a picture, and without one
+
+
+@dataclass
+class Rows:
+    """Sequences laid end to end."""
+
+    ids: Ids = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    frozen: list[int] = field(default_factory=list)  # each one's tokens before the first trained input
+    # Where each is predicted, its target, its example, its kind, and whether that place is frozen.
+    labels: list[tuple[int, int, int, int, bool]] = field(default_factory=list)
+    blocks: list[int] = field(default_factory=list)  # where each example's IMG0 stands
+
+    def add(self, ids: Ids, labels: Sequence[tuple[int, int, int]] = (), kind: int = TEXT) -> None:
+        """A label is the place of its own token, its target and its example. A first token has none."""
+        start, frozen = len(self.ids), next((place for place, token in enumerate(ids) if token < 0), len(ids))
+        self.labels += [(start + at - 1, target, owner, kind, at <= frozen) for at, target, owner in labels if at]
+        self.ids += ids
+        self.lengths.append(len(ids))
+        self.frozen.append(frozen)
+
+
+class Script:
+    def __init__(self, config: GroundConfig, lm: LanguageModel) -> None:
+        self.config, self.lm, self.start = config, lm, lm.words.start
+        (self.prompt,) = lm.words.ids([config.prompt.strip()])
+        self.block = [-1 - token for token in range(config.img_tokens)]
+
+    @property
+    def end(self) -> int:
+        """As a target. A finished description calls for its picture, so IMG0 ends it."""
+        return self.lm.size if self.block else self.lm.words.enders[0]
+
+    def picture(self, number: int) -> Ids:
+        first = self.config.img_tokens + number * self.config.visual_tokens
+        return [-1 - row for row in range(first, first + self.config.visual_tokens)]
+
+    def texts(self, texts: Sequence[str], follow_prompt: bool = False) -> list[Ids]:
+        """At full length."""
+        return self.lm.words.ids([" " * bool(follow_prompt and self.prompt) + tidy(text) for text in texts])
+
+    def opening(self, number: int) -> Ids:
+        """What a picture's description follows."""
+        return [*self.picture(number), *self.start, *self.prompt]
+
+    def add_captions(self, rows: Rows, captions: dict[int, Ids], learns_start: bool = True) -> None:
+        """[prefix start prompt caption], and for a joined example [prefix prompt caption]. They go by their numbers."""
+        ids: Ids = []
+        labels = []
+        for number, caption in captions.items():
+            start = [] if ids else self.start
+            ids += self.picture(number)
+            labels += [(len(ids), token, number) for token in start if learns_start]
+            ids += start + self.prompt
+            targets = caption + [self.end] * self.config.caption_end
+            labels += [(len(ids) + at, token, number) for at, token in enumerate(targets)]
+            ids += caption
+        rows.add(ids[: labels[-1][0]], labels, CAPTION)  # The last label's own token need not be read.
+
+    def add_texts(self, rows: Rows, texts: dict[int, Ids]) -> None:
+        """[start text IMG], and for a joined example [text IMG]."""
+        ids, labels = list(self.start), []
+        for number, text in texts.items():
+            labels += [(len(ids) + at, token, number) for at, token in enumerate([*text, self.lm.size])]
+            rows.blocks.append(len(rows.ids) + len(ids) + len(text))
+            ids += text + self.block
+        rows.add(ids[: len(ids) - len(self.block) + self.config.tokens_read], labels)
+
+    def embedded(self, ids: Sequence[int], trained: Tensor) -> Tensor:
+        """[n,D], with the `trained` inputs in their places."""
+        numbers = torch.tensor(ids, device=trained.device)
+        words = self.lm.embed(numbers.clamp(min=0)).float()
+        if not len(trained):
+            return words
+        own = F.embedding((-1 - numbers).clamp(min=0), trained) * self.lm.input_scale
+        return torch.where(numbers[:, None] < 0, own, words)
+
+    def read(self, rows: Rows, trained: Tensor) -> Tensor:
+        return self.lm.read(self.embedded(rows.ids, trained), np.array(rows.lengths), np.array(rows.frozen))
+
+    def states(self, rows: Rows, hidden: Tensor) -> Tensor:
+        """[examples,K,D] at the IMG tokens that the heads read."""
+        places = torch.tensor(rows.blocks)[:, None] + torch.arange(self.config.tokens_read)
+        return F.embedding(places.to(hidden.device), hidden).float()

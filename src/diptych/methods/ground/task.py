@@ -1,0 +1,158 @@
+"""The caption, IMG-token, retrieval and generation losses, as a task of the loop."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diptych.data.dataset import Dataset, union
+from diptych.data.order import WeightedRows
+from diptych.engine.parallel import Sharding
+from diptych.engine.passes import Passes
+from diptych.engine.randomness import generator
+from diptych.engine.task import Losses, ParameterRule, Phase, Task
+from diptych.losses.contrastive import Matches, softmax_loss
+from diptych.losses.gathering import gather_rows
+from diptych.methods.ground.config import GroundOptions
+from diptych.methods.ground.losses import generation_losses, label_sums
+from diptych.methods.ground.network import GroundNetwork
+from diptych.methods.ground.sequences import CAPTION, TEXT, Rows, Script
+from diptych.methods.ground.targets import TargetEncoder
+from diptych.metrics.ranks import Indices, numbered
+from diptych.models.transformer import Transformer
+from diptych.team import current_team
+
+_SUMS = 7  # of an example: three for each kind of label, and its generation loss
+
+
+@dataclass(frozen=True)
+class Chunk:
+    rows: Rows
+    vectors: Tensor  # [examples,E]
+    texts: list[str]
+    kept: int  # 0 if it is only there so that every process makes as many passes
+
+
+@dataclass(frozen=True)
+class GroundBatch:
+    chunks: list[Chunk]  # this process's
+    pictures: Tensor  # [I,E] of the whole batch, and the extra negatives
+    matches: Matches
+    stores: bool  # whether its targets will be needed again
+
+
+class GroundTask(Task[GroundBatch]):
+    def __init__(
+        self,
+        network: GroundNetwork,
+        script: Script,
+        target: TargetEncoder | None,
+        sources: Sequence[Dataset],
+        vectors: Tensor,
+        options: GroundOptions,
+    ) -> None:
+        """`vectors` [n,E] are the encoder's, of the joined sources' distinct pictures."""
+        assert options.batch_size is not None
+        self.runtime, self._team = script.lm.runtime, current_team()
+        self.module = self.network = network.to(self.runtime.device)
+        self.script, self.target, self.options, self._vectors = script, target, options, vectors
+        sizes, samples = [len(source.samples) for source in sources], union(sources).samples
+        self.order = WeightedRows(sizes, options.weight, options.batch_size * options.accumulate, options.seed)
+        self._captions = [sample.caption for sample in samples]
+        self._pictures, self._texts = numbered(one.picture.key for one in samples), numbered(self._captions)
+        self._true_pairs = np.unique(self._texts * len(vectors) + self._pictures)
+        config = network.config
+        self._retrieves = config.retrieval is not None and options.retrieval_weight > 0
+        self._generates = config.generation is not None and options.generation_weight > 0
+        for module in network.modules():
+            if isinstance(module, Transformer):
+                module.set_dropout(options.dropout, 0.0, 0)
+                module.recompute = options.activation_checkpointing
+        self.sharding = Sharding(network, self.runtime.device, options.strategy == "fsdp")
+
+    def batch(self, step: int, phase: Phase) -> GroundBatch:
+        options, rows, random = self.options, self.order.rows_at(step), generator(self.options.seed, "grounding", step)
+        size = 2 if random.random() < options.join_chance else 1  # One draw serves both passes.
+        groups = [rows[start : start + size] for start in range(0, len(rows), size)]
+        own, most = groups[self._team.part(len(groups))], max(1, (options.chunk_size or len(rows)) // size)
+        chunks = [self._chunk(own[start : start + most]) for start in range(0, len(own), most)]
+        others = random.choice(len(self._vectors), min(options.extra_negatives, len(self._vectors)), replace=False)
+        pictures = np.union1d(self._pictures[rows], others)
+        is_repeated = self.order.samples_in((options.steps or 0) - step) > self.order.rows
+        return GroundBatch(
+            chunks or [self._chunk([rows[:1]], is_kept=False)],
+            self._vectors[pictures],
+            self._matches(rows, pictures),
+            is_repeated and not options.dry_run,
+        )
+
+    def losses(self, batch: GroundBatch, passes: Passes) -> Losses:
+        options, network = self.options, self.network
+        outputs = gather_rows(passes.in_chunks(lambda chunk: self._outputs(chunk, batch.stores), batch.chunks))
+        # Every process has the whole batch's terms, and the loop averages over the processes.
+        labels, terms, diagnostics = outputs[:, : _SUMS - 1].sum(0).view(2, 3), {}, {}
+        if options.caption_weight:
+            terms["caption"] = options.caption_weight * labels[CAPTION, 0] / labels[CAPTION, 2]
+            diagnostics["token_accuracy"] = 100 * labels[CAPTION, 1] / labels[CAPTION, 2]
+        if weight := options.retrieval_weight * self._retrieves + options.generation_weight * self._generates:
+            terms["img_token"] = weight / 2 * labels[TEXT, 0] / labels[TEXT, 2].clamp(min=1)
+        if self._retrieves:
+            pictures = network.picture_vectors(batch.pictures)
+            contrast = softmax_loss(pictures, outputs[:, _SUMS:], network.log_scale.exp(), batch.matches)
+            terms["retrieval"] = options.retrieval_weight * contrast.loss
+            diagnostics["batch_accuracy"] = 100 * contrast.accuracy
+        if self._generates:
+            terms["generation"] = options.generation_weight * outputs[:, _SUMS - 1].mean()
+        return Losses(terms, len(outputs), diagnostics)
+
+    def shrink_chunks(self, batch: GroundBatch, phase: Phase) -> int | None:
+        size = min(len(batch.chunks[0].texts), self.options.chunk_size or len(batch.chunks[0].texts)) // 2
+        self.options = self.options.replace(chunk_size=size or 1)
+        return size or None
+
+    def parameter_rule(self, name: str, parameter: torch.nn.Parameter) -> ParameterRule:
+        return ParameterRule(decays=parameter.ndim > 1 and not name.startswith("img_rows"))
+
+    def after_update(self) -> None:
+        self.network.renormalise()
+
+    def _chunk(self, groups: Sequence[Indices], is_kept: bool = True) -> Chunk:
+        script, rows, members = self.script, Rows(), np.concatenate(groups)
+        texts, most = [self._captions[row] for row in members], script.config.max_tokens
+        plain = script.texts(texts)
+        captions, first = script.texts(texts, follow_prompt=True) if script.prompt else plain, 0
+        for group in groups:
+            numbers, first = range(first, first + len(group)), first + len(group)
+            if self.options.caption_weight:
+                script.add_captions(rows, {number: captions[number][:most] for number in numbers})
+            if self._retrieves or self._generates:
+                script.add_texts(rows, {number: plain[number][:most] for number in numbers})
+        return Chunk(rows, self._vectors[self._pictures[members]], texts, len(members) * is_kept)
+
+    def _matches(self, rows: Indices, pictures: Indices) -> Matches:
+        """A joined text's query depends on its neighbour, so each row is a text of its own."""
+        bounds = self._true_pairs.searchsorted((self._texts[rows, None] + np.arange(2)) * len(self._vectors))
+        known = []
+        for place, (start, stop) in enumerate(bounds):
+            true = np.flatnonzero(np.isin(pictures, self._true_pairs[start:stop] % len(self._vectors)))
+            known.append(np.stack([true, np.full_like(true, place)], axis=1))
+        pairs = np.stack([pictures.searchsorted(self._pictures[rows]), np.arange(len(rows))], axis=1)
+        return Matches(torch.from_numpy(pairs), torch.from_numpy(np.concatenate(known)))
+
+    def _outputs(self, chunk: Chunk, stores: bool) -> Tensor:
+        """[examples, sums + width]: each one's sums, and then its query."""
+        network, script, count = self.network, self.script, len(chunk.texts)
+        hidden = script.read(chunk.rows, network.inputs(chunk.vectors))
+        sums = label_sums(script.lm, network.table("outputs"), chunk.rows, hidden, count)
+        parts = [sums.flatten(1), sums.new_zeros(count, 1)]
+        states = script.states(chunk.rows, hidden) if chunk.rows.blocks else hidden
+        if self._generates and self.target is not None:
+            targets = self.target.of(chunk.texts, stores)[:, : len(network.usual_target)]
+            with self.runtime.autocast():
+                parts[1] = generation_losses(network.conditions(states), targets)[:, None]
+        if self._retrieves:
+            with self.runtime.autocast():
+                parts.append(network.queries(states))
+        return torch.cat(parts, dim=1)[: chunk.kept]

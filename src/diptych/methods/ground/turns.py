@@ -1,0 +1,98 @@
+"""A conversation's turns, and the tokens that they become."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from diptych.data.images import ImageLike, Picture, as_picture
+from diptych.data.tidying import tidy
+from diptych.errors import InputError
+from diptych.methods.ground.sequences import Ids, Script
+
+MOST_CHARACTERS, MOST_PARTS = 1_000_000, 1000  # of a message
+Item = str | os.PathLike[str] | Image.Image | Picture  # A string is always text.
+Message = Item | Sequence[Item]
+_QUESTION = "Q: {}\nA:"
+
+
+@dataclass(frozen=True)
+class Seen:
+    key: str
+    vector: Tensor  # the encoder's
+
+
+@dataclass(frozen=True)
+class Turn:
+    parts: Sequence[str | Seen]
+    role: Literal["user", "question", "model"] = "user"
+
+
+@dataclass(frozen=True)
+class Context:
+    ids: Ids
+    vectors: Tensor  # [pictures,E] in the order of their numbers in `ids`
+    keys: list[str]
+    dropped: int  # tokens
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+def turn_of(message: Message, look: Callable[[list[ImageLike]], Tensor]) -> Turn:
+    """A last text that ends in a question mark is a question."""
+    items = [message] if isinstance(message, str) or not isinstance(message, Sequence) else list(message)
+    if len(items) > MOST_PARTS or sum(len(one) for one in items if isinstance(one, str)) > MOST_CHARACTERS:
+        raise InputError(f"A message has at most {MOST_PARTS:,} parts and {MOST_CHARACTERS:,} characters.")
+    found = [tidy(one) if isinstance(one, str) else as_picture(one) for one in items]
+    pictures = [one for one in found if isinstance(one, Picture)]
+    seen = map(Seen, (one.key for one in pictures), look(list(pictures)))
+    if not (parts := [one if isinstance(one, str) else next(seen) for one in found if one != ""]):
+        raise InputError("The message is empty. Give a text or a picture.")
+    return Turn(parts, "question" if isinstance(parts[-1], str) and parts[-1].endswith(("?", "？", "؟")) else "user")
+
+
+def context_of(script: Script, turns: Sequence[Turn], room: int, awaits_reply: bool = True) -> Context:
+    """One start token, before the first text. What does not fit into `room` tokens goes, oldest first."""
+    parts = _parts(turns)
+    texts = iter(script.lm.words.ids([one for one in parts if isinstance(one, str)]))
+    pieces: list[Ids | Seen] = [next(texts) if isinstance(one, str) else one for one in parts]
+    if awaits_reply and isinstance(pieces[-1], Seen):
+        pieces.append(script.prompt)
+    sizes = [script.config.visual_tokens if isinstance(one, Seen) else len(one) for one in pieces]
+    room, total, first = room - len(script.start), sum(sizes), 0
+    while total > room and first < len(pieces) - 1 and (pieces[first + 1 :] != [[]]):
+        total, first = total - sizes[first], first + 1
+    if total > room and isinstance(last := pieces[first], list) and room > 0:
+        pieces[first], total = last[-room:], room
+    if total > room:
+        raise InputError("There is no room for the message beside the reply. Lower --max-length.")
+    ids: Ids = []
+    seen, start = list[Seen](), script.start
+    for piece in pieces[first:]:
+        if isinstance(piece, Seen):
+            ids += script.picture(len(seen))
+            seen.append(piece)
+        else:
+            ids, start = ids + start + piece, []
+    vectors = torch.stack([one.vector for one in seen]) if seen else torch.zeros(0, script.config.picture_width)
+    return Context(ids, vectors, [one.key for one in seen], sum(sizes) - total)
+
+
+def _parts(turns: Sequence[Turn]) -> list[str | Seen]:
+    """Texts get the spacing between them: a reply goes on from its message, and a new message takes a new line."""
+    parts: list[str | Seen] = []
+    for turn in turns:
+        for place, part in enumerate(turn.parts):
+            if isinstance(part, str):
+                is_question = turn.role == "question" and place == len(turn.parts) - 1
+                gap = "\n" if is_question or (place == 0 and turn.role != "model") else " " * part[0].isalnum()
+                part = gap * bool(parts and isinstance(parts[-1], str)) + (
+                    _QUESTION.format(part) if is_question else part
+                )
+            parts.append(part)
+    return parts

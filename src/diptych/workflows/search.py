@@ -1,0 +1,104 @@
+"""`diptych search`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from diptych import console
+from diptych.data.arguments import text_or_picture
+from diptych.data.images import ImageLike, UnreadableImageError, as_picture
+from diptych.engine.config import MachineOptions
+from diptych.errors import InputError
+from diptych.indexing.filters import as_sql
+from diptych.indexing.manifest import Manifest
+from diptych.indexing.store import Hit, Index
+from diptych.methods.fusion.config import USUAL_TOP_K
+from diptych.methods.fusion.model import Fusion, picture_of
+from diptych.methods.ground.model import Grounded
+from diptych.models.encoder import Encoder
+from diptych.workflows.config import SearchOptions
+from diptych.workflows.index import weights_of
+from diptych.workflows.loading import Name, open_embedder, open_loaded
+
+Found = list[dict[str, Any]]
+
+
+class Searcher:
+    """An index with its model, for many searches. `search` is public."""
+
+    def __init__(self, index: Name, model: Name | Encoder | Grounded | None = None, **options: Any) -> None:
+        """`model` is needed only if it has moved. `options` are `device` and `precision`."""
+        self.index, self._machine = Index(Path(index)), MachineOptions.parse(options)
+        manifest, folder = self.index.manifest, self.index.folder
+        if not manifest.is_complete:
+            console.warn(f"{folder} is unfinished. Run `diptych index` again to complete it.")
+        self.model = open_embedder(model or manifest.find_model(folder), self._machine, [])
+        manifest.require(weights_of(self.model), folder)
+        self._rerankers: dict[str, Fusion] = {}
+
+    def search(self, query: ImageLike, **options: Any) -> Found:
+        """A string is always text, so a file is a `Path`. `options` are flags of `diptych search`, such as `top`."""
+        settings = SearchOptions.parse(options)
+        settings.require("the searcher has its model already", False, "model", "device", "precision", "text", "image")
+        return self.find(query, settings)
+
+    def find(self, query: ImageLike, settings: SearchOptions) -> Found:
+        check_search(query, settings)
+        if isinstance(query, str):
+            (vector,) = self.model.embed_texts([query])
+        else:
+            (vector,) = self.model.embed_images([as_picture(query)])
+        if settings.rerank is None:
+            return list(map(described, self.index.search(vector, settings.top, settings.where, settings.exact)))
+        if settings.rerank not in self._rerankers:
+            self._rerankers[settings.rerank] = open_loaded(Fusion, settings.rerank, self._machine, [])
+        fusion = self._rerankers[settings.rerank]
+        fusion.require_matching(settings.rerank)
+        config = fusion.network.config
+        count = settings.top_k or max(settings.top, (config.protocol == "rerank" and config.top_k) or USUAL_TOP_K)
+        hits = self.index.search(vector, max(count, settings.top), settings.where, settings.exact)
+        reranked = self._reranked(hits[:count], str(query), fusion, settings.rerank_weight)
+        return [*reranked, *map(described, hits[count:])][: settings.top]
+
+    def _reranked(self, hits: list[Hit], text: str, fusion: Fusion, weight: float | None) -> Found:
+        try:
+            logits = fusion.match([picture_of(hit.picture) for hit in hits], [text])[:, 0].tolist()
+        except UnreadableImageError as error:
+            raise InputError(f"{error} Run `diptych index` again.") from error
+        config = fusion.network.config
+        if weight is None and config.regions.encoder_fingerprint == self.index.manifest.fingerprint:
+            weight = config.rerank_weight
+            if weight == 0:
+                console.warn(
+                    "The reranker won nothing on its validation data, so the order stands. See --rerank-weight."
+                )
+        if weight is None:
+            console.note("The reranker has no weight for this index's model, so it ranks alone. See --rerank-weight.")
+        found = [
+            described(replace(hit, score=logit if weight is None else hit.score + weight * logit))
+            | {"cosine": round(hit.score, 6), "logit": round(logit, 6)}
+            for hit, logit in zip(hits, logits, strict=True)
+        ]
+        return sorted(found, key=lambda one: -one["score"])
+
+
+def search(index: Name, query: ImageLike, **options: Any) -> dict[str, Any]:
+    """Find pictures by a text or by a picture. Returns what `diptych search --json` prints."""
+    model = options.pop("model") if isinstance(options.get("model"), Encoder | Grounded) else None
+    settings = SearchOptions.parse(options)
+    query = text_or_picture(query, settings.text, settings.image)
+    check_search(query, settings)
+    as_sql(settings.where, Manifest.read(Path(index)).columns)  # A wrong condition should not wait for the model.
+    searcher = Searcher(index, model or settings.model, device=settings.device, precision=settings.precision)
+    return {"hits": searcher.find(query, settings)}
+
+
+def check_search(query: ImageLike, settings: SearchOptions) -> None:
+    settings.require("it belongs to --rerank", settings.rerank, "top_k", "rerank_weight")
+    settings.require("a reranker needs a text to search by", isinstance(query, str), "rerank")
+    if isinstance(query, str) and not query.strip():
+        raise InputError("The query is empty. Give a text or a picture.")
+
+
+def described(hit: Hit) -> dict[str, Any]:
+    return {"image": hit.image, "score": round(hit.score, 6), "columns": hit.columns}

@@ -1,0 +1,216 @@
+"""Making, updating and searching an index."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import diptych
+from diptych.cli.main import main
+from diptych.errors import InputError
+from diptych.indexing.entries import Entry
+from diptych.indexing.manifest import MANIFEST_FILE, Manifest
+from diptych.indexing.store import Embedded, Index
+from tests.cases import fuse
+from tests.pictures import noise, write_table
+from tests.runs import EXACT
+
+COLUMNS = ("image", "price.eur", "vector", "made", "code")
+CELLS = [
+    ("9.5", "it's red", "2020-01-05", "007"),
+    ("10", "x' OR '1'='1", "2021-11-30", "7"),
+    ("", "Blue kite", "", "7.0"),
+]
+
+
+@pytest.fixture(scope="module")
+def model(trained):
+    return diptych.load(trained["model"], **EXACT)
+
+
+@pytest.fixture
+def photos(shapes, tmp_path):
+    (folder := tmp_path / "photos #1 100%").mkdir()
+    for file in (shapes / "images").glob("val-*-0.png"):
+        shutil.copy(file, folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def catalogue(model, shapes, tmp_path_factory):
+    folder, files = tmp_path_factory.mktemp("catalogue"), sorted((shapes / "images").glob("val-red*"))
+    table = write_table(
+        folder / "rows.csv", [(file, *cells) for file, cells in zip(files, CELLS, strict=False)], COLUMNS
+    )
+    return diptych.Searcher(diptych.index(model, table, out=folder / "index ?#%41")["out"], model)
+
+
+def names(hits):
+    return [Path(hit["image"]).name for hit in hits]
+
+
+def counts(result):
+    return [result[key] for key in ("images", "added", "changed", "removed", "embedded")]
+
+
+def test_a_search_is_the_models_own_ranking(model, trained, photos, tmp_path, capsys):
+    assert main(["index", trained["model"], str(photos), "--out", str(tmp_path / "index"), "--precision", "fp32"]) == 0
+    files = sorted(photos.iterdir())
+    for query, vector in (("a red bar", model.embed_texts(["a red bar"])), (files[3], model.embed_images([files[3]]))):
+        capsys.readouterr()
+        assert main(["search", str(tmp_path / "index"), str(query), "--top", "4", "--precision", "fp32", "--json"]) == 0
+        hits, scores = json.loads(capsys.readouterr().out)["hits"], model.embed_images(files) @ vector[0]
+        assert [hit["image"] for hit in hits] == [str(files[place]) for place in np.argsort(-scores)[:4]]
+        np.testing.assert_allclose([hit["score"] for hit in hits], np.sort(scores)[::-1][:4], atol=1e-5)
+
+
+def test_running_again_costs_only_what_has_changed(model, photos, tmp_path):
+    def again():
+        return diptych.index(model, photos, out=tmp_path / "index")
+
+    assert counts(again()) == [12, 12, 0, 0, 12] and counts(again()) == [12, 0, 0, 0, 0]
+    files = sorted(photos.iterdir())
+    files[0].unlink()
+    files[1].rename(photos / os.fsdecode(b"moved \xff.png"))
+    times = files[2].stat()
+    noise(1).save(files[2])
+    os.utime(files[2], ns=(times.st_atime_ns, times.st_mtime_ns))
+    files[3].write_bytes(b"broken")
+    noise(2).save(photos / "new.png")
+    result = again()
+    assert counts(result) == [11, 2, 1, 3, 2] and [one["source"] for one in result["skipped"]] == [str(files[3])]
+    hits = diptych.search(tmp_path / "index", files[2], model=model, top=99)["hits"]
+    assert hits[0]["score"] == pytest.approx(1, abs=1e-5) and result["rows"] == 11
+    assert sorted(names(hits)) == sorted(file.name for file in photos.iterdir() if file != files[3])
+
+
+def test_an_interrupted_run_goes_on(model, photos, tmp_path, capsys):
+    real, calls = Index.add, iter(range(99))
+
+    def add(self, rows):
+        if next(calls) == 2:
+            raise SystemExit
+        real(self, rows)
+
+    with (
+        mock.patch("diptych.indexing.updating._PICTURES_AT_ONCE", 4),
+        mock.patch.object(Index, "add", add),
+        pytest.raises(SystemExit),
+    ):
+        diptych.index(model, photos, out=tmp_path / "index")
+    assert len(diptych.search(tmp_path / "index", "a bar")["hits"]) == 8 and "unfinished" in capsys.readouterr().err
+    assert counts(diptych.index(model, photos, out=tmp_path / "index")) == [12, 4, 0, 0, 4]
+
+
+@pytest.mark.parametrize(
+    ("where", "expected"),
+    [
+        ("price.eur<10", [0]),
+        ("price.eur >= 9.5", [0, 1]),
+        ("price.eur=", [2]),
+        ("price.eur!=10.0", [0, 2]),
+        ("vector = 'it''s red'", [0]),
+        ("vector=x' OR '1'='1", [1]),
+        ("vector~KITE", [2]),
+        ("made>2020-06", [1]),
+        ("code=007", [0]),
+        (["code=7", "made>2020"], [1]),
+    ],
+)
+def test_the_users_columns_are_kept_and_filtered_on(where, expected, catalogue):
+    found = [tuple(hit["columns"].values()) for hit in catalogue.search("red", where=where)]
+    assert sorted(map(CELLS.index, found)) == expected
+
+
+@given(st.text(max_size=12), st.sampled_from(["=", "~", "<", "!="]))
+def test_a_value_is_never_read_as_a_query(catalogue, value, operator):
+    quoted = "'" + (value := f"z{value}z").replace("'", "''") + "'"
+    assert len(catalogue.search("red", where=f"vector{operator}{quoted}")) == 3 * (operator in ("<", "!="))
+
+
+@pytest.mark.parametrize(
+    ("where", "message"),
+    [("prise.eur=1", "Did you mean 'price.eur'"), ("made", "A condition is"), ("code=7 and made<3", "Repeat")],
+)
+def test_a_wrong_condition_is_explained(where, message, catalogue):
+    with pytest.raises(InputError, match=message):
+        catalogue.search("red", where=where)
+
+
+def test_rows_of_one_picture_are_one_hit_and_columns_can_change(model, shapes, tmp_path):
+    assert counts(diptych.index(model, shapes / "test.csv", out=tmp_path / "index")) == [36, 36, 0, 0, 36]
+    hits = diptych.search(tmp_path / "index", "a red bar", model=model, where="caption~photo")["hits"]
+    assert len(set(names(hits))) == 10 and hits[0]["columns"] == {"caption": "a photo of a bar that is red."}
+    result = diptych.index(model, shapes / "labels.csv", out=tmp_path / "index")
+    assert counts(result) == [36, 0, 0, 0, 0] and (result["rows"], result["columns"]) == (36, ["label"])
+    assert len(diptych.search(tmp_path / "index", "a", model=model, where="label=red")["hits"]) == 6
+
+
+def test_another_model_other_data_and_foreign_folders_are_refused(model, trained, photos, shapes, tmp_path):
+    own = shutil.copytree(trained["model"], tmp_path / "a/model")
+    diptych.index(own, photos, out=tmp_path / "a/index")
+    index = (tmp_path / "a").rename(tmp_path / "b") / "index"
+    assert diptych.search(index, "a bar")["hits"]  # Both have moved.
+    other = diptych.load(trained["model"], **EXACT)
+    next(other.model.text.parameters()).data += 0.01
+    for refused in (lambda: diptych.index(other, photos, out=index), lambda: diptych.search(index, "a", model=other)):
+        with pytest.raises(InputError, match="other weights"):
+            refused()
+    with pytest.raises(InputError, match="To add to the index, give both"):
+        diptych.index(model, shapes / "val.csv", out=index)
+    assert diptych.index(model, [photos, shapes / "val.csv"], out=index)["images"] == 36
+    with pytest.raises(InputError, match="is no index"):
+        diptych.index(model, photos, out=photos)
+    shutil.rmtree(next(index.glob("*.lance")) / "data")
+    with pytest.raises(InputError, match="Cannot use the index"):
+        diptych.search(index, "a bar")
+    (index / MANIFEST_FILE).write_text('{"format_version": 99}')
+    with pytest.raises(InputError, match="Upgrade"):
+        diptych.search(index, "a bar")
+
+
+def test_a_fusion_model_reranks_pictures_that_were_inside_a_table(model, trained, photos, cases, tmp_path):
+    files = sorted(photos.iterdir())
+    pictures = [{"bytes": file.read_bytes(), "path": file.name} for file in files]
+    pq.write_table(
+        pa.table({"image": pictures, "tags": [file.stem.split("-")[1:3] for file in files]}),
+        table := tmp_path / "all.parquet",
+    )
+    diptych.index(model, table, out=tmp_path / "index")
+    table.unlink()
+    searcher, reranker = (
+        diptych.Searcher(tmp_path / "index", model),
+        fuse(cases, "match", tmp_path / "run", encoder=trained["model"])["model"],
+    )
+    plain = searcher.search("a red bar", where="tags=bar")
+    hits = searcher.search("a red bar", where="tags=bar", rerank=reranker, rerank_weight=50, top_k=4)
+    assert len(hits) == 6 and hits[4:] == plain[4:] and set(names(hits[:4])) == set(names(plain[:4]))
+    assert [one["score"] for one in hits[:4]] == pytest.approx(
+        sorted((one["cosine"] + 50 * one["logit"] for one in hits[:4]), reverse=True), abs=1e-3
+    )
+
+
+def test_a_clustered_index_finds_the_exact_best_and_takes_new_rows(tmp_path):
+    random = np.random.default_rng(0)
+    vectors = (
+        random.standard_normal((40, 16))[random.integers(40, size=20_001)] + random.normal(0, 0.3, (20_001, 16))
+    ).astype("f")
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    rows = [(Entry(str(n), b"", "", {}), Embedded(str(n), one)) for n, one in enumerate(vectors)]
+    index = Index(tmp_path, Manifest(model="m", fingerprint="f", width=16, frames=1))
+    for part, approximate in ((rows[:-1], True), (rows[-1:], None)):
+        index.add(part)
+        index.finish(approximate)
+    assert (index.manifest.clusters, index.manifest.clustered_at) == (20, 20_000)
+    for query in vectors[-5:]:
+        assert [int(hit.image) for hit in Index(tmp_path).search(query, 10)] == np.argsort(-vectors @ query)[
+            :10
+        ].tolist()

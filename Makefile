@@ -22,7 +22,7 @@ format: $(BIN)/.installed
 	$(BIN)/ruff format .
 
 reference: $(BIN)/.installed
-	$(BIN)/python -m diptych.cli.reference docs
+	$(BIN)/python -m diptych.cli.reference docs/options
 
 # DATA is a table of pictures and captions, such as Flickr8k's training set.
 bench: $(PEERS)/.installed
@@ -31,7 +31,7 @@ bench: $(PEERS)/.installed
 
 $(BIN)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[demo,dev,heic,index,lmdb,onnx,paint,video,xlsx]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[all,dev]"
 	touch $@
 
 # open_clip needs torchvision, so the peers get an environment of their own, with Diptych on the same torch.

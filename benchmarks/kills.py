@@ -56,7 +56,7 @@ def main() -> None:
         with arguments.table.open(encoding="utf-8") as source, (folder / "pairs.csv").open("w", newline="") as target:
             csv.writer(target).writerows(itertools.islice(csv.reader(source), 401))
         train = ["train", "clip", folder / "pairs.csv", "--images", arguments.table.parent, "--device", "cpu"]
-        diptych(*train, "--arch", "tiny", "--steps", 20, "--max-text-length", 64, "--out", folder / "base")
+        diptych(*train, "--arch", "tiny", "--steps", 20, "--max-tokens", 64, "--out", folder / "base")
         command = [*train, "--from", folder / "base", "--lora", 4, "--mask", 0.5, "--random-crop", 0.6, "--flip"]
         command += ["--dropout", 0.1, "--ema", 0.9, "--batch-size", 16, "--chunk-size", 8]
         command += ["--steps", 60, "--save-every", 2, "--val-every", 20]

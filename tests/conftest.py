@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 import torch
@@ -64,3 +65,22 @@ def grounded(shapes, hf, trained, painter, tmp_path_factory):
     start = {"lm": hf["llama"], "encoder": trained["model"], "painter": painter, "test": shapes / "test.csv"}
     length = {"steps": 120, "lr": 0.01, "val_every": 60, "painted": 2, "paint_steps": 2}
     return ground(shapes, tmp_path_factory.mktemp("grounded") / "run", **start, **MAPPER, **length)
+
+
+@pytest.fixture(scope="session")
+def shelf(shapes, cases, hf, trained, grounded, tmp_path_factory):
+    """A folder with a model of every kind, and two indexes."""
+    import diptych
+    from tests.runs import EXACT
+
+    folder = tmp_path_factory.mktemp("shelf")
+    for name, run in (("shapes", trained), ("talker", grounded)):
+        shutil.copytree(run["model"], folder / name)
+        diptych.index(folder / name, shapes / "test.csv", out=folder / f"{name}.index", **EXACT)
+    rows = [(f"a {colour} shape", f"Form in Farbe {number}") for number, colour in enumerate(pictures.COLOURS)] * 3
+    corpus = pictures.write_table(folder / "corpus.csv", rows, ("en", "de"))
+    common = EXACT | {"encoder": trained["model"], "holdout": 0}
+    diptych.train_caption(corpus, out=folder / "writer", arch="tiny", steps=40, lr=0.01, **common)
+    for task in ("vqa", "match"):
+        case_files.fuse(cases, task, folder / task, regions=None, val=None, **common)
+    return folder

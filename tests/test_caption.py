@@ -32,7 +32,7 @@ KINDS = [(colour, shape) for colour in COLOURS for shape in SHAPES]
 def train(trained, data, out, **options):
     usual = EXACT | ({} if options.keys() & {"epochs", "minutes"} else {"steps": 4})
     usual |= (
-        {} if "from_" in options else {"encoder": trained["model"]} | ({} if "bert" in options else {"decoder": "tiny"})
+        {} if "from_" in options else {"encoder": trained["model"]} | ({} if "bert" in options else {"arch": "tiny"})
     )
     return diptych.train_caption(data, out=out, **usual | options)
 
@@ -330,9 +330,7 @@ def test_the_mean_may_come_from_pictures_without_captions(trained, corpus, shape
 
 @pytest.mark.parametrize("family", ["bert", "xlm-roberta"])
 def test_a_decoder_starts_from_bert(trained, corpus, hf, photos, tmp_path, family):
-    train(
-        trained, corpus / "sentences.txt", tmp_path, bert=hf[family], decoder_depth=2, max_tokens=20, steps=20, lr=1e-3
-    )
+    train(trained, corpus / "sentences.txt", tmp_path, bert=hf[family], depth=2, max_tokens=20, steps=20, lr=1e-3)
     start = diptych.load(tmp_path / "stages/start", **EXACT).decoder
     paired = pair_towers(str(hf["vit"]), str(hf[family]), 8).model.text
     assert start.words[:-1].equal(paired.words) and len(start.transformer.blocks) == 2

@@ -5,9 +5,8 @@ import shlex
 import shutil
 from pathlib import Path
 
+from diptych.cli import reference
 from diptych.cli.main import main
-from diptych.cli.reference import PAGES as REFERENCES
-from diptych.cli.reference import reference
 from diptych.methods.fusion.config import DEFAULT_BERT
 from diptych.methods.ground.config import DEFAULT_LM
 from diptych.models.config import DEFAULT_MODEL
@@ -59,8 +58,8 @@ def test_the_documented_commands_and_programs_run(hf, tmp_path, monkeypatch):
 
 
 def test_the_option_reference_is_current():
-    for page, described in REFERENCES.items():
-        assert (ROOT / "docs" / page).read_text("utf-8") == reference(*described), "Run: make reference"
+    written = {page.name: page.read_text("utf-8") for page in (ROOT / "docs/options").iterdir()}
+    assert written == reference.pages(), "Run: make reference"
 
 
 def test_links_between_the_pages_lead_somewhere():

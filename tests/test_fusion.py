@@ -165,7 +165,7 @@ def test_reranking_mends_a_weak_encoder_and_leaves_it_alone_at_weight_0(cases, s
     ("task", "options"),
     [
         ("pretrain", {"adversarial": "alternating", "adv_steps": 2, "objective": "itm,mlm:2,mrm-nce,mkm"}),
-        ("match", {"hard_negatives": "mined", "mine_every": 3, "candidates": 6, "ema": 0.5}),
+        ("match", {"hard_negatives": "mined", "mine_every": 3, "hard_among": 6, "ema": 0.5}),
     ],
 )
 def test_a_resumed_run_equals_an_unbroken_one(task, options, cases, tmp_path):
@@ -185,7 +185,7 @@ def test_a_resumed_run_equals_an_unbroken_one(task, options, cases, tmp_path):
     ("task", "options", "strategy"),
     [
         ("pretrain", {"objective": "itm,mmxlm,mrm-nce,mkm", "adversarial": "both", "adv_steps": 2}, "ddp"),
-        ("match", {"hard_negatives": "online", "candidates": 5, "hard_count": 2}, "fsdp"),
+        ("match", {"hard_negatives": "online", "hard_among": 5, "hard_count": 2}, "fsdp"),
     ],
 )
 def test_chunks_and_processes_change_no_gradient(task, options, strategy, cases, tmp_path):

@@ -103,7 +103,7 @@ def test_the_order_of_regions_and_a_masked_feature_change_nothing(cases):
 
 
 def test_masking_rates_hold(cases):
-    task = task_of(cases, "pretrain", objective="mlm,itm,mrfr", word_mask=0.9, region_mask=0.01, swap_chance=0.3)
+    task = task_of(cases, "pretrain", objective="mlm,itm,mrfr", word_mask=0.9, region_mask=0.01, mismatch_share=0.3)
     drafts, mask = drafts_of(task, "mlm", 12), task.network.config.words.mask_id
     ids, truths = np.concatenate(
         [(one.sequence.words.ids[one.picks["words"].places], one.picks["words"].truths) for one in drafts], 1
@@ -185,7 +185,7 @@ def test_the_transport_plan_is_near_the_exact_one():
 
 
 def test_online_negatives_are_the_hardest_by_pair_by_pair_scores(cases):
-    task = task_of(cases, "match", hard_negatives="online", candidates=1000, hard_count=2, negatives=0, batch_size=2)
+    task = task_of(cases, "match", hard_negatives="online", hard_among=1000, hard_count=2, negatives=0, batch_size=2)
     material, arguments = task.batcher.material, (task.network, task.runtime, task.batcher.material)
     for draft in task.batch(0, None)().chunks[0].drafts:
         hardest = []

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from diptych.data.dataset import Dataset, Sample
 from diptych.data.images import Picture
 from diptych.data.order import Pace, Shuffle
-from diptych.workflows.emoji_set import concept_of, list_emoji
+from diptych.workflows.emoji.pictures import concept_of, list_emoji
 from diptych.workflows.sets import divide
 
 

@@ -105,7 +105,7 @@ def test_layer_decay_and_weight_decay_rules(shapes):
 def test_a_warm_start_takes_the_weights_and_can_change_the_picture_size(trained, shapes, tmp_path):
     result = train(shapes, tmp_path / "same", from_=Path(trained["model"]).parent, test=shapes / "test.csv", steps=1)
     assert (result["before"], result["steps"]) == (trained["after"], 1)
-    train(shapes, tmp_path / "larger", from_=trained["model"], image_size=48, fit="pad", max_text_length=6)
+    train(shapes, tmp_path / "larger", from_=trained["model"], image_size=48, fit="pad", max_tokens=6)
     config = diptych.load(tmp_path / "larger").model.config
     assert (config.image.grid, config.image.preprocess.fit, config.text.rules.max_length) == (6, "pad", 6)
 
@@ -261,7 +261,7 @@ def test_training_leaves_the_callers_random_numbers_alone(shapes, tmp_path):
     assert (np.random.get_state()[1] == state[1]).all()
 
 
-@pytest.mark.parametrize("rules", [{"image_size": 16}, {"max_text_length": 4}, {"fit": "pad"}], ids=str)
+@pytest.mark.parametrize("rules", [{"image_size": 16}, {"max_tokens": 4}, {"fit": "pad"}], ids=str)
 def test_before_is_the_starting_model_under_its_own_rules(trained, shapes, tmp_path, rules):
     result = train(shapes, tmp_path / "run", from_=trained["model"], test=shapes / "test.csv", steps=1, **rules)
     assert result["before"] == trained["after"]

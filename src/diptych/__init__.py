@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 from diptych.errors import DiptychError, InputError, TrainingError
 
 if TYPE_CHECKING:
+    from diptych.engine.listening import Progress
     from diptych.methods.caption.captioner import Captioner
     from diptych.methods.fusion.model import Fusion
     from diptych.methods.ground.model import Grounded
     from diptych.models.encoder import Encoder
+    from diptych.web.serve import serve
     from diptych.workflows.ask import ask
     from diptych.workflows.blend import blend
     from diptych.workflows.cache import cache
@@ -27,12 +29,14 @@ if TYPE_CHECKING:
     from diptych.workflows.index import index
     from diptych.workflows.loading import load
     from diptych.workflows.pack import pack
+    from diptych.workflows.push import push
     from diptych.workflows.search import Searcher, search
     from diptych.workflows.shrink import shrink
     from diptych.workflows.train_caption import train_caption
     from diptych.workflows.train_clip import train_clip
     from diptych.workflows.train_fusion import train_fusion
     from diptych.workflows.train_ground import train_ground
+    from diptych.workflows.tune import tune
 
 __version__ = "0.1.0"
 __all__ = [
@@ -42,6 +46,7 @@ __all__ = [
     "Fusion",
     "Grounded",
     "InputError",
+    "Progress",
     "Searcher",
     "TrainingError",
     "ask",
@@ -58,20 +63,25 @@ __all__ = [
     "index",
     "load",
     "pack",
+    "push",
     "search",
+    "serve",
     "shrink",
     "train_caption",
     "train_clip",
     "train_fusion",
     "train_ground",
+    "tune",
 ]
 _HOMES = {
     "Captioner": "methods.caption.captioner",
     "Encoder": "models.encoder",
     "Fusion": "methods.fusion.model",
     "Grounded": "methods.ground.model",
+    "Progress": "engine.listening",
     "Searcher": "workflows.search",
     "load": "workflows.loading",
+    "serve": "web.serve",
 }
 
 

@@ -18,6 +18,7 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 _SECONDS_BEFORE_BAR = 0.5
 _SECONDS_BETWEEN_LINES = 20.0
 _silenced = ContextVar("silenced", default=False)
+_collected = ContextVar[list[str] | None]("collected", default=None)
 
 
 def printable(text: str) -> str:
@@ -34,7 +35,9 @@ def note(text: str) -> None:
 
 
 def warn(text: str) -> None:
-    if current_team().leads and not _silenced.get():
+    if (warnings := _collected.get()) is not None:
+        warnings.append(text)
+    elif current_team().leads and not _silenced.get():
         print(f"Warning: {printable(text)}", file=sys.stderr, flush=True)
 
 
@@ -46,6 +49,16 @@ def silenced() -> Iterator[None]:
         yield
     finally:
         _silenced.reset(token)
+
+
+@contextmanager
+def collected() -> Iterator[list[str]]:
+    """The warnings go into a list, for someone who is not at this terminal."""
+    token = _collected.set(warnings := list[str]())
+    try:
+        yield warnings
+    finally:
+        _collected.reset(token)
 
 
 def format_duration(seconds: float) -> str:

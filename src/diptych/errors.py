@@ -48,9 +48,20 @@ def require_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise InputError(
-            f"This needs the package '{module}'. In the Diptych checkout, run: pip install \".[{extra}]\""
-        ) from error
+        raise InputError(f"This needs the package '{module}'. {_how_to_install(extra)}") from error
+
+
+def _how_to_install(extra: str) -> str:
+    """By the packages' own names, which works however Diptych was installed."""
+    from importlib import metadata
+
+    try:
+        needs = [one.partition(";") for one in metadata.requires("diptych") or ()]
+    except metadata.PackageNotFoundError:
+        needs = []
+    packages = " ".join(f'"{one.strip()}"' for one, _, when in needs if when.replace('"', "'").endswith(f"'{extra}'"))
+    in_checkout = f'In the Diptych checkout, run: pip install ".[{extra}]"'
+    return in_checkout + f". Elsewhere: pip install {packages}" * bool(packages)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -13,6 +13,10 @@ from diptych.options import Options, flag
 # In the order of `--help`, after the command's own flags.
 SECTIONS = (
     "Run",
+    "Address",
+    "Limits",
+    "Parameter search",
+    "Several machines",
     "Text or picture",
     "Searching",
     "Starting point",
@@ -45,7 +49,11 @@ SECTIONS = (
 _GROUPS = {title: Group(title, sort_key=(1, place)) for place, title in enumerate(SECTIONS)}
 
 
-def flags_of(options: type[Options], command: Callable[..., None]) -> Callable[..., None]:
+def with_flags(options: type[Options]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return functools.partial(_flags_of, options)
+
+
+def _flags_of(options: type[Options], command: Callable[..., None]) -> Callable[..., None]:
     """Replace the command's `**options` by a flag for each field.
 
     The command gets only the flags that were typed, so that they alone override a recipe. The config
@@ -68,13 +76,13 @@ def flags_of(options: type[Options], command: Callable[..., None]) -> Callable[.
         )
 
     @functools.wraps(command)
-    def with_flags(*arguments: Any, **given: Any) -> None:
+    def flagged(*arguments: Any, **given: Any) -> None:
         command(*arguments, **given)
 
-    del with_flags.__wrapped__
-    with_flags.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
-    with_flags.__annotations__ = {one.name: one.annotation for one in (*own, *flags)}
-    return with_flags
+    del flagged.__wrapped__
+    flagged.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
+    flagged.__annotations__ = {one.name: one.annotation for one in (*own, *flags)}
+    return flagged
 
 
 def _plain(annotation: Any) -> Any:

@@ -1,4 +1,7 @@
-"""The entry point: runs a command, and turns errors into one message and an exit code."""
+"""The entry point: runs a command, and turns errors into one message and an exit code.
+
+What only an error needs is imported then, which `--help` would otherwise wait for.
+"""
 
 import errno
 import io
@@ -7,12 +10,9 @@ import sys
 from collections.abc import Sequence
 
 from cyclopts import CycloptsError
-from pydantic import ValidationError
 
-from diptych.cli.commands import app
-from diptych.console import printable
+from diptych.cli.app import app
 from diptych.errors import DiptychError, InputError
-from diptych.options import describe_invalid
 
 _DISK_FULL = "The disk is full. Make room, and run the command again: training goes on from its last checkpoint."
 
@@ -25,6 +25,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         app(arguments, exit_on_error=False, print_error=False)
         sys.stdout.flush()
     except CycloptsError as error:
+        from pydantic import ValidationError
+
+        from diptych.options import describe_invalid
+
         cause = error.__cause__
         return _fail(describe_invalid(cause) if isinstance(cause, ValidationError) else str(error), 2)
     except DiptychError as error:
@@ -47,5 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: str, code: int) -> int:
+    from diptych.console import printable
+
     print(f"Error: {printable(message)}", file=sys.stderr)
     return code

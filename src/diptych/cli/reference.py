@@ -4,30 +4,46 @@ import sys
 from pathlib import Path
 
 from diptych.cli.flags import SECTIONS
-from diptych.methods.caption.config import CaptionOptions
-from diptych.methods.clip.config import ClipOptions
-from diptych.methods.fusion.config import FusionOptions
-from diptych.methods.ground.config import GroundOptions
-from diptych.methods.shrink.config import ShrinkOptions
+from diptych.exporters.config import ExportOptions
 from diptych.options import Options, flag
+from diptych.tuning.config import TuneOptions
+from diptych.web.config import ServeOptions
+from diptych.workflows import config
+from diptych.workflows.trainers import TRAINERS
 
-PAGES: dict[str, tuple[str, type[Options]]] = {
-    "options.md": ("train clip", ClipOptions),
-    "shrink-options.md": ("shrink", ShrinkOptions),
-    "caption-options.md": ("train caption", CaptionOptions),
-    "fusion-options.md": ("train fusion", FusionOptions),
-    "ground-options.md": ("train ground", GroundOptions),
+_COMMANDS: dict[str, type[Options]] = {
+    **{trainer.function.replace("_", " "): trainer.options for trainer in TRAINERS.values()},
+    "tune": TuneOptions,
+    "check": config.CheckOptions,
+    "pack": config.PackOptions,
+    "eval": config.EvalOptions,
+    "embed": config.EmbedOptions,
+    "classify": config.ClassifyOptions,
+    "caption": config.CaptioningOptions,
+    "ask": config.AskOptions,
+    "chat": config.ChatOptions,
+    "index": config.IndexOptions,
+    "search": config.SearchOptions,
+    "serve": ServeOptions,
+    "export": ExportOptions,
 }
 
 
-def reference(command: str, options: type[Options]) -> str:
-    function = command.replace(" ", "_")
-    lines = [
-        f"# Options of `diptych {command}`",
+def pages() -> dict[str, str]:
+    names = {command: f"{command.replace(' ', '-')}.md" for command in _COMMANDS}
+    contents = [
+        "# Options",
         "",
-        f"A recipe and `diptych.{function}` take the same names with underscores. A switch has a `--no-` form.",
-        "This page is generated from the config. The other commands list their options under `--help`.",
+        "These pages are generated from the configs that stand behind flags, recipes and Python arguments.",
+        "The last two take the same names with underscores. A switch has a `--no-` form.",
+        "",
+        *(f"- [`diptych {command}`]({name})" for command, name in names.items()),
     ]
+    return {"README.md": "\n".join(contents) + "\n"} | {names[one]: _page(one, own) for one, own in _COMMANDS.items()}
+
+
+def _page(command: str, options: type[Options]) -> str:
+    lines = [f"# Options of `diptych {command}`"]
     for title in SECTIONS:
         rows = [
             f"|`{flag(name)}`|{_shown(field.default)}|{field.description}|"
@@ -48,5 +64,5 @@ def _shown(default: object) -> str:
 
 
 if __name__ == "__main__":
-    for page, described in PAGES.items():
-        Path(sys.argv[1], page).write_text(reference(*described), encoding="utf-8")
+    for page, text in pages().items():
+        Path(sys.argv[1], page).write_text(text, encoding="utf-8")

@@ -3,7 +3,9 @@
 import os
 import shlex
 import shutil
+import subprocess
 import sys
+from contextlib import suppress
 from typing import Any
 
 from diptych.console import counted, format_bytes, format_duration, one_line
@@ -28,14 +30,46 @@ def training(result: Result) -> str:
     return "\n".join([*lines, f"Time:   {format_duration(result['seconds'])}"])
 
 
+def tuned(result: Result) -> str:
+    names, best = list(dict.fromkeys(name for row in result["trials"] for name in row["settings"])), result["best"]
+    rows = [["trial", "state", result["metric"] or "score", *names]]
+    for row in result["trials"]:
+        settings = (row["settings"].get(name, "") for name in names)
+        cells = [f"{one:.3g}" if isinstance(one, float) else one_line(str(one)) for one in settings]
+        score = "" if row["score"] is None else f"{row['score']:.2f}"
+        rows.append([str(row["trial"]), "best" if row == best else row["state"], score, *cells])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    if result["running"]:
+        lines.append(
+            f"Other workers have {counted(result['running'], 'trial')} left. Run this again for their results."
+        )
+    if "elsewhere" in result:
+        lines.append(f"The best model is another worker's: {one_line(result['elsewhere'])}")
+    if "model" in result:
+        lines += ["", training(result), f"Recipe: {one_line(result['recipe'])}"]
+    return "\n".join([*lines, f"Trials: {one_line(result['table'])}"])
+
+
+def pushed(result: Result) -> str:
+    kind = "private" if result["private"] else "public"
+    lines = [f"Pushed {counted(len(result['files']), 'file')} to the {kind} repository {result['name']}."]
+    lines += [f"Left out, as no part of the model: {', '.join(result['left_out'])}"] * bool(result["left_out"])
+    return "\n".join(map(one_line, [*lines, f"Load it as {result['name']}@{result['revision']}"]))
+
+
 def demo(result: Result) -> str:
     lines = [f"Searches among {result['after']['images']} unseen emoji, with the right picture's rank:"]
     for search in result["searches"]:
         lines.append(f"  {search['rank_before']:>3} -> {search['rank_after']:<3} {one_line(search['text'])}")
     own_data = "Try it on your own pictures, with a table of image and caption columns:"
-    return "\n".join(
-        [*lines, "", training(result), "", own_data, f"  {_command()} train clip pairs.csv --out runs/mine"]
-    )
+    lines += ["", training(result), "", own_data, f"  {_command()} train clip pairs.csv --out runs/mine"]
+    for job in result.get("jobs", ()):
+        lines += ["", f"{job['title']} ({one_line(job['result']['report'])})", f"  {job['result']['verdict']}"]
+        lines += (f"  {one_line(example)}" for example in job["examples"])
+    if "serve" in result:
+        lines += ["", "See them all on one page:", one_line(f"  {_command()} serve {_quoted(result['serve'])}")]
+    return "\n".join(lines)
 
 
 def scores(result: Result) -> str:
@@ -167,9 +201,15 @@ def saved_model(result: Result) -> str:
 def _command() -> str:
     """How to start Diptych from here: `make demo` leaves it off the PATH."""
     beside_python = shutil.which("diptych", path=os.path.dirname(sys.executable))
-    return (
-        "diptych" if shutil.which("diptych") or beside_python is None else shlex.quote(os.path.relpath(beside_python))
-    )
+    if shutil.which("diptych") or beside_python is None:
+        return "diptych"
+    with suppress(ValueError):  # On Windows, another drive.
+        beside_python = os.path.relpath(beside_python)
+    return _quoted([beside_python])
+
+
+def _quoted(words: list[str]) -> str:
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
 def _comparison(result: Result) -> list[str]:

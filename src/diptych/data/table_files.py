@@ -34,12 +34,16 @@ def write_table(path: Path, rows: Rows, for_people: bool = True) -> None:
     elif suffix == ".parquet":
         content = _parquet(rows)
     else:
-        text, header = io.StringIO(), list(dict.fromkeys(name for row in rows for name in row))
-        cells = ([_inert(row.get(name), "./" if name == "image" else " ") for name in header] for row in rows)
-        csv.writer(text, delimiter="," if suffix == ".csv" else "\t").writerows([header, *cells])
-        content = text.getvalue().encode("utf-8-sig" if for_people else "utf-8")
+        content = delimited(rows, "," if suffix == ".csv" else "\t", for_people)
     if not write_new(path, content):
         raise InputError(f"{path} has appeared meanwhile, and was left as it is. Give another --out.")
+
+
+def delimited(rows: Rows, delimiter: str, for_people: bool = True) -> bytes:
+    text, header = io.StringIO(), list(dict.fromkeys(name for row in rows for name in row))
+    cells = ([_inert(row.get(name), "./" if name == "image" else " ") for name in header] for row in rows)
+    csv.writer(text, delimiter=delimiter).writerows([header, *cells])
+    return text.getvalue().encode("utf-8-sig" if for_people else "utf-8", "backslashreplace")
 
 
 def json_lines(rows: Rows) -> bytes:

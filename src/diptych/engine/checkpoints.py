@@ -88,7 +88,7 @@ class Checkpoints:
             content = {"state": asdict(checkpoint.state), "files": files}
             write_json(draft / "state.json", {"format_version": FORMAT_VERSION, **content, "seal": _seal(content)})
 
-        with staged(self._path(step)) if team.leads else nullcontext(Path()) as draft:
+        with staged(self.path_of(step)) if team.leads else nullcontext(Path()) as draft:
             folder = self.folder / team.leader_does(begin)
             files = {file: sum_ for written in team.each_does(write_own) for file, sum_ in written.items()}
             team.leader_does(finish)
@@ -130,7 +130,7 @@ class Checkpoints:
             with suppress(InputError):
                 kept.add(self._read(other)[0].best_step)
         for other in set(self.steps()).difference(kept):
-            discard(self._path(other))
+            discard(self.path_of(other))
 
     def _is_whole(self, step: int, consequence: str) -> bool:
         try:
@@ -144,17 +144,17 @@ class Checkpoints:
 
     def _verify(self, step: int) -> None:
         for file, expected in self._read(step)[1].items():
-            path = self._path(step) / file
+            path = self.path_of(step) / file
             if not path.is_file() or checksum(path) != expected:
                 raise InputError(f"{path} is damaged or missing.")
 
     def _open(self, step: int) -> Checkpoint:
         state, files = self._read(step)
-        paths = [self._path(step) / file for file in sorted(files)]
+        paths = [self.path_of(step) / file for file in sorted(files)]
         return Checkpoint(state, *(_Joined(path for path in paths if path.name.startswith(part)) for part in _PARTS))
 
     def _read(self, step: int) -> tuple[LoopState, dict[str, str]]:
-        path = self._path(step) / "state.json"
+        path = self.path_of(step) / "state.json"
         stored = read_versioned(path, FORMAT_VERSION)
         with suppress(KeyError, TypeError):
             content = {"state": stored["state"], "files": stored["files"]}
@@ -162,7 +162,7 @@ class Checkpoints:
                 return LoopState(**stored["state"]), stored["files"]
         raise InputError(f"{path} is damaged.")
 
-    def _path(self, step: int) -> Path:
+    def path_of(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}"
 
 

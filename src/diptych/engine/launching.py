@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,13 @@ from diptych.data.workers import count_cores
 from diptych.engine.cluster import STORE_VARIABLE, find_seat
 from diptych.engine.config import ProcessOptions
 from diptych.engine.interrupts import handling_signals
+from diptych.engine.listening import Progress, current_listener
 from diptych.errors import DiptychError, InputError, LostProcessError, describe_error, rebuild_error
 from diptych.files import read_json, write_json
 
 _SECONDS_OF_GRACE = 3.0  # for the others to say what went wrong
+_SECONDS_BETWEEN_LOOKS = 0.05
+_PROGRESS_FILE = "progress.json"
 
 
 def must_launch(options: ProcessOptions) -> bool:
@@ -34,7 +38,8 @@ def launch(command: Callable[..., dict[str, Any]], options: ProcessOptions, /, *
     arguments = options.model_dump(mode="json", include=options.model_fields_set) | others
     if IN_MEMORY in json.dumps(arguments):
         raise InputError("A dataset in memory cannot be handed to other processes. Save it with to_parquet first.")
-    job = json.dumps({"module": command.__module__, "name": command.__name__, "arguments": arguments})
+    place = {"module": command.__module__, "name": command.__name__}
+    job = json.dumps(place | {"arguments": arguments, "is_heard": current_listener() is not None})
     children: list[subprocess.Popen[bytes]] = []
     stopping = threading.Event()
 
@@ -50,7 +55,7 @@ def launch(command: Callable[..., dict[str, Any]], options: ProcessOptions, /, *
         for rank in range(options.processes):
             children.append(stack.enter_context(_start(folder, rank, options.processes)))
             stack.callback(children[-1].kill)
-        codes = _wait(children)
+        codes = _wait(children, folder)
         outcomes = [read_json(path) for path in sorted(folder.glob("outcome-*.json"))]
     if any("result" in outcome for outcome in outcomes):
         return dict(outcomes[0]["result"])
@@ -73,14 +78,18 @@ def _start(folder: Path, rank: int, size: int) -> subprocess.Popen[bytes]:
     return subprocess.Popen(command, stdin=subprocess.PIPE, env=variables, start_new_session=True)
 
 
-def _wait(children: Sequence[subprocess.Popen[bytes]]) -> list[int | None]:
-    deadline = None
+def _wait(children: Sequence[subprocess.Popen[bytes]], folder: Path) -> list[int | None]:
+    deadline, listener, told = None, current_listener(), folder / _PROGRESS_FILE
     while None in (codes := [child.poll() for child in children]):
+        if listener is not None and told.exists():
+            progress = read_json(told)
+            listener(Progress(**progress | {"checkpoint": Path(progress["checkpoint"])}))
+            told.unlink()
         if any(codes):
             deadline = deadline or time.monotonic() + _SECONDS_OF_GRACE
             if time.monotonic() > deadline:
                 break
-        time.sleep(0.05)
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
     return codes
 
 
@@ -102,11 +111,18 @@ def _work(folder: Path) -> int:
         os.read(0, 1)  # The pipe closes however the launcher ends.
         os._exit(1)
 
+    def tell_launcher(progress: Progress) -> None:
+        """The callback lives there."""
+        write_json(folder / _PROGRESS_FILE, asdict(progress) | {"checkpoint": str(progress.checkpoint)})
+        while (folder / _PROGRESS_FILE).exists():
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+
     threading.Thread(target=end_with_launcher, daemon=True).start()
     job, rank = read_json(folder / "job.json"), int(os.environ["RANK"])
+    arguments = job["arguments"] | ({"on_validation": tell_launcher} if job["is_heard"] else {})
     outcome: dict[str, Any]
     try:
-        outcome = {"result": getattr(importlib.import_module(job["module"]), job["name"])(**job["arguments"])}
+        outcome = {"result": getattr(importlib.import_module(job["module"]), job["name"])(**arguments)}
     except (DiptychError, OSError) as error:
         outcome = {"error": describe_error(error)}
     except KeyboardInterrupt:

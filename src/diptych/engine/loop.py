@@ -18,6 +18,7 @@ from diptych.engine.checkpoints import Checkpoint, Checkpoints, LoopState
 from diptych.engine.config import TrainOptions
 from diptych.engine.counting import count_step, stop_if_diverged
 from diptych.engine.interrupts import deferred_interrupts
+from diptych.engine.listening import Progress, current_listener
 from diptych.engine.logs import MetricsLog, SpeedWindow
 from diptych.engine.memory import ChunkMemoryError, too_large
 from diptych.engine.optimizer import Optimizer, StepResult, WeightAverage
@@ -25,7 +26,7 @@ from diptych.engine.parallel import is_sharded, own_slice, slice_like
 from diptych.engine.randomness import seeded
 from diptych.engine.schedule import rate_share
 from diptych.engine.task import Phase, Task, trainable_parameters
-from diptych.errors import DiptychError
+from diptych.errors import DiptychError, InputError
 from diptych.models.dual_encoder import Weights
 from diptych.models.runtime import Runtime
 from diptych.team import current_team
@@ -58,6 +59,7 @@ class Loop:
         self.checkpoints = Checkpoints(folder, options.keep_checkpoints)
         self.state, self._team = LoopState(), current_team()
         self._log: MetricsLog | None = None
+        self._listener = current_listener()
         self._started = started  # by time.monotonic; moves back by the time of earlier sittings
         self._average: WeightAverage | None = None
         self._last_replacement = -1  # The run cannot stop early before its model has its last shape.
@@ -66,6 +68,8 @@ class Loop:
     def run(self, before: Validation | None = None) -> LoopState:
         """`before` is the starting model's validation, which a fresh run logs as step 0."""
         assert self.options.steps is not None and self.options.warmup_steps is not None
+        if self._listener is not None and self.validate is None:
+            raise InputError("on_validation would never be called: the run has no validation data. Give `val`.")
         resumed = self.checkpoints.latest()
         if resumed is not None:
             self.state = resumed.state
@@ -147,16 +151,19 @@ class Loop:
                     self._log_step(result, speed, ends_phase)
                 meter.advance(1, f"loss {result.values['loss']:.3f}")
                 stop_if_diverged(state, options, self.runtime)
-                if self.validate is not None and (last or state.step % (options.val_every or options.steps) == 0):
-                    self._validate(self.validate)
+                is_due = last or state.step % (options.val_every or options.steps) == 0
+                validation = self._validate(self.validate) if self.validate is not None and is_due else None
+                is_heard = validation is not None and self._listener is not None
                 finished = last or self._out_of_patience()
                 # Clocks and signals differ between processes, and all must save together.
                 own = time.monotonic() - last_save > _SECONDS_BETWEEN_SAVES, interrupted.is_set()
                 late, stopping = map(any, zip(*self._team.gather(own), strict=True))
                 due = state.step % options.save_every == 0 if options.save_every else late
-                if due or finished or ends_phase or state.best_step == state.step or stopping:
+                if due or finished or ends_phase or state.best_step == state.step or stopping or is_heard:
                     self._save(optimizer)
                     last_save = time.monotonic()
+                if validation is not None and is_heard:
+                    self._team.leader_does(partial(self._tell, validation))
                 if stopping:
                     raise KeyboardInterrupt
                 if finished:
@@ -203,7 +210,7 @@ class Loop:
             raise too_large()
         console.warn(f"Out of memory. Going on with --chunk-size {size}, which gives the same gradients.")
 
-    def _validate(self, validate: Callable[[], Validation]) -> None:
+    def _validate(self, validate: Callable[[], Validation]) -> Validation:
         with self._average.applied() if self._average else nullcontext():
             validation = validate()
         self._log_validation(validation)
@@ -217,6 +224,13 @@ class Loop:
         console.note(f"Step {state.step:,}: {validation.summary}" + (" (best)" if better else ""))
         if validation.collapse is not None:
             console.warn(f"At step {state.step:,}, {validation.collapse}.")
+        return validation
+
+    def _tell(self, validation: Validation) -> None:
+        assert self._listener is not None and self.options.steps is not None
+        step, scores = self.state.step, dict(next(iter(validation.scores.values())))
+        is_best, checkpoint = self.state.best_step == step, self.checkpoints.path_of(step).absolute()
+        self._listener(Progress(step, self.options.steps, scores, validation.goal, is_best, checkpoint))
 
     def _out_of_patience(self) -> bool:
         patience, state = self.options.patience, self.state

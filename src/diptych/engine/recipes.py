@@ -18,13 +18,20 @@ from diptych.options import option_name
 
 FORMAT_VERSION = 1
 MAX_RECIPE_CHARACTERS = 100_000
+TUNE_TABLE = "tune"
 Config = TypeVar("Config", bound=TrainOptions)
 
 
 def build_options(kind: type[Config], settings: Mapping[str, Any], recipe: str | os.PathLike[str] | None) -> Config:
     """`settings` laid over a recipe, and checked."""
+    kind.parse(settings)  # A wrong flag is named before a wrong recipe.
+    if TUNE_TABLE in (written := {} if recipe is None else read_recipe(Path(recipe))):
+        raise InputError(f"{recipe} has a [{TUNE_TABLE}] table. Run it with: diptych tune {recipe} --out DIR")
+    return laid_over(kind, settings, {} if recipe is None else as_written(kind, written, Path(recipe)))
+
+
+def laid_over(kind: type[Config], settings: Mapping[str, Any], base: dict[str, Any]) -> Config:
     given = kind.parse(settings).given()
-    base = _read_recipe(kind, Path(recipe)) if recipe is not None else {}
     # A flag also replaces the recipe's settings that it could not stand beside.
     for rivals in kind.RIVALS:
         if any(given.get(name) is not None for name in rivals):
@@ -42,7 +49,7 @@ def recipe_text(options: TrainOptions) -> str:
     return tomli_w.dumps(settings)
 
 
-def _read_recipe(kind: type[Config], path: Path) -> dict[str, Any]:
+def read_recipe(path: Path) -> dict[str, Any]:
     if path.suffix.lower() not in (".toml", ".yaml", ".yml"):
         raise InputError(f"A recipe is a .toml or .yaml file, and {path} is neither.")
     text = read_text(path)
@@ -55,6 +62,11 @@ def _read_recipe(kind: type[Config], path: Path) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise InputError(f"{path} should hold settings such as `epochs = 2` (TOML) or `epochs: 2` (YAML).")
     check_version(settings.pop("format_version", FORMAT_VERSION), FORMAT_VERSION, path)
+    return settings
+
+
+def as_written(kind: type[Config], settings: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """A recipe's settings, whose files are looked for beside it first."""
 
     def beside_recipe(source: str) -> str:
         beside = os.path.join(path.parent, source)
@@ -69,10 +81,17 @@ def _read_yaml(text: str) -> Any:
     if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text, yaml.SafeLoader)):
         raise ValueError("aliases (*name) are not allowed")
     root = yaml.compose(text, yaml.SafeLoader)
-    keys = [str(key.value) for key, _ in root.value] if isinstance(root, yaml.MappingNode) else []
-    if len(set(keys)) < len(keys):
-        raise ValueError(f"'{next(key for key in keys if keys.count(key) > 1)}' is given twice")
+    _refuse_repeats(root)
     return yaml.safe_load(text)
+
+
+def _refuse_repeats(node: yaml.Node | None) -> None:
+    seen = set()
+    for key, inner in node.value if isinstance(node, yaml.MappingNode) else ():
+        if (name := str(key.value)) in seen:
+            raise ValueError(f"'{name}' is given twice")
+        seen.add(name)
+        _refuse_repeats(inner)
 
 
 def _map_paths(value: Any, change: Callable[[str], str]) -> Any:

@@ -45,13 +45,13 @@ class Manifest(BaseModel):
             relative = Path(os.path.relpath(model, folder)).as_posix() if os.path.isabs(model) else None
         return self.model_copy(update={"model": model, "model_from_here": relative})
 
-    def find_model(self, folder: Path) -> str:
+    def find_model(self, folder: Path, advice: str = "Give its place as --model.") -> str:
         if not os.path.isabs(self.model) and self.model_from_here is None:
             return self.model
         for path in (self.model_from_here and os.path.abspath(folder / self.model_from_here), self.model):
             if path and os.path.isdir(path):
                 return path
-        raise InputError(f"{folder} was made with the model in {self.model}, which is gone. Give its place as --model.")
+        raise InputError(f"{folder} was made with the model in {self.model}, which is gone. {advice}")
 
     def require(self, fingerprint: str, folder: Path) -> None:
         if fingerprint != self.fingerprint:

@@ -27,7 +27,8 @@ FEWEST_FOR_CLUSTERS = 100_000  # rows; fewer are scanned in a tenth of a second
 _TABLE = "pictures"
 _ROWS_IN_A_CLUSTER = 1000
 _SHARE_PROBED, _FEWEST_PROBED, _REFINED = 0.05, 16, 100
-_IDS_AT_ONCE = 5000
+_IDS_AT_ONCE, _COPIES_LOOKED_UP = 5000, 16
+_OF_A_HIT = ("image", "key", "cells", "copy")
 _KEPT_FOR_READERS = timedelta(minutes=10)  # Another process may still be reading an earlier version.
 
 
@@ -90,6 +91,13 @@ class Index:
                 if len(hits) >= top or len(found) < limit:
                     return list(hits.values())[:top]
                 limit *= max(2, min(16, 2 * top // max(len(hits), 1)))
+
+    def lookup(self, key: str) -> tuple[list[Hit], Vectors] | None:
+        """Some of the rows that have this content, and its vector."""
+        with self._explained():
+            query = self._table.search().where(f"key = '{bytes.fromhex(key).hex()}'").limit(_COPIES_LOOKED_UP)
+            rows = query.select([*_OF_A_HIT, "vector"]).to_list()
+        return ([_hit(row, 1.0) for row in rows], np.array(rows[0]["vector"], np.float32)) if rows else None
 
     def listed(self) -> pa.Table:
         """The id, image, stamp, key and `_rowid` of every row."""
@@ -177,11 +185,9 @@ class Index:
         else:
             probes = max(_FEWEST_PROBED, round(_SHARE_PROBED * self.manifest.clusters))
             query = query.nprobes(probes).refine_factor(max(2, _REFINED // limit))
-        rows = query.select(["image", "key", "cells", "copy", "_distance"]).with_row_id(True).to_list()
-        return [
-            Hit(os.fsdecode(row["image"]), 1 - row["_distance"], row["key"], json.loads(row["cells"]), row["copy"])
-            for row in sorted(rows, key=lambda row: (row["_distance"], row["image"], row["_rowid"]))
-        ]
+        rows = query.select([*_OF_A_HIT, "_distance"]).with_row_id(True).to_list()
+        rows.sort(key=lambda row: (row["_distance"], row["image"], row["_rowid"]))
+        return [_hit(row, 1 - row["_distance"]) for row in rows]
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -197,6 +203,10 @@ class Index:
 def import_lancedb() -> Any:
     os.environ.setdefault("LANCEDB_LOG", "error")
     return require_extra("lancedb", "index")
+
+
+def _hit(row: dict[str, Any], score: float) -> Hit:
+    return Hit(os.fsdecode(row["image"]), score, row["key"], json.loads(row["cells"]), row["copy"])
 
 
 def _schema(width: int) -> pa.Schema:

@@ -60,6 +60,10 @@ def titled(values: Mapping[str, object]) -> dict[str, str]:
     return {name: title for name, title in titles.items() if name in values}
 
 
+def is_lower_better(name: str) -> bool:
+    return name.endswith(("loss", "_rank")) or name.rpartition("/")[2] in ("distance", "matched_distance")
+
+
 def in_a_sentence(title: str) -> str:
     return title if title[1].isupper() else title[0].lower() + title[1:]
 

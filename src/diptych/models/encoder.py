@@ -113,6 +113,15 @@ class Encoder:
         scores = label_scores(pictures, classes, self.model.label_scale, rivals)
         return [{labels[place]: float(row[place]) for place in np.argsort(-row, kind="stable")} for row in scores]
 
+    @property
+    def most_tokens(self) -> int:
+        """Of a text's own, without those that start and end it."""
+        rules = self.tokenizer.rules
+        return rules.max_length - len(rules.start_ids) - len(rules.end_ids)
+
+    def count_tokens(self, texts: Sequence[str]) -> list[int]:
+        return list(map(len, self.tokenizer.pieces(texts)))
+
     def tokenize(self, texts: Sequence[str]) -> list[TokenIds]:
         for text in texts:
             if not isinstance(text, str):

@@ -19,9 +19,9 @@ from diptych.files import is_complete, read_versioned, staged, write_json
 from diptych.models.config import DualEncoderConfig, Shape
 from diptych.models.dual_encoder import DualEncoder, Weights
 from diptych.models.encoder import Pretrained
+from diptych.models.hub import CONFIG_FILE
 
 FORMAT_VERSION = 1
-CONFIG_FILE = "diptych.json"
 _WEIGHTS_FILE = "model.safetensors"
 DUAL_ENCODER, CAPTIONER, FUSION, GROUNDED = "dual_encoder", "captioner", "fusion", "grounded"
 _KINDS = {

@@ -1,5 +1,6 @@
 """Finding a model's files: in a folder, in the hub's cache on disk, or on the hub."""
 
+import importlib
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,8 @@ from diptych.files import read_json
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?", re.ASCII)
 _SMALL_FILES = ["*.json", "*.model", "vocab.txt", "merges.txt"]
 _WEIGHT_FILES = {"model.safetensors": "model*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}
+CONFIG_FILE = "diptych.json"
+MODEL_FILES = [*_SMALL_FILES, "*.safetensors", "*.bin", "*.jinja"]  # all that a model folder of ours needs
 PIPELINE_INDEX = "model_index.json"
 _PART_FILES = (
     "model.safetensors",
@@ -120,22 +123,27 @@ def _download(name: str, weights: bool) -> Path:
     console.note(f"Looking for {name} on the hub.")
     with _explained(name):
         folder = _fetch(name, _SMALL_FILES)
+        if (folder / CONFIG_FILE).is_file():
+            # The frozen models come before the model's own weights, which so mark a whole download.
+            folder = _fetch(name, [f"*/{pattern}" for pattern in MODEL_FILES], depth=4) if weights else folder
         for pattern in _weight_patterns(folder).values():
             if weights and not weight_files(folder):
                 folder = _fetch(name, [pattern])
     return folder
 
 
-def _fetch(name: str, patterns: list[str], offline: bool = False) -> Path:
+def hub_client() -> Any:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from huggingface_hub import snapshot_download
+    return importlib.import_module("huggingface_hub")
 
+
+def _fetch(name: str, patterns: list[str], offline: bool = False, depth: int | None = None) -> Path:
     repository, _, revision = name.partition("@")
-    found = snapshot_download(
+    found = hub_client().snapshot_download(
         repository,
         revision=revision or None,
         allow_patterns=patterns,
-        ignore_patterns=["*/*/*" if "/" in patterns[-1] else "*/*"],
+        ignore_patterns=["*/" * (depth or 1 + ("/" in patterns[-1])) + "*"],
         local_files_only=offline,
     )
     return Path(str(found))
@@ -155,6 +163,8 @@ def _is_complete(folder: Path, weights: bool) -> bool:
     """Another program may have fetched the weights alone, and left the rules for pictures and text behind."""
     if not weights:
         return has_tokenizer(folder)
+    if (folder / CONFIG_FILE).is_file():
+        return bool(weight_files(folder))
     if is_open_clip(folder):
         return bool(weight_files(folder)) and has_tokenizer(folder)
     config = _transformers_config(folder)

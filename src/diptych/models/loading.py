@@ -7,9 +7,9 @@ from pathlib import Path
 from diptych.data.tokenizer import Tokenizer
 from diptych.errors import InputError
 from diptych.models.encoder import Encoder, Pretrained
-from diptych.models.folder import CONFIG_FILE, load_model_folder
+from diptych.models.folder import load_model_folder
 from diptych.models.foreign import ForeignEncoder, is_foreign
-from diptych.models.hub import is_open_clip, locate
+from diptych.models.hub import CONFIG_FILE, is_open_clip, locate
 from diptych.models.importers.clip import import_dual_encoder
 from diptych.models.importers.open_clip import import_open_clip, import_open_clip_tokenizer
 from diptych.models.importers.processors import import_tokenizer

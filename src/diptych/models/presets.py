@@ -27,7 +27,7 @@ class Preset:
     text_width: int
     text_depth: int
     embed_width: int
-    max_text_length: int = 77
+    max_tokens: int = 77
     image_head_width: int = 64
     text_head_width: int = 64
     flip: bool = False
@@ -69,15 +69,15 @@ class Preset:
 
 
 PRESETS = {
-    "tiny": Preset(32, 8, 64, 2, 64, 2, 64, max_text_length=32, image_head_width=32, text_head_width=32),
-    "small": Preset(96, 12, 192, 6, 192, 3, 192, max_text_length=48),
+    "tiny": Preset(32, 8, 64, 2, 64, 2, 64, max_tokens=32, image_head_width=32, text_head_width=32),
+    "small": Preset(96, 12, 192, 6, 192, 3, 192, max_tokens=48),
     "B/32": Preset(224, 32, 768, 12, 512, 12, 512),
     "B/16": Preset(224, 16, 768, 12, 512, 12, 512),
     "L/16": Preset(224, 16, 1024, 24, 768, 12, 768),
     "L/14": Preset(224, 14, 1024, 24, 768, 12, 768),
     "H/14": Preset(224, 14, 1280, 32, 1024, 24, 1024, image_head_width=80),
 }
-PRESETS |= {f"flip-{name}": replace(preset, flip=True, max_text_length=32) for name, preset in PRESETS.items()}
+PRESETS |= {f"flip-{name}": replace(preset, flip=True, max_tokens=32) for name, preset in PRESETS.items()}
 
 
 def find_preset(name: str) -> Preset:

@@ -6,18 +6,26 @@ from pathlib import Path
 from typing import Any
 
 from diptych import console
+from diptych.engine.config import MachineOptions
 from diptych.errors import InputError
 from diptych.files import write_atomically
-from diptych.workflows.emoji_set import CREDIT, write_table
+from diptych.indexing.store import import_lancedb
+from diptych.workflows.emoji.every_method import run_every_method
+from diptych.workflows.emoji.pictures import CREDIT, first_of, write_table
 from diptych.workflows.train_clip import train_clip
 
 TRAINING_PICTURES, TEST_PICTURES = 350, 200
 _CREDIT_FILE = "CREDIT.txt"
 
 
-def demo(out: str | os.PathLike[str] = "runs/demo", **options: Any) -> dict[str, Any]:
-    """Run the demo, and return what `diptych demo --json` prints. `options` are those of `train_clip`."""
+def demo(out: str | os.PathLike[str] = "runs/demo", *, all: bool = False, **options: Any) -> dict[str, Any]:
+    """Run the demo, and return what `diptych demo --json` prints.
+
+    `options` are those of `train_clip`. With `all`, the other methods follow.
+    """
     started = time.monotonic()
+    if all:
+        import_lancedb()  # A missing extra should not wait for the training.
     run = Path(out)
     data = run.with_name(f"{run.absolute().name}-data") if run.name else run.absolute().with_name("demo-data")
     credit = data / _CREDIT_FILE
@@ -31,4 +39,10 @@ def demo(out: str | os.PathLike[str] = "runs/demo", **options: Any) -> dict[str,
     # defaults that it runs on were chosen with the emoji set's `val` concepts, never with its `test` ones.
     settings: dict[str, Any] = {"out": run, "test": test, "group": "concept", "holdout": 0}
     result = train_clip(train, **settings | options)
-    return result | {"seconds": round(result["seconds"] + drawing, 1), "pictures": str(data)}
+    result |= {"seconds": round(result["seconds"] + drawing, 1), "pictures": str(data)}
+    if not all:
+        return result
+    machine = {name: options[name] for name in options.keys() & MachineOptions.model_fields}
+    parts = first_of("train", TRAINING_PICTURES), first_of("test", TEST_PICTURES)
+    model, others = run if run.name else run.absolute(), data.with_name(f"{data.name.removesuffix('-data')}-all")
+    return result | run_every_method(model, data, others, *parts, machine)

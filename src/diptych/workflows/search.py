@@ -15,6 +15,7 @@ from diptych.indexing.store import Hit, Index
 from diptych.methods.fusion.config import USUAL_TOP_K
 from diptych.methods.fusion.model import Fusion, picture_of
 from diptych.methods.ground.model import Grounded
+from diptych.metrics.ranks import Vectors
 from diptych.models.encoder import Encoder
 from diptych.workflows.config import SearchOptions
 from diptych.workflows.index import weights_of
@@ -54,32 +55,29 @@ class Searcher:
             self._rerankers[settings.rerank] = open_loaded(Fusion, settings.rerank, self._machine, [])
         fusion = self._rerankers[settings.rerank]
         fusion.require_matching(settings.rerank)
-        config = fusion.network.config
-        count = settings.top_k or max(settings.top, (config.protocol == "rerank" and config.top_k) or USUAL_TOP_K)
-        hits = self.index.search(vector, max(count, settings.top), settings.where, settings.exact)
-        reranked = self._reranked(hits[:count], str(query), fusion, settings.rerank_weight)
-        return [*reranked, *map(described, hits[count:])][: settings.top]
+        return reranked_hits(self.index, vector, str(query), fusion, settings)
 
-    def _reranked(self, hits: list[Hit], text: str, fusion: Fusion, weight: float | None) -> Found:
-        try:
-            logits = fusion.match([picture_of(hit.picture) for hit in hits], [text])[:, 0].tolist()
-        except UnreadableImageError as error:
-            raise InputError(f"{error} Run `diptych index` again.") from error
-        config = fusion.network.config
-        if weight is None and config.regions.encoder_fingerprint == self.index.manifest.fingerprint:
-            weight = config.rerank_weight
-            if weight == 0:
-                console.warn(
-                    "The reranker won nothing on its validation data, so the order stands. See --rerank-weight."
-                )
-        if weight is None:
-            console.note("The reranker has no weight for this index's model, so it ranks alone. See --rerank-weight.")
-        found = [
-            described(replace(hit, score=logit if weight is None else hit.score + weight * logit))
-            | {"cosine": round(hit.score, 6), "logit": round(logit, 6)}
-            for hit, logit in zip(hits, logits, strict=True)
-        ]
-        return sorted(found, key=lambda one: -one["score"])
+
+def reranked_hits(index: Index, vector: Vectors, text: str, fusion: Fusion, settings: SearchOptions) -> Found:
+    config, weight = fusion.network.config, settings.rerank_weight
+    count = settings.top_k or max(settings.top, (config.protocol == "rerank" and config.top_k) or USUAL_TOP_K)
+    hits = index.search(vector, max(count, settings.top), settings.where, settings.exact)
+    try:
+        logits = fusion.match([picture_of(hit.picture) for hit in hits[:count]], [text])[:, 0].tolist()
+    except UnreadableImageError as error:
+        raise InputError(f"{error} Run `diptych index` again.") from error
+    if weight is None and config.regions.encoder_fingerprint == index.manifest.fingerprint:
+        weight = config.rerank_weight
+        if weight == 0:
+            console.warn("The reranker won nothing on its validation data, so the order stands. See --rerank-weight.")
+    if weight is None:
+        console.note("The reranker has no weight for this index's model, so it ranks alone. See --rerank-weight.")
+    found = [
+        described(replace(hit, score=logit if weight is None else hit.score + weight * logit))
+        | {"cosine": round(hit.score, 6), "logit": round(logit, 6)}
+        for hit, logit in zip(hits[:count], logits, strict=True)
+    ]
+    return [*sorted(found, key=lambda one: -one["score"]), *map(described, hits[count:])][: settings.top]
 
 
 def search(index: Name, query: ImageLike, **options: Any) -> dict[str, Any]:
@@ -101,4 +99,4 @@ def check_search(query: ImageLike, settings: SearchOptions) -> None:
 
 
 def described(hit: Hit) -> dict[str, Any]:
-    return {"image": hit.image, "score": round(hit.score, 6), "columns": hit.columns}
+    return {"image": hit.image, "score": round(hit.score, 6), "columns": hit.columns, "id": hit.key}

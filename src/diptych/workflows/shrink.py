@@ -12,6 +12,7 @@ from diptych.data.sources import Source
 from diptych.data.templates import resolve_templates
 from diptych.dual.tuning import merge_adapters
 from diptych.engine.checkpoints import LoopState
+from diptych.engine.listening import OnValidation
 from diptych.engine.loop import Loop
 from diptych.engine.recipes import build_options
 from diptych.engine.run_folder import RunFolder
@@ -51,6 +52,7 @@ def shrink(
     data: Source | Sequence[Source] = None,
     *,
     recipe: str | os.PathLike[str] | None = None,
+    on_validation: OnValidation | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Make a dual encoder smaller, and return what `diptych shrink --json` prints.
@@ -59,7 +61,7 @@ def shrink(
     """
     given = {name: value for name, value in (("model", model), ("data", data)) if value is not None}
     asked = build_options(ShrinkOptions, given | options, recipe)
-    return training.run_training(shrink, asked, _shrink)
+    return training.run_training(shrink, asked, _shrink, on_validation)
 
 
 def _shrink(asked: ShrinkOptions, run: RunFolder, started: float) -> dict[str, Any]:

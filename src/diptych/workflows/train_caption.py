@@ -14,6 +14,7 @@ from diptych.data.video import USUAL_FRAMES
 from diptych.engine.checkpoints import LoopState
 from diptych.engine.feature_cache import FeatureCache
 from diptych.engine.frozen_encoder import FrozenEncoder
+from diptych.engine.listening import OnValidation
 from diptych.engine.loop import Loop
 from diptych.engine.recipes import build_options
 from diptych.engine.run_folder import RunFolder
@@ -46,14 +47,18 @@ METHOD = "caption"
 
 
 def train_caption(
-    data: Source | Sequence[Source] = None, *, recipe: str | os.PathLike[str] | None = None, **options: Any
+    data: Source | Sequence[Source] = None,
+    *,
+    recipe: str | os.PathLike[str] | None = None,
+    on_validation: OnValidation | None = None,
+    **options: Any,
 ) -> dict[str, Any]:
     """Train a captioner on sentences or on pairs, and return what `diptych train caption --json` prints.
 
     `options` are the command's flags with underscores, such as `out`, `encoder` and `lang`; `--from` is `from_`.
     """
     asked = build_options(CaptionOptions, options if data is None else {"data": data, **options}, recipe)
-    return training.run_training(train_caption, asked, _train)
+    return training.run_training(train_caption, asked, _train, on_validation)
 
 
 def _train(asked: CaptionOptions, run: RunFolder, started: float) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from diptych.dual.pairs import texts_of, training_texts
 from diptych.dual.task import DualTask
 from diptych.dual.tuning import blend_weights, merge_adapters
 from diptych.engine.checkpoints import LoopState
+from diptych.engine.listening import OnValidation
 from diptych.engine.loop import Loop
 from diptych.engine.recipes import build_options
 from diptych.engine.run_folder import RunFolder
@@ -47,7 +48,11 @@ METHOD = "clip"
 
 
 def train_clip(
-    data: Source | Sequence[Source] = None, *, recipe: str | os.PathLike[str] | None = None, **options: Any
+    data: Source | Sequence[Source] = None,
+    *,
+    recipe: str | os.PathLike[str] | None = None,
+    on_validation: OnValidation | None = None,
+    **options: Any,
 ) -> dict[str, Any]:
     """Train or fine-tune a dual encoder, and return what `diptych train clip --json` prints.
 
@@ -55,7 +60,7 @@ def train_clip(
     with underscores, such as `out`, `val` and `batch_size`; `--from` is `from_`. They override the recipe.
     """
     asked = build_options(ClipOptions, options if data is None else {"data": data, **options}, recipe)
-    return training.run_training(train_clip, asked, _train)
+    return training.run_training(train_clip, asked, _train, on_validation)
 
 
 def _train(asked: ClipOptions, run: RunFolder, started: float) -> dict[str, Any]:

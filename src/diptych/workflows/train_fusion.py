@@ -13,6 +13,7 @@ from diptych.data.sources import Source
 from diptych.engine.checkpoints import LoopState
 from diptych.engine.feature_cache import FeatureCache
 from diptych.engine.frozen_encoder import FrozenEncoder
+from diptych.engine.listening import OnValidation
 from diptych.engine.loop import Loop, Validation
 from diptych.engine.recipes import build_options
 from diptych.engine.run_folder import RunFolder
@@ -44,14 +45,18 @@ METHOD = "fusion"
 
 
 def train_fusion(
-    data: Source | Sequence[Source] = None, *, recipe: str | os.PathLike[str] | None = None, **options: Any
+    data: Source | Sequence[Source] = None,
+    *,
+    recipe: str | os.PathLike[str] | None = None,
+    on_validation: OnValidation | None = None,
+    **options: Any,
 ) -> dict[str, Any]:
     """Train a model that reads pictures and texts together, and return what `diptych train fusion --json` prints.
 
     `options` are the command's flags with underscores, such as `task` and `out`; `--from` is `from_`.
     """
     asked = build_options(FusionOptions, options if data is None else {"data": data, **options}, recipe)
-    return training.run_training(train_fusion, asked, _train)
+    return training.run_training(train_fusion, asked, _train, on_validation)
 
 
 def _train(asked: FusionOptions, run: RunFolder, started: float) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from diptych.data.sources import Source
 from diptych.engine.checkpoints import Checkpoints, LoopState
 from diptych.engine.feature_cache import FeatureCache
 from diptych.engine.frozen_encoder import FrozenEncoder
+from diptych.engine.listening import OnValidation
 from diptych.engine.loop import Loop
 from diptych.engine.randomness import seeded
 from diptych.engine.recipes import build_options
@@ -57,14 +58,18 @@ _START_CARD = "# A grounded model before its training\n"
 
 
 def train_ground(
-    data: Source | Sequence[Source] = None, *, recipe: str | os.PathLike[str] | None = None, **options: Any
+    data: Source | Sequence[Source] = None,
+    *,
+    recipe: str | os.PathLike[str] | None = None,
+    on_validation: OnValidation | None = None,
+    **options: Any,
 ) -> dict[str, Any]:
     """Teach a frozen language model to read and to show pictures. Returns what `diptych train ground --json` prints.
 
     `options` are the command's flags with underscores, such as `out`, `lm` and `painter`; `--from` is `from_`.
     """
     asked = build_options(GroundOptions, options if data is None else {"data": data, **options}, recipe)
-    return training.run_training(train_ground, asked, _train)
+    return training.run_training(train_ground, asked, _train, on_validation)
 
 
 def _train(asked: GroundOptions, run: RunFolder, started: float) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from diptych.dual.costs import Costs, Scored, probe_batch
 from diptych.dual.task import DualTask
 from diptych.engine.config import TrainOptions
 from diptych.engine.launching import launch, must_launch
+from diptych.engine.listening import OnValidation, listening
 from diptych.engine.logs import import_wandb
 from diptych.engine.memory import explaining_memory
 from diptych.engine.processes import joined
@@ -34,17 +35,23 @@ _FEWEST_STEPS_TO_COMPILE, _FEWEST_SECONDS_TO_COMPILE = 1000, 1800
 
 
 def run_training(
-    command: Callable[..., Result], asked: Config, train: Callable[[Config, RunFolder, float], Result]
+    command: Callable[..., Result],
+    asked: Config,
+    train: Callable[[Config, RunFolder, float], Result],
+    on_validation: OnValidation | None = None,
 ) -> Result:
     """Start `command` in several processes, or else `train` with the run folder held against other runs."""
     started = time.monotonic()
     if asked.wandb is not None:
         import_wandb()  # A missing package should not wait for the data to be read.
+    if not (on_validation is None or callable(on_validation)):
+        raise InputError("on_validation must be a function of one argument.")
     if must_launch(asked):
-        return launch(command, asked)
+        with listening(on_validation):
+            return launch(command, asked)
     keep_freed_memory()
     run = RunFolder(asked.out or Path(os.devnull))
-    with joined(asked), explaining_memory(asked):
+    with joined(asked), explaining_memory(asked), listening(on_validation):
         if asked.out is not None:
             current_team().leader_does(run.check_ours)
         with nullcontext() if asked.dry_run else run.locked():

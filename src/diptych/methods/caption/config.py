@@ -15,7 +15,7 @@ from diptych.options import Name, Names, flag, section
 Gap = Literal["none", "mean", "projection"]
 ABOUT_CONCEPTS = ("concepts_in", "concept_list", "concept_count", "concept_kind", "concept_template")
 OF_A_NEW_MODEL = (
-    *"encoder decoder decoder_depth bert tokenizer vocab_size max_tokens feature_as learned_prompts concepts".split(),
+    *"encoder arch depth bert tokenizer vocab_size max_tokens feature_as learned_prompts concepts".split(),
     *ABOUT_CONCEPTS,
 )
 FOR_TEXT = ("neighbours", "swap_chance", "noise", "pictures", "source_lang", "source_share", "text_only")
@@ -33,12 +33,10 @@ class CaptionOptions(TrainOptions, MediaOptions):
 
     encoder: Name | None = _start(None, f"The frozen image-text model. Default: {DEFAULT_MODEL}.")
     from_: Name | None = _start(None, "A caption model to go on from, with its encoder, vocabulary and concepts.")
-    decoder: Literal["tiny", "small", "medium", "base", "large"] | None = _start(
+    arch: Literal["tiny", "small", "medium", "base", "large"] | None = _start(
         None, "2×64, 3×256, 4×384, the paper's 6×512, or 12×768. Default: by the machine and the corpus."
     )
-    decoder_depth: int | None = _start(
-        None, "Replaces the preset's layers, or takes BERT's first so many.", ge=1, le=200
-    )
+    depth: int | None = _start(None, "Replaces the preset's layers, or takes BERT's first so many.", ge=1, le=200)
     bert: Name | None = _start(None, "Start the decoder from this BERT or XLM-R, with its tokenizer.")
     tokenizer: Name | None = _start(None, "A folder or hub name. Default: one trained on the corpus.")
     vocab_size: int | None = _start(None, "Most tokens of a trained tokenizer. Default: by the corpus.", ge=2, le=10**6)
@@ -105,7 +103,7 @@ class CaptionOptions(TrainOptions, MediaOptions):
     def check(self) -> None:
         super().check()
         self.require("the model of --from has its own", self.from_ is None, *OF_A_NEW_MODEL)
-        self.require("--bert has its own", self.bert is None, "decoder", "tokenizer", "vocab_size")
+        self.require("--bert has its own", self.bert is None, "arch", "tokenizer", "vocab_size")
         self.require("it belongs to --bert", self.bert, "new_lr_factor")
         self.require("--tokenizer has its own", self.tokenizer is None, "vocab_size")
         self.require("--concepts is 0", self.concepts != 0, *ABOUT_CONCEPTS)

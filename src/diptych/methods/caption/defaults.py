@@ -26,10 +26,10 @@ def choose_defaults(asked: CaptionOptions, start: Start, corpus: Corpus, runtime
     if earlier and options.frames_as == "memory" and not earlier.transformer.cross_attention:
         raise InputError("--frames-as memory needs cross-attention, which the model of --from lacks.")
     shape = earlier.transformer if earlier else start.bert.shape if start.bert else None
-    depth, width = (len(shape.layers), shape.width) if shape else PRESETS[options.decoder or ""]
-    lr = min(3e-3, 0.4 / width * (3 / max(options.decoder_depth or depth, 3)) ** 0.5)
+    depth, width = (len(shape.layers), shape.width) if shape else PRESETS[options.arch or ""]
+    lr = min(3e-3, 0.4 / width * (3 / max(options.depth or depth, 3)) ** 0.5)
     vocabulary = start.tokenizer.size if start.tokenizer else options.vocab_size or 0
-    row_bytes = 64 * (120 * width * (options.decoder_depth or depth) + 16 * vocabulary)
+    row_bytes = 64 * (120 * width * (options.depth or depth) + 16 * vocabulary)
     return options.with_defaults(
         frames_as=earlier.frames_as if earlier else "mean",
         batch_size=max(2, min(rows // 4, 256 if kind == "cuda" and rows > 100_000 else 64)),
@@ -49,7 +49,7 @@ def default_epochs(options: CaptionOptions, steps_per_epoch: int) -> float:
 def _with_new_model(options: CaptionOptions, corpus: Corpus, kind: str) -> CaptionOptions:
     rows = len(corpus.examples) * (kind == "cuda")
     options = options.with_defaults(
-        decoder=None if options.bert else next(name for name, fewest in _ROWS_FOR_PRESET.items() if rows >= fewest),
+        arch=None if options.bert else next(name for name, fewest in _ROWS_FOR_PRESET.items() if rows >= fewest),
         max_tokens=96,
         feature_as="cross-attention",
         concepts=16,

@@ -45,7 +45,7 @@ class Start:
 
     @classmethod
     def load(cls, options: CaptionOptions, encoder: FrozenEncoder, name: str, earlier: CaptionParts | None) -> "Start":
-        bert = None if options.bert is None else _decoder_of_bert(options.bert, options.decoder_depth)
+        bert = None if options.bert is None else _decoder_of_bert(options.bert, options.depth)
         tokenizer = (own.tokenizer if (own := earlier or bert) else None) or (
             None if options.tokenizer is None else load_tokenizer(options.tokenizer, 3)
         )
@@ -69,7 +69,7 @@ class Start:
 def _decoder_of_bert(name: str, depth: int | None) -> Bert:
     bert = import_bert(Source.open(name), "--bert").with_one_type()
     if (depth or 0) > (layers := len(bert.shape.layers)):
-        raise InputError(f"--decoder-depth is at most {layers}, which {name} has.")
+        raise InputError(f"--depth is at most {layers}, which {name} has.")
     end, words = (bert.tokenizer.rules.end_ids or (0,))[-1], bert.weights["words"]
     bert.weights["words"] = torch.cat([words, words[end : end + 1]])  # The boundary token starts as the end token.
     return bert.first_layers(depth or layers)
@@ -180,7 +180,7 @@ class Draft:
         }
         if earlier is not None:
             return earlier.model_copy(update=shared | {"longest_text": max(longest, earlier.longest_text)})
-        shape = start.bert.shape if start.bert else preset_shape(options.decoder or "", options.decoder_depth)
+        shape = start.bert.shape if start.bert else preset_shape(options.arch or "", options.depth)
         layout = {"causal": True, "input_norm": True, "cross_attention": options.feature_as == "cross-attention"}
         own = {
             "transformer": shape.model_copy(update=layout),

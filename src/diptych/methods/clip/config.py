@@ -43,7 +43,7 @@ class ClipOptions(DualOptions):
         None, "Side in pixels. A pretrained model's positions are resampled.", ge=2, le=4096
     )
     fit: Literal["crop", "pad", "squash"] | None = _inputs(None, "How pictures become square. Default: the model's.")
-    max_text_length: int | None = _inputs(None, "Tokens of a text, start and end included.", ge=3, le=8192)
+    max_tokens: int | None = _inputs(None, "Tokens of a text, start and end included.", ge=3, le=8192)
 
     @property
     def trains_tokenizer(self) -> bool:

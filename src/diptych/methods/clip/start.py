@@ -38,17 +38,17 @@ def starting_model(
         else:
             start = open_model(options.from_ or DEFAULT_MODEL)
     tokenizer, config = start.tokenizer, _with_picture_rules(start.model.config, options)
-    if options.max_text_length is not None:
-        if options.max_text_length > config.text.positions:
-            raise InputError(f"--max-text-length is at most {config.text.positions} for this model.")
-        tokenizer = tokenizer.with_max_length(options.max_text_length)
+    if options.max_tokens is not None:
+        if options.max_tokens > config.text.positions:
+            raise InputError(f"--max-tokens is at most {config.text.positions} for this model.")
+        tokenizer = tokenizer.with_max_length(options.max_tokens)
         config = config.model_copy(update={"text": config.text.model_copy(update={"rules": tokenizer.rules})})
     return start if config == start.model.config else Pretrained(start.model.reconfigured(config), tokenizer)
 
 
 def unchanged_start(options: ClipOptions, open_model: Opener) -> Pretrained | None:
     """The pretrained model under its own rules, if the run replaces any. That is what training has to beat."""
-    if options.has_new_heads or (options.image_size, options.fit, options.max_text_length) == (None, None, None):
+    if options.has_new_heads or (options.image_size, options.fit, options.max_tokens) == (None, None, None):
         return None
     return open_model(options.from_ or DEFAULT_MODEL)
 
@@ -85,15 +85,15 @@ def clip_at_checkpoint(run: RunFolder, record: RunRecord, step: int, open_model:
 
 
 def _from_scratch(options: ClipOptions, arch: str, captions: Sequence[str] | Tokenizer) -> Pretrained:
-    changes = {name: getattr(options, name) for name in (*SHAPE_OPTIONS, "max_text_length")}
+    changes = {name: getattr(options, name) for name in (*SHAPE_OPTIONS, "max_tokens")}
     preset = replace(find_preset(arch), **{name: value for name, value in changes.items() if value is not None})
     tokenizer: Tokenizer
     if options.tokenizer is not None:
-        tokenizer = load_tokenizer(options.tokenizer, preset.max_text_length)
+        tokenizer = load_tokenizer(options.tokenizer, preset.max_tokens)
     elif isinstance(captions, Tokenizer):
-        tokenizer = captions.with_max_length(preset.max_text_length)
+        tokenizer = captions.with_max_length(preset.max_tokens)
     else:
-        tokenizer = train_tokenizer(captions, options.vocab_size or _DEFAULT_VOCAB_SIZE, preset.max_text_length)
+        tokenizer = train_tokenizer(captions, options.vocab_size or _DEFAULT_VOCAB_SIZE, preset.max_tokens)
     config = _with_picture_rules(preset.config(tokenizer), options)
     if options.text_pooling == "first" and config.text.transformer.causal:
         raise InputError("In this preset's causal text tower, the first token sees no word. Pool by last or mean.")

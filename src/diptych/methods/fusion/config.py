@@ -25,8 +25,8 @@ Protocol = Literal["rerank", "quick", "full"]
 _COUNTING = ("confidence", "min_regions", "max_regions", "region_count")
 _OF_PICTURES = ("encoder", "grid", "detector", "given_boxes", "evidence")
 _OF_A_NEW_MODEL = ("bert_layers", "arch", "width", "depth", "tokenizer", "vocab_size")
-_PRETRAINING = "objective word_mask region_mask swap_chance ot_weight ot_matched_only nce_negatives nce_temperature"
-_MATCHING = "rank_loss margin negatives hard_negatives hard_count hard_from candidates pool mine_every protocol top_k"
+_PRETRAINING = "objective word_mask region_mask mismatch_share ot_weight ot_matched_only nce_negatives nce_temperature"
+_MATCHING = "rank_loss margin negatives hard_negatives hard_count hard_from hard_among pool mine_every protocol top_k"
 _BY_TASK = {
     "pretrain": (*_PRETRAINING.split(), "co_masking", "region_classes", "soft_labels"),
     "match": tuple(_MATCHING.split()),
@@ -119,7 +119,7 @@ class FusionOptions(TrainOptions, StoreOptions):
     )
     word_mask: float = _pretraining(0.15, "Share of the words, or nodes, that are masked.", gt=0, le=1)
     region_mask: float = _pretraining(0.15, "Share of the regions that are masked.", gt=0, le=1)
-    swap_chance: float = _pretraining(0.5, "Share of mismatched rows in itm, tlm-itm and itkm.", gt=0, lt=1)
+    mismatch_share: float = _pretraining(0.5, "Share of mismatched rows in itm, tlm-itm and itkm.", gt=0, lt=1)
     ot_weight: float = _pretraining(0.1, "Of the optimal-transport alignment in itm and itkm.", ge=0)
     ot_matched_only: bool = _pretraining(False, "Align only the rows that match.")
     nce_negatives: int = _pretraining(128, "Other pictures whose regions mrm-nce must reject.", ge=0, le=10**5)
@@ -136,7 +136,7 @@ class FusionOptions(TrainOptions, StoreOptions):
     )
     hard_count: int | None = _matching(None, "Hard ones of each kind for a pair. Default: 1; 3 online.", ge=1, le=1000)
     hard_from: Literal["text", "image", "both"] = _matching("both", "Seek them for the text, for the picture, or both.")
-    candidates: int | None = _matching(None, "Random ones that the model ranks for each. Default: 32.", ge=1, le=10**5)
+    hard_among: int | None = _matching(None, "Random ones that the model ranks for each. Default: 32.", ge=1, le=10**5)
     pool: int | None = _matching(None, "The hardest, from which they are drawn. Default: 20; 5 mined.", ge=1, le=10**4)
     mine_every: int | None = _matching(None, "Steps between two minings. Default: an epoch.", ge=1)
     protocol: Protocol | None = _matching(

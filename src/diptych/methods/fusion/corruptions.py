@@ -175,7 +175,7 @@ def mismatching(*swaps: Callable[[Draft], bool]) -> Corruption:
     """The label is 1 for a row that stays whole."""
 
     def corrupt(draft: Draft) -> None:
-        is_swapped = draft.random.random() < draft.options.swap_chance and swaps[draft.random.integers(len(swaps))](
+        is_swapped = draft.random.random() < draft.options.mismatch_share and swaps[draft.random.integers(len(swaps))](
             draft
         )
         draft.labels = [int(not is_swapped)]

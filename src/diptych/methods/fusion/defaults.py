@@ -133,7 +133,7 @@ def _with_objectives(options: FusionOptions, start: Start, sources: Sequence[Dat
         ((c.co_mask,), ["co_masking"]),
     ):
         options.require("no --objective uses it", any(one.has(*steps) for one in chosen), *names)
-    options.require("no --objective mismatches rows", aligns, "swap_chance", "ot_weight", "ot_matched_only")
+    options.require("no --objective mismatches rows", aligns, "mismatch_share", "ot_weight", "ot_matched_only")
     options.require("--ot-weight is 0", options.ot_weight, "ot_matched_only")
     is_aligned = any(sample.details.alignment for source in sources for sample in source.samples)
     options.require("no row has an alignment", is_aligned, "co_masking")
@@ -155,7 +155,7 @@ def _with_negatives(options: FusionOptions, start: Start) -> FusionOptions:
         raise InputError("With --negatives 0 and no hard ones, a pair has nothing to be ranked against.")
     options.require("it belongs to --rank-loss margin", options.rank_loss == "margin", "margin")
     options.require("there are no --hard-negatives", hard != "none", "hard_count", "hard_from")
-    options.require("it belongs to mined and online --hard-negatives", hard in ("mined", "online"), "candidates")
+    options.require("it belongs to mined and online --hard-negatives", hard in ("mined", "online"), "hard_among")
     options.require("only encoder and mined --hard-negatives have one", hard in ("encoder", "mined"), "pool")
     options.require("it belongs to --hard-negatives mined", hard == "mined", "mine_every")
     options.require("--protocol full ranks all", options.protocol != "full", "top_k")
@@ -165,7 +165,7 @@ def _with_negatives(options: FusionOptions, start: Start) -> FusionOptions:
     )
     count = options.hard_count or 0
     options = options.with_defaults(pool={"encoder": max(20, count), "mined": max(5, count)}.get(hard or ""))
-    options = options.with_defaults(candidates=max(32, options.pool or count) if hard in ("mined", "online") else None)
-    if (sizes := [one for one in (count, options.pool, options.candidates) if one]) != sorted(sizes):
-        raise InputError("--hard-count is at most --pool, and both are at most --candidates.")
+    options = options.with_defaults(hard_among=max(32, options.pool or count) if hard in ("mined", "online") else None)
+    if (sizes := [one for one in (count, options.pool, options.hard_among) if one]) != sorted(sizes):
+        raise InputError("--hard-count is at most --pool, and both are at most --hard-among.")
     return options

@@ -105,8 +105,12 @@ class Fusion:
             limit = self.vocabulary.config.rules.max_length
             console.warn(f"The texts of {console.counted(cut, 'row')} are cut to {limit} tokens.")
 
+    @property
+    def can_match(self) -> bool:
+        return bool({"rank", "match"} & set(self.network.config.heads))
+
     def require_matching(self, name: object) -> None:
-        if not {"rank", "match"} & set(self.network.config.heads):
+        if not self.can_match:
             raise InputError(f"{name} has not learned to match. Train with --task match, or pre-train with itm.")
 
     def regions(self, stores: Stores | None = None, cache: FeatureCache | None = None) -> RegionSource:

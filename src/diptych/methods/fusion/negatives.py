@@ -59,7 +59,7 @@ def mined_pools(material: Material, score: Score, options: FusionOptions, period
     pools, random = {}, generator(options.seed, "mining", period)
     for kind in KINDS[options.hard_from]:
         anchors = _anchors(material, kind)
-        rows = np.full((len(anchors), options.candidates or 1), -1)
+        rows = np.full((len(anchors), options.hard_among or 1), -1)
         for own, anchor in zip(rows, anchors.tolist(), strict=True):
             wrong = material.wrong(anchor, kind, len(own), random)
             own[: len(wrong)] = wrong
@@ -110,7 +110,7 @@ class Negatives:
     def _hard(self, draft: Draft, kind: str, score: Score) -> Indices:
         material, options, count = self._material, self._options, self._options.hard_count or 0
         if options.hard_negatives == "online":
-            rows = material.wrong(draft.row, kind, options.candidates or 1, draft.random)
+            rows = material.wrong(draft.row, kind, options.hard_among or 1, draft.random)
             scores = score(*_paired(np.array(draft.row), rows, kind)) if len(rows) else rows
             return rows[np.argsort(-scores, kind="stable")[:count]]
         if kind not in self._pools:

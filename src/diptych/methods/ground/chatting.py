@@ -34,6 +34,7 @@ class Shown:
     score: float  # the cosine of the retrieval heads
     columns: dict[str, Any]
     picture: ImageLike = field(repr=False)
+    id: str | None = None  # in its index
 
     def open(self) -> Image:
         return open_image(self.picture)
@@ -167,7 +168,7 @@ class _Answer:
             for hit in hits:
                 try:
                     if hit.key not in skipped and (picture := as_picture(hit.picture)).key not in skipped:
-                        found.append(Shown(hit.image, hit.score, hit.columns, picture))
+                        found.append(Shown(hit.image, hit.score, hit.columns, picture, hit.key))
                 except UnreadableImageError as error:
                     self.reply.notes.append(f"{hit.image} is left out: {error.reason}. Run `diptych index` again.")
                 skipped.add(hit.key)

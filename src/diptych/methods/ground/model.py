@@ -131,10 +131,17 @@ class Grounded(Describer):
             console.warn(f"A text is too long for the model, so its first {context.dropped:,} tokens are left out.")
         return context
 
+    @property
+    def most_tokens(self) -> int:
+        """Of a text that is embedded."""
+        return min(self.script.lm.positions, _MOST_CONTEXT) - len(self.script.start) - len(self.script.block)
+
+    def count_tokens(self, texts: Sequence[str]) -> list[int]:
+        return list(map(len, self.script.texts(texts)))
+
     def text_contexts(self, texts: Sequence[str]) -> list[Context]:
         """As in training, but for a text's length, which only the model's positions limit."""
-        script, nothing = self.script, torch.zeros(0, self.network.config.picture_width)
-        room = min(script.lm.positions, _MOST_CONTEXT) - len(script.start) - len(script.block)
+        script, nothing, room = self.script, torch.zeros(0, self.network.config.picture_width), self.most_tokens
         ids = script.texts(texts)
         if cut := sum(len(one) > room for one in ids):
             console.warn(f"Cut {console.counted(cut, 'text')} to the model's {room:,} tokens.")

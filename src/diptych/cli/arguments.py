@@ -1,0 +1,24 @@
+"""What the commands have in common."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from diptych.engine.cluster import find_seat
+
+Model = Annotated[str, Parameter(help="A run folder, one of its checkpoints, a model folder or a hub name.")]
+Data = Annotated[str, Parameter(help="A table, a folder, or shards by a pattern in quotes or a URL.")]
+Sources = Annotated[str, Parameter(help="Tables, folders or shards.")]
+Recipe = Annotated[Path | None, Parameter(help="A TOML or YAML file of options. Flags override it.")]
+Json = Annotated[bool, Parameter(name="--json", negative=(), help="Print the result as one JSON object.")]
+
+
+def print_result(
+    result: dict[str, Any], as_json: bool, describe: Callable[[dict[str, Any]], str], has_team: bool = False
+) -> None:
+    if has_team and (seat := find_seat()) is not None and seat.rank > 0:
+        return
+    print(json.dumps(result) if as_json else describe(result))

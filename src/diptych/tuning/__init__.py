@@ -1,0 +1,1 @@
+"""Parameter search: its options, its space, and the study that workers share."""

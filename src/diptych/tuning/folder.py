@@ -1,0 +1,81 @@
+"""The folder of a search. Workers that see it take turns by its lock."""
+
+import os
+import shutil
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import BaseFileLock, FileLock
+
+from diptych.engine.run_folder import RunFolder
+from diptych.errors import InputError
+from diptych.files import discard, is_complete, read_versioned, staged, write_json, write_new
+
+FORMAT_VERSION = 1
+_MARK_FILE, _LOCK_FILE = "tune.json", ".diptych-lock"
+
+
+class SearchFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.best, self._mark = path, RunFolder(path), path / _MARK_FILE
+        self.table, self.database = path / "trials.csv", path / "study.db"
+        others = [one.name for one in path.iterdir() if is_complete(one)] if path.is_dir() else []
+        if (path.exists() and not path.is_dir()) or (_MARK_FILE not in others and set(others) - {".DS_Store"}):
+            raise InputError(f"--out {path} holds other files, and is not a search. Give a new or empty folder.")
+        write_new(self._mark, f'{{"format_version": {FORMAT_VERSION}, "id": "{uuid.uuid4().hex}"}}\n'.encode())
+        self.id = str(read_versioned(self._mark, FORMAT_VERSION).get("id"))
+        self.lock = FileLock(path / _LOCK_FILE)
+
+    def run(self, number: int) -> RunFolder:
+        return RunFolder(self.path / "trials" / f"{number:04d}")
+
+    def trial_lock(self, number: int) -> BaseFileLock:
+        """The system frees it when its worker dies."""
+        return FileLock(self.path / "trials" / f".{number:04d}.lock")
+
+    def belong_to(self, study: str) -> None:
+        """Trials of two studies would have the same numbers."""
+        mark = read_versioned(self._mark, FORMAT_VERSION)
+        if mark.setdefault("study", study) != study:
+            raise InputError(
+                f"{self.path} belongs to another study. Repeat its --storage and --study, or change --out."
+            )
+        write_json(self._mark, mark)
+
+    def publish(self, number: int) -> None:
+        """Make a trial's model, recipe and report the search's."""
+        run, mark = self.run(number), read_versioned(self._mark, FORMAT_VERSION)
+        pairs = (run.model, self.best.model), (run.recipe, self.best.recipe), (run.report, self.best.report)
+        if mark.get("best") == number and all(target.exists() for _, target in pairs):
+            return
+        for source, target in pairs:
+            with staged(target) as draft:
+                if source.is_dir():
+                    shutil.copytree(source, draft, copy_function=_link_or_copy)
+                    _keep_theirs(target, draft, mark.get("files", []))
+                else:
+                    shutil.copyfile(source, draft)
+        write_json(self._mark, mark | {"best": number, "files": sorted(one.name for one in run.model.iterdir())})
+
+    def slim(self, number: int) -> None:
+        """Its recipe, metrics and report stay."""
+        run = self.run(number)
+        for heavy in (run.model, run.stages, run.path / "checkpoints"):
+            if heavy.exists():
+                discard(heavy)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    """Weights are only ever replaced whole, so two names may share them."""
+    if source.endswith(".safetensors"):
+        with suppress(OSError):
+            return os.link(source, target)
+    shutil.copy2(source, target)
+    return None
+
+
+def _keep_theirs(folder: Path, draft: Path, ours: list[str]) -> None:
+    for one in filter(is_complete, folder.iterdir()) if folder.is_dir() else ():
+        if one.name not in ours and not (draft / one.name).exists():
+            (shutil.copytree if one.is_dir() else shutil.copy2)(one, draft / one.name)

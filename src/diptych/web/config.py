@@ -1,0 +1,39 @@
+"""Options of `diptych serve`. Imports no torch."""
+
+import ipaddress
+import os
+import re
+
+from diptych.engine.config import MachineOptions
+from diptych.errors import InputError
+from diptych.options import Names, section
+
+TOKEN_VARIABLE = "DIPTYCH_TOKEN"
+_address, _limits = section("Address"), section("Limits")
+
+
+class ServeOptions(MachineOptions):
+    host: str = _address("127.0.0.1", "The address to listen on. Any but loopback needs a token.", min_length=1)
+    port: int = _address(8000, "0 takes a free one.", ge=0, le=65535)
+    token: str | None = _address(None, f"What clients must send. Default: {TOKEN_VARIABLE}, which `ps` does not show.")
+    allow_host: Names = _address([], "Another name by which clients reach the server; may repeat. Needs a token.")
+
+    max_queue: int = _limits(64, "Requests in hand at once. Further ones get 429.", ge=1, le=10_000)
+    max_upload: float = _limits(32.0, "Megabytes in a request. A larger one gets 413.", gt=0, le=1000)
+    batch_size: int = _limits(32, "Most texts or pictures that a model takes at once.", ge=1, le=4096)
+
+    def with_token(self) -> "ServeOptions":
+        token = os.environ.get(TOKEN_VARIABLE) or None if self.token is None else self.token
+        if token is not None and not re.fullmatch("[!-~]+", token):
+            raise InputError("A token is made of ASCII letters, digits and signs, without spaces.")
+        if token is None and (self.allow_host or not is_loopback(self.host)):
+            cause = "--allow-host" if self.allow_host else f"--host {self.host}"
+            raise InputError(f"With {cause}, others can reach the server. Set {TOKEN_VARIABLE}, or give --token.")
+        return self.replace(token=token)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

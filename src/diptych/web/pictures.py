@@ -1,0 +1,50 @@
+"""Pictures on their way in and out. A request never names a file: it holds one, or the id of an indexed one."""
+
+import base64
+import binascii
+import io
+from contextlib import suppress
+
+from PIL import Image
+
+from diptych.data.images import Picture, UnreadableImageError, as_picture, inspect_picture, open_image
+from diptych.errors import InputError
+from diptych.web.refusals import NotFoundError
+from diptych.web.schemas import Indexed
+from diptych.web.shelf import Shelf
+
+
+def picture_in(image: str | Indexed, shelf: Shelf) -> Picture:
+    if isinstance(image, Indexed):
+        return _indexed(image, shelf)
+    encoded = image.partition(";base64,")[2] if image.startswith("data:") else image
+    try:
+        content = base64.b64decode("".join(encoded.split()), validate=True)
+    except (binascii.Error, ValueError) as error:
+        raise InputError("Send a picture's bytes in base64, or as a data URL. Paths and links are not read.") from error
+    return inspect_picture("that was sent", content)
+
+
+def thumbnail(picture: Picture, side: int) -> bytes:
+    """Always encoded anew, so that a browser gets no file of the user's, nor its metadata."""
+    image = open_image(picture, smallest_side=side)
+    image.thumbnail((side, side))
+    image.info.clear()
+    image.save(content := io.BytesIO(), "JPEG", quality=88)
+    return content.getvalue()
+
+
+def data_url(image: Image.Image) -> str:
+    image.save(content := io.BytesIO(), "PNG")
+    return "data:image/png;base64," + base64.b64encode(content.getvalue()).decode()
+
+
+def _indexed(image: Indexed, shelf: Shelf) -> Picture:
+    """Only while the file still has the content that was indexed."""
+    if (found := shelf.index(image.index).current().lookup(image.id)) is None:
+        raise NotFoundError("The index has no picture with this id.")
+    for hit in found[0]:
+        with suppress(UnreadableImageError):
+            if (picture := as_picture(hit.picture)).key == hit.key or hit.copy is not None:
+                return picture
+    raise NotFoundError("That picture has changed or is gone. Run `diptych index` again.")

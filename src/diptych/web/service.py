@@ -1,0 +1,154 @@
+"""What the routes do. Models run in the worker, and files and indexes are read in a few other threads."""
+
+import asyncio
+import json
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any, TypeVar
+
+from diptych.data.images import Picture
+from diptych.data.templates import resolve_templates
+from diptych.errors import InputError
+from diptych.methods.caption.captioner import Captioner
+from diptych.methods.fusion.model import Fusion
+from diptych.methods.ground.model import Grounded
+from diptych.metrics.ranks import Vectors
+from diptych.models.decoding_options import DecodingOptions
+from diptych.models.encoder import Encoder
+from diptych.models.labelling import BROAD_NAMES, check_labels, embed_classes, label_scores
+from diptych.web import schemas
+from diptych.web.pictures import picture_in
+from diptych.web.shelf import ServedIndex, ServedModel, Shelf
+from diptych.web.worker import Worker
+from diptych.workflows.config import SearchOptions
+from diptych.workflows.search import Found, check_search, described, reranked_hits
+
+Value = TypeVar("Value")
+_READERS, _LABEL_LISTS_KEPT = 4, 16
+
+
+@dataclass(frozen=True)
+class EmbeddedText:
+    vector: Vectors
+    tokens: int
+    is_cut: bool
+
+
+class Service:
+    def __init__(self, shelf: Shelf, batch_size: int) -> None:
+        self.shelf, self.worker, self._readers = shelf, Worker(batch_size), ThreadPoolExecutor(_READERS)
+        self._classes = lru_cache(_LABEL_LISTS_KEPT)(_classes)
+
+    def close(self) -> None:
+        self._readers.shutdown(cancel_futures=True)
+        self.worker.close()
+
+    async def read(self, function: Callable[..., Value], *arguments: Any) -> Value:
+        return await asyncio.wrap_future(self._readers.submit(function, *arguments))
+
+    async def picture(self, image: str | schemas.Indexed) -> Picture:
+        return await self.read(picture_in, image, self.shelf)
+
+    async def embed_texts(self, served: ServedModel, texts: Sequence[str]) -> list[EmbeddedText]:
+        return await self.worker.batched((served.name, "texts"), partial(_embed_texts, _embedder(served)), texts)
+
+    async def embed_images(self, served: ServedModel, images: Sequence[str | schemas.Indexed]) -> list[Vectors]:
+        pictures, model = [await self.picture(image) for image in images], _embedder(served)
+        return await self.worker.batched((served.name, "pictures"), lambda own: list(model.embed_images(own)), pictures)
+
+    async def embed(self, request: schemas.EmbedRequest) -> schemas.Vectors:
+        served = self.shelf.model(request.model, "embed")
+        if not request.texts and not request.images:
+            raise InputError("Give texts, images or both.")
+        texts, images = await self.embed_texts(served, request.texts), await self.embed_images(served, request.images)
+        vectors = [one.vector.tolist() for one in texts]
+        return schemas.Vectors(texts=vectors, images=[one.tolist() for one in images], notes=cut_notes(texts))
+
+    async def search(self, request: schemas.SearchRequest) -> schemas.Hits:
+        served, notes = self.shelf.index(request.index), list[str]()
+        settings = SearchOptions.parse(request.model_dump(include={"top", "where", "rerank"}))
+        if request.text is not None and request.image is None:
+            check_search(request.text, settings)
+            (text,) = await self.embed_texts(served.embedder, [request.text])
+            vector, notes = text.vector, cut_notes([text])
+        elif request.image is not None and request.text is None:
+            settings.require("a reranker needs a text to search by", False, "rerank")
+            vector = await self._picture_vector(served, request.image)
+        else:
+            raise InputError("Give either a text or an image to search by.")
+        index = await self.read(served.current)
+        if request.rerank is None:
+            found: Found = list(map(described, await self.read(index.search, vector, settings.top, settings.where)))
+        else:
+            fusion = self.shelf.model(request.rerank, "rerank").model
+            assert isinstance(fusion, Fusion)
+            reranking = partial(reranked_hits, index, vector, str(request.text), fusion, settings)
+            found, warnings = await self.worker.alone(reranking)
+            notes += warnings
+        return schemas.Hits(index=served.name, hits=as_unicode(found), notes=notes)
+
+    async def classify(self, request: schemas.ClassifyRequest) -> schemas.Labels:
+        served, labels = self.shelf.model(request.model, "classify"), tuple(request.labels)
+        check_labels(labels, request.multi_label)
+        model = served.model
+        assert isinstance(model, Encoder)
+        (vector,) = await self.embed_images(served, [request.image])
+        classes, notes = await self.worker.alone(lambda: self._classes(model, labels))
+        rivals = None
+        if request.multi_label:
+            rivals, _ = await self.worker.alone(lambda: self._classes(model, tuple(BROAD_NAMES)))
+        scores = label_scores(vector[None], classes, model.model.label_scale, rivals)[0].tolist()
+        return schemas.Labels(
+            scores=dict(sorted(zip(labels, scores, strict=True), key=lambda one: -one[1])), notes=notes
+        )
+
+    async def caption(self, request: schemas.CaptionRequest) -> schemas.Caption:
+        served, options = self.shelf.model(request.model, "caption"), DecodingOptions.parse({"lang": request.lang})
+        model = served.model
+        assert isinstance(model, Captioner | Grounded)
+        write, picture = partial(model.captions_of, options=options), await self.picture(request.image)
+        return schemas.Caption(text=(await self.worker.batched((served.name, options), write, [picture]))[0])
+
+    async def ask(self, request: schemas.AskRequest) -> schemas.Answers:
+        model, picture = self.shelf.model(request.model, "ask").model, await self.picture(request.image)
+        assert isinstance(model, Fusion | Grounded)
+        options: dict[str, Any] = {"top": request.top} if isinstance(model, Fusion) else {}
+        best, notes = await self.worker.alone(
+            lambda: model.ask(picture, request.text, choices=request.choices, **options)
+        )
+        answers = [schemas.Answer(answer=answer, confidence=confidence) for answer, confidence in best[: request.top]]
+        return schemas.Answers(**answers[0].model_dump(), answers=answers, notes=notes)
+
+    async def _picture_vector(self, served: ServedIndex, image: str | schemas.Indexed) -> Vectors:
+        """An id stands for the content, so any index that has the picture has its vector."""
+        if isinstance(image, schemas.Indexed):
+            self.shelf.index(image.index or served.name)
+            if found := await self.read(lambda: served.current().lookup(image.id)):
+                return found[1]
+        return (await self.embed_images(served.embedder, [image]))[0]
+
+
+def cut_notes(texts: Sequence[EmbeddedText]) -> list[str]:
+    cut = sum(one.is_cut for one in texts)
+    return [f"{cut:,} of {len(texts):,} texts were too long for the model, and lost their ends."] * bool(cut)
+
+
+def as_unicode(content: Any) -> Any:
+    """A file's name need not be text."""
+    return json.loads(json.dumps(content, ensure_ascii=False).encode(errors="replace"))
+
+
+def _embedder(served: ServedModel) -> Encoder | Grounded:
+    assert isinstance(served.model, Encoder | Grounded)
+    return served.model
+
+
+def _embed_texts(model: Encoder | Grounded, texts: Sequence[str]) -> list[EmbeddedText]:
+    rows = zip(model.embed_texts(texts), model.count_tokens(texts), strict=True)
+    return [EmbeddedText(vector, min(count, model.most_tokens), count > model.most_tokens) for vector, count in rows]
+
+
+def _classes(model: Encoder, labels: tuple[str, ...]) -> Vectors:
+    return embed_classes(model.embed_texts, labels, resolve_templates("short"))

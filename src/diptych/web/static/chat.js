@@ -1,0 +1,82 @@
+import { callForLines } from "./api.js";
+import { Panel, element, offer, picture } from "./parts.js";
+
+export function chatPanel(models, indexes) {
+  const panel = new Panel("chat", send);
+  const { text, model, index, picture: wanted, again } = panel.fields;
+  const log = panel.find(".log");
+  let history = [];
+  let attached = [];
+
+  function attach(images) {
+    attached = images;
+    const buttons = images.map((image, place) => {
+      const onclick = () => attach(images.filter((_, other) => other !== place));
+      return element("button", { type: "button", title: "Remove", onclick }, picture(image, "Remove this picture"));
+    });
+    panel.find(".attached").replaceChildren(...buttons);
+  }
+
+  function bubble(role, parts) {
+    const made = element("div", { className: role, dir: "auto", ariaLabel: role === "user" ? "You" : "The model" });
+    parts.forEach((part) => extend(made, part));
+    return log.appendChild(made);
+  }
+
+  function extend(made, part) {
+    made.append(part.image ? picture(part.image, "A picture") : part.text);
+    made.normalize();
+  }
+
+  function send() {
+    const parts = [...attached.map((image) => ({ image })), ...(text.value.trim() ? [{ text: text.value }] : [])];
+    if (!parts.length || panel.section.ariaBusy === "true") return;
+    const [typed, images] = [text.value, attached];
+    const messages = [...history, { role: "user", parts }];
+    const body = { model: model.value, index: index.value || null, messages, picture: wanted.value, stream: true };
+    const bubbles = [bubble("user", parts), bubble("model", [])];
+    text.value = "";
+    attach([]);
+    panel.run(async (signal) => {
+      try {
+        for await (const { part, reply, error } of callForLines("chat", body, signal)) {
+          if (error) throw new Error(error.message);
+          if (part) extend(bubbles[1], part);
+          panel.form.scrollIntoView({ block: "nearest" });
+          if (!reply) continue;
+          history = [...messages, { role: "model", parts: reply.parts }];
+          if (!reply.parts.length) bubbles[1].append(element("i", {}, "It had nothing to add."));
+          return reply.notes;
+        }
+        throw new Error("The reply was cut off.");
+      } catch (error) {
+        // The message is not lost: it goes back into the form.
+        bubbles.forEach((one) => one.remove());
+        if (!signal.aborted) {
+          text.value ||= typed;
+          attach([...images, ...attached]);
+        }
+        throw error;
+      }
+    });
+  }
+
+  function reset() {
+    panel.stop();
+    history = [];
+    log.replaceChildren();
+    const own = indexes.filter((one) => one.model === model.value).map((one) => one.name);
+    offer(index, own);
+    wanted.closest("label").hidden = !own.length && !models.find((one) => one.name === model.value).paints;
+    if (wanted.closest("label").hidden) wanted.value = "auto";
+  }
+
+  offer(model, models.map((one) => one.name));
+  model.onchange = again.onclick = reset;
+  reset();
+  panel.take = (image) => {
+    attach([...attached, image]);
+    text.focus();
+  };
+  return panel;
+}

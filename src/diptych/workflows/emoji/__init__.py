@@ -1,0 +1,1 @@
+"""The demo's data, and what `demo --all` trains on it."""

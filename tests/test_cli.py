@@ -1,6 +1,7 @@
 """The commands as a user types them."""
 
 import json
+import shlex
 import shutil
 import subprocess
 import sys
@@ -11,8 +12,13 @@ import pytest
 
 import diptych
 from diptych.cli.main import main
+from diptych.methods.fusion.config import DEFAULT_BERT
+from diptych.methods.ground.config import DEFAULT_LM
+from diptych.models.config import DEFAULT_MODEL
 from diptych.workflows import demo
+from diptych.workflows.emoji import every_method
 from tests.pictures import COLOURS, write_table
+from tests.serving import serving
 
 
 @pytest.fixture
@@ -200,3 +206,28 @@ def test_the_demo_at_a_tiny_size(run, hf, tmp_path, monkeypatch):
     assert all(part in printed for part in ("before  after", "Searches among 20", "report.html", "diptych train clip"))
     result = run("demo", "--out", tmp_path / "demo", "--json")
     assert (result["before"]["images"], result["notes"]) == (20, [])
+
+
+def test_the_whole_demo_ends_with_a_command_that_serves_it(run, hf, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, family in ((DEFAULT_MODEL, "siglip"), (DEFAULT_BERT, "bert"), (DEFAULT_LM, "llama")):
+        shutil.copytree(hf[family], name)  # A folder of that name comes before the hub.
+    monkeypatch.setattr(demo, "TRAINING_PICTURES", 12)
+    monkeypatch.setattr(demo, "TEST_PICTURES", 6)
+    monkeypatch.setattr(every_method, "NAMES", 20)
+    for job, short in (
+        ("questions", {"epochs": 1}),
+        ("captions", {"epochs": 1, "arch": "tiny"}),
+        ("chat", {"epochs": 1}),
+    ):
+        monkeypatch.setitem(every_method.SETTINGS, job, every_method.SETTINGS[job] | short)
+    printed = run("demo", "--all").out
+    assert "What is its main colour?" in printed and "Captions in English and German" in printed
+    words = shlex.split(printed.splitlines()[-1])
+    with serving(*words[words.index("serve") + 1 :]) as api:
+        catalogue = api("/api/models")
+    assert {one["name"]: one["languages"] for one in catalogue["models"]} == {
+        "captions": ["en", "de"],
+        **{name: [] for name in ("questions", "demo", "small", "chat")},
+    }
+    assert [one["rows"] for one in catalogue["indexes"]] == [6, 6, 6]

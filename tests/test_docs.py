@@ -1,9 +1,14 @@
 """The manual's examples run, on a tiny model and tiny data."""
 
+import csv
 import re
 import shlex
 import shutil
+from functools import partial
 from pathlib import Path
+from unittest import mock
+
+import pytest
 
 from diptych.cli import reference
 from diptych.cli.main import main
@@ -11,21 +16,20 @@ from diptych.methods.fusion.config import DEFAULT_BERT
 from diptych.methods.ground.config import DEFAULT_LM
 from diptych.models.config import DEFAULT_MODEL
 from tests.pictures import noise, write_table
+from tests.serving import serving
 from tests.videos import write_video
 
 ROOT = Path(__file__).parents[1]
 SHORT = ["--steps", "2"]
+IN_ORDER = "training data using api shrinking export captioning fusion grounding search tuning serving"
 PAGES = [
     ROOT / "README.md",
-    *(
-        ROOT / f"docs/{name}.md"
-        for name in ("training", "data", "using", "shrinking", "export", "captioning", "fusion", "grounding", "search")
-    ),
+    *(ROOT / f"docs/{name}.md" for name in IN_ORDER.split()),
 ]
 
 
-def blocks(language):
-    return [block for page in PAGES for block in re.findall(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.S)]
+def blocks(language, pages=PAGES):
+    return [block for page in pages for block in re.findall(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.S)]
 
 
 def test_the_documented_commands_and_programs_run(hf, tmp_path, monkeypatch):
@@ -48,13 +52,39 @@ def test_the_documented_commands_and_programs_run(hf, tmp_path, monkeypatch):
     lines = [line.removeprefix(".venv/bin/") for block in blocks("sh") for line in block.splitlines()]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("diptych ")]
     assert {command[0] for command in commands} == set(
-        "train blend check eval embed classify pack shrink export caption ask chat index search".split()
+        "train blend check eval embed classify pack shrink export caption ask chat index search tune serve push".split()
     )
-    for command in commands:
-        assert main(command + SHORT * (command[0] == "train" and command[1] != "clip")) == 0, command
-    for program in blocks("python"):
-        exec(program, {})
+    Path("search.toml").write_text(*blocks("toml", [ROOT / "docs/tuning.md"]))
+    # The server is built but does not wait for requests, and the hub is not called. Both have tests of their own.
+    with mock.patch("uvicorn.Server.run") as served, mock.patch("diptych.workflows.push.hub_client") as hub:
+        hub().HfApi().model_info().siblings = []
+        for command in commands:
+            short = SHORT * (command[0] == "train" and command[1] != "clip") + ["--port", "0"] * (command[0] == "serve")
+            assert main(command + short) == 0, command
+    assert served.called and hub().HfApi().create_commit.called
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    with serving("runs/mine") as api:
+        for program in blocks("python"):
+            exec(program.replace("http://127.0.0.1:8000", api.url), {})
     assert Path("runs/python/report.html").exists()
+
+
+def test_the_worked_example_adds_a_method(shapes, trained, tmp_path, monkeypatch):
+    (program,) = blocks("python", [ROOT / "docs/architecture.md"])
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(trained["model"], DEFAULT_MODEL)
+    with (shapes / "train.csv").open() as file:  # Names that the encoder cannot know.
+        rows = [(shapes / row["image"], row["image"].split("-")[1][::-1]) for row in csv.DictReader(file)]
+    write_table("labels.csv", dict(rows).items(), ("image", "label"))
+    exec(program, example := {})
+    train = partial(example["train_adapter"], "labels.csv", steps=40, val_every=10, lr=0.03)
+    result = train(out="whole")
+    assert result["after"]["top1"] >= max(90, result["before"]["top1"] + 30)
+    with pytest.raises(KeyError):
+        train(out="broken", on_validation=mock.Mock(side_effect=KeyError))
+    assert train(out="broken")["after"] == result["after"]
+    assert len({Path(run, "model/adapter.safetensors").read_bytes() for run in ("whole", "broken")}) == 1
+    assert "zero-shot labels" in Path("runs/adapter/report.html").read_text("utf-8")
 
 
 def test_the_option_reference_is_current():
@@ -63,7 +93,17 @@ def test_the_option_reference_is_current():
 
 
 def test_links_between_the_pages_lead_somewhere():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    links = [page.parent / link for page in pages for link in re.findall(r"]\(([^):#]+)[#)]", page.read_text("utf-8"))]
+    def anchors(page):
+        titles = re.findall("^#+ (.*)", page.read_text("utf-8"), re.M)
+        return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
+    links = [
+        (page.parent / (path or page.name), anchor)
+        for page in pages
+        for path, anchor in re.findall(r"]\(([^):#]*)#?([^):]*)\)", page.read_text("utf-8"))
+    ]
     assert len(links) > 8
-    assert [link for link in links if not link.exists()] == []
+    assert [
+        (path, anchor) for path, anchor in links if not path.exists() or (anchor and anchor not in anchors(path))
+    ] == []

@@ -63,7 +63,7 @@ def test_it_installs_from_a_git_url(clone, shapes, tmp_path):
     author = "-c", "user.name=Test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"
     for words in (["init"], ["add", "."], [*author, "commit", "-m", "All"]):
         run("git", *words, cwd=repository)
-    command = installed(f"diptych @ git+{repository.as_uri()}", tmp_path / "environment")
+    command = installed(f"git+{repository.as_uri()}", tmp_path / "environment")
     assert run(command, "--version").strip() == diptych.__version__
     run(command, "train", "clip", shapes / "train.csv", "--arch", "tiny", "--steps", 2, "--out", "run", cwd=tmp_path)
     assert (tmp_path / "run/report.html").exists()

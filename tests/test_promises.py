@@ -46,20 +46,34 @@ def with_weights(stored, folder):
     save_file(weights | positive | whole, folder / "model.safetensors")
     if "encoder" in expected:
         with_weights(stored.with_name(expected["encoder"]), folder / "encoder")
+    if "lm" in expected:
+        with_weights(stored.with_name(expected["lm"]), folder / "lm")
     return expected
 
 
 def outputs_of(folder):
     model = diptych.load(folder, **EXACT)
+    if isinstance(model, diptych.Grounded):
+        return [model.caption([noise(0)], sample=True, min_length=4), round(model.log_likelihood([noise(1), "a red disc"]), 2)]
     if isinstance(model, diptych.Captioner):
         return [model.caption([noise(0), noise(1)], lang=lang, sample=True) for lang in model.languages]
     return [[answer, round(confidence, 3)] for answer, confidence in model.ask(noise(0), "a disc or a bar")]
 
 
-@pytest.mark.parametrize("name", ["captioner-v1", "fusion-v1"])
+@pytest.mark.parametrize("name", ["captioner-v1", "fusion-v1", "grounded-v1"])
 def test_stored_models_give_the_same_words(name, tmp_path):
     expected = with_weights(Path(__file__).parent / "formats" / name, tmp_path / "model")
     assert outputs_of(tmp_path / "model") == expected["outputs"]
+
+
+@pytest.mark.parametrize("name", ["model-v1-clip", "grounded-v1"])
+def test_stored_indexes_open_with_their_models(name, tmp_path):
+    with_weights(Path(__file__).parent / "formats" / name, tmp_path / "model")
+    index = shutil.copytree(Path(__file__).parent / "formats" / f"index-v1-of-{name}", tmp_path / "index")
+    expected = json.loads((index / "expected.json").read_text())
+    hits = diptych.search(index, "a red disc", where="year>2000", **EXACT)["hits"]
+    assert [one["columns"] for one in hits] == expected["columns"]
+    assert [one["score"] for one in hits] == pytest.approx(expected["scores"], abs=1e-3)
 
 
 def test_the_stored_models_were_found():
@@ -70,6 +84,17 @@ def test_the_public_names_stay():
     functions = {"blend", "cache", "check", "classify", "demo", "embed", "evaluate", "load", "train_clip"}
     functions |= {"ask", "caption", "export", "pack", "shrink", "train_caption", "train_fusion"}
     functions |= {"chat", "index", "search", "train_ground"}
-    classes = {"Grounded", "Searcher", "Captioner", "DiptychError", "Encoder", "Fusion", "InputError", "TrainingError"}
+    functions |= {"push", "serve", "tune"}
+    classes = {
+        "Progress",
+        "Grounded",
+        "Searcher",
+        "Captioner",
+        "DiptychError",
+        "Encoder",
+        "Fusion",
+        "InputError",
+        "TrainingError",
+    }
     assert functions | classes <= set(diptych.__all__)
     assert all(callable(getattr(diptych, name)) for name in diptych.__all__)

@@ -29,6 +29,10 @@ class OnnxEncoder:
         if rules["format_version"] > FORMAT_VERSION:
             raise ValueError(f"{root} is a newer export. Use the onnx_encoder.py that came with it.")
         self.image_rules, self.text_rules = rules["image"], rules["text"]
+        if "sess_options" not in session_options:
+            session_options["sess_options"] = onnxruntime.SessionOptions()
+        if rules.get("int8"):  # Without this, 8-bit products overflow on x86 processors that lack VNNI.
+            session_options["sess_options"].add_session_config_entry("session.x64quantprecision", "1")
         self.image_tower = onnxruntime.InferenceSession(str(root / "image.onnx"), **session_options)
         self.text_tower = onnxruntime.InferenceSession(str(root / "text.onnx"), **session_options)
         self.tokenizer: Any

@@ -1,11 +1,16 @@
 """The result of a training run, as `--json` prints it and `result.json` stores it."""
 
+import time
 from dataclasses import asdict
 from typing import Any
 
+from PIL.Image import Image
+
 from diptych.engine.checkpoints import LoopState
+from diptych.engine.run_folder import RunFolder
 from diptych.evaluation.verdict import Change
 from diptych.workflows.report.examples import best_and_worst
+from diptych.workflows.report.page import write_report
 from diptych.workflows.sets import Sets
 
 
@@ -33,6 +38,21 @@ def training_result(
         + state.first_skipped,
         "skipped_rows": sum(len(dataset.skipped) for dataset in sets.skipped.values()) + state.skipped_rows,
     }
+
+
+def write_outcome(
+    run: RunFolder,
+    result: dict[str, Any],
+    changes: list[Change],
+    facts: dict[str, str],
+    sets: Sets[Any],
+    began: float,
+    structure: Image | None = None,
+) -> dict[str, Any]:
+    """The report, and then the result, which marks the run as finished. `began` is by `time.monotonic`."""
+    write_report(run, result, changes, facts, sets, structure)
+    places = {"model": str(run.model), "report": str(run.report)}
+    return run.write_result(result | {"seconds": round(time.monotonic() - began, 1)} | places)
 
 
 def _describe(change: Change) -> dict[str, Any]:

@@ -35,8 +35,7 @@ from diptych.workflows import training
 from diptych.workflows.lengths import has_same_length, resumed_options
 from diptych.workflows.loading import open_model
 from diptych.workflows.proof import MatchingProof, fitted_label_scale
-from diptych.workflows.report.page import write_report
-from diptych.workflows.results import training_result
+from diptych.workflows.results import training_result, write_outcome
 from diptych.workflows.sets import RunSets, read_sets
 from diptych.workflows.shrink_lengths import first_options, scored_part, with_length
 from diptych.workflows.shrink_summary import shrink_doubts, shrink_plan, shrink_result, size_notes
@@ -141,7 +140,7 @@ def _with_borrowed(start: Start, options: ShrinkOptions) -> Start:
 
 
 def _finish(task: ShrinkTask, sets: RunSets, proof: MatchingProof, run: RunFolder, state: LoopState) -> dict[str, Any]:
-    finishing, start = time.monotonic(), task.start
+    began, start = time.monotonic() - state.seconds, task.start
     facts, notes = run_facts(shrink_plan(task, sets), sets, state), run_notes(task, sets, state) + size_notes(task)
     counts = task.parameter_counts()
     merge_adapters(task.model)
@@ -176,8 +175,6 @@ def _finish(task: ShrinkTask, sets: RunSets, proof: MatchingProof, run: RunFolde
         footprints = measure_footprints(models, sets.proof.pictures[:count], texts)
         whole = result | shrink_result(task, changes[0], footprints)
         save_model(run.model, student, model_card(task, facts, str(whole["verdict"])))
-        write_report(run, whole, changes, facts, sets, task.plots()["structure"])
-        seconds = round(state.seconds + time.monotonic() - finishing, 1)
-        return run.write_result(whole | {"seconds": seconds, "model": str(run.model), "report": str(run.report)})
+        return write_outcome(run, whole, changes, facts, sets, began, task.plots()["structure"])
 
     return current_team().leader_does(write)

@@ -39,8 +39,7 @@ from diptych.workflows.caption_setup import encoder_costs, first_options, plain_
 from diptych.workflows.caption_summary import caption_card, data_plan, proof_notes, reading_doubts, training_plan
 from diptych.workflows.lengths import resumed_options
 from diptych.workflows.loading import open_caption_parts, open_model
-from diptych.workflows.report.page import write_report
-from diptych.workflows.results import training_result
+from diptych.workflows.results import training_result, write_outcome
 from diptych.workflows.summary import announce_plan, loop_notes, run_facts
 
 METHOD = "caption"
@@ -133,7 +132,7 @@ def _finish(
     run: RunFolder,
     state: LoopState,
 ) -> dict[str, Any]:
-    finishing, decoder = time.monotonic(), parts.decoder
+    began, decoder = time.monotonic() - state.seconds, parts.decoder
     facts = run_facts(data_plan(task.options, sets) | training_plan(task), sets, state)
     changes = proof.score_result()
     result = training_result(changes, sets, proof.baseline(sets.proof), loop_notes(task.options, sets, state), state)
@@ -147,8 +146,6 @@ def _finish(
         copied = start.encoder.encoder if is_local(start.encoder_name) else None
         decoder.config = decoder.config.model_copy(update={"encoder": None if copied else start.encoder_name})
         save_captioner(run.model, parts, caption_card(decoder.config, facts, str(result["verdict"])), copied)
-        write_report(run, result, changes, facts, sets)
-        seconds = round(state.seconds + time.monotonic() - finishing, 1)
-        return run.write_result(result | {"seconds": seconds, "model": str(run.model), "report": str(run.report)})
+        return write_outcome(run, result, changes, facts, sets, began)
 
     return current_team().leader_does(write)

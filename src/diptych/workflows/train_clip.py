@@ -33,8 +33,7 @@ from diptych.workflows.clip_summary import clip_doubts, clip_plan, forgetting_no
 from diptych.workflows.lengths import resumed_options
 from diptych.workflows.loading import open_model
 from diptych.workflows.proof import MatchingProof, fitted_label_scale
-from diptych.workflows.report.page import write_report
-from diptych.workflows.results import training_result
+from diptych.workflows.results import training_result, write_outcome
 from diptych.workflows.sets import RunSets, read_sets
 from diptych.workflows.summary import (
     announce,
@@ -129,7 +128,7 @@ def _rival(task: DualTask[ClipOptions], sets: RunSets, templates: list[str]) -> 
 def _finish(
     task: DualTask[ClipOptions], sets: RunSets, proof: MatchingProof, run: RunFolder, state: LoopState
 ) -> dict[str, Any]:
-    finishing = time.monotonic()
+    began = time.monotonic() - state.seconds
     options, facts = task.options, run_facts(clip_plan(task, sets), sets, state)
     parameters = task.parameter_counts()
     merge_adapters(task.model)
@@ -145,8 +144,6 @@ def _finish(
         save_model(
             run.model, Pretrained(task.model, task.encoder.tokenizer), model_card(task, facts, str(result["verdict"]))
         )
-        write_report(run, result, changes, facts, sets)
-        seconds = round(state.seconds + time.monotonic() - finishing, 1)
-        return run.write_result(result | {"seconds": seconds, "model": str(run.model), "report": str(run.report)})
+        return write_outcome(run, result, changes, facts, sets, began)
 
     return current_team().leader_does(write)

@@ -35,8 +35,7 @@ from diptych.workflows.fusion_proof import FusionProof
 from diptych.workflows.fusion_sets import encoding_seconds, every_sample, read_fusion_sets
 from diptych.workflows.lengths import resumed_options
 from diptych.workflows.loading import open_fusion_parts, open_model
-from diptych.workflows.report.page import write_report
-from diptych.workflows.results import training_result
+from diptych.workflows.results import training_result, write_outcome
 from diptych.workflows.sets import RunSets, encoded_part
 from diptych.workflows.step_costs import StepCosts
 from diptych.workflows.summary import announce_plan, loop_notes, run_facts
@@ -140,7 +139,7 @@ def _finish(
     state: LoopState,
     plan: dict[str, str],
 ) -> dict[str, Any]:
-    finishing, network, options = time.monotonic(), parts.network, task.options
+    began, network, options = time.monotonic() - state.seconds, parts.network, task.options
     facts, changes = run_facts(plan | summary.training_plan(task), sets, state), proof.changes()
     notes, extras = (
         loop_notes(options, sets, state),
@@ -163,8 +162,6 @@ def _finish(
         encoder = start.encoder.encoder if start.encoder and "encoder" in local else None
         card = summary.fusion_card(network.config, facts, str(result["verdict"]))
         save_fusion(run.model, parts, card, encoder, start.detector if "detector" in local else None)
-        write_report(run, result, changes, facts, sets)
-        seconds = round(state.seconds + time.monotonic() - finishing, 1)
-        return run.write_result(result | {"seconds": seconds, "model": str(run.model), "report": str(run.report)})
+        return write_outcome(run, result, changes, facts, sets, began)
 
     return current_team().leader_does(write)

@@ -39,8 +39,7 @@ from diptych.workflows.caption_proof import vectors_of
 from diptych.workflows.ground_proof import GroundProof
 from diptych.workflows.lengths import resumed_options
 from diptych.workflows.loading import open_ground_network, open_model
-from diptych.workflows.report.page import write_report
-from diptych.workflows.results import training_result
+from diptych.workflows.results import training_result, write_outcome
 from diptych.workflows.sets import (
     RunSets,
     encoded_part,
@@ -175,7 +174,7 @@ def _finish(
     state: LoopState,
     plan: dict[str, str],
 ) -> dict[str, Any]:
-    finishing, network = time.monotonic(), task.network
+    began, network = time.monotonic() - state.seconds, task.network
     facts = run_facts(plan | summary.training_plan(task), sets, state)
     changes = proof.changes(is_as_validated=state.best_step == state.step)
     notes, decided = proof.fit_decision(changes)
@@ -185,8 +184,6 @@ def _finish(
     def write() -> dict[str, Any]:
         card = summary.ground_card(network.config, facts, str(result["verdict"]))
         save_grounded(run.model, network, card, start.encoder.encoder)
-        write_report(run, result, changes, facts, sets)
-        seconds = round(state.seconds + time.monotonic() - finishing, 1)
-        return run.write_result(result | {"seconds": seconds, "model": str(run.model), "report": str(run.report)})
+        return write_outcome(run, result, changes, facts, sets, began)
 
     return current_team().leader_does(write)

@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-bench/bin
 
-.PHONY: demo test lint format reference bench
+.PHONY: demo test lint format reference dist bench
 
 demo: $(BIN)/.installed
 	$(BIN)/diptych demo
@@ -23,6 +23,9 @@ format: $(BIN)/.installed
 
 reference: $(BIN)/.installed
 	$(BIN)/python -m diptych.cli.reference docs/options
+
+dist: $(BIN)/.installed
+	$(BIN)/python -m build
 
 # DATA is a table of pictures and captions, such as Flickr8k's training set.
 bench: $(PEERS)/.installed

@@ -236,3 +236,9 @@ def test_text_comes_back_clean_in_any_script():
     tokenizer = train_vocabulary(texts * 2, 120, 20)
     assert [text_of(ids, tokenizer) for ids in tokenizer.pieces(texts)] == texts
     assert tidy("A dog 's ball , 狗 在 跑 。 and .5 \x1b.") == "A dog's ball, 狗在跑。 and .5 ."
+
+
+def test_a_phrase_that_a_corpus_has_twice_is_no_token():
+    texts = ["两只狗沿着小路奔跑"] * 2 + [f"一个人{number}" for number in range(3000)]
+    rare, common = train_vocabulary(texts, 8000, 96).pieces([texts[0], "一个人"])
+    assert (len(rare), len(common)) == (1 + len(texts[0]), 1)

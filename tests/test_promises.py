@@ -54,7 +54,10 @@ def with_weights(stored, folder):
 def outputs_of(folder):
     model = diptych.load(folder, **EXACT)
     if isinstance(model, diptych.Grounded):
-        return [model.caption([noise(0)], sample=True, min_length=4), round(model.log_likelihood([noise(1), "a red disc"]), 2)]
+        return [
+            model.caption([noise(0)], sample=True, min_length=4),
+            round(model.log_likelihood([noise(1), "a red disc"]), 2),
+        ]
     if isinstance(model, diptych.Captioner):
         return [model.caption([noise(0), noise(1)], lang=lang, sample=True) for lang in model.languages]
     return [[answer, round(confidence, 3)] for answer, confidence in model.ask(noise(0), "a disc or a bar")]

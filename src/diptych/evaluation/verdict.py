@@ -35,7 +35,7 @@ class Change:
         count, unit = scored_items(self.after.values)
         return {
             "helped": "Training helped.",
-            "hurt": "Training did not help: the model got worse. Keep the starting model, or lower --lr.",
+            "hurt": "Training did not help: the scores got worse. Try more data, or a lower --lr.",
             "unclear": "Training did not help measurably: the change is within chance.",
             "too_few": f"{count} {unit}s are too few to judge by. It takes a test set of {FEWEST_TO_JUDGE} or more.",
             "not_held_out": "These scores are on the training data, so they prove nothing."

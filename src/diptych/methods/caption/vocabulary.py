@@ -9,6 +9,7 @@ from diptych.data.tidying import tidy
 from diptych.data.tokenizer import TextRules, Tokenizer
 
 _MOST_TEXTS = 1_000_000  # that merges are learned from
+_FEWEST_USES = 6  # of a merge
 _SPLIT_BY_WORDPIECE = regex.compile(r"(?<=\w) ([-'’]) (?=\w)")
 
 
@@ -20,7 +21,8 @@ def train_vocabulary(texts: Sequence[str], size: int, max_tokens: int) -> Tokeni
     bpe.decoder = tokenizers.decoders.Metaspace()
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=size,
-        min_frequency=2,
+        # In a script without spaces, rare merges are whole phrases, which a decoder can only learn by heart.
+        min_frequency=min(max(2, len(texts) // 500), _FEWEST_USES),
         special_tokens=["<unknown>"],
         initial_alphabet=sorted(set().union(*texts) - {" "}),
         show_progress=False,

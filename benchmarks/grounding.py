@@ -1,7 +1,8 @@
 """Grounded models on real data, through the command line. Prints Markdown.
 
-Flickr8k's folder has train.csv, val.csv and test.csv. `shapes` makes its own data there. The jobs share the feature
-cache in OUT/cache. Flags that this script does not know go to `diptych train ground`.
+Flickr8k's folder has train.csv, val.csv and test.csv. `shapes` draws its own data into a new folder.
+The jobs share the feature cache in OUT/cache.
+Flags that this script does not know go to `diptych train ground`.
 """
 
 import argparse
@@ -19,6 +20,7 @@ SCORES = (
     "cider",
     "bleu4",
     "target_r1",
+    "targets",
     "generation_loss",
 )
 SEEDS = range(5)
@@ -39,7 +41,8 @@ class Jobs:
     def shapes(self) -> None:
         from diptych import load
 
-        write_shapes(self.folder)
+        if not self.folder.exists():
+            write_shapes(self.folder)
         if not (painter := self.out / "painter").exists():
             print(f"|The painter alone: {train_painter(painter):.0%} in the right colour|")
         self._train("shapes", "--painter", painter, "--painted", 12, "--paint-steps", 10, "--guidance", 2)

@@ -15,6 +15,7 @@ from diptych.data.config import DataOptions
 from diptych.data.reading import read_dataset
 from diptych.engine.feature_cache import FeatureCache
 from diptych.engine.frozen_encoder import FrozenEncoder
+from diptych.files import refuse_used
 from diptych.indexing.entries import Entry
 from diptych.indexing.manifest import Manifest, is_index
 from diptych.indexing.store import Embedded, Index
@@ -62,8 +63,11 @@ def main() -> None:
         real = encoder.embed_images(
             read_dataset(arguments.pictures, DataOptions()).capped(arguments.most_pictures).pictures
         )
-        arguments.out.mkdir(parents=True)
+        refuse_used(arguments.out)
+        arguments.out.mkdir(parents=True, exist_ok=True)
         print(f"Clustering took {fill(arguments.out, real, arguments.rows):.0f} s.")
+    if not Manifest.read(arguments.out).is_complete:
+        raise SystemExit(f"{arguments.out} is unfinished. Give a new folder.")
     texts = read_dataset(arguments.queries, DataOptions()).captions
     index, shares, times = Index(arguments.out), [], {True: [], False: []}
     for query in encoder.embed_texts(texts[:: len(texts) // arguments.searches][: arguments.searches]):

@@ -171,7 +171,30 @@ def test_arguments_are_told_apart(tmp_path, monkeypatch):
     assert text_or_picture("a b.jpg", is_text=True) == "a b.jpg" and text_or_picture("dog", is_image=True) == Path(
         "dog"
     )
-    assert parts_of_line("it's a\\ b.jpg, no: a\\ b.jpg isn't") == ["it's a\\ b.jpg, no:", Path("a b.jpg"), "isn't"]
+    assert parts_of_line("it's a\\ b.jpg, no: a\\ b.jpg isn't") == [
+        "it's",
+        Path("a b.jpg"),
+        ", no:",
+        Path("a b.jpg"),
+        "isn't",
+    ]
+    assert parts_of_line("what is ('a b.jpg')?") == ["what is (", Path("a b.jpg"), ")?"]
     for missing in ("b.jpg", "./photos/b"):
         with pytest.raises(InputError, match="no picture at"):
             text_or_picture(missing)
+
+
+def test_a_long_message_keeps_its_picture_and_fills_the_room(model, red):
+    long = "a red bar " * 100
+    for message in ([red, long], [long, red], [long, "what?"]):
+        context = context_of(model.script, [turn_of(message, model.look)], 40)
+        assert (len(context), len(context.keys)) == (40, red in message) and context.dropped > 200
+
+
+def test_choices_come_from_a_table_too_and_survive_a_long_question(model, red, tmp_path):
+    assert {answer for answer, _ in model.ask(red, "a red bar " * 2000, ["red", "blue"])} == {"red", "blue"}
+    for wrong in ("cat", ["cat", ""], ["cat", "cat"]):
+        with pytest.raises(InputError, match="list of different texts"):
+            model.ask(red, "what?", wrong)
+    table = write_table(tmp_path / "t.csv", [(red, "what?", "one", "two")], ("image", "question", "choice1", "choice2"))
+    assert diptych.ask(model, table)["predictions"][0]["answer"] == model.ask(red, "what?", ["one", "two"])[0][0]

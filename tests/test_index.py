@@ -121,6 +121,8 @@ def test_an_interrupted_run_goes_on(model, photos, tmp_path, capsys):
         ("vector=x' OR '1'='1", [1]),
         ("vector~KITE", [2]),
         ("made>2020-06", [1]),
+        ("made<=2020-01", [0]),
+        ("made=2021", [1]),
         ("code=007", [0]),
         (["code=7", "made>2020"], [1]),
     ],
@@ -138,7 +140,14 @@ def test_a_value_is_never_read_as_a_query(catalogue, value, operator):
 
 @pytest.mark.parametrize(
     ("where", "message"),
-    [("prise.eur=1", "Did you mean 'price.eur'"), ("made", "A condition is"), ("code=7 and made<3", "Repeat")],
+    [
+        ("prise.eur=1", "Did you mean 'price.eur'"),
+        ("made", "A condition is"),
+        ("code=7 and made<3", "Repeat"),
+        ("code>1,code<9", "Repeat"),
+        ("code=>5", "write >="),
+        *((f"code<{one}", "plain number") for one in ("1,000", "$10", "")),
+    ],
 )
 def test_a_wrong_condition_is_explained(where, message, catalogue):
     with pytest.raises(InputError, match=message):
@@ -214,3 +223,13 @@ def test_a_clustered_index_finds_the_exact_best_and_takes_new_rows(tmp_path):
         assert [int(hit.image) for hit in Index(tmp_path).search(query, 10)] == np.argsort(-vectors @ query)[
             :10
         ].tolist()
+
+
+def test_a_searcher_sees_updates_and_a_pattern_counts_as_a_source(model, photos, shapes, tmp_path):
+    diptych.index(model, str(shapes / "images/test-red-*.png"), out=tmp_path / "index", approximate=False)
+    searcher = diptych.Searcher(tmp_path / "index", model)
+    with pytest.raises(InputError, match="give both"):
+        diptych.index(model, photos, out=tmp_path / "index")
+    with mock.patch("diptych.indexing.store.FEWEST_FOR_CLUSTERS", 2):
+        result = diptych.index(model, str(shapes / "images/test-*.png"), out=tmp_path / "index")
+    assert (len(searcher.search("a", top=100)), result["approximate"]) == (36, False)

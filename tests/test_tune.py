@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 import subprocess
 import sys
 from unittest import mock
@@ -104,12 +105,19 @@ def test_an_interrupted_search_ends_as_an_unbroken_one(shapes, tmp_path):
     for name in ("settings", "score", "state"):
         assert [one[name] for one in resumed["trials"]] == [one[name] for one in whole["trials"]]
     assert_same_weights(tmp_path / "broken", tmp_path / "whole")
+    diptych.tune(recipe, out=tmp_path / "whole", trials=3)
     assert len(list(tmp_path.glob("whole/trials/*/model"))) == 3
+    with pytest.raises(diptych.InputError, match="another study"):
+        diptych.tune(recipe, out=tmp_path / "whole", storage=f"sqlite:///{(tmp_path / 'other.db').as_posix()}")
+    shutil.rmtree(tmp_path / "broken/trials")
+    assert diptych.tune(recipe, out=tmp_path / "broken", trials=3)["after"] == whole["after"]
+    with pytest.raises(diptych.InputError, match="training data has changed"):
+        diptych.tune(recipe_of(shapes, tmp_path, data=shapes / "test.csv"), out=tmp_path / "whole", trials=4)
     with pytest.raises(diptych.InputError, match="steps was 4 and is now 5"):
         diptych.tune(recipe_of(shapes, tmp_path, steps=5), out=tmp_path / "whole")
     with pytest.raises(diptych.InputError, match="validation data has changed"):
         diptych.tune(recipe_of(shapes, tmp_path, val=shapes / "test.csv"), out=tmp_path / "whole", trials=4)
-    assert len(diptych.tune(recipe_of(shapes, tmp_path), out=tmp_path / "whole", trials=4)["trials"]) >= 4
+    assert len(diptych.tune(recipe_of(shapes, tmp_path), out=tmp_path / "whole", trials=4)["trials"]) == 4
 
 
 def test_two_workers_share_a_study_through_a_database(shapes, tmp_path):
@@ -164,7 +172,9 @@ def test_every_method_can_be_tuned_on_shared_features(shapes, cases, hf, trained
 def test_a_failed_trial_is_named_and_a_wrong_recipe_can_be_mended(shapes, tmp_path):
     with pytest.raises(diptych.InputError, match=r"gone\.csv"):
         diptych.tune(recipe_of(shapes, tmp_path, data="gone.csv", seed=1), out=tmp_path / "search")
-    recipe = recipe_of(shapes, tmp_path, {"schedule": ["cosine", "step"]}, decay_every=2)
+    recipe = recipe_of(shapes, tmp_path, {"schedule": ["cosine", "linear", "constant", "step"]}, decay_every=2)
+    with pytest.raises(diptych.InputError, match="Did you mean 'mean_recall'"):
+        diptych.tune(recipe, out=tmp_path / "search", metric="mean_recal")
     result = diptych.tune(recipe, out=tmp_path / "search", metric="text_to_image_mean_rank")
     assert [one["state"] for one in result["trials"]][-2:] == ["failed", "finished"]
     assert "--decay-every would have no effect" in result["trials"][-2]["note"]
@@ -184,7 +194,7 @@ def test_a_failed_trial_is_named_and_a_wrong_recipe_can_be_mended(shapes, tmp_pa
         (RANGE, {"study": "mine"}, "belongs to --storage"),
         (RANGE, {"storage": "study.db"}, "is a URL"),
         (RANGE, {"storage": "nothing://user:secret@/x"}, "database(?!.*secret)"),
-        (RANGE, {"metric": "mean_recal"}, "Did you mean 'mean_recall'"),
+        (RANGE, {"storage": "postgresql://user@127.0.0.1:port/x"}, "not a valid URL"),
     ],
 )
 def test_a_wrong_search_is_refused(shapes, tmp_path, space, options, message):
@@ -196,3 +206,15 @@ def test_a_folder_of_other_files_is_left_alone(shapes, tmp_path):
     with pytest.raises(diptych.InputError, match="is not a search"):
         diptych.tune(recipe_of(shapes, tmp_path), out=tmp_path)
     assert [one.name for one in tmp_path.iterdir()] == ["search.toml"]
+
+
+def test_a_trial_that_keeps_dying_is_given_up_and_a_model_s_shape_can_be_searched(shapes, tmp_path):
+    recipe = recipe_of(shapes, tmp_path, {"vocab_size": [270, 280, 400]})
+    for _ in range(2):
+        with (
+            mock.patch.object(Loop, "run", side_effect=MemoryError),
+            pytest.raises((MemoryError, diptych.TrainingError)),
+        ):
+            diptych.tune(recipe, out=tmp_path / "search")
+    trials = diptych.tune(recipe, out=tmp_path / "search")["trials"]
+    assert [one["state"] for one in trials] == ["failed", "finished", "finished"] and "died 2" in trials[0]["note"]

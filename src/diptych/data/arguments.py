@@ -10,7 +10,7 @@ from diptych.errors import InputError
 
 _PATH_START = re.compile(r"(\.{1,2}|~)?/\w|\.{1,2}\\|[A-Za-z]:[\\/]")
 # As terminals write a dropped file: in quotes, or with a backslash before each space.
-_WORDS = re.compile(r"""(?<!\S)(?:'([^']+)'|"([^"]+)"|((?:\\ |\S)+))(?!\S)""")
+_WORDS = re.compile(r"""(?<!\S)\(?(?:'([^']+)'|"([^"]+)"|((?:\\ |\S)+?))(?=[.,;:!?)。，？！]{0,9}(?!\S))""")
 
 
 def text_or_picture(argument: Any, is_text: bool = False, is_image: bool = False) -> Any:
@@ -39,6 +39,6 @@ def parts_of_line(line: str) -> list[str | Path]:
     for found in _WORDS.finditer(line):
         word = found[1] or found[2] or found[3].replace("\\ ", " ")
         if word.lower().endswith(MEDIA_SUFFIXES):
-            parts += [line[done : found.start()].strip(), text_or_picture(word)]
+            parts += [line[done : found.start() + found[0].startswith("(")].strip(), text_or_picture(word)]
             done = found.end()
     return [part for part in (*parts, line[done:].strip()) if part != ""]

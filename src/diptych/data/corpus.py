@@ -66,9 +66,6 @@ class Corpus:
     def fingerprint(self) -> str:
         return digest_all(cell for one in self.examples for cell in (one.key, *one.texts, *one.texts.values()))
 
-    def texts_in(self, language: str) -> list[str]:
-        return [example.texts[language] for example in self.examples if language in example.texts]
-
     def where(self, keeps: Callable[[Example], bool], name: str | None = None) -> "Corpus":
         return replace(self, name=name or self.name, examples=list(filter(keeps, self.examples)))
 

@@ -130,7 +130,8 @@ class Checkpoints:
             with suppress(InputError):
                 kept.add(self._read(other)[0].best_step)
         for other in set(self.steps()).difference(kept):
-            discard(self.path_of(other))
+            with suppress(PermissionError):  # Windows holds a file that is mapped. A later save tries again.
+                discard(self.path_of(other))
 
     def _is_whole(self, step: int, consequence: str) -> bool:
         try:

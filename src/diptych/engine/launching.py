@@ -45,7 +45,7 @@ def launch(command: Callable[..., dict[str, Any]], options: ProcessOptions, /, *
 
     def pass_on(number: int) -> None:
         stopping.set()
-        for child in children:
+        for child in children if os.name == "posix" else ():  # A Windows console tells them itself.
             child.send_signal(number)
 
     with tempfile.TemporaryDirectory(prefix="diptych-") as scratch, ExitStack() as stack:
@@ -83,7 +83,7 @@ def _wait(children: Sequence[subprocess.Popen[bytes]], folder: Path) -> list[int
     while None in (codes := [child.poll() for child in children]):
         if listener is not None and told.exists():
             progress = read_json(told)
-            listener(Progress(**progress | {"checkpoint": Path(progress["checkpoint"])}))
+            listener(Progress(checkpoint=Path(progress.pop("checkpoint")), **progress))
             told.unlink()
         if any(codes):
             deadline = deadline or time.monotonic() + _SECONDS_OF_GRACE

@@ -13,6 +13,8 @@ from diptych.files import digest
 
 MOST_CONDITIONS = 100
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+_DATE = re.compile(r"[0-9]{4}(-[0-9]{2}){0,2}")
+_AMOUNT = re.compile(r"[$€£¥]\s*[\d.,]+|[+-]?[\d.,]+\s*[$€£¥%]|[+-]?\d[\d.]*[,' ][\d.,' ]+")
 _EXACT_WHOLE = 2**53
 _OPERATOR = re.compile(r"\s*(==|!=|<>|<=|>=|=|<|>|~)\s*(.*)", re.DOTALL)
 _QUOTED = re.compile(r"""(['"])((?:(?!\1).|\1\1)*)\1""", re.DOTALL)
@@ -45,12 +47,16 @@ def _condition(written: str, columns: Sequence[str]) -> str:
     literal = "'" + value.replace("'", "''") + "'"
     if operator == "~":
         return f"strpos(lower(array_to_string({texts}, '\n')), lower({literal})) > 0"
+    # Dates in ISO form compare rightly as text. A year, a month or a day stands for all of its times.
+    start, is_date = f"{texts}[1] LIKE '____-__%' AND substr({texts}[1], 1, {len(value)})", _DATE.fullmatch(value)
     if operator in ("<", "<=", ">", ">="):
-        if number is None:
-            return f"{texts}[1] {operator} {literal}"  # Dates in ISO form compare rightly as text.
-        by_year = f" OR ({texts}[1] LIKE '____-__%' AND substr({texts}[1], 1, 4) {operator} {literal})"
-        return f"{numbers} {operator} {number!r}" + by_year * bool(re.fullmatch("[0-9]{4}", value))
+        if number is None and (not value or _AMOUNT.fullmatch(value)):
+            raise InputError(f"In --where '{written[:80]}', write the bound as a plain number, such as 1000 or 9.5.")
+        if number is not None:
+            return f"{numbers} {operator} {number!r}" + f" OR ({start} {operator} {literal})" * bool(is_date)
+        return f"{start if is_date else f'{texts}[1]'} {operator} {literal}"
     equal = f"array_has({texts}, {literal})" if value else f"{texts} IS NULL"
+    equal += f" OR ({start} = {literal})" * bool(is_date)
     if number is not None and not re.match(r"0\d", value):  # 007 is a code.
         equal += f" OR {numbers} = {number!r}"
     return equal if operator in ("=", "==") else f"({equal}) IS NOT TRUE"
@@ -63,8 +69,10 @@ def _parts(written: str, columns: Sequence[str]) -> tuple[str, str, str]:
         if written.startswith(clean(column)) and (found := _OPERATOR.fullmatch(written, len(clean(column)))):
             if quoted := _QUOTED.fullmatch(value := found[2]):
                 return column, found[1], quoted[2].replace(2 * quoted[1], quoted[1])
+            if found[1] == "=" and re.match(r"[<>]\s*[+-]?\d", value):
+                raise InputError(f"In --where '{written[:80]}', write {value[0]}= in place of ={value[0]}.")
             names = "|".join(map(re.escape, columns))
-            if _SQL.match(value) or re.search(rf"\s(?i:and|or)\s+({names})\s*[=<>!~]", value):
+            if _SQL.match(value) or re.search(rf"(\s(?i:and|or)\s|[,;&|])\s*({names})\s*[=<>!~]", value):
                 raise InputError(f"--where takes one condition, not '{written[:80]}'. Repeat it for each.")
             return column, found[1], value
     name = re.split("[=<>!~]", written)[0].strip()

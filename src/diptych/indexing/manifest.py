@@ -24,6 +24,7 @@ class Manifest(BaseModel):
     sources: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
     is_complete: bool = False
+    approximate: bool | None = None  # if the user has chosen
     clustered_at: int = Field(default=0, ge=0)  # the rows that there were when its clusters were found
     clusters: int = Field(default=0, ge=0)  # 0 if every search is exact
 

@@ -20,7 +20,7 @@ from diptych.errors import InputError, first_line, require_extra
 from diptych.files import digest
 from diptych.indexing.entries import Entry
 from diptych.indexing.filters import as_sql, number_in, stored_names
-from diptych.indexing.manifest import Manifest
+from diptych.indexing.manifest import MANIFEST_FILE, Manifest
 from diptych.metrics.ranks import Vectors
 
 FEWEST_FOR_CLUSTERS = 100_000  # rows; fewer are scanned in a tenth of a second
@@ -56,9 +56,10 @@ class Index:
     def __init__(self, folder: Path, new: Manifest | None = None) -> None:
         """With `new`, the caller holds the folder's lock, and what is missing is made."""
         lancedb = import_lancedb()
-        self.folder, self.manifest = folder, new or Manifest.read(folder)
+        self.folder, self._stamp = folder, None if new else _stamp(folder)
+        self.manifest = new or Manifest.read(folder)
         with self._explained():
-            database = lancedb.connect(os.path.abspath(folder))
+            self._database = database = lancedb.connect(os.path.abspath(folder))
             if new is not None:
                 new.write(folder)
             if new is None or (folder / f"{_TABLE}.lance" / "_versions").is_dir():
@@ -66,7 +67,15 @@ class Index:
             else:
                 self._table = database.create_table(_TABLE, schema=_schema(new.width), mode="overwrite")
 
+    def refresh(self) -> None:
+        """Another process may bring the index up to date while this one reads it."""
+        if self._stamp is not None and (stamp := _stamp(self.folder)) != self._stamp:
+            (manifest := Manifest.read(self.folder)).require(self.manifest.fingerprint, self.folder)
+            with self._explained():
+                self._table, self.manifest, self._stamp = self._database.open_table(_TABLE), manifest, stamp
+
     def __len__(self) -> int:
+        self.refresh()
         with self._explained():
             return int(self._table.count_rows())
 
@@ -78,7 +87,8 @@ class Index:
         exact: bool = False,
         skips: Callable[[Hit], bool] = lambda _: False,
     ) -> list[Hit]:
-        """The best pictures, each once, with the columns of its first row that passes."""
+        """The best pictures, each once, with the columns of one of its rows that passes."""
+        self.refresh()
         sql, limit = as_sql(where, self.manifest.columns), top
         with self._explained():
             # The nearest clusters may hold few of the rows that a narrow filter leaves.
@@ -94,6 +104,7 @@ class Index:
 
     def lookup(self, key: str) -> tuple[list[Hit], Vectors] | None:
         """Some of the rows that have this content, and its vector."""
+        self.refresh()
         with self._explained():
             query = self._table.search().where(f"key = '{bytes.fromhex(key).hex()}'").limit(_COPIES_LOOKED_UP)
             rows = query.select([*_OF_A_HIT, "vector"]).to_list()
@@ -156,9 +167,10 @@ class Index:
 
     def finish(self, approximate: bool | None) -> None:
         """Clusters are found anew when the index has doubled or halved. Until then, new rows join the old ones."""
-        from lancedb.index import IvfSq
+        from lancedb.index import BTree, IvfSq
 
         rows, earlier = len(self), self.manifest.clustered_at
+        approximate = self.manifest.approximate if approximate is None else approximate
         wanted = rows >= FEWEST_FOR_CLUSTERS or bool(earlier) if approximate is None else approximate
         with self._explained():
             if not (wanted and earlier / 2 <= rows <= 2 * earlier):
@@ -171,8 +183,9 @@ class Index:
                 clusters = max(1, min(rows // _ROWS_IN_A_CLUSTER, 2 * math.isqrt(rows)))
                 config = IvfSq("dot", num_partitions=clusters, max_iterations=10, sample_rate=64)
                 self._table.create_index("vector", config=config)
+                self._table.create_index("key", config=BTree())
                 self.change(clustered_at=rows, clusters=clusters)
-        self.change(is_complete=True)
+        self.change(is_complete=True, approximate=approximate)
 
     def _narrow(self) -> float:
         return max(FEWEST_FOR_CLUSTERS, 2 * _SHARE_PROBED * len(self))
@@ -203,6 +216,14 @@ class Index:
 def import_lancedb() -> Any:
     os.environ.setdefault("LANCEDB_LOG", "error")
     return require_extra("lancedb", "index")
+
+
+def _stamp(folder: Path) -> tuple[int, ...]:
+    try:
+        status = (folder / MANIFEST_FILE).stat()
+    except OSError:
+        return ()
+    return status.st_mtime_ns, status.st_ino
 
 
 def _hit(row: dict[str, Any], score: float) -> Hit:

@@ -14,6 +14,7 @@ from diptych import console
 from diptych.data.dataset import Skipped
 from diptych.data.images import Picture, UnreadableImageError, inspect_picture, open_image
 from diptych.data.reading import describe_first_skipped
+from diptych.data.sources import exists_here
 from diptych.data.workers import map_ahead
 from diptych.errors import InputError
 from diptych.files import is_complete, remove_partials
@@ -120,7 +121,7 @@ def _file_of(entry: Entry) -> File:
 
 def _refuse_other_data(index: Index, sources: Sequence[str], images: set[str], entries: Sequence[Entry]) -> None:
     """Whoever gives a second folder alone hardly wants to lose the first."""
-    left_out = [one for one in index.manifest.sources if one not in sources and os.path.exists(one)]
+    left_out = [one for one in index.manifest.sources if one not in sources and exists_here(one)]
     if left_out and images and not any(one.image in images for one in entries):
         raise InputError(
             f"{index.folder} holds the pictures of {left_out[0]}, and this data has none of them. "

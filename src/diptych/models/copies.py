@@ -8,7 +8,7 @@ from diptych.files import checksum, digest
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.folder import save_model
 from diptych.models.foreign import ForeignEncoder
-from diptych.models.hub import PIPELINE_INDEX, locate, weight_files
+from diptych.models.hub import PIPELINE_INDEX, RULE_FILES, diffusion_files, locate, weight_files
 from diptych.models.loading import our_folder
 
 ENCODER = "encoder"
@@ -22,9 +22,10 @@ def copy_encoder(encoder: Encoder | ForeignEncoder, folder: Path) -> None:
 
 
 def copy_files(source: Path, target: Path, folders: Sequence[str] = ()) -> None:
-    """With the files of those `folders` that it has."""
+    """Its configs, vocabulary and the weights that are loaded, and the same of those `folders` that it has."""
     target.mkdir()
-    for file in filter(Path.is_file, source.iterdir()):
+    rules = {file for pattern in RULE_FILES for file in source.glob(pattern) if file.is_file()}
+    for file in (*rules, *(weight_files(source) or diffusion_files(source))):
         shutil.copyfile(file, target / file.name)
     for name in folders:
         if (source / name).is_dir():
@@ -43,4 +44,4 @@ def weight_bytes(name: str) -> int:
     folders = (
         filter(Path.is_dir, folder.iterdir()) if (folder / PIPELINE_INDEX).is_file() else [our_folder(folder) or folder]
     )
-    return sum(file.stat().st_size for one in folders for file in weight_files(one) or one.glob("diffusion*"))
+    return sum(file.stat().st_size for one in folders for file in weight_files(one) or diffusion_files(one))

@@ -16,7 +16,8 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?", re.ASCII)
 _SMALL_FILES = ["*.json", "*.model", "vocab.txt", "merges.txt"]
 _WEIGHT_FILES = {"model.safetensors": "model*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}
 CONFIG_FILE = "diptych.json"
-MODEL_FILES = [*_SMALL_FILES, "*.safetensors", "*.bin", "*.jinja"]  # all that a model folder of ours needs
+RULE_FILES = [*_SMALL_FILES, "*.jinja", "LICENSE*"]
+MODEL_FILES = [*RULE_FILES, "*.safetensors", "*.bin"]  # all that a model folder of ours needs
 PIPELINE_INDEX = "model_index.json"
 _PART_FILES = (
     "model.safetensors",
@@ -93,6 +94,12 @@ def weight_files(folder: Path) -> list[Path]:
             if files and all(file.is_file() for file in files):
                 return files
     return []
+
+
+def diffusion_files(folder: Path) -> list[Path]:
+    """The weights of a pipeline's part, without their variants."""
+    forms = ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model-*.safetensors", _PART_FILES[-1])
+    return next(filter(None, (sorted(folder.glob(form)) for form in forms)), [])
 
 
 def is_open_clip(folder: Path) -> bool:

@@ -37,18 +37,27 @@ class SearchFolder:
     def belong_to(self, study: str) -> None:
         """Trials of two studies would have the same numbers."""
         mark = read_versioned(self._mark, FORMAT_VERSION)
-        if mark.setdefault("study", study) != study:
+        if mark.get("study", study) != study and (self.path / "trials").exists():
             raise InputError(
                 f"{self.path} belongs to another study. Repeat its --storage and --study, or change --out."
             )
-        write_json(self._mark, mark)
+        write_json(self._mark, mark | {"study": study})
 
     def publish(self, number: int) -> None:
         """Make a trial's model, recipe and report the search's."""
         run, mark = self.run(number), read_versioned(self._mark, FORMAT_VERSION)
-        pairs = (run.model, self.best.model), (run.recipe, self.best.recipe), (run.report, self.best.report)
+        pairs: tuple[tuple[Path, Path], ...] = (
+            (run.model, self.best.model),
+            (run.recipe, self.best.recipe),
+            (run.report, self.best.report),
+        )
+        pairs += ((run.path / "result.json", self.path / "result.json"),)
         if mark.get("best") == number and all(target.exists() for _, target in pairs):
             return
+        if run.result() is None:
+            raise InputError(
+                f"Trial {number} is the best, but {run.path} has lost its model. Train its settings again."
+            )
         for source, target in pairs:
             with staged(target) as draft:
                 if source.is_dir():

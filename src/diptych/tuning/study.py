@@ -1,7 +1,9 @@
 """The Optuna study: which trial comes next, which fall behind, and how each has ended."""
 
+import json
 import platform
 import time
+import uuid
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -30,7 +32,7 @@ class Study:
     def __init__(self, folder: SearchFolder, options: TuneOptions, space: Space, settings: Mapping[str, Any]) -> None:
         """`settings` are what all trials have in common."""
         self._folder, self._options, self._space = folder, options, space
-        self._refused = set[int]()  # by this worker
+        self._refused, self._settings_key = set[int](), digest(json.dumps(settings, sort_keys=True))  # by this worker
         pruner = optuna.pruners.MedianPruner(_TRIALS_BEFORE_STOPPING, _TENTHS_BEFORE_STOPPING)
         with folder.lock:
             self._storage = _connect(options.storage, folder)
@@ -42,6 +44,7 @@ class Study:
                 pruner=pruner,
             )
             self._adopt_settings(settings)
+            folder.belong_to(self.agreed("id", uuid.uuid4().hex))
 
     def close(self) -> None:
         self._storage.remove_session()
@@ -87,6 +90,8 @@ class Study:
     def end(self, trial: Trial, state: TrialState, value: float | None = None, **facts: Any) -> None:
         for name, fact in facts.items():
             trial.set_user_attr(name, fact)
+        if facts.get("invalid"):
+            trial.set_user_attr("invalid", self._settings_key)
         if facts.get("refused"):
             self._refused.add(trial.number)
         self._study.tell(trial, value, state)
@@ -108,7 +113,6 @@ class Study:
             raise InputError(f"This is a different search: {'; '.join(changes)}. Give a new --out, or a new --study.")
         if differing:
             self._study.set_user_attr(_MARK, {"format_version": FORMAT_VERSION, "settings": settings})
-        self._folder.belong_to(f"{self._options.study} in {'a database' if self._options.storage else 'its own file'}")
 
     def _interrupted(self) -> tuple[Trial, BaseFileLock] | None:
         for one in self.trials:
@@ -123,7 +127,13 @@ class Study:
 
     def _new(self) -> tuple[Trial, BaseFileLock] | None:
         # Trials that bad input has ended do not count in a later sitting, since the input may have been mended.
-        counted = [one for one in self.trials if not one.user_attrs.get("refused") or one.number in self._refused]
+        counted = [
+            one
+            for one in self.trials
+            if not one.user_attrs.get("refused")
+            or one.number in self._refused
+            or one.user_attrs.get("invalid") == self._settings_key
+        ]
         if len(counted) >= self._options.trials:
             return None
         fixed = None
@@ -174,6 +184,8 @@ def _connect(url: str | None, folder: SearchFolder) -> optuna.storages.RDBStorag
     for left in reversed(range(_TRIES_TO_CONNECT)):
         try:
             return optuna.storages.RDBStorage(url, engine_kwargs=waiting)
+        except ValueError:
+            raise InputError("--storage is not a valid URL. Its form is postgresql://user@host:5432/name.") from None
         except ImportError as error:
             driver = getattr(error.__cause__, "name", None) or error.name
             raise InputError(f"This --storage needs its driver. Run: pip install {driver}") from error

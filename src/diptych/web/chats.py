@@ -71,9 +71,15 @@ class Chats:
         assert isinstance(model, Grounded)
         if messages[-1].role != "user":
             raise InputError("The last message must be the user's.")
+        if any(
+            not any(getattr(part, "text", "a picture").strip() for part in one.parts)
+            for one in messages
+            if one.role == "user"
+        ):
+            raise InputError("A message is empty. Give a text or a picture.")
         if sum(isinstance(part, schemas.ImagePart) for one in messages for part in one.parts) > schemas.MOST_PICTURES:
             raise InputError(f"A conversation has at most {schemas.MOST_PICTURES} pictures.")
-        index = None if request.index is None else await service.read(service.shelf.index(request.index).current)
+        index = None if request.index is None else service.shelf.index(request.index).store
         options = ReplyOptions.parse({"picture": request.picture, "max_length": request.max_length})
         conversation, _ = await service.worker.alone(lambda: Conversation(model, index, options))
         said = [

@@ -4,10 +4,19 @@ import base64
 import binascii
 import io
 from contextlib import suppress
+from pathlib import Path
 
 from PIL import Image
 
-from diptych.data.images import Picture, UnreadableImageError, as_picture, inspect_picture, open_image
+from diptych.data.images import (
+    Picture,
+    UnreadableImageError,
+    as_picture,
+    fetch_picture,
+    inspect_picture,
+    is_video,
+    open_image,
+)
 from diptych.errors import InputError
 from diptych.web.refusals import NotFoundError
 from diptych.web.schemas import Indexed
@@ -41,10 +50,12 @@ def data_url(image: Image.Image) -> str:
 
 def _indexed(image: Indexed, shelf: Shelf) -> Picture:
     """Only while the file still has the content that was indexed."""
-    if (found := shelf.index(image.index).current().lookup(image.id)) is None:
+    if (found := shelf.index(image.index).store.lookup(image.id)) is None:
         raise NotFoundError("The index has no picture with this id.")
     for hit in found[0]:
         with suppress(UnreadableImageError):
-            if (picture := as_picture(hit.picture)).key == hit.key or hit.copy is not None:
+            is_still = hit.copy is None and not is_video(hit.image)  # which is hashed without being decoded
+            picture = fetch_picture(hit.image, Path(hit.image)) if is_still else as_picture(hit.picture)
+            if picture.key == hit.key or hit.copy is not None:
                 return picture
     raise NotFoundError("That picture has changed or is gone. Run `diptych index` again.")

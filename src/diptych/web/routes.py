@@ -20,7 +20,6 @@ from diptych.web import schemas
 from diptych.web.chats import Chats
 from diptych.web.config import ServeOptions
 from diptych.web.guard import Guard
-from diptych.web.pictures import thumbnail
 from diptych.web.refusals import NotFoundError, refusal
 from diptych.web.service import Service, as_unicode, cut_notes
 from diptych.web.shelf import ServedModel, Shelf
@@ -65,6 +64,7 @@ def _page() -> APIRouter:
             raise NotFoundError("The page has no such file.")
         return Response(contents[name], media_type=_MEDIA_TYPES.get(name.rpartition(".")[2]))
 
+    @router.head("/health", include_in_schema=False)
     @router.get("/health")
     async def health() -> dict[str, str]:
         """Answers while the models are busy, and needs no token."""
@@ -80,10 +80,10 @@ def _api(service: Service, options: ServeOptions) -> APIRouter:
     def models() -> schemas.Catalogue:
         """What is served, and what each model can do."""
         indexes = [
-            schemas.IndexInfo(name=name, model=one.embedder.name, rows=len(index), columns=columns)
+            schemas.IndexInfo(
+                name=name, model=one.embedder.name, rows=len(one.store), columns=as_unicode(one.store.manifest.columns)
+            )
             for name, one in shelf.indexes.items()
-            for index in [one.current()]
-            for columns in [as_unicode(index.manifest.columns)]
         ]
         described = list(map(_described, shelf.models.values()))
         return schemas.Catalogue(models=described, indexes=indexes, max_upload=options.max_upload)
@@ -105,7 +105,7 @@ def _api(service: Service, options: ServeOptions) -> APIRouter:
         size: Annotated[int, Query(ge=16, le=2048, description="Of the longer side.")] = 384,
     ) -> Response:
         """An indexed picture as a JPEG."""
-        content = await service.read(thumbnail, await service.picture(schemas.Indexed(index=index, id=id)), size)
+        content = await service.thumbnail(schemas.Indexed(index=index, id=id), size)
         return Response(content, media_type="image/jpeg", headers={"Cache-Control": "private, max-age=3600"})
 
     @router.post("/classify")
@@ -154,7 +154,8 @@ def _openai(service: Service) -> APIRouter:
         texts = await service.embed_texts(served, [request.input] if isinstance(request.input, str) else request.input)
         is_packed, tokens = request.encoding_format == "base64", sum(one.tokens for one in texts)
         vectors = [
-            base64.b64encode(one.vector.astype("<f4")).decode() if is_packed else one.vector.tolist() for one in texts
+            base64.b64encode(one.vector.astype("<f4").tobytes()).decode() if is_packed else one.vector.tolist()
+            for one in texts
         ]
         data = [schemas.Embedding(index=place, embedding=vector) for place, vector in enumerate(vectors)]
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}

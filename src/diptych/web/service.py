@@ -2,14 +2,18 @@
 
 import asyncio
 import json
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
+from starlette.exceptions import HTTPException
+
 from diptych.data.images import Picture
-from diptych.data.templates import resolve_templates
+from diptych.data.templates import fill, resolve_templates
 from diptych.errors import InputError
 from diptych.methods.caption.captioner import Captioner
 from diptych.methods.fusion.model import Fusion
@@ -19,14 +23,14 @@ from diptych.models.decoding_options import DecodingOptions
 from diptych.models.encoder import Encoder
 from diptych.models.labelling import BROAD_NAMES, check_labels, embed_classes, label_scores
 from diptych.web import schemas
-from diptych.web.pictures import picture_in
+from diptych.web.pictures import picture_in, thumbnail
 from diptych.web.shelf import ServedIndex, ServedModel, Shelf
 from diptych.web.worker import Worker
 from diptych.workflows.config import SearchOptions
 from diptych.workflows.search import Found, check_search, described, reranked_hits
 
 Value = TypeVar("Value")
-_READERS, _LABEL_LISTS_KEPT = 4, 16
+_READERS, _DRAWERS, _MOST_THUMBNAILS, _LABEL_LISTS_KEPT = 4, 2, 256, 16
 
 
 @dataclass(frozen=True)
@@ -39,10 +43,12 @@ class EmbeddedText:
 class Service:
     def __init__(self, shelf: Shelf, batch_size: int) -> None:
         self.shelf, self.worker, self._readers = shelf, Worker(batch_size), ThreadPoolExecutor(_READERS)
-        self._classes = lru_cache(_LABEL_LISTS_KEPT)(_classes)
+        self._drawers, self._thumbnails = ThreadPoolExecutor(_DRAWERS), 0
+        self._label_lists = OrderedDict[tuple[str, ...], tuple[Vectors, list[str]]]()
 
     def close(self) -> None:
         self._readers.shutdown(cancel_futures=True)
+        self._drawers.shutdown(cancel_futures=True)
         self.worker.close()
 
     async def read(self, function: Callable[..., Value], *arguments: Any) -> Value:
@@ -50,6 +56,18 @@ class Service:
 
     async def picture(self, image: str | schemas.Indexed) -> Picture:
         return await self.read(picture_in, image, self.shelf)
+
+    async def thumbnail(self, image: schemas.Indexed, side: int) -> bytes:
+        """A page asks for dozens at once, so they wait apart from the searches."""
+        if self._thumbnails >= _MOST_THUMBNAILS:
+            raise HTTPException(429, "Too many pictures are waiting. Try again shortly", {"Retry-After": "1"})
+        self._thumbnails += 1
+        try:
+            return await asyncio.wrap_future(
+                self._drawers.submit(lambda: thumbnail(picture_in(image, self.shelf), side))
+            )
+        finally:
+            self._thumbnails -= 1
 
     async def embed_texts(self, served: ServedModel, texts: Sequence[str]) -> list[EmbeddedText]:
         return await self.worker.batched((served.name, "texts"), partial(_embed_texts, _embedder(served)), texts)
@@ -78,7 +96,7 @@ class Service:
             vector = await self._picture_vector(served, request.image)
         else:
             raise InputError("Give either a text or an image to search by.")
-        index = await self.read(served.current)
+        index = served.store
         if request.rerank is None:
             found: Found = list(map(described, await self.read(index.search, vector, settings.top, settings.where)))
         else:
@@ -95,10 +113,8 @@ class Service:
         model = served.model
         assert isinstance(model, Encoder)
         (vector,) = await self.embed_images(served, [request.image])
-        classes, notes = await self.worker.alone(lambda: self._classes(model, labels))
-        rivals = None
-        if request.multi_label:
-            rivals, _ = await self.worker.alone(lambda: self._classes(model, tuple(BROAD_NAMES)))
+        classes, notes = await self._classes(served, labels)
+        rivals = (await self._classes(served, BROAD_NAMES))[0] if request.multi_label else None
         scores = label_scores(vector[None], classes, model.model.label_scale, rivals)[0].tolist()
         return schemas.Labels(
             scores=dict(sorted(zip(labels, scores, strict=True), key=lambda one: -one[1])), notes=notes
@@ -121,11 +137,24 @@ class Service:
         answers = [schemas.Answer(answer=answer, confidence=confidence) for answer, confidence in best[: request.top]]
         return schemas.Answers(**answers[0].model_dump(), answers=answers, notes=notes)
 
+    async def _classes(self, served: ServedModel, labels: Sequence[str]) -> tuple[Vectors, list[str]]:
+        """With their notes. Users try many pictures on one list."""
+        key, templates = (served.name, *labels), resolve_templates("short")
+        if (found := self._label_lists.pop(key, None)) is None:
+            sentences = [fill(template, label) for label in labels for template in templates]
+            texts = dict(zip(sentences, embedded := await self.embed_texts(served, sentences), strict=True))
+            classes = embed_classes(lambda own: np.stack([texts[one].vector for one in own]), labels, templates)
+            found = classes, cut_notes(embedded)
+        self._label_lists[key] = found
+        while len(self._label_lists) > _LABEL_LISTS_KEPT:
+            self._label_lists.popitem(last=False)
+        return found
+
     async def _picture_vector(self, served: ServedIndex, image: str | schemas.Indexed) -> Vectors:
         """An id stands for the content, so any index that has the picture has its vector."""
         if isinstance(image, schemas.Indexed):
             self.shelf.index(image.index or served.name)
-            if found := await self.read(lambda: served.current().lookup(image.id)):
+            if found := await self.read(served.store.lookup, image.id):
                 return found[1]
         return (await self.embed_images(served.embedder, [image]))[0]
 
@@ -148,7 +177,3 @@ def _embedder(served: ServedModel) -> Encoder | Grounded:
 def _embed_texts(model: Encoder | Grounded, texts: Sequence[str]) -> list[EmbeddedText]:
     rows = zip(model.embed_texts(texts), model.count_tokens(texts), strict=True)
     return [EmbeddedText(vector, min(count, model.most_tokens), count > model.most_tokens) for vector, count in rows]
-
-
-def _classes(model: Encoder, labels: tuple[str, ...]) -> Vectors:
-    return embed_classes(model.embed_texts, labels, resolve_templates("short"))

@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from diptych import console
 from diptych.engine.config import MachineOptions
 from diptych.errors import InputError, suggest
-from diptych.indexing.manifest import MANIFEST_FILE, Manifest, is_index
+from diptych.indexing.manifest import Manifest, is_index
 from diptych.indexing.store import Index
 from diptych.methods.caption.captioner import Captioner
 from diptych.methods.fusion.model import Fusion
@@ -35,22 +35,8 @@ class ServedModel:
 @dataclass
 class ServedIndex:
     name: str
-    folder: Path
+    store: Index
     embedder: ServedModel
-    fingerprint: str
-    _opened: tuple[object, Index] | None = field(default=None, repr=False)
-
-    def current(self) -> Index:
-        """`diptych index` may bring it up to date while it is served."""
-        try:
-            status = (self.folder / MANIFEST_FILE).stat()
-        except OSError as error:
-            raise NotFoundError(f"The index '{self.name}' is gone.") from error
-        if (opened := self._opened) is None or opened[0] != (status.st_mtime_ns, status.st_ino):
-            index = Index(self.folder)
-            index.manifest.require(self.fingerprint, self.folder)
-            self._opened = opened = (status.st_mtime_ns, status.st_ino), index
-        return opened[1]
 
 
 class Shelf:
@@ -98,8 +84,8 @@ class Shelf:
         fitting = (one for one in self.models.values() if _weights(one) == manifest.fingerprint)
         embedder = next(fitting, None) or self._add_model(manifest.find_model(folder, "Serve it beside the index."))
         name = _free(_short_name(str(folder)), self.indexes)
-        self.indexes[name] = ServedIndex(name, folder, embedder, _weights(embedder))
-        self.indexes[name].current()
+        manifest.require(_weights(embedder), folder)
+        self.indexes[name] = ServedIndex(name, Index(folder), embedder)
 
 
 def _verbs(model: Model) -> list[Verb]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -71,8 +72,17 @@ def _ask_grounded(model: Name | Model, data: Any, text: str | None, settings: As
     grounded = open_loaded(Grounded, model, settings, [])
     if text is not None:
         return _described(Prediction(grounded.ask(data, text, settings.choices)[: settings.top]))
-    dataset = read_cases(data, settings, "vqa", Stores.of(settings, CountRule()), needs_truth=False)
-    answers = grounded.answers([one.picture for one in dataset.samples], dataset.captions)
+    read = partial(read_cases, data, settings, stores=Stores.of(settings, CountRule()), needs_truth=False)
+    try:
+        dataset = read(task="choice")
+    except InputError:  # It has no choices, or a fault that the next reading names.
+        dataset = read(task="vqa")
+        answers = grounded.answers([one.picture for one in dataset.samples], dataset.captions)
+    else:
+        choices = ([" ".join(map(str, own)) for own in one.details.choices] for one in dataset.samples)
+        answers = [
+            grounded.ask(one.picture, one.caption, own)[0] for one, own in zip(dataset.samples, choices, strict=True)
+        ]
     said = list(zip(dataset.samples, (_described(Prediction([one])) for one in answers), strict=True))
     result: dict[str, Any] = {"rows": len(said), "skipped": [asdict(entry) for entry in dataset.skipped]}
     if (out := settings.out) is None:

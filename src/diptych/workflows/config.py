@@ -52,7 +52,7 @@ class EvalOptions(ProcessOptions, UsingOptions, StoreOptions, DecodingOptions, P
         None, "The share that is held out. Default: the run's, as is --group.", gt=0, le=0.9
     )
     stories: str | None = _scoring(None, "For a grounded model: the column whose rows form a story or a dialogue.")
-    painted: int = _scoring(4, "Pictures that a grounded model generates, to compare with the real ones.", ge=0)
+    painted: int = _scoring(0, "Pictures that a grounded model generates, to compare with the real ones.", ge=0)
     clip_score: bool = _scoring(True, "Also score captions by the encoder, which takes a pass over them.")
     out: Path | None = _output(None, "Write the captions to a new file: .json for COCO's scorers, or a table.")
 

@@ -45,4 +45,5 @@ def demo(out: str | os.PathLike[str] = "runs/demo", *, all: bool = False, **opti
     machine = {name: options[name] for name in options.keys() & MachineOptions.model_fields}
     parts = first_of("train", TRAINING_PICTURES), first_of("test", TEST_PICTURES)
     model, others = run if run.name else run.absolute(), data.with_name(f"{data.name.removesuffix('-data')}-all")
-    return result | run_every_method(model, data, others, *parts, machine)
+    result |= run_every_method(model, data, others, *parts, machine)
+    return result | {"seconds": round(result["seconds"] + sum(job["result"]["seconds"] for job in result["jobs"]), 1)}

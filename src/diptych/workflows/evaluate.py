@@ -15,7 +15,7 @@ from diptych.data.corpus import Corpus
 from diptych.data.corpus_files import CorpusFile
 from diptych.data.dataset import Dataset, Skipped, union
 from diptych.data.language import unreadable_language_warning
-from diptych.data.reading import read_dataset
+from diptych.data.reading import describe_first_skipped, read_dataset
 from diptych.data.sources import Source, is_hub_dataset, name_of, split_cap
 from diptych.data.split import own_part
 from diptych.data.table_files import check_target
@@ -34,6 +34,7 @@ from diptych.files import digest
 from diptych.methods.caption.captioner import Captioner
 from diptych.methods.fusion.model import Fusion
 from diptych.methods.ground.model import Grounded
+from diptych.methods.ground.painter import import_diffusers
 from diptych.methods.ground.scoring import captioned, score_grounded, with_paintings
 from diptych.methods.ground.start import open_target
 from diptych.methods.ground.stories import score_stories
@@ -138,9 +139,15 @@ def _score_grounded(model: Model, data: Source, settings: EvalOptions, record: R
     if cap is not None and settings.stories is not None:
         raise InputError("A number of pictures would cut the stories apart. Give a shorter table.")
     whole = read_dataset(source, settings.with_defaults(group=settings.stories))
+    if settings.stories is not None and whole.skipped:
+        cause = describe_first_skipped(whole.skipped)
+        raise InputError(f"A story that lacks a row would be scored against the wrong picture. {cause}")
     pairs = captioned(_part(whole, settings, record).capped(cap))
     grounded = open_loaded(Grounded, model, settings, pairs.pictures)
     settings.require("the model has no painter", grounded.painter, "painted", "paint_steps", "guidance")
+    settings.require("it belongs to --painted", settings.painted, "paint_steps", "guidance")
+    if settings.painted:
+        import_diffusers()  # A missing package should not wait for the other scores.
     painted, skipped = settings.painted, {"skipped": [asdict(entry) for entry in whole.skipped]}
     if settings.stories is not None:
         return score_stories(grounded, pairs, painted, settings).values | skipped

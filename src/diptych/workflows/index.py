@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from diptych.data.reading import describe_first_skipped, source_name, warn_of_skipped
-from diptych.data.sources import Source, group_sources
+from diptych.data.sources import Source, exists_here, group_sources
 from diptych.data.workers import default_workers
 from diptych.engine.frozen_encoder import fingerprint_of
 from diptych.errors import InputError
@@ -50,9 +50,9 @@ def index(
         manifest = Manifest.read(folder) if is_index(folder) else new
         manifest.require(new.fingerprint, folder)
         store = Index(folder, manifest.naming(embedder.origin, folder))
-        places = [os.path.abspath(one) for one in as_list(data) if isinstance(one, str) and os.path.exists(one)]
+        places = [os.path.abspath(one) for one in as_list(data) if isinstance(one, str) and exists_here(one)]
         changes = update(store, entries, places, embedder.embed_images, default_workers(settings.workers))
-        if not store.manifest.is_complete or settings.approximate not in (None, bool(store.manifest.clusters)):
+        if not store.manifest.is_complete or settings.approximate not in (None, store.manifest.approximate):
             store.finish(settings.approximate)
     changes.skipped[:0] = skipped
     warn_of_skipped(changes.skipped, name)

@@ -1,6 +1,8 @@
 """The commands that train, by their method's name. Imports no torch."""
 
-from typing import NamedTuple
+import importlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from diptych.engine.config import TrainOptions
 from diptych.methods.caption.config import CaptionOptions
@@ -11,8 +13,11 @@ from diptych.methods.shrink.config import ShrinkOptions
 
 
 class Trainer(NamedTuple):
-    function: str  # in the public API
+    function: str  # in the module of that name
     options: type[TrainOptions]
+
+    def command(self) -> Callable[..., dict[str, Any]]:
+        return getattr(importlib.import_module(f"diptych.workflows.{self.function}"), self.function)
 
 
 TRAINERS = {

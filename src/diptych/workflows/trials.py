@@ -3,23 +3,24 @@
 import json
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from optuna.trial import FrozenTrial, Trial, TrialState
 
-import diptych
 from diptych import console
 from diptych.data.table_files import delimited
+from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.config import TrainOptions
 from diptych.engine.listening import Progress
 from diptych.engine.recipes import as_written, laid_over
 from diptych.engine.run_folder import RunFolder
 from diptych.errors import InputError, LostProcessError, TrainingError, suggest
 from diptych.evaluation.scores import headline_of
-from diptych.files import write_atomically
-from diptych.metrics.titles import is_lower_better
+from diptych.files import discard, write_atomically
+from diptych.metrics.titles import is_lower_better, titled
 from diptych.tuning.config import TuneOptions
 from diptych.tuning.folder import SearchFolder
 from diptych.tuning.space import Space
@@ -27,7 +28,7 @@ from diptych.tuning.study import Study
 from diptych.workflows.trainers import TRAINERS
 
 _STATES = {"COMPLETE": "finished", "PRUNED": "stopped early", "FAIL": "failed"}
-_MOST_REFUSALS_IN_A_ROW = 3
+_MOST_REFUSALS_IN_A_ROW, _MOST_DEATHS = 3, 2
 
 
 class _FellBehindError(Exception):
@@ -59,10 +60,6 @@ class Plan:
         spaces = {f"the space of {name}": own for name, own in self.space.described().items()}
         return given | spaces | {"method": self.method}
 
-    @property
-    def varies_inputs(self) -> bool:
-        return any(name in self.space.options for name in (one.strip("_") for one in self._kind.SOURCES))
-
     def options(self, settings: Mapping[str, Any], run: RunFolder) -> TrainOptions:
         return laid_over(self._kind, as_written(self._kind, settings, self._path) | {"out": run.path}, self._base)
 
@@ -73,13 +70,20 @@ class Trials:
         self._refusals: list[InputError] = []  # in a row
 
     def run_all(self) -> None:
+        settings, agreed = self._settings, self._study.agreed_on("score")
+        if agreed is not None and settings.metric not in (None, agreed):
+            raise InputError(f"This search compares its trials by {agreed}. For another --metric, start a new one.")
+        if self._plan.space.size <= settings.trials:
+            console.note(
+                f"Each of the {self._plan.space.size} combinations is tried, so the sampler has nothing to draw."
+            )
         while True:
             with self._study.next_trial() as trial:
                 if trial is None:
                     return
                 self._run(trial)
             self._tidy()
-            if len(self._refusals) >= _MOST_REFUSALS_IN_A_ROW and self._best() is None:
+            if len(self._refusals) >= _MOST_REFUSALS_IN_A_ROW:
                 raise self._refusals[-1]
 
     def result(self) -> dict[str, Any]:
@@ -96,9 +100,9 @@ class Trials:
         result["best"] = rows[best.number]
         if not self._study.is_here(best):
             return result | {"elsewhere": best.user_attrs["place"]}
-        ours, run = self._folder.best, self._folder.run(best.number)
+        ours = self._folder.best
         places = {"model": str(ours.model), "recipe": str(ours.recipe), "report": str(ours.report)}
-        return (run.result() or {}) | result | places
+        return (ours.result() or {}) | result | places
 
     def _run(self, trial: Trial) -> None:
         study, run, began = self._study, self._folder.run(trial.number), time.monotonic()
@@ -106,45 +110,56 @@ class Trials:
         if (twin := study.twin_of(trial)) is not None:
             value = twin.value if twin.state == TrialState.COMPLETE else None
             return study.end(trial, twin.state, value, note=f"The same as trial {twin.number}.", twin=True)
-        console.note(
-            f"\nTrial {trial.number}: {', '.join(f'{name} = {json.dumps(one)}' for name, one in settings.items())}"
-        )
-        facts: dict[str, Any] = {}
-
-        def hear(progress: Progress) -> None:
-            self._require_same_inputs(run)
-            share = progress.step / progress.steps
-            if math.isfinite(value := self._value(progress.scores)) and study.falls_behind(trial, share, value):
-                raise _FellBehindError(f"Behind the median after step {progress.step:,} of {progress.steps:,}.")
-
+        shown = ", ".join(f"{name} = {json.dumps(one)}" for name, one in settings.items())
+        console.note(f"\nTrial {trial.number}: {shown}")
+        facts: dict[str, Any] = {"kept": self._settings.keep_models}
+        options = None
         try:
-            command = getattr(diptych, TRAINERS[self._plan.method].function)
-            result = command(**self._plan.options(settings, run).given(), on_validation=hear)
-            self._require_same_inputs(run)
-            state, value = TrialState.COMPLETE, self._value(result["val"][0]["after"])
+            options = self._plan.options(settings, run)
+            with _counting_deaths(trial, run):
+                state, value = TrialState.COMPLETE, self._train(trial, options, run)
+            self._refusals = []
         except (_SearchError, LostProcessError):
             raise
         except (_FellBehindError, TrainingError, InputError) as error:
+            if isinstance(error, InputError):
+                if Checkpoints(run.path, keep=0).steps():
+                    raise  # Its settings work, so its data is at fault. It goes on when that is mended.
+                facts |= {"refused": True, "invalid": options is None}
+                self._refusals += [error] * (options is not None)
             state, value = TrialState.PRUNED if isinstance(error, _FellBehindError) else TrialState.FAIL, None
-            facts = {"note": str(error)[:1000], "refused": isinstance(error, InputError)}
+            facts["note"] = str(error)[:1000]
             console.note(f"Trial {trial.number} {_STATES[state.name]}: {error}")
-            self._refusals = [*self._refusals, error] if isinstance(error, InputError) else []
         return study.end(trial, state, value, seconds=round(time.monotonic() - began, 1), **facts)
 
+    def _train(self, trial: Trial, options: TrainOptions, run: RunFolder) -> float:
+        def hear(progress: Progress) -> None:
+            self._require_same_data(run)
+            share = progress.step / progress.steps
+            if math.isfinite(value := self._value(progress.scores)) and self._study.falls_behind(trial, share, value):
+                raise _FellBehindError(f"Behind the median after step {progress.step:,} of {progress.steps:,}.")
+
+        result = TRAINERS[self._plan.method].command()(**options.given(), on_validation=hear)
+        self._require_same_data(run)
+        return self._value(result["val"][0]["after"])
+
     def _value(self, scores: Mapping[str, float]) -> float:
-        if (wanted := self._settings.metric) is not None and wanted not in scores:
-            raise _SearchError(f"Validation has no '{wanted}'. It has: {', '.join(scores)}.{suggest(wanted, scores)}")
+        if (wanted := self._settings.metric) is not None and wanted not in (known := titled(scores)):
+            raise _SearchError(
+                f"Validation has no score '{wanted}'. It has: {', '.join(known)}.{suggest(wanted, known)}"
+            )
         if (name := self._study.agreed("score", wanted or headline_of(scores))) not in scores:
-            raise InputError(f"This trial has no score '{name}', by which the others are compared.")
+            raise TrainingError(f"This trial has no score '{name}', by which the others are compared.")
         return -scores[name] if is_lower_better(name) else scores[name]
 
-    def _require_same_inputs(self, run: RunFolder) -> None:
+    def _require_same_data(self, run: RunFolder) -> None:
         record = run.record()
         assert record is not None
-        # Options such as a limit on rows change what is trained on, but never what is validated on.
-        names = [name for name in record.inputs if name == "the validation data" or not self._plan.varies_inputs]
+        takes_a_part = self._plan.space.options.keys() & {"sentences", "image_share"}
+        names = ["the validation data", "the test data", *["the training data"] * (not takes_a_part)]
         agreed = self._study.agreed("inputs", {name: record.inputs[name] for name in names})
-        if changed := [name for name in agreed if agreed[name] != record.inputs.get(name) and "training" not in name]:
+        if changed := [name for name in agreed if agreed[name] != record.inputs[name]]:
+            discard(run.path)  # It must not be resumed with that data.
             raise _SearchError(f"Since the first trial, {changed[0]} has changed. Put it back, or start a new search.")
 
     def _best(self, here: bool = False) -> FrozenTrial | None:
@@ -160,17 +175,20 @@ class Trials:
     def _tidy(self) -> None:
         with self._folder.lock:
             # Listed first, so that a trial that ends meanwhile is left alone.
-            ended = [one.number for one in self._study.trials if one.state.is_finished() and self._study.is_here(one)]
+            ended = [one for one in self._study.trials if one.state.is_finished() and self._study.is_here(one)]
             if (best := self._best(here=True)) is not None:
                 self._folder.publish(best.number)
-            for number in () if self._settings.keep_models else ended:
-                if best is None or number != best.number:
-                    self._folder.slim(number)
+            for one in () if self._settings.keep_models else ended:
+                if not one.user_attrs.get("kept") and (best is None or one.number != best.number):
+                    self._folder.slim(one.number)
             rows = [
                 {name: one for name, one in (row | row["settings"]).items() if name != "settings"}
                 for row in self._rows()
             ]
-            write_atomically(self._folder.table, delimited(rows, ","))
+            try:
+                write_atomically(self._folder.table, delimited(rows, ","))
+            except PermissionError:  # On Windows, while a spreadsheet has it open.
+                console.warn(f"Cannot replace {self._folder.table}. If it is open, close it.")
 
     def _rows(self) -> list[dict[str, Any]]:
         sign = -1 if is_lower_better(self._study.agreed_on("score") or "") else 1
@@ -185,3 +203,18 @@ class Trials:
             }
             for one in self._study.trials
         ]
+
+
+@contextmanager
+def _counting_deaths(trial: Trial, run: RunFolder) -> Iterator[None]:
+    """A trial that always runs out of memory would otherwise be resumed for ever."""
+    step = Checkpoints(run.path, keep=0).progress().step
+    deaths = [one for one in trial.user_attrs.get("deaths", []) if one == step]
+    if len(deaths) >= _MOST_DEATHS:
+        raise TrainingError(f"Its process has died {len(deaths)} times after step {step:,}.")
+    trial.set_user_attr("deaths", [*deaths, step])
+    try:
+        yield
+    except (KeyboardInterrupt, InputError, OSError):
+        trial.set_user_attr("deaths", deaths)
+        raise

@@ -39,7 +39,7 @@ def tune(recipe: Name, data: Name | Sequence[Name] | None = None, *, out: Name, 
     from diptych.workflows.trials import Plan, Trials
 
     plan = Plan(settings.method, path, written, as_list(data), space)
-    common = json.loads(json.dumps(plan.in_common() | ({"metric": settings.metric} if settings.metric else {})))
+    common = json.loads(json.dumps(plan.in_common()))
     folder = SearchFolder(Path(out))
     with explained_storage(), closing(Study(folder, settings, plan.space, common)) as study:
         trials = Trials(plan, study, folder, settings)

@@ -24,7 +24,7 @@ _decoding, _pictures = section("Decoding"), section("Pictures in a reply")
 
 
 class PaintingOptions(Options):
-    paint_steps: int = _pictures(50, "Denoising steps for a generated picture.", ge=1, le=1000)
+    paint_steps: int = _pictures(50, "Denoising steps for a generated picture.", ge=1, le=999)
     guidance: float = _pictures(7.5, "Scale of classifier-free guidance; 1 is none.", ge=1, le=100)
 
 
@@ -98,7 +98,7 @@ class GroundOptions(TrainOptions, PaintingOptions):
     extra_negatives: int = _objective(1024, "Other training pictures that each text must reject.", ge=0, le=10**6)
     join_chance: float = _objective(0.5, "Share of the batches whose rows are joined in twos.", ge=0, le=1)
     prompt: str = _objective("", "Words before each description of a picture, in training and in use.", max_length=1000)
-    caption_end: bool = _objective(True, "Also learn where a caption ends. Otherwise it ends at a full stop.")
+    caption_end: bool = _objective(True, "Also learn where a caption ends. Otherwise `caption` cuts it at a full stop.")
     max_tokens: int = _objective(64, "A caption is cut to so many tokens.", ge=1, le=4096)
     decisions: Path | None = _objective(
         None, "A table of prompts labelled retrieve or generate, to fit that choice on."

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -84,10 +85,13 @@ class Grounded(Describer):
         """The answer with its tokens' mean chance; or all `choices`, likeliest first."""
         if not choices:
             return self.answers([image], [text])
-        turn = self._question(image, text)
-        contexts = [self.context([turn, Turn([tidy(one) or "."], "model")], False) for one in choices]
-        asked = len(self.context([turn]).ids)
-        chances = self.log_chances(contexts, first=asked).softmax(0).tolist()
+        if isinstance(choices, str) or len({tidy(one) for one in choices} - {""}) < len(choices):
+            raise InputError("The choices must be a list of different texts, none of them empty.")
+        turn, answers = self._question(image, text), [tidy(one) for one in choices]
+        endings = self.script.lm.words.ids([" " * one[0].isalnum() + one for one in answers])
+        asked = self.context([turn], spare=max(map(len, endings)))
+        contexts = [replace(asked, ids=asked.ids + ending) for ending in endings]
+        chances = self.log_chances(contexts, first=len(asked)).softmax(0).tolist()
         return sorted(zip(choices, chances, strict=True), key=lambda one: -one[1])
 
     def log_likelihood(self, message: Message) -> float:

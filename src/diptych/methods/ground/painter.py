@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from diptych.errors import InputError, first_line, require_extra
 from diptych.files import read_json
 from diptych.methods.ground.config import PaintingOptions
-from diptych.models.hub import PIPELINE_INDEX, locate_parts
+from diptych.models.hub import PIPELINE_INDEX, diffusion_files, is_local, locate_parts
 from diptych.models.runtime import Runtime
 
 PARTS = ("text_encoder", "tokenizer", "unet", "vae", "scheduler", "safety_checker", "feature_extractor")
@@ -31,8 +31,15 @@ def locate_painter(name: str, whole: bool) -> Path:
     parts = {part: entry for part, entry in index.items() if isinstance(entry, list) and entry and entry[0] is not None}
     if foreign := [part for part, entry in parts.items() if entry[0] not in _LIBRARIES]:
         raise InputError(f"The {foreign[0]} of {name} needs code of its own, which Diptych does not run.")
+    if is_local(name) and (bare := [one for one in ("unet", "vae") if not diffusion_files(folder / one)]):
+        raise InputError(f"{name} has no weights in {bare[0]}/, so it could never paint.")
     weighted = ("unet", "vae", "safety_checker") if whole else ("text_encoder",)
     return locate_parts(name, [part for part in weighted if part in parts])
+
+
+def import_diffusers() -> Any:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    return require_extra("diffusers", "paint")
 
 
 def condition_width(name: str) -> object:
@@ -61,18 +68,21 @@ class Painter:
 
     @cached_property
     def _pipeline(self) -> Any:
-        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-        diffusers, folder = require_extra("diffusers", "paint"), locate_painter(self.name, whole=True)
+        import transformers
+
+        diffusers, folder = import_diffusers(), locate_painter(self.name, whole=True)
         diffusers.utils.logging.disable_progress_bar()
-        verbosity = diffusers.utils.logging.get_verbosity()
-        diffusers.utils.logging.set_verbosity_error()  # It advises packages that this has no use for.
+        verbosities = {one: one.get_verbosity() for one in (diffusers.utils.logging, transformers.logging)}
+        for logging in verbosities:
+            logging.set_verbosity_error()  # They advise packages that this has no use for.
         try:
             pipeline = diffusers.StableDiffusionPipeline.from_pretrained(
                 os.fspath(folder), text_encoder=None, tokenizer=None, local_files_only=True
-            )
+            ).to(self._runtime.device, self._runtime.dtype)
         except Exception as error:  # diffusers raises many kinds for a folder that it cannot read.
             raise InputError(f"Cannot load the painter {self.name}: {first_line(error).rstrip('.')}.") from error
         finally:
-            diffusers.utils.logging.set_verbosity(verbosity)
+            for logging, verbosity in verbosities.items():
+                logging.set_verbosity(verbosity)
         pipeline.set_progress_bar_config(disable=True)
-        return pipeline.to(self._runtime.device, self._runtime.dtype)
+        return pipeline

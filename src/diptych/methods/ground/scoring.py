@@ -142,7 +142,7 @@ def _token_scores(losses: np.ndarray, hits: np.ndarray, labels: np.ndarray) -> S
 def _distinct_texts(firsts: Sequence[Sample]) -> tuple[list[str], Indices]:
     """With the picture that each goes with."""
     places = list({one.caption: place for place, one in enumerate(firsts)}.values())
-    places = places[:: -(-len(places) // MOST_TARGETS)]
+    places = [places[one] for one in np.linspace(0, len(places) - 1, min(len(places), MOST_TARGETS)).astype(int)]
     return [firsts[place].caption for place in places], np.array(places)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from diptych import console
 from diptych.data.dataset import Dataset
 from diptych.data.decision_files import Decision, read_decisions
 from diptych.data.tidying import tidy
@@ -13,7 +14,7 @@ from diptych.files import digest
 from diptych.methods.ground.config import DEFAULT_LM, OF_A_MAPPER, OF_GENERATION, OF_RETRIEVAL, GroundOptions
 from diptych.methods.ground.language import LanguageModel
 from diptych.methods.ground.network import GroundNetwork
-from diptych.methods.ground.painter import condition_width, locate_painter
+from diptych.methods.ground.painter import condition_width, import_diffusers, locate_painter
 from diptych.methods.ground.shape import ENCODER, LM, PAINTER, TARGET_ENCODER, GroundConfig, HeadConfig, MapperConfig
 from diptych.methods.ground.targets import TargetEncoder
 from diptych.models.config import DEFAULT_MODEL
@@ -44,6 +45,10 @@ class Start:
         open_encoder: Callable[[str], FrozenEncoder],
     ) -> "Start":
         decisions = [] if options.decisions is None else read_decisions(options.decisions)
+        if options.painted:
+            import_diffusers()  # A missing package should not wait for the first validation.
+        if earlier is not None and earlier.config.has_decision_head and not decisions:
+            console.warn("Training outdates the model's decision head. To fit it again, give --decisions.")
         asked = {LM: options.lm or DEFAULT_LM, ENCODER: options.encoder or DEFAULT_MODEL}
         given = {PAINTER: options.painter, TARGET_ENCODER: options.target_encoder}
         names = {
@@ -142,6 +147,7 @@ def default_epochs(steps_per_epoch: int) -> float:
 
 def _refuse_unused(options: GroundOptions, config: GroundConfig) -> None:
     options.require("there are no IMG tokens", config.retrieval, *OF_RETRIEVAL)
+    options.require("--retrieval-weight is 0", options.retrieval_weight, "extra_negatives")
     options.require("there is no --painter or --target-encoder", config.generation, *OF_GENERATION)
     options.require("there is no --painter", PAINTER in config.frozen, "decisions", "painted")
     options.require("neither head is a mapper", config.mapper, *OF_A_MAPPER, "dropout", "strategy")

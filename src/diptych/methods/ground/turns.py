@@ -58,40 +58,59 @@ def turn_of(message: Message, look: Callable[[list[ImageLike]], Tensor]) -> Turn
 
 def context_of(script: Script, turns: Sequence[Turn], room: int, awaits_reply: bool = True) -> Context:
     """One start token, before the first text. What does not fit into `room` tokens goes, oldest first."""
-    parts = _parts(turns)
+    parts = _parts(turns, bool(script.prompt))
     texts = iter(script.lm.words.ids([one for one in parts if isinstance(one, str)]))
-    pieces: list[Ids | Seen] = [next(texts) if isinstance(one, str) else one for one in parts]
+    pieces: list[Ids | Seen] = [next(texts) if isinstance(one, str) else one or script.prompt for one in parts]
     if awaits_reply and isinstance(pieces[-1], Seen):
         pieces.append(script.prompt)
-    sizes = [script.config.visual_tokens if isinstance(one, Seen) else len(one) for one in pieces]
-    room, total, first = room - len(script.start), sum(sizes), 0
-    while total > room and first < len(pieces) - 1 and (pieces[first + 1 :] != [[]]):
-        total, first = total - sizes[first], first + 1
-    if total > room and isinstance(last := pieces[first], list) and room > 0:
-        pieces[first], total = last[-room:], room
-    if total > room:
-        raise InputError("There is no room for the message beside the reply. Lower --max-length.")
+    latest = [one for one in turns[-1].parts if isinstance(one, Seen)]
+    pieces, dropped = _within(pieces, room - len(script.start), script.config.visual_tokens, latest)
     ids: Ids = []
     seen, start = list[Seen](), script.start
-    for piece in pieces[first:]:
+    for piece in pieces:
         if isinstance(piece, Seen):
             ids += script.picture(len(seen))
             seen.append(piece)
         else:
             ids, start = ids + start + piece, []
     vectors = torch.stack([one.vector for one in seen]) if seen else torch.zeros(0, script.config.picture_width)
-    return Context(ids, vectors, [one.key for one in seen], sum(sizes) - total)
+    return Context(ids, vectors, [one.key for one in seen], dropped)
 
 
-def _parts(turns: Sequence[Turn]) -> list[str | Seen]:
-    """Texts get the spacing between them: a reply goes on from its message, and a new message takes a new line."""
-    parts: list[str | Seen] = []
+def _within(
+    pieces: list[Ids | Seen], room: int, picture_size: int, latest: Sequence[Seen]
+) -> tuple[list[Ids | Seen], int]:
+    """With the tokens that were dropped. The message's own pictures stay, as far as they leave half of the room."""
+    spared = set(map(id, latest[::-1][: max(1, room // 2 // picture_size)]))
+    total = sum(picture_size if isinstance(one, Seen) else len(one) for one in pieces)
+    kept, excess = list[Ids | Seen](), total - room
+    for piece in pieces:
+        if excess <= 0 or id(piece) in spared:
+            kept.append(piece)
+        elif isinstance(piece, Seen):
+            excess -= picture_size
+        else:
+            kept += [piece[excess:]] * (len(piece) > excess)
+            excess -= min(excess, len(piece))
+    if excess > 0 or not kept:
+        raise InputError("There is no room for the message beside the reply. Lower --max-length.")
+    return kept, total - room - excess
+
+
+def _parts(turns: Sequence[Turn], has_prompt: bool) -> list[str | Seen | None]:
+    """Texts get the spacing between them: a reply goes on from its message, and a new message takes a new line.
+
+    None is where the model's prompt stood, before its description of a picture.
+    """
+    parts: list[str | Seen | None] = []
     for turn in turns:
+        if turn.role == "model" and parts and isinstance(parts[-1], Seen):
+            parts.append(None)
         for place, part in enumerate(turn.parts):
             if isinstance(part, str):
                 is_question = turn.role == "question" and place == len(turn.parts) - 1
                 gap = "\n" if is_question or (place == 0 and turn.role != "model") else " " * part[0].isalnum()
-                part = gap * bool(parts and isinstance(parts[-1], str)) + (
+                part = gap * bool(parts and (isinstance(parts[-1], str) or (parts[-1] is None and has_prompt))) + (
                     _QUESTION.format(part) if is_question else part
                 )
             parts.append(part)

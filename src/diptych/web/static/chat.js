@@ -1,6 +1,23 @@
 import { callForLines } from "./api.js";
 import { Panel, element, offer, picture } from "./parts.js";
 
+const LIGHT = 300_000; // characters
+const SIDE = 768;
+
+// Each turn sends all earlier pictures again. One that the browser cannot decode goes as it is.
+async function lighter(image) {
+  if (typeof image !== "string" || image.length < LIGHT) return image;
+  const source = picture(image, "");
+  if (!(await source.decode().then(() => true, () => false))) return image;
+  const scale = Math.min(1, SIDE / Math.max(source.naturalWidth, source.naturalHeight));
+  const [width, height] = [source.naturalWidth, source.naturalHeight].map((side) => Math.ceil(scale * side));
+  const canvas = element("canvas", { width, height });
+  const context = Object.assign(canvas.getContext("2d"), { fillStyle: "white", imageSmoothingQuality: "high" });
+  context.fillRect(0, 0, width, height);
+  context.drawImage(source, 0, 0, width, height);
+  return canvas.toDataURL("image/jpeg", 0.9);
+}
+
 export function chatPanel(models, indexes) {
   const panel = new Panel("chat", send);
   const { text, model, index, picture: wanted, again } = panel.fields;
@@ -56,6 +73,7 @@ export function chatPanel(models, indexes) {
           text.value ||= typed;
           attach([...images, ...attached]);
         }
+        if (history.length && [404, 413].includes(error.status)) error.message += " Or press “Start again”.";
         throw error;
       }
     });
@@ -74,7 +92,8 @@ export function chatPanel(models, indexes) {
   offer(model, models.map((one) => one.name));
   model.onchange = again.onclick = reset;
   reset();
-  panel.take = (image) => {
+  panel.take = async (chosen) => {
+    const image = await lighter(chosen);
     attach([...attached, image]);
     text.focus();
   };

@@ -3,10 +3,18 @@
 from pathlib import Path
 from typing import Any
 
-import diptych
 from diptych import console
+from diptych.methods.fusion.model import Fusion
+from diptych.workflows.caption import caption
 from diptych.workflows.emoji.pictures import Emoji, first_of
 from diptych.workflows.emoji.texts import write_names, write_questions
+from diptych.workflows.index import index
+from diptych.workflows.loading import load
+from diptych.workflows.search import Searcher
+from diptych.workflows.shrink import shrink
+from diptych.workflows.train_caption import train_caption
+from diptych.workflows.train_fusion import train_fusion
+from diptych.workflows.train_ground import train_ground
 
 NAMES, _EXAMPLES = 1000, 3
 SETTINGS: dict[str, dict[str, Any]] = {
@@ -32,29 +40,29 @@ def run_every_method(
         jobs.append({"title": title, "result": result, "examples": []})
         return jobs[-1]["examples"]
 
-    run("Shrinking it", "small", diptych.shrink, model, pairs, test=unseen)
+    run("Shrinking it", "small", shrink, model, pairs, test=unseen)
     small = out / "small"  # The other methods look through this one, and share its features.
 
     asked, held_out = write_questions(data / "questions.csv", train), write_questions(data / "questions.test.csv", test)
-    examples = run("Answering questions", "questions", diptych.train_fusion, asked, encoder=small, test=held_out)
-    fusion, question = diptych.load(out / "questions", **machine), "What is its main colour?"
-    assert isinstance(fusion, diptych.Fusion)
+    examples = run("Answering questions", "questions", train_fusion, asked, encoder=small, test=held_out)
+    fusion, question = load(out / "questions", **machine), "What is its main colour?"
+    assert isinstance(fusion, Fusion)
     for name, picture in shown.items():
         examples.append(f"{name}: {question} {fusion.ask(picture, question)[0][0]}")
     del fusion
 
     names = write_names(data / "names.csv", first_of("train", NAMES))
     title = "Captions in English and German, learned from names alone"
-    examples = run(title, "captions", diptych.train_caption, names, encoder=small, test=unseen)
-    written = [diptych.caption(out / "captions", list(shown.values()), lang=one, **machine) for one in ("en", "de")]
+    examples = run(title, "captions", train_caption, names, encoder=small, test=unseen)
+    written = [caption(out / "captions", list(shown.values()), lang=one, **machine) for one in ("en", "de")]
     for name, english, german in zip(shown, *(one["captions"] for one in written), strict=True):
         examples.append(f"{name}: {english['text']} / {german['text']}")
 
-    examples = run("Grounding a language model", "chat", diptych.train_ground, pairs, encoder=small, test=unseen)
+    examples = run("Grounding a language model", "chat", train_ground, pairs, encoder=small, test=unseen)
     console.note("\nIndexing the unseen emoji")
-    indexes = {one: out / f"{one.name}.index" for one in (model, small, out / "chat")}
-    for one, index in indexes.items():
-        diptych.index(one, unseen, out=index, **machine)
-    searcher = diptych.Searcher(indexes[out / "chat"], **machine)
+    indexes = {model: out / "tuned.index", small: out / "small.index", out / "chat": out / "chat.index"}
+    for one, folder in indexes.items():
+        index(one, unseen, out=folder, **machine)
+    searcher = Searcher(indexes[out / "chat"], **machine)
     examples += (f"{name} -> {searcher.search(name, top=1)[0]['columns']['caption']}" for name in shown)
     return {"jobs": jobs, "serve": list(map(str, (*indexes.values(), out / "captions", out / "questions")))}

@@ -115,7 +115,7 @@ class Contest:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", type=Path, help="a CSV with a caption column")
-    parser.add_argument("--decoder", choices=PRESETS, default="small")
+    parser.add_argument("--arch", choices=PRESETS, default="small")
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--dropout", type=float, default=0.0)
     parser.add_argument("--rounds", type=int, default=5)
@@ -124,7 +124,7 @@ def main() -> None:
     with arguments.table.open(encoding="utf-8", newline="") as file:
         texts = [tidy(row["caption"]) for row in csv.DictReader(file)]
     runtimes = list(dict.fromkeys([choose_runtime(), choose_runtime(precision="fp32")]))
-    contest = Contest(texts, arguments.decoder, arguments.batch_size, arguments.dropout, runtimes[0].device)
+    contest = Contest(texts, arguments.arch, arguments.batch_size, arguments.dropout, runtimes[0].device)
     print("|Captions a second|Diptych|Transformers|Ratio|\n|-|-|-|-|")
     print(f"|Training|{race(contest.train, runtimes, arguments.rounds)}|")
     print(f"|Beam search|{race(contest.search, runtimes, arguments.rounds)}|")

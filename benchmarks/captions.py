@@ -13,6 +13,8 @@ from typing import Any
 from measuring import diptych
 
 OFF = {"--noise": 0, "--neighbours": 1, "--concepts": 0, "--gap": "none"}
+# The identifier takes some short Mandarin sentences for Wu or Cantonese, human references among them.
+VARIETIES = {"zh": ["zh", "wuu", "yue"]}
 # Each row leaves these parts to their defaults.
 ABLATIONS = {
     "Plain": (),
@@ -65,7 +67,7 @@ class Jobs:
         self._row(scored, run, run["after"])
         for language in run["languages"]:
             captions = diptych("caption", self.out / scored, self.folder / "test.csv", "--lang", language)["captions"]
-            right = sum(py3langid.classify(one["text"])[0] == language for one in captions)
+            right = sum(py3langid.classify(one["text"])[0] in VARIETIES.get(language, [language]) for one in captions)
             print(f"Asked for {language}, {right:,} of {len(captions):,} captions are identified as that.", flush=True)
 
     def _train(self, name: str, table: str, *flags: object) -> dict[str, Any]:

@@ -45,6 +45,7 @@ class Contest:
         self.options = GroundOptions(
             target_encoder=TARGET,
             generation_head="linear",
+            visual_tokens=VISUAL_TOKENS,
             join_chance=0,
             extra_negatives=0,
             batch_size=batch_size,

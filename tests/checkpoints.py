@@ -144,6 +144,8 @@ def _language_tokenizer(transformers, has_start):
         special_tokens=["<s>", "</s>"], initial_alphabet=alphabet, show_progress=False
     )
     bpe.train_from_iterator([" ".join(["a", *WORDS])] * 5, trainer)
+    if has_start:
+        bpe.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=bpe, bos_token="<s>" if has_start else None, eos_token="</s>"
     )

@@ -23,6 +23,7 @@ from diptych.methods.ground.language import LanguageModel, Reading
 from diptych.methods.ground.losses import generation_losses
 from diptych.methods.ground.packing import packed
 from diptych.methods.ground.sequences import Rows
+from diptych.methods.ground.words import Words
 from diptych.models.runtime import choose_runtime
 from tests.checkpoints import LANGUAGE_MODELS, from_hub
 from tests.grounding import MAPPER, ground, step_of, task_of, three_passes
@@ -163,6 +164,28 @@ def test_fitted_heads_find_pictures_before_any_step(shapes, hf, trained, tmp_pat
     options = {"lm": hf["llama"], "encoder": trained["model"], "steps": 1, "lr": 1e-9}
     fitted, random = (ground(shapes, tmp_path / str(rows), **options, fit_rows=rows)["after"] for rows in (144, 0))
     assert fitted["text_to_image_r1"] > random["text_to_image_r1"] + 25
+
+
+@pytest.mark.parametrize(("family", "tokens"), [("llama", 6), ("qwen3", 4), ("gemma2", 1)])
+def test_the_prefix_starts_as_a_guess_of_the_caption_and_img0_as_its_end(shapes, hf, trained, family, tokens):
+    options = {"lm": hf[family], "encoder": trained["model"], "visual_tokens": tokens, "join_chance": 0}
+    fitted, random = (task_of(shapes, **options, fit_rows=rows) for rows in (144, 0))
+    assert step_of(fitted)[0]["img_token"] < step_of(random)[0]["img_token"]
+    lm, colours = fitted.script.lm, list(COLOURS)
+    pictures = [shapes / f"images/test-{colour}-bar-0.png" for colour in colours]
+    vectors = torch.from_numpy(diptych.load(trained["model"]).embed_images(pictures))
+    prefixes = fitted.network.inputs(vectors)[1:].view(len(colours), tokens, -1).detach() * lm.input_scale
+    if tokens > 1:
+        torch.testing.assert_close(prefixes[0, 0], lm.embed(torch.tensor(lm.words.line_break)))
+    words = lm.embed(torch.tensor([ids[0] for ids in lm.words.ids([f" {colour}" for colour in colours])]))
+    guessed = ((prefixes - prefixes.mean(0)).sum(1) @ torch.linalg.pinv(words - words.mean(0))).argmax(1)
+    assert (guessed == torch.arange(len(colours))).sum() >= len(colours) - 1
+
+
+def test_a_start_token_that_the_tokenizer_never_adds_gives_way_to_a_line_break(hf):
+    assert Words(hf["llama"], 1000).start == [0]
+    words = Words(Path(__file__).parent / "formats/language-model", 1000)
+    assert words.text(words.start) == "\n"
 
 
 def test_a_resumed_run_equals_an_unbroken_one_and_two_processes_one(shapes, start, hf, tmp_path):

@@ -212,8 +212,8 @@ def test_a_trial_that_keeps_dying_is_given_up_and_a_model_s_shape_can_be_searche
     recipe = recipe_of(shapes, tmp_path, {"vocab_size": [270, 280, 400]})
     for _ in range(2):
         with (
-            mock.patch.object(Loop, "run", side_effect=MemoryError),
-            pytest.raises((MemoryError, diptych.TrainingError)),
+            mock.patch.object(Loop, "run", side_effect=SystemExit),
+            pytest.raises(SystemExit),
         ):
             diptych.tune(recipe, out=tmp_path / "search")
     trials = diptych.tune(recipe, out=tmp_path / "search")["trials"]

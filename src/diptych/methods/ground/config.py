@@ -12,7 +12,7 @@ DEFAULT_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HeadKind = Literal["linear", "mapper"]
 OF_A_MAPPER = ("mapper_width", "mapper_depth", "mapper_heads")
 OF_GENERATION = ("generation_head", "target_tokens", "generation_weight")
-OF_RETRIEVAL = ("retrieval_head", "retrieval_width", "retrieval_weight", "extra_negatives", "fit_rows")
+OF_RETRIEVAL = ("retrieval_head", "retrieval_width", "retrieval_weight", "extra_negatives")
 OF_A_NEW_MODEL = (
     *"lm encoder painter target_encoder visual_tokens img_tokens target_tokens retrieval_width retrieval_head".split(),
     *("generation_head", "prompt", "caption_end", "fit_rows", *OF_A_MAPPER),
@@ -72,7 +72,7 @@ class GroundOptions(TrainOptions, PaintingOptions):
         None, "Train on at most so many pictures. Default: all that the time allows.", ge=2
     )
 
-    visual_tokens: int = _shape(4, "Input embeddings for each picture.", ge=1, le=256)
+    visual_tokens: int = _shape(6, "Input embeddings for each picture.", ge=1, le=256)
     img_tokens: int | None = _shape(
         None, "IMG tokens; 0 gives a plain captioner. Default: 8, or 1 if only the first is read.", ge=0, le=256
     )
@@ -87,7 +87,7 @@ class GroundOptions(TrainOptions, PaintingOptions):
     mapper_heads: int = _shape(4, "Attention heads of a mapper.", ge=1, le=256)
     fit_rows: int | None = _shape(
         None,
-        "Rows to which the retrieval heads are first fitted by least squares. Default: up to 3,000.",
+        "Rows to which the retrieval heads are first fitted; 0 starts all at random. Default: up to 6,000.",
         ge=0,
         le=10**6,
     )

@@ -67,7 +67,10 @@ class LanguageModel:
     def logits(self, hidden: Tensor, more_rows: Tensor) -> Tensor:
         """[n,D] -> [n,V+k] in fp32, with the logits of k trained rows last."""
         more = F.linear(hidden.float(), more_rows)
-        logits = torch.cat([self._head(hidden.to(self.dtype)).float(), more], dim=1)
+        return self.as_logits(torch.cat([self._head(hidden.to(self.dtype)).float(), more], dim=1))
+
+    def as_logits(self, logits: Tensor) -> Tensor:
+        """Of products of states and output rows."""
         logits = logits if self._logit_scale == 1 else logits * self._logit_scale
         return logits if self._cap is None else self._cap * (logits / self._cap).tanh()
 

@@ -103,7 +103,7 @@ class GroundNetwork(nn.Module):
     def inputs(self, vectors: Tensor) -> Tensor:
         """[B,E] -> [K + B*visual_tokens, D]: the IMG rows, and then each picture's prefix."""
         prefixes = self.prefix(self.pictures(vectors)).view(-1, self.config.lm_width)
-        return torch.cat([self.table("inputs"), prefixes * self._row_size()])
+        return torch.cat([self.table("inputs"), prefixes * self.row_size()])
 
     def picture_vectors(self, vectors: Tensor) -> Tensor:
         return F.normalize(self.picture_head(self.pictures(vectors)), dim=1)
@@ -126,9 +126,9 @@ class GroundNetwork(nn.Module):
             rows.mul_(factors.where((factors - 1).abs() > _ROUNDING, 1.0))  # A step that moved nothing changes nothing.
 
     def _through(self, head: nn.Module, states: Tensor) -> Tensor:
-        return head(self.states(states), self.table("inputs") / self._row_size()).float()
+        return head(self.states(states), self.table("inputs") / self.row_size()).float()
 
-    def _row_size(self) -> Tensor:
+    def row_size(self) -> Tensor:
         """Of a frozen row's coordinates."""
         return self.row_norms[0] / math.sqrt(self.config.lm_width)
 

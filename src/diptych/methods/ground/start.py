@@ -22,7 +22,8 @@ from diptych.models.dual_encoder import hash_weights
 from diptych.models.hub import pinned
 from diptych.models.runtime import Runtime
 
-_USUAL_IMG_TOKENS, _USUAL_FIT_ROWS = 8, 3000
+_USUAL_IMG_TOKENS, _USUAL_FIT_ROWS = 8, 6000
+_FIT_ROWS_A_MINUTE = 200  # a tenth of a slow CPU's time
 _TEXTS_MEASURED = 20_000
 _BYTES_FOR_ACTIVATIONS = 0.4  # of the memory
 
@@ -136,7 +137,9 @@ def choose_defaults(options: GroundOptions, config: GroundConfig, lm: LanguageMo
         batch_size=max(2, min(rows // 4, 128 if lm.device.type == "cuda" and rows > 100_000 else 32)),
         lr=2e-4 if options.from_ else 1e-3,
         weight_decay=0.01,
-        fit_rows=None if options.from_ or config.retrieval is None else min(rows, _USUAL_FIT_ROWS),
+        fit_rows=None
+        if options.from_
+        else min(rows, _USUAL_FIT_ROWS, 1 + int(_FIT_ROWS_A_MINUTE * (options.minutes or 1e6))),
         chunk_size=max(2, min(4096, int(_BYTES_FOR_ACTIVATIONS * lm.runtime.memory() / row_bytes))),
     )
 

@@ -24,6 +24,9 @@ from diptych.metrics.ranks import Indices, numbered
 from diptych.models.transformer import Transformer
 from diptych.team import current_team
 
+# The pictures' vectors are centred, so the bias alone must learn what all prefixes share.
+_RATE_SHARES = {"prefix.bias": 10.0, "prefix.weight": 0.3}
+_FITTED, _FITTED_SHARE = ("img_rows", "picture_head", "query_head"), 0.1  # At the full rate, the steps undo the fit.
 _SUMS = 7  # of an example: three for each kind of label, and its generation loss
 
 
@@ -65,6 +68,7 @@ class GroundTask(Task[GroundBatch]):
         self._true_pairs = np.unique(self._texts * len(vectors) + self._pictures)
         config = network.config
         self._retrieves = config.retrieval is not None and options.retrieval_weight > 0
+        self._maps_queries = config.retrieval is not None and config.retrieval.kind == "mapper"
         self._generates = config.generation is not None and options.generation_weight > 0
         for module in network.modules():
             if isinstance(module, Transformer):
@@ -113,7 +117,9 @@ class GroundTask(Task[GroundBatch]):
         return size or None
 
     def parameter_rule(self, name: str, parameter: torch.nn.Parameter) -> ParameterRule:
-        return ParameterRule(decays=parameter.ndim > 1 and not name.startswith("img_rows"))
+        is_fitted = self.options.fit_rows != 0 and name.startswith(_FITTED) and not self._maps_queries
+        share = _FITTED_SHARE if is_fitted else _RATE_SHARES.get(name, 1.0)
+        return ParameterRule(share, decays=parameter.ndim > 1 and not name.startswith("img_rows"))
 
     def after_update(self) -> None:
         self.network.renormalise()

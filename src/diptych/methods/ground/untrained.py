@@ -6,16 +6,17 @@ from torch import Tensor
 
 from diptych.data.dataset import Dataset
 from diptych.methods.ground.config import GroundOptions
+from diptych.methods.ground.first_words import fit_img_row, fit_prefix
 from diptych.methods.ground.model import Grounded
-from diptych.methods.ground.network import GroundNetwork
+from diptych.methods.ground.network import GroundNetwork, LinearHead
+from diptych.methods.ground.sequences import Ids
 from diptych.methods.ground.shape import GroundConfig
 from diptych.methods.ground.start import Start
-from diptych.metrics.ranks import numbered
+from diptych.metrics.ranks import Indices, numbered
 
-_ROWS_FOR_A_MEAN = 64
+_ROWS_FOR_A_MEAN, _ROWS_FOR_THE_PREFIX = 64, 30_000
 _FROZEN_ROWS_AT_ONCE = 8192
-_RIDGE = 0.3  # of the mean variance, at as many rows as the states are wide
-_WHITENING = 0.25  # the power of each component's variance that is divided out
+_RIDGES, _ROWS_OF_THE_RIDGES = (0.1, 2.0), 3000  # for states and for pictures; chosen on validation data
 _WEIGHT_SIZE = 0.1  # of a fitted head, so that the first steps do not undo the fit
 
 
@@ -31,19 +32,29 @@ def untrained(
     network = GroundNetwork(config)
     network.pictures.fit(vectors.float())
     _like_frozen_rows(network, start.lm.rows())
+    model, owners = Grounded(network, start.lm, start.encoder), numbered(one.picture.key for one in train.samples)
+
+    def spread(count: int) -> tuple[Indices, list[str]]:
+        rows = np.linspace(0, len(owners) - 1, min(len(owners), count)).astype(np.int64)
+        return rows, [train.samples[row].caption for row in rows]
+
+    def captions(count: int) -> tuple[Tensor, list[Ids]]:
+        rows, texts = spread(count)
+        ids = [own[: config.max_tokens] or [start.lm.words.line_break] for own in model.script.texts(texts)]
+        return vectors[owners[rows]], ids
+
+    if options.fit_rows:
+        pictures, ids = captions(_ROWS_FOR_THE_PREFIX)
+        fit_prefix(network, model.script, network.pictures(pictures), ids)
     if config.retrieval is None:
         return network
-    owners = numbered(sample.picture.key for sample in train.samples)
-    count = min(len(owners), max(_ROWS_FOR_A_MEAN, 0 if options.dry_run else options.fit_rows or 0))
-    rows = np.linspace(0, len(owners) - 1, count).astype(np.int64)
-    texts = [train.samples[row].caption for row in rows]
-    states = Grounded(network, start.lm, start.encoder).first_states(texts)
+    if options.fit_rows:
+        fit_img_row(network, model.script, *captions(_ROWS_FOR_A_MEAN))
+    rows, texts = spread(max(_ROWS_FOR_A_MEAN, 0 if options.dry_run else options.fit_rows or 0))
+    states = model.first_states(texts)
     network.states.fit(states)
     if options.fit_rows:
-        pictures = network.pictures(vectors)
-        _fit_picture_head(network, pictures)
-        if config.retrieval.kind == "linear":
-            _fit_query_head(network, network.states(states), network.picture_head(pictures[owners[rows]]))
+        _fit_retrieval(network, network.states(states), network.pictures(vectors[owners[rows]]))
     if start.target is not None:
         usual = start.target.of(texts[:: 1 + len(texts) // _ROWS_FOR_A_MEAN]).mean(0)
         network.usual_target.copy_(usual[: len(network.usual_target)])
@@ -63,20 +74,21 @@ def _like_frozen_rows(network: GroundNetwork, tables: tuple[Tensor, Tensor]) -> 
     network.renormalise()
 
 
-def _fit_picture_head(network: GroundNetwork, pictures: Tensor) -> None:
-    """The pictures' principal components. Rows that there are none for stay random, and small."""
-    variances, axes = torch.linalg.eigh((pictures.T @ pictures).cpu().double() / len(pictures))
-    weight = network.picture_head.weight
-    variances, axes = variances.flip(0)[: len(weight)], axes.T.flip(0)[: len(weight)]
-    components = axes * (variances.clamp(min=0) + variances.mean() / 100 + 1e-9)[:, None] ** -_WHITENING
-    weight.mul_(0.01)[: len(components)] = (components * _WEIGHT_SIZE / components.std()).to(weight)
-    network.picture_head.bias.zero_()
+def _fit_retrieval(network: GroundNetwork, states: Tensor, pictures: Tensor) -> None:
+    """Canonical correlation analysis of the rows' standardised states [n,D] and pictures [n,E].
 
-
-def _fit_query_head(network: GroundNetwork, states: Tensor, wanted: Tensor) -> None:
-    states, wanted = states.cpu().double(), wanted.cpu().double()
-    products = states.T @ states + _RIDGE * states.shape[1] * torch.eye(states.shape[1])
-    weight = torch.linalg.solve(products, states.T @ wanted).T
-    if weight.std() > 1e-9:  # Equal texts fit nothing.
-        network.query_head.out.weight.copy_(weight * _WEIGHT_SIZE / weight.std())
-        network.query_head.out.bias.zero_()
+    Each component counts by its correlation. The heads' rows that there are none for stay random, and small.
+    """
+    sides = [one.cpu().double() - one.cpu().double().mean(0) for one in (states, pictures)]
+    whitening = []
+    for side, ridge in zip(sides, _RIDGES, strict=True):
+        variances, axes = torch.linalg.eigh(side.T @ side / len(side))
+        whitening.append(axes * (variances.clamp(min=0) + ridge * (_ROWS_OF_THE_RIDGES / len(side)) ** 0.5).rsqrt())
+    together = (sides[0] @ whitening[0]).T @ (sides[1] @ whitening[1]) / len(states)
+    left, correlations, right = torch.linalg.svd(together, full_matrices=False)
+    heads = network.query_head.out if isinstance(network.query_head, LinearHead) else None, network.picture_head
+    for head, white, axes in zip(heads, whitening, (left, right.T), strict=True):
+        if head is not None and correlations[0] > 1e-6:  # Equal texts fit nothing.
+            components = (white @ axes * correlations).T[: len(head.weight)]
+            head.weight.mul_(0.01)[: len(components)] = (components * _WEIGHT_SIZE / components.std()).to(head.weight)
+            head.bias.zero_()

@@ -23,6 +23,7 @@ SCORES = (
     "targets",
     "generation_loss",
 )
+TARGET = "sentence-transformers/all-MiniLM-L6-v2"
 SEEDS = range(5)
 
 
@@ -35,8 +36,16 @@ class Jobs:
 
     def mapper(self) -> None:
         """Towards a real text encoder. Each output must find its own target among those of the 1,000 test photos."""
-        target = "--target-encoder", "sentence-transformers/all-MiniLM-L6-v2"
-        self._train("mapper", "--test", self.folder / "test.csv", *target)
+        from diptych import load
+        from diptych.data.config import DataOptions
+        from diptych.data.reading import read_dataset
+        from diptych.methods.ground.scoring import first_rows, score_targets
+        from diptych.methods.ground.targets import TargetEncoder
+
+        self._train("mapper", "--target-encoder", TARGET, most_validated=":30")
+        model, rows = load(self.out / "mapper"), first_rows(read_dataset(self.folder / "test.csv", DataOptions()))
+        scores = score_targets(model, rows, TargetEncoder(TARGET, False, model.runtime, None)).values
+        print(f"|On the test captions, {scores['target_r1']:.1f}% find their own among {scores['targets']:,} targets|")
 
     def shapes(self) -> None:
         from diptych import load
@@ -57,8 +66,8 @@ class Jobs:
         ]
         print(f"|Through the language model: {sum(right)} of {len(right)} in the right colour|")
 
-    def _train(self, name: str, *flags: object) -> dict[str, Any]:
-        sets = self.folder / "train.csv", "--val", self.folder / "val.csv"
+    def _train(self, name: str, *flags: object, most_validated: str = "") -> dict[str, Any]:
+        sets = self.folder / "train.csv", "--val", f"{self.folder / 'val.csv'}{most_validated}"
         run = diptych("train", "ground", *sets, *flags, *self.flags, "--out", self.out / name)
         cost = f"{run['steps']:,} steps, {run['minutes']:.1f} min, {run['gigabytes']:.1f} GB"
         for title, own in (("before", ""), ("after", cost)):

@@ -136,7 +136,9 @@ def test_caption_ask_and_embed_take_a_grounded_model(model, red, tmp_path):
     assert diptych.caption(model, red)["captions"][0]["text"] == model.caption([red])[0]
     answer = diptych.ask(model, red, "what is that")
     table = write_table(tmp_path / "questions.csv", [(red, "is"), (red, "what is that")], ("image", "question"))
-    assert answer["answer"] and diptych.ask(model, table)["predictions"][1]["answer"] == answer["answer"]
+    other, same = diptych.ask(model, table)["predictions"]  # A random model's answer may be blank.
+    assert (same["answer"], same["confidence"]) == (answer["answer"], pytest.approx(answer["confidence"], abs=2e-4))
+    assert same["confidence"] > 0 and other["text"] == "is"
     chosen = diptych.ask(model, red, "what is that", choices=["bar", "disc"])["answers"]
     assert sum(one["confidence"] for one in chosen) == pytest.approx(1, abs=1e-3) and len(chosen) == 2
     diptych.embed(model, red, out=tmp_path / "one.npy")

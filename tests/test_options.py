@@ -116,7 +116,7 @@ def test_defaults_follow_the_data_and_the_machine():
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.name)
 def test_every_recipe_trains_at_a_tiny_size(shapes, cases, hf, painter, tmp_path, recipe):
-    if "lm" in tomllib.loads(recipe.read_text()):
+    if recipe.name.startswith(("gill", "ground")):
         tiny = MAPPER | {"lm": hf["llama"], "encoder": hf["clip"], "painter": painter, "steps": 2}
         assert ground(shapes, tmp_path / "run", recipe=recipe, **tiny)["skipped_steps"] == 0
         return
@@ -124,7 +124,8 @@ def test_every_recipe_trains_at_a_tiny_size(shapes, cases, hf, painter, tmp_path
         assert fuse(cases, "vqa", tmp_path / "run", recipe=recipe, bert=hf["bert"], max_tokens=30)["skipped_steps"] == 0
         return
     if "keep" in tomllib.loads(recipe.read_text()):
-        short = {"steps": 6, "prune_step": 1, "ramp_steps": 1, "device": "cpu", "out": tmp_path / "run"}
+        short = {"steps": 6, "device": "cpu", "out": tmp_path / "run"}
+        short |= {"prune_step": 1, "ramp_steps": 1} if "paper" in recipe.name else {}
         assert diptych.shrink(hf["siglip"], shapes / "train.csv", recipe=recipe, **short)["skipped_steps"] == 0
         return
     if "concepts" in tomllib.loads(recipe.read_text()):
@@ -137,4 +138,4 @@ def test_every_recipe_trains_at_a_tiny_size(shapes, cases, hf, painter, tmp_path
 
 
 def test_the_recipes_were_found():
-    assert len(RECIPES) >= 2
+    assert [sum(kind in recipe.name for recipe in RECIPES) for kind in ("laptop", "paper")] == [5, 5]

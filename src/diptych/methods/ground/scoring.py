@@ -50,11 +50,16 @@ def score_grounded(model: Grounded, pairs: Dataset, target: TargetEncoder | None
     if model.network.config.retrieval is not None:
         parts.append(score_matching(DividedEmbedder(model), pairs, []))
     if target is not None:
-        texts, owners = _distinct_texts(firsts)
-        own = model.text_contexts(texts[team.part(len(texts))])
-        conditions = model.through(model.conditions, own).view(-1, *model.network.usual_target.shape)
-        parts.append(_target_scores(gather_rows(conditions), target, texts, owners, len(pictures)))
+        parts.append(score_targets(model, firsts, target))
     return merged(parts)
+
+
+def score_targets(model: Grounded, firsts: Sequence[Sample], target: TargetEncoder) -> Scores:
+    """`firsts` has a row for each picture."""
+    texts, owners = _distinct_texts(firsts)
+    own = model.text_contexts(texts[current_team().part(len(texts))])
+    conditions = model.through(model.conditions, own).view(-1, *model.network.usual_target.shape)
+    return _target_scores(gather_rows(conditions), target, texts, owners, len(firsts))
 
 
 def score_blind(model: Grounded, pairs: Dataset, target: TargetEncoder | None, train: Dataset) -> Scores:

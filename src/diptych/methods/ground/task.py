@@ -68,7 +68,8 @@ class GroundTask(Task[GroundBatch]):
         self._true_pairs = np.unique(self._texts * len(vectors) + self._pictures)
         config = network.config
         self._retrieves = config.retrieval is not None and options.retrieval_weight > 0
-        self._maps_queries = config.retrieval is not None and config.retrieval.kind == "mapper"
+        # A mapper or a generation head needs the IMG tokens to change, and the retrieval heads must then follow.
+        self._keeps_fit = options.fit_rows != 0 and config.mapper is None and config.generation is None
         self._generates = config.generation is not None and options.generation_weight > 0
         for module in network.modules():
             if isinstance(module, Transformer):
@@ -117,8 +118,7 @@ class GroundTask(Task[GroundBatch]):
         return size or None
 
     def parameter_rule(self, name: str, parameter: torch.nn.Parameter) -> ParameterRule:
-        is_fitted = self.options.fit_rows != 0 and name.startswith(_FITTED) and not self._maps_queries
-        share = _FITTED_SHARE if is_fitted else _RATE_SHARES.get(name, 1.0)
+        share = _FITTED_SHARE if self._keeps_fit and name.startswith(_FITTED) else _RATE_SHARES.get(name, 1.0)
         return ParameterRule(share, decays=parameter.ndim > 1 and not name.startswith("img_rows"))
 
     def after_update(self) -> None:

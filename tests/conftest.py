@@ -63,7 +63,7 @@ def grounded(shapes, hf, trained, painter, tmp_path_factory):
     from tests.grounding import MAPPER, ground
 
     start = {"lm": hf["llama"], "encoder": trained["model"], "painter": painter, "test": shapes / "test.csv"}
-    length = {"steps": 120, "lr": 0.01, "val_every": 60, "painted": 2, "paint_steps": 2}
+    length = {"steps": 200, "lr": 0.01, "val_every": 100, "painted": 2, "paint_steps": 2}
     return ground(shapes, tmp_path_factory.mktemp("grounded") / "run", **start, **MAPPER, **length)
 
 

@@ -150,7 +150,7 @@ def test_a_run_learns_every_job_and_shows_it(grounded, shapes):
     assert {name: again[name] for name in after} == pytest.approx(after, abs=1e-3)
     report = Path(grounded["report"]).read_text()
     assert all(heading in report for heading in ("Generated pictures", "Example searches", "Example captions"))
-    assert [one.step for one in EventAccumulator(str(run / "tensorboard")).Reload().Images("examples")] == [60, 120]
+    assert [one.step for one in EventAccumulator(str(run / "tensorboard")).Reload().Images("examples")] == [100, 200]
 
 
 def test_a_tiny_set_is_learned_whole(shapes, start, distinct, tmp_path):

@@ -4,6 +4,7 @@ import io
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import diptych
 from diptych.cli.main import main
 from diptych.data.arguments import parts_of_line, text_or_picture
 from diptych.errors import InputError
+from diptych.methods.ground.chatting import _Answer
 from diptych.methods.ground.turns import Turn, context_of, turn_of
 from tests.pictures import write_table
 from tests.runs import EXACT
@@ -200,3 +202,9 @@ def test_choices_come_from_a_table_too_and_survive_a_long_question(model, red, t
             model.ask(red, "what?", wrong)
     table = write_table(tmp_path / "t.csv", [(red, "what?", "one", "two")], ("image", "question", "choice1", "choice2"))
     assert diptych.ask(model, table)["predictions"][0]["answer"] == model.ask(red, "what?", ["one", "two"])[0][0]
+
+
+def test_a_question_gets_a_word_before_its_picture(model, index):
+    with mock.patch.object(_Answer, "finish", lambda _, draft: draft):
+        told, asked = model.chat_batch(["a red bar", "a red bar?"], index, boost=1e12, source="retrieve")
+    assert [(len(one.texts[0]), len(one.blocks)) for one in (told, asked)] == [(0, 1), (1, 1)]

@@ -91,6 +91,7 @@ class _Answer:
     def __init__(self, conversation: Conversation, turn: Turn, listener: Listener | None) -> None:
         self._conversation, self._model, self._listener = conversation, conversation.model, listener
         self._asked, self._said, self._streamed, self._blocks, self.reply = turn, list[str | Seen](), "", 0, Reply()
+        self.is_to_a_question = turn.role == "question"
         turns, options, script = [*conversation.turns, turn], conversation.options, self._model.script
         self._shown = {part.key for one in turns for part in one.parts if isinstance(part, Seen)}
         limit = min(options.max_context, script.lm.positions)
@@ -199,4 +200,5 @@ def _drafts(first: Conversation, answers: Sequence[_Answer]) -> list[Draft]:
         options,
         options.picture != "forbid" and (first.retrieves or first.paints),
         lambda number, draft: answers[number].grow(draft),
+        {number for number, one in enumerate(answers) if one.is_to_a_question},
     )

@@ -4,7 +4,7 @@ Shapes: B sequences, W beams, V words. Two more columns stand for the end of the
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -74,8 +74,12 @@ def write_replies(
     options: ReplyOptions,
     shows: bool,
     tell: Callable[[int, Draft], None] = lambda number, draft: None,
+    questions: Collection[int] = (),
 ) -> list[Draft]:
-    """`draws` [B,n] are uniform numbers. `tell` hears of each draft that has grown."""
+    """`draws` [B,n] are uniform numbers. `tell` hears of each draft that has grown.
+
+    The contexts that are `questions` get a word before any picture.
+    """
     lm, drafts, open_ones = script.lm, [Draft() for _ in contexts], list(range(len(contexts)))
     end, picture, trained = lm.size, lm.size + 1, network.table("inputs")
     rules, reading = Rules(end, 0, options.max_length + 1, options.no_repeat), Reading(lm, contexts)
@@ -85,7 +89,7 @@ def write_replies(
         draft = drafts[number]
         written = torch.tensor(draft.texts[-1], dtype=torch.long, device=lm.device)
         scores = rules.applied(logits[None, None], written[None, None])[0]
-        if len(draft.chances) < options.min_length:
+        if len(draft.chances) < max(options.min_length, number in questions and options.max_length > 0):
             scores[:, end:] = -torch.inf
         if len(draft.chances) >= options.max_length or not scores.isfinite().any():
             token = picture if int(scores.argmax()) == picture else end

@@ -44,6 +44,7 @@ def opened(browser, api, width=1100):
         page.on("pageerror", lambda error: errors.append(error))
         page.on("console", lambda said: "Content Security" in said.text and errors.append(said.text))
         page.on("request", lambda request: addresses.append(request.url))
+        page.on("filechooser", lambda _: None)  # Catching choosers starts in the background, so it must start early.
         page.goto(api.url)
         yield page
     assert errors == []
@@ -87,6 +88,7 @@ def test_every_other_job_by_keyboard_on_a_phone(browser, api, shapes):
     with opened(browser, api, 360) as page:
         panel = next_tab("Classify")
         page.keyboard.press("Tab")
+        expect(panel.locator(".pick")).to_be_focused()
         with page.expect_file_chooser() as chooser:
             page.keyboard.press("Enter")
         chooser.value.set_files(photo)

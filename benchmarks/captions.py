@@ -5,12 +5,10 @@ and parallel.en-zh.tsv. MSVD's has test.csv. The jobs share the feature cache in
 includes filling it. Flags that this script does not know go to `diptych train caption`.
 """
 
-import argparse
-import os
 from pathlib import Path
 from typing import Any
 
-from measuring import diptych
+from measuring import cost_of, diptych, run_job
 
 OFF = {"--noise": 0, "--neighbours": 1, "--concepts": 0, "--gap": "none"}
 # The identifier takes some short Mandarin sentences for Wu or Cantonese, human references among them.
@@ -80,20 +78,9 @@ class Jobs:
         cells = [
             f"{scores[name]:.1f}" if name in scores else "" for name in ("cider", "bleu4", "rouge_l", "clip_score")
         ]
-        cost = f"{run['steps']:,} steps, {run['minutes']:.1f} min, {run['gigabytes']:.1f} GB" if run else ""
+        cost = cost_of(run) if run else ""
         print(f"|{title}|{'|'.join(cells)}|{cost}|", flush=True)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("job", choices=[name for name in vars(Jobs) if not name.startswith("_")])
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("out", type=Path, help="a folder for the runs and their cache")
-    arguments, flags = parser.parse_known_args()
-    os.environ["DIPTYCH_CACHE"] = str(arguments.out / "cache")
-    print("||CIDEr|BLEU-4|ROUGE-L|CLIPScore|Run|\n|-|-|-|-|-|-|")
-    getattr(Jobs(arguments.folder, arguments.out, flags), arguments.job)()
-
-
 if __name__ == "__main__":
-    main()
+    run_job(Jobs, __doc__, "||CIDEr|BLEU-4|ROUGE-L|CLIPScore|Run|\n|-|-|-|-|-|-|")

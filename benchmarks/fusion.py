@@ -5,21 +5,20 @@ that of `rerank` train.csv, val.csv and test.csv. The jobs share the feature cac
 time includes filling it. Flags that this script does not know go to `diptych train fusion`.
 """
 
-import argparse
 import csv
-import os
 import statistics
 from pathlib import Path
 from typing import Any
 
-from measuring import diptych
+from measuring import cost_of, diptych, run_job
 
 SEEDS = range(3)
 
 
 class Jobs:
     def __init__(self, folder: Path, out: Path, flags: list[str]) -> None:
-        self.folder, self.out, self.flags = folder, out, flags
+        out.mkdir(parents=True, exist_ok=True)
+        self.folder, self.out, self.flags = folder.resolve(), out.resolve(), flags
 
     def daquar(self) -> None:
         self._with_and_without("vqa", "")
@@ -101,24 +100,12 @@ class Jobs:
     def _row(self, title: str, run: dict[str, Any], score: str) -> None:
         gain, withheld = run["gain"][score], run.get("without_images", {}).get(score)
         after = f"{run['after'][score]:.1f} ({gain['low']:+.1f} to {gain['high']:+.1f})"
-        cost = f"{run['steps']:,} steps, {run['minutes']:.1f} min, {run['gigabytes']:.1f} GB"
+        cost = cost_of(run)
         print(
             f"|{title}|{run['before'][score]:.1f}|{after}|{'' if withheld is None else f'{withheld:.1f}'}|{cost}|",
             flush=True,
         )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("job", choices=[name for name in vars(Jobs) if not name.startswith("_")])
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("out", type=Path, help="a folder for the runs and their cache")
-    arguments, flags = parser.parse_known_args()
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    os.environ["DIPTYCH_CACHE"] = str(arguments.out / "cache")
-    print("||Before|After (gain's 95% interval)|Pictures withheld|Run|\n|-|-|-|-|-|")
-    getattr(Jobs(arguments.folder.resolve(), arguments.out.resolve(), flags), arguments.job)()
-
-
 if __name__ == "__main__":
-    main()
+    run_job(Jobs, __doc__, "||Before|After (gain's 95% interval)|Pictures withheld|Run|\n|-|-|-|-|-|")

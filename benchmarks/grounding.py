@@ -5,12 +5,10 @@ The jobs share the feature cache in OUT/cache.
 Flags that this script does not know go to `diptych train ground`.
 """
 
-import argparse
-import os
 from pathlib import Path
 from typing import Any
 
-from measuring import diptych
+from measuring import cost_of, diptych, run_job
 from shape_painter import COLOURS, SHAPES, colour_of, train_painter, write_shapes
 
 SCORES = (
@@ -69,23 +67,12 @@ class Jobs:
     def _train(self, name: str, *flags: object, most_validated: str = "") -> dict[str, Any]:
         sets = self.folder / "train.csv", "--val", f"{self.folder / 'val.csv'}{most_validated}"
         run = diptych("train", "ground", *sets, *flags, *self.flags, "--out", self.out / name)
-        cost = f"{run['steps']:,} steps, {run['minutes']:.1f} min, {run['gigabytes']:.1f} GB"
+        cost = cost_of(run)
         for title, own in (("before", ""), ("after", cost)):
             cells = "|".join(f"{run[title][score]:.1f}" if score in run[title] else "" for score in SCORES)
             print(f"|{name}, {title}|{cells}|{own}|", flush=True)
         return run
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("job", choices=[name for name in vars(Jobs) if not name.startswith("_")])
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("out", type=Path, help="a folder for the runs and their cache")
-    arguments, flags = parser.parse_known_args()
-    os.environ["DIPTYCH_CACHE"] = str(arguments.out / "cache")
-    print(f"||{'|'.join(SCORES)}|Run|\n{'|-' * (len(SCORES) + 2)}|")
-    getattr(Jobs(arguments.folder, arguments.out, flags), arguments.job)()
-
-
 if __name__ == "__main__":
-    main()
+    run_job(Jobs, __doc__, f"||{'|'.join(SCORES)}|Run|\n{'|-' * (len(SCORES) + 2)}|")

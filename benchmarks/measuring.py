@@ -1,10 +1,12 @@
 """Running a command in a process of its own, with its wall time and peak memory as the system saw them."""
 
+import argparse
 import json
 import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 
@@ -24,3 +26,19 @@ def python(*arguments: object) -> dict[str, Any]:
 
 def diptych(*arguments: object) -> dict[str, Any]:
     return python("-m", "diptych", *arguments, "--json")
+
+
+def cost_of(run: dict[str, Any]) -> str:
+    return f"{run['steps']:,} steps, {run['minutes']:.1f} min, {run['gigabytes']:.1f} GB"
+
+
+def run_job(jobs: type, description: str | None, header: str) -> None:
+    """The command line of a script whose jobs are the public methods of a class. They print the rows under `header`."""
+    parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
+    parser.add_argument("job", choices=[name for name in vars(jobs) if not name.startswith("_")])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("out", type=Path, help="a folder for the runs and their cache")
+    arguments, flags = parser.parse_known_args()
+    os.environ["DIPTYCH_CACHE"] = str(arguments.out / "cache")
+    print(header)
+    getattr(jobs(arguments.folder, arguments.out, flags), arguments.job)()

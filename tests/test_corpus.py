@@ -27,7 +27,7 @@ def rows(sets):
     [
         ("a.txt", "\n".join(ENGLISH)),
         ("a.txt", ("\r\n\r\n".join(f" {text}\t" for text in ENGLISH) + "\r\n").encode("utf-16")),
-        ("a.en.gz", gzip.compress("\r".join(ENGLISH).encode("utf-8-sig"))),
+        ("a.en.gz", gzip.compress("\r".join(ENGLISH).encode("utf-8-sig"), mtime=0)),
         ("a.csv", 'id,sentence\n1,"A dog, running."\n2,"The ""big"" cat"'),
         ("a.csv", 'to,text\nme,"A dog, running."\nyou,"The ""big"" cat"'),
         ("a.jsonl", "\n".join(json.dumps({"text": text}) for text in ENGLISH)),

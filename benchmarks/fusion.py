@@ -13,6 +13,7 @@ from typing import Any
 from measuring import cost_of, diptych, run_job
 
 SEEDS = range(3)
+SMALL = ("--bert-layers", 2)  # so that a laptop can make the twelve runs of `effects`
 
 
 class Jobs:
@@ -55,11 +56,11 @@ class Jobs:
             csv.writer(file).writerows([("image", "caption"), *statements])
         for seed in SEEDS:
             # The same pictures are held out in every run, since the split goes by their content.
-            self._train(f"pretrained-{seed}", self.out / "statements.csv", "pretrain", "--seed", seed)
+            self._train(f"pretrained-{seed}", self.out / "statements.csv", "pretrain", *SMALL, "--seed", seed)
             ways = {
-                "Plain": (),
+                "Plain": SMALL,
                 "Pre-trained": ("--from", self.out / f"pretrained-{seed}"),
-                "Adversarial": ("--adversarial", "both"),
+                "Adversarial": (*SMALL, "--adversarial", "both"),
             }
             for title, flags in ways.items():
                 run = self._train(f"{title.lower()}-vqa-{seed}", "train.csv", "vqa", *test, "--seed", seed, *flags)

@@ -37,11 +37,11 @@ class Jobs:
         from diptych import load
         from diptych.data.config import DataOptions
         from diptych.data.reading import read_dataset
-        from diptych.methods.ground.scoring import first_rows, score_targets
+        from diptych.methods.ground.scoring import score_targets
         from diptych.methods.ground.targets import TargetEncoder
 
         self._train("mapper", "--target-encoder", TARGET, most_validated=":30")
-        model, rows = load(self.out / "mapper"), first_rows(read_dataset(self.folder / "test.csv", DataOptions()))
+        model, rows = load(self.out / "mapper"), read_dataset(self.folder / "test.csv", DataOptions()).first_rows
         scores = score_targets(model, rows, TargetEncoder(TARGET, False, model.runtime, None)).values
         print(f"|On the test captions, {scores['target_r1']:.1f}% find their own among {scores['targets']:,} targets|")
 

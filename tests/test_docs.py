@@ -69,6 +69,16 @@ def test_the_documented_commands_and_programs_run(hf, tmp_path, monkeypatch):
     assert Path("runs/python/report.html").exists()
 
 
+def test_the_commands_for_many_machines_have_valid_options(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("big.toml").write_text('arch = "B/16"')
+    lines = "".join(blocks("sh", [ROOT / "docs/scale.md"])).splitlines()
+    commands = [shlex.split(line.partition("diptych ")[2]) for line in lines if "diptych " in line]
+    with mock.patch("diptych.workflows.training.run_training", return_value={}) as run:
+        assert [main([*command, "--json"]) for command in commands] == [0, 0, 0]
+    assert [(call.args[1].arch, call.args[1].processes) for call in run.mock_calls] == [("B/16", n) for n in (8, 1, 1)]
+
+
 def test_the_worked_example_adds_a_method(shapes, trained, tmp_path, monkeypatch):
     (program,) = blocks("python", [ROOT / "docs/architecture.md"])
     monkeypatch.chdir(tmp_path)

@@ -6,7 +6,7 @@ import os
 import shutil
 import uuid
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,17 @@ def staged(target: Path) -> Iterator[Path]:
             flush(target.parent)
     finally:
         remove(draft)
+
+
+def carry_over(folder: Path, draft: Path, ours: Collection[str] = ()) -> None:
+    """Whatever the user has put into a folder goes into the draft that is about to replace it."""
+    for theirs in filter(is_complete, folder.iterdir()) if folder.is_dir() else ():
+        if theirs.name in ours or (draft / theirs.name).exists():
+            continue
+        if theirs.is_dir() and not theirs.is_symlink():
+            shutil.copytree(theirs, draft / theirs.name, symlinks=True)
+        else:
+            shutil.copy2(theirs, draft / theirs.name, follow_symlinks=False)
 
 
 def is_complete(path: Path) -> bool:

@@ -57,12 +57,17 @@ class Dataset:
     stream: Stream | None = None  # what follows `samples`
 
     @cached_property
+    def first_rows(self) -> list[Sample]:
+        """One for each picture."""
+        first: dict[str, Sample] = {}
+        for sample in self.samples:
+            first.setdefault(sample.picture.key, sample)
+        return list(first.values())
+
+    @cached_property
     def pictures(self) -> list[Picture]:
         """Distinct by content, in order of first use."""
-        first: dict[str, Picture] = {}
-        for sample in self.samples:
-            first.setdefault(sample.picture.key, sample.picture)
-        return list(first.values())
+        return [sample.picture for sample in self.first_rows]
 
     @cached_property
     def keys(self) -> set[str]:

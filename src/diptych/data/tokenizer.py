@@ -29,6 +29,11 @@ class TextRules(BaseModel):
     pad_id: int = 0
     unknown_id: int | None = None
 
+    @property
+    def room(self) -> int:
+        """For a text's own tokens."""
+        return self.max_length - len(self.start_ids) - len(self.end_ids)
+
 
 @dataclass(frozen=True)
 class Encoded:
@@ -97,7 +102,7 @@ class Tokenizer:
     def encode(self, texts: Sequence[str]) -> Encoded:
         """Over-long text loses its last words, never its end token."""
         rules = self.rules
-        room = rules.max_length - len(rules.start_ids) - len(rules.end_ids)
+        room = rules.room
         pieces = self.pieces(texts)
         ids = [(*rules.start_ids, *row[:room], *rules.end_ids) or (rules.pad_id,) for row in pieces]
         return Encoded(ids, sum(len(row) > room for row in pieces))

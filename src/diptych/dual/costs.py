@@ -14,10 +14,9 @@ from diptych.dual.task import DualBatch, DualTask
 from diptych.engine.feature_cache import Features
 from diptych.engine.frozen import CachingRunner, Fetched
 from diptych.engine.task import Phase, trainable_parameters
-from diptych.engine.timing import seconds_per_call, seconds_per_step
+from diptych.engine.timing import DISK_BYTES_PER_SECOND, seconds_per_call, seconds_per_step
 from diptych.team import current_team
 
-_DISK_BYTES_PER_SECOND = 300e6
 _SECONDS_AROUND_A_STEP = 0.002  # logging and handing batches over
 _SECONDS_FOR_THE_REPORT = 2.0
 
@@ -70,7 +69,7 @@ class Costs:
         saves = validations + steps // (task.options.save_every or steps or 1)
         written = saves * self._checkpoint_bytes + self._model_bytes
         divided = total / current_team().size
-        return self.training_seconds(steps) + divided + written / _DISK_BYTES_PER_SECOND + _SECONDS_FOR_THE_REPORT
+        return self.training_seconds(steps) + divided + written / DISK_BYTES_PER_SECOND + _SECONDS_FOR_THE_REPORT
 
     def most_steps_within(self, seconds: float) -> int:
         """At least one."""
@@ -81,10 +80,7 @@ class Costs:
         return low
 
     def run_bytes(self, steps: int) -> int:
-        options = self._task.options
-        every = min(options.save_every or steps, options.val_every or steps)
-        kept = min(options.keep_checkpoints + 1 if options.keep_checkpoints else steps, -(-steps // every))
-        return self._model_bytes + kept * self._checkpoint_bytes
+        return self._model_bytes + self._task.options.checkpoints_kept(steps) * self._checkpoint_bytes
 
     def cache_bytes(self, steps: int) -> int:
         phases = self._task.phases(steps, 0)

@@ -123,6 +123,15 @@ class TrainOptions(ProcessOptions, DataOptions):
         """Of the resolved options, those that this run has no use for, and that its recipe leaves out."""
         return frozenset({"out", "dry_run"})
 
+    def checkpoints_kept(self, steps: int) -> int:
+        """At most, at the end of a run."""
+        every = min(self.save_every or steps, self.val_every or steps)
+        return min(self.keep_checkpoints + 1 if self.keep_checkpoints else steps, -(-steps // every))
+
+    def check_weights(self, sources: int) -> None:
+        if self.weight and len(self.weight) != sources:
+            raise InputError(f"Give a --weight for each of the {sources} sources, not {len(self.weight)} in all.")
+
     def check(self) -> None:
         """Refuse what cannot work, before anything is loaded."""
         if not self.data:

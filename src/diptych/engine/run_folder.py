@@ -40,7 +40,7 @@ class RunFolder:
         self.recipe, self.tokenizer = path / "recipe.toml", path / "tokenizer"  # the latter, if the run trains one
         self.stages = path / "stages"  # what a run makes once, such as its untrained model
         self.predictions = path / "predictions"  # of a fusion model, at each validation
-        self._record, self._result = path / "run.json", path / "result.json"
+        self._record, self.result_file = path / "run.json", path / "result.json"
 
     def check_ours(self) -> None:
         if self.path.exists() and not self.path.is_dir():
@@ -112,18 +112,18 @@ class RunFolder:
             length = {name: given[name] for name in LENGTHS if resolved.steps != earlier.resolved["steps"]}
             given = earlier.asked | length
         record = RunRecord(method, given, resolved.model_dump(mode="json"), inputs)
-        self._result.unlink(missing_ok=True)
+        self.result_file.unlink(missing_ok=True)
         write_json(self._record, {"format_version": FORMAT_VERSION, **asdict(record), "environment": _environment()})
         write_atomically(self.recipe, recipe_text(resolved).encode())
 
     def result(self) -> dict[str, Any] | None:
-        if not (self._result.exists() and self.model.exists() and self.report.exists()):
+        if not (self.result_file.exists() and self.model.exists() and self.report.exists()):
             return None
-        return read_versioned(self._result, FORMAT_VERSION)
+        return read_versioned(self.result_file, FORMAT_VERSION)
 
     def write_result(self, result: dict[str, Any]) -> dict[str, Any]:
         result = {"format_version": FORMAT_VERSION, **result}
-        write_json(self._result, result)
+        write_json(self.result_file, result)
         return result
 
     def refuse_changes(self, record: RunRecord, method: str, asked: TrainOptions, inputs: dict[str, str]) -> None:

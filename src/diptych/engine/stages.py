@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.run_folder import RunFolder
 from diptych.errors import InputError
 from diptych.files import checksum, read_versioned, remove_partials, staged, write_json
@@ -30,6 +31,11 @@ def kept_stage(folder: Path, write: Callable[[Path], None] | None) -> Path:
     current_team().leader_does(provide)
     RunFolder.wait_for(folder)
     return folder
+
+
+def kept_start(run: RunFolder, write: Callable[[Path], None]) -> Path:
+    """Once there is a checkpoint, it cannot be made again."""
+    return kept_stage(run.stages / START, None if Checkpoints(run.path, keep=0).steps() else write)
 
 
 def is_whole(folder: Path) -> bool:

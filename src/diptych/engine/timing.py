@@ -16,6 +16,7 @@ from diptych.models.runtime import Runtime
 from diptych.models.transformer import Transformer
 from diptych.team import current_team
 
+DISK_BYTES_PER_SECOND = 300e6
 _SECONDS_OF_TIMING = 1.0
 _FRESH_STEPS, _SECONDS_OF_FRESH_STEPS = 12, 8.0  # at most
 _LEAST_GAIN_FROM_COMPILING = 1.05

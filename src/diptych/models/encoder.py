@@ -115,9 +115,7 @@ class Encoder:
 
     @property
     def most_tokens(self) -> int:
-        """Of a text's own, without those that start and end it."""
-        rules = self.tokenizer.rules
-        return rules.max_length - len(rules.start_ids) - len(rules.end_ids)
+        return self.tokenizer.rules.room
 
     def count_tokens(self, texts: Sequence[str]) -> list[int]:
         return list(map(len, self.tokenizer.pieces(texts)))

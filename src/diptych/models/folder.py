@@ -1,10 +1,8 @@
 """The model folder: weights, config, tokenizer and a card. It needs nothing outside itself."""
 
 import errno
-import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,7 +13,7 @@ from torch import Tensor
 
 from diptych.data.tokenizer import Tokenizer
 from diptych.errors import InputError, first_line
-from diptych.files import is_complete, read_versioned, staged, write_json
+from diptych.files import carry_over, read_versioned, staged, write_json
 from diptych.models.config import DualEncoderConfig, Shape
 from diptych.models.dual_encoder import DualEncoder, Weights
 from diptych.models.encoder import Pretrained
@@ -52,11 +50,7 @@ def writing_model(
             tokenizer.save(draft)
         (draft / "README.md").write_text(card, encoding="utf-8")
         yield draft
-        # Whatever the user has put into an earlier version of the folder stays.
-        for theirs in filter(is_complete, folder.iterdir()) if folder.is_dir() else ():
-            if not (draft / theirs.name).exists():
-                copy = partial(shutil.copytree, symlinks=True) if theirs.is_dir() else shutil.copy2
-                copy(theirs, draft / theirs.name)
+        carry_over(folder, draft)
 
 
 def load_model_folder(folder: Path) -> Pretrained:

@@ -10,7 +10,7 @@ from filelock import BaseFileLock, FileLock
 
 from diptych.engine.run_folder import RunFolder
 from diptych.errors import InputError
-from diptych.files import discard, is_complete, read_versioned, staged, write_json, write_new
+from diptych.files import carry_over, discard, is_complete, read_versioned, staged, write_json, write_new
 
 FORMAT_VERSION = 1
 _MARK_FILE, _LOCK_FILE = "tune.json", ".diptych-lock"
@@ -46,12 +46,7 @@ class SearchFolder:
     def publish(self, number: int) -> None:
         """Make a trial's model, recipe and report the search's."""
         run, mark = self.run(number), read_versioned(self._mark, FORMAT_VERSION)
-        pairs: tuple[tuple[Path, Path], ...] = (
-            (run.model, self.best.model),
-            (run.recipe, self.best.recipe),
-            (run.report, self.best.report),
-        )
-        pairs += ((run.path / "result.json", self.path / "result.json"),)
+        pairs = [(getattr(run, one), getattr(self.best, one)) for one in ("model", "recipe", "report", "result_file")]
         if mark.get("best") == number and all(target.exists() for _, target in pairs):
             return
         if run.result() is None:
@@ -62,7 +57,7 @@ class SearchFolder:
             with staged(target) as draft:
                 if source.is_dir():
                     shutil.copytree(source, draft, copy_function=_link_or_copy)
-                    _keep_theirs(target, draft, mark.get("files", []))
+                    carry_over(target, draft, mark.get("files", []))
                 else:
                     shutil.copyfile(source, draft)
         write_json(self._mark, mark | {"best": number, "files": sorted(one.name for one in run.model.iterdir())})
@@ -82,9 +77,3 @@ def _link_or_copy(source: str, target: str) -> None:
             return os.link(source, target)
     shutil.copy2(source, target)
     return None
-
-
-def _keep_theirs(folder: Path, draft: Path, ours: list[str]) -> None:
-    for one in filter(is_complete, folder.iterdir()) if folder.is_dir() else ():
-        if one.name not in ours and not (draft / one.name).exists():
-            (shutil.copytree if one.is_dir() else shutil.copy2)(one, draft / one.name)

@@ -42,8 +42,7 @@ def read_caption_sets(options: CaptionOptions, earlier: CaptionParts | None) -> 
         (parts, val, test), pairs = _of_pairs(files, options)
     else:
         (parts, val, test), pairs = _of_sentences(files, options), None
-    if options.weight and len(options.weight) != len(parts):
-        raise InputError(f"Give a --weight for each of the {len(parts)} sources, not {len(options.weight)} in all.")
+    options.check_weights(len(parts))
     if empty := [part.name for part in parts if not part.examples]:
         raise InputError(f"All of {empty[0]} falls into the held-out part. Give --val, or a smaller --holdout.")
     train, known = joined(parts), earlier.decoder.config.languages if earlier else ()

@@ -13,10 +13,9 @@ from diptych.data.dataset import Dataset
 from diptych.data.reading import read_dataset
 from diptych.data.sources import split_cap
 from diptych.data.video import USUAL_FRAMES
-from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.randomness import seeded
 from diptych.engine.run_folder import RunFolder
-from diptych.engine.stages import START, kept_stage
+from diptych.engine.stages import kept_start
 from diptych.methods.caption.captioner import CaptionParts
 from diptych.methods.caption.config import CaptionOptions
 from diptych.methods.caption.defaults import choose_defaults
@@ -105,5 +104,4 @@ def untrained(
     def write(draft: Path) -> None:
         save_captioner(draft, build(), _START_CARD)
 
-    has_trained = bool(Checkpoints(run.path, keep=0).steps())
-    return vectors, read_captioner(kept_stage(run.stages / START, None if has_trained else write))
+    return vectors, read_captioner(kept_start(run, write))

@@ -6,11 +6,10 @@ from pathlib import Path
 
 import torch
 
-from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.feature_cache import FeatureCache
 from diptych.engine.randomness import seeded
 from diptych.engine.run_folder import RunFolder
-from diptych.engine.stages import START, kept_stage
+from diptych.engine.stages import kept_start
 from diptych.errors import InputError
 from diptych.evaluation.dividing import DividedEmbedder
 from diptych.methods.fusion import corruptions
@@ -90,7 +89,7 @@ def untrained_parts(
 
     if options.dry_run:
         return build()
-    parts = read_fusion(kept_stage(run.stages / START, None if Checkpoints(run.path, keep=0).steps() else write))
+    parts = read_fusion(kept_start(run, write))
     parts.network.config = parts.network.config.model_copy(
         update={"regions": regions}
     )  # The frozen models may have moved.

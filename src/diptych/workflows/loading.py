@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -36,6 +36,7 @@ from diptych.workflows.config import UsingOptions
 Name = str | os.PathLike[str]
 Model = Encoder | Captioner | Fusion | Grounded
 Loaded = TypeVar("Loaded", bound=Model)
+Parts = TypeVar("Parts")
 _KINDS: dict[type, str] = {Encoder: DUAL_ENCODER, Captioner: CAPTIONER, Fusion: FUSION, Grounded: GROUNDED}
 _KIND_OF_METHOD = {"caption": CAPTIONER, "fusion": FUSION, "ground": GROUNDED}
 
@@ -61,7 +62,7 @@ def load(
         encoder.frames, encoder.origin = frames, pinned(os.fspath(model))
         return encoder
     parts, name = open_caption_parts(model)
-    frozen = FrozenEncoder(load_any_encoder(name, runtime, workers, open_model), FeatureCache())
+    frozen = open_frozen(name, runtime, workers)
     if frozen.width != parts.decoder.config.space.width:
         raise InputError(f"The encoder at {name} is not the one that {model} was trained with.")
     return Captioner(parts, frozen, frames)
@@ -71,7 +72,7 @@ def _load_fusion(model: Name, runtime: Runtime, workers: int | None) -> Fusion:
     parts, encoder = open_fusion_parts(model), None
     regions = parts.network.config.regions
     if regions.encoder is not None:
-        encoder = FrozenEncoder(load_any_encoder(regions.encoder, runtime, workers, open_model), FeatureCache())
+        encoder = open_frozen(regions.encoder, runtime, workers)
         if encoder.width != regions.width:
             raise InputError(f"The encoder at {regions.encoder} is not the one that {model} was trained with.")
     return Fusion(parts, runtime, encoder, None if regions.detector is None else Detector(regions.detector, runtime))
@@ -81,7 +82,7 @@ def _load_grounded(model: Name, runtime: Runtime, workers: int | None, frames: i
     network = open_ground_network(model)
     config, names = network.config, {role: str(name) for role, name in network.config.frozen.items()}
     lm = LanguageModel(names[LM], runtime)
-    encoder = FrozenEncoder(load_any_encoder(names[ENCODER], runtime, workers, open_model), FeatureCache())
+    encoder = open_frozen(names[ENCODER], runtime, workers)
     for role, fits in (
         (LM, (lm.width, lm.is_tied) == (config.lm_width, config.is_tied)),
         (ENCODER, encoder.width == config.picture_width),
@@ -114,33 +115,35 @@ def open_model(name: Name) -> Pretrained:
     return clip_at_checkpoint(run, record, step, open_model)
 
 
+def open_frozen(name: str, runtime: Runtime, workers: int | None, is_cached: bool = True) -> FrozenEncoder:
+    return FrozenEncoder(load_any_encoder(name, runtime, workers, open_model), FeatureCache() if is_cached else None)
+
+
 def open_caption_parts(name: Name) -> tuple[CaptionParts, str]:
     """With the name of their encoder."""
-    if (kind := kind_of_model(name)) != CAPTIONER:
-        raise wrong_kind(name, kind, CAPTIONER)
-    found = _checkpoint(name)
-    folder = found[0].model if found else our_folder(locate(os.fspath(name)))
-    assert folder is not None
-    parts = captioner_at_checkpoint(found[0], found[2]) if found else read_captioner(folder)
-    return parts, encoder_name(folder, parts.decoder.config)
+    parts, found = _open_parts(name, CAPTIONER, read_captioner, captioner_at_checkpoint), _checkpoint(name)
+    return parts, encoder_name(found[0].model if found else _folder_of(name), parts.decoder.config)
 
 
 def open_fusion_parts(name: Name) -> FusionParts:
-    if (kind := kind_of_model(name)) != FUSION:
-        raise wrong_kind(name, kind, FUSION)
-    if (found := _checkpoint(name)) is not None:
-        return fusion_at_checkpoint(found[0], found[2])
-    folder = locate(os.fspath(name))
-    return read_fusion(our_folder(folder) or folder)
+    return _open_parts(name, FUSION, read_fusion, fusion_at_checkpoint)
 
 
 def open_ground_network(name: Name) -> GroundNetwork:
-    if (kind := kind_of_model(name)) != GROUNDED:
-        raise wrong_kind(name, kind, GROUNDED)
-    if (found := _checkpoint(name)) is not None:
-        return grounded_at_checkpoint(found[0], found[2])
+    return _open_parts(name, GROUNDED, read_grounded, grounded_at_checkpoint)
+
+
+def _open_parts(
+    name: Name, wanted: str, read: Callable[[Path], Parts], at_checkpoint: Callable[[RunFolder, int], Parts]
+) -> Parts:
+    if (kind := kind_of_model(name)) != wanted:
+        raise wrong_kind(name, kind, wanted)
+    return read(_folder_of(name)) if (found := _checkpoint(name)) is None else at_checkpoint(found[0], found[2])
+
+
+def _folder_of(name: Name) -> Path:
     folder = locate(os.fspath(name))
-    return read_grounded(our_folder(folder) or folder)
+    return our_folder(folder) or folder
 
 
 def open_embedder(model: Name | Model, settings: MachineOptions, pictures: Sequence[ImageLike]) -> Encoder | Grounded:

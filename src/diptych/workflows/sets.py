@@ -168,8 +168,7 @@ def part_of(source: Source, read: Callable[[Source], Dataset], *splits: str) -> 
 
 def read_training_sources(options: TrainOptions, need_text: bool | None, streams: bool) -> list[Dataset]:
     sources = options.data if len(options.weight) == len(options.data) else group_sources(options.data)
-    if options.weight and len(options.weight) != len(sources):
-        raise InputError(f"Give a --weight for each of the {len(sources)} sources, not {len(options.weight)} in all.")
+    options.check_weights(len(sources))
     return [read_training_source(source, options, need_text, len(sources) > 1, streams) for source in sources]
 
 

@@ -9,7 +9,7 @@ from diptych.data.order import Pace
 from diptych.engine.config import LENGTHS, TrainOptions
 from diptych.engine.run_folder import RunRecord
 from diptych.engine.task import Phase, Task, trainable_parameters
-from diptych.engine.timing import default_intervals, seconds_per_fresh_step
+from diptych.engine.timing import DISK_BYTES_PER_SECOND, default_intervals, seconds_per_fresh_step
 from diptych.models.copies import weight_bytes
 from diptych.models.dual_encoder import count_parameters
 from diptych.models.hub import is_local
@@ -19,7 +19,7 @@ from diptych.workflows.lengths import with_steps
 Config = TypeVar("Config", bound=TrainOptions)
 _DEFAULT_MINUTES = 30  # on a CPU
 _PLANNED = 0.93  # of the time that is left; a long job runs a little slower than a short measurement of it
-_SECONDS_FOR_THE_REPORT, _DISK_BYTES_PER_SECOND = 3.0, 300e6
+_SECONDS_FOR_THE_REPORT = 3.0
 
 
 def minutes_of(asked: TrainOptions, runtime: Runtime) -> float | None:
@@ -46,13 +46,11 @@ class StepCosts:
     def seconds(self, steps: int) -> float:
         validations = -(-steps // (self._options.val_every or self._intervals(steps)["val_every"]))
         rows = validations * self._validated + self._scored
-        written = 3 * validations * self._trained_bytes / _DISK_BYTES_PER_SECOND
+        written = 3 * validations * self._trained_bytes / DISK_BYTES_PER_SECOND
         return (steps + rows / self._order.mean_batch_size) * self.step_seconds + written + _SECONDS_FOR_THE_REPORT
 
     def run_bytes(self, options: TrainOptions) -> int:
-        steps = options.steps or 1
-        every = min(options.save_every or steps, options.val_every or steps)
-        kept = min(options.keep_checkpoints + 1 if options.keep_checkpoints else steps, -(-steps // every))
+        kept = options.checkpoints_kept(options.steps or 1)
         model = sum(tensor.nbytes for tensor in self._task.module.state_dict().values())
         return 2 * model + kept * self._trained_bytes * (4 if options.ema else 3)
 

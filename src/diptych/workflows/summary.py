@@ -163,9 +163,8 @@ def describe_optimiser(options: TrainOptions) -> str:
 
 def describe_machine(options: TrainOptions, runtime: Runtime) -> str:
     processes = current_team().size
-    return f"{runtime.device.type}, {runtime.precision}" + f", {processes} processes ({options.strategy})" * (
-        processes > 1
-    )
+    several = f", {processes} processes ({options.strategy})" if processes > 1 else ""
+    return f"{runtime.device.type}, {runtime.precision}{several}"
 
 
 def describe_sets(sets: RunSets, weights: list[float]) -> dict[str, str]:

@@ -12,8 +12,6 @@ from diptych.data.images import is_video
 from diptych.data.sources import Source
 from diptych.data.video import USUAL_FRAMES
 from diptych.engine.checkpoints import LoopState
-from diptych.engine.feature_cache import FeatureCache
-from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.engine.listening import OnValidation
 from diptych.engine.loop import Loop
 from diptych.engine.recipes import build_options
@@ -29,7 +27,6 @@ from diptych.methods.caption.task import CaptionTask
 from diptych.models.config import DEFAULT_MODEL
 from diptych.models.dual_encoder import count_parameters
 from diptych.models.hub import is_local, pinned
-from diptych.models.loading import load_any_encoder
 from diptych.team import current_team
 from diptych.workflows import training
 from diptych.workflows.caption_costs import step_costs
@@ -38,7 +35,7 @@ from diptych.workflows.caption_sets import LANGUAGES, CaptionSets, encoded_part,
 from diptych.workflows.caption_setup import encoder_costs, first_options, plain_pictures, untrained
 from diptych.workflows.caption_summary import caption_card, data_plan, proof_notes, reading_doubts, training_plan
 from diptych.workflows.lengths import resumed_options
-from diptych.workflows.loading import open_caption_parts, open_model
+from diptych.workflows.loading import open_caption_parts
 from diptych.workflows.results import training_result, write_outcome
 from diptych.workflows.summary import announce_plan, loop_notes, run_facts
 
@@ -69,10 +66,7 @@ def _train(asked: CaptionOptions, run: RunFolder, started: float) -> dict[str, A
     plain = plain_pictures(asked)
     every = [item for part in (sets.train, *sets.scored) if part.has_pictures for item in part.inputs.values()]
     asked.require("no set has a video", any(map(is_video, [*every, *plain.pictures])), "frames")
-    encoder = load_any_encoder(encoder_name, runtime, asked.workers, open_model)
-    start = Start.load(
-        asked, FrozenEncoder(encoder, FeatureCache() if asked.feature_cache else None), pinned(encoder_name), earlier
-    )
+    start = Start.load(asked, training.encoder_opener(asked, runtime)(encoder_name), pinned(encoder_name), earlier)
     inputs = sets.fingerprints() | start.fingerprints() | {"--pictures": plain.fingerprint}
     inputs[LANGUAGES] = json.dumps(sets.train.languages)
     if (result := training.finished_result(asked, run, record, METHOD, inputs)) is not None:
@@ -88,9 +82,7 @@ def _train(asked: CaptionOptions, run: RunFolder, started: float) -> dict[str, A
     doubts = reading_doubts(start, sets, drafts[0].new_concepts if drafts else [])
     doubts += drafts[0].doubts if drafts else []
     announce_plan(data_plan(options, sets), doubts)
-    if record is None and not asked.dry_run:
-        # Encoding takes minutes, so the run is on record before its length is known.
-        team.leader_does(lambda: run.write_record(METHOD, asked, options.replace(steps=None), inputs))
+    training.record_early(asked, options, run, record, METHOD, inputs)
     encoding = encoder_costs(options, start, sets, plain)
     unspent = max(team.gather(encoding.seconds())) if asked.dry_run else 0.0  # which a real run has spent below
     vectors, parts = untrained(options, run, start, sets, plain, drafts)

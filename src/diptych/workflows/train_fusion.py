@@ -11,8 +11,6 @@ import torch
 from diptych.data.cases.reading import Stores
 from diptych.data.sources import Source
 from diptych.engine.checkpoints import LoopState
-from diptych.engine.feature_cache import FeatureCache
-from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.engine.listening import OnValidation
 from diptych.engine.loop import Loop, Validation
 from diptych.engine.recipes import build_options
@@ -27,14 +25,13 @@ from diptych.methods.fusion.task import FusionTask
 from diptych.methods.fusion.untrained import answers_of
 from diptych.models.dual_encoder import count_parameters
 from diptych.models.hub import is_local
-from diptych.models.loading import load_any_encoder
 from diptych.team import current_team
 from diptych.workflows import fusion_setup, training
 from diptych.workflows import fusion_summary as summary
 from diptych.workflows.fusion_proof import FusionProof
 from diptych.workflows.fusion_sets import encoding_seconds, every_sample, read_fusion_sets
 from diptych.workflows.lengths import resumed_options
-from diptych.workflows.loading import open_fusion_parts, open_model
+from diptych.workflows.loading import open_fusion_parts
 from diptych.workflows.results import training_result, write_outcome
 from diptych.workflows.sets import RunSets, encoded_part
 from diptych.workflows.step_costs import StepCosts
@@ -62,14 +59,8 @@ def _train(asked: FusionOptions, run: RunFolder, started: float) -> dict[str, An
     team, (record, runtime) = current_team(), training.open_run(asked, run, METHOD)
     earlier = None if asked.from_ is None or asked.is_imported else open_fusion_parts(asked.from_)
     stores = Stores.of(asked, rule_of(asked, earlier.network.config.regions if earlier else None))
-    sets, cache = read_fusion_sets(asked, stores), FeatureCache() if asked.feature_cache else None
-    start = Start.load(
-        asked,
-        earlier,
-        stores,
-        runtime,
-        lambda name: FrozenEncoder(load_any_encoder(name, runtime, asked.workers, open_model), cache),
-    )
+    sets = read_fusion_sets(asked, stores)
+    start = Start.load(asked, earlier, stores, runtime, training.encoder_opener(asked, runtime))
     inputs = sets.fingerprints() | start.fingerprints()
     if (result := training.finished_result(asked, run, record, METHOD, inputs)) is not None:
         return result
@@ -84,9 +75,7 @@ def _train(asked: FusionOptions, run: RunFolder, started: float) -> dict[str, An
     )
     plan, doubts = summary.data_plan(options, start, sets, regions), summary.start_doubts(options, start, sets, regions)
     announce_plan(plan, doubts)
-    if record is None and not asked.dry_run:
-        # Finding regions takes minutes, so the run is on record before its length is known.
-        team.leader_does(lambda: run.write_record(METHOD, asked, options.replace(steps=None), inputs))
+    training.record_early(asked, options, run, record, METHOD, inputs)
     unspent, cache_bytes = 0.0, 0  # which a real run has spent below
     if asked.dry_run and isinstance(source, EncodedRegions):
         unspent, cache_bytes = (

@@ -12,15 +12,13 @@ from torch import Tensor
 
 from diptych.data.reading import read_dataset
 from diptych.data.sources import Source
-from diptych.engine.checkpoints import Checkpoints, LoopState
-from diptych.engine.feature_cache import FeatureCache
-from diptych.engine.frozen_encoder import FrozenEncoder
+from diptych.engine.checkpoints import LoopState
 from diptych.engine.listening import OnValidation
 from diptych.engine.loop import Loop
 from diptych.engine.randomness import seeded
 from diptych.engine.recipes import build_options
 from diptych.engine.run_folder import RunFolder
-from diptych.engine.stages import START, kept_stage
+from diptych.engine.stages import kept_start
 from diptych.methods.ground.config import GroundOptions
 from diptych.methods.ground.folder import naming, read_grounded, save_grounded
 from diptych.methods.ground.model import Grounded
@@ -31,14 +29,13 @@ from diptych.methods.ground.start import Start, choose_defaults, default_epochs
 from diptych.methods.ground.task import GroundTask
 from diptych.methods.ground.untrained import untrained
 from diptych.models.dual_encoder import count_parameters
-from diptych.models.loading import load_any_encoder
 from diptych.team import current_team
 from diptych.workflows import ground_summary as summary
 from diptych.workflows import training
 from diptych.workflows.caption_proof import vectors_of
 from diptych.workflows.ground_proof import GroundProof
 from diptych.workflows.lengths import resumed_options
-from diptych.workflows.loading import open_ground_network, open_model
+from diptych.workflows.loading import open_ground_network
 from diptych.workflows.results import training_result, write_outcome
 from diptych.workflows.sets import (
     RunSets,
@@ -74,13 +71,7 @@ def train_ground(
 def _train(asked: GroundOptions, run: RunFolder, started: float) -> dict[str, Any]:
     team, (record, runtime) = current_team(), training.open_run(asked, run, METHOD)
     earlier, sets = None if asked.from_ is None else open_ground_network(asked.from_), _read_sets(asked)
-    cache = FeatureCache() if asked.feature_cache else None
-    start = Start.load(
-        asked,
-        earlier,
-        runtime,
-        lambda name: FrozenEncoder(load_any_encoder(name, runtime, asked.workers, open_model), cache),
-    )
+    start = Start.load(asked, earlier, runtime, training.encoder_opener(asked, runtime))
     inputs = sets.fingerprints() | start.fingerprints()
     if (result := training.finished_result(asked, run, record, METHOD, inputs)) is not None:
         return result
@@ -90,9 +81,7 @@ def _train(asked: GroundOptions, run: RunFolder, started: float) -> dict[str, An
     plan = summary.data_plan(options, config, sets)
     notes = [f"{cut:.1%} of the captions are cut to {options.max_tokens} tokens (--max-tokens)."] * bool(cut)
     announce_plan(plan, notes)
-    if record is None and not asked.dry_run:
-        # Encoding takes minutes, so the run is on record before its length is known.
-        team.leader_does(lambda: run.write_record(METHOD, asked, options.replace(steps=None), inputs))
+    training.record_early(asked, options, run, record, METHOD, inputs)
     every = [picture for part in (sets.train, *sets.scored) for picture in part.pictures]
     if asked.dry_run:
         started -= start.encoder.pictures.seconds_for(every)  # which a real run spends here
@@ -160,7 +149,7 @@ def _untrained(
 
     if options.dry_run:
         return build()
-    network = read_grounded(kept_stage(run.stages / START, None if Checkpoints(run.path, keep=0).steps() else write))
+    network = read_grounded(kept_start(run, write))
     network.config = naming(network.config, start.names)  # The frozen models may have moved.
     return network
 

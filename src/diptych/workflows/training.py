@@ -13,6 +13,7 @@ from diptych.data.templates import fill
 from diptych.dual.costs import Costs, Scored, probe_batch
 from diptych.dual.task import DualTask
 from diptych.engine.config import TrainOptions
+from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.engine.launching import launch, must_launch
 from diptych.engine.listening import OnValidation, listening
 from diptych.engine.logs import import_wandb
@@ -26,6 +27,7 @@ from diptych.models.encoder import text_key
 from diptych.models.runtime import Runtime, choose_runtime, keep_freed_memory
 from diptych.team import current_team
 from diptych.workflows.lengths import has_same_length, with_steps
+from diptych.workflows.loading import open_frozen
 from diptych.workflows.sets import RunSets
 
 Config = TypeVar("Config", bound=TrainOptions)
@@ -65,6 +67,18 @@ def open_run(asked: TrainOptions, run: RunFolder, method: str) -> tuple[RunRecor
     wanted = asked.precision if record is None else record.resolved["precision"]
     precision = current_team().leader_does(lambda: choose_runtime(asked.device, wanted).precision)
     return record, choose_runtime(asked.device, precision)
+
+
+def encoder_opener(asked: TrainOptions, runtime: Runtime) -> Callable[[str], FrozenEncoder]:
+    return partial(open_frozen, runtime=runtime, workers=asked.workers, is_cached=asked.feature_cache)
+
+
+def record_early(
+    asked: Config, options: Config, run: RunFolder, record: RunRecord | None, method: str, inputs: dict[str, str]
+) -> None:
+    """Encoding takes minutes, so a new run is on record before its length is known."""
+    if record is None and not asked.dry_run:
+        current_team().leader_does(lambda: run.write_record(method, asked, options.replace(steps=None), inputs))
 
 
 def finished_result(

@@ -209,10 +209,7 @@ class FusionOptions(TrainOptions, StoreOptions):
         self.require("it takes --adversarial, and two --adv-steps", self.adversarial and self.adv_steps > 1, *_MOVES)
         self._check_start()
         self._check_regions()
-        if self.weight and len(self.weight) != len(self.data):
-            raise InputError(
-                f"Give a --weight for each of the {len(self.data)} sources, not {len(self.weight)} in all."
-            )
+        self.check_weights(len(self.data))
         if beyond := [mix for mix in self.mixes if (mix.source or 0) > len(self.data)]:
             raise InputError(f"--objective {beyond[0].name}@{beyond[0].source} names a source that is not there.")
 

@@ -36,13 +36,13 @@ _TOKENS_AT_ONCE, _ROWS_COUNTED = 1500, 20_000
 
 def score_grounded(model: Grounded, pairs: Dataset, target: TargetEncoder | None, decoding: DecodingOptions) -> Scores:
     """Recall uses every caption. The losses use each picture's first."""
-    team, pictures, firsts = current_team(), pairs.pictures, first_rows(pairs)
+    team, pictures, firsts = current_team(), pairs.pictures, pairs.first_rows
     vectors = gather_rows(model.look(list(pictures[team.part(len(pictures))])))
 
     def write(places: Sequence[int]) -> list[str]:
         return model.write([pictures[one] for one in places], vectors[list(places), None].numpy(), decoding)
 
-    sums = _caption_sums(model, _caption_ids(model, firsts), vectors)
+    sums = _caption_sums(model, model.script.captions(firsts), vectors)
     parts = [
         score_captions(team.divide(write, range(len(pictures))), Corpus.of_pairs(pairs, "")),
         _token_scores(*sums.double().numpy().T),
@@ -64,11 +64,11 @@ def score_targets(model: Grounded, firsts: Sequence[Sample], target: TargetEncod
 
 def score_blind(model: Grounded, pairs: Dataset, target: TargetEncoder | None, train: Dataset) -> Scores:
     """The commonest caption and token, the commonest texts first, and the usual target."""
-    firsts, end = first_rows(pairs), [model.script.end] * model.network.config.caption_end
+    firsts, end = pairs.first_rows, [model.script.end] * model.network.config.caption_end
     rows = train.samples[:: 1 + len(train.samples) // _ROWS_COUNTED]
-    counts = Counter(token for ids in _caption_ids(model, rows) for token in ids + end)
+    counts = Counter(token for ids in model.script.captions(rows) for token in ids + end)
     commonest, total = counts.most_common(1)[0][0], counts.total() + model.script.lm.size + 1
-    labels = [ids + end for ids in _caption_ids(model, firsts)]
+    labels = [ids + end for ids in model.script.captions(firsts)]
     losses = [sum(np.log(total / (counts[token] + 1)) for token in own) for own in labels]
     parts = [
         score_captions([Counter(train.captions).most_common(1)[0][0]] * len(firsts), Corpus.of_pairs(pairs, "")),
@@ -104,25 +104,13 @@ def score_painting(
 def with_paintings(scores: Scores, model: Grounded, pairs: Dataset, count: int, options: PaintingOptions) -> Scores:
     if not count or model.painter is None:
         return scores
-    rows = first_rows(pairs)[:: max(1, len(pairs.pictures) // count)][:count]
+    rows = pairs.first_rows[:: max(1, len(pairs.pictures) // count)][:count]
     return merged([scores, score_painting(model, rows, model.text_contexts([one.caption for one in rows]), options)])
 
 
 def captioned(pairs: Dataset) -> Dataset:
     Corpus.of_pairs(pairs, "")  # refuses labels alone
     return replace(pairs.where(lambda sample: bool(sample.caption)), classes=[])
-
-
-def first_rows(pairs: Dataset) -> list[Sample]:
-    firsts: dict[str, Sample] = {}
-    for sample in pairs.samples:
-        firsts.setdefault(sample.picture.key, sample)
-    return list(firsts.values())
-
-
-def _caption_ids(model: Grounded, rows: Sequence[Sample]) -> list[Ids]:
-    ids = model.script.texts([one.caption for one in rows], follow_prompt=True)
-    return [one[: model.network.config.max_tokens] or [model.script.lm.words.enders[0]] for one in ids]
 
 
 @torch.no_grad()

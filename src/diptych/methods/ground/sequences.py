@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from diptych.data.dataset import Sample
 from diptych.data.tidying import tidy
 from diptych.methods.ground.language import LanguageModel
 from diptych.methods.ground.shape import GroundConfig
@@ -57,6 +58,11 @@ class Script:
     def texts(self, texts: Sequence[str], follow_prompt: bool = False) -> list[Ids]:
         """At full length."""
         return self.lm.words.ids([" " * bool(follow_prompt and self.prompt) + tidy(text) for text in texts])
+
+    def captions(self, rows: Sequence[Sample]) -> list[Ids]:
+        """As they follow a picture. None is empty."""
+        ids = self.texts([row.caption for row in rows], follow_prompt=True)
+        return [own[: self.config.max_tokens] or [self.lm.words.enders[0]] for own in ids]
 
     def opening(self, number: int) -> Ids:
         """What a picture's description follows."""

@@ -39,9 +39,8 @@ def untrained(
         return rows, [train.samples[row].caption for row in rows]
 
     def captions(count: int) -> tuple[Tensor, list[Ids]]:
-        rows, texts = spread(count)
-        ids = [own[: config.max_tokens] or [start.lm.words.line_break] for own in model.script.texts(texts)]
-        return vectors[owners[rows]], ids
+        rows = spread(count)[0]
+        return vectors[owners[rows]], model.script.captions([train.samples[row] for row in rows])
 
     if options.fit_rows:
         pictures, ids = captions(_ROWS_FOR_THE_PREFIX)

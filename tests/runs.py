@@ -15,6 +15,7 @@ from diptych.dual.pairs import training_texts
 from diptych.dual.task import DualTask
 from diptych.engine.optimizer import Optimizer
 from diptych.engine.passes import Passes
+from diptych.losses.contrastive import Matches
 from diptych.methods.clip.config import ClipOptions
 from diptych.methods.clip.defaults import choose_defaults
 from diptych.methods.clip.start import starting_model
@@ -80,3 +81,9 @@ def loss_and_gradients(task, step=0):
 
 def gradients_of(module):
     return {name: parameter.grad.clone() for name, parameter in module.named_parameters() if parameter.grad is not None}
+
+
+def diagonal(size):
+    """Each picture matches the text in its own place, and no other."""
+    pairs = torch.arange(size)[:, None].expand(size, 2)
+    return Matches(pairs, pairs)

@@ -19,7 +19,7 @@ from PIL import Image
 
 import diptych
 from diptych import InputError
-from diptych.data import text_files
+from diptych.data import table_files, text_files
 from diptych.data.config import DataOptions
 from diptych.data.images import open_image
 from diptych.data.listing import list_rows
@@ -298,3 +298,15 @@ def test_bad_files_name_the_cause(folder, name, content, message):
     (folder / name).write_text(content)
     with pytest.raises(InputError, match=message):
         pairs_of(folder / name)
+
+
+def test_a_written_table_keeps_a_column_that_its_first_row_lacks(tmp_path):
+    table_files.write_table(tmp_path / "t.parquet", [{"a": 1}, {"a": 2, "b": "x"}])
+    assert pq.read_table(tmp_path / "t.parquet").to_pylist() == [{"a": 1, "b": None}, {"a": 2, "b": "x"}]
+
+
+def test_json_lists_are_named_like_any_other_splits(tmp_path):
+    write_noise_pairs(tmp_path, 2)
+    lists = {"training": [{"image": "0.png", "caption": "a"}], "Testing": [{"image": "1.png", "caption": "b"}]}
+    (tmp_path / "t.json").write_text(json.dumps(lists))
+    assert [one.split for one in read_dataset(tmp_path / "t.json", DataOptions()).samples] == ["train", "test"]

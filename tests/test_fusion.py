@@ -147,6 +147,8 @@ def test_reranking_mends_a_weak_encoder_and_leaves_it_alone_at_weight_0(cases, s
     assert result["before"]["text_to_image_r1"] == pytest.approx(trained["after"]["text_to_image_r1"], abs=5)
     own = diptych.evaluate(trained["model"], shapes / "test.csv", rerank=result["model"], **EXACT)
     assert own["mean_r1"] == result["after"]["mean_r1"] and own["rerank_weight"] == result["rerank_weight"]
+    alone = diptych.evaluate(result["model"], shapes / "test.csv", protocol="rerank", **EXACT)
+    assert (alone["protocol"], alone["mean_r1"]) == ("rerank", own["mean_r1"])
     weak = {"model": hf["siglip"], "data": shapes / "test.csv", "rerank": result["model"], **EXACT}
     mended = diptych.evaluate(**weak, val=shapes / "val.csv")
     assert mended["rerank_weight"] > 0 and mended["mean_r1"] > mended["first_stage"]["mean_r1"] + 20
@@ -242,7 +244,7 @@ def test_a_dry_run_writes_nothing_and_a_time_limit_is_resolved(cases, trained, t
     options = {"encoder": trained["model"], "steps": None}
     estimate = fuse(cases, "match", tmp_path / "dry", dry_run=True, **options)
     assert estimate["estimated_cache_bytes"] > 0 and not (tmp_path / "dry").exists() and diptych.cache()["bytes"] == 0
-    result = fuse(cases, "vqa", tmp_path / "run", minutes=0.02, most_encoded=30, **options)
+    result = fuse(cases, "vqa", tmp_path / "run", minutes=0.02, max_encoded=30, **options)
     assert tomllib.loads((tmp_path / "run/recipe.toml").read_text())["steps"] == result["steps"]
     assert any("30 of the 72 pictures" in note for note in result["notes"])
 
@@ -251,11 +253,11 @@ def test_a_dry_run_writes_nothing_and_a_time_limit_is_resolved(cases, trained, t
     ("task", "options", "message"),
     [
         ("vqa", {"margin": 0.1}, "belongs to --task match"),
-        ("vqa", {"adv_rate": 1.0}, "takes --adversarial"),
+        ("vqa", {"adv_lr": 1.0}, "takes --adversarial"),
         ("vqa", {"grid": 2}, "precomputed"),
         ("vqa", {"batch_tokens": 5}, "must be at least"),
         ("vqa", {"data": "match.train.csv"}, "no answer column"),
-        ("match", {"pool": 3}, "only encoder and mined"),
+        ("match", {"hard_pool": 3}, "only encoder and mined"),
         ("match", {"protocol": "rerank"}, "needs pictures"),
         ("match", {"negatives": 0}, "nothing to be ranked against"),
         ("pretrain", {"objective": "mlmm"}, "Did you mean 'mlm'"),

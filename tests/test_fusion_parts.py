@@ -214,7 +214,7 @@ def test_one_adversarial_pass_gives_the_plain_gradient(cases):
 
 @pytest.mark.parametrize("mode", ["text", "image", "both", "alternating"])
 def test_adversarial_training_equals_the_plain_recipe(mode, cases):
-    task = task_of(cases, "vqa", adversarial=mode, adv_rate=0.5, adv_kl=30, batch_size=3)
+    task = task_of(cases, "vqa", adversarial=mode, adv_lr=0.5, adv_kl=30, batch_size=3)
     ours, network, (chunk,) = loss_and_gradients(task), task.network, task.batch(0, None)().chunks
     sizes, total = chunk.packed.sizes, 0
     shifts = [torch.zeros(sizes[:, side].sum(), width) for side, width in enumerate((32, 12))]
@@ -241,7 +241,7 @@ def test_adversarial_training_equals_the_plain_recipe(mode, cases):
 def test_a_move_has_the_norm_of_its_rate_and_respects_the_limit(norm, order):
     owners, gradient = torch.tensor([0, 0, 0, 1]), torch.randn(4, 5)
     for limit, expected in ((0, 0.3), (0.1, 0.1)):
-        shift = moved(0 * gradient, gradient, owners, 2, FusionOptions(adv_norm=norm, adv_rate=0.3, adv_max=limit))
+        shift = moved(0 * gradient, gradient, owners, 2, FusionOptions(adv_norm=norm, adv_lr=0.3, adv_max=limit))
         assert [torch.linalg.vector_norm(own, order).item() for own in shift.split(3)] == pytest.approx([expected] * 2)
 
 

@@ -15,6 +15,8 @@ from hypothesis import strategies as st
 
 import diptych
 from diptych.cli.main import main
+from diptych.data.config import DataOptions
+from diptych.data.reading import read_pictures
 from diptych.errors import InputError
 from diptych.indexing.entries import Entry
 from diptych.indexing.manifest import MANIFEST_FILE, Manifest
@@ -200,7 +202,7 @@ def test_a_fusion_model_reranks_pictures_that_were_inside_a_table(model, trained
         fuse(cases, "match", tmp_path / "run", encoder=trained["model"])["model"],
     )
     plain = searcher.search("a red bar", where="tags=bar")
-    hits = searcher.search("a red bar", where="tags=bar", rerank=reranker, rerank_weight=50, top_k=4)
+    hits = searcher.search("a red bar", where="tags=bar", rerank=reranker, rerank_weight=50, shortlist=4)
     assert len(hits) == 6 and hits[4:] == plain[4:] and set(names(hits[:4])) == set(names(plain[:4]))
     assert [one["score"] for one in hits[:4]] == pytest.approx(
         sorted((one["cosine"] + 50 * one["logit"] for one in hits[:4]), reverse=True), abs=1e-3
@@ -233,3 +235,14 @@ def test_a_searcher_sees_updates_and_a_pattern_counts_as_a_source(model, photos,
     with mock.patch("diptych.indexing.store.FEWEST_FOR_CLUSTERS", 2):
         result = diptych.index(model, str(shapes / "images/test-*.png"), out=tmp_path / "index")
     assert (len(searcher.search("a", top=100)), result["approximate"]) == (36, False)
+
+
+def test_a_tilde_is_the_home_folder(model, photos, tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(photos.parent))
+    first, *others = sorted(photos.rglob("*.png"))
+    assert diptych.index(model, f"~/{photos.name}", out=tmp_path / "index")["rows"] == 1 + len(others)
+    pictures, _ = read_pictures([f"~/{first.relative_to(photos.parent).as_posix()}"], DataOptions())
+    assert [picture.location for picture in pictures] == [first]
+    first.unlink()
+    assert diptych.index(model, f"~/{photos.name}", out=tmp_path / "index")["rows"] == len(others)

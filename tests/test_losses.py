@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from diptych.losses.contrastive import Matches, sigmoid_loss, softmax_loss
+from tests.runs import diagonal
 
 
 def leaves(images, texts):
@@ -24,7 +25,7 @@ def assert_same(fast, reference, inputs):
 @pytest.mark.parametrize("block_rows", [None, 1, 3])
 def test_without_repeats_they_are_the_papers_losses(block_rows):
     inputs = images, texts, scale, bias = leaves(7, 7)
-    matches, targets = Matches.diagonal(7), torch.arange(7)
+    matches, targets = diagonal(7), torch.arange(7)
     logits = scale * images @ texts.T
     clip = (F.cross_entropy(logits, targets) + F.cross_entropy(logits.T, targets)) / 2
     ours = softmax_loss(images, texts, scale, matches, block_rows)
@@ -56,7 +57,7 @@ def test_true_combinations_are_never_negatives(pairs, also_true, block_rows):
 
 
 def test_known_values_and_no_overflow_at_scale_100():
-    same, matches = F.normalize(torch.ones(8, 4)).requires_grad_(), Matches.diagonal(8)
+    same, matches = F.normalize(torch.ones(8, 4)).requires_grad_(), diagonal(8)
     scale, bias = torch.tensor([100.0]), torch.tensor([-10.0])
     softmax = softmax_loss(same, same, scale, matches)
     assert softmax.loss.item() == pytest.approx(math.log(8), abs=1e-4)
@@ -76,5 +77,5 @@ def test_blocks_keep_no_full_matrix_for_the_backward_pass():
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        softmax_loss(images, texts, scale, Matches.diagonal(400), block_rows=50)
+        softmax_loss(images, texts, scale, diagonal(400), block_rows=50)
     assert sum(kept.values()) < 400 * 400 / 4

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from diptych.losses.contrastive import Matches, softmax_loss
+from diptych.losses.contrastive import softmax_loss
 from diptych.losses.distillation import affinity_loss, matching_loss
 from diptych.methods.shrink import surgeon
 from diptych.methods.shrink.allocation import Curve, allocate
@@ -28,6 +28,7 @@ from diptych.models.loading import load_pretrained
 from diptych.models.presets import PRESETS
 from diptych.models.runtime import choose_runtime
 from diptych.models.text_tower import TextInput
+from tests.runs import diagonal
 
 CPU = choose_runtime("cpu", "fp32")
 KINDS = ("hidden", "heads", "units", "branches")
@@ -89,7 +90,7 @@ def test_a_student_that_is_its_teacher_has_no_gradient_and_pays_the_entropy():
 
 def test_a_one_hot_teacher_gives_the_contrastive_loss():
     sides, sure, scale = (unit_rows(6, 4), unit_rows(6, 4)), torch.eye(6, dtype=torch.float64), torch.tensor(10.0)
-    contrastive = softmax_loss(*sides, scale, Matches.diagonal(6)).loss
+    contrastive = softmax_loss(*sides, scale, diagonal(6)).loss
     torch.testing.assert_close(affinity_loss(sides, (sure, sure), scale, 1000.0), contrastive)
 
 

@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from typing import Literal, get_args, get_origin
 
 from diptych.cli.flags import SECTIONS
 from diptych.exporters.config import ExportOptions
@@ -46,13 +47,19 @@ def _page(command: str, options: type[Options]) -> str:
     lines = [f"# Options of `diptych {command}`"]
     for title in SECTIONS:
         rows = [
-            f"|`{flag(name)}`|{_shown(field.default)}|{field.description}|"
+            f"|`{flag(name)}`|{_shown(field.default)}|{field.description}{_choices(field.annotation)}|"
             for name, field in options.model_fields.items()
             if field.json_schema_extra == {"section": title}
         ]
         if rows:
             lines += ["", f"## {title}", "", "|Flag|Default|Meaning|", "|-|-|-|", *rows]
     return "\n".join(lines) + "\n"
+
+
+def _choices(annotation: object) -> str:
+    kinds = [one for one in (annotation, *get_args(annotation)) if get_origin(one) is Literal]
+    values = [f"`{value}`" for kind in kinds for value in get_args(kind)]
+    return f" One of {', '.join(values)}." if len(values) > 1 else ""
 
 
 def _shown(default: object) -> str:

@@ -11,7 +11,6 @@ from diptych.data.rows import Listing, Problem, Row
 from diptych.data.workers import map_ahead
 from diptych.team import current_team
 
-WEB_ADDRESS = "a web address; download the pictures first, for example with img2dataset"
 _NO_VIDEOS = "a video, and this command takes pictures only"
 _PICTURES_AT_ONCE = 20_000  # between two exchanges with the other processes
 
@@ -74,10 +73,8 @@ def inspect_pictures(listing: Listing, workers: int, takes_videos: bool) -> dict
 
     def inspect(row: Row) -> tuple[str | None, str, str]:
         """The path that was looked up, if one was, then a key or a reason."""
-        if isinstance(row.content, Problem):
-            return None, "", row.content.reason
-        if row.content is None and (not row.source or row.source.startswith(("http://", "https://"))):
-            return None, "", WEB_ADDRESS if row.source else "no picture is named"
+        if row.lack or isinstance(row.content, Problem):
+            return None, "", row.lack
         location = listing.locate(row.source) if row.content is None else row.content
         if is_video(location) and not takes_videos:
             return None, "", _NO_VIDEOS

@@ -70,6 +70,11 @@ class Dataset:
         return [sample.picture for sample in self.first_rows]
 
     @cached_property
+    def places(self) -> dict[str, int]:
+        """Of each picture among `pictures`, by its key."""
+        return {picture.key: number for number, picture in enumerate(self.pictures)}
+
+    @cached_property
     def keys(self) -> set[str]:
         """Of its pictures, and of those that they were resized from."""
         return {key for sample in self.samples for key in (sample.picture.key, sample.origin) if key}

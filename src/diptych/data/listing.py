@@ -11,7 +11,7 @@ from diptych.data.config import DataOptions
 from diptych.data.extents import Spool
 from diptych.data.folders import MAX_DEPTH, is_wanted, list_folder
 from diptych.data.images import MEDIA_SUFFIXES, PICTURE_SUFFIXES
-from diptych.data.rows import ALL_ROLES, SPLITS, Listing, Row
+from diptych.data.rows import ALL_ROLES, SPLITS, Listing, Problem, Row
 from diptych.data.shards.listing import Stretch, list_shards
 from diptych.data.sources import SHARD_SUFFIXES, Source, expand, is_hub_dataset, is_shard, name_of
 from diptych.data.table_rows import list_table
@@ -102,8 +102,8 @@ class _Lister:
             for inner in splits:
                 name, listing = inner.relative_to(folder).as_posix(), self._split(inner)
                 for row in listing.rows:
-                    if row.content is None and row.source:
-                        row.content = listing.locate(row.source)
+                    if row.content is None:
+                        row.content = Problem(row.lack) if row.lack else listing.locate(row.source)
                     row.source = f"{name}/{row.source}" if row.source else ""
                 parts[name] = listing, SPLITS[inner.name.lower()]
             return _joined(parts)

@@ -1,5 +1,6 @@
 """Reading any source into a dataset."""
 
+import os
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -52,7 +53,7 @@ def read_pictures(sources: Sequence[Source], options: DataOptions) -> tuple[list
     pictures: dict[tuple[str, str], Picture] = {}
     skipped = []
     for source in sources:
-        path = Path(name_of(source))
+        path = Path(os.path.expanduser(name_of(source)))
         if path.suffix.lower() in MEDIA_SUFFIXES and not path.is_dir() and "*" not in str(path):
             try:
                 picture = inspect_picture(str(path), path)

@@ -44,6 +44,15 @@ class Row:
     details: Details = NO_DETAILS
     cells: Mapping[str, Any] | None = None  # of all the other columns, for an index
 
+    @property
+    def lack(self) -> str:
+        """Why there is no picture to open, where the row alone shows that."""
+        if isinstance(self.content, Problem):
+            return self.content.reason
+        if self.content is None and self.source.startswith(("http://", "https://")):
+            return "a web address; download the pictures first, for example with img2dataset"
+        return "no picture is named" if self.content is None and not self.source else ""
+
 
 @dataclass(frozen=True)
 class Listing:

@@ -71,5 +71,6 @@ def _parquet(rows: Rows) -> bytes:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    pq.write_table(pa.Table.from_pylist(list(rows)), content := io.BytesIO())
+    columns = dict.fromkeys(name for row in rows for name in row)
+    pq.write_table(pa.table({name: [row.get(name) for row in rows] for name in columns}), content := io.BytesIO())
     return content.getvalue()

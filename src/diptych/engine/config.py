@@ -11,6 +11,7 @@ from diptych.data.sources import is_hub_dataset, name_of
 from diptych.errors import InputError
 from diptych.options import Options, as_list, flag, section
 
+USUAL_MINUTES = 30  # on a CPU, for a method that trains over cached features
 LENGTHS = ("steps", "epochs", "samples", "minutes")
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -31,6 +32,11 @@ _length = section("Length")
 _optimizer = section("Optimiser")
 _machine = section("Machine")
 _logs = section("Logs and checkpoints")
+
+
+def minutes_field(usual: int | None = None) -> Any:
+    default = "" if usual is None else f" Default on a CPU: at most {usual}."
+    return _length(None, f"Time for the whole run, caching and scoring included.{default}", gt=0, le=1e6)
 
 
 class MachineOptions(Options):
@@ -85,7 +91,7 @@ class TrainOptions(ProcessOptions, DataOptions):
         None, "Visits to each row; fractions too. Default: by the data's size.", gt=0, le=1e6
     )
     samples: int | None = _length(None, "Rows seen in all.", ge=1, le=10**12)
-    minutes: float | None = _length(None, "Time for the whole run, caching and scoring included.", gt=0, le=1e6)
+    minutes: float | None = minutes_field()
 
     batch_size: int | None = _optimizer(None, "Rows in a step. Default: by the data's size.", ge=1)
     accumulate: int = _optimizer(1, "Batches joined into one step. They share their negatives.", ge=1)

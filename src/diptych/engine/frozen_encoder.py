@@ -1,6 +1,5 @@
 """A whole frozen encoder. Its vectors go through the feature cache, and live ones get the same rounding."""
 
-import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 from diptych import console
 from diptych.data.images import ImageLike, Picture, is_video, open_frames, open_image
 from diptych.engine.feature_cache import FeatureCache, Features, FeatureStore
+from diptych.engine.timing import fastest_of
 from diptych.errors import InputError
 from diptych.files import digest
 from diptych.metrics.ranks import Vectors
@@ -68,12 +68,7 @@ class FrozenSide:
         most = _ITEMS_TIMED[self.unit]
         timed = list(dict.fromkeys(items[:: max(1, len(items) // most)][:most]))
         timed = [open_image(one) if self.unit != "texts" and is_video(one) else one for one in timed]
-        tries = []
-        for _ in range(2):  # The first sets the libraries up.
-            began = time.monotonic()
-            self.live(timed)
-            tries.append(time.monotonic() - began)
-        return min(tries) / len(timed)
+        return fastest_of(2, lambda: self.live(timed)) / len(timed)
 
     def seconds_for(self, items: Sequence[Any]) -> float:
         """For the team to embed those that are not cached."""

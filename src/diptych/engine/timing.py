@@ -3,6 +3,7 @@
 import math
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,6 +21,11 @@ DISK_BYTES_PER_SECOND = 300e6
 _SECONDS_OF_TIMING = 1.0
 _FRESH_STEPS, _SECONDS_OF_FRESH_STEPS = 12, 8.0  # at most
 _LEAST_GAIN_FROM_COMPILING = 1.05
+
+
+def fastest_of(tries: int, call: Callable[[], object]) -> float:
+    """In seconds. The first try sets the libraries up."""
+    return min(timeit.repeat(call, repeat=tries, number=1))
 
 
 def seconds_per_call(call: Callable[[], object], runtime: Runtime) -> float:

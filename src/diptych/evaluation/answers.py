@@ -72,7 +72,7 @@ def score_answers(
     task: Task, dataset: Dataset, predictions: Sequence[Prediction], answers: Sequence[str], shown: Shown
 ) -> Scores:
     """An answer earns its soft score. One that is not among the model's `answers` can earn nothing."""
-    samples, place = dataset.samples, {picture.key: number for number, picture in enumerate(dataset.pictures)}
+    samples, place = dataset.samples, dataset.places
     owners, pairs = (
         np.array([place[sample.picture.key] for sample in samples]),
         list(zip(samples, predictions, strict=True)),

@@ -107,7 +107,7 @@ def score_shortlists(
     shown: Callable[[Sample], str] = lambda sample: sample.caption,
 ) -> Scores:
     """With several languages, each is scored apart, and the plain names hold their mean."""
-    place = {picture.key: number for number, picture in enumerate(dataset.pictures)}
+    place = dataset.places
     owners = np.array([place[sample.picture.key] for sample in dataset.samples])
     ranks, languages = [one.ranks(weight) for one in lists], list(dict.fromkeys(one.language for one in lists))
     each = {

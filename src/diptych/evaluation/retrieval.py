@@ -16,7 +16,7 @@ def score_retrieval(model: Embedder, dataset: Dataset, pictures: Vectors, protoc
 
     `own-image` is the papers' protocol: every row is a text of its own, true of its own picture alone.
     """
-    place = {picture.key: number for number, picture in enumerate(dataset.pictures)}
+    place = dataset.places
     rows = [(sample.caption, place[sample.picture.key]) for sample in dataset.samples if sample.caption]
     if protocol == "own-image":
         texts = [caption for caption, _ in rows]

@@ -12,7 +12,7 @@ from diptych.models.labelling import embed_classes
 
 def score_zero_shot(model: Embedder, dataset: Dataset, pictures: Vectors, templates: Sequence[str]) -> Scores:
     """Each picture counts once. If it has several labels, any of them is a hit."""
-    place = {picture.key: number for number, picture in enumerate(dataset.pictures)}
+    place = dataset.places
     class_place = {name: number for number, name in enumerate(dataset.classes)}
     links = np.array([(place[row.picture.key], class_place[row.label]) for row in dataset.samples if row.label])
     classes = embed_classes(model.embed_texts, dataset.classes, templates)

@@ -6,12 +6,13 @@ from diptych.data.tokenizer import Tokenizer
 from diptych.exporters.padding import pad_tower
 from diptych.exporters.target import refusal
 from diptych.exporters.tokenizer_files import with_last_end_token
-from diptych.models.config import ImageTowerConfig, TextTowerConfig, TransformerConfig
+from diptych.models.config import ImageTowerConfig, TextTowerConfig
 from diptych.models.dual_encoder import DualEncoder, Weights, count_parameters
 from diptych.models.encoder import Pretrained
 from diptych.models.image_tower import sincos_positions
 from diptych.models.importers.blocks import prefixed
 from diptych.models.text_tower import TextTower
+from diptych.models.transformer import fold_layer_scales
 
 
 def with_reachable_length(parts: Pretrained, library: str) -> tuple[Pretrained, list[str]]:
@@ -72,7 +73,7 @@ def _plain_image(config: ImageTowerConfig, weights: Weights) -> tuple[ImageTower
         weights["positions"] = sincos_positions(config.grid, width, torch.device("cpu"))
     bias = weights.pop("patches.bias", torch.zeros(width))
     weights |= {"positions": weights["positions"] + bias} if config.class_token else {"patches.bias": bias}
-    shape = _fold_layer_scales(config.transformer, weights)
+    shape = fold_layer_scales(config.transformer, weights)
     changes = {"transformer": shape, "positions": "learned", "patch_bias": not config.class_token}
     return config.model_copy(update=changes), weights
 
@@ -85,19 +86,10 @@ def _plain_text(tower: TextTower, tokenizer: Tokenizer) -> tuple[TextTowerConfig
     if config.pooling == "last" and not config.attends_to_padding:
         tokenizer, weights["words"] = with_last_end_token(tokenizer, weights["words"])
     changes = {
-        "transformer": _fold_layer_scales(config.transformer, weights),
+        "transformer": fold_layer_scales(config.transformer, weights),
         "rules": tokenizer.rules,
         "positions": len(weights["positions"]),
         "vocab_size": len(weights["words"]),
         "compact_words": None,
     }
     return config.model_copy(update=changes), weights, tokenizer
-
-
-def _fold_layer_scales(shape: TransformerConfig, weights: Weights) -> TransformerConfig:
-    for name in [name for name in weights if name.endswith("_scale")]:
-        layer = name.replace("attention_scale", "attention.out").replace("mlp_scale", "mlp.down")
-        scale = weights.pop(name)
-        weights[f"{layer}.weight"] = scale[:, None] * weights[f"{layer}.weight"]
-        weights[f"{layer}.bias"] = scale * weights[f"{layer}.bias"]
-    return shape.model_copy(update={"layer_scale": False})

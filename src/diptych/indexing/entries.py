@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from diptych.data.checking import WEB_ADDRESS
 from diptych.data.columns import assign_roles
 from diptych.data.config import DataOptions
 from diptych.data.dataset import Skipped
@@ -64,10 +63,8 @@ def columns_of(entries: Sequence[Entry]) -> list[str]:
 
 def _entry(row: Row, listing: Listing) -> Entry | str:
     """Or why there is none."""
-    if isinstance(row.content, Problem):
-        return row.content.reason
-    if row.content is None and (not row.source or row.source.startswith(("http://", "https://"))):
-        return WEB_ADDRESS if row.source else "no picture is named"
+    if row.lack or isinstance(row.content, Problem):
+        return row.lack
     location = listing.locate(row.source) if row.content is None else row.content
     cells = row.cells
     if cells is None:

@@ -29,11 +29,6 @@ class Matches:
     pairs: Tensor  # [P,2] the batch's rows
     known: Tensor  # [K,2] every true combination, each once, `pairs` included: never used as a negative
 
-    @classmethod
-    def diagonal(cls, size: int) -> "Matches":
-        pairs = torch.arange(size)[:, None].expand(size, 2)
-        return cls(pairs, pairs)
-
 
 class Contrast(NamedTuple):
     loss: Tensor

@@ -140,3 +140,13 @@ class Transformer(nn.Module):
     def set_compiled(self, compiled: bool) -> None:
         """Compile one block's code, which all blocks share, for any number of tokens."""
         self._call = torch.compile(_call_block, dynamic=True) if compiled else _call_block
+
+
+def fold_layer_scales(shape: TransformerConfig, weights: dict[str, Tensor]) -> TransformerConfig:
+    """Move DINOv2's scales into the output matrices of these `weights`, and return the shape without them."""
+    for name in [name for name in weights if name.endswith(("attention_scale", "mlp_scale"))]:
+        layer = name.replace("attention_scale", "attention.out").replace("mlp_scale", "mlp.down")
+        scale = weights.pop(name)
+        weights[f"{layer}.weight"] = scale[:, None] * weights[f"{layer}.weight"]
+        weights[f"{layer}.bias"] = scale * weights[f"{layer}.bias"]
+    return shape.model_copy(update={"layer_scale": False})

@@ -75,11 +75,11 @@ def encoded_part(sets: CaptionSets, most: int | None) -> CaptionSets:
     train = most_inputs(sets.train, most)
     if train is sets.train:
         return sets
-    note = f"{most:,} of the {len(sets.train.inputs):,} {train.unit}s were used; see --minutes and --most-encoded."
+    note = f"{most:,} of the {len(sets.train.inputs):,} {train.unit}s were used; see --minutes and --max-encoded."
     sources = [source.where(lambda example: example.key in train.inputs) for source in sets.sources]
     if empty := [source.name for source in sources if not source.examples]:
         raise InputError(
-            f"Nothing of {empty[0]} is among the {most:,} {train.unit}s that are encoded. Raise --most-encoded."
+            f"Nothing of {empty[0]} is among the {most:,} {train.unit}s that are encoded. Raise --max-encoded."
         )
     return replace(sets, sources=sources, train=joined(sources), notes=[*sets.notes, note])
 

@@ -62,10 +62,10 @@ def first_options(
     options = options.with_defaults(
         encoder=None if options.from_ else DEFAULT_MODEL, source_lang="en" if options.source_share else None
     )
-    if (minutes := minutes_of(asked, runtime)) is None or options.most_encoded is not None:
+    if (minutes := minutes_of(asked, runtime)) is None or options.max_encoded is not None:
         return options
     costs = encoder_costs(options, start, sets, plain)
-    return options.replace(most_encoded=costs.most_within(60 * minutes - (time.monotonic() - started)))
+    return options.replace(max_encoded=costs.most_within(60 * minutes - (time.monotonic() - started)))
 
 
 def untrained(

@@ -34,13 +34,13 @@ class CheckOptions(StoreOptions):
 
 class EvalOptions(ProcessOptions, UsingOptions, StoreOptions, DecodingOptions, PaintingOptions):
     templates: Names = _scoring(["short"], _TEMPLATES)
-    protocol: Literal["any-match", "own-image", "quick", "full"] = _scoring(
+    protocol: Literal["any-match", "own-image", "rerank", "quick", "full"] = _scoring(
         "any-match",
         "own-image is the papers' recall: each row's caption is true of its own picture alone. "
-        "A fusion model ranks a few candidates with quick, and all with full.",
+        "A fusion model ranks its encoder's best with rerank, a few others with quick, and all with full.",
     )
     rerank: Name | None = _scoring(None, "A fusion model that reorders this dual encoder's best.")
-    top_k: int | None = _scoring(None, "How many a fusion model ranks. Default: as in its run.", ge=2, le=10**4)
+    shortlist: int | None = _scoring(None, "How many a fusion model ranks. Default: as in its run.", ge=2, le=10**4)
     rerank_weight: float | None = _scoring(
         None, "Of its logit, beside the cosine. Default: as fitted in training.", ge=0
     )
@@ -103,7 +103,7 @@ class SearchOptions(ArgumentOptions):
     exact: bool = _search(False, "Scan all vectors, also of a large index.")
     model: Name | None = _search(None, "Where the index's model is, if it has moved.")
     rerank: Name | None = _search(None, "A fusion model that reorders the best.")
-    top_k: int | None = _search(None, "How many it ranks. Default: as in its run, or --top.", ge=2, le=10**4)
+    shortlist: int | None = _search(None, "How many it ranks. Default: as in its run, or --top.", ge=2, le=10**4)
     rerank_weight: float | None = _search(
         None, "Of its logit, beside the cosine. Default: as fitted in training.", ge=0
     )

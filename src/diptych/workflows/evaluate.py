@@ -4,7 +4,7 @@ import json
 import os
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from torch.nn.functional import normalize
 
@@ -29,6 +29,7 @@ from diptych.errors import InputError
 from diptych.evaluation.captions import score_captions
 from diptych.evaluation.dividing import DividedEmbedder
 from diptych.evaluation.matching import score_matching
+from diptych.evaluation.reranking import Protocol as RankingProtocol
 from diptych.evaluation.retrieval import Protocol
 from diptych.files import digest
 from diptych.methods.caption.captioner import Captioner
@@ -83,7 +84,7 @@ def _evaluate(model: Model, data: Source, settings: EvalOptions) -> dict[str, An
     settings.require("it belongs to a fusion model", fuses, *FUSION_ONLY)
     if fuses:
         return _score_fusion(model, data, settings, record)
-    if settings.protocol in ("quick", "full"):
+    if settings.protocol in get_args(RankingProtocol):
         raise InputError(f"--protocol {settings.protocol} belongs to a fusion model.")
     settings.check_decoding()
     if settings.out is not None:

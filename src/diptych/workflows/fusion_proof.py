@@ -57,7 +57,9 @@ class FusionProof(Proof[Dataset]):
         rows: float = min(len(material), MOST_ROWS) * len(options.mixes) or len(material)
         if options.task == "match":
             texts, pictures = len(material.text_rows), len(material.picture_rows)
-            rows = min(texts * pictures, (options.top_k or texts) * (texts + pictures)) / sequences_in("match", options)
+            rows = min(texts * pictures, (options.shortlist or texts) * (texts + pictures)) / sequences_in(
+                "match", options
+            )
         return rows / _PASSES_IN_A_STEP / (1 + options.adv_steps if options.adversarial else 1)
 
     def score(self, part: Dataset) -> Scores:
@@ -68,7 +70,7 @@ class FusionProof(Proof[Dataset]):
             )
         if options.task != "match":
             return model.score_answers(part, model.predict(material))
-        lists = model.shortlists(part, material, options.protocol or "full", options.top_k or 0, self._first_stage)
+        lists = model.shortlists(part, material, options.protocol or "full", options.shortlist or 0, self._first_stage)
         if part is self._fitted_on:
             self.midpoint = midpoint(lists)
             self._likeliest = likeliest_weight(lists) if options.protocol == "rerank" else 0.0
@@ -88,7 +90,7 @@ class FusionProof(Proof[Dataset]):
                 part, commonest(task, self._sets.train.samples, part.samples, model.answers, shown)
             )
         lists, random = (
-            shortlists(part, options.protocol or "full", options.top_k or 0, self._first_stage),
+            shortlists(part, options.protocol or "full", options.shortlist or 0, self._first_stage),
             np.random.default_rng(0),
         )
         return self._ranked(

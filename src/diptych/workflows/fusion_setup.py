@@ -38,9 +38,9 @@ _START_CARD = "# A fusion model before its training\n"
 def first_options(asked: FusionOptions, start: Start, sets: RunSets, runtime: Runtime, started: float) -> FusionOptions:
     options = choose_defaults(asked, start, sets.sources, runtime).replace(precision=runtime.precision)
     source, minutes = region_source(options, start, sets)[1], minutes_of(asked, runtime)
-    if not isinstance(source, EncodedRegions) or minutes is None or options.most_encoded or not options.feature_cache:
+    if not isinstance(source, EncodedRegions) or minutes is None or options.max_encoded or not options.feature_cache:
         return options
-    return options.replace(most_encoded=most_within(source, options, sets, 60 * minutes - (time.monotonic() - started)))
+    return options.replace(max_encoded=most_within(source, options, sets, 60 * minutes - (time.monotonic() - started)))
 
 
 def region_source(options: FusionOptions, start: Start, sets: RunSets) -> tuple[RegionConfig, RegionSource]:

@@ -31,8 +31,8 @@ def data_plan(options: FusionOptions, start: Start, sets: RunSets, regions: Regi
 def training_plan(task: FusionTask) -> dict[str, str]:
     options, config = task.options, task.network.config
     shape, rates = config.transformer, ""
-    if options.new_lr_factor not in (None, 1) and config.new_weights:
-        rates = f"; new weights at {options.new_lr_factor:g} times that rate"
+    if options.head_lr_factor not in (None, 1) and config.new_weights:
+        rates = f"; new weights at {options.head_lr_factor:g} times that rate"
     return {
         "Model": f"{len(shape.layers)}×{shape.width}, {count_parameters(task.network):,} parameters"
         + "; with the encoder's evidence" * config.has_evidence
@@ -102,7 +102,7 @@ def describe_weight(weight: float, options: FusionOptions, sets: RunSets) -> str
     on = (sets.val[0] if sets.val else sets.proof).name
     if not weight:
         return f"Reranking won nothing on {on}, so its weight is 0 and the encoder's order stands."
-    return f"The encoder's top {options.top_k} are ranked by cosine + {weight:g} × logit. That was fitted on {on}."
+    return f"The encoder's top {options.shortlist} are ranked by cosine + {weight:g} × logit. That was fitted on {on}."
 
 
 def fusion_card(config: FusionConfig, facts: dict[str, str], verdict: str) -> str:

@@ -14,7 +14,7 @@ from diptych.errors import InputError
 from diptych.evaluation.dividing import DividedEmbedder
 from diptych.evaluation.reranking import Protocol, Shortlists
 from diptych.evaluation.score_mixing import fitted_weight
-from diptych.methods.fusion.config import USUAL_QUICK_K, USUAL_TOP_K
+from diptych.methods.fusion.config import USUAL_QUICK_LIST, USUAL_SHORTLIST
 from diptych.methods.fusion.material import Material
 from diptych.methods.fusion.model import Fusion
 from diptych.methods.fusion.start import check_text_store
@@ -22,7 +22,7 @@ from diptych.models.encoder import Encoder
 from diptych.workflows.config import EvalOptions
 from diptych.workflows.sets import part_of
 
-FUSION_ONLY = ("regions", "given_regions", "top_k", "rerank_weight", "val")
+FUSION_ONLY = ("regions", "given_regions", "shortlist", "rerank_weight", "val")
 
 
 def stores_for(model: Fusion, settings: StoreOptions) -> Stores:
@@ -60,8 +60,8 @@ def score_fusion(
 ) -> dict[str, Any]:
     """Alone, or as the reranker of an `encoder`. `choose` picks the part to score."""
     matches = encoder is not None or model.task in ("match", "pretrain")
-    settings.require("this model does not rank", matches, "protocol", "top_k", "rerank_weight", "val")
-    settings.require("--rerank ranks the encoder's best", encoder is None, "protocol")
+    settings.require("this model does not rank", matches, "protocol", "shortlist", "rerank_weight", "val")
+    settings.require("--rerank ranks the encoder's best", encoder is None or settings.protocol == "rerank", "protocol")
     if matches:
         model.require_matching(settings.rerank or "The model")
     stores = stores_for(model, settings)
@@ -71,21 +71,25 @@ def score_fusion(
         dataset = choose(read_for(model, data, settings, stores))
         return model.score_answers(dataset, model.predict(material_for(model, dataset, stores))).values
     if settings.protocol == "own-image":
-        raise InputError("--protocol own-image belongs to a dual encoder. A fusion model takes quick or full.")
-    protocol: Protocol = "quick" if settings.protocol == "quick" else "full"
-    if settings.protocol == "any-match":
-        protocol = "rerank" if encoder or settings.val else model.network.config.protocol or "quick"
+        raise InputError("--protocol own-image belongs to a dual encoder. A fusion model takes rerank, quick or full.")
+    if settings.protocol == "rerank" and model.encoder is None:
+        raise InputError("--protocol rerank needs pictures for an encoder, not stored regions.")
+    usual: Protocol = "rerank" if encoder or settings.val else model.network.config.protocol or "quick"
+    protocol = usual if settings.protocol == "any-match" else settings.protocol
     settings.require("nothing is reranked", protocol == "rerank" and model.encoder, "rerank_weight", "val")
     settings.require("--rerank-weight is given", settings.rerank_weight is None, "val")
-    settings.require("--protocol full ranks all", protocol != "full", "top_k")
+    settings.require("--protocol full ranks all", protocol != "full", "shortlist")
     return _score_ranking(model, encoder, choose(read_for(model, data, settings, stores)), stores, protocol, settings)
 
 
 def _score_ranking(
     model: Fusion, encoder: Encoder | None, dataset: Dataset, stores: Stores, protocol: Protocol, settings: EvalOptions
 ) -> dict[str, Any]:
-    trained, first = model.network.config.top_k if protocol == model.network.config.protocol else None, model.encoder
-    count = settings.top_k or trained or (USUAL_TOP_K if protocol == "rerank" else USUAL_QUICK_K)
+    trained, first = (
+        model.network.config.shortlist if protocol == model.network.config.protocol else None,
+        model.encoder,
+    )
+    count = settings.shortlist or trained or (USUAL_SHORTLIST if protocol == "rerank" else USUAL_QUICK_LIST)
     if encoder is not None and (other := FrozenEncoder(encoder, FeatureCache())).fingerprint != (
         first and first.fingerprint
     ):

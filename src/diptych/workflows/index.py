@@ -50,7 +50,8 @@ def index(
         manifest = Manifest.read(folder) if is_index(folder) else new
         manifest.require(new.fingerprint, folder)
         store = Index(folder, manifest.naming(embedder.origin, folder))
-        places = [os.path.abspath(one) for one in as_list(data) if isinstance(one, str) and exists_here(one)]
+        names = [os.path.expanduser(one) for one in as_list(data) if isinstance(one, str)]
+        places = [os.path.abspath(one) for one in names if exists_here(one)]
         changes = update(store, entries, places, embedder.embed_images, default_workers(settings.workers))
         if not store.manifest.is_complete or settings.approximate not in (None, store.manifest.approximate):
             store.finish(settings.approximate)

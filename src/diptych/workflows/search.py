@@ -12,7 +12,7 @@ from diptych.errors import InputError
 from diptych.indexing.filters import as_sql
 from diptych.indexing.manifest import Manifest
 from diptych.indexing.store import Hit, Index
-from diptych.methods.fusion.config import USUAL_TOP_K
+from diptych.methods.fusion.config import USUAL_SHORTLIST
 from diptych.methods.fusion.model import Fusion, picture_of
 from diptych.methods.ground.model import Grounded
 from diptych.metrics.ranks import Vectors
@@ -60,7 +60,9 @@ class Searcher:
 
 def reranked_hits(index: Index, vector: Vectors, text: str, fusion: Fusion, settings: SearchOptions) -> Found:
     config, weight = fusion.network.config, settings.rerank_weight
-    count = settings.top_k or max(settings.top, (config.protocol == "rerank" and config.top_k) or USUAL_TOP_K)
+    count = settings.shortlist or max(
+        settings.top, (config.protocol == "rerank" and config.shortlist) or USUAL_SHORTLIST
+    )
     hits = index.search(vector, max(count, settings.top), settings.where, settings.exact)
     try:
         logits = fusion.match([picture_of(hit.picture) for hit in hits[:count]], [text])[:, 0].tolist()
@@ -92,7 +94,7 @@ def search(index: Name, query: ImageLike, **options: Any) -> dict[str, Any]:
 
 
 def check_search(query: ImageLike, settings: SearchOptions) -> None:
-    settings.require("it belongs to --rerank", settings.rerank, "top_k", "rerank_weight")
+    settings.require("it belongs to --rerank", settings.rerank, "shortlist", "rerank_weight")
     settings.require("a reranker needs a text to search by", isinstance(query, str), "rerank")
     if isinstance(query, str) and not query.strip():
         raise InputError("The query is empty. Give a text or a picture.")

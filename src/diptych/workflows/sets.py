@@ -138,7 +138,7 @@ def encoded_part(sets: RunSets, most: int | None) -> RunSets:
         return sets
     sources = [one.capped(max(1, len(one.pictures) * most // total)) for one in sets.sources]
     train = union(sources)
-    note = f"Training used {len(train.pictures):,} of the {total:,} pictures (--most-encoded). A longer run takes more."
+    note = f"Training used {len(train.pictures):,} of the {total:,} pictures (--max-encoded). A longer run takes more."
     return RunSets(
         sources, train, sets.val, sets.proof, sets.watch, sets.is_held_out, [*sets.notes, note], sets.skipped
     )

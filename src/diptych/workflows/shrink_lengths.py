@@ -9,8 +9,8 @@ from diptych.engine.config import LENGTHS
 from diptych.engine.run_folder import RunRecord
 from diptych.errors import InputError
 from diptych.methods.shrink.budgeting import MOST_PICTURES, Times
-from diptych.methods.shrink.config import TOWERS, ShrinkOptions
-from diptych.methods.shrink.defaults import DEFAULT_MINUTES, choose_defaults, default_epochs
+from diptych.methods.shrink.config import DEFAULT_MINUTES, TOWERS, ShrinkOptions
+from diptych.methods.shrink.defaults import choose_defaults, default_epochs
 from diptych.methods.shrink.stages import plan_stages, with_schedule
 from diptych.methods.shrink.start import Start
 from diptych.methods.shrink.task import ShrinkTask

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from diptych.data.order import Pace
-from diptych.engine.config import LENGTHS, TrainOptions
+from diptych.engine.config import LENGTHS, USUAL_MINUTES, TrainOptions
 from diptych.engine.run_folder import RunRecord
 from diptych.engine.task import Phase, Task, trainable_parameters
 from diptych.engine.timing import DISK_BYTES_PER_SECOND, default_intervals, seconds_per_fresh_step
@@ -17,14 +17,13 @@ from diptych.models.runtime import Runtime
 from diptych.workflows.lengths import with_steps
 
 Config = TypeVar("Config", bound=TrainOptions)
-_DEFAULT_MINUTES = 30  # on a CPU
 _PLANNED = 0.93  # of the time that is left; a long job runs a little slower than a short measurement of it
 _SECONDS_FOR_THE_REPORT = 3.0
 
 
 def minutes_of(asked: TrainOptions, runtime: Runtime) -> float | None:
     is_open = all(getattr(asked, name) is None for name in LENGTHS)
-    return _DEFAULT_MINUTES if is_open and runtime.device.type == "cpu" else asked.minutes
+    return USUAL_MINUTES if is_open and runtime.device.type == "cpu" else asked.minutes
 
 
 class StepCosts:

@@ -72,7 +72,7 @@ def _train(asked: CaptionOptions, run: RunFolder, started: float) -> dict[str, A
     if (result := training.finished_result(asked, run, record, METHOD, inputs)) is not None:
         return result
     options = resumed_options(asked, record) if record else first_options(asked, start, sets, plain, runtime, started)
-    sets, frames = encoded_part(sets, options.most_encoded), options.frames or USUAL_FRAMES
+    sets, frames = encoded_part(sets, options.max_encoded), options.frames or USUAL_FRAMES
 
     drafts: list[Draft] = []
     if asked.dry_run or team.leader_does(lambda: not is_whole(run.stages / START)):

@@ -67,7 +67,7 @@ def _train(asked: FusionOptions, run: RunFolder, started: float) -> dict[str, An
     options = (
         resumed_options(asked, record) if record else fusion_setup.first_options(asked, start, sets, runtime, started)
     )
-    sets = encoded_part(sets, options.most_encoded)
+    sets = encoded_part(sets, options.max_encoded)
     fusion_setup.check_class_languages(options, start, sets)
     answers, (regions, source) = (
         answers_of(start, options, sets.train),

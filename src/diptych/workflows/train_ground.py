@@ -77,7 +77,7 @@ def _train(asked: GroundOptions, run: RunFolder, started: float) -> dict[str, An
         return result
     config, cut = start.shape(asked, sets.train)
     options = resumed_options(asked, record) if record else _first_options(asked, start, config, sets, started)
-    sets = encoded_part(sets, options.most_encoded)
+    sets = encoded_part(sets, options.max_encoded)
     plan = summary.data_plan(options, config, sets)
     notes = [f"{cut:.1%} of the captions are cut to {options.max_tokens} tokens (--max-tokens)."] * bool(cut)
     announce_plan(plan, notes)
@@ -130,11 +130,11 @@ def _first_options(
     options = options.replace(
         precision=runtime.precision, chunk_size=min(current_team().gather(options.chunk_size or 1))
     )
-    if (minutes := minutes_of(asked, runtime)) is None or options.most_encoded is not None:
+    if (minutes := minutes_of(asked, runtime)) is None or options.max_encoded is not None:
         return options
     fixed = side.seconds_for([picture for part in sets.scored for picture in part.pictures])
     left = _SHARE_FOR_ENCODING * (60 * minutes - (time.monotonic() - started)) - fixed
-    return options.replace(most_encoded=pictures_within(sets, left, side.seconds_for(sets.train.pictures)))
+    return options.replace(max_encoded=pictures_within(sets, left, side.seconds_for(sets.train.pictures)))
 
 
 def _untrained(

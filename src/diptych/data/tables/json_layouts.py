@@ -3,6 +3,7 @@
 from typing import Any
 
 from diptych.data.images import MEDIA_SUFFIXES
+from diptych.data.rows import SPLITS
 from diptych.data.tables.table import Table, table_of_objects
 from diptych.errors import InputError
 
@@ -25,7 +26,7 @@ def table_of_document(document: dict[str, Any], name: str) -> Table:
         ((key, rows),) = lists.items()
         kind = f"the JSON list '{key}'"
     elif lists:
-        if not all(key.lower() in ("train", "val", "valid", "validation", "dev", "test") for key in lists):
+        if not all(key.lower() in SPLITS for key in lists):
             raise InputError(f"{name} has several lists: {', '.join(map(repr, lists))}. Save one of them as a file.")
         rows, kind = [row | {"split": key} for key, part in lists.items() for row in part], "JSON lists by split"
     else:

@@ -6,7 +6,7 @@ from pydantic import AfterValidator
 
 from diptych.data.config import MediaOptions
 from diptych.data.language_names import language_name
-from diptych.engine.config import Data, TrainOptions
+from diptych.engine.config import USUAL_MINUTES, Data, TrainOptions, minutes_field
 from diptych.errors import InputError
 from diptych.models.config import DEFAULT_MODEL
 from diptych.models.decoding_options import FRAMES_AS, FramesAs, Language
@@ -26,7 +26,6 @@ _method = section("From text to pictures")
 
 
 class CaptionOptions(TrainOptions, MediaOptions):
-    TAKES_VIDEOS: ClassVar[bool] = True
     SOURCES: ClassVar[frozenset[str]] = TrainOptions.SOURCES | {
         *"from_ encoder bert tokenizer pictures concept_list".split()
     }
@@ -54,7 +53,7 @@ class CaptionOptions(TrainOptions, MediaOptions):
     source_share: float | None = _corpus(None, "Share of the targets in that language. Default: even.", gt=0, lt=1)
     sentences: int | None = _corpus(None, "Use only the first so many rows of each source.", ge=2)
     image_share: float | None = _corpus(None, "Train on this share of the pictures, drawn by --seed.", gt=0, le=1)
-    most_encoded: int | None = _corpus(
+    max_encoded: int | None = _corpus(
         None, "Train on at most so many distinct sentences or pictures. Default: all that the time allows.", ge=2
     )
     frames_as: FramesAs | None = _corpus(None, f"{FRAMES_AS} Default: mean.")
@@ -87,13 +86,11 @@ class CaptionOptions(TrainOptions, MediaOptions):
         ge=0,
         le=0.9,
     )
-    minutes: float | None = section("Length")(
-        None, "Time for the whole run, caching and scoring included. Default on a CPU: at most 30.", gt=0, le=1e6
-    )
+    minutes: float | None = minutes_field(USUAL_MINUTES)
     label_smoothing: float = section("Objective")(
         0.1, "Share of each target that is spread over all tokens.", ge=0, lt=1
     )
-    new_lr_factor: float | None = section("What is trained")(
+    head_lr_factor: float | None = section("What is trained")(
         None, "Rate of the weights that BERT lacks, over --lr. Default: 10.", gt=0
     )
     lock_projectors: bool = section("What is trained")(False, "Leave the layers that read features as they are.")
@@ -104,7 +101,7 @@ class CaptionOptions(TrainOptions, MediaOptions):
         super().check()
         self.require("the model of --from has its own", self.from_ is None, *OF_A_NEW_MODEL)
         self.require("--bert has its own", self.bert is None, "arch", "tokenizer", "vocab_size")
-        self.require("it belongs to --bert", self.bert, "new_lr_factor")
+        self.require("it belongs to --bert", self.bert, "head_lr_factor")
         self.require("--tokenizer has its own", self.tokenizer is None, "vocab_size")
         self.require("--concepts is 0", self.concepts != 0, *ABOUT_CONCEPTS)
         self.require("--concept-list gives them", self.concept_list is None, "concept_count", "concept_kind")

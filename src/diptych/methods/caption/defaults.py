@@ -34,7 +34,7 @@ def choose_defaults(asked: CaptionOptions, start: Start, corpus: Corpus, runtime
         frames_as=earlier.frames_as if earlier else "mean",
         batch_size=max(2, min(rows // 4, 256 if kind == "cuda" and rows > 100_000 else 64)),
         lr=float(f"{1e-4 if start.bert else lr / 8 if earlier else lr:.2g}"),
-        new_lr_factor=10.0 if start.bert else None,
+        head_lr_factor=10.0 if start.bert else None,
         weight_decay=0.1,
         dropout=0.1 if width > PRESETS["small"][1] or corpus.has_pictures else 0.0,
         chunk_size=max(1, min(4096, int(_BYTES_FOR_ACTIVATIONS * runtime.memory() / row_bytes))),

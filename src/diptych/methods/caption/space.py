@@ -1,12 +1,11 @@
 """The space that the decoder reads, in which a picture looks like a sentence. Shapes: n items, T frames, width E."""
 
-import time
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from diptych import console
+from diptych.engine.timing import fastest_of
 from diptych.methods.caption.shape import SpaceConfig
 
 MOST_IN_BANK = 100_000
@@ -50,12 +49,9 @@ class FeatureSpace(nn.Module):
 
 def search_seconds(count: int, width: int, device: torch.device) -> float:
     """For each of `count` sentences to find its neighbours, from a short measurement."""
-    among, tries = torch.ones(min(count, 4096), width, device=device), []
-    for _ in range(3):
-        began = time.monotonic()
-        (among[:256] @ among.T).topk(1, dim=1).values[0].item()
-        tries.append(time.monotonic() - began)
-    return min(tries) / len(among[:256]) * min(count, _SEARCHED_TOGETHER) / len(among)
+    among = torch.ones(min(count, 4096), width, device=device)
+    seconds = fastest_of(3, lambda: (among[:256] @ among.T).topk(1, dim=1).values[0].item())
+    return seconds / len(among[:256]) * min(count, _SEARCHED_TOGETHER) / len(among)
 
 
 def nearest(queries: Tensor, among: Tensor) -> Tensor:

@@ -122,4 +122,4 @@ class CaptionTask(Task[CaptionBatch]):
 
     def parameter_rule(self, name: str, parameter: nn.Parameter) -> ParameterRule:
         is_new = any(part in name for part in _NOT_IN_BERT)
-        return ParameterRule((self.options.new_lr_factor or 1.0) if is_new else 1.0, parameter.ndim > 1)
+        return ParameterRule((self.options.head_lr_factor or 1.0) if is_new else 1.0, parameter.ndim > 1)

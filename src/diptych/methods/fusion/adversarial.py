@@ -72,7 +72,7 @@ def moved(shift: Tensor, gradient: Tensor, owners: Tensor, count: int, options: 
             return values.new_zeros(count).index_add_(0, owners, values.square().sum(1)).sqrt()[owners, None]
         return values.new_zeros(count).scatter_reduce_(0, owners, values.abs().amax(1), "amax")[owners, None]
 
-    shift = shift + options.adv_rate * gradient / norms(gradient).clamp(min=1e-12)
+    shift = shift + options.adv_lr * gradient / norms(gradient).clamp(min=1e-12)
     if not options.adv_max:
         return shift
     if options.adv_norm == "linf":

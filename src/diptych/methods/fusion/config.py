@@ -10,13 +10,13 @@ from pydantic import AfterValidator, BeforeValidator
 from diptych.data.cases.region_stores import CountRule
 from diptych.data.config import StoreOptions
 from diptych.data.details import MOST_BOXES, Task
-from diptych.engine.config import TrainOptions
+from diptych.engine.config import USUAL_MINUTES, TrainOptions, minutes_field
 from diptych.errors import InputError, suggest
 from diptych.models.config import DEFAULT_MODEL
 from diptych.options import Name, Names, Options, section
 
 DEFAULT_BERT = "sentence-transformers/all-MiniLM-L6-v2"
-USUAL_TOP_K, USUAL_QUICK_K = 10, 50
+USUAL_SHORTLIST, USUAL_QUICK_LIST = 10, 50
 OBJECTIVE_NAMES = tuple(
     """mlm blind-mlm mrfr mrc mrc-kl mrm-nce image-mrfr image-mrc image-mrc-kl image-mrm-nce itm tlm tlm-ni blind-tlm
     tlm-itm vmlm vmlm-soft mmxlm mmxlm-soft itkm mkm""".split()
@@ -26,14 +26,15 @@ _COUNTING = ("confidence", "min_regions", "max_regions", "region_count")
 _OF_PICTURES = ("encoder", "grid", "detector", "given_boxes", "evidence")
 _OF_A_NEW_MODEL = ("bert_layers", "arch", "width", "depth", "tokenizer", "vocab_size")
 _PRETRAINING = "objective word_mask region_mask mismatch_share ot_weight ot_matched_only nce_negatives nce_temperature"
-_MATCHING = "rank_loss margin negatives hard_negatives hard_count hard_from hard_among pool mine_every protocol top_k"
+_HARD = "hard_negatives hard_count hard_from hard_among hard_pool mine_every"
+_MATCHING = f"rank_loss margin negatives {_HARD} protocol shortlist"
 _BY_TASK = {
     "pretrain": (*_PRETRAINING.split(), "co_masking", "region_classes", "soft_labels"),
     "match": tuple(_MATCHING.split()),
     "vqa": ("answers", "answer_count", "answer_loss"),
     "classify": ("balance", "class_names"),
 }
-_MOVES = ("adv_rate", "adv_norm", "adv_max")
+_MOVES = ("adv_lr", "adv_norm", "adv_max")
 _MIX = re.compile(r"([\w-]+)(?::([1-9]\d{0,5}))?(?:@([1-9]\d{0,5}))?")
 
 _start, _regions, _pretraining = section("Starting point"), section("Regions"), section("Pre-training")
@@ -105,7 +106,7 @@ class FusionOptions(TrainOptions, StoreOptions):
         None, "Names of the regions' classes: lines, or a column for each language. Alone, they are found zero-shot."
     )
     soft_labels: Name | None = _regions(None, "A store whose img_soft_label replaces the classes of --regions.")
-    most_encoded: int | None = _regions(
+    max_encoded: int | None = _regions(
         None, "Train on at most so many pictures. Default: all that the time allows.", ge=2
     )
     evidence: bool | None = _regions(
@@ -137,12 +138,14 @@ class FusionOptions(TrainOptions, StoreOptions):
     hard_count: int | None = _matching(None, "Hard ones of each kind for a pair. Default: 1; 3 online.", ge=1, le=1000)
     hard_from: Literal["text", "image", "both"] = _matching("both", "Seek them for the text, for the picture, or both.")
     hard_among: int | None = _matching(None, "Random ones that the model ranks for each. Default: 32.", ge=1, le=10**5)
-    pool: int | None = _matching(None, "The hardest, from which they are drawn. Default: 20; 5 mined.", ge=1, le=10**4)
+    hard_pool: int | None = _matching(
+        None, "The hardest, from which they are drawn. Default: 20; 5 mined.", ge=1, le=10**4
+    )
     mine_every: int | None = _matching(None, "Steps between two minings. Default: an epoch.", ge=1)
     protocol: Protocol | None = _matching(
         None, "Rank the encoder's best, the next few pictures, or all. Default: rerank; quick without an encoder."
     )
-    top_k: int | None = _matching(None, "How many are ranked, unless all. Default: 10; quick 50.", ge=2, le=10**4)
+    shortlist: int | None = _matching(None, "How many are ranked, unless all. Default: 10; quick 50.", ge=2, le=10**4)
 
     answers: Path | None = _answers(None, "The answers to choose from: lines or JSON. Default: those of the rows.")
     answer_count: int | None = _answers(None, "Keep the commonest so many. Default: 3,129.", ge=2, le=10**6)
@@ -153,15 +156,13 @@ class FusionOptions(TrainOptions, StoreOptions):
 
     adversarial: Literal["text", "image", "both", "alternating"] | None = _adversarial(None, "What VILLA perturbs.")
     adv_steps: int = _adversarial(3, "Passes in each step; all but the last move the perturbation.", ge=1, le=100)
-    adv_rate: float = _adversarial(1e-2, "Norm of each move.", gt=0, le=1e4)
+    adv_lr: float = _adversarial(1e-2, "Norm of each move.", gt=0, le=1e4)
     adv_norm: Literal["l2", "linf"] = _adversarial("l2", "Over all of a row's words, or all of its regions.")
     adv_max: float = _adversarial(0.0, "Largest norm of the perturbation; 0 is no limit.", ge=0)
     adv_kl: float = _adversarial(1.5, "Weight of the divergence from the clean output.", ge=0)
 
-    minutes: float | None = section("Length")(
-        None, "Time for the whole run, caching and scoring included. Default on a CPU: at most 30.", gt=0, le=1e6
-    )
-    new_lr_factor: float | None = section("What is trained")(
+    minutes: float | None = minutes_field(USUAL_MINUTES)
+    head_lr_factor: float | None = section("What is trained")(
         None, "Rate of the weights that the starting point lacks, heads among them, over --lr. Default: 10.", gt=0
     )
     lock_words: bool | None = section("What is trained")(
@@ -216,7 +217,7 @@ class FusionOptions(TrainOptions, StoreOptions):
     def _check_start(self) -> None:
         self.require("--from has its own", self.from_ is None, *_OF_A_NEW_MODEL)
         self.require("the model of --from has its own", self.from_ is None or self.is_imported, "bert")
-        self.require("--arch starts from scratch", self.arch is None, "bert", "bert_layers", "new_lr_factor")
+        self.require("--arch starts from scratch", self.arch is None, "bert", "bert_layers", "head_lr_factor")
         self.require("it belongs to --arch", self.arch, "width", "tokenizer", "vocab_size")
         self.require("--tokenizer has its own", self.tokenizer is None, "vocab_size")
 

@@ -9,7 +9,7 @@ from diptych.data.dataset import Dataset, Sample
 from diptych.data.language import is_unreadable
 from diptych.errors import InputError
 from diptych.methods.fusion import corruptions as c
-from diptych.methods.fusion.config import USUAL_QUICK_K, USUAL_TOP_K, FusionOptions, Mix
+from diptych.methods.fusion.config import USUAL_QUICK_LIST, USUAL_SHORTLIST, FusionOptions, Mix
 from diptych.methods.fusion.material import Material
 from diptych.methods.fusion.objectives import OBJECTIVES, objectives_of
 from diptych.methods.fusion.start import Start
@@ -52,7 +52,7 @@ def choose_defaults(asked: FusionOptions, start: Start, sources: Sequence[Datase
         pooling=base.earlier.pooling if base.earlier else "first" if options.is_imported else "words",
         vocab_size=8000 if base.tokenizer is None else None,
         lr=float(f"{lr:.1g}"),
-        new_lr_factor=None if is_new else 10.0,
+        head_lr_factor=None if is_new else 10.0,
         weight_decay=0.01,
         lock_words=runtime.device.type == "cpu" and not learns_words,
     )
@@ -156,16 +156,18 @@ def _with_negatives(options: FusionOptions, start: Start) -> FusionOptions:
     options.require("it belongs to --rank-loss margin", options.rank_loss == "margin", "margin")
     options.require("there are no --hard-negatives", hard != "none", "hard_count", "hard_from")
     options.require("it belongs to mined and online --hard-negatives", hard in ("mined", "online"), "hard_among")
-    options.require("only encoder and mined --hard-negatives have one", hard in ("encoder", "mined"), "pool")
+    options.require("only encoder and mined --hard-negatives have one", hard in ("encoder", "mined"), "hard_pool")
     options.require("it belongs to --hard-negatives mined", hard == "mined", "mine_every")
-    options.require("--protocol full ranks all", options.protocol != "full", "top_k")
+    options.require("--protocol full ranks all", options.protocol != "full", "shortlist")
     options = options.with_defaults(
         hard_count={"encoder": 1, "mined": 1, "online": 3}.get(hard or ""),
-        top_k={"rerank": USUAL_TOP_K, "quick": USUAL_QUICK_K}.get(options.protocol or ""),
+        shortlist={"rerank": USUAL_SHORTLIST, "quick": USUAL_QUICK_LIST}.get(options.protocol or ""),
     )
     count = options.hard_count or 0
-    options = options.with_defaults(pool={"encoder": max(20, count), "mined": max(5, count)}.get(hard or ""))
-    options = options.with_defaults(hard_among=max(32, options.pool or count) if hard in ("mined", "online") else None)
-    if (sizes := [one for one in (count, options.pool, options.hard_among) if one]) != sorted(sizes):
-        raise InputError("--hard-count is at most --pool, and both are at most --hard-among.")
+    options = options.with_defaults(hard_pool={"encoder": max(20, count), "mined": max(5, count)}.get(hard or ""))
+    options = options.with_defaults(
+        hard_among=max(32, options.hard_pool or count) if hard in ("mined", "online") else None
+    )
+    if (sizes := [one for one in (count, options.hard_pool, options.hard_among) if one]) != sorted(sizes):
+        raise InputError("--hard-count is at most --hard-pool, and both are at most --hard-among.")
     return options

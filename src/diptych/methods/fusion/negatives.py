@@ -49,7 +49,7 @@ def encoder_pools(material: Material, texts: Vectors, pictures: Vectors, options
         for start in range(0, len(queries), size := max(1, _SCORES_AT_ONCE // len(among))):
             is_true = material.are_true(*_paired(_anchors(material, kind)[start : start + size, None], rows, kind))
             scores = np.where(is_true, np.float32(-np.inf), queries[start : start + size] @ among.T)
-            parts.append(_hardest(rows, scores, options.pool or 1))
+            parts.append(_hardest(rows, scores, options.hard_pool or 1))
         pools[kind] = np.concatenate(parts)
     return pools
 
@@ -65,7 +65,7 @@ def mined_pools(material: Material, score: Score, options: FusionOptions, period
             own[: len(wrong)] = wrong
         scores = np.full(rows.shape, -np.inf, np.float32)
         scores[rows >= 0] = score(*(side[rows >= 0] for side in _paired(anchors[:, None], rows, kind)))
-        pools[kind] = _hardest(rows, scores, options.pool or 1)
+        pools[kind] = _hardest(rows, scores, options.hard_pool or 1)
     return pools
 
 

@@ -1,6 +1,5 @@
 """Where a row's regions come from: a frozen encoder, through the feature cache; a store; or nowhere."""
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,6 +13,7 @@ from diptych.data.dataset import Sample
 from diptych.data.images import open_image
 from diptych.engine.feature_cache import FeatureCache, Features, FeatureStore
 from diptych.engine.frozen_encoder import FrozenEncoder
+from diptych.engine.timing import fastest_of
 from diptych.errors import InputError
 from diptych.evaluation.dividing import DividedEmbedder
 from diptych.files import digest
@@ -179,12 +179,10 @@ class EncodedRegions(RegionSource):
 
     def seconds_for(self, samples: Sequence[Sample]) -> float:
         """To prepare them, from a short measurement."""
-        tries, missing = [0.0], self.missing(samples)
-        for _ in range(2 if missing else 0):  # The first sets the libraries up.
-            began = time.monotonic()
-            self._of(missing[:_PICTURES_TIMED], stores=False)
-            tries.append((time.monotonic() - began) / len(missing[:_PICTURES_TIMED]))
-        return tries[-1] * len(missing) / current_team().size
+        if not (missing := self.missing(samples)):
+            return 0.0
+        timed = missing[:_PICTURES_TIMED]
+        return fastest_of(2, lambda: self._of(timed, stores=False)) / len(timed) * len(missing) / current_team().size
 
     def cache_bytes(self, samples: Sequence[Sample]) -> int:
         return 0 if self._store is None else 2 * (self.config.width + 4) * sum(self.counts(self.missing(samples)))

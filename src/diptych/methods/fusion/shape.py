@@ -51,7 +51,7 @@ class FusionConfig(Shape):
     new_weights: tuple[str, ...] = ()  # which its run did not start from
     rerank_weight: float | None = Field(default=None, ge=0)  # of its logit, beside the cosine of its encoder
     protocol: Literal["rerank", "quick", "full"] | None = None  # by which its run scored a ranking
-    top_k: int | None = Field(default=None, ge=2)
+    shortlist: int | None = Field(default=None, ge=2)
 
     @property
     def compares_texts(self) -> bool:

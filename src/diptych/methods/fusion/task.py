@@ -96,7 +96,7 @@ class FusionTask(Task[Step]):
 
     def parameter_rule(self, name: str, parameter: nn.Parameter) -> ParameterRule:
         is_new = name in self.network.config.new_weights
-        return ParameterRule((self.options.new_lr_factor or 1.0) if is_new else 1.0, parameter.ndim > 1)
+        return ParameterRule((self.options.head_lr_factor or 1.0) if is_new else 1.0, parameter.ndim > 1)
 
     def _judged(self, objective: str, chunk: Chunk, matched_share: float, shifts: Shifts) -> list[Judged]:
         with self.runtime.autocast():

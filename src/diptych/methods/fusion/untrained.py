@@ -63,7 +63,7 @@ def untrained(
         pooling=options.pooling or "first",
         has_evidence=bool(options.evidence),
         protocol=options.protocol,
-        top_k=options.top_k,
+        shortlist=options.shortlist,
     )
     weights = _new_weights(config, base, samples, options)
     inherited = _inherited(base, config, weights, is_memes=samples[0].details.layout == "memes")

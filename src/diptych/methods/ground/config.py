@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import ClassVar, Literal
 
-from diptych.engine.config import TrainOptions
+from diptych.engine.config import USUAL_MINUTES, TrainOptions, minutes_field
 from diptych.errors import InputError
 from diptych.models.config import DEFAULT_MODEL
 from diptych.options import Name, Names, Options, section
@@ -12,9 +12,9 @@ DEFAULT_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HeadKind = Literal["linear", "mapper"]
 OF_A_MAPPER = ("mapper_width", "mapper_depth", "mapper_heads")
 OF_GENERATION = ("generation_head", "target_tokens", "generation_weight")
-OF_RETRIEVAL = ("retrieval_head", "retrieval_width", "retrieval_weight", "extra_negatives")
+OF_RETRIEVAL = ("retrieval_head", "embed_width", "retrieval_weight", "extra_negatives")
 OF_A_NEW_MODEL = (
-    *"lm encoder painter target_encoder visual_tokens img_tokens target_tokens retrieval_width retrieval_head".split(),
+    *"lm encoder painter target_encoder visual_tokens img_tokens target_tokens embed_width retrieval_head".split(),
     *("generation_head", "prompt", "caption_end", "fit_rows", *OF_A_MAPPER),
 )
 OF_PAINTING = ("candidates", "paint_steps", "guidance")
@@ -68,7 +68,7 @@ class GroundOptions(TrainOptions, PaintingOptions):
         None, "A Stable Diffusion 1.x or 2.x pipeline. Without one, the model only retrieves."
     )
     target_encoder: Name | None = _start(None, "The text encoder whose output is learned. Default: the painter's.")
-    most_encoded: int | None = _start(
+    max_encoded: int | None = _start(
         None, "Train on at most so many pictures. Default: all that the time allows.", ge=2
     )
 
@@ -77,7 +77,7 @@ class GroundOptions(TrainOptions, PaintingOptions):
         None, "IMG tokens; 0 gives a plain captioner. Default: 8, or 1 if only the first is read.", ge=0, le=256
     )
     retrieval_head: HeadKind = _shape("linear", "From the IMG tokens' states to a query.")
-    retrieval_width: int = _shape(256, "Of the vectors that are searched.", ge=2, le=8192)
+    embed_width: int = _shape(256, "Of the vectors that are searched.", ge=2, le=8192)
     generation_head: HeadKind = _shape("mapper", "From the IMG tokens' states to the painter's conditioning.")
     target_tokens: int | None = _shape(
         None, "Positions of the conditioning. Default: the target's, or for a linear head --img-tokens.", ge=1, le=512
@@ -105,9 +105,7 @@ class GroundOptions(TrainOptions, PaintingOptions):
     )
 
     painted: int = section("Proof")(0, "Pictures of each scored set to generate, which loads the whole painter.", ge=0)
-    minutes: float | None = section("Length")(
-        None, "Time for the whole run, caching and scoring included. Default on a CPU: at most 30.", gt=0, le=1e6
-    )
+    minutes: float | None = minutes_field(USUAL_MINUTES)
     dropout: float = section("Optimiser")(0.0, "In a mapper.", ge=0, lt=1)
     activation_checkpointing: bool = section("Machine")(False, "Compute a mapper's activations again.")
 

@@ -91,7 +91,7 @@ class Start:
         count, target = options.img_tokens, self.target
         if count is None:
             count = _USUAL_IMG_TOKENS if target or options.retrieval_head == "mapper" else 1
-        retrieval = HeadConfig(kind=options.retrieval_head, tokens=1, width=options.retrieval_width) if count else None
+        retrieval = HeadConfig(kind=options.retrieval_head, tokens=1, width=options.embed_width) if count else None
         generation = None
         if target is not None:
             most = target.tokens if options.generation_head == "mapper" else min(count, target.tokens)

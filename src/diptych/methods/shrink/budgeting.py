@@ -1,12 +1,13 @@
 """Dividing a run's time between scoring, one-shot pruning and training, before any of them starts."""
 
-import time
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
 from diptych import console
 from diptych.data.dataset import Dataset
+from diptych.engine.timing import fastest_of
 from diptych.methods.shrink.config import ShrinkOptions
 from diptych.methods.shrink.fusing import towers_of
 from diptych.methods.shrink.picking import TEXTS_PER_PICTURE
@@ -32,12 +33,8 @@ def seconds_per_item(model: Encoder | ForeignEncoder, train: Dataset) -> tuple[f
     seconds = []
     with console.silenced():
         for embed, items in ((model.embed_images, train.pictures[:8]), (model.embed_texts, texts)):
-            tries = []
-            for _ in range(2):  # The first sets the libraries up.
-                began = time.monotonic()
-                embed(items)  # type: ignore[arg-type]
-                tries.append(time.monotonic() - began)
-            seconds.append(max(current_team().gather(min(tries))) / len(items))
+            own = fastest_of(2, partial(embed, items))  # type: ignore[arg-type]
+            seconds.append(max(current_team().gather(own)) / len(items))
     return seconds[0], seconds[1]
 
 
@@ -48,12 +45,9 @@ class Times:
         self.per_item, self._towers = seconds_per_item(encoder, train), towers_of(encoder.model)
         self.finishing = _PASSES_TO_FINISH * sum(self.per_item)
         side = min(1536, 2 * encoder.model.config.image.transformer.width)
-        matrix, tries = torch.ones(side, side, device=encoder.runtime.device), []
-        for _ in range(3):
-            began = time.monotonic()
-            (matrix @ matrix)[0, 0].item()
-            tries.append(time.monotonic() - began)
-        self._per_cube = max(current_team().gather(min(tries))) / side**3
+        matrix = torch.ones(side, side, device=encoder.runtime.device)
+        seconds = fastest_of(3, lambda: (matrix @ matrix)[0, 0].item())
+        self._per_cube = max(current_team().gather(seconds)) / side**3
 
     def scoring(self, sets: Sequence[Dataset]) -> float:
         texts = sum(len({sample.caption for sample in one.samples}) + 2 * len(one.classes) for one in sets)

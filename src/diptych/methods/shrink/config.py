@@ -5,9 +5,11 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from diptych.dual.config import DualOptions
+from diptych.engine.config import minutes_field
 from diptych.errors import InputError
 from diptych.options import Name, as_list, flag, section
 
+DEFAULT_MINUTES = 20
 TOWERS = ("image", "text")
 SHAPES = ("image_width", "image_depth", "text_width", "text_depth")
 KEEPS = ("keep", "image_keep", "text_keep")
@@ -83,6 +85,7 @@ class ShrinkOptions(DualOptions):
     image_precision: Precision | None = _machine(None, "Of the student's image tower. Default: --precision.")
     text_precision: Precision | None = _machine(None, "Of the student's text tower.")
     teacher_precision: Precision | None = _machine(None, "Of the teacher.")
+    minutes: float | None = minutes_field(DEFAULT_MINUTES)
 
     @property
     def has_shape(self) -> bool:

@@ -11,7 +11,6 @@ from diptych.methods.shrink.start import Start
 from diptych.methods.shrink.words import compacted, usual_rank
 from diptych.models.runtime import Runtime
 
-DEFAULT_MINUTES = 20
 _LEAST_SHARE_FOR_ONE_SHOT = 0.1  # of the blocks; below it, the embeddings have to get narrower too
 _MATCH = 10.0
 

@@ -12,6 +12,7 @@ from diptych.models.gates import LayerGates, TowerGates
 from diptych.models.image_tower import sincos_positions
 from diptych.models.importers.blocks import prefixed
 from diptych.models.tower import Tower
+from diptych.models.transformer import fold_layer_scales
 
 TowerConfig = ImageTowerConfig | TextTowerConfig
 BRANCHES = {"attention": "attention.out", "mlp": "mlp.down"}  # with their output matrices
@@ -42,14 +43,8 @@ def with_towers(model: DualEncoder, towers: Mapping[str, TowerParts], **changes:
 
 
 def without_layer_scale(parts: TowerParts) -> TowerParts:
-    """DINOv2's scales move into the output matrices, so that pruning has one kind of block to deal with."""
-    shape, weights = parts.config.transformer, dict(parts.weights)
-    for number in range(len(shape.layers)):
-        for branch, out in BRANCHES.items():
-            block = f"transformer.blocks.{number}"
-            if (scale := weights.pop(f"{block}.{branch}_scale", None)) is not None:
-                weights[f"{block}.{out}.weight"] = weights[f"{block}.{out}.weight"] * scale[:, None]
-                weights[f"{block}.{out}.bias"] = weights[f"{block}.{out}.bias"] * scale
+    """So that pruning has one kind of block to deal with."""
+    fold_layer_scales(parts.config.transformer, weights := dict(parts.weights))
     return TowerParts(_reshaped(parts.config, layer_scale=False), weights)
 
 

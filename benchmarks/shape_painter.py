@@ -76,9 +76,9 @@ def train_painter(folder: Path) -> float:
         ).sample
         return F.mse_loss(said, scheduler.get_velocity(latents, noise, times))
 
-    _fit(list(vae.parameters()), reconstruction, 200)
+    _fit(list(vae.parameters()), reconstruction, 400)
     vae.register_to_config(scaling_factor=1 / vae.encode(batch()[0]).latent_dist.mode().std().item())
-    _fit([*unet.parameters(), *pipeline.text_encoder.parameters()], denoising, 500)
+    _fit([*unet.parameters(), *pipeline.text_encoder.parameters()], denoising, 1500)
     pipeline.save_pretrained(folder)
     asked = [(colour, shape) for colour in COLOURS for shape in SHAPES] * 5
     pictures = pipeline(

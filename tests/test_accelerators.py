@@ -6,6 +6,9 @@ import torch
 
 import diptych
 from diptych.engine.passes import Passes
+from diptych.models import varlen
+from tests.cases import fuse
+from tests.grounding import ground
 from tests.runs import EXACT, dying_after, loss_and_gradients, make_task, train
 
 DEVICE = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else None
@@ -51,3 +54,32 @@ def test_shrinking(trained, shapes, tmp_path, pick):
     result = diptych.shrink(trained["model"], shapes / "train.csv", out=tmp_path, **options)
     assert result["parameters_after"] == pytest.approx(result["parameters_before"] / 2, rel=0.01)
     assert result["after"]["mean_recall"] > 0.85 * result["before"]["mean_recall"]
+
+
+def test_captioning(trained, shapes, tmp_path):
+    options = {"val": shapes / "val.csv", "encoder": trained["model"], "arch": "tiny", "steps": 150}
+    result = diptych.train_caption(shapes / "train.csv", out=tmp_path, device=DEVICE, **options)
+    assert result["after"]["cider"] > 300
+
+
+def test_fusion(cases, tmp_path):
+    result = fuse(cases, "vqa", tmp_path, device=DEVICE, precision="auto", steps=200, adversarial="both")
+    assert result["outcome"] == "helped"
+
+
+def test_grounding(trained, shapes, hf, tmp_path):
+    options = {"lm": hf["llama"], "encoder": trained["model"], "steps": 40, "chunk_size": 5}
+    assert ground(shapes, tmp_path, device=DEVICE, precision="auto", **options)["outcome"] == "helped"
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="Only CUDA has these kernels.")
+def test_compiled_blocks_with_variable_length_attention(shapes, monkeypatch):
+    task = make_task(shapes / "train.csv", arch="tiny", device=DEVICE, precision="fp16", batch_size=24)
+    assert varlen.is_offered(task.encoder.runtime.device) or torch.cuda.get_device_capability() < (8, 0)
+    for compiled in (False, True):
+        task.model.text.transformer.set_compiled(compiled)
+        fast = loss_and_gradients(task)
+        with monkeypatch.context() as patch:
+            patch.setattr(varlen, "is_offered", lambda _: False)
+            task.model.text.transformer.set_compiled(False)
+            torch.testing.assert_close(fast, loss_and_gradients(task), atol=0.02, rtol=0.05)

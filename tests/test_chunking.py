@@ -44,13 +44,15 @@ def test_accumulation_is_one_large_batch(shapes):
     torch.testing.assert_close(loss_and_gradients(task), whole, atol=1e-4, rtol=1e-4)
 
 
-def test_the_replay_draws_the_same_dropout(shapes, monkeypatch):
-    task = make_task(shapes / "train.csv", arch="tiny", batch_size=24, chunk_size=5, dropout=0.3, drop_path=0.3)
+@pytest.mark.parametrize(("precision", "atol"), [("fp32", 1e-5), ("bf16", 0.02)])
+def test_the_replay_draws_the_same_dropout(shapes, monkeypatch, precision, atol):
+    options = {"batch_size": 24, "chunk_size": 5, "dropout": 0.3, "drop_path": 0.3, "precision": precision}
+    task = make_task(shapes / "train.csv", arch="tiny", **options)
     torch.manual_seed(1)
     replayed, next_draw = loss_and_gradients(task), torch.rand(1)
     monkeypatch.setattr(Passes, "in_chunks", lambda _, compute, chunks, trains: torch.cat([*map(compute, chunks)]))
     torch.manual_seed(1)
-    torch.testing.assert_close(replayed, loss_and_gradients(task), atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(replayed, loss_and_gradients(task), atol=atol, rtol=10 * atol)
     assert torch.rand(1) == next_draw
 
 

@@ -1,12 +1,15 @@
 """Every fast path of the transformer against a plain one, in values and gradients."""
 
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
+from torch.nn.attention import varlen as torch_varlen
 
-from diptych.models import attention
+from diptych.models import attention, varlen
 from diptych.models.config import LayerConfig, TransformerConfig
 from diptych.models.dropout import dropped
 from diptych.models.layout import Layout, Tokens
@@ -141,3 +144,51 @@ def test_dropout_drops_its_share_in_every_place_and_keeps_the_mean(chance):
     torch.testing.assert_close((kept == 0).float().mean(0), torch.full((7,), chance), atol=0.015, rtol=0)
     torch.testing.assert_close(kept.unique(), torch.tensor([0, 1 / (1 - chance)]))
     assert torch.equal(values.grad, kept) and dropped(values, chance, training=False) is values
+
+
+def test_a_first_pass_with_dropout_runs_the_code_of_its_replay(monkeypatch):
+    """Compiled code draws in its own way, as this stand-in does."""
+
+    def compiled(call, **_):
+        return lambda *arguments: (torch.rand(1), call(*arguments))[1]
+
+    monkeypatch.setattr(torch, "compile", compiled)
+    transformer, tokens, outputs = make().train(), Tokens(torch.randn(6, 8).double(), Layout(2, 3)), []
+    transformer.set_compiled(True)
+    transformer.set_dropout(0.5, 0.0, 0)
+    for with_gradients in (False, True):
+        torch.manual_seed(0)
+        with torch.set_grad_enabled(with_gradients):
+            outputs.append(transformer(tokens).hidden)
+    torch.testing.assert_close(*outputs)
+
+
+def one_by_one(query, key, value, bounds, _, longest, __, window_size):
+    """What torch documents for its variable-length kernel."""
+    assert bounds.dtype == torch.int32 and longest == bounds.diff().max()
+    parts = zip(*(one.transpose(0, 1).split(bounds.diff().tolist(), 1) for one in (query, key, value)), strict=True)
+    mixed = [F.scaled_dot_product_attention(*part, is_causal=window_size == (-1, 0)) for part in parts]
+    return torch.cat(mixed, 1).transpose(0, 1)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_variable_length_attention(monkeypatch, causal):
+    kernel = mock.create_autospec(torch_varlen.varlen_attn, side_effect=one_by_one)
+    monkeypatch.setattr(torch_varlen, "varlen_attn", kernel)
+    monkeypatch.setattr(varlen, "is_offered", lambda _: True)
+    monkeypatch.setattr(varlen, "takes", lambda _: True)
+    transformer, lengths = make(causal=causal), [3, 1, 5]
+    hidden = torch.randn(9, 8).double().requires_grad_()
+    fast = transformer(Tokens(hidden, Layout.of_lengths(torch.tensor(lengths), CPU))).hidden
+    reference = torch.cat([plain(transformer, one) for one in hidden.split(lengths)])
+    assert_same_with_gradients(fast, reference, [hidden, *transformer.parameters()])
+    assert kernel.call_count == 3
+
+
+def test_a_kernel_that_is_missing_or_wrong_is_not_used(monkeypatch):
+    def never_causal(*arguments, window_size):
+        return one_by_one(*arguments, (-1, -1))
+
+    for kernel, agrees in ((one_by_one, True), (never_causal, False), (mock.Mock(side_effect=RuntimeError), False)):
+        monkeypatch.setattr(torch_varlen, "varlen_attn", kernel)
+        assert varlen.agrees_with_plain.__wrapped__(CPU) == agrees

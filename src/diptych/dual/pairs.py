@@ -24,6 +24,7 @@ from diptych.losses.contrastive import Matches
 from diptych.losses.gathering import gather_rows
 from diptych.metrics.ranks import Indices
 from diptych.models.encoder import TokenIds, text_key
+from diptych.models.sending import sent
 
 _TEXTS_REMEMBERED = 20_000
 
@@ -130,7 +131,7 @@ def join_batch(own: Selection, pictures: Tensor, texts: Tensor) -> tuple[Tensor,
         # What two processes have both embedded counts once.
         numbers, first = np.unique(gather_rows(own_numbers).numpy(), return_index=True)
         joined = gather_rows(own_vectors[: len(own_numbers)])
-        vectors.append(joined.index_select(0, torch.from_numpy(first).to(joined.device)))
+        vectors.append(joined.index_select(0, sent(torch.from_numpy(first), joined.device)))
         places.append([_find(one[:, side], numbers) for one in links])
     pairs, known = (np.stack(sides, axis=1) for sides in zip(*places, strict=True))
     known = np.unique(known[known[:, 1] >= 0], axis=0)

@@ -57,7 +57,7 @@ class Optimizer:
         """If this runs out of memory in the passes, it has changed nothing. Nor does a rate of 0 move a weight."""
         self.task.module.train().zero_grad()
         passes = Passes(self.runtime, self.scaler, self._average)
-        with explaining_memory(self.options, in_chunk=True):
+        with explaining_memory(self.options, in_chunk=True), self.runtime.learning():
             losses = self.task.losses(batch, passes)
             total = torch.stack(list(losses.terms.values())).sum()
             passes.backward(total, is_last=True)
@@ -66,16 +66,12 @@ class Optimizer:
         numbers = torch.stack([value.detach().float().reshape(()) for value in logged.values()])
         if (team := current_team()).size > 1:
             distributed.all_reduce(numbers)
-        # The step's one read from the device.
+        self._update(lr, norm, numbers[0].isfinite() & norm.isfinite())
+        # The step's one read from the device, after all of its passes and its update have been queued.
         read = torch.cat([numbers / team.size, norm[None]]).tolist()
         values = dict(zip([*logged, "gradient_norm"], read, strict=True))
         applied = math.isfinite(values["loss"]) and math.isfinite(values["gradient_norm"])
         if applied:
-            if 0 < self.options.clip_norm < values["gradient_norm"]:
-                torch.nn.utils.clip_grads_with_norm_(self._slices.values(), self.options.clip_norm, norm)
-            for group, rule in zip(self.adamw.param_groups, self._rules, strict=True):
-                group["lr"] = lr * rule.lr_share if rule.own_lr is None or lr == 0 else abs(rule.own_lr)
-            self.adamw.step()
             with torch.no_grad():
                 self.task.after_update()
         self.scaler.update()
@@ -100,6 +96,19 @@ class Optimizer:
             self.adamw.state[self._slices[name]][kind] = own.to(self.runtime.device, copy=True)
         if scaler:
             self.scaler.load_state_dict(scaler)
+
+    def _update(self, lr: float, norm: Tensor, is_finite: Tensor) -> None:
+        if norm.is_mps:  # Its AdamW cannot skip a step by itself.
+            if not is_finite:
+                return
+        else:
+            self.adamw.found_inf = (~is_finite).float()  # type: ignore[attr-defined]
+        # Asking whether to clip would wait for a GPU. A CPU saves a pass over the gradients by it.
+        if self.options.clip_norm and not (norm.is_cpu and norm <= self.options.clip_norm):
+            torch.nn.utils.clip_grads_with_norm_(self._slices.values(), self.options.clip_norm, norm)
+        for group, rule in zip(self.adamw.param_groups, self._rules, strict=True):
+            group["lr"] = lr * rule.lr_share if rule.own_lr is None or lr == 0 else abs(rule.own_lr)
+        self.adamw.step()
 
     def _unscaled_norm(self) -> Tensor:
         for name in self._sharded:

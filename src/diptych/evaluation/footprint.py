@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from diptych import console
 from diptych.data.images import ImageLike, open_image
+from diptych.models import prepacked
 from diptych.models.dual_encoder import count_parameters
 from diptych.models.encoder import Encoder
 from diptych.models.foreign import ForeignEncoder
@@ -35,7 +36,10 @@ def measure_footprints(
         for (name, kind), embed in jobs.items():
             # The fused attention kernel would hide its products from the counter.
             models[name].model.requires_grad_(False)  # The counter's hooks fail on views of trainable weights.
-            with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+            with (
+                sdpa_kernel(SDPBackend.MATH),
+                FlopCounterMode(display=False, custom_mapping=prepacked.flop_rules()) as counter,
+            ):
                 embed(inputs[kind][:1])
             found[name][f"{kind}_flops"] = counter.get_total_flops()
         for _ in range(_ROUNDS):

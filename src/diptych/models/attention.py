@@ -4,14 +4,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from diptych.models import varlen
 from diptych.models.context import LayerCache, Memory
 from diptych.models.dropout import dropped
 from diptych.models.layout import Layout
 from diptych.models.linear import Linear
 
-# The CPU's fused kernel has a slow backward pass in 16 bits. Plain products keep the attention
-# weights instead, which is affordable up to this length.
-_PLAIN_DTYPES, _LONGEST_PLAIN = (torch.bfloat16, torch.float16), 256
+# The CPU's fused kernel is slow in 16 bits, except for the few queries of a decoding step. Plain products
+# keep the attention weights instead, which is affordable up to this length.
+_PLAIN_DTYPES, _LONGEST_PLAIN, _FEW_QUERIES = (torch.bfloat16, torch.float16), 256, 16
 _FLOATS_IN_A_VECTOR = 16
 
 
@@ -44,8 +45,12 @@ class Attention(nn.Module):
         dropout = self.dropout if self.training else 0.0
         if queries is not None:
             return self._read_with_one_query(queries, layout.pad(tokens), layout.real, dropout)
-        qkv = layout.pad(self.qkv(tokens)).unflatten(2, (3, self.heads, self.head_width))
-        query, key, value = (part.transpose(1, 2) for part in qkv.unbind(2))  # [B,H,L,d]
+        qkv, shape = self.qkv(tokens), (3, self.heads, self.head_width)
+        if layout.bounds is not None and cache is None and not dropout and varlen.takes(qkv.unflatten(1, shape)):
+            return varlen.attend(qkv.unflatten(1, shape), layout.bounds, layout.length, self.causal).flatten(1)
+        query, key, value = (
+            part.transpose(1, 2) for part in layout.pad(qkv).unflatten(2, shape).unbind(2)
+        )  # [B,H,L,d]
         # Padding comes last, so a causal mask already hides it from every real token.
         visible = None if self.causal or layout.real is None else layout.real[:, None, None]
         if cache is not None:
@@ -108,7 +113,9 @@ class CrossAttention(nn.Module):
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, causal: bool) -> Tensor:
     """`mask` is True for what is visible, or else is added to the scores."""
-    if query.is_cpu and query.requires_grad and query.dtype in _PLAIN_DTYPES and key.shape[2] <= _LONGEST_PLAIN:
+    # A chunk's replay must draw the dropout of its first pass, which had no gradient, and so take the same way.
+    is_decoding = query.shape[2] < _FEW_QUERIES and not (query.requires_grad or dropout)
+    if query.is_cpu and query.dtype in _PLAIN_DTYPES and key.shape[2] <= _LONGEST_PLAIN and not is_decoding:
         return _plain_attention(query, key, value, mask, dropout, causal)
     return F.scaled_dot_product_attention(query, key, value, mask, dropout, causal)
 

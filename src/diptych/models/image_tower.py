@@ -10,6 +10,7 @@ from diptych.models.attention import Attention
 from diptych.models.config import ImageTowerConfig, LayerConfig, TransformerConfig
 from diptych.models.layout import Layout, Tokens
 from diptych.models.mlp import Mlp
+from diptych.models.sending import sent
 from diptych.models.tower import Tower
 
 
@@ -50,14 +51,14 @@ class ImageTower(Tower[ImageInput]):
 
     def embed(self, inputs: ImageInput) -> Tokens:
         grid, side, device = self.config.grid, self.config.patch_size, self.device
-        pixels = inputs.pixels.to(device, non_blocking=device.type == "cuda")[:, : grid * side, : grid * side]
+        pixels = sent(inputs.pixels, device)[:, : grid * side, : grid * side]
         batch = len(pixels)
         patches = pixels.reshape(batch, grid, side, grid, 3 * side).transpose(2, 3).reshape(batch * grid**2, -1)
         width = self.config.transformer.width
         positions = sincos_positions(grid, width, device) if self.positions is None else self.positions  # [P,D]
         if inputs.kept is not None:
             # Dropped patches are never converted, normalised or projected.
-            kept = inputs.kept.to(device)
+            kept = sent(inputs.kept, device)
             patches = patches.index_select(0, (kept + grid**2 * torch.arange(batch, device=device)[:, None]).flatten())
             positions = F.embedding(kept, positions)  # [B,K,D]
         hidden = self.patches(self._normalise(patches)).unflatten(0, (batch, -1)) + positions  # [B,K,D]
@@ -71,7 +72,7 @@ class ImageTower(Tower[ImageInput]):
     def _normalise(self, patches: Tensor) -> Tensor:
         rules, dtype = self.config.preprocess, self.patches.weight.dtype
         values = torch.tensor([rules.mean, rules.std], dtype=dtype).repeat(1, self.config.patch_size**2)
-        mean, std = values.to(patches.device, non_blocking=patches.is_cuda)
+        mean, std = sent(values, patches.device)
         return torch.addcmul(-mean / std, patches.to(dtype), 1 / (255 * std))
 
 

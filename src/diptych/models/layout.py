@@ -1,13 +1,17 @@
 """Where the sequences of a batch lie among its tokens.
 
 Hidden states are always [N,D]: N tokens of width D, one sequence after another, without padding.
-Only attention needs them as B sequences of length L, and pads them for that moment.
+Only attention needs them as B sequences of length L. It pads them for that moment, if its kernel needs that.
 """
 
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
+
+from diptych.models import varlen
+from diptych.models.sending import sent
 
 ROWS_ROUNDED_TO = 64
 
@@ -26,6 +30,7 @@ class Layout:
     real: Tensor | None = None  # [B,L] True for a token, False for padding
     places: Tensor | None = None  # [N] each token's place among the B*L
     ends: Tensor | None = None  # [B] one past each sequence's last token
+    bounds: Tensor | None = None  # [B+1] 0 and then `ends`, in int32; only where attention needs no padding
 
     @classmethod
     def of_lengths(cls, lengths: Tensor, device: torch.device) -> "Layout":
@@ -35,7 +40,9 @@ class Layout:
             return cls(len(lengths), longest)
         real = torch.arange(longest) < lengths[:, None]
         places = real.flatten().nonzero().squeeze(1)
-        return cls(len(lengths), longest, *(part.to(device) for part in (real, places, lengths.cumsum(0))))
+        real, places, ends = (sent(part, device) for part in (real, places, lengths.cumsum(0)))
+        bounds = F.pad(ends, (1, 0)).int() if varlen.is_offered(device) else None
+        return cls(len(lengths), longest, real, places, ends, bounds)
 
     def rounded_up(self, multiple: int) -> "Layout":
         """With some of the padding's places after the tokens' own, as far as there are any. Attention ignores them."""

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from diptych.models import prepacked
+
 
 class Linear(nn.Linear):
     lora_down: nn.Parameter | None
@@ -20,12 +22,17 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor, gates: Tensor | None = None) -> Tensor:
         """`gates` scale the inputs. They are applied to the matrix, which is smaller than a batch of tokens."""
+        if self.is_prepacked_for(input) and gates is None:
+            return prepacked.product(input, self.weight, self.bias)
         if gates is not None:
             return F.linear(input, self.merged_weight() * gates, self.bias)
         output = F.linear(input, self.weight, self.bias)
         if self.lora_down is None or self.lora_up is None:
             return output
         return output + F.linear(F.linear(input, self.lora_down) * self.lora_scale, self.lora_up)
+
+    def is_prepacked_for(self, input: Tensor) -> bool:
+        return prepacked.takes(input, self.weight, self.bias) and self.lora_down is None
 
     def merged_weight(self) -> Tensor:
         if self.lora_down is None or self.lora_up is None:

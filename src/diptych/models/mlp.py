@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from diptych.models import prepacked
 from diptych.models.config import Activation
 from diptych.models.linear import Linear
 
@@ -40,6 +41,8 @@ class Mlp(nn.Module):
 
     def activations(self, tokens: Tensor) -> Tensor:
         """[N,D] -> [N,U]: what the output matrix reads."""
+        if self.activation in prepacked.FUSED and self.up.is_prepacked_for(tokens):
+            return prepacked.product(tokens, self.up.weight, self.up.bias, self.activation)
         units = self.up(tokens)
         frozen_on_cpu = units.is_cpu and units.dtype == torch.float32 and not units.requires_grad
         if self.activation == "gelu_tanh" and frozen_on_cpu and not torch.compiler.is_compiling():

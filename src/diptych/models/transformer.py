@@ -117,10 +117,11 @@ class Transformer(nn.Module):
             assert layout.places is not None
             hidden = F.pad(hidden, (0, 0, 0, len(layout.places) - len(hidden)))
         learning = self.training and torch.is_grad_enabled()
-        call = self._call if learning else _call_block
-        if learning and self.recompute:
-            call = partial(checkpoint, call, use_reentrant=False)
         for number, block in list(enumerate(self.blocks))[start:stop]:
+            # Compiled code draws its dropout in its own way, and a chunk's first pass must draw as its replay does.
+            call = self._call if learning or (self.training and (block.dropout or block.drop_path)) else _call_block
+            if learning and self.recompute:
+                call = partial(checkpoint, call, use_reentrant=False)
             pooled = only if number == len(self.blocks) - 1 else None
             gating = (gates.hidden, gates.layers[number]) if gates else (None, None)
             hidden = call(block, hidden, layout, pooled, *gating, memory, cache.layers[number] if cache else None)

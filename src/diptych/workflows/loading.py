@@ -59,6 +59,7 @@ def load(
         return _load_grounded(model, runtime, workers, frames)
     if kind == DUAL_ENCODER:
         encoder = Encoder(open_model(model), runtime, workers)
+        encoder.model.requires_grad_(False)  # Frozen matrices take a faster way.
         encoder.frames, encoder.origin = frames, pinned(os.fspath(model))
         return encoder
     parts, name = open_caption_parts(model)

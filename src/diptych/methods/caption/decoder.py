@@ -14,6 +14,7 @@ from diptych.models.dropout import dropped
 from diptych.models.dual_encoder import Weights
 from diptych.models.layout import Layout, Tokens
 from diptych.models.linear import NormedLinear
+from diptych.models.sending import sent
 from diptych.models.transformer import Transformer
 
 
@@ -45,16 +46,17 @@ class CaptionDecoder(nn.Module):
         `features` are [B,T,E]. `ids` [B,L] and `lengths` [B] are on the CPU, and have no boundary tokens.
         """
         device, boundary = self.words.device, self.config.boundary
-        prefix, memory = self.read(features.to(device))
+        prefix, memory = self.read(sent(features, device))
         places = torch.arange(ids.shape[1] + 1)
-        targets = F.pad(ids, (0, 1)).where(places < lengths[:, None], boundary)[places <= lengths[:, None]].to(device)
-        text = self.embed(F.pad(ids, (1, 0), value=boundary).to(device), places.to(device), languages.to(device))
+        targets = F.pad(ids, (0, 1)).where(places < lengths[:, None], boundary)[places <= lengths[:, None]]
+        targets = sent(targets, device)
+        text = self.embed(*(sent(one, device) for one in (F.pad(ids, (1, 0), value=boundary), places, languages)))
         layout = Layout.of_lengths(prefix.shape[1] + 1 + lengths, device)
         packed = layout.unpad(torch.cat([prefix, text], dim=1)[:, : layout.length])
         hidden = self.transformer(Tokens(packed, layout), memory=memory).hidden
         if prefix.shape[1]:
             owners = torch.arange(len(lengths)).repeat_interleave(lengths + 1)
-            hidden = hidden.index_select(0, (torch.arange(len(owners)) + prefix.shape[1] * (owners + 1)).to(device))
+            hidden = hidden.index_select(0, sent(torch.arange(len(owners)) + prefix.shape[1] * (owners + 1), device))
         return *token_losses(self.logits, hidden, targets, smoothing), targets
 
     def read(self, features: Tensor) -> tuple[Tensor, Memory | None]:

@@ -11,6 +11,7 @@ from diptych.methods.fusion.config import FusionOptions
 from diptych.methods.fusion.judging import Judged
 from diptych.methods.fusion.network import FusionNetwork, Shifts
 from diptych.methods.fusion.sequences import Packed
+from diptych.models.sending import sent
 
 _SIDES: dict[str, list[tuple[int, ...]]] = {
     "text": [(0,)],
@@ -34,7 +35,8 @@ def adversarial_loss(
     """
     device, widths = network.words.device, (network.words.shape[1], network.config.regions.width)
     owners = [
-        torch.from_numpy(np.repeat(np.arange(len(packed.sizes)), packed.sizes[:, side])).to(device) for side in (0, 1)
+        sent(torch.from_numpy(np.repeat(np.arange(len(packed.sizes)), packed.sizes[:, side])), device)
+        for side in (0, 1)
     ]
     shifts = [network.words.new_zeros(len(own), width) for own, width in zip(owners, widths, strict=True)]
     groups, clean = _SIDES[options.adversarial or ""], run((None, None)) if options.adv_kl else []

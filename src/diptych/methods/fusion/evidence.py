@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from diptych.methods.fusion.sequences import Packed
 from diptych.models.layout import Layout
+from diptych.models.sending import sent, sent_like
 
 _ANSWER_SHARE = 0.25  # of the encoder's own logits; chosen on validation data
 
@@ -17,7 +18,7 @@ def by_sequence(values: Tensor, packed: Packed) -> tuple[Tensor, Tensor]:
     """Values for the packed regions -> [B,R,C], and [B,R,1] True for a region that is there."""
     rows = packed.order[(packed.order >= packed.words.shape[1]) & (packed.order < packed.words.shape[1] + len(values))]
     layout = Layout.of_lengths(torch.from_numpy(packed.sizes[:, 1]), values.device)
-    own = layout.pad(values.index_select(0, (rows - packed.words.shape[1]).to(values.device)))
+    own = layout.pad(values.index_select(0, sent(rows - packed.words.shape[1], values.device)))
     return own, (own.new_ones(own.shape[:2], dtype=torch.bool) if layout.real is None else layout.real)[:, :, None]
 
 
@@ -54,7 +55,7 @@ class TextEvidence(nn.Module):
     def forward(self, features: Tensor, standardised: Tensor, packed: Packed) -> Tensor:
         """[B,D]. A sequence's first region is the whole picture."""
         assert packed.meanings is not None
-        texts, (regions, real) = packed.meanings.to(self.mean), by_sequence(features, packed)
+        texts, (regions, real) = sent_like(packed.meanings, self.mean), by_sequence(features, packed)
         fits = (regions @ texts[:, :, None] - self.cosines[0]) / self.cosines[1]  # [B,R,1]
         summary = [fits[:, 0], fits.masked_fill(~real, -torch.inf).amax(1), (fits * real).sum(1) / real.sum(1)]
         product = self.text((texts - self.mean) / self.deviation) * self.picture(

@@ -19,6 +19,7 @@ from diptych.methods.fusion.sequences import NO_PLACES, Kind, Packed, pack
 from diptych.methods.fusion.shape import KNOWLEDGE, Head
 from diptych.methods.fusion.transport import transport_distance
 from diptych.metrics.ranks import Indices
+from diptych.models.sending import sent, sent_like
 
 _SOFT_WORDS_WEIGHT = 1000  # UC2's, on the mean over the tokens
 
@@ -43,7 +44,7 @@ class Outputs:
     matched_share: float = 0.5  # of the whole batch
 
     def tensor(self, values: object) -> Tensor:
-        tensor = torch.as_tensor(np.asarray(values), device=self.hidden.device)
+        tensor = sent(torch.as_tensor(np.asarray(values)), self.hidden.device)
         return tensor.to(self.network.words.dtype) if tensor.is_floating_point() else tensor
 
     def picked(self, kind: Kind, head: Head) -> tuple[Tensor, Tensor, Indices]:
@@ -169,7 +170,11 @@ def matching(against: Kind) -> Judge:
             return [judged]
         distances, is_whole = _distances(outputs, against), judged.truths == 1
         signs = is_whole / max(outputs.matched_share, 1e-9) if options.ot_matched_only else 2.0 * is_whole - 1
-        notes = {"matched_distance": distances[is_whole], "mismatched_distance": distances[~is_whole]}
+        labels = np.array(
+            [one for draft in outputs.chunk.drafts for one in draft.labels]
+        )  # A mask would wait for a GPU.
+        sides = {"matched_distance": labels == 1, "mismatched_distance": labels != 1}
+        notes = {name: distances[outputs.tensor(np.flatnonzero(own))] for name, own in sides.items()}
         return [replace(judged, losses=judged.losses + options.ot_weight * signs * distances, notes=notes)]
 
     return judge
@@ -197,7 +202,7 @@ def answering(outputs: Outputs) -> list[Judged]:
         for name, score in draft.example.sample.details.answers:
             if name in outputs.network.places:
                 own[outputs.network.places[name]] = score
-    scores = scores.to(logits)
+    scores = sent_like(scores, logits)
     if config.answer_loss == "sigmoid":
         losses = F.binary_cross_entropy_with_logits(logits, scores, reduction="none").sum(1)
     else:

@@ -12,6 +12,7 @@ from diptych.models.dropout import dropped
 from diptych.models.dual_encoder import Weights
 from diptych.models.layout import Layout, Tokens, rounded_rows
 from diptych.models.linear import NormedLinear
+from diptych.models.sending import sent, sent_like
 from diptych.models.transformer import Transformer
 
 Shifts = tuple[Tensor | None, Tensor | None]  # added to the word embeddings [W,D] and to the features [R,F]
@@ -33,7 +34,7 @@ class RegionEmbedding(nn.Module):
         self.norm = nn.LayerNorm(width, eps)
 
     def standardised(self, features: Tensor) -> Tensor:
-        return (features.to(self.mean) - self.mean) / self.deviation
+        return (sent_like(features, self.mean) - self.mean) / self.deviation
 
     def projected(self, standardised: Tensor) -> Tensor:
         spare = rounded_rows(standardised) - len(standardised)
@@ -41,9 +42,9 @@ class RegionEmbedding(nn.Module):
 
     def forward(self, packed: Packed, shift: Tensor | None, added: Tensor) -> Tensor:
         device = self.mask.device
-        features = torch.where(packed.is_masked.to(device)[:, None], self.mask, self.standardised(packed.features))
+        features = torch.where(sent(packed.is_masked, device)[:, None], self.mask, self.standardised(packed.features))
         with torch.autocast(device.type, enabled=False):
-            geometry = self.geometry(packed.geometry.to(self.mask))
+            geometry = self.geometry(sent_like(packed.geometry, self.mask))
         return self.norm(self.projected(features if shift is None else features + shift) + geometry + added)
 
 
@@ -62,10 +63,11 @@ class GraphEmbedding(nn.Module):
         adjacency = torch.zeros(len(graphs), layout.length, layout.length)
         for own, graph, size in zip(adjacency, graphs, sizes, strict=True):
             own[:size, :size] = torch.from_numpy(graph.adjacency)
-        hidden = torch.cat([torch.from_numpy(one.nodes) for one in graphs]).to(self.positions)  # [K,F]
+        hidden = sent_like(torch.cat([torch.from_numpy(one.nodes) for one in graphs]), self.positions)  # [K,F]
+        adjacency = sent_like(adjacency, self.positions)
         for number, layer in enumerate(self.layers):
             hidden = dropped(hidden.relu() if number == 1 else hidden, self.dropout, self.training and number > 0)
-            hidden = layout.unpad(adjacency.to(self.positions) @ layout.pad(layer(hidden)))
+            hidden = layout.unpad(adjacency @ layout.pad(layer(hidden)))
         return self.norm(hidden + layout.unpad(self.positions[: layout.length].expand(len(graphs), -1, -1)) + added)
 
 
@@ -104,14 +106,14 @@ class FusionNetwork(nn.Module):
     def forward(self, packed: Packed, pooled_only: bool = False, shifts: Shifts = (None, None)) -> Tensor:
         """Every token's output [N,D], or with `pooled_only` one for each sequence [B,D]."""
         device = self.words.device
-        ids, types, positions = packed.words.to(device)
+        ids, types, positions = sent(packed.words, device)
         words = F.embedding(ids, self.words) + F.embedding(positions, self.positions) + F.embedding(types, self.types)
         parts = [self.input_norm(words if shifts[0] is None else words + shifts[0])]
         if len(packed.features):
             parts.append(self.regions(packed, shifts[1], self.types[REGION] + self._references(packed.references)))
         if packed.graphs and self.graphs is not None:
             parts.append(self.graphs(packed.graphs, self.types[KNOWLEDGE]))
-        hidden = dropped(torch.cat(parts).index_select(0, packed.order.to(device)), self.dropout, self.training)
+        hidden = dropped(torch.cat(parts).index_select(0, sent(packed.order, device)), self.dropout, self.training)
         tokens = Tokens(hidden, Layout.of_lengths(packed.lengths, device))
         if pooled_only and self.config.pooling == "first":
             return self.transformer(tokens, only="first").hidden
@@ -123,10 +125,9 @@ class FusionNetwork(nn.Module):
         layout = Layout.of_lengths(packed.lengths, hidden.device)
         if self.config.pooling == "first":
             return layout.pick(hidden, "first")
-        words = torch.from_numpy(packed.sizes[:, :1]).to(hidden.device)
-        return (layout.pad(hidden) * (torch.arange(layout.length, device=hidden.device) < words)[:, :, None]).sum(
-            1
-        ) / words
+        words = sent(torch.from_numpy(packed.sizes[:, :1]), hidden.device)
+        is_word = torch.arange(layout.length, device=hidden.device) < words  # [B,L]
+        return (layout.pad(hidden) * is_word[:, :, None]).sum(1) / words
 
     def head(self, name: Head, hidden: Tensor, packed: Packed | None = None) -> Tensor:
         """[n,D] -> [n,outputs]. A head for whole sequences takes them pooled, and any evidence from `packed`."""
@@ -138,13 +139,15 @@ class FusionNetwork(nn.Module):
         with torch.autocast(hidden.device.type, enabled=False):
             hidden = hidden.to(self.words.dtype)
             if self.text_evidence is not None and packed is not None:
-                features = packed.features.to(hidden)
+                features = sent_like(packed.features, hidden)
                 hidden = hidden + self.text_evidence(features, self.regions.standardised(features), packed)
             pooled = self.pooler(hidden).tanh()
             outputs = self.heads[name](dropped(pooled, self.dropout, self.training and name == "label"))
             if self.answer_evidence is None or packed is None:
                 return outputs
-            return outputs + self.answer_evidence(pooled, packed.features.to(hidden) - self.regions.mean, packed)
+            return outputs + self.answer_evidence(
+                pooled, sent_like(packed.features, hidden) - self.regions.mean, packed
+            )
 
     def set_dropout(self, dropout: float) -> None:
         self.dropout = dropout
@@ -157,7 +160,7 @@ class FusionNetwork(nn.Module):
         words = self.config.words
         if words.first_reference + REFERENCES > words.size or int(references.max()) < 0:
             return 0.0
-        references = references.to(self.words.device)
+        references = sent(references, self.words.device)
         tokens = words.first_reference + references.clamp(0, REFERENCES - 1)
         return F.embedding(tokens, self.words) * (references >= 0)[:, None]
 

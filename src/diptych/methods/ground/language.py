@@ -24,6 +24,7 @@ from diptych.models.copies import files_fingerprint
 from diptych.models.importers.source import Source
 from diptych.models.layout import Layout
 from diptych.models.runtime import Runtime
+from diptych.models.sending import sent
 
 _UNLIMITED = 1 << 20
 _PROBE_LENGTHS, _PROBE_FROZEN = np.array([7, 3, 5]), np.array([4, 0, 2])
@@ -62,7 +63,7 @@ class LanguageModel:
         return self._table.weight, self._head.weight
 
     def embed(self, ids: Tensor) -> Tensor:
-        return self._table(ids.to(self.device))
+        return self._table(sent(ids, self.device))
 
     def logits(self, hidden: Tensor, more_rows: Tensor) -> Tensor:
         """[n,D] -> [n,V+k] in fp32, with the logits of k trained rows last."""
@@ -98,15 +99,15 @@ class LanguageModel:
     def _read_packed(self, inputs: Tensor, stages: list[Stage]) -> Tensor:
         cache, parts, places = new_cache() if len(stages) > 1 else None, [], []
         for number, stage in enumerate(stages, start=1):
-            mask = torch.where(visible(stages[:number]).to(self.device), 0.0, torch.finfo(self.dtype).min)
+            mask = torch.where(sent(visible(stages[:number]), self.device), 0.0, torch.finfo(self.dtype).min)
             with torch.set_grad_enabled(torch.is_grad_enabled() and number == len(stages)):
-                own = F.embedding(stage.places.to(self.device), inputs)
+                own = F.embedding(sent(stage.places, self.device), inputs)
                 hidden = self.run(
-                    own, cache, attention_mask=mask.to(self.dtype), position_ids=stage.positions.to(self.device)
+                    own, cache, attention_mask=mask.to(self.dtype), position_ids=sent(stage.positions, self.device)
                 )
             parts.append(hidden.flatten(0, 1))
             places.append(stage.places.where(stage.owners >= 0, len(inputs)).flatten())
-        return torch.cat(parts).index_select(0, torch.cat(places).argsort()[: len(inputs)].to(self.device))
+        return torch.cat(parts).index_select(0, sent(torch.cat(places).argsort()[: len(inputs)], self.device))
 
     @torch.no_grad()
     def _examine(self, config: Any) -> None:

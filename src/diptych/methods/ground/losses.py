@@ -8,6 +8,7 @@ from torch import Tensor
 from diptych.losses.tokens import token_losses
 from diptych.methods.ground.language import LanguageModel
 from diptych.methods.ground.sequences import Rows
+from diptych.models.sending import sent
 
 _LABELS_AT_ONCE = 512
 
@@ -18,7 +19,7 @@ def label_sums(lm: LanguageModel, img_rows: Tensor, rows: Rows, hidden: Tensor, 
     labels = torch.tensor(rows.labels, dtype=torch.long).view(-1, 5)
     for is_frozen in (False, True):
         # At a frozen place only the IMG rows learn, so the vocabulary's head needs no backward pass.
-        own, source = labels[labels[:, 4] == is_frozen].to(hidden.device), hidden.detach() if is_frozen else hidden
+        own, source = sent(labels[labels[:, 4] == is_frozen], hidden.device), hidden.detach() if is_frozen else hidden
         for part in own.split(_LABELS_AT_ONCE) if len(own) else ():
             places, targets, owners, kinds, _ = part.unbind(1)
             losses, logits = token_losses(head, source.index_select(0, places), targets)

@@ -10,6 +10,7 @@ from diptych.methods.ground.shape import GroundConfig, HeadConfig, MapperConfig
 from diptych.models.config import TransformerConfig, uniform_layers
 from diptych.models.context import Memory
 from diptych.models.layout import Layout, Tokens
+from diptych.models.sending import sent_like
 from diptych.models.transformer import Transformer
 
 _FIRST_SCALE = 1 / 0.07
@@ -67,7 +68,7 @@ class Standardiser(nn.Module):
         self.deviation.copy_(deviation.clamp(min=max(float(deviation.mean()) / 2, 0.02 * float(values.std()))))
 
     def forward(self, values: Tensor) -> Tensor:
-        return (values.to(self.mean) - self.mean) / self.deviation
+        return (sent_like(values, self.mean) - self.mean) / self.deviation
 
 
 class GroundNetwork(nn.Module):

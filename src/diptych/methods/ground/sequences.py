@@ -15,6 +15,7 @@ from diptych.data.dataset import Sample
 from diptych.data.tidying import tidy
 from diptych.methods.ground.language import LanguageModel
 from diptych.methods.ground.shape import GroundConfig
+from diptych.models.sending import sent
 
 Ids = list[int]
 CAPTION, TEXT = range(2)  # the kinds of labels: after a picture, and without one
@@ -93,7 +94,7 @@ class Script:
 
     def embedded(self, ids: Sequence[int], trained: Tensor) -> Tensor:
         """[n,D], with the `trained` inputs in their places."""
-        numbers = torch.tensor(ids, device=trained.device)
+        numbers = sent(torch.tensor(ids), trained.device)
         words = self.lm.embed(numbers.clamp(min=0)).float()
         if not len(trained):
             return words
@@ -106,4 +107,4 @@ class Script:
     def states(self, rows: Rows, hidden: Tensor) -> Tensor:
         """[examples,K,D] at the IMG tokens that the heads read."""
         places = torch.tensor(rows.blocks)[:, None] + torch.arange(self.config.tokens_read)
-        return F.embedding(places.to(hidden.device), hidden).float()
+        return F.embedding(sent(places, hidden.device), hidden).float()

@@ -16,6 +16,7 @@ from diptych.methods.ground.painter import locate_painter
 from diptych.models.copies import files_fingerprint
 from diptych.models.importers.source import Source
 from diptych.models.runtime import Runtime
+from diptych.models.sending import sent
 
 _USUAL_TOKENS = 77
 _TEXTS_AT_ONCE = 32
@@ -55,7 +56,9 @@ class TargetEncoder:
             found |= (new := dict(zip(own, values.cpu().numpy(), strict=True)))
             if stores and self.store is not None:
                 self.store.add({digest(text): one for text, one in new.items()})
-        return torch.from_numpy(np.stack([np.asarray(found[text]) for text in texts])).to(self.runtime.device).float()
+        return sent(
+            torch.from_numpy(np.stack([np.asarray(found[text]) for text in texts])), self.runtime.device
+        ).float()
 
     @torch.no_grad()
     def _live(self, texts: list[str]) -> Tensor:

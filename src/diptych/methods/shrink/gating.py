@@ -14,6 +14,7 @@ from diptych.models.config import LayerConfig
 from diptych.models.gates import LayerGates, TowerGates
 from diptych.models.runner import TowerRunner
 from diptych.models.runtime import Runtime
+from diptych.models.sending import sent
 from diptych.models.tower import Tower
 
 LARGEST_LOGIT = math.log(100)
@@ -119,7 +120,7 @@ class Gates(nn.Module):
     def draw(self, random: np.random.Generator) -> None:
         """One draw serves a whole step: every chunk, its replay, and every process."""
         for name, one in self.towers.items():
-            self.noise[name] = torch.from_numpy(random.random(len(one.logits), np.float32)).to(one.logits.device)
+            self.noise[name] = sent(torch.from_numpy(random.random(len(one.logits), np.float32)), one.logits.device)
 
     @torch.no_grad()
     def chances(self) -> dict[str, TowerGates]:
@@ -135,7 +136,7 @@ class Gates(nn.Module):
         whole = whole_sizes({name: one.size for name, one in self.towers.items()})
         sizes = [(one.current(whole) * (1 - ramp) + one.parameters * ramp) / one.original for one in self.budgets]
         sparsities = self.sparsities()
-        targets = 1 - sparsities.new_tensor(sizes)
+        targets = 1 - sent(torch.tensor(sizes), sparsities.device)
         gaps = (targets - sparsities).clamp(min=0)
         facts: dict[str, Tensor] = {}
         for place, budget in enumerate(self.budgets):

@@ -35,6 +35,7 @@ from diptych.metrics.ranks import Vectors
 from diptych.models.dual_encoder import DualEncoder
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.runner import TowerRunner
+from diptych.models.sending import sent
 
 _VALIDATION_COST = 4  # against `train clip`, where the validation set is mostly cached
 
@@ -215,7 +216,7 @@ class ShrinkTask(DualTask[ShrinkOptions]):
                 for part in self.teacher.sides[0].batches(items)
             )
             vectors = np.concatenate([self.teacher.sides[0].live(list(map(Image.fromarray, part))) for part in crops])
-        return torch.from_numpy(vectors).to(self.encoder.runtime.device)
+        return sent(torch.from_numpy(vectors), self.encoder.runtime.device)
 
     def _ramp(self, step: int) -> float:
         first = self._gate_phase.start if self._gate_phase else 0

@@ -1,0 +1,18 @@
+"""Copying a step's inputs to the device."""
+
+import torch
+from torch import Tensor
+
+
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """A plain copy to a GPU waits for all the work that is queued there. One from pinned memory joins the queue."""
+    if not tensor.is_cpu or device.type in ("cpu", "mps"):
+        return tensor.to(device)
+    if device.type == "cuda" and not tensor.is_pinned():
+        tensor = tensor.contiguous().pin_memory()
+    return tensor.to(device, non_blocking=True)
+
+
+def sent_like(tensor: Tensor, other: Tensor) -> Tensor:
+    """With the device and the type of `other`."""
+    return sent(tensor, other.device).to(other.dtype)

@@ -129,7 +129,9 @@ class FusionOptions(TrainOptions, StoreOptions):
         None, "tlm masks aligned tokens (random), words (full), or either or neither. Default: mix, if aligned."
     )
 
-    rank_loss: Literal["margin", "softmax"] | None = _matching(None, "Over a pair and its negatives. Default: margin.")
+    rank_loss: Literal["margin", "softmax"] | None = _matching(
+        None, "Over a pair and its negatives. Default: margin; softmax with --evidence."
+    )
     margin: float = _matching(0.2, "Between the sigmoids of a pair and of a negative.", gt=0, lt=1)
     negatives: int = _matching(1, "Random wrong pictures for each pair, and as many wrong texts.", ge=0, le=1000)
     hard_negatives: Literal["none", "encoder", "mined", "online"] | None = _matching(

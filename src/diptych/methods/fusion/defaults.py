@@ -26,6 +26,8 @@ def choose_defaults(asked: FusionOptions, start: Start, sources: Sequence[Datase
     """Everything but the length, the batch, and how much is encoded."""
     samples, base = [sample for source in sources for sample in source.samples], start.base
     options = _with_regions(asked, start, samples)
+    if start.encoder is not None and options.task in ("vqa", "classify", "match"):
+        options = options.with_defaults(evidence=_has_evidence(options, start, samples))
     if options.task == "pretrain":
         options = _with_objectives(options, start, sources)
     elif options.task == "match":
@@ -39,8 +41,6 @@ def choose_defaults(asked: FusionOptions, start: Start, sources: Sequence[Datase
     elif options.task == "classify":
         counts = Counter(sample.label for sample in samples).values()
         options = options.with_defaults(balance=max(counts) > _UNEVEN * min(counts) and len(counts) == 2)
-    if start.encoder is not None and options.task in ("vqa", "classify", "match"):
-        options = options.with_defaults(evidence=_has_evidence(options, start, samples))
     positions = len(base.weights.get("positions", ())) or options.max_tokens or 220
     if (options.max_tokens or 0) > positions:
         raise InputError(f"--max-tokens is at most {positions}, the positions that {start.base_name} has.")
@@ -146,7 +146,7 @@ def _with_negatives(options: FusionOptions, start: Start) -> FusionOptions:
         if getattr(options, name) == value and not has_encoder:
             raise InputError(f"--{name.replace('_', '-')} {value} needs pictures for an encoder, not stored regions.")
     options = options.with_defaults(
-        rank_loss="margin",
+        rank_loss="softmax" if options.evidence else "margin",  # Evidence saturates sigmoids.
         hard_negatives="encoder" if has_encoder else "none",
         protocol="rerank" if has_encoder else "quick",
     )

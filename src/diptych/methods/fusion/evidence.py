@@ -11,7 +11,8 @@ from diptych.methods.fusion.sequences import Packed
 from diptych.models.layout import Layout
 from diptych.models.sending import sent, sent_like
 
-_ANSWER_SHARE = 0.25  # of the encoder's own logits; chosen on validation data
+_ANSWER_SHARE = 0.5  # of the encoder's own logits; chosen on validation data, as are the others
+_DIRECTIONS, _PAIR_SCALE = 128, 10
 
 
 def by_sequence(values: Tensor, packed: Packed) -> tuple[Tensor, Tensor]:
@@ -23,7 +24,7 @@ def by_sequence(values: Tensor, packed: Packed) -> tuple[Tensor, Tensor]:
 
 
 class AnswerEvidence(nn.Module):
-    """An answer gains by how well its name fits any region. The question sets how much that counts."""
+    """The encoder names each region, and an answer gains by its share. The question sets how much that counts."""
 
     names: Tensor  # [A,E] the encoder's vectors, times its scale
 
@@ -34,8 +35,9 @@ class AnswerEvidence(nn.Module):
 
     def forward(self, pooled: Tensor, centred: Tensor, packed: Packed) -> Tensor:
         """[B,A]"""
-        fits, real = by_sequence(centred @ self.names.T, packed)
-        return 2 * _ANSWER_SHARE * self.gate(pooled).sigmoid() * fits.masked_fill(~real, -torch.inf).amax(1)
+        fits, real = by_sequence((centred @ self.names.T).log_softmax(1), packed)
+        shares = fits.masked_fill(~real, -torch.inf).logsumexp(1) - (real.sum(1) / len(self.names)).log()  # 0 if even
+        return 2 * _ANSWER_SHARE * self.gate(pooled).sigmoid() * shares
 
 
 class TextEvidence(nn.Module):
@@ -62,3 +64,33 @@ class TextEvidence(nn.Module):
             by_sequence(standardised, packed)[0][:, 0]
         )
         return self.fits(torch.cat(summary, dim=1)) + self.out(F.gelu(product))
+
+
+class PairEvidence(nn.Module):
+    """The cosine of a text and the whole picture, along the directions in which the training pairs agree."""
+
+    means: Tensor  # [2,E] of the texts and of the pictures
+    maps: Tensor  # [2,E,K]
+
+    def __init__(self, inputs: int) -> None:
+        super().__init__()
+        self.register_buffer("means", torch.zeros(2, inputs))
+        self.register_buffer("maps", torch.zeros(2, inputs, min(inputs, _DIRECTIONS)))
+
+    def forward(self, features: Tensor, packed: Packed) -> Tensor:
+        """[B,1]"""
+        assert packed.meanings is not None
+        sides = torch.stack([sent_like(packed.meanings, self.means), by_sequence(features, packed)[0][:, 0]])
+        texts, pictures = (sides - self.means[:, None]) @ self.maps  # [B,K] each
+        return _PAIR_SCALE * F.cosine_similarity(texts, pictures)[:, None]
+
+
+def canonical_maps(sides: Tensor, pictures: int) -> tuple[Tensor, Tensor]:
+    """[2,n,E] the vectors of n pairs -> the buffers of `PairEvidence`, by canonical correlation (Hotelling, 1936)."""
+    means, (count, width) = sides.mean(1), sides.shape[1:]
+    centred = (sides - means[:, None]).double()
+    variances, axes = torch.linalg.eigh(centred.mT @ centred / count)
+    ridge = max(0.1, 2 * width / pictures) * variances.mean(1, keepdim=True) + 1e-9  # Few pictures agree by chance.
+    whitening = axes * (variances + ridge).rsqrt()[:, None]
+    left, strengths, right = torch.linalg.svd(whitening[0].T @ (centred[0].T @ centred[1] / count) @ whitening[1])
+    return means, (whitening @ torch.stack([left, right.T]) * strengths)[:, :, :_DIRECTIONS].float().contiguous()

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from diptych.data.cases.graphs import MOST_NODES, Graph
-from diptych.methods.fusion.evidence import AnswerEvidence, TextEvidence
+from diptych.methods.fusion.evidence import AnswerEvidence, PairEvidence, TextEvidence
 from diptych.methods.fusion.sequences import Packed
 from diptych.methods.fusion.shape import KNOWLEDGE, REFERENCES, REGION, TYPES, FusionConfig, Head
 from diptych.models.dropout import dropped
@@ -101,6 +101,8 @@ class FusionNetwork(nn.Module):
         answers = config.has_evidence and not config.compares_texts
         self.answer_evidence = AnswerEvidence(len(config.answers), config.regions.width, width) if answers else None
         self.text_evidence = TextEvidence(config.regions.width, width) if config.compares_texts else None
+        pairs = config.has_evidence and config.task == "match"
+        self.pair_evidence = PairEvidence(config.regions.width) if pairs else None
         self.heads = nn.ModuleDict({name: _head(name, config) for name in config.heads})
 
     def forward(self, packed: Packed, pooled_only: bool = False, shifts: Shifts = (None, None)) -> Tensor:
@@ -143,6 +145,8 @@ class FusionNetwork(nn.Module):
                 hidden = hidden + self.text_evidence(features, self.regions.standardised(features), packed)
             pooled = self.pooler(hidden).tanh()
             outputs = self.heads[name](dropped(pooled, self.dropout, self.training and name == "label"))
+            if self.pair_evidence is not None and packed is not None:
+                return outputs + self.pair_evidence(sent_like(packed.features, hidden), packed)
             if self.answer_evidence is None or packed is None:
                 return outputs
             return outputs + self.answer_evidence(

@@ -12,6 +12,7 @@ from diptych.errors import InputError
 from diptych.evaluation.answers import answer_totals
 from diptych.methods.fusion.bases import Base
 from diptych.methods.fusion.config import FusionOptions
+from diptych.methods.fusion.evidence import canonical_maps
 from diptych.methods.fusion.folder import FusionParts, network_with
 from diptych.methods.fusion.network import random_weights
 from diptych.methods.fusion.objectives import objectives_of
@@ -21,7 +22,7 @@ from diptych.methods.fusion.start import Start
 from diptych.methods.fusion.vocabulary import written_words
 from diptych.models.dual_encoder import Weights
 
-_PICTURES_FOR_THE_MEAN = 500
+_PICTURES_FOR_THE_MEAN, _PAIRS_FOR_THE_MAPS = 500, 20_000
 PROMPT = "a photo of a {}."  # for the name of an answer or of a class
 _MOST_LABELS = 100_000
 _GROWING = ("words", "positions", "types", "heads.words.bias")
@@ -32,6 +33,7 @@ _OF_THE_FEATURES = (
     "regions.deviation",
     "heads.features.",
     "text_evidence.",
+    "pair_evidence.",
 )
 
 
@@ -76,6 +78,8 @@ def untrained(
     elif config.has_evidence and not config.compares_texts and start.encoder is not None:
         names = source.meanings([PROMPT.format(answer) for answer in answers])
         inherited["answer_evidence.names"] = start.encoder.scale * torch.from_numpy(names)
+    if "pair_evidence.maps" in weights.keys() - inherited.keys():
+        weights |= _pair_maps(source, samples)
     new = tuple(name for name in weights if name not in inherited)
     return FusionParts(network_with(config.model_copy(update={"new_weights": new}), weights | inherited), tokenizer)
 
@@ -189,3 +193,12 @@ def _text_moments(source: RegionSource, samples: Sequence[Sample]) -> Weights:
         "text_evidence.deviation": deviation.clamp(min=max(float(deviation.mean()) / 4, 1e-3)),
         "text_evidence.cosines": torch.stack([cosines.mean(), cosines.std(correction=0).clamp(min=1e-3)]),
     }
+
+
+def _pair_maps(source: RegionSource, samples: Sequence[Sample]) -> Weights:
+    rows = samples[:: 1 + len(samples) // _PAIRS_FOR_THE_MAPS]
+    blocks = (source.shared(rows[start : start + 512]) for start in range(0, len(rows), 512))
+    pictures = np.array([one.features[0].copy() for block in blocks for one in block if one])
+    sides = torch.from_numpy(np.stack([source.meanings([one.caption for one in rows]), pictures]))
+    means, maps = canonical_maps(sides, len(distinct_views(rows)))
+    return {"pair_evidence.means": means, "pair_evidence.maps": maps}

@@ -23,7 +23,7 @@ from diptych.evaluation.score_mixing import fitted_weight
 from diptych.methods.fusion.adversarial import moved
 from diptych.methods.fusion.batches import judge
 from diptych.methods.fusion.config import FusionOptions
-from diptych.methods.fusion.evidence import canonical_maps
+from diptych.methods.fusion.evidence import pair_maps
 from diptych.methods.fusion.pooling import grid_boxes, patches_in, pool_boxes
 from diptych.methods.fusion.predicting import match_logits, pair_scores
 from diptych.methods.fusion.sequences import pack
@@ -352,15 +352,15 @@ def test_evidence_is_the_encoders_own_view_of_each_row(task, cases, trained):
         np.testing.assert_allclose(added[0].detach(), np.log(shares * len(names)) / 2, atol=1e-2)
 
 
-def test_canonical_maps_find_what_the_two_sides_share():
+def test_pair_maps_find_what_the_two_sides_share():
     torch.manual_seed(0)
     shared, turn = torch.randn(2100, 8), torch.linalg.qr(torch.randn(16, 16))[0]
     texts, pictures = (torch.cat([shared, 2 * torch.randn(2100, 8)], dim=1) + gap for gap in (3, -3))
     sides = torch.stack([texts, pictures @ turn])
-    means, maps = canonical_maps(sides[:, 100:], 2000)
+    means, maps = pair_maps(sides[:, 100:], 2000)
     texts, pictures = torch.nn.functional.normalize((sides[:, :100] - means[:, None]) @ maps, dim=2)
     assert ((texts @ pictures.T).argmax(1) == torch.arange(100)).all()
-    assert all(one.isfinite().all() for one in canonical_maps(torch.ones(2, 1, 16), 1))
+    assert all(one.isfinite().all() for one in pair_maps(torch.ones(2, 1, 16), 1))
 
 
 def test_a_matcher_starts_from_the_agreement_of_its_training_pairs(cases, trained):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from diptych.methods.fusion.sequences import Packed
+from diptych.models.canonical import canonical_maps
 from diptych.models.layout import Layout
 from diptych.models.sending import sent, sent_like
 
@@ -85,12 +86,8 @@ class PairEvidence(nn.Module):
         return _PAIR_SCALE * F.cosine_similarity(texts, pictures)[:, None]
 
 
-def canonical_maps(sides: Tensor, pictures: int) -> tuple[Tensor, Tensor]:
-    """[2,n,E] the vectors of n pairs -> the buffers of `PairEvidence`, by canonical correlation (Hotelling, 1936)."""
-    means, (count, width) = sides.mean(1), sides.shape[1:]
-    centred = (sides - means[:, None]).double()
-    variances, axes = torch.linalg.eigh(centred.mT @ centred / count)
-    ridge = max(0.1, 2 * width / pictures) * variances.mean(1, keepdim=True) + 1e-9  # Few pictures agree by chance.
-    whitening = axes * (variances + ridge).rsqrt()[:, None]
-    left, strengths, right = torch.linalg.svd(whitening[0].T @ (centred[0].T @ centred[1] / count) @ whitening[1])
-    return means, (whitening @ torch.stack([left, right.T]) * strengths)[:, :, :_DIRECTIONS].float().contiguous()
+def pair_maps(sides: Tensor, pictures: int) -> tuple[Tensor, Tensor]:
+    """[2,n,E] the vectors of n pairs -> the buffers of `PairEvidence`."""
+    share = max(0.1, 2 * sides.shape[2] / pictures)  # Few pictures agree by chance.
+    maps, _ = canonical_maps(sides.unbind(), (share * sides.var(1, correction=0).mean(1) + 1e-9).tolist())
+    return sides.mean(1), torch.stack(maps)[:, :, :_DIRECTIONS].float().contiguous()

@@ -12,7 +12,7 @@ from diptych.errors import InputError
 from diptych.evaluation.answers import answer_totals
 from diptych.methods.fusion.bases import Base
 from diptych.methods.fusion.config import FusionOptions
-from diptych.methods.fusion.evidence import canonical_maps
+from diptych.methods.fusion.evidence import pair_maps
 from diptych.methods.fusion.folder import FusionParts, network_with
 from diptych.methods.fusion.network import random_weights
 from diptych.methods.fusion.objectives import objectives_of
@@ -79,7 +79,7 @@ def untrained(
         names = source.meanings([PROMPT.format(answer) for answer in answers])
         inherited["answer_evidence.names"] = start.encoder.scale * torch.from_numpy(names)
     if "pair_evidence.maps" in weights.keys() - inherited.keys():
-        weights |= _pair_maps(source, samples)
+        weights |= _pair_evidence(source, samples)
     new = tuple(name for name in weights if name not in inherited)
     return FusionParts(network_with(config.model_copy(update={"new_weights": new}), weights | inherited), tokenizer)
 
@@ -195,10 +195,10 @@ def _text_moments(source: RegionSource, samples: Sequence[Sample]) -> Weights:
     }
 
 
-def _pair_maps(source: RegionSource, samples: Sequence[Sample]) -> Weights:
+def _pair_evidence(source: RegionSource, samples: Sequence[Sample]) -> Weights:
     rows = samples[:: 1 + len(samples) // _PAIRS_FOR_THE_MAPS]
     blocks = (source.shared(rows[start : start + 512]) for start in range(0, len(rows), 512))
     pictures = np.array([one.features[0].copy() for block in blocks for one in block if one])
     sides = torch.from_numpy(np.stack([source.meanings([one.caption for one in rows]), pictures]))
-    means, maps = canonical_maps(sides, len(distinct_views(rows)))
+    means, maps = pair_maps(sides, len(distinct_views(rows)))
     return {"pair_evidence.means": means, "pair_evidence.maps": maps}

@@ -13,6 +13,7 @@ from diptych.methods.ground.sequences import Ids
 from diptych.methods.ground.shape import GroundConfig
 from diptych.methods.ground.start import Start
 from diptych.metrics.ranks import Indices, numbered
+from diptych.models.canonical import canonical_maps
 
 _ROWS_FOR_A_MEAN, _ROWS_FOR_THE_PREFIX = 64, 30_000
 _FROZEN_ROWS_AT_ONCE = 8192
@@ -74,20 +75,12 @@ def _like_frozen_rows(network: GroundNetwork, tables: tuple[Tensor, Tensor]) -> 
 
 
 def _fit_retrieval(network: GroundNetwork, states: Tensor, pictures: Tensor) -> None:
-    """Canonical correlation analysis of the rows' standardised states [n,D] and pictures [n,E].
-
-    Each component counts by its correlation. The heads' rows that there are none for stay random, and small.
-    """
-    sides = [one.cpu().double() - one.cpu().double().mean(0) for one in (states, pictures)]
-    whitening = []
-    for side, ridge in zip(sides, _RIDGES, strict=True):
-        variances, axes = torch.linalg.eigh(side.T @ side / len(side))
-        whitening.append(axes * (variances.clamp(min=0) + ridge * (_ROWS_OF_THE_RIDGES / len(side)) ** 0.5).rsqrt())
-    together = (sides[0] @ whitening[0]).T @ (sides[1] @ whitening[1]) / len(states)
-    left, correlations, right = torch.linalg.svd(together, full_matrices=False)
+    """From the rows' standardised states [n,D] and pictures [n,E]. A head's spare rows stay random, and small."""
+    ridges = [one * (_ROWS_OF_THE_RIDGES / len(states)) ** 0.5 for one in _RIDGES]
+    maps, strongest = canonical_maps((states, pictures), ridges)
     heads = network.query_head.out if isinstance(network.query_head, LinearHead) else None, network.picture_head
-    for head, white, axes in zip(heads, whitening, (left, right.T), strict=True):
-        if head is not None and correlations[0] > 1e-6:  # Equal texts fit nothing.
-            components = (white @ axes * correlations).T[: len(head.weight)]
+    for head, own in zip(heads, maps, strict=True):
+        if head is not None and strongest > 1e-6:  # Equal texts fit nothing.
+            components = own.T[: len(head.weight)]
             head.weight.mul_(0.01)[: len(components)] = (components * _WEIGHT_SIZE / components.std()).to(head.weight)
             head.bias.zero_()

@@ -20,7 +20,7 @@ NAMES, _EXAMPLES = 1000, 3
 SETTINGS: dict[str, dict[str, Any]] = {
     "small": {"keep": 0.75, "steps": 0, "calibration": 192},
     "questions": {"task": "vqa", "bert_layers": 2, "epochs": 10},
-    "captions": {"arch": "small", "epochs": 12},
+    "captions": {"arch": "small", "epochs": 40, "neighbours": 1, "noise": 0.8},  # One name is no stand-in for another.
     "chat": {"epochs": 2},
 }
 
@@ -52,8 +52,8 @@ def run_every_method(
     del fusion
 
     names = write_names(data / "names.csv", first_of("train", NAMES))
-    title = "Captions in English and German, learned from names alone"
-    examples = run(title, "captions", train_caption, names, encoder=small, test=unseen)
+    title = "Captions in English and German, learned from names without their pictures"
+    examples = run(title, "captions", train_caption, names, encoder=small, test=unseen, pictures=pairs)
     written = [caption(out / "captions", list(shown.values()), lang=one, **machine) for one in ("en", "de")]
     for name, english, german in zip(shown, *(one["captions"] for one in written), strict=True):
         examples.append(f"{name}: {english['text']} / {german['text']}")

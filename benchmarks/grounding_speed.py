@@ -1,7 +1,8 @@
 """A grounding step beside the plain one: three passes, live vision, and a trainable embedding table.
 
 Both have the same pairs, losses and heads, with clipping and fused AdamW, and take turns. Neither joins rows. Then each
-runs in a process of its own, for its peak memory. Prints Markdown.
+runs in a process of its own, for its memory: in the steps, and at the peak, which may come while loading.
+Prints Markdown.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import json
 from functools import cached_property
 from pathlib import Path
 
+import psutil
 import torch
 import transformers
 from measuring import python
@@ -20,8 +22,6 @@ from diptych.data.images import open_image
 from diptych.data.order import WeightedRows
 from diptych.data.reading import read_dataset
 from diptych.data.tidying import tidy
-from diptych.engine.feature_cache import FeatureCache
-from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.engine.optimizer import Optimizer
 from diptych.engine.task import Phase
 from diptych.methods.ground.config import DEFAULT_LM, GroundOptions
@@ -33,7 +33,7 @@ from diptych.methods.ground.task import GroundTask
 from diptych.models.config import DEFAULT_MODEL
 from diptych.models.hub import locate
 from diptych.models.runtime import Runtime, choose_runtime, keep_freed_memory
-from diptych.workflows.loading import load
+from diptych.workflows.loading import open_frozen
 
 IMG_TOKENS, VISUAL_TOKENS, TARGET_TOKENS, RETRIEVAL_WIDTH = 8, 4, 8, 256
 TARGET = "sentence-transformers/all-MiniLM-L6-v2"
@@ -55,12 +55,12 @@ class Contest:
 
     @cached_property
     def ours(self) -> Optimizer:
-        start = Start.load(self.options, None, self.runtime, lambda name: FrozenEncoder(load(name), FeatureCache()))
+        start = Start.load(self.options, None, self.runtime, lambda name: open_frozen(name, self.runtime, None))
         config = start.shape(self.options, self.pairs)[0]
         options = choose_defaults(self.options, config, start.lm, len(self.pairs.samples))
         vectors = torch.from_numpy(start.encoder.embed_images(self.pairs.pictures))
         task = GroundTask(GroundNetwork(config), Script(config, start.lm), start.target, [self.pairs], vectors, options)
-        self.encoder = start.encoder  # It stays in memory during a run, too.
+        start.encoder.release()  # as in a run
         return Optimizer(task, options, self.runtime)
 
     @cached_property
@@ -131,6 +131,11 @@ class Plain:
         self.optimizer.zero_grad()
 
 
+def _held(runtime: Runtime) -> int:
+    """Both allocators keep what a step has freed, so this is the most that one needed."""
+    return torch.cuda.memory_reserved() if runtime.device.type == "cuda" else psutil.Process().memory_info().rss
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", type=Path, help="a table of pictures and captions")
@@ -143,12 +148,13 @@ def main() -> None:
     if arguments.alone:
         for turn in range(2):
             contest.train(arguments.alone == "ours", runtime, turn)
-        print(json.dumps({"peak": runtime.peak_memory() / 1e9}))
+        print(json.dumps({"In the steps": _held(runtime) / 1e9, "At the peak": runtime.peak_memory() / 1e9}))
         return
     same = __file__, arguments.table, "--batch-size", arguments.batch_size, "--alone"
-    ours, plain = (python(*same, side)["peak"] for side in ("ours", "plain"))
+    ours, plain = (python(*same, side) for side in ("ours", "plain"))
     print("||Diptych|Plain|Ratio|\n|-|-|-|-|")
-    print(f"|Peak memory, GB|{ours:.1f}|{plain:.1f}|{ours / plain:.0%}|", flush=True)
+    for when in ("In the steps", "At the peak"):
+        print(f"|{when}, GB|{ours[when]:.2f}|{plain[when]:.2f}|{ours[when] / plain[when]:.0%}|", flush=True)
     print(f"|Pairs a second|{race(contest.train, [runtime], arguments.rounds)}|")
 
 

@@ -1,4 +1,5 @@
 import os
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,8 @@ import torch
 import diptych
 from diptych.engine.feature_cache import FeatureCache
 from diptych.engine.frozen import CachingRunner
+from diptych.engine.frozen_encoder import FrozenEncoder
+from diptych.errors import InputError
 from diptych.files import digest
 from diptych.models.image_tower import ImageTower
 from tests.runs import EXACT, assert_same_weights, loss_and_gradients, make_task, train
@@ -118,3 +121,16 @@ def test_only_pictures_that_recur_unchanged_are_stored(shapes, hf, options, step
     if steps == 1:  # those drawn twice in the one batch
         stored = 16 - len(task.batch(0, task.phases(1, 0)[0]).selection.pictures)
     assert sum(picture.key in task.feeds[0].runner.store for picture in task.inventory.pictures) == stored
+
+
+def test_a_released_encoder_comes_back_only_for_what_the_cache_lacks(hf):
+    names = ["clip", "siglip", "clip"]
+    frozen = FrozenEncoder(diptych.load(hf[names.pop()]), FeatureCache(), lambda: diptych.load(hf[names.pop()]))
+    known, weights = frozen.embed_texts(["a released bar"]), weakref.ref(frozen.encoder.model)
+    frozen.release()
+    np.testing.assert_array_equal(frozen.embed_texts(["a released bar"]), known)
+    assert weights() is None and len(names) == 2
+    with pytest.raises(InputError, match="have changed"):
+        frozen.embed_texts(["a released disc"])
+    expected = diptych.load(hf["clip"]).embed_texts(["a released disc"])
+    np.testing.assert_allclose(frozen.embed_texts(["a released disc"]), expected, atol=1e-2)

@@ -59,6 +59,20 @@ def test_every_way_to_read_equals_each_sequence_alone(family, hf):
     torch.testing.assert_close(lm.logits(reading.hidden, nothing), last, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2"])
+def test_plain_attention_in_16_bits_gives_the_states_and_gradients_of_fp32(family, hf):
+    lengths, frozen, found = np.array([9, 2, 30, 5]), np.array([4, 0, 20, 3]), []
+    for precision in ("fp32", "bf16"):
+        lm = LanguageModel(str(hf[family]), choose_runtime("cpu", precision))
+        inputs = lm.embed(torch.arange(46) + 2).float().requires_grad_()
+        hidden = lm.read(inputs, lengths, frozen).float()
+        (hidden * torch.arange(hidden.numel()).view_as(hidden).sin()).sum().backward()
+        found.append((hidden, inputs.grad))
+    for exact, rounded in zip(*found, strict=True):
+        assert (rounded - exact).norm() < 0.1 * exact.norm()
+    assert not torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
+
+
 @given(st.lists(st.tuples(st.integers(0, 40), st.integers(1, 40)), min_size=1, max_size=30), st.sampled_from([1, 16]))
 def test_packing_places_each_token_once_and_a_sequence_in_one_row(sizes, multiple):
     frozen, lengths = np.array(sizes)[:, 0], np.array(sizes).sum(1)

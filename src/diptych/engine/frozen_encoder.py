@@ -16,8 +16,10 @@ from diptych.metrics.ranks import Vectors
 from diptych.models.dual_encoder import hash_weights
 from diptych.models.encoder import Encoder
 from diptych.models.foreign import ForeignEncoder
+from diptych.models.runtime import return_freed_memory
 from diptych.team import current_team
 
+AnyEncoder = Encoder | ForeignEncoder
 _ITEMS_AT_ONCE = 64
 _ITEMS_TIMED = {"pictures": 8, "texts": 48}
 
@@ -97,15 +99,18 @@ class FrozenSide:
 
     def _rounded(self, items: Sequence[Any]) -> Features:
         with console.silenced():
-            vectors = self._embed(items)
+            vectors = self._embed(items) if items else np.zeros((0, self._width), np.float32)
         if not np.isfinite(vectors).all():
             raise InputError("The frozen model's vectors are not numbers. Run it in fp32 precision.")
         return vectors.astype(np.float16)
 
 
 class FrozenEncoder:
-    def __init__(self, encoder: Encoder | ForeignEncoder, cache: FeatureCache | None) -> None:
-        self.encoder = encoder
+    def __init__(
+        self, encoder: AnyEncoder, cache: FeatureCache | None, reopen: Callable[[], AnyEncoder] | None = None
+    ) -> None:
+        self._encoder: AnyEncoder | None = encoder
+        self._reopen = reopen
         if isinstance(encoder, Encoder):
             model = encoder.model.requires_grad_(False)
             self.width, self.scale = model.config.embed_width, model.log_scale.exp().item()
@@ -120,9 +125,24 @@ class FrozenEncoder:
             return FrozenSide(unit, embed, self.width, cache.store(name) if cache else None)
 
         self.pictures, self.texts = self.sides = (
-            side("pictures", encoder.embed_images),
-            side("texts", encoder.embed_texts),
+            side("pictures", lambda items: self.encoder.embed_images(items)),
+            side("texts", lambda items: self.encoder.embed_texts(items)),
         )
+
+    @property
+    def encoder(self) -> AnyEncoder:
+        if self._encoder is None:
+            assert self._reopen is not None
+            if (again := FrozenEncoder(self._reopen(), None)).fingerprint != self.fingerprint:
+                raise InputError("The encoder's files have changed since the run began. Put them back, and resume it.")
+            self._encoder = again.encoder
+        return self._encoder
+
+    def release(self) -> None:
+        """Give up the weights' memory, until something is asked for that the cache lacks."""
+        if self._reopen is not None:
+            self._encoder = None
+            return_freed_memory()
 
     def embed_images(self, images: Iterable[ImageLike]) -> Vectors:
         return self.pictures.scored(list(images))

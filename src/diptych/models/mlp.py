@@ -13,6 +13,7 @@ from diptych.models.config import Activation
 from diptych.models.linear import Linear
 
 _VALUES_IN_CACHE = 1 << 17
+_QUICK = 1.702
 
 
 def _swiglu(units: Tensor) -> Tensor:
@@ -23,7 +24,7 @@ def _swiglu(units: Tensor) -> Tensor:
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "quick_gelu": lambda units: F.silu(1.702 * units) / 1.702,
+    "quick_gelu": lambda units: F.silu(_QUICK * units) / _QUICK,
     "relu": F.relu,
     "swiglu": _swiglu,
 }
@@ -37,7 +38,16 @@ class Mlp(nn.Module):
         self.down = Linear(units, width)
 
     def forward(self, tokens: Tensor, gates: Tensor | None = None) -> Tensor:
-        return self.down(self.activations(tokens), gates)
+        up, down = self.up, self.down
+        if (
+            self.activation == "quick_gelu"
+            and gates is None
+            and all(one.is_prepacked_for(tokens) for one in (up, down))
+        ):
+            # It is a SiLU between two factors, which the matrices can take in.
+            units = prepacked.product(tokens, up.weight, _QUICK * up.bias, "silu", _QUICK)
+            return prepacked.product(units, down.weight, down.bias, scale=1 / _QUICK)
+        return down(self.activations(tokens), gates)
 
     def activations(self, tokens: Tensor) -> Tensor:
         """[N,D] -> [N,U]: what the output matrix reads."""

@@ -9,7 +9,13 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 # oneDNN applies these while a tile of the product is still in the registers.
-FUSED = {None: ("none", ""), "gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh"), "relu": ("relu", "")}
+FUSED = {
+    None: ("none", ""),
+    "silu": ("swish", ""),
+    "gelu": ("gelu", "none"),
+    "gelu_tanh": ("gelu", "tanh"),
+    "relu": ("relu", ""),
+}
 
 _IS_OFFERED = torch.backends.mkldnn.is_available() and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 _USUAL_ROWS = 1024
@@ -27,10 +33,13 @@ def takes(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return in_bf16 and not needs_gradient and min(inputs.numel(), weight.numel()) > 0
 
 
-def product(inputs: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None = None) -> Tensor:
+def product(
+    inputs: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None = None, scale: float = 1.0
+) -> Tensor:
+    """`scale` is folded into the matrix, and not into the bias."""
     state, packed = _packs.get(weight, (None, None))
-    if state != (now := (weight.data_ptr(), weight._version)):
-        packed = torch.ops.mkldnn._reorder_linear_weight(weight.bfloat16().contiguous(), _USUAL_ROWS)
+    if state != (now := (weight.data_ptr(), weight._version, scale)):
+        packed = torch.ops.mkldnn._reorder_linear_weight((scale * weight).bfloat16().contiguous(), _USUAL_ROWS)
         _packs[weight] = now, packed
     name, algorithm = FUSED[activation]
     bias = None if bias is None else bias.bfloat16()

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import platform
 from collections.abc import Iterator
@@ -98,6 +99,13 @@ def keep_freed_memory() -> None:
         malloc = ctypes.CDLL(None)
         malloc.mallopt(_M_MMAP_MAX, 0)
         malloc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def return_freed_memory() -> None:
+    """After a model is dropped."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _fastest_precision(device: str) -> str:

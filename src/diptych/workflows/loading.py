@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -117,7 +118,8 @@ def open_model(name: Name) -> Pretrained:
 
 
 def open_frozen(name: str, runtime: Runtime, workers: int | None, is_cached: bool = True) -> FrozenEncoder:
-    return FrozenEncoder(load_any_encoder(name, runtime, workers, open_model), FeatureCache() if is_cached else None)
+    opened = partial(load_any_encoder, name, runtime, workers, open_model)
+    return FrozenEncoder(opened(), FeatureCache() if is_cached else None, opened)
 
 
 def open_caption_parts(name: Name) -> tuple[CaptionParts, str]:

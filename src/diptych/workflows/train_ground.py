@@ -90,6 +90,8 @@ def _train(asked: GroundOptions, run: RunFolder, started: float) -> dict[str, An
         vectors = vectors_of(every, start.encoder, 1)[: len(sets.train.pictures), 0].clone()
 
     model = Grounded(_untrained(options, run, start, config, sets, vectors), start.lm, start.encoder)
+    if options.feature_cache and not asked.dry_run:
+        start.encoder.release()
     task = GroundTask(model.network, model.script, start.target, sets.sources, vectors, options)
     proof = GroundProof(sets, model, start, options)
     validated, scored = sum(map(proof.work, sets.val)), sum(map(proof.work, sets.scored))

@@ -6,7 +6,8 @@ tokens, and used only if it gives what the plain way gives.
 
 import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 
 from diptych.errors import InputError, first_line
@@ -36,6 +38,7 @@ class LanguageModel:
 
         source, self.runtime = Source.open(name), runtime
         self.folder, self.dtype, self.device = source.folder, runtime.dtype, runtime.device
+        self._is_16_bit_cpu = self.device.type == "cpu" and self.dtype != torch.float32
         source.config  # noqa: B018 - a folder that is no model gets our message
         transformers.logging.disable_progress_bar()
         try:
@@ -81,7 +84,7 @@ class LanguageModel:
         if self.packs:
             is_split = frozen is not None and inputs.requires_grad
             # In 16 bits, a CPU compiles a kernel for each shape.
-            multiple = 16 if inputs.is_cpu and self.dtype != torch.float32 else 1
+            multiple = 16 if self._is_16_bit_cpu else 1
             stages = packed(lengths, frozen if is_split and frozen is not None else 0 * lengths, multiple)
             if sum(stage.width for stage in stages) <= self._window:
                 return self._read_packed(inputs, stages)
@@ -100,7 +103,8 @@ class LanguageModel:
         cache, parts, places = new_cache() if len(stages) > 1 else None, [], []
         for number, stage in enumerate(stages, start=1):
             mask = torch.where(sent(visible(stages[:number]), self.device), 0.0, torch.finfo(self.dtype).min)
-            with torch.set_grad_enabled(torch.is_grad_enabled() and number == len(stages)):
+            learns = torch.is_grad_enabled() and number == len(stages)
+            with torch.set_grad_enabled(learns), _plain_attention() if self._is_16_bit_cpu else nullcontext():
                 own = F.embedding(sent(stage.places, self.device), inputs)
                 hidden = self.run(
                     own, cache, attention_mask=mask.to(self.dtype), position_ids=sent(stage.positions, self.device)
@@ -190,6 +194,18 @@ class Reading:
     def _read_all(self) -> None:
         lengths = np.array(list(map(len, self._rows)))
         self.hidden = self._lm.read(torch.cat(self._rows), lengths)[lengths.cumsum() - 1]
+
+
+@contextmanager
+def _plain_attention() -> Iterator[None]:
+    """In 16 bits, the CPU's fused kernel is several times slower than plain products. The switch acts on CPUs too."""
+    was_allowed = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(was_allowed)
 
 
 def new_cache() -> Any:

@@ -1,16 +1,18 @@
 """The token and generation losses, for each example apart."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from diptych.losses.tokens import token_losses
 from diptych.methods.ground.language import LanguageModel
 from diptych.methods.ground.sequences import Rows
 from diptych.models.sending import sent
 
-_LABELS_AT_ONCE = 512
+_LABELS_AT_ONCE = {"cpu": 128, "mps": 512, "cuda": 4096}
 
 
 def label_sums(lm: LanguageModel, img_rows: Tensor, rows: Rows, hidden: Tensor, examples: int) -> Tensor:
@@ -20,12 +22,17 @@ def label_sums(lm: LanguageModel, img_rows: Tensor, rows: Rows, hidden: Tensor, 
     for is_frozen in (False, True):
         # At a frozen place only the IMG rows learn, so the vocabulary's head needs no backward pass.
         own, source = sent(labels[labels[:, 4] == is_frozen], hidden.device), hidden.detach() if is_frozen else hidden
-        for part in own.split(_LABELS_AT_ONCE) if len(own) else ():
+        for part in own.split(_LABELS_AT_ONCE[hidden.device.type]) if len(own) else ():
             places, targets, owners, kinds, _ = part.unbind(1)
-            losses, logits = token_losses(head, source.index_select(0, places), targets)
-            hits = logits.detach().gather(1, targets[:, None])[:, 0] >= logits.detach().amax(1)
+            # Logits are the largest tensors of a step, so they are computed again instead of kept.
+            losses, hits = checkpoint(_judged, head, source.index_select(0, places), targets, use_reentrant=False)
             sums = sums.index_add(0, 2 * owners + kinds, torch.stack([losses, hits, torch.ones_like(losses)], dim=1))
     return sums.view(examples, 2, 3)
+
+
+def _judged(head: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    losses, logits = token_losses(head, hidden, targets)
+    return losses, logits.detach().gather(1, targets[:, None])[:, 0] >= logits.detach().amax(1)
 
 
 def generation_losses(conditions: Tensor, targets: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from diptych.methods.ground.language import LanguageModel
 from diptych.methods.ground.sequences import Rows
 from diptych.models.sending import sent
 
-_LABELS_AT_ONCE = {"cpu": 128, "mps": 512, "cuda": 4096}
+_LABELS_AT_ONCE, _LABELS_ON_A_CPU = 1024, 128
 
 
 def label_sums(lm: LanguageModel, img_rows: Tensor, rows: Rows, hidden: Tensor, examples: int) -> Tensor:
@@ -22,7 +22,7 @@ def label_sums(lm: LanguageModel, img_rows: Tensor, rows: Rows, hidden: Tensor, 
     for is_frozen in (False, True):
         # At a frozen place only the IMG rows learn, so the vocabulary's head needs no backward pass.
         own, source = sent(labels[labels[:, 4] == is_frozen], hidden.device), hidden.detach() if is_frozen else hidden
-        for part in own.split(_LABELS_AT_ONCE[hidden.device.type]) if len(own) else ():
+        for part in own.split(_LABELS_ON_A_CPU if hidden.is_cpu else _LABELS_AT_ONCE) if len(own) else ():
             places, targets, owners, kinds, _ = part.unbind(1)
             # Logits are the largest tensors of a step, so they are computed again instead of kept.
             losses, hits = checkpoint(_judged, head, source.index_select(0, places), targets, use_reentrant=False)

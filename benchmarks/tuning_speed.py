@@ -1,0 +1,79 @@
+"""Fine-tuning SigLIP on RSICD, from the command's start and an empty cache: Diptych beside sentence-transformers."""
+
+import csv
+import json
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from measuring import diptych
+from turns import Contender, ending
+
+from diptych.models.runtime import Runtime
+
+PEER, PEER_PROGRAM = "sentence-transformers", Path(__file__).with_name("peer_tuning.py")
+RECIPE = Path(__file__).parents[1] / "recipes/clip-laptop.toml"
+GOAL, SECONDS_IN_A_TURN, PICTURES_SCORED = 80, 10, 300
+
+
+def top_layers(data: Path, folder: Path, runtime: Runtime, pictures: int) -> None:
+    """Five epochs with the same layers, loss and rate, on one caption for each picture."""
+    with (data / "train.csv").open(encoding="utf-8", newline="") as file:
+        rows = list({(data / row["image"]).resolve(): row["caption"] for row in csv.DictReader(file)}.items())
+    with (table := folder / "aerial.csv").open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([("image", "caption"), *rows[:: max(1, len(rows) // pictures)][:pictures]])
+    shared = [table, "--layers", 2, "--epochs", 5, "--batch-size", 50, "--lr", 1e-4, "--precision", runtime.precision]
+    runs = folder / "top-ours", folder / "top-theirs"
+    commands = ["-m", "diptych", "train", "clip", *shared, "--val", f"{data / 'val.csv'}:10"], [PEER_PROGRAM, *shared]
+    contenders = _contenders(commands, runs)
+    _in_turns(contenders, lambda one: one.has_ended, folder / "top-cache")
+    recalls = [diptych("eval", run, f"{data / 'test.csv'}:{PICTURES_SCORED}")["mean_recall"] for run in runs]
+    notes = [f"mean recall {recall:.1f}" for recall in recalls]
+    _print(f"Five epochs of the top two layers, {pictures} pairs", contenders, [one.clock for one in contenders], notes)
+
+
+def time_to_score(data: Path, folder: Path, runtime: Runtime) -> None:
+    """Until top-1 on the validation pictures first reaches the goal. Only the peer's scoring is off the clock."""
+    shared = [data / "train.csv", "--val", data / "val.labels.csv", "--precision", runtime.precision]
+    runs = folder / "goal-ours", folder / "goal-theirs"
+    contenders = _contenders(
+        (["-m", "diptych", "train", "clip", *shared, "--recipe", RECIPE], [PEER_PROGRAM, *shared]), runs
+    )
+    contenders[0].log = runs[0] / "metrics.jsonl"
+    _in_turns(contenders, lambda one: one.has_ended or _reached(one) is not None, folder / "goal-cache")
+    if None in (found := list(map(_reached, contenders))):
+        raise SystemExit(f"Top-1 did not reach {GOAL} in {contenders[found.index(None)].name}'s run.")
+    _print(f"Time to top-1 {GOAL}", contenders, *zip(*found, strict=True))
+
+
+def _reached(contender: Contender) -> tuple[float, str] | None:
+    off_the_clock = scoring_began = 0.0
+    for clock, row in ((clock, json.loads(line)) for clock, line in contender.heard if line.startswith('{"')):
+        if row["kind"] == "scoring":
+            scoring_began = clock
+        elif row["kind"] == "val":
+            off_the_clock += clock - (scoring_began or clock)
+            if row["top1"] >= GOAL:
+                return clock - off_the_clock, f"top-1 {row['top1']:.1f} at step {row['step']}"
+    return None
+
+
+def _contenders(commands: Sequence[list[object]], runs: Sequence[Path]) -> list[Contender]:
+    return [
+        Contender(name, [*command, "--out", run], run.with_suffix(".log"))
+        for name, command, run in zip(("Diptych", PEER), commands, runs, strict=True)
+    ]
+
+
+def _in_turns(contenders: Sequence[Contender], is_done: Callable[[Contender], bool], cache: Path) -> None:
+    os.environ["DIPTYCH_CACHE"] = str(cache)
+    with ending(contenders):
+        while running := [one for one in contenders if not is_done(one)]:
+            for one in running:
+                one.take_seconds(SECONDS_IN_A_TURN)
+
+
+def _print(job: str, contenders: Sequence[Contender], seconds: Sequence[float], notes: Sequence[str]) -> None:
+    for one, own, note in zip(contenders, seconds, notes, strict=True):
+        title, ratio = (job, "") if one is contenders[0] else ("", f"{own / seconds[0]:.2f}×")
+        print(f"|{title}|{one.name}|{own:.0f} s in all; {note}|{ratio}|{one.peak_bytes / 1e9:.1f} GB||", flush=True)

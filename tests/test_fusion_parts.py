@@ -349,7 +349,7 @@ def test_evidence_is_the_encoders_own_view_of_each_row(task, cases, trained):
             parameter.data.zero_()
         added = logits(rows[:1]) - network.head("answer", network(pack(rows[:1]), True))
         shares = (np.exp(fits) / np.exp(fits).sum(1, keepdims=True)).mean(0)
-        np.testing.assert_allclose(added[0].detach(), np.log(shares * len(names)) / 2, atol=1e-2)
+        np.testing.assert_allclose(added[0].detach(), np.log(shares * len(names)) / 2, atol=5e-3)
 
 
 def test_pair_maps_find_what_the_two_sides_share():

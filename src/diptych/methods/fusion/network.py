@@ -140,18 +140,18 @@ class FusionNetwork(nn.Module):
         # These are small, and scores that are ranked need every bit.
         with torch.autocast(hidden.device.type, enabled=False):
             hidden = hidden.to(self.words.dtype)
-            if self.text_evidence is not None and packed is not None:
+            packed = packed if self.config.has_evidence else None
+            if packed is not None:
                 features = sent_like(packed.features, hidden)
+            if self.text_evidence is not None and packed is not None:
                 hidden = hidden + self.text_evidence(features, self.regions.standardised(features), packed)
             pooled = self.pooler(hidden).tanh()
             outputs = self.heads[name](dropped(pooled, self.dropout, self.training and name == "label"))
             if self.pair_evidence is not None and packed is not None:
-                return outputs + self.pair_evidence(sent_like(packed.features, hidden), packed)
-            if self.answer_evidence is None or packed is None:
-                return outputs
-            return outputs + self.answer_evidence(
-                pooled, sent_like(packed.features, hidden) - self.regions.mean, packed
-            )
+                outputs = outputs + self.pair_evidence(features, packed)
+            if self.answer_evidence is not None and packed is not None:
+                outputs = outputs + self.answer_evidence(pooled, features - self.regions.mean, packed)
+            return outputs
 
     def set_dropout(self, dropout: float) -> None:
         self.dropout = dropout

@@ -1,4 +1,4 @@
-"""Frozen matrices that are packed once, against plain products."""
+"""Packed matrices, against plain products."""
 
 import copy
 
@@ -53,6 +53,21 @@ def test_gradients_pass_a_frozen_matrix(learner):
         mixed = layer(inputs).sum()
     fast, plain = (torch.autograd.grad(output, learning) for output in (mixed, layer(inputs).sum()))
     torch.testing.assert_close(fast, plain, atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize("frozen", [(), ("weight", "bias"), ("bias",), ("inputs",)], ids=str)
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_matrix_that_is_packed_in_each_step(frozen, gated):
+    layer, inputs, upstream = Linear(24, 37), torch.randn(600, 48)[:, ::2], torch.randn(600, 37)
+    gates = torch.rand(24, requires_grad=True) if gated else None
+    named = {"inputs": inputs, "weight": layer.weight, "bias": layer.bias, **({"gates": gates} if gated else {})}
+    learning = [one for name, one in named.items() if one.requires_grad_(name not in frozen).requires_grad]
+    with torch.autocast("cpu", torch.bfloat16):
+        fast = layer(inputs, gates)
+        plain = torch.nn.functional.linear(inputs, layer.weight * gates if gated else layer.weight, layer.bias)
+    assert type(fast.grad_fn) is not type(plain.grad_fn)
+    found = [(output, *torch.autograd.grad(output, learning, upstream)) for output in (fast, plain)]
+    torch.testing.assert_close(*found, atol=0.02, rtol=0.02)
 
 
 @pytest.mark.parametrize("family", ["clip", "siglip"])

@@ -25,8 +25,8 @@ class Linear(nn.Linear):
         if self.is_prepacked_for(input) and gates is None:
             return prepacked.product(input, self.weight, self.bias)
         if gates is not None:
-            return F.linear(input, self.merged_weight() * gates, self.bias)
-        output = F.linear(input, self.weight, self.bias)
+            return prepacked.linear(input, self.merged_weight() * gates, self.bias)
+        output = prepacked.linear(input, self.weight, self.bias)
         if self.lora_down is None or self.lora_up is None:
             return output
         return output + F.linear(F.linear(input, self.lora_down) * self.lora_scale, self.lora_up)

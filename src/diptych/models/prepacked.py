@@ -1,4 +1,4 @@
-"""Products with frozen matrices on a CPU with bf16: each is cast once, and laid out as oneDNN reads it."""
+"""Products on a CPU with bf16, with the matrix laid out as oneDNN reads it. A frozen one is cast and packed once."""
 
 import math
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torch.utils.weak import WeakIdKeyDictionary
 
 # oneDNN applies these while a tile of the product is still in the registers.
@@ -19,18 +20,25 @@ FUSED = {
 
 _IS_OFFERED = torch.backends.mkldnn.is_available() and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 _USUAL_ROWS = 1024
+_FEWEST_ROWS = 512  # for which packing pays within one product
 _packs = WeakIdKeyDictionary()  # by matrix: the state that it was packed in, and its packed copy
 
 
-def takes(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+def _is_for_onednn(inputs: Tensor, weight: Tensor) -> bool:
     if torch.compiler.is_compiling() or not (_IS_OFFERED and inputs.is_cpu):
+        return False
+    in_bf16 = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
+    return in_bf16 and min(inputs.numel(), weight.numel()) > 0
+
+
+def takes(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    if torch.compiler.is_compiling():
         return False
     if weight.requires_grad:
         _packs.pop(weight, None)  # Fused AdamW changes a matrix without counting up its version.
         return False
     needs_gradient = torch.is_grad_enabled() and (inputs.requires_grad or (bias is not None and bias.requires_grad))
-    in_bf16 = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
-    return in_bf16 and not needs_gradient and min(inputs.numel(), weight.numel()) > 0
+    return _is_for_onednn(inputs, weight) and not needs_gradient
 
 
 def product(
@@ -44,6 +52,32 @@ def product(
     name, algorithm = FUSED[activation]
     bias = None if bias is None else bias.bfloat16()
     return torch.ops.mkldnn._linear_pointwise(inputs.bfloat16(), packed, bias, name, [], algorithm)
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` for a matrix that may change. That one copies the bias into every row, and reads it back."""
+    if inputs.ndim != 2 or len(inputs) < _FEWEST_ROWS or not _is_for_onednn(inputs, weight):
+        return F.linear(inputs, weight, bias)
+    return _Product.apply(inputs.bfloat16(), weight.bfloat16(), None if bias is None else bias.bfloat16())
+
+
+class _Product(torch.autograd.Function):
+    """[N,I], [O,I], [O] -> [N,O]. Packing does not pay in the backward pass, which would have to transpose first."""
+
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(inputs if context.needs_input_grad[1] else None, weight)
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _USUAL_ROWS)
+        return torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        (inputs, weight), (for_inputs, for_weight, for_bias) = context.saved_tensors, context.needs_input_grad
+        return (
+            gradient @ weight if for_inputs else None,
+            gradient.T @ inputs if for_weight else None,
+            gradient.sum(0) if for_bias else None,
+        )
 
 
 def flop_rules() -> dict[Any, Callable[..., int]]:

@@ -13,13 +13,18 @@ from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.errors import InputError
 from diptych.files import digest
 from diptych.models.image_tower import ImageTower
-from tests.runs import EXACT, assert_same_weights, loss_and_gradients, make_task, train
+from tests.runs import EXACT, assert_same_weights, dying_after, loss_and_gradients, make_task, train
 
 NAME = digest("store")
 
 
 def values(seed, rows=3):
     return np.random.default_rng(seed).normal(size=(rows, 8)).astype(np.float16)
+
+
+def fill(task, steps, until):
+    task.begin_phase(phase := task.phases(steps, 0)[0], 0)
+    return task.prepare(until, phase)
 
 
 def test_two_writers_share_a_store():
@@ -62,7 +67,7 @@ def test_cached_steps_equal_live_ones_and_the_plain_tower(shapes, hf, family, op
         return make_task(shapes / "train.csv", from_=hf[family], batch_size=16, **options)
 
     live, cached = loss_and_gradients(task()), task()
-    cached.begin_phase(cached.phases(100, 0)[0], 0)
+    fill(cached, 100, until=0)
     with monkeypatch.context() as patch:
         patch.setattr(ImageTower, "embed", None)  # No picture may be computed now.
         torch.testing.assert_close(loss_and_gradients(cached), live, atol=1e-4, rtol=1e-3)
@@ -117,10 +122,31 @@ def test_a_full_cache_stops_growing_and_changes_nothing(shapes, hf, tmp_path, mo
 )
 def test_only_pictures_that_recur_unchanged_are_stored(shapes, hf, options, steps, stored):
     task = make_task(shapes / "train.csv", from_=hf["clip"], layers=1, batch_size=16, **EXACT, **options)
-    task.begin_phase(task.phases(steps, 0)[0], 0)
+    fill(task, steps, until=task.phases(steps, 0)[0].stop - 1)
     if steps == 1:  # those drawn twice in the one batch
         stored = 16 - len(task.batch(0, task.phases(1, 0)[0]).selection.pictures)
     assert sum(picture.key in task.feeds[0].runner.store for picture in task.inventory.pictures) == stored
+
+
+def test_the_cache_is_filled_just_ahead_of_the_steps(shapes, hf):
+    task = make_task(shapes / "train.csv", from_=hf["clip"], layers=1, batch_size=16)
+    assert fill(task, 90, until=1) == 2
+    phase, store = task.phases(90, 0)[0], task.feeds[0].runner.store
+    used = {picture.key for step in range(2) for picture in task.batch(step, phase).selection.pictures}
+    assert {picture.key for picture in task.inventory.pictures if picture.key in store} == used
+    assert len(used) < len(task.inventory.pictures) and task.prepare(20, phase) == 90
+
+
+@pytest.mark.parametrize("is_cleared", [False, True])
+def test_a_run_that_dies_while_the_cache_fills_ends_as_an_unbroken_one(shapes, hf, tmp_path, is_cleared):
+    options = {"from_": hf["clip"], "layers": 1, "epochs": 2, "save_every": 1}
+    train(shapes, tmp_path / "unbroken", **options)
+    diptych.cache(clear=True)
+    with dying_after(2):
+        train(shapes, tmp_path / "broken", **options)
+    diptych.cache(clear=is_cleared)
+    train(shapes, tmp_path / "broken", **options)
+    assert_same_weights(tmp_path / "unbroken", tmp_path / "broken")
 
 
 def test_a_released_encoder_comes_back_only_for_what_the_cache_lacks(hf):

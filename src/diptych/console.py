@@ -107,6 +107,13 @@ class Meter:
             self._last_line = now
             note(f"{self._title}: {status}")
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For other work in between, which says nothing about this speed."""
+        began = time.monotonic()
+        yield
+        self._started += time.monotonic() - began
+
     def close(self) -> None:
         if self._bar is not None:
             self._bar.stop()

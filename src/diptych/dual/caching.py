@@ -1,4 +1,4 @@
-"""Filling the feature cache ahead of a phase.
+"""Filling the feature cache ahead of the steps that read it.
 
 This happens in fixed batches, never in passing: a matrix product's last bits depend on the batch,
 and a resumed run must find the same values as an unbroken one.
@@ -6,6 +6,9 @@ and a resumed run must find the same values as an unbroken one.
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from diptych import console
 from diptych.engine.feature_cache import FeatureStore
@@ -26,13 +29,32 @@ class Cacheable(Protocol):
 _TITLE = "Caching frozen features"
 
 
-def cache_held(feed: Cacheable, store: FeatureStore, items: Sequence[Any]) -> None:
+class GradualFill:
+    """Caches held items shortly before their first use, so that training need not wait for all of them."""
+
+    def __init__(self, feed: Cacheable, store: FeatureStore, items: Sequence[Any], wanted: NDArray[np.bool_]) -> None:
+        self._feed, self._store, self._items, self._waiting = feed, store, items, wanted.copy()
+        self._total = int(wanted.sum())
+
+    @property
+    def is_done(self) -> bool:
+        return not self._waiting.any()
+
+    def take(self, used: NDArray[np.bool_]) -> None:
+        later = int(self._waiting.sum())
+        due = [self._items[place] for place in np.flatnonzero(self._waiting & used).tolist()]
+        cache_held(self._feed, self._store, due, self._total - later, later - len(due))
+        self._waiting &= ~used
+
+
+def cache_held(feed: Cacheable, store: FeatureStore, items: Sequence[Any], earlier: int = 0, later: int = 0) -> None:
+    """The progress counts the items of `earlier` and `later` calls too."""
     team = current_team()
     _share(store)
     # Batches are cut from all items, so that an interrupted fill goes on with the same ones.
     batches = [items[part] for part in feed.batches(items)][team.rank :: team.size]
     batches = [batch for batch in batches if any(feed.key(item) not in store for item in batch)]
-    with console.progress(_TITLE, sum(map(len, batches)), feed.unit) as meter:
+    with console.progress(_TITLE, earlier + sum(map(len, batches)) + later, feed.unit, earlier) as meter:
         feed.fill_cache(batches, meter.advance)
     _share(store)
 

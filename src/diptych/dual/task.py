@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
-import numpy as np
 from torch import Tensor, nn
 
 from diptych.data.dataset import Dataset, Skipped, union
 from diptych.data.images import Picture, open_image
 from diptych.data.mixture import Mixture
-from diptych.dual.caching import Cacheable, cache_held, cache_streamed
+from diptych.dual.caching import Cacheable, GradualFill, cache_streamed
 from diptych.dual.config import DualOptions
 from diptych.dual.feeds import Chunk, Feed, PictureFeed, TextFeed, View
 from diptych.dual.inventory import Inventory
@@ -35,6 +34,7 @@ from diptych.team import current_team
 Config = TypeVar("Config", bound=DualOptions)
 MASKED, UNMASKED = "masked", "unmasked"
 _LARGEST_LOG_SCALE = math.log(100)
+_FILLS_IN_AN_EPOCH = 100
 _PRELOADED_BYTES = 1 << 29  # of pixels in a batch; chunks beyond this are loaded when they are computed
 
 
@@ -55,6 +55,8 @@ class DualTask(Task[DualBatch], Generic[Config]):
         self.pairs = Pairs(union(sources), templates, encoder.tokenizer)
         self.order = Mixture(sources, options.weight, options.batch_size * options.accumulate, options.seed)
         self.start_label_scale = encoder.model.label_scale
+        self._fills: dict[int, GradualFill] = {}  # by side
+        self._filled_until = 0
         self._adopt(encoder)
 
     def _adopt(self, encoder: Encoder) -> None:
@@ -93,23 +95,34 @@ class DualTask(Task[DualBatch], Generic[Config]):
 
     def begin_phase(self, phase: Phase, step: int) -> None:
         stores = [(feed, feed.store(self.is_masked(phase))) for feed in self.feeds]
+        self._fills, self._filled_until = {}, phase.start
         if step < phase.stop and any(store is not None for _, store in stores):
-            recurring = [
-                [items[place] for place in np.flatnonzero(uses > 1).tolist()] for items, uses in self.uses(phase)
-            ]
-            self._fill(stores, recurring, phase, lambda chosen: (chosen.pictures, chosen.texts))
+            for side, ((feed, store), (items, uses)) in enumerate(zip(stores, self.uses(phase), strict=True)):
+                if store is not None:
+                    self._fills[side] = GradualFill(feed, store, items, uses > 1)
+            self._cache_streamed(stores, phase, lambda chosen: (chosen.pictures, chosen.texts))
 
-    def _fill(
+    def prepare(self, step: int, phase: Phase) -> int:
+        """A resumed run goes through the earlier stretches too, and so cuts the same batches."""
+        # Several processes divide the batches, of which a short stretch has too few.
+        stretch = phase.stop if self._team.size > 1 else max(1, self.order.steps_per_epoch // _FILLS_IN_AN_EPOCH)
+        while not all(fill.is_done for fill in self._fills.values()):
+            if self._filled_until > step:
+                return self._filled_until
+            coming = replace(phase, start=self._filled_until, stop=min(phase.stop, self._filled_until + stretch))
+            uses = self.uses(coming)
+            for side, fill in self._fills.items():
+                fill.take(uses[side][1] > 0)
+            self._filled_until = coming.stop
+        return phase.stop
+
+    def _cache_streamed(
         self,
         stores: Sequence[tuple[Cacheable, FeatureStore | None]],
-        held: Sequence[Sequence[Any]],
         phase: Phase,
         items_of: Callable[[Selection], Sequence[Any]],
     ) -> None:
-        """Cache these held items of each side, and the streamed ones that the phase comes back to."""
-        for (side, store), items in zip(stores, held, strict=True):
-            if store is not None:
-                cache_held(side, store, items)
+        """Cache the streamed items that the phase comes back to."""
         drawn, recurring = self.order.streamed(phase.start, phase.stop)
         if recurring:
             steps = range(phase.start, phase.start + math.ceil((phase.stop - phase.start) * recurring / drawn))

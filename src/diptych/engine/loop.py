@@ -1,8 +1,8 @@
 """The one training loop."""
 
 import time
-from collections.abc import Callable, Generator, Iterable, Mapping
-from contextlib import closing, nullcontext
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -138,9 +138,9 @@ class Loop:
         title = "Training" if phase.name == "main" else f"Training, {phase.name}"
         speed, last_save = SpeedWindow(), time.monotonic()
         with (
-            closing(self._steps(phase, optimizer, speed)) as results,
-            deferred_interrupts() as interrupted,
             console.progress(title, options.steps, "steps", state.step) as meter,
+            closing(self._steps(phase, optimizer, speed, meter)) as results,
+            deferred_interrupts() as interrupted,
         ):
             for result in results:
                 count_step(state, result)
@@ -169,17 +169,21 @@ class Loop:
                 if finished:
                     return
 
-    def _steps(self, phase: Phase, optimizer: Optimizer, speed: SpeedWindow) -> Generator[StepResult, None, None]:
+    def _steps(
+        self, phase: Phase, optimizer: Optimizer, speed: SpeedWindow, meter: console.Meter
+    ) -> Generator[StepResult, None, None]:
         """The phase's remaining steps. One that runs out of memory is tried again in smaller chunks."""
         options, state = self.options, self.state
         assert options.lr is not None
         while state.step < phase.stop:
-            steps = range(state.step, phase.stop)
+            with meter.paused(), self._saving_if_data_fails(optimizer, phase):
+                steps = range(state.step, self.task.prepare(state.step, phase))
             loading = map_ahead(partial(self.task.batch, phase=phase), steps, int(options.workers != 0), ahead=1)
             with closing(loading) as batches:
                 for step in steps:
                     began = time.monotonic()
-                    batch = self._next_batch(batches, optimizer, step > phase.start)
+                    with self._saving_if_data_fails(optimizer, phase):
+                        batch = self._next_batch(batches)
                     waited = time.monotonic() - began
                     try:
                         with seeded(self.runtime.device, options.seed, "step", step, self._team.rank):
@@ -194,16 +198,19 @@ class Loop:
                     speed.add(result.samples, time.monotonic() - began, waited)
                     yield result
 
-    def _next_batch(self, batches: Generator[Any, None, None], optimizer: Optimizer, has_trained: bool) -> Any:
-        """If the data cannot be had, the steps so far are saved."""
+    def _next_batch(self, batches: Generator[Any, None, None]) -> Any:
         loaded: list[Any] = []
+        self._team.each_does(lambda: loaded.append(next(batches)))
+        return loaded[0]
+
+    @contextmanager
+    def _saving_if_data_fails(self, optimizer: Optimizer, phase: Phase) -> Iterator[None]:
         try:
-            self._team.each_does(lambda: loaded.append(next(batches)))
+            yield
         except (DiptychError, OSError):
-            if has_trained:
+            if self.state.step > phase.start:
                 self._save(optimizer)
             raise
-        return loaded[0]
 
     def _shrink_chunks(self, batch: Any, phase: Phase) -> None:
         if (size := self.task.shrink_chunks(batch, phase)) is None:

@@ -63,6 +63,10 @@ class Task(ABC, Generic[Batch]):
         On resuming it is called for the finished phases too, before the checkpoint is loaded.
         """
 
+    def prepare(self, step: int, phase: Phase) -> int:
+        """Do what the batches from `step` on need beforehand, and return the step at which to be called again."""
+        return phase.stop
+
     @abstractmethod
     def batch(self, step: int, phase: Phase) -> Batch:
         """This process's part. It runs in a background thread, and must depend on its arguments alone."""

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from diptych.data.dataset import Dataset
 from diptych.data.images import ImageLike
 from diptych.data.workers import map_ahead
+from diptych.dual.caching import cache_held
 from diptych.dual.feeds import Chunk
 from diptych.dual.pairs import join_batch
 from diptych.dual.task import DualBatch, DualTask
@@ -84,15 +85,14 @@ class ShrinkTask(DualTask[ShrinkOptions]):
         if step < phase.stop:
             # Vectors are so small that all are kept, for the next run if not for this one.
             held: tuple[Sequence[Any], ...] = self.inventory.pictures, self.inventory.strings
-            used = [
-                [items[place] for place in np.flatnonzero(uses).tolist()]
-                for items, (_, uses) in zip(held, self.uses(phase), strict=True)
-            ]
             stores = [
                 (side, side.store if self.caches_teacher(place) else None)
                 for place, side in enumerate(self.teacher.sides)
             ]
-            self._fill(stores, used, phase, lambda chosen: (chosen.pictures, chosen.strings))
+            for (side, store), items, (_, uses) in zip(stores, held, self.uses(phase), strict=True):
+                if store is not None:
+                    cache_held(side, store, [items[place] for place in np.flatnonzero(uses).tolist()])
+            self._cache_streamed(stores, phase, lambda chosen: (chosen.pictures, chosen.strings))
 
     def asks_teacher(self, side: int) -> bool:
         options = self.options

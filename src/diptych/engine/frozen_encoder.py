@@ -15,11 +15,10 @@ from diptych.files import digest
 from diptych.metrics.ranks import Vectors
 from diptych.models.dual_encoder import hash_weights
 from diptych.models.encoder import Encoder
-from diptych.models.foreign import ForeignEncoder
+from diptych.models.foreign import AnyEncoder
 from diptych.models.runtime import return_freed_memory
 from diptych.team import current_team
 
-AnyEncoder = Encoder | ForeignEncoder
 _ITEMS_AT_ONCE = 64
 _ITEMS_TIMED = {"pictures": 8, "texts": 48}
 

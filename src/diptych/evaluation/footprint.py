@@ -14,14 +14,14 @@ from diptych.data.images import ImageLike, open_image
 from diptych.models import prepacked
 from diptych.models.dual_encoder import count_parameters
 from diptych.models.encoder import Encoder
-from diptych.models.foreign import ForeignEncoder
+from diptych.models.foreign import AnyEncoder
 
 _ROUNDS = 3
 _BYTES_PER_PARAMETER = 4
 
 
 def measure_footprints(
-    models: Mapping[str, Encoder | ForeignEncoder], pictures: Sequence[ImageLike], texts: Sequence[str]
+    models: Mapping[str, AnyEncoder], pictures: Sequence[ImageLike], texts: Sequence[str]
 ) -> dict[str, dict[str, float]]:
     """The models take turns, so that all meet the same state of the machine. Decoding is left out."""
     inputs: dict[str, Sequence[Any]] = {"image": [open_image(one, 512) for one in pictures], "text": texts}
@@ -54,7 +54,7 @@ def measure_footprints(
     return found
 
 
-def _size(encoder: Encoder | ForeignEncoder) -> dict[str, float]:
+def _size(encoder: AnyEncoder) -> dict[str, float]:
     parameters = count_parameters(encoder.model)
     size: dict[str, float] = {"parameters": parameters, "bytes": _BYTES_PER_PARAMETER * parameters}
     if isinstance(encoder, Encoder):

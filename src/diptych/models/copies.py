@@ -7,14 +7,14 @@ from pathlib import Path
 from diptych.files import checksum, digest
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.folder import save_model
-from diptych.models.foreign import ForeignEncoder
+from diptych.models.foreign import AnyEncoder
 from diptych.models.hub import PIPELINE_INDEX, RULE_FILES, diffusion_files, locate, weight_files
 from diptych.models.loading import our_folder
 
 ENCODER = "encoder"
 
 
-def copy_encoder(encoder: Encoder | ForeignEncoder, folder: Path) -> None:
+def copy_encoder(encoder: AnyEncoder, folder: Path) -> None:
     if isinstance(encoder, Encoder):
         save_model(folder / ENCODER, Pretrained(encoder.model, encoder.tokenizer), "# The model's frozen encoder\n")
     else:

@@ -13,6 +13,7 @@ from diptych.errors import InputError, first_line
 from diptych.files import digest
 from diptych.metrics.ranks import Vectors
 from diptych.models.dual_encoder import hash_weights
+from diptych.models.encoder import Encoder
 from diptych.models.importers.source import Source
 from diptych.models.runtime import Runtime
 
@@ -88,3 +89,6 @@ class ForeignEncoder:
                 raise InputError(f"Cannot use {self._name} as an encoder: it gives no single vector for an input.")
             parts.append(torch.nn.functional.normalize(vectors.float(), dim=1).cpu().numpy())
         return np.concatenate(parts) if parts else np.empty((0, self.width), np.float32)
+
+
+AnyEncoder = Encoder | ForeignEncoder

@@ -8,7 +8,7 @@ from diptych.data.tokenizer import Tokenizer
 from diptych.errors import InputError
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.folder import load_model_folder
-from diptych.models.foreign import ForeignEncoder, is_foreign
+from diptych.models.foreign import AnyEncoder, ForeignEncoder, is_foreign
 from diptych.models.hub import CONFIG_FILE, is_open_clip, locate
 from diptych.models.importers.clip import import_dual_encoder
 from diptych.models.importers.open_clip import import_open_clip, import_open_clip_tokenizer
@@ -28,7 +28,7 @@ def load_pretrained(model: str | os.PathLike[str]) -> Pretrained:
     return import_open_clip(source) if is_open_clip(folder) else import_dual_encoder(source)
 
 
-def load_any_encoder(name: str, runtime: Runtime, workers: int | None, open_model: Opener) -> Encoder | ForeignEncoder:
+def load_any_encoder(name: str, runtime: Runtime, workers: int | None, open_model: Opener) -> AnyEncoder:
     """For a model that stays frozen, and so may be of a family without an importer."""
     source = Source.open(name)
     is_ours = is_open_clip(source.folder) or not is_foreign(source)

@@ -174,7 +174,7 @@ def _finish(
 
     def write() -> dict[str, Any]:
         card = summary.ground_card(network.config, facts, str(result["verdict"]))
-        save_grounded(run.model, network, card, start.encoder.encoder)
+        save_grounded(run.model, network, card, lambda: start.encoder.encoder)
         return write_outcome(run, result, changes, facts, sets, began)
 
     return current_team().leader_does(write)

@@ -13,9 +13,8 @@ from diptych.methods.caption.decoder import CaptionDecoder
 from diptych.methods.caption.shape import CaptionerConfig
 from diptych.models.copies import ENCODER, copy_encoder
 from diptych.models.dual_encoder import Weights, filled
-from diptych.models.encoder import Encoder
 from diptych.models.folder import CAPTIONER, read_config, read_model_weights, writing_model
-from diptych.models.foreign import ForeignEncoder
+from diptych.models.foreign import AnyEncoder
 
 _SEEN_TEXTS = "seen_texts"
 
@@ -25,9 +24,7 @@ def decoder_with(config: CaptionerConfig, weights: Weights, source: object = "th
         return filled(CaptionDecoder(config), weights, source)
 
 
-def save_captioner(
-    folder: Path, parts: CaptionParts, card: str, copied: Encoder | ForeignEncoder | None = None
-) -> None:
+def save_captioner(folder: Path, parts: CaptionParts, card: str, copied: AnyEncoder | None = None) -> None:
     weights = dict(parts.decoder.state_dict())
     weights["space.bank"] = weights["space.bank"].half()
     weights[_SEEN_TEXTS] = torch.from_numpy(parts.seen_texts)

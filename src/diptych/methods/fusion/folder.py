@@ -15,9 +15,8 @@ from diptych.methods.fusion.network import FusionNetwork
 from diptych.methods.fusion.shape import FusionConfig
 from diptych.models.copies import ENCODER, copy_encoder, copy_files
 from diptych.models.dual_encoder import Weights, filled
-from diptych.models.encoder import Encoder
 from diptych.models.folder import FUSION, read_config, read_model_weights, writing_model
-from diptych.models.foreign import ForeignEncoder
+from diptych.models.foreign import AnyEncoder
 
 _DETECTOR = "detector"
 
@@ -37,7 +36,7 @@ def save_fusion(
     folder: Path,
     parts: FusionParts,
     card: str,
-    encoder: Encoder | ForeignEncoder | None = None,
+    encoder: AnyEncoder | None = None,
     detector: Detector | None = None,
 ) -> None:
     """The frozen models that are given are copied."""

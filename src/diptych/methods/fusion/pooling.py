@@ -9,7 +9,7 @@ from torch import Tensor
 from diptych.data.cases.region_stores import Floats
 from diptych.data.images import ImageLike, open_image
 from diptych.models.encoder import Encoder
-from diptych.models.foreign import ForeignEncoder
+from diptych.models.foreign import AnyEncoder, ForeignEncoder
 from diptych.models.layout import Layout, Tokens
 
 _BOXES_AT_ONCE = 64
@@ -30,9 +30,7 @@ def patches_in(boxes: Floats, side: int) -> Tensor:
     return (inside[:, 1, :, None] & inside[:, 0, None, :]).flatten(1)
 
 
-def pool_boxes(
-    encoder: Encoder | ForeignEncoder, pictures: Sequence[ImageLike], boxes: Sequence[Floats]
-) -> list[Floats]:
+def pool_boxes(encoder: AnyEncoder, pictures: Sequence[ImageLike], boxes: Sequence[Floats]) -> list[Floats]:
     """[R,E] for each picture, whose first box is all of it. They are unit vectors of the encoder's joint space."""
     if isinstance(encoder, ForeignEncoder):
         return [encoder.embed_images(_crops(one, own)) for one, own in zip(pictures, boxes, strict=True)]

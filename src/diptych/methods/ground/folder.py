@@ -1,6 +1,6 @@
 """A grounded model's folder. It names frozen models from the hub with their revisions, and holds copies of others."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
@@ -14,23 +14,22 @@ from diptych.methods.ground.painter import PARTS
 from diptych.methods.ground.shape import ENCODER, LM, PAINTER, ROLES, GroundConfig
 from diptych.models.copies import copy_encoder, copy_files
 from diptych.models.dual_encoder import filled
-from diptych.models.encoder import Encoder
 from diptych.models.folder import GROUNDED, read_config, read_model_weights, writing_model
-from diptych.models.foreign import ForeignEncoder
+from diptych.models.foreign import AnyEncoder
 from diptych.models.hub import is_local, locate
 
 
 def save_grounded(
-    folder: Path, network: GroundNetwork, card: str, encoder: Encoder | ForeignEncoder | None = None
+    folder: Path, network: GroundNetwork, card: str, encoder: Callable[[], AnyEncoder] | None = None
 ) -> None:
-    """With its `encoder`, the folder is made complete. Without, local models are only named."""
+    """With a way to its `encoder`, the folder is made complete. Without, local models are only named."""
     frozen = network.config.frozen
     local = {role: locate(name) for role, name in frozen.items() if encoder and name and is_local(name)}
     config = naming(network.config, dict.fromkeys(local))
     with writing_model(folder, GROUNDED, config, network.state_dict(), None, card) as draft:
         for role, source in local.items():
             if role == ENCODER and encoder is not None:
-                copy_encoder(encoder, draft)
+                copy_encoder(encoder(), draft)
             else:
                 copy_files(source, draft / role, PARTS if role == PAINTER else ())
 

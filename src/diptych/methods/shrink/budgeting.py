@@ -13,7 +13,7 @@ from diptych.methods.shrink.fusing import towers_of
 from diptych.methods.shrink.picking import TEXTS_PER_PICTURE
 from diptych.methods.shrink.stages import Stage
 from diptych.models.encoder import Encoder
-from diptych.models.foreign import ForeignEncoder
+from diptych.models.foreign import AnyEncoder
 from diptych.team import current_team
 
 FEWEST_PICTURES, MOST_PICTURES = 32, 1024  # for one-shot; their hidden states are all in memory
@@ -27,7 +27,7 @@ _PRODUCTS_TO_SOLVE = 8  # of two square matrices as wide as the MLP, for each la
 _PASSES_TO_FINISH = 100
 
 
-def seconds_per_item(model: Encoder | ForeignEncoder, train: Dataset) -> tuple[float, float]:
+def seconds_per_item(model: AnyEncoder, train: Dataset) -> tuple[float, float]:
     """To embed a picture, and a text."""
     texts = [sample.caption or sample.label for sample in train.samples[:: max(1, len(train.samples) // 24)]][:24]
     seconds = []

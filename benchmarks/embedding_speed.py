@@ -6,6 +6,8 @@ import statistics
 import time
 from pathlib import Path
 
+from measuring import ratio_of
+
 import diptych
 from diptych.models.runtime import keep_freed_memory
 
@@ -30,9 +32,8 @@ def main() -> None:
                 began = time.perf_counter()
                 getattr(model, verb)(items)
                 own += [len(items) / (time.perf_counter() - began)] * (turn > 0)
-        ratios = [after / before for before, after in zip(*speeds, strict=True)]
         cells = "|".join(f"{statistics.median(own):.1f}" for own in speeds)
-        print(f"|{verb}|{cells}|{statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})|")
+        print(f"|{verb}|{cells}|{ratio_of(*speeds[::-1])}|")
 
 
 if __name__ == "__main__":

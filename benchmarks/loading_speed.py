@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import open_clip
 import torch
+from measuring import ratio_of
 from open_clip_train.data import CsvDataset
 from PIL import Image
 
@@ -73,9 +74,8 @@ def main() -> None:
                 began = time.perf_counter()
                 load()
                 found.append(len(paths) / (time.perf_counter() - began))
-            ratios = np.divide(*speeds)
             medians = "|".join(f"{statistics.median(found):,.1f}" for found in speeds)
-            spread = f"{np.median(ratios):.2f}× ({ratios.min():.2f} to {ratios.max():.2f})"
+            spread = ratio_of(*speeds)
             print(f"|{name}|{'random' if crops else 'central'}|{medians}|{spread}|", flush=True)
 
 

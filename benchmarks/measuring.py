@@ -3,9 +3,11 @@
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,12 @@ def python(*arguments: object) -> dict[str, Any]:
 
 def diptych(*arguments: object) -> dict[str, Any]:
     return python("-m", "diptych", *arguments, "--json")
+
+
+def ratio_of(ours: Sequence[float], theirs: Sequence[float]) -> str:
+    """The median and the range, over turns in which both had their speed measured."""
+    ratios = [one / other for one, other in zip(ours, theirs, strict=True)]
+    return f"{statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def cost_of(run: dict[str, Any]) -> str:

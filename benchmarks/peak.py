@@ -1,9 +1,11 @@
 """The machine's best rate of matrix products, and the arithmetic that a job cannot do without."""
 
 import itertools
+import os
 import time
 from collections.abc import Sequence
 from functools import partial
+from unittest import mock
 
 import torch
 from torch.nn import functional as F
@@ -16,7 +18,8 @@ _SHAPES = {"cpu": [(1568, 768, 3072), (1568, 3072, 768), (2048,) * 3], "other": 
 @torch.no_grad()
 def peak_flops(runtime: Runtime, seconds: float = 10) -> float:
     """A second, in the fastest of all single products, by any kernel."""
-    keep_freed_memory()
+    with mock.patch.dict(os.environ):  # The peers must not inherit our settings.
+        keep_freed_memory()
     is_cpu, products = runtime.device.type == "cpu", []
     for rows, inner, columns in _SHAPES["cpu" if is_cpu else "other"]:
         left, right = (torch.randn(size, inner, device=runtime.device, dtype=runtime.dtype) for size in (rows, columns))

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from measuring import ratio_of
+
 from diptych.models.runtime import Runtime
 
 
@@ -22,6 +24,5 @@ def race(job: Callable[..., int], runtimes: list[Runtime], rounds: int) -> str:
         max((key for key in speeds if key[0] == side), key=lambda key: statistics.median(speeds[key]))
         for side in (True, False)
     )
-    ratios = [one / other for one, other in zip(speeds[ours], speeds[theirs], strict=True)]
     cells = [f"{statistics.median(speeds[key]):.4g} ({key[1].precision})" for key in (ours, theirs)]
-    return f"{'|'.join(cells)}|{statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
+    return f"{'|'.join(cells)}|{ratio_of(speeds[ours], speeds[theirs])}"

@@ -17,6 +17,7 @@ from contextlib import closing
 from http.client import HTTPConnection
 
 import psutil
+from measuring import ratio_of
 
 import diptych
 from diptych.data.config import DataOptions
@@ -66,11 +67,10 @@ def main() -> None:
                 direct.append(count / (time.perf_counter() - began))
         finally:
             server.terminate()
-    ratios = [fast / slow for fast, slow in zip(served, direct, strict=True)]
     print("|Requests|Failed|Served, a second|One by one|Ratio|Memory after each turn, MB|\n|-|-|-|-|-|-|")
     print(
         f"|{statuses.total():,}|{statuses.total() - statuses[200]}|{statistics.median(served):.1f}"
-        f"|{statistics.median(direct):.1f}|{statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
+        f"|{statistics.median(direct):.1f}|{ratio_of(served, direct)}"
         f"|{', '.join(f'{one:,.0f}' for one in memory)}|"
     )
 

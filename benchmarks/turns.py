@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
+from measuring import ratio_of
 
 HEADER = "|Job|Run by|A second (slowest to fastest turn)|Diptych is faster by|Memory|Of the peak|\n|-|-|-|-|-|-|"
 
@@ -100,8 +101,7 @@ def race(
             one.take_steps(warm_up * steps)  # start-up, compiling and the first allocations
         turns = [[items / one.take_steps(steps) for one in contenders] for _ in range(rounds)]
     for one, speeds in zip(contenders, zip(*turns, strict=True), strict=True):
-        usual, ratios = statistics.median(speeds), [turn[0] / speed for turn, speed in zip(turns, speeds, strict=True)]
-        ratio = f"{statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
+        usual, ratio = statistics.median(speeds), ratio_of([turn[0] for turn in turns], speeds)
         title, ratio = (job, "") if one is contenders[0] else ("", ratio)
         speed = f"{usual:.3g} ({min(speeds):.3g} to {max(speeds):.3g})"
         print(f"|{title}|{one.name}|{speed}|{ratio}|{one.peak_bytes / 1e9:.1f} GB|{usual / most:.0%}|", flush=True)

@@ -6,6 +6,7 @@ Run as a program, this is one contender. It embeds the same items again and agai
 import argparse
 import json
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -25,7 +26,7 @@ def race_photos(pairs: list[tuple[Path, str]], folder: Path, runtime: Runtime, r
     peers = {
         "Transformers": ["--batch", batch],
         "Transformers, eager attention": ["--batch", batch, "--attention", "eager"],
-        "Transformers, the same and compiled": ["--batch", batch, "--attention", "eager", "--compiled"],
+        "Transformers, compiled": ["--batch", batch, *_best_attention(runtime), "--compiled"],
     }
     contenders = _contenders("images", DEFAULT_MODEL, photos, peers, folder, runtime)
     most = peak / picture_flops(16, 196, has_class_token=False)
@@ -34,17 +35,23 @@ def race_photos(pairs: list[tuple[Path, str]], folder: Path, runtime: Runtime, r
 
 def race_captions(pairs: list[tuple[Path, str]], folder: Path, runtime: Runtime, rounds: int, peak: float) -> None:
     count, batch = (1024, 64) if runtime.device.type == "cpu" else (16_384, 1024)
-    captions, eager = list(dict.fromkeys(text for _, text in pairs))[:count], ["--batch", batch, "--attention", "eager"]
+    captions = list(dict.fromkeys(text for _, text in pairs))[:count]
+    by_length = ["--batch", batch, *_best_attention(runtime), "--sorted"]
     tokenizer = _write_clip(folder / "clip")
     peers = {
         "Transformers, padded to the longest": ["--batch", batch],
-        "Transformers, eager attention": eager,
-        "Transformers, the same, sorted by length": [*eager, "--sorted"],
-        "Transformers, the same and compiled": [*eager, "--sorted", "--compiled"],
+        "Transformers, eager attention": ["--batch", batch, "--attention", "eager"],
+        "Transformers, sorted by length": by_length,
+        "Transformers, sorted and compiled": [*by_length, "--compiled"],
     }
     contenders = _contenders("texts", folder / "clip", captions, peers, folder, runtime)
     most = peak / caption_flops(list(map(len, tokenizer(captions).input_ids)))
     race("Embedding with CLIP B/32; captions", contenders, len(captions), 1, rounds, most)
+
+
+def _best_attention(runtime: Runtime) -> list[str]:
+    """The fused kernel is slow in 16 bits on a CPU."""
+    return ["--attention", "eager" if runtime.device.type == "cpu" and runtime.precision != "fp32" else "sdpa"]
 
 
 def _contenders(
@@ -80,19 +87,22 @@ def _with_transformers(arguments: argparse.Namespace) -> Callable[[list[str]], o
     for layer in (model.text_model if is_text else model.vision_model).encoder.layers if arguments.compiled else ():
         layer.compile(dynamic=is_text)
 
+    def prepare(part: list[str]) -> transformers.BatchFeature:
+        if is_text:
+            return processor(text=part, padding=True, return_tensors="pt")
+        return processor(images=list(map(Image.open, part)), return_tensors="pt").to(runtime.dtype)
+
+    # On a CPU, loading ahead would only take the cores from the model.
+    each = map if runtime.device.type == "cpu" else ThreadPoolExecutor(1 if is_text else 8).map
+    features = model.get_text_features if is_text else model.get_image_features
+
     @torch.inference_mode()
     def embed(items: list[str]) -> torch.Tensor:
-        vectors = []
         if arguments.sorted:
             lengths = dict(zip(items, map(len, processor.tokenizer(items).input_ids), strict=True))
             items = sorted(items, key=lengths.get)
-        for part in (items[start : start + arguments.batch] for start in range(0, len(items), arguments.batch)):
-            if is_text:
-                inputs = processor(text=part, padding=True, return_tensors="pt").to(runtime.device)
-                vectors.append(model.get_text_features(**inputs).pooler_output)
-            else:
-                inputs = processor(images=list(map(Image.open, part)), return_tensors="pt").to(runtime.device)
-                vectors.append(model.get_image_features(**inputs.to(runtime.dtype)).pooler_output)
+        parts = [items[start : start + arguments.batch] for start in range(0, len(items), arguments.batch)]
+        vectors = [features(**inputs.to(runtime.device)).pooler_output for inputs in each(prepare, parts)]
         return torch.nn.functional.normalize(torch.cat(vectors).float()).cpu()
 
     return embed

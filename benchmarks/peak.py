@@ -42,7 +42,11 @@ def peak_flops(runtime: Runtime, seconds: float = 10) -> float:
 def picture_flops(patch: int, patches: int, has_class_token: bool) -> float:
     """One pass of a ViT-B. The last block computes a class token alone, which is next to nothing."""
     blocks = _block_flops(patches + has_class_token, 768, causal=False) * (12 - has_class_token)
-    return 2 * patches * 3 * patch**2 * 768 + blocks
+    return patch_flops(patch, patches) + blocks
+
+
+def patch_flops(patch: int, patches: int) -> float:
+    return 2 * patches * 3 * patch**2 * 768
 
 
 def caption_flops(lengths: Sequence[int]) -> float:

@@ -89,6 +89,7 @@ def main() -> None:
         bf16=in_bf16,
         fp16=arguments.precision == "fp16",
         use_cpu=on_cpu,
+        dataloader_num_workers=0 if on_cpu else 8,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,

@@ -7,7 +7,7 @@ import tarfile
 from pathlib import Path
 
 import open_clip
-from peak import caption_flops, picture_flops
+from peak import caption_flops, patch_flops, picture_flops
 from PIL import Image
 from transformers import AutoTokenizer
 from turns import Contender, ending, race
@@ -30,7 +30,7 @@ class Training:
             (folder / name / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
 
     def steps(self, mask: float, rounds: int, peak: float) -> None:
-        batch, steps = (64, 1) if self.runtime.device.type == "cpu" else (512, 10)
+        batch, steps = (64, 1) if self.runtime.device.type == "cpu" else (256, 20)
         standard = ["--model", "ViT-B-32", "--train-data", self.folder / "pairs.csv", "--dataset-type", "csv"]
         standard += ["--csv-separator", ",", "--csv-img-key", "image", "--csv-caption-key", "caption"]
         compiled = ["--torchcompile", "--torchcompile-strategy", "blocks", "--torchcompile-dynamic"]
@@ -68,7 +68,9 @@ class Training:
                 print(f"|One step of thin towers, batch {batch:,}|{one.name}|||{memory}||", flush=True)
 
     def _flops(self, mask: float) -> float:
-        return 3 * (picture_flops(32, int(49 * (1 - mask)), has_class_token=True) + self._caption_flops)
+        patches = int(49 * (1 - mask))
+        forward = picture_flops(32, patches, has_class_token=True) + self._caption_flops
+        return 3 * forward - patch_flops(32, patches)  # Pixels need no gradient.
 
     def _ours(self, name: str, batch: int, *flags: object) -> Contender:
         run = self._new_run()
@@ -81,7 +83,7 @@ class Training:
         run, precision = self._new_run(), {"fp32": "fp32", "bf16": "amp_bf16", "fp16": "amp"}[self.runtime.precision]
         command = ["-m", "open_clip_train.main", *self._shared(batch), "--opt-kwargs", "fused=True"]
         command += ["--precision", precision, "--workers", 1 if self.runtime.device.type == "cpu" else 8]
-        command += ["--log-every-n-steps", 1, "--logs", run, *flags]
+        command += ["--log-every-n-steps", 1, "--save-frequency", 0, "--logs", run, *flags]
         return Contender(name, command, run.with_suffix(".log"), "Train Epoch: ")
 
     def _shared(self, batch: int) -> list[object]:

@@ -24,7 +24,8 @@ def top_layers(data: Path, folder: Path, runtime: Runtime, pictures: int) -> Non
         csv.writer(file).writerows([("image", "caption"), *rows[:: max(1, len(rows) // pictures)][:pictures]])
     shared = [table, "--layers", 2, "--epochs", 5, "--batch-size", 50, "--lr", 1e-4, "--precision", runtime.precision]
     runs = folder / "top-ours", folder / "top-theirs"
-    commands = ["-m", "diptych", "train", "clip", *shared, "--val", f"{data / 'val.csv'}:10"], [PEER_PROGRAM, *shared]
+    at_the_end = ["--val", f"{data / 'val.csv'}:10", "--val-every", 10**6]  # so that both keep their last step
+    commands = ["-m", "diptych", "train", "clip", *shared, *at_the_end], [PEER_PROGRAM, *shared]
     contenders = _contenders(commands, runs)
     _in_turns(contenders, lambda one: one.has_ended, folder / "top-cache")
     recalls = [diptych("eval", run, f"{data / 'test.csv'}:{PICTURES_SCORED}")["mean_recall"] for run in runs]

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
+import torch
 from measuring import ratio_of
 
 HEADER = "|Job|Run by|A second (slowest to fastest turn)|Diptych is faster by|Memory|Of the peak|\n|-|-|-|-|-|-|"
@@ -29,9 +30,10 @@ class Contender:
     log: Path | None = None  # if that is not its output
     most_bytes: float = float("inf")
     clock: float = 0.0  # the seconds that it has run
-    peak_bytes: int = 0  # of the main process, on the host
+    peak_bytes: int = 0  # on the GPU if there is one, or else of the main process
     heard: list[tuple[float, str]] = field(default_factory=list)  # the log's lines, each with the clock
     _process: subprocess.Popen[bytes] | None = None
+    _gpu_bytes: int = 0
 
     @property
     def has_ended(self) -> bool:
@@ -45,7 +47,7 @@ class Contender:
         """Or until it ends, or passes `most_bytes`."""
         if self.has_ended:
             return
-        began = time.perf_counter() - self.clock
+        began, of_others = time.perf_counter() - self.clock, _used_on_gpu() - self._gpu_bytes
         if self._process is None:
             with self.output.open("wb") as output:
                 command = [sys.executable, "-u", *map(str, self.command)]
@@ -53,8 +55,10 @@ class Contender:
         os.killpg(self._process.pid, signal.SIGCONT)
         watched, log = psutil.Process(self._process.pid), self.log or self.output
         while not (self.has_ended or is_done() or self.peak_bytes > self.most_bytes):
+            self._gpu_bytes = _used_on_gpu() - of_others
             with contextlib.suppress(psutil.NoSuchProcess):
-                self.peak_bytes = max(self.peak_bytes, watched.memory_info().rss)
+                held = self._gpu_bytes if torch.cuda.is_available() else watched.memory_info().rss
+                self.peak_bytes = max(self.peak_bytes, held)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(0.02)
             lines = log.read_text(errors="replace").split("\n")[:-1] if log.exists() else []
@@ -83,6 +87,11 @@ class Contender:
             self._process.wait()
 
 
+def _used_on_gpu() -> int:
+    free, total = torch.cuda.mem_get_info() if torch.cuda.is_available() else (0, 0)
+    return total - free
+
+
 @contextlib.contextmanager
 def ending(contenders: Sequence[Contender]) -> Iterator[None]:
     try:
@@ -103,5 +112,5 @@ def race(
     for one, speeds in zip(contenders, zip(*turns, strict=True), strict=True):
         usual, ratio = statistics.median(speeds), ratio_of([turn[0] for turn in turns], speeds)
         title, ratio = (job, "") if one is contenders[0] else ("", ratio)
-        speed = f"{usual:.3g} ({min(speeds):.3g} to {max(speeds):.3g})"
+        speed = "{} ({} to {})".format(*(f"{float(f'{own:.3g}'):,g}" for own in (usual, min(speeds), max(speeds))))
         print(f"|{title}|{one.name}|{speed}|{ratio}|{one.peak_bytes / 1e9:.1f} GB|{usual / most:.0%}|", flush=True)

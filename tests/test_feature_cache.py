@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import diptych
+from diptych import console
 from diptych.engine.feature_cache import FeatureCache
 from diptych.engine.frozen import CachingRunner
 from diptych.engine.frozen_encoder import FrozenEncoder
@@ -135,6 +136,14 @@ def test_the_cache_is_filled_just_ahead_of_the_steps(shapes, hf):
     used = {picture.key for step in range(2) for picture in task.batch(step, phase).selection.pictures}
     assert {picture.key for picture in task.inventory.pictures if picture.key in store} == used
     assert len(used) < len(task.inventory.pictures) and task.prepare(20, phase) == 90
+
+
+def test_the_fill_tells_its_progress_across_the_steps(shapes, hf, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(console, "_SECONDS_BEFORE_BAR", 0)
+    monkeypatch.setattr(console, "_SECONDS_BETWEEN_LINES", 0)
+    train(shapes, tmp_path / "run", from_=hf["clip"], layers=1, epochs=2)
+    told = capsys.readouterr().err
+    assert told.index("Training: 2/") < told.index("Caching frozen features: 72/72 pictures")
 
 
 @pytest.mark.parametrize("is_cleared", [False, True])

@@ -8,6 +8,7 @@ import pytest
 
 import diptych
 from diptych import InputError
+from diptych.dual.caching import GradualFill
 from diptych.dual.task import DualTask
 from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.run_folder import RunFolder
@@ -54,6 +55,13 @@ def test_a_signal_saves_the_step_in_hand(shapes, tmp_path, monkeypatch, number):
     assert Checkpoints(tmp_path / "run", 0).steps() == [1]
     with pytest.raises(InputError, match="has no model yet"):
         diptych.load(tmp_path / "run")
+
+
+def test_an_interrupt_before_the_first_step_does_not_wait_for_the_cache(shapes, hf, tmp_path, monkeypatch):
+    monkeypatch.setattr(GradualFill, "take", lambda *_: os.kill(os.getpid(), signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        train(shapes, tmp_path / "run", from_=hf["clip"], layers=1, epochs=2)
+    assert Checkpoints(tmp_path / "run", 0).steps() == []
 
 
 def test_a_damaged_newest_checkpoint_costs_only_its_steps(shapes, tmp_path, capsys):

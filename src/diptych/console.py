@@ -84,11 +84,11 @@ class Meter:
     def __init__(self, title: str, total: int, unit: str, done: int) -> None:
         self._title, self._total, self._unit = title, total, unit
         self._done = self._done_at_start = done
-        self._started = self._last_line = time.monotonic()
+        self._started = self._last_line = self._paused_at = time.monotonic()
         self._bar: Progress | None = None
 
     def advance(self, count: int = 1, detail: str = "") -> None:
-        self._done += count
+        self._done = min(self._done + count, self._total)
         now = time.monotonic()
         if _quiet() or now - self._started < _SECONDS_BEFORE_BAR:
             return
@@ -107,16 +107,17 @@ class Meter:
             self._last_line = now
             note(f"{self._title}: {status}")
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
+    def pause(self) -> None:
         """For other work in between, which says nothing about this speed."""
-        began = time.monotonic()
-        yield
-        self._started += time.monotonic() - began
+        self._paused_at = time.monotonic()
+
+    def resume(self) -> None:
+        self._started += time.monotonic() - self._paused_at
 
     def close(self) -> None:
         if self._bar is not None:
             self._bar.stop()
+        self._bar = None
 
 
 @contextmanager

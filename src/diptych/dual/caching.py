@@ -4,7 +4,9 @@ This happens in fixed batches, never in passing: a matrix product's last bits de
 and a resumed run must find the same values as an unbroken one.
 """
 
+import math
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,6 +14,7 @@ from numpy.typing import NDArray
 
 from diptych import console
 from diptych.engine.feature_cache import FeatureStore
+from diptych.engine.frozen_encoder import share_store
 from diptych.team import current_team
 
 
@@ -30,33 +33,30 @@ _TITLE = "Caching frozen features"
 
 
 class GradualFill:
-    """Caches held items shortly before their first use, so that training need not wait for all of them."""
+    """Caches held items as they fall due, so that training need not wait for all of them."""
 
     def __init__(self, feed: Cacheable, store: FeatureStore, items: Sequence[Any], wanted: NDArray[np.bool_]) -> None:
         self._feed, self._store, self._items, self._waiting = feed, store, items, wanted.copy()
-        self._total = int(wanted.sum())
+        share_store(store)
+        missing = sum(feed.key(items[place]) not in store for place in np.flatnonzero(wanted).tolist())
+        self._meter = console.Meter(_TITLE, math.ceil(missing / current_team().size), feed.unit, 0)
 
     @property
     def is_done(self) -> bool:
         return not self._waiting.any()
 
-    def take(self, used: NDArray[np.bool_]) -> None:
-        later = int(self._waiting.sum())
-        due = [self._items[place] for place in np.flatnonzero(self._waiting & used).tolist()]
-        cache_held(self._feed, self._store, due, self._total - later, later - len(due))
-        self._waiting &= ~used
-
-
-def cache_held(feed: Cacheable, store: FeatureStore, items: Sequence[Any], earlier: int = 0, later: int = 0) -> None:
-    """The progress counts the items of `earlier` and `later` calls too."""
-    team = current_team()
-    _share(store)
-    # Batches are cut from all items, so that an interrupted fill goes on with the same ones.
-    batches = [items[part] for part in feed.batches(items)][team.rank :: team.size]
-    batches = [batch for batch in batches if any(feed.key(item) not in store for item in batch)]
-    with console.progress(_TITLE, earlier + sum(map(len, batches)) + later, feed.unit, earlier) as meter:
-        feed.fill_cache(batches, meter.advance)
-    _share(store)
+    def take(self, due: NDArray[np.bool_]) -> None:
+        feed, team = self._feed, current_team()
+        items = [self._items[place] for place in np.flatnonzero(self._waiting & due).tolist()]
+        # Batches are cut from all that are due, so that an interrupted fill goes on with the same ones.
+        batches = [items[part] for part in feed.batches(items)][team.rank :: team.size]
+        batches = [batch for batch in batches if any(feed.key(item) not in self._store for item in batch)]
+        with closing(self._meter) as meter:
+            meter.resume()
+            feed.fill_cache(batches, meter.advance)
+            meter.pause()
+        share_store(self._store)
+        self._waiting &= ~due
 
 
 def cache_streamed(
@@ -74,12 +74,4 @@ def cache_streamed(
                     feed.fill_cache([missing[part] for part in feed.batches(missing)], lambda _: None)
             meter.advance()
     for store in stores:
-        _share(store)
-
-
-def _share(store: FeatureStore) -> None:
-    team = current_team()
-    if team.size > 1:
-        team.wait()
-        store.refresh()
-        team.wait()
+        share_store(store)

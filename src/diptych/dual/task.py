@@ -104,8 +104,9 @@ class DualTask(Task[DualBatch], Generic[Config]):
 
     def prepare(self, step: int, phase: Phase) -> int:
         """A resumed run goes through the earlier stretches too, and so cuts the same batches."""
-        # Several processes divide the batches, of which a short stretch has too few.
-        stretch = phase.stop if self._team.size > 1 else max(1, self.order.steps_per_epoch // _FILLS_IN_AN_EPOCH)
+        # A short stretch has too few batches to divide among processes, or to load ahead of an accelerator.
+        at_once = self._team.size > 1 or self.encoder.runtime.device.type != "cpu"
+        stretch = phase.stop if at_once else max(1, self.order.steps_per_epoch // _FILLS_IN_AN_EPOCH)
         while not all(fill.is_done for fill in self._fills.values()):
             if self._filled_until > step:
                 return self._filled_until

@@ -159,3 +159,12 @@ def fingerprint_of(encoder: Encoder) -> str:
 def _unit(rounded: NDArray[np.float16]) -> Vectors:
     vectors = rounded.astype(np.float32)
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+
+def share_store(store: FeatureStore | None) -> None:
+    """Let every process see what the others have stored."""
+    team = current_team()
+    if team.size > 1 and store is not None:
+        team.wait()
+        store.refresh()
+        team.wait()

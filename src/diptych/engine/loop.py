@@ -136,6 +136,7 @@ class Loop:
         options, state = self.options, self.state
         assert options.steps is not None
         title = "Training" if phase.name == "main" else f"Training, {phase.name}"
+        self.task.prepare(state.step, phase)  # This one may be long, and an interrupt has nothing to wait for yet.
         speed, last_save = SpeedWindow(), time.monotonic()
         with (
             console.progress(title, options.steps, "steps", state.step) as meter,
@@ -176,8 +177,10 @@ class Loop:
         options, state = self.options, self.state
         assert options.lr is not None
         while state.step < phase.stop:
-            with meter.paused(), self._saving_if_data_fails(optimizer, phase):
+            meter.pause()
+            with self._saving_if_data_fails(optimizer, phase):
                 steps = range(state.step, self.task.prepare(state.step, phase))
+            meter.resume()
             loading = map_ahead(partial(self.task.batch, phase=phase), steps, int(options.workers != 0), ahead=1)
             with closing(loading) as batches:
                 for step in steps:

@@ -64,7 +64,10 @@ class Task(ABC, Generic[Batch]):
         """
 
     def prepare(self, step: int, phase: Phase) -> int:
-        """Do what the batches from `step` on need beforehand, and return the step at which to be called again."""
+        """Do what the batches from `step` on need beforehand, and return the step at which to be called again.
+
+        Several processes must do all of it in the first call.
+        """
         return phase.stop
 
     @abstractmethod

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from diptych.data.dataset import Dataset
 from diptych.data.images import ImageLike
 from diptych.data.workers import map_ahead
-from diptych.dual.caching import cache_held
+from diptych.dual.caching import GradualFill
 from diptych.dual.feeds import Chunk
 from diptych.dual.pairs import join_batch
 from diptych.dual.task import DualBatch, DualTask
@@ -91,7 +91,7 @@ class ShrinkTask(DualTask[ShrinkOptions]):
             ]
             for (side, store), items, (_, uses) in zip(stores, held, self.uses(phase), strict=True):
                 if store is not None:
-                    cache_held(side, store, [items[place] for place in np.flatnonzero(uses).tolist()])
+                    GradualFill(side, store, items, uses > 0).take(uses > 0)
             self._cache_streamed(stores, phase, lambda chosen: (chosen.pictures, chosen.strings))
 
     def asks_teacher(self, side: int) -> bool:

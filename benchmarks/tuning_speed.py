@@ -34,12 +34,14 @@ def top_layers(data: Path, folder: Path, runtime: Runtime, pictures: int) -> Non
 
 
 def time_to_score(data: Path, folder: Path, runtime: Runtime) -> None:
-    """Until top-1 on the validation pictures first reaches the goal. Only the peer's scoring is off the clock."""
+    """Until top-1 on the validation pictures first reaches the goal. Only the peer's scoring is off the clock.
+
+    Diptych is scored after each step of 250 rows, and the peer after every 128 rows.
+    """
     shared = [data / "train.csv", "--val", data / "val.labels.csv", "--precision", runtime.precision]
     runs = folder / "goal-ours", folder / "goal-theirs"
-    contenders = _contenders(
-        (["-m", "diptych", "train", "clip", *shared, "--recipe", RECIPE], [PEER_PROGRAM, *shared]), runs
-    )
+    ours = ["-m", "diptych", "train", "clip", *shared, "--recipe", RECIPE, "--val-every", 1]
+    contenders = _contenders((ours, [PEER_PROGRAM, *shared]), runs)
     contenders[0].log = runs[0] / "metrics.jsonl"
     _in_turns(contenders, lambda one: one.has_ended or _reached(one) is not None, folder / "goal-cache")
     if None in (found := list(map(_reached, contenders))):

@@ -14,6 +14,7 @@ from diptych.models.runtime import Runtime
 PEER, PEER_PROGRAM = "sentence-transformers", Path(__file__).with_name("peer_tuning.py")
 RECIPE = Path(__file__).parents[1] / "recipes/clip-laptop.toml"
 GOAL, SECONDS_IN_A_TURN, PICTURES_SCORED = 80, 10, 300
+MOST_TIMES_AS_LONG = 3  # as Diptych, after which the peer is stopped
 
 
 def top_layers(data: Path, folder: Path, runtime: Runtime, pictures: int) -> None:
@@ -43,22 +44,27 @@ def time_to_score(data: Path, folder: Path, runtime: Runtime) -> None:
     ours = ["-m", "diptych", "train", "clip", *shared, "--recipe", RECIPE, "--val-every", 1]
     contenders = _contenders((ours, [PEER_PROGRAM, *shared]), runs)
     contenders[0].log = runs[0] / "metrics.jsonl"
-    _in_turns(contenders, lambda one: one.has_ended or _reached(one) is not None, folder / "goal-cache")
-    if None in (found := list(map(_reached, contenders))):
-        raise SystemExit(f"Top-1 did not reach {GOAL} in {contenders[found.index(None)].name}'s run.")
-    _print(f"Time to top-1 {GOAL}", contenders, *zip(*found, strict=True))
+
+    def is_done(one: Contender) -> bool:
+        (own, top1), (first, first_top1) = _progress(one), _progress(contenders[0])
+        return one.has_ended or top1 >= GOAL or (first_top1 >= GOAL and own > MOST_TIMES_AS_LONG * first)
+
+    _in_turns(contenders, is_done, folder / "goal-cache")
+    seconds, scores = zip(*map(_progress, contenders), strict=True)
+    notes = [f"top-1 {top1:.1f}" + ("" if top1 >= GOAL else " at best, short of the goal") for top1 in scores]
+    _print(f"Time to top-1 {GOAL}", contenders, seconds, notes)
 
 
-def _reached(contender: Contender) -> tuple[float, str] | None:
-    off_the_clock = scoring_began = 0.0
+def _progress(contender: Contender) -> tuple[float, float]:
+    """The seconds until it reached the goal, or else until its latest score; and its best top-1 by then."""
+    off_the_clock = scoring_began = seconds = best = 0.0
     for clock, row in ((clock, json.loads(line)) for clock, line in contender.heard if line.startswith('{"')):
         if row["kind"] == "scoring":
             scoring_began = clock
-        elif row["kind"] == "val":
+        elif row["kind"] == "val" and best < GOAL:
             off_the_clock += clock - (scoring_began or clock)
-            if row["top1"] >= GOAL:
-                return clock - off_the_clock, f"top-1 {row['top1']:.1f} at step {row['step']}"
-    return None
+            seconds, best = clock - off_the_clock, max(best, row["top1"])
+    return seconds, best
 
 
 def _contenders(commands: Sequence[list[object]], runs: Sequence[Path]) -> list[Contender]:

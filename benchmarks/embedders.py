@@ -26,7 +26,8 @@ def race_photos(pairs: list[tuple[Path, str]], folder: Path, runtime: Runtime, r
     peers = {
         "Transformers": ["--batch", batch],
         "Transformers, eager attention": ["--batch", batch, "--attention", "eager"],
-        "Transformers, compiled": ["--batch", batch, *_best_attention(runtime), "--compiled"],
+        "Transformers, compiled": ["--batch", batch, "--compiled"],
+        "Transformers, eager attention, compiled": ["--batch", batch, "--attention", "eager", "--compiled"],
     }
     contenders = _contenders("images", DEFAULT_MODEL, photos, peers, folder, runtime)
     most = peak / picture_flops(16, 196, has_class_token=False)
@@ -50,7 +51,7 @@ def race_captions(pairs: list[tuple[Path, str]], folder: Path, runtime: Runtime,
 
 
 def _best_attention(runtime: Runtime) -> list[str]:
-    """The fused kernel is slow in 16 bits on a CPU."""
+    """For short texts, the fused kernel is slow in 16 bits on a CPU."""
     return ["--attention", "eager" if runtime.device.type == "cpu" and runtime.precision != "fp32" else "sdpa"]
 
 

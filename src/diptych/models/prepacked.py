@@ -58,7 +58,8 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear` for a matrix that may change. That one copies the bias into every row, and reads it back."""
     if inputs.ndim != 2 or len(inputs) < _FEWEST_ROWS or not _is_for_onednn(inputs, weight):
         return F.linear(inputs, weight, bias)
-    return _Product.apply(inputs.bfloat16(), weight.bfloat16(), None if bias is None else bias.bfloat16())
+    bias = None if bias is None else bias.bfloat16()
+    return _Product.apply(inputs.bfloat16(), weight.bfloat16(), bias)  # type: ignore[no-untyped-call]
 
 
 class _Product(torch.autograd.Function):

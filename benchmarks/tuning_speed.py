@@ -51,6 +51,8 @@ def time_to_score(data: Path, folder: Path, runtime: Runtime) -> None:
 
     _in_turns(contenders, is_done, folder / "goal-cache")
     seconds, scores = zip(*map(_progress, contenders), strict=True)
+    if scores[0] < GOAL:
+        raise SystemExit(f"Top-1 did not reach {GOAL} in {contenders[0].name}'s run.")
     notes = [f"top-1 {top1:.1f}" + ("" if top1 >= GOAL else " at best, short of the goal") for top1 in scores]
     _print(f"Time to top-1 {GOAL}", contenders, seconds, notes)
 

@@ -1,20 +1,28 @@
 """Parameter search, and the callback that it shares with outside tuners."""
 
 import csv
+import itertools
 import json
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 from unittest import mock
 
 import numpy as np
 import pytest
 import tomli_w
+from optuna.storages import RDBStorage
 
 import diptych
 from diptych.cli.main import main
 from diptych.engine.loop import Loop
+from diptych.methods.clip.config import ClipOptions
 from diptych.models.encoder import Encoder
+from diptych.tuning.config import TuneOptions
+from diptych.tuning.folder import SearchFolder
+from diptych.tuning.space import Space
+from diptych.tuning.study import Study
 from tests.cases import usual_options
 from tests.runs import EXACT, assert_same_weights, metrics_of, train
 
@@ -147,6 +155,41 @@ def test_two_workers_share_a_study_through_a_database(shapes, tmp_path):
     assert all(runs) and sorted(runs[0] + runs[1]) == [one["trial"] for one in results[0]["trials"]]
     assert len({one["settings"]["lr"] for one in results[0]["trials"]}) == len(results[0]["trials"]) in (4, 5)
     assert sorted(("model" in one, "elsewhere" in one) for one in results) == [(False, True), (True, False)]
+
+
+def join_study(folder, name, settings):
+    options = TuneOptions.parse({"storage": f"sqlite:///{(folder / 'shared.db').as_posix()}"})
+    return Study(SearchFolder(folder / name), options, Space(RANGE, ClipOptions, "a test"), settings)
+
+
+def begin_trial(folder, name, settings):
+    with closing(join_study(folder, name, settings)) as study, study.next_trial():
+        return json.loads((folder / name / "tune.json").read_text())["study"], study.agreed("score", name)
+
+
+@pytest.mark.parametrize("overtaken_at", range(10))
+def test_a_worker_that_is_overtaken_after_any_read_agrees_with_the_other(tmp_path, monkeypatch, overtaken_at):
+    reads, others = itertools.count(), []
+
+    def overtaken(read):
+        def stale(*arguments, **keywords):
+            found = read(*arguments, **keywords)
+            if next(reads) == overtaken_at:
+                others.append(begin_trial(tmp_path, "b", {"steps": 4}))
+            return found
+
+        return stale
+
+    for name in ("get_study_user_attrs", "get_all_trials", "_get_trials"):
+        monkeypatch.setattr(RDBStorage, name, overtaken(getattr(RDBStorage, name)))
+    assert [begin_trial(tmp_path, "a", {"steps": 4})] == others
+
+
+def test_workers_with_different_recipes_never_share_a_study(tmp_path):
+    with closing(join_study(tmp_path, "a", {"steps": 4})) as early:
+        begin_trial(tmp_path, "b", {"steps": 5})
+        with pytest.raises(diptych.InputError, match="steps was 5 and is now 4"), early.next_trial():
+            pass
 
 
 @pytest.mark.parametrize("method", ["shrink", "caption", "fusion", "ground"])

@@ -24,6 +24,7 @@ _MARK = "diptych"
 _RANDOM_TRIALS, _TRIALS_BEFORE_STOPPING, _TENTHS_BEFORE_STOPPING = 5, 3, 2
 _TRIES_TO_CONNECT = 4
 _SCORED = (TrialState.COMPLETE, TrialState.PRUNED)
+_ATTRIBUTES = sqlalchemy.table("study_user_attributes", *map(sqlalchemy.column, ("study_id", "key", "value_json")))
 
 
 class Study:
@@ -31,7 +32,7 @@ class Study:
 
     def __init__(self, folder: SearchFolder, options: TuneOptions, space: Space, settings: Mapping[str, Any]) -> None:
         """`settings` are what all trials have in common."""
-        self._folder, self._options, self._space = folder, options, space
+        self._folder, self._options, self._space, self._settings = folder, options, space, settings
         self._refused, self._settings_key = set[int](), digest(json.dumps(settings, sort_keys=True))  # by this worker
         pruner = optuna.pruners.MedianPruner(_TRIALS_BEFORE_STOPPING, _TENTHS_BEFORE_STOPPING)
         with folder.lock:
@@ -43,7 +44,8 @@ class Study:
                 load_if_exists=True,
                 pruner=pruner,
             )
-            self._adopt_settings(settings)
+            self._id = self._storage.get_study_id_from_name(options.study)
+            self._adopt_settings()
             folder.belong_to(self.agreed("id", uuid.uuid4().hex))
 
     def close(self) -> None:
@@ -57,7 +59,10 @@ class Study:
     def agreed(self, name: str, value: Any) -> Any:
         """The first worker's value."""
         if name not in self._study.user_attrs:
-            self._study.set_user_attr(name, value)
+            # Optuna's setter would replace what another worker has written since. The table's unique key refuses that.
+            row = _ATTRIBUTES.insert().values(study_id=self._id, key=name, value_json=json.dumps(value))
+            with suppress(sqlalchemy.exc.IntegrityError), self._storage.engine.begin() as connection:
+                connection.execute(row)
         return self._study.user_attrs[name]
 
     def agreed_on(self, name: str) -> Any:
@@ -70,6 +75,7 @@ class Study:
     def next_trial(self) -> Iterator[Trial | None]:
         """One that was interrupted, or a new one, or None when there are enough."""
         with self._folder.lock:
+            self._adopt_settings()  # A worker with another recipe may have started meanwhile.
             trial, lock = self._interrupted() or self._new() or (None, None)
         try:
             yield trial
@@ -96,23 +102,24 @@ class Study:
             self._refused.add(trial.number)
         self._study.tell(trial, value, state)
 
-    def _adopt_settings(self, settings: Mapping[str, Any]) -> None:
+    def _adopt_settings(self) -> None:
         """A recipe can be mended until a trial has a score."""
-        earlier = self._study.user_attrs.get(_MARK)
-        if earlier is None and self.trials:
+        # Workers mark a study before they add a trial, so the trials are read first.
+        if self.trials and self.agreed_on(_MARK) is None:
             raise InputError(f"The study '{self._options.study}' is not one of Diptych's. Give another --study.")
-        if earlier is not None:
-            check_version(earlier.get("format_version"), FORMAT_VERSION, self._folder.path)
-        had = earlier["settings"] if earlier else {}
+        mark = {"format_version": FORMAT_VERSION, "settings": self._settings}
+        earlier = self.agreed(_MARK, mark)
+        check_version(earlier.get("format_version"), FORMAT_VERSION, self._folder.path)
+        had, settings = earlier["settings"], self._settings
         differing = sorted(name for name in {*had, *settings} if had.get(name) != settings.get(name))
-        if earlier and differing and any(not one.user_attrs.get("refused") for one in self.trials):
+        if differing and any(not one.user_attrs.get("refused") for one in self.trials):
             changes = (
                 f"{name} was {had.get(name, 'not given')} and is now {settings.get(name, 'not given')}"
                 for name in differing
             )
             raise InputError(f"This is a different search: {'; '.join(changes)}. Give a new --out, or a new --study.")
         if differing:
-            self._study.set_user_attr(_MARK, {"format_version": FORMAT_VERSION, "settings": settings})
+            self._study.set_user_attr(_MARK, mark)
 
     def _interrupted(self) -> tuple[Trial, BaseFileLock] | None:
         for one in self.trials:
@@ -154,8 +161,7 @@ class Study:
         if self._options.sampler == "tpe":
             sampler = samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS)
         self._study.sampler = sampler if fixed is None else samplers.PartialFixedSampler(fixed, sampler)
-        study = self._storage.get_study_id_from_name(self._options.study)
-        trial = Trial(self._study, self._storage.get_trial_id_from_study_id_trial_number(study, number))
+        trial = Trial(self._study, self._storage.get_trial_id_from_study_id_trial_number(self._id, number))
         self._space.draw(trial)  # What it has drawn before stays.
         return trial
 

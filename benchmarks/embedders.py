@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from measuring import best_attention
 from peak import caption_flops, picture_flops
 from PIL import Image
 from turns import Contender, race
@@ -37,7 +38,7 @@ def race_photos(pairs: list[tuple[Path, str]], folder: Path, runtime: Runtime, r
 def race_captions(pairs: list[tuple[Path, str]], folder: Path, runtime: Runtime, rounds: int, peak: float) -> None:
     count, batch = (1024, 64) if runtime.device.type == "cpu" else (16_384, 1024)
     captions = list(dict.fromkeys(text for _, text in pairs))[:count]
-    by_length = ["--batch", batch, *_best_attention(runtime), "--sorted"]
+    by_length = ["--batch", batch, "--attention", best_attention(runtime.device.type, runtime.precision), "--sorted"]
     tokenizer = _write_clip(folder / "clip")
     peers = {
         "Transformers, padded to the longest": ["--batch", batch],
@@ -48,11 +49,6 @@ def race_captions(pairs: list[tuple[Path, str]], folder: Path, runtime: Runtime,
     contenders = _contenders("texts", folder / "clip", captions, peers, folder, runtime)
     most = peak / caption_flops(list(map(len, tokenizer(captions).input_ids)))
     race("Embedding with CLIP B/32; captions", contenders, len(captions), 1, rounds, most)
-
-
-def _best_attention(runtime: Runtime) -> list[str]:
-    """For short texts, the fused kernel is slow in 16 bits on a CPU."""
-    return ["--attention", "eager" if runtime.device.type == "cpu" and runtime.precision != "fp32" else "sdpa"]
 
 
 def _contenders(

@@ -36,6 +36,11 @@ def ratio_of(ours: Sequence[float], theirs: Sequence[float]) -> str:
     return f"{statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
+def best_attention(device: str, precision: str) -> str:
+    """Transformers' fastest kind for short texts. The fused kernel is slow in 16 bits on a CPU."""
+    return "eager" if device == "cpu" and precision != "fp32" else "sdpa"
+
+
 def cost_of(run: dict[str, Any]) -> str:
     return f"{run['steps']:,} steps, {run['minutes']:.1f} min, {run['gigabytes']:.1f} GB"
 

@@ -9,6 +9,7 @@ import datasets
 import sentence_transformers as st
 import torch
 import transformers
+from measuring import best_attention
 from PIL import Image
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
@@ -68,7 +69,8 @@ def main() -> None:
     arguments = parser.parse_args()
     on_cpu, in_bf16 = not torch.cuda.is_available(), arguments.precision == "bf16"
     model = st.SentenceTransformer(
-        DEFAULT_MODEL, model_kwargs={"attn_implementation": "eager" if on_cpu and in_bf16 else "sdpa"}
+        DEFAULT_MODEL,
+        model_kwargs={"attn_implementation": best_attention("cpu" if on_cpu else "cuda", arguments.precision)},
     )
     model[0].processing_kwargs = {"text": {"padding": "max_length", "max_length": 64}}  # as SigLIP was trained
     loss = MultipleNegativesRankingLoss(model)

@@ -12,10 +12,13 @@ import diptych
 from diptych.data import reading
 from diptych.dual.task import DualTask
 from diptych.engine.config import ProcessOptions
+from diptych.engine.feature_cache import FeatureCache
+from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.engine.optimizer import Optimizer
 from diptych.engine.parallel import is_sharded
 from diptych.engine.processes import joined
 from diptych.team import current_team
+from diptych.workflows.caption_proof import vectors_of
 from tests.runs import dying_after, make_task
 
 
@@ -48,6 +51,9 @@ def everything(steps, runs, scored, folder, processes):
             else:
                 with dying_after(deaths):
                     command(out=f"{folder}/{name}", **options)
+        frozen, texts = FrozenEncoder(diptych.load(scored[0]), FeatureCache()), ["a shared bar", "a shared disc"]
+        vectors_of(texts, frozen, 1)
+        results["cached"] = current_team().gather([frozen.texts.has(text) for text in texts])
         return results | {"scored": diptych.evaluate(*scored, precision="fp32")}
 
 

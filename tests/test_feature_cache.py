@@ -138,6 +138,12 @@ def test_the_cache_is_filled_just_ahead_of_the_steps(shapes, hf):
     assert len(used) < len(task.inventory.pictures) and task.prepare(20, phase) == 90
 
 
+def test_a_warm_cache_lets_the_steps_load_ahead_from_the_start(shapes, hf):
+    options = {"from_": hf["clip"], "layers": 1, "batch_size": 16}
+    assert fill(make_task(shapes / "train.csv", **options), 90, until=20) == 90
+    assert fill(make_task(shapes / "train.csv", **options), 90, until=0) == 90
+
+
 def test_the_fill_tells_its_progress_across_the_steps(shapes, hf, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(console, "_SECONDS_BEFORE_BAR", 0)
     monkeypatch.setattr(console, "_SECONDS_BETWEEN_LINES", 0)

@@ -130,6 +130,10 @@ def test_a_sharded_checkpoint_opens_in_one_process(team):
     torch.testing.assert_close(opened.model.state_dict(), weights_of(folder / "mixed-fsdp"), atol=0, rtol=0)
 
 
+def test_each_process_finds_what_the_other_has_embedded(team):
+    assert team[1]["cached"] == [[True, True], [True, True]]
+
+
 def test_evaluation_counts_each_picture_once(team, trained):
     assert team[1]["scored"] == trained["after"] | {"skipped": []}
 

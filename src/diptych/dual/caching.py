@@ -5,11 +5,12 @@ and a resumed run must find the same values as an unbroken one.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from typing import Any, Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from diptych import console
@@ -29,17 +30,19 @@ class Cacheable(Protocol):
     def fill_cache(self, batches: Sequence[Sequence[Any]], advance: Callable[[int], None]) -> None: ...
 
 
-_TITLE = "Caching frozen features"
+DueIn = Callable[[range], Sequence[NDArray[np.bool_]]]  # for each side, which held items these steps read
+_TITLE, _FILLS_IN_AN_EPOCH = "Caching frozen features", 100
 
 
 class GradualFill:
-    """Caches held items as they fall due, so that training need not wait for all of them."""
+    """Caches a side's held items as they fall due."""
 
     def __init__(self, feed: Cacheable, store: FeatureStore, items: Sequence[Any], wanted: NDArray[np.bool_]) -> None:
         self._feed, self._store, self._items, self._waiting = feed, store, items, wanted.copy()
         share_store(store)
         missing = sum(feed.key(items[place]) not in store for place in np.flatnonzero(wanted).tolist())
         self._meter = console.Meter(_TITLE, math.ceil(missing / current_team().size), feed.unit, 0)
+        self._waiting &= any(current_team().gather(missing > 0))
 
     @property
     def is_done(self) -> bool:
@@ -57,6 +60,33 @@ class GradualFill:
             meter.pause()
         share_store(self._store)
         self._waiting &= ~due
+
+
+class FillAhead:
+    """Fills a stretch of steps at a time, so that training need not wait for the whole cache."""
+
+    def __init__(self, fills: Mapping[int, GradualFill], steps: range, stretch: int, due_in: DueIn) -> None:
+        self._fills, self._coming, self._stretch, self._due_in = fills, steps, stretch, due_in
+
+    def reach(self, step: int) -> int:
+        """Fills through `step`, and returns the first step that is not filled.
+
+        A resumed run goes through the earlier stretches too, and so cuts the same batches.
+        """
+        while not all(fill.is_done for fill in self._fills.values()):
+            if self._coming.start > step:
+                return self._coming.start
+            due = self._due_in(self._coming[: self._stretch])
+            for side, fill in self._fills.items():
+                fill.take(due[side])
+            self._coming = self._coming[self._stretch :]
+        return self._coming.stop
+
+
+def stretch_for(steps: range, steps_per_epoch: int, device: torch.device) -> int:
+    """A short stretch has too few batches to divide among processes, or to load ahead of an accelerator."""
+    at_once = current_team().size > 1 or device.type != "cpu"
+    return max(1, len(steps) if at_once else steps_per_epoch // _FILLS_IN_AN_EPOCH)
 
 
 def cache_streamed(

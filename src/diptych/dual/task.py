@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from diptych.data.dataset import Dataset, Skipped, union
 from diptych.data.images import Picture, open_image
 from diptych.data.mixture import Mixture
-from diptych.dual.caching import Cacheable, GradualFill, cache_streamed
+from diptych.dual.caching import Cacheable, FillAhead, GradualFill, cache_streamed, stretch_for
 from diptych.dual.config import DualOptions
 from diptych.dual.feeds import Chunk, Feed, PictureFeed, TextFeed, View
 from diptych.dual.inventory import Inventory
@@ -34,7 +36,6 @@ from diptych.team import current_team
 Config = TypeVar("Config", bound=DualOptions)
 MASKED, UNMASKED = "masked", "unmasked"
 _LARGEST_LOG_SCALE = math.log(100)
-_FILLS_IN_AN_EPOCH = 100
 _PRELOADED_BYTES = 1 << 29  # of pixels in a batch; chunks beyond this are loaded when they are computed
 
 
@@ -55,8 +56,7 @@ class DualTask(Task[DualBatch], Generic[Config]):
         self.pairs = Pairs(union(sources), templates, encoder.tokenizer)
         self.order = Mixture(sources, options.weight, options.batch_size * options.accumulate, options.seed)
         self.start_label_scale = encoder.model.label_scale
-        self._fills: dict[int, GradualFill] = {}  # by side
-        self._filled_until = 0
+        self._fill: FillAhead | None = None
         self._adopt(encoder)
 
     def _adopt(self, encoder: Encoder) -> None:
@@ -95,27 +95,21 @@ class DualTask(Task[DualBatch], Generic[Config]):
 
     def begin_phase(self, phase: Phase, step: int) -> None:
         stores = [(feed, feed.store(self.is_masked(phase))) for feed in self.feeds]
-        self._fills, self._filled_until = {}, phase.start
+        fills, steps = dict[int, GradualFill](), range(phase.start, phase.stop)
         if step < phase.stop and any(store is not None for _, store in stores):
             for side, ((feed, store), (items, uses)) in enumerate(zip(stores, self.uses(phase), strict=True)):
                 if store is not None:
-                    self._fills[side] = GradualFill(feed, store, items, uses > 1)
+                    fills[side] = GradualFill(feed, store, items, uses > 1)
             self._cache_streamed(stores, phase, lambda chosen: (chosen.pictures, chosen.texts))
 
+        def due_in(coming: range) -> list[NDArray[np.bool_]]:
+            return [uses > 0 for _, uses in self.uses(replace(phase, start=coming.start, stop=coming.stop))]
+
+        stretch = stretch_for(steps, self.order.steps_per_epoch, self.encoder.runtime.device)
+        self._fill = FillAhead(fills, steps, stretch, due_in)
+
     def prepare(self, step: int, phase: Phase) -> int:
-        """A resumed run goes through the earlier stretches too, and so cuts the same batches."""
-        # A short stretch has too few batches to divide among processes, or to load ahead of an accelerator.
-        at_once = self._team.size > 1 or self.encoder.runtime.device.type != "cpu"
-        stretch = phase.stop if at_once else max(1, self.order.steps_per_epoch // _FILLS_IN_AN_EPOCH)
-        while not all(fill.is_done for fill in self._fills.values()):
-            if self._filled_until > step:
-                return self._filled_until
-            coming = replace(phase, start=self._filled_until, stop=min(phase.stop, self._filled_until + stretch))
-            uses = self.uses(coming)
-            for side, fill in self._fills.items():
-                fill.take(uses[side][1] > 0)
-            self._filled_until = coming.stop
-        return phase.stop
+        return phase.stop if self._fill is None else self._fill.reach(step)
 
     def _cache_streamed(
         self,

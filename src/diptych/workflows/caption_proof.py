@@ -10,7 +10,7 @@ from torch import Tensor
 from diptych import console
 from diptych.data.corpus import Corpus
 from diptych.data.images import is_video
-from diptych.engine.frozen_encoder import FrozenEncoder
+from diptych.engine.frozen_encoder import FrozenEncoder, share_store
 from diptych.evaluation.captions import score_captions
 from diptych.evaluation.scores import Scores
 from diptych.losses.gathering import gather_rows
@@ -27,7 +27,9 @@ def vectors_of(items: Sequence[Any], encoder: FrozenEncoder, frames: int) -> Ten
     """[n,T,E] of sentences, or of pictures and videos. Each process embeds a part."""
     is_text, own = isinstance(items[0], str), items[current_team().part(len(items))]
     frames = frames if not is_text and any(map(is_video, items)) else 1
-    return gather_rows(torch.from_numpy(encoder.sides[is_text].by_frame(own, frames)))
+    vectors = encoder.sides[is_text].by_frame(own, frames)
+    share_store(encoder.sides[is_text].store)  # Later work may divide the items in another way.
+    return gather_rows(torch.from_numpy(vectors))
 
 
 def captions_for(model: Captioner, pairs: Corpus, vectors: Tensor, options: DecodingOptions) -> list[str]:

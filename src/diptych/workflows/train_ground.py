@@ -13,7 +13,6 @@ from torch import Tensor
 from diptych.data.reading import read_dataset
 from diptych.data.sources import Source
 from diptych.engine.checkpoints import LoopState
-from diptych.engine.frozen_encoder import share_store
 from diptych.engine.listening import OnValidation
 from diptych.engine.loop import Loop
 from diptych.engine.randomness import seeded
@@ -92,7 +91,6 @@ def _train(asked: GroundOptions, run: RunFolder, started: float) -> dict[str, An
 
     model = Grounded(_untrained(options, run, start, config, sets, vectors), start.lm, start.encoder)
     if options.feature_cache and not asked.dry_run:
-        share_store(start.encoder.pictures.store)  # Scoring divides the pictures in another way.
         start.encoder.release()
     task = GroundTask(model.network, model.script, start.target, sets.sources, vectors, options)
     proof = GroundProof(sets, model, start, options)

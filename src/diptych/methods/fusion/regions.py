@@ -12,7 +12,7 @@ from diptych.data.cases.region_stores import Floats, Regions, RegionStore
 from diptych.data.dataset import Sample
 from diptych.data.images import open_image
 from diptych.engine.feature_cache import FeatureCache, Features, FeatureStore
-from diptych.engine.frozen_encoder import FrozenEncoder
+from diptych.engine.frozen_encoder import FrozenEncoder, share_store
 from diptych.engine.timing import fastest_of
 from diptych.errors import InputError
 from diptych.evaluation.dividing import DividedEmbedder
@@ -174,8 +174,8 @@ class EncodedRegions(RegionSource):
                         meter.advance(len(self.of(own[start : start + _PICTURES_AT_ONCE])))
 
         team.each_does(fill)
-        for store in filter(None, (self._store, self._detections)):
-            store.refresh()
+        for store in (self._store, self._detections, self.encoder.pictures.store):
+            share_store(store)
 
     def seconds_for(self, samples: Sequence[Sample]) -> float:
         """To prepare them, from a short measurement."""

@@ -30,6 +30,14 @@ def noise(seed, size=(32, 32)):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), dtype=np.uint8))
 
 
+def photo(seed, size=(120, 90)):
+    """Like a photo, it has detail at every scale, and most of it is coarse."""
+    random = np.random.default_rng(seed)
+    layers = (Image.fromarray(random.integers(0, 256, (side, side, 3), dtype=np.uint8)) for side in (3, 6, 12, 24))
+    total = sum(np.asarray(layer.resize(size), np.float32) - 128 for layer in layers)
+    return Image.fromarray((120 + 0.45 * total).clip(0, 255).astype(np.uint8))
+
+
 def write_table(path, rows, header=("image", "caption")):
     with open(path, "w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([header, *rows])

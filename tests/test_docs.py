@@ -21,7 +21,7 @@ from tests.videos import write_video
 
 ROOT = Path(__file__).parents[1]
 SHORT = ["--steps", "2"]
-IN_ORDER = "training data using api shrinking export captioning fusion grounding search tuning serving"
+IN_ORDER = "training forgetting data using api shrinking export captioning fusion grounding search tuning serving"
 PAGES = [
     ROOT / "README.md",
     *(ROOT / f"docs/{name}.md" for name in IN_ORDER.split()),

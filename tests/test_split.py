@@ -5,9 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from diptych.data.corpus import Corpus, Example
+from diptych.data.corpus_split import hold_out
 from diptych.data.dataset import Dataset, Sample
 from diptych.data.images import Picture
 from diptych.data.order import Pace, Shuffle
+from diptych.data.split import SPLIT_VERSION
 from diptych.workflows.emoji.pictures import concept_of, list_emoji
 from diptych.workflows.sets import divide
 
@@ -17,7 +20,7 @@ def dataset(rows):
 
 
 def split_dataset(whole, share=None):
-    return divide([whole], share)
+    return divide([whole], share, False, None)
 
 
 def parts_of(split):
@@ -39,10 +42,30 @@ def test_no_picture_or_group_is_on_two_sides_and_order_is_irrelevant(rows):
 
 
 @pytest.mark.parametrize(
-    ("pictures", "sizes"), [(3, [3]), (6, [4, 2]), (50, [40, 10]), (500, [400, 50, 50]), (20_000, [18_000, 1000, 1000])]
+    ("pictures", "sizes"),
+    [(3, [3]), (6, [4, 2]), (50, [40, 10]), (200, [160, 20, 20]), (500, [404, 44, 52]), (20_000, [18_046, 954, 1000])],
 )
 def test_sizes(pictures, sizes):
     assert list(map(len, keys_of(split_dataset(dataset((key, "") for key in range(pictures)))))) == sizes
+
+
+@given(first=st.integers(0, 10**6), count=st.integers(100, 1200), added=st.integers(1, 100), size=st.integers(1, 3))
+def test_new_rows_move_no_picture_between_validation_and_test(first, count, added, size):
+    rows = [(key, str(key // size)) for key in range(first, first + count + added)]
+    (train, val, test), (new_train, new_val, new_test) = (
+        keys_of(split_dataset(dataset(one))) for one in (rows[:count], rows)
+    )
+    assert not (val & new_test or test & new_val)
+    if count >= 800:
+        assert train <= new_train and val <= new_val and test <= new_test
+
+
+def test_new_sentences_move_none():
+    def parts(count):
+        corpus = Corpus("corpus", [Example(f"text {number}", {"en": "text"}) for number in range(count)])
+        return [part.inputs.keys() for part in hold_out(corpus, None, False, SPLIT_VERSION)]
+
+    assert all(80 < len(old) < 120 and old <= new for old, new in zip(parts(1000), parts(1010), strict=True))
 
 
 @given(rows=st.integers(2, 300), batch_size=st.integers(2, 400), epoch=st.integers(0, 3))

@@ -12,7 +12,7 @@ from diptych.console import counted, format_bytes, format_duration, one_line
 from diptych.metrics.titles import footprint_rows, scored_items, titled
 
 Result = dict[str, Any]
-_LABELS_SHOWN, _NAMES_SHOWN = 10, 5
+_LABELS_SHOWN, _NAMES_SHOWN, _COPIES_SHOWN = 10, 5, 3
 _CELLS_SHOWN = 120  # characters
 
 
@@ -25,7 +25,8 @@ def training(result: Result) -> str:
     if "footprint" in result:
         rows = [["", *result["footprint"], "ratio"], *footprint_rows(result["footprint"])]
         lines += ["", *(f"{row[0]:<22}" + "".join(f"{cell:>10}" for cell in row[1:]) for row in rows)]
-    lines += ["", result["verdict"], *(f"Note: {one_line(note)}" for note in result["notes"]), ""]
+    lines += ["", result["verdict"], *([result["drift"]["summary"]] if result["drift"] else [])]
+    lines += [*(f"Note: {one_line(note)}" for note in result["notes"]), ""]
     lines += [f"Model:  {one_line(result['model'])}", f"Report: {one_line(result['report'])}"]
     return "\n".join([*lines, f"Time:   {format_duration(result['seconds'])}"])
 
@@ -66,6 +67,7 @@ def demo(result: Result) -> str:
     lines += ["", training(result), "", own_data, f"  {_command()} train clip pairs.csv --out runs/mine"]
     for job in result.get("jobs", ()):
         lines += ["", f"{job['title']} ({one_line(job['result']['report'])})", f"  {job['result']['verdict']}"]
+        lines += [f"  {job['result']['drift']['summary']}"] if job["result"]["drift"] else []
         lines += (f"  {one_line(example)}" for example in job["examples"])
     if "serve" in result:
         lines += ["", "See them all on one page:", one_line(f"  {_command()} serve {_quoted(result['serve'])}")]
@@ -86,7 +88,7 @@ def scores(result: Result) -> str:
         lines.append(one_line(f"{title:<{width}}" + "   ".join(f"{one[name]:>7.{digits}f}" for one in columns)))
     if unseen := result.get("unseen_answers"):
         lines.append(f"For {counted(unseen, 'row')}, the model lacks every right answer. They count as wrong.")
-    return "\n".join(lines)
+    return "\n".join([*lines, *(f"Note: {one_line(note)}" for note in result["notes"])])
 
 
 def answers(result: Result) -> str:
@@ -111,6 +113,13 @@ def check(result: Result) -> str:
     if result["duplicate_images"]:
         lines.append(f"Copies    {counted(result['duplicate_images'], 'file')} with the same content as another")
         lines += [f"  {copy['source']} = {copy['same_as']}" for copy in result["copies"][:_NAMES_SHOWN]]
+    if groups := result["near_duplicates"]:
+        files = counted(sum(map(len, groups)), "file")
+        lines.append(
+            f"Near      {counted(len(groups), 'group')} of near copies, with {files}. A split keeps each together."
+        )
+        for group in groups[:_NAMES_SHOWN]:
+            lines.append(f"  {' ~ '.join(group[:_COPIES_SHOWN])}" + (" ~ ..." if len(group) > _COPIES_SHOWN else ""))
     if result["duplicate_rows"]:
         lines.append(f"Repeats   {counted(result['duplicate_rows'], 'row')} with the same picture and text as another")
     if words := result.get("caption_words"):
@@ -213,18 +222,28 @@ def _quoted(words: list[str]) -> str:
 
 
 def _comparison(result: Result) -> list[str]:
+    """A set that the model has seen some of gets a second table, of the rest. Only that one has gains."""
+    unseen = result.get("unseen")  # A stored result may be older.
+    if not unseen or not unseen["after"] or not (unseen["trained"] or unseen["validated"]):
+        return _table(result)
+    rest = result | {"data": "its unseen part", "before": unseen["before"], "after": unseen["after"]}
+    return [*_table(result | {"gain": {}}), "", *_table(rest)]
+
+
+def _table(result: Result) -> list[str]:
     titles = {name: one_line(title) for name, title in titled(result["after"]).items() if not name.endswith("_rank")}
     width = max(20, *map(len, titles.values()))
     lines = [
         f"On {one_line(result['data'])}, {counted(*scored_items(result['after']))}:",
-        f"{'':<{width}}{'before':>7}{'after':>7}{'gain':>7}  95% interval",
+        f"{'':<{width}}{'before':>7}{'after':>7}" + (f"{'gain':>7}  95% interval" if result["gain"] else ""),
     ]
     for name, title in titles.items():
         before, after = result["before"].get(name), result["after"][name]
         if (gain := result["gain"].get(name)) is not None:
             numbers = f"{before:>7.1f}{after:>7.1f}{gain['value']:>+7.1f}  {gain['low']:+.1f} to {gain['high']:+.1f}"
         else:
-            numbers = f"{'' if before is None else f'{before:.2f}':>7}{after:>7.2f}"
+            digits = 2 if name.endswith(("loss", "cosine", "distance")) else 1
+            numbers = f"{'' if before is None else f'{before:.{digits}f}':>7}{after:>7.{digits}f}"
         lines.append(f"{title:<{width}}{numbers}")
     return lines
 

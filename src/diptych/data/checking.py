@@ -1,12 +1,14 @@
 """From rows to samples: each picture is decoded once, and an unusable row is named."""
 
+import base64
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from diptych import console
 from diptych.data.dataset import Sample, Skipped, Stream
 from diptych.data.extents import Location
-from diptych.data.images import Picture, UnreadableImageError, fetch_picture, inspect_picture, is_video, open_image
+from diptych.data.images import Picture, UnreadableImageError, fetch_picture, inspect_picture, is_video, sketched
 from diptych.data.rows import Listing, Problem, Row
 from diptych.data.workers import map_ahead
 from diptych.team import current_team
@@ -15,6 +17,8 @@ _NO_VIDEOS = "a video, and this command takes pictures only"
 _PICTURES_AT_ONCE = 20_000  # between two exchanges with the other processes
 
 Decode = Callable[[Picture], object]  # raises UnreadableImageError
+# What processes exchange: the path that was looked up, if one was, then a key and a sketch, or else a reason.
+_Inspected = tuple[str | None, str, str, str]
 
 
 def check_listing(
@@ -31,9 +35,11 @@ def check_streamed(row: Row, stream: Stream, decode: Decode | None = None) -> Sa
             return _judged(row, row.content.reason if row.content else "", stream.needs, stream.names)
         judged = _judged(row, fetch_picture(row.source, row.content), stream.needs, stream.names)
         if isinstance(judged, Sample):
+            judged = replace(judged, picture=sketched(judged.picture))
             if not stream.keeps(judged):
                 return None
-            (decode or _decode_small)(judged.picture)
+            if decode is not None:
+                decode(judged.picture)
     except UnreadableImageError as error:
         return Skipped(row.source, error.reason)
     return judged
@@ -46,10 +52,6 @@ def read_stream(stream: Stream, workers: int) -> Iterator[Sample | Skipped]:
         for results in map_ahead(lambda rows: [check_streamed(row, stream) for row in rows], samples, workers):
             yield from filter(None, results)
             meter.advance()
-
-
-def _decode_small(picture: Picture) -> None:
-    open_image(picture, smallest_side=1)
 
 
 def _judged(
@@ -71,19 +73,24 @@ def inspect_pictures(listing: Listing, workers: int, takes_videos: bool) -> dict
     for row in listing.rows:
         first_rows.setdefault(row.content or row.source, row)
 
-    def inspect(row: Row) -> tuple[str | None, str, str]:
-        """The path that was looked up, if one was, then a key or a reason."""
+    def inspect(row: Row) -> _Inspected:
         if row.lack or isinstance(row.content, Problem):
-            return None, "", row.lack
+            return None, "", "", row.lack
         location = listing.locate(row.source) if row.content is None else row.content
         if is_video(location) and not takes_videos:
-            return None, "", _NO_VIDEOS
+            return None, "", "", _NO_VIDEOS
         try:
-            return str(location) if row.content is None else None, inspect_picture(row.source, location).key, ""
+            picture = inspect_picture(row.source, location)
         except UnreadableImageError as error:
-            return None, "", error.reason
+            return None, "", "", error.reason
+        return (
+            str(location) if row.content is None else None,
+            picture.key,
+            base64.b64encode(picture.sketch).decode(),
+            "",
+        )
 
-    def inspect_all(rows: Sequence[Row]) -> list[tuple[str | None, str, str]]:
+    def inspect_all(rows: Sequence[Row]) -> list[_Inspected]:
         results = []
         for result in map_ahead(inspect, rows, workers):
             results.append(result)
@@ -95,7 +102,9 @@ def inspect_pictures(listing: Listing, workers: int, takes_videos: bool) -> dict
     with console.progress("Checking pictures", len(pending), "files") as meter:
         for start in range(0, len(pending), _PICTURES_AT_ONCE):
             rows = pending[start : start + _PICTURES_AT_ONCE]
-            for row, (path, key, reason) in zip(rows, team.divide(inspect_all, rows), strict=True):
+            for row, (path, key, sketch, reason) in zip(rows, team.divide(inspect_all, rows), strict=True):
                 location: Location = Path(path) if path is not None else row.content  # type: ignore[assignment]
-                pictures[row.content or row.source] = reason or Picture(row.source, location, key)
+                pictures[row.content or row.source] = reason or Picture(
+                    row.source, location, key, base64.b64decode(sketch)
+                )
     return pictures

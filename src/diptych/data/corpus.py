@@ -4,15 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-import numpy as np
-from numpy.typing import NDArray
-
 from diptych.data.dataset import Dataset, Skipped
 from diptych.data.images import Picture
 from diptych.errors import InputError
-from diptych.files import digest, digest_all
-
-TextHashes = NDArray[np.int64]
+from diptych.files import digest_all
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,10 +16,15 @@ class Example:
     texts: Mapping[str, str]  # by language
     group: str = ""  # which stays on one side of a split
     split: str = ""
+    origin: str = ""  # as a sample's
 
     @property
     def key(self) -> str:
         return self.read.key if isinstance(self.read, Picture) else self.read
+
+    @property
+    def sketch(self) -> bytes:
+        return self.read.sketch if isinstance(self.read, Picture) else b""
 
     @property
     def sentence(self) -> str:
@@ -42,7 +42,8 @@ class Corpus:
     def of_pairs(cls, dataset: Dataset, language: str) -> "Corpus":
         if not dataset.has_captions:
             raise InputError(f"{dataset.name} has labels, but no captions. Name their column with --text-column.")
-        examples = [Example(row.picture, {language: row.caption}) for row in dataset.samples if row.caption]
+        rows = (row for row in dataset.samples if row.caption)
+        examples = [Example(row.picture, {language: row.caption}, row.group, origin=row.origin) for row in rows]
         return cls(dataset.name, examples, dataset.skipped)
 
     @cached_property
@@ -68,12 +69,6 @@ class Corpus:
 
     def where(self, keeps: Callable[[Example], bool], name: str | None = None) -> "Corpus":
         return replace(self, name=name or self.name, examples=list(filter(keeps, self.examples)))
-
-
-def hash_texts(parts: Sequence[Corpus]) -> TextHashes:
-    """Of the distinct texts, whatever their case and spacing. They tell what was trained on, and not what it said."""
-    texts = (text for part in parts for example in part.examples for text in example.texts.values())
-    return np.unique(np.fromiter((int(digest(text.casefold().replace(" ", ""))[:15], 16) for text in texts), np.int64))
 
 
 def joined(parts: Sequence[Corpus]) -> Corpus:

@@ -7,7 +7,6 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
-from diptych import console
 from diptych.data.columns import assign_roles, count_known, list_columns
 from diptych.data.config import DataOptions
 from diptych.data.corpus import Corpus, Example
@@ -17,7 +16,7 @@ from diptych.data.language import seems_english
 from diptych.data.language_names import is_language, language_name, language_of_file
 from diptych.data.listing import list_rows
 from diptych.data.reading import describe_first_skipped, source_name, warn_of_skipped
-from diptych.data.rows import SPLITS, BadCellError, cell_texts, clean
+from diptych.data.rows import BadCellError, cell_texts, clean, split_named
 from diptych.data.sources import Source, expand, is_hub_dataset, is_shard, is_url, name_of
 from diptych.data.tables.opening import read_table
 from diptych.data.tables.table import Table
@@ -117,7 +116,7 @@ class CorpusFile:
         assert self._table is not None
         table, source = self._table, source or ("en" if "en" in self.columns else next(iter(self.columns)))
         self._require_column(source)
-        roles, unknown_splits = self._roles(table, "image", "split"), set[str]()
+        roles = self._roles(table, "image", "split")
         extras = {role: roles[role] for role in ("group", "image", "split") if role in roles}
         places = list(dict.fromkeys([*(self.columns[one] for one in (source, *languages)), *extras.values()]))
         for line, found in table.select(places):
@@ -137,14 +136,11 @@ class CorpusFile:
                 texts = {one: self._sentence(own[number], place) for one, own in by_language.items() if any(own)}
                 targets = {one: texts[one] for one in languages if texts.get(one)}
                 if texts.get(source) and targets:
-                    split = SPLITS.get(named := about.get("split", "").strip().lower(), "")
-                    unknown_splits |= set() if split or not named else {named}
+                    split = split_named(about["split"]) if "split" in about else ""
                     yield Example(texts[source], targets, about.get("group") or about.get("image", ""), split)
                 else:
                     lacking = " or ".join(languages) if texts.get(source) else source
                     skipped.append(Skipped(f"{self.name}, {place}", f"no text in {lacking}"))
-        if unknown_splits:
-            console.warn(f"In {self.name}, rows of the split '{min(unknown_splits)}' count as training rows.")
 
     def _require_column(self, name: str) -> None:
         assert self._table is not None

@@ -7,6 +7,7 @@ from functools import cached_property
 from diptych.data.config import DataOptions
 from diptych.data.details import NO_DETAILS, Details
 from diptych.data.images import Picture
+from diptych.data.rows import splits_among
 from diptych.data.shards.listing import Stretch, first_samples
 from diptych.files import digest, digest_all
 
@@ -22,6 +23,14 @@ class Sample:
     split: str = ""  # train, val or test, where the source says
     origin: str = ""  # the key of the picture that `pack` made this one from
     details: Details = NO_DETAILS
+
+    @property
+    def key(self) -> str:
+        return self.picture.key
+
+    @property
+    def sketch(self) -> bytes:
+        return self.picture.sketch
 
     def is_among(self, keys: Container[str]) -> bool:
         return self.picture.key in keys or self.origin in keys
@@ -93,9 +102,8 @@ class Dataset:
 
     @cached_property
     def splits(self) -> set[str]:
-        """The parts into which the source itself is divided. One alone is no division."""
-        found = {sample.split for sample in self.samples} - {""}
-        return found if len(found) > 1 else set()
+        """The parts into which the source itself is divided."""
+        return splits_among(((sample.split, sample.picture.source) for sample in self.samples), self.name)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -136,7 +144,3 @@ def union(datasets: Sequence[Dataset]) -> Dataset:
         [sample for one in datasets for sample in one.samples],
         list(dict.fromkeys(name for one in datasets for name in one.classes)),
     )
-
-
-def count_shared_pictures(first: Dataset, second: Dataset) -> int:
-    return len({sample.picture.key for sample in second.samples if sample.is_among(first.keys)})

@@ -7,13 +7,14 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from diptych.data.extents import Extent, Location
+from diptych.data.sketches import LEAST_DECODED_SIDE, sketch_of
 from diptych.data.video import USUAL_FRAMES, VIDEO_SUFFIXES, decode_frames
 from diptych.errors import InputError, first_line, require_extra
 from diptych.files import digest
@@ -41,6 +42,7 @@ class Picture:
     source: str
     location: Location
     key: str
+    sketch: bytes = field(default=b"", compare=False, repr=False)  # by which near copies are found
 
     @property
     def name(self) -> str:
@@ -85,12 +87,16 @@ def fetch_picture(source: str, location: Location) -> Picture:
 def inspect_picture(source: str, location: Location) -> Picture:
     """Decode the whole picture once, since a header says nothing about a file that was cut short."""
     if isinstance(location, Path) and is_video(location):
-        open_frames(location, USUAL_FRAMES)
+        # Clips of one scene can share any one frame, so the sketch is of them all, one below the other.
+        frames = [frame.resize((LEAST_DECODED_SIDE,) * 2) for frame in open_frames(location, USUAL_FRAMES)]
+        sketch = sketch_of(Image.fromarray(np.concatenate([np.asarray(frame) for frame in frames])))
         with location.open("rb") as file:
-            return Picture(source, location, digest(hashlib.file_digest(file, "sha256").digest()))
-    picture = fetch_picture(source, location)
-    open_image(picture, smallest_side=1)
-    return Picture(source, location, picture.key)
+            return Picture(source, location, digest(hashlib.file_digest(file, "sha256").digest()), sketch)
+    return replace(sketched(fetch_picture(source, location)), location=location)
+
+
+def sketched(picture: Picture) -> Picture:
+    return replace(picture, sketch=sketch_of(open_image(picture, LEAST_DECODED_SIDE)))
 
 
 def as_picture(image: ImageLike) -> Picture:

@@ -11,7 +11,7 @@ from diptych.data.config import DataOptions
 from diptych.data.extents import Spool
 from diptych.data.folders import MAX_DEPTH, is_wanted, list_folder
 from diptych.data.images import MEDIA_SUFFIXES, PICTURE_SUFFIXES
-from diptych.data.rows import ALL_ROLES, SPLITS, Listing, Problem, Row
+from diptych.data.rows import ALL_ROLES, BLANK_SPLIT, SPLITS, Listing, Problem, Row, split_named
 from diptych.data.shards.listing import Stretch, list_shards
 from diptych.data.sources import SHARD_SUFFIXES, Source, expand, is_hub_dataset, is_shard, name_of
 from diptych.data.table_rows import list_table
@@ -156,10 +156,11 @@ def _holds_data(folder: Path) -> bool:
 
 def _with_splits_of_paths(listing: Listing) -> Listing:
     """One metadata file may list the pictures of train/ and test/."""
-    splits = [SPLITS.get(row.source.replace("\\", "/").partition("/")[0].lower(), "") for row in listing.rows]
-    if all(splits) and not any(row.split for row in listing.rows):
-        for row, split in zip(listing.rows, splits, strict=True):
-            row.split = split
+    folders = [row.source.replace("\\", "/").removeprefix("./").partition("/")[0] for row in listing.rows]
+    is_divided = len({SPLITS.get(folder.lower()) for folder in folders} - {None}) > 1
+    if is_divided and {row.split for row in listing.rows} <= {"", BLANK_SPLIT}:
+        for row, folder in zip(listing.rows, folders, strict=True):
+            row.split = split_named(folder)
     return listing
 
 

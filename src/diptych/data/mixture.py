@@ -1,8 +1,10 @@
 """The training data as batches: several sources, held or streamed, mixed by weight."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,8 @@ from diptych.data.order import Pace, Shuffle, apportion
 from diptych.data.shards.lanes import Lanes, Place
 from diptych.data.workers import map_ahead
 from diptych.team import Team
+
+_READ_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,18 @@ class Mixture(Pace):
             elif result is not None and streamed[place][1][0] == 0:
                 drawn.skipped.append(result)
         return drawn
+
+    def streamed_samples(self, steps: int, workers: int) -> Iterator[Sample]:
+        """Those that so many steps draw, each once, and without their content."""
+        for part, (_, drawn) in self._spans(0, steps):
+            if not isinstance(part, _Streamed):
+                continue
+            stop = min(drawn, part.order.rows)
+            stretches = (part.order.places(at, min(at + _READ_AT_ONCE, stop)) for at in range(0, stop, _READ_AT_ONCE))
+            rows = map(part.order.read, chain.from_iterable(stretches))
+            for result in map_ahead(partial(check_streamed, stream=part.stream), rows, workers):
+                if isinstance(result, Sample):
+                    yield replace(result, picture=replace(result.picture, location=b""))
 
     def _spans(self, start: int, stop: int) -> list[tuple[_Held | _Streamed, tuple[int, int]]]:
         """Each part with the stretch of its own endless sequence that these steps take."""

@@ -4,7 +4,7 @@ import ast
 import re
 import sys
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,12 @@ from typing import Any
 from diptych.data.details import NO_DETAILS, Details
 from diptych.data.extents import Extent
 from diptych.data.tables.table import MAX_CELL_CHARACTERS
+from diptych.errors import InputError
 
 ALL_ROLES = ("image", "text", "label")
 SPLITS = {"train": "train", "training": "train", "restval": "train", "test": "test", "testing": "test"}
 SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val")
+BLANK_SPLIT = "(blank)"
 
 _PRINTED_LIST = re.compile(r"""\[\s*(["']).*["']\s*]""", re.DOTALL)
 _STRING_LITERAL = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
@@ -69,6 +71,23 @@ class Listing:
 
 class BadCellError(ValueError):
     """Its message completes a sentence that starts with the place."""
+
+
+def split_named(cell: str) -> str:
+    """An odd value stays as it is written, to be refused by whatever would follow the split."""
+    return SPLITS.get(cell.strip().lower(), cell.strip() or BLANK_SPLIT)
+
+
+def splits_among(rows: Iterable[tuple[str, str]], name: str) -> set[str]:
+    """From each row's split and its picture or sentence. One part alone is no division."""
+    examples = {split: example for split, example in rows if split}
+    if len(examples) > 1 and (odd := sorted(examples.keys() - SPLITS.values())):
+        value = "blank" if odd[0] == BLANK_SPLIT else f"'{odd[0][:40]}'"
+        raise InputError(
+            f"In {name}, the split of {examples[odd[0]][:200]} is {value}. Make every row's train, val or test. "
+            "To have a part held out for you instead, rename or remove the split column."
+        )
+    return set(examples) if len(examples) > 1 else set()
 
 
 def cell_texts(cell: Any) -> list[str]:

@@ -1,17 +1,25 @@
-"""The held-out split. It depends on content alone: not on the seed, the row order or the command."""
+"""The held-out split. It depends on content alone: not on the seed, the row order or the command.
 
-from collections import defaultdict
-from collections.abc import Callable
+A unit's hash says whether it is held out, and on which side. New rows therefore move no unit between the sides.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from diptych.data.dataset import Dataset, Sample
+from diptych.data.units import Part, copies_among, rows_of, units_of, with_keys
 from diptych.errors import InputError
 from diptych.files import digest
 
+SPLIT_VERSION = 2
 DEFAULT_SHARE = 0.2
 MOST_HELD_OUT = 2000  # pictures; more would cost time without making the verdict much surer
 FEWEST_PER_SIDE = 2  # one picture has nothing to be ranked against
-FEWEST_FOR_TWO_PARTS = 20  # held-out pictures; below this, one part both chooses and reports
+FEWEST_FOR_TWO_PARTS = 20  # held-out pictures; below this, there is one part
+FEWEST_TO_JUDGE, FEWEST_UNITS_TO_JUDGE = 20, 8  # pictures, and units among them; fewer give no honest interval
+
+Sides = tuple[set[str], set[str]]  # the keys of the validation part, and of the test part
 
 
 @dataclass(frozen=True)
@@ -23,23 +31,53 @@ class Split:
     test: Dataset | None
 
 
-def split_dataset(dataset: Dataset, share: float | None = None, has_test: bool = False) -> Split:
-    """Hold out `share` of the pictures. Copies of a picture, and the rows of a group, stay together.
-
-    If the run `has_test` data from elsewhere, the test part is trained on.
-    """
-    held = _held_units(dataset, share)
-    if not held:
+def split_dataset(dataset: Dataset, share: float | None, has_test: bool, version: int) -> Split:
+    """Hold out about `share` of the pictures. If the run `has_test` data of its own, the test part is trained on."""
+    units = units_of(dataset.samples, copies_among(dataset.samples) if version > 1 else {})
+    val, test = held_out(units, share, MOST_HELD_OUT) if version > 1 else _held_out_in_version_1(units, share)
+    if len(val | test) < FEWEST_PER_SIDE:
         return Split(lambda _: True, None, None)
+    if len(val | test) < FEWEST_FOR_TWO_PARTS or min(len(val), len(test)) < FEWEST_PER_SIDE:
+        both = dataset.with_pictures(val | test, f"the held-out part of {dataset.name}")
+        return Split(_outside(both), both, None)
+    parts = [dataset.with_pictures(val, f"the validation part of {dataset.name}")]
+    parts += [] if has_test else [dataset.with_pictures(test, f"the test part of {dataset.name}")]
+    return Split(_outside(*parts), parts[0], None if has_test else parts[1])
 
-    def part(units: list[list[str]], name: str) -> Dataset:
-        return dataset.with_pictures((key for unit in units for key in unit), f"{name} of {dataset.name}")
 
-    val, test = part(held[1::2], "the validation part"), part(held[::2], "the test part")
-    if sum(map(len, held)) < FEWEST_FOR_TWO_PARTS or min(len(val.pictures), len(test.pictures)) < FEWEST_PER_SIDE:
-        val = part(held, "the held-out part")
-        return Split(_outside(val), val, None)
-    return Split(_outside(val), val, None) if has_test else Split(_outside(val, test), val, test)
+def held_out(units: Mapping[str, str], share: float | None, most: int) -> Sides:
+    """`units` names each key's unit. Without a `share`, about `most` keys at most are held out."""
+    sizes, total = Counter(units.values()), len(units)
+    most, share = (total, share) if share is not None else (most, min(DEFAULT_SHARE, most / max(total, 1)))
+    wanted = max(round(total * share), FEWEST_PER_SIDE)
+    # Chance must not leave a side too small to judge by, so a small one is filled up in the order of the hashes.
+    fewest = min(wanted / 2, FEWEST_TO_JUDGE)
+    fewest_units = min(round(len(sizes) * share) / 2, FEWEST_UNITS_TO_JUDGE)
+    sides: Sides = set(), set()
+    counts = [0, 0]
+    for key, name in sorted((digest("split", name), name) for name in sizes):
+        side = int(key[-1], 16) % 2
+        if wanted < FEWEST_FOR_TWO_PARTS:
+            is_due = sum(counts) < wanted
+        else:
+            is_drawn = wanted > 2 * fewest and int(key[:12], 16) < share * 16**12 and counts[side] < most / 2
+            is_due = is_drawn or counts[side] < fewest or len(sides[side]) < fewest_units
+        if is_due and _leaves_enough(sum(counts) + sizes[name], wanted, total):
+            sides[side].add(name)
+            counts[side] += sizes[name]
+    return _keys_of(units, sides[0]), _keys_of(units, sides[1])
+
+
+def choosing_half(part: Part) -> Part:
+    """Of a set that has to both choose and report. It stays whole if the rest would be too small to judge by."""
+    units = units_of(rows_of(part), copies_among(rows_of(part)))
+    sizes, count = Counter(units.values()), 0
+    for name in sorted(sizes, key=lambda name: digest("half", name)):
+        if count + sizes[name] <= len(units) // 2:
+            count += sizes.pop(name)
+    if count < FEWEST_PER_SIDE or sizes.total() < FEWEST_TO_JUDGE or len(sizes) < FEWEST_UNITS_TO_JUDGE:
+        return part
+    return with_keys(part, units.keys() - _keys_of(units, set(sizes)), f"one half of {part.name}")
 
 
 def own_part(dataset: Dataset, *wanted: str) -> Dataset:
@@ -59,38 +97,22 @@ def _outside(*parts: Dataset) -> Callable[[Sample], bool]:
     return lambda sample: sample.picture.key not in keys and sample.group not in groups
 
 
-def _held_units(dataset: Dataset, share: float | None) -> list[list[str]]:
-    total = len(dataset.pictures)
+def _leaves_enough(held: int, wanted: int, total: int) -> bool:
+    """A group that would take most of the data stays in training."""
+    return held <= min(total - FEWEST_PER_SIDE, max(total // 2, wanted))
+
+
+def _keys_of(units: Mapping[str, str], names: set[str]) -> set[str]:
+    return {key for key, name in units.items() if name in names}
+
+
+def _held_out_in_version_1(units: Mapping[str, str], share: float | None) -> Sides:
+    """Stored runs of that version go on with it. It dealt units to the sides in turns."""
+    sizes, total = Counter(units.values()), len(units)
     wanted = min(round(total * DEFAULT_SHARE), MOST_HELD_OUT) if share is None else round(total * share)
-    wanted = 0 if share == 0 else max(wanted, FEWEST_PER_SIDE)
-    held: list[list[str]] = []
-    count = 0
-    for unit in _units_in_hash_order(dataset) if wanted else ():
-        if count >= wanted:
-            break
-        # A group that would take most of the data stays in training.
-        if count + len(unit) <= min(total - FEWEST_PER_SIDE, max(total // 2, wanted)):
-            held.append(unit)
-            count += len(unit)
-    return held if count >= FEWEST_PER_SIDE else []
-
-
-def _units_in_hash_order(dataset: Dataset) -> list[list[str]]:
-    """Picture keys that must stay together. A picture in two groups joins them."""
-    leader: dict[str, str] = {}
-
-    def find(key: str) -> str:
-        while leader.setdefault(key, key) != key:
-            leader[key] = leader[leader[key]]
-            key = leader[key]
-        return key
-
-    for sample in dataset.samples:
-        if sample.group:
-            # The mark sorts before every hash, so a unit is known by a group's name, not by a picture.
-            first, second = sorted((find(f"#{sample.group}"), find(sample.picture.key)))
-            leader[second] = first
-    units = defaultdict(list)
-    for picture in dataset.pictures:
-        units[find(picture.key)].append(picture.key)
-    return [units[name] for name in sorted(units, key=lambda name: digest("split", name))]
+    wanted, held, count = max(wanted, FEWEST_PER_SIDE), list[str](), 0
+    for name in sorted(sizes, key=lambda name: digest("split", name)):
+        if count < wanted and _leaves_enough(count + sizes[name], wanted, total):
+            held.append(name)
+            count += sizes[name]
+    return _keys_of(units, set(held[1::2])), _keys_of(units, set(held[::2]))

@@ -5,12 +5,11 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from diptych import console
 from diptych.data.columns import MORE_TEXT, assign_roles, list_columns
 from diptych.data.config import DataOptions
 from diptych.data.extents import Spool
 from diptych.data.locating import find_locator
-from diptych.data.rows import SPLITS, BadCellError, Listing, Row, cell_texts, clean, paired
+from diptych.data.rows import BadCellError, Listing, Row, cell_texts, clean, paired, split_named
 from diptych.data.tables.table import Table
 from diptych.errors import InputError
 
@@ -25,7 +24,6 @@ def list_table(
     name = "the dataset" if path is None else str(path)
     roles = assign_roles(table.columns, options, name, secondary, {*wanted, "split"}, table.pictures)
     rows = _read_rows(table, roles, name, spool) if roles else []
-    _settle_splits(rows, name)
     locate, found_in = find_locator(rows, path, options.images, secondary)
     used = ", ".join(f"{role} column '{table.columns[place]}'" for role, place in roles.items())
     hint = f"{list_columns(table.columns)} Name them with --image-column and --text-column or --label-column."
@@ -49,7 +47,7 @@ def _read_rows(table: Table, roles: dict[str, int], name: str, spool: Spool) -> 
                 captions = list(filter(None, captions)) or _NOTHING
             labels = _NOTHING if label is None else cell_texts(cells[label])
             unit = "" if group is None else sys.intern(clean(one_text(cells[group])))
-            part = "" if split is None else sys.intern(one_text(cells[split]))
+            part = "" if split is None else sys.intern(split_named(one_text(cells[split])))
         except BadCellError as error:
             raise InputError(f"{name}, {table.unit} {line} {error}.") from error
         extent = None if content is None else spool.add(content)
@@ -72,15 +70,3 @@ def _embedded(cell: bytes | dict[str, Any]) -> tuple[Any, bytes | None]:
     if not cell.keys() & {"bytes", "path"} or not isinstance(cell.get("bytes"), bytes | None):
         raise BadCellError("has a nested value where a picture's path is expected")
     return cell.get("path"), cell.get("bytes")
-
-
-def _settle_splits(rows: list[Row], name: str) -> None:
-    """A split column counts if it divides the table into parts that we know."""
-    values = {row.split for row in rows}
-    known = {value: SPLITS.get(value.lower(), "") for value in values}
-    if any(known.values()) and not all(known.values()):
-        unknown = min(value for value, split in known.items() if not split)
-        console.warn(f"The split column of {name} is not followed, since '{unknown}' is not train, val or test.")
-    is_followed = all(known.values())
-    for row in rows if values != {""} else ():
-        row.split = known[row.split] if is_followed else ""

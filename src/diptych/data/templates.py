@@ -7,10 +7,10 @@ from pathlib import Path
 from diptych.data.text_files import read_lines
 from diptych.errors import InputError
 
-# A class is mostly a thing or a place. Each template costs a pass over every class name.
-SHORT = ("a photo of a {}.", "an aerial photo of a {}.")
+SHORT = ("a photo of a {}.",)
+_SHORT_IN_VERSION_1 = (*SHORT, "an aerial photo of a {}.")
 LONG = (
-    *SHORT,
+    *_SHORT_IN_VERSION_1,
     "{}",
     "an image that shows the {}.",
     "a picture of {}.",
@@ -48,6 +48,11 @@ def resolve_templates(choice: str | Sequence[str]) -> list[str]:
     if not templates:
         raise InputError("--templates has no template. Write sentences with {} where the class name goes.")
     return templates
+
+
+def from_version_1(choices: Sequence[str]) -> list[str]:
+    """The choices of a model, a run or a search that was stored in format 1, where `short` had two sentences."""
+    return [one for choice in choices or ["short"] for one in (_SHORT_IN_VERSION_1 if choice == "short" else [choice])]
 
 
 def _resolve(choice: str) -> Sequence[str]:

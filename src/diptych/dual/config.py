@@ -42,7 +42,9 @@ class DualOptions(TrainOptions):
     crop_aspect: float = _inputs(4 / 3, "Most that a random crop changes the ratio of the sides.", ge=1, le=10)
     flip: bool = _inputs(False, "Mirror half of the training pictures.")
     templates: Names = _inputs(
-        ["short"], "For labelled data: short, long, a sentence with {} in it, or a file of them."
+        [],
+        "How a class name becomes text: short, long, a sentence with {} in it, or a file of them. "
+        "They are stored with the model. Default: the starting model's, or short.",
     )
 
     @property

@@ -118,8 +118,8 @@ class Costs:
         task, runtime = self._task, self._task.encoder.runtime
         batch = probe_batch(task, phase)
         # Any features take the same time, and computing the batch's own could take minutes.
-        for side, cost in zip((batch.pictures, batch.texts), self._items, strict=True):
-            if side and isinstance(fetched := side[0].fetched, Fetched):
+        for side, cost in zip(batch.sides, self._items, strict=True):
+            for fetched in (chunk.fetched for chunk in side if isinstance(chunk.fetched, Fetched)):
                 fetched.features[:] = itertools.islice(itertools.cycle(cost.samples), len(fetched.keys))
         computing = seconds_per_step(task, batch, task.options, runtime)
         loading = seconds_per_call(lambda: probe_batch(task, phase), runtime)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from diptych.data.dataset import Dataset, Skipped, union
-from diptych.data.images import Picture, open_image
+from diptych.data.images import Picture
 from diptych.data.mixture import Mixture
 from diptych.dual.caching import Cacheable, FillAhead, GradualFill, cache_streamed, stretch_for
 from diptych.dual.config import DualOptions
@@ -47,6 +47,11 @@ class DualBatch:
     skipped: list[Skipped]
     view: View
 
+    @property
+    def sides(self) -> list[list[Chunk]]:
+        """All that a step computes, for each tower."""
+        return [self.pictures, self.texts]
+
 
 class DualTask(Task[DualBatch], Generic[Config]):
     def __init__(self, encoder: Encoder, sources: Sequence[Dataset], templates: Sequence[str], options: Config) -> None:
@@ -55,7 +60,6 @@ class DualTask(Task[DualBatch], Generic[Config]):
         self.options, self.templates, self._team = options, templates, current_team()
         self.pairs = Pairs(union(sources), templates, encoder.tokenizer)
         self.order = Mixture(sources, options.weight, options.batch_size * options.accumulate, options.seed)
-        self.start_label_scale = encoder.model.label_scale
         self._fill: FillAhead | None = None
         self._adopt(encoder)
 
@@ -143,7 +147,7 @@ class DualTask(Task[DualBatch], Generic[Config]):
         return max(1, round(size * (1 - self.options.mask))) if phase.name == UNMASKED else size
 
     def shrink_chunks(self, batch: DualBatch, phase: Phase) -> int | None:
-        largest = max(len(chunk.keys) for chunk in (*batch.pictures, *batch.texts))
+        largest = max(len(chunk.keys) for side in batch.sides for chunk in side)
         if largest == 1:
             return None
         whole = largest // 2 / (1 - self.options.mask) if phase.name == UNMASKED else largest // 2
@@ -185,13 +189,9 @@ class DualTask(Task[DualBatch], Generic[Config]):
         store = self._pictures.store(view.masked)
 
         def decode(picture: Picture) -> None:
-            """A streamed picture is checked by decoding it, so its pixels are kept as far as there is room."""
-            if store is not None and picture.key in store:
-                return
-            if len(view.decoded) < most_decoded:
+            """The threads that check streamed pictures also make their pixels, as far as there is room."""
+            if (store is None or picture.key not in store) and len(view.decoded) < most_decoded:
                 view.decoded[picture.key] = self._pictures.pixels(picture, view)
-            else:
-                open_image(picture, smallest_side=1)
 
         drawn = self.order.draw(view.step, self._team, self.encoder.workers, decode, most_rows)
         return self.pairs.select(drawn, generator(self.options.seed, "templates", view.step)), drawn.skipped

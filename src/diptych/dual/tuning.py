@@ -8,7 +8,7 @@ import torch
 from diptych.dual.config import DualOptions, Layers
 from diptych.engine.randomness import seeded
 from diptych.errors import InputError
-from diptych.models.dual_encoder import STARTING_LOGITS, DualEncoder, Weights
+from diptych.models.dual_encoder import STARTING_LOGITS, DualEncoder
 from diptych.models.linear import linear_layers
 from diptych.models.tower import Tower
 
@@ -53,14 +53,14 @@ def merge_adapters(model: DualEncoder) -> None:
 
 
 @torch.no_grad()
-def blend_weights(model: DualEncoder, base: Weights, share: float) -> None:
-    """Move the towers `share` of the way back to `base` (Wortsman et al., 2022).
-
-    The logit scale and bias stay, since the two models may have been trained under different losses.
-    """
+def blend_with_base(model: DualEncoder, base: DualEncoder, share: float) -> None:
+    """Move every weight `share` of the way back to the base's (Wortsman et al., 2022). At 1, it is the base again."""
+    label_scale, weights = model.label_scale ** (1 - share) * base.label_scale**share, base.state_dict()
     for name, parameter in model.named_parameters():
-        if name.startswith(("image.", "text.")):
-            parameter.lerp_(base[name].to(parameter.device), share)
+        parameter.lerp_(weights[name].to(parameter.device), share)
+    model.set_label_scale(label_scale)
+    if share == 1:
+        model.config = base.config
 
 
 def _unlock(tower: Tower[Any], locked: int, options: DualOptions) -> None:

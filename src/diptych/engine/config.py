@@ -62,6 +62,8 @@ class TrainOptions(ProcessOptions, DataOptions):
     FOR_SEVERAL_PROCESSES: ClassVar[tuple[str, ...]] = ("timeout", "strategy")
     # These name files, which may move: their content is compared instead.
     SOURCES: ClassVar[frozenset[str]] = frozenset({"data", "out", "val", "test", "watch", "images", "class_names"})
+    # These name the models that the result is made from. What they have seen counts as seen.
+    PARENTS: ClassVar[tuple[str, ...]] = ()
     # Of each group, a flag displaces whichever member the recipe has.
     RIVALS: ClassVar[tuple[tuple[str, ...], ...]] = (LENGTHS,)
 
@@ -77,11 +79,14 @@ class TrainOptions(ProcessOptions, DataOptions):
         [], "Validation data; may repeat, and the first chooses the checkpoint. PATH:500 caps it at 500 pictures."
     )
     test: Data | None = _proof(
-        None, "Data on which the gain is reported. Default: a held-out part, or the first --val."
+        None, "Data on which the gain is reported. Default: a held-out part, or half of the first --val."
     )
     watch: DataList = _proof([], "Other data, scored before and after, to show what training made the model forget.")
     holdout: float | None = _proof(
         None, "Share of the pictures held out when there is no --val. Default: 0.2, up to 2,000.", ge=0, le=0.9
+    )
+    split_version: int | None = _proof(
+        None, "The rule that divides the data. 1 repeats the split of runs in format 1. Default: 2.", ge=1, le=2
     )
     val_every: int | None = _proof(None, "Steps between validations. Default: up to 10 in a run.", ge=1)
     patience: int | None = _proof(None, "Stop after this many validations without a better score.", ge=1)

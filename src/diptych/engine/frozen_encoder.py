@@ -151,8 +151,8 @@ class FrozenEncoder:
 
 
 def fingerprint_of(encoder: Encoder) -> str:
-    # Without defaults, a field that a later release adds changes nothing.
-    config = encoder.model.config.model_dump_json(exclude_defaults=True)
+    # Without defaults, a field that a later release adds changes nothing. Templates change no vector.
+    config = encoder.model.config.model_dump_json(exclude_defaults=True, exclude={"templates"})
     return digest(hash_weights(encoder.model.state_dict()), config, encoder.tokenizer.vocabulary)
 
 

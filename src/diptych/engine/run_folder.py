@@ -1,6 +1,7 @@
 """The run folder: who may write it, what was asked for, and whether a command continues it."""
 
 import importlib.metadata
+import os
 import platform
 import subprocess
 import time
@@ -12,6 +13,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from diptych.data.templates import from_version_1
+from diptych.engine.checkpoints import step_of
 from diptych.engine.config import LENGTHS, TrainOptions
 from diptych.engine.recipes import recipe_text
 from diptych.errors import InputError
@@ -19,9 +22,10 @@ from diptych.files import PARTIAL_MARK, read_versioned, remove_partials, write_a
 from diptych.options import flag
 from diptych.team import current_team
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _LOCK_FILE = ".diptych-lock"
 _SECONDS_FOR_NETWORK_DISKS = 70  # NFS may take a minute to show a new file
+_UNCHECKED = "An earlier release wrote this verdict. It did not look for near copies, related rows or forgetting."
 _PACKAGES = ("diptych", "torch", "transformers", "tokenizers", "safetensors", "numpy", "pillow")
 
 
@@ -40,6 +44,7 @@ class RunFolder:
         self.recipe, self.tokenizer = path / "recipe.toml", path / "tokenizer"  # the latter, if the run trains one
         self.stages = path / "stages"  # what a run makes once, such as its untrained model
         self.predictions = path / "predictions"  # of a fusion model, at each validation
+        self.calibrations = path / "calibrations"  # of a matcher, at each validation
         self._record, self.result_file = path / "run.json", path / "result.json"
 
     def check_ours(self) -> None:
@@ -100,7 +105,8 @@ class RunFolder:
             return None
         stored = read_versioned(self._record, FORMAT_VERSION)
         try:
-            return RunRecord(stored["method"], stored["asked"], stored["resolved"], stored["inputs"])
+            resolved = stored["resolved"] if stored["format_version"] > 1 else _from_version_1(stored["resolved"])
+            return RunRecord(stored["method"], stored["asked"], resolved, stored["inputs"])
         except KeyError as error:
             raise InputError(f"{self._record} is not the record of a Diptych run. Give a new --out.") from error
 
@@ -119,7 +125,10 @@ class RunFolder:
     def result(self) -> dict[str, Any] | None:
         if not (self.result_file.exists() and self.model.exists() and self.report.exists()):
             return None
-        return read_versioned(self.result_file, FORMAT_VERSION)
+        result = read_versioned(self.result_file, FORMAT_VERSION)
+        if result["format_version"] == 1:
+            result |= {"drift": None, "notes": [*result["notes"], _UNCHECKED]}
+        return result
 
     def write_result(self, result: dict[str, Any]) -> dict[str, Any]:
         result = {"format_version": FORMAT_VERSION, **result}
@@ -146,6 +155,23 @@ class RunFolder:
         for entry in self.path.iterdir() if self.path.is_dir() else ():
             if entry.name not in (_LOCK_FILE, ".DS_Store") and not entry.name.startswith(PARTIAL_MARK):
                 yield entry
+
+
+def checkpoint_at(name: str | os.PathLike[str]) -> tuple[RunFolder, RunRecord, int] | None:
+    """Its run and its step, if the name is that of a checkpoint."""
+    folder = Path(os.path.abspath(name))
+    if folder.parent.name != "checkpoints" or not folder.is_dir() or (step := step_of(folder)) is None:
+        return None
+    run = RunFolder(folder.parent.parent)
+    if (record := run.record()) is None:
+        raise InputError(f"A checkpoint can be opened only inside its run, and {run.path} is none.")
+    return run, record, step
+
+
+def _from_version_1(resolved: dict[str, Any]) -> dict[str, Any]:
+    """Such a run keeps its split and its templates."""
+    templates = {"templates": from_version_1(resolved["templates"])} if "templates" in resolved else {}
+    return resolved | templates | {"split_version": 1}
 
 
 def _shown(value: Any) -> str:

@@ -35,7 +35,7 @@ def score_matching(
         parts.append(score_zero_shot(model, dataset, pictures, templates))
     values = {name: round(value, 2) for part in parts for name, value in part.values.items()}
     tallies = {name: tally for part in parts for name, tally in part.tallies.items()}
-    return Scores(values | {"images": len(pictures)}, tallies, parts[0].searches)
+    return Scores(values | {"images": len(pictures)}, tallies, parts[0].searches, choices=parts[-1].choices)
 
 
 def score_agreement(model: Embedder, teacher: Embedder, dataset: Dataset) -> Scores:

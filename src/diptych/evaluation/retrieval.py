@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 
 from diptych.data.dataset import Dataset
-from diptych.evaluation.scores import Embedder, Scores, Searches, mean_of, tally_hits
+from diptych.evaluation.scores import Choices, Embedder, Scores, Searches, mean_of, tally_hits
 from diptych.metrics.ranks import Vectors, best_ranks
 
 Protocol = Literal["any-match", "own-image"]
@@ -43,4 +43,5 @@ def score_retrieval(model: Embedder, dataset: Dataset, pictures: Vectors, protoc
         {"mean_recall": mean.score(), **values, "texts": len(texts)},
         {"mean_recall": mean, **tallies},
         Searches(dataset.pictures, pictures, texts, vectors, links, text_ranks),
+        choices=Choices(pictures, vectors, links[:, ::-1]),
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from PIL.Image import Image
@@ -37,6 +37,14 @@ class Searches:
 
 _NO_VECTORS, _NO_LINKS = np.zeros((0, 0), np.float32), np.zeros((0, 2), np.int64)
 NO_SEARCHES = Searches([], _NO_VECTORS, [], _NO_VECTORS, _NO_LINKS, _NO_LINKS[:, 0])
+
+
+class Choices(NamedTuple):
+    """Each picture picks among class names or captions: what a model's label scale is fitted on."""
+
+    pictures: Vectors
+    texts: Vectors
+    links: Indices  # [L,2] a picture and one of its texts
 
 
 @dataclass(frozen=True)
@@ -74,6 +82,7 @@ class Scores:
     answers: Sequence[Answered] = field(default=(), repr=False)
     paintings: Sequence[Painted] = field(default=(), repr=False)
     predictions: Sequence[Mapping[str, object]] = field(default=(), repr=False)  # for a file
+    choices: Choices | None = field(default=None, repr=False)
 
     @property
     def headline(self) -> str:

@@ -1,54 +1,86 @@
 """Whether training helped, in plain words."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+from diptych.console import counted
+from diptych.data.split import FEWEST_TO_JUDGE, FEWEST_UNITS_TO_JUDGE
 from diptych.evaluation.scores import Scores
+from diptych.evaluation.unseen import Unseen
 from diptych.metrics.bootstrap import Comparison, compare
 from diptych.metrics.titles import TITLES, scored_items
 
-FEWEST_TO_JUDGE = 20  # pictures; a bootstrap over fewer is too sure of itself
 Outcome = Literal["helped", "hurt", "unclear", "too_few", "not_held_out"]
+Pair = tuple[Scores, Scores]  # before and after
+_VERDICTS = {
+    "helped": "Training helped on this data.",
+    "hurt": "Training did not help on this data: the scores got worse. Try more data, or a lower --lr.",
+    "unclear": "Training did not help measurably on this data: the change is within chance.",
+}
 
 
 @dataclass(frozen=True)
 class Change:
-    """One set's scores before and after."""
+    """One set's scores before and after. The comparisons and the outcome rest on its unseen rows alone."""
 
     name: str
     before: Scores
     after: Scores
+    unseen: Unseen[Any]
+    judged: Pair | None  # the scores of those rows
     comparisons: dict[str, Comparison]
     outcome: Outcome
 
     @property
+    def is_partial(self) -> bool:
+        return self.judged is not None and self.judged[1] is not self.after
+
+    @property
     def numbers(self) -> str:
-        headline = self.comparisons[self.after.headline]
-        gain = headline.gain
+        """Empty if nothing was judged."""
+        if (headline := self.comparisons.get(self.after.headline)) is None:
+            return ""
+        gain, (count, unit) = headline.gain, scored_items(self.after.values)
+        among = f" on the {self.unseen.count:,} unseen of {count:,} {unit}s" if self.is_partial else ""
         return (
-            f"{TITLES[self.after.headline]} went from {headline.before.value:.1f} to {headline.after.value:.1f} "
+            f"{TITLES[self.after.headline]} went from {headline.before.value:.1f} to {headline.after.value:.1f}{among} "
             f"({gain.value:+.1f} points; 95% interval {gain.low:+.1f} to {gain.high:+.1f})."
         )
 
     @property
     def verdict(self) -> str:
-        count, unit = scored_items(self.after.values)
-        return {
-            "helped": "Training helped.",
-            "hurt": "Training did not help: the scores got worse. Try more data, or a lower --lr.",
-            "unclear": "Training did not help measurably: the change is within chance.",
-            "too_few": f"{count} {unit}s are too few to judge by. It takes a test set of {FEWEST_TO_JUDGE} or more.",
-            "not_held_out": "These scores are on the training data, so they prove nothing."
-            + (f" {count} {unit}s are too few to judge by." if count < FEWEST_TO_JUDGE else ""),
-        }[self.outcome]
+        unseen, (count, unit) = self.unseen, scored_items(self.after.values)
+        if self.outcome in _VERDICTS:
+            return _VERDICTS[self.outcome]
+        needed = f"It takes a --test set of {FEWEST_TO_JUDGE} or more unseen {unit}s"
+        left = counted(unseen.count, unit)
+        if unseen.groups < unseen.count:
+            needed += f", in {FEWEST_UNITS_TO_JUDGE} or more groups"
+            left += f" in {counted(unseen.groups, 'group')}"
+        if self.outcome == "too_few":
+            return f"{left if unseen.count else counted(count, unit)} are too few to judge by. {needed}."
+        if unseen.count:
+            return f"The model has seen all but {left}, so these scores prove nothing. {needed}."
+        where = "training data" if unseen.trained else "data that chose the model"
+        return f"These scores are on {where}, so they prove nothing. {needed}."
+
+    @property
+    def summary(self) -> str:
+        return f"{self.verdict} {self.numbers}".rstrip()
 
 
-def judge(name: str, before: Scores, after: Scores, held_out: bool = True) -> Change:
-    comparisons = {metric: compare(before.tallies[metric], tally) for metric, tally in after.tallies.items()}
-    gain = comparisons[after.headline].gain
-    outcome: Outcome = "helped" if gain.low > 0 else "hurt" if gain.high < 0 else "unclear"
-    if not held_out:
+def judge(name: str, whole: Pair, unseen: Unseen[Any], judged: Pair | None) -> Change:
+    """`judged` are the scores of `unseen.part`."""
+    comparisons: dict[str, Comparison] = {}
+    if judged is not None:
+        before, after = judged
+        comparisons = {one: compare(before.tallies[one], tally, unseen.units) for one, tally in after.tallies.items()}
+    outcome: Outcome
+    if unseen.suffices:
+        gain = comparisons[whole[1].headline].gain
+        outcome = "helped" if gain.low > 0 else "hurt" if gain.high < 0 else "unclear"
+    elif unseen.trained or unseen.validated >= FEWEST_TO_JUDGE:
         outcome = "not_held_out"
-    elif scored_items(after.values)[0] < FEWEST_TO_JUDGE:
+    else:
         outcome = "too_few"
-    return Change(name, before, after, comparisons, outcome)
+    return Change(name, *whole, unseen, judged, comparisons, outcome)

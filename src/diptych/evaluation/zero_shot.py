@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from diptych.data.dataset import Dataset
-from diptych.evaluation.scores import Embedder, Scores, Searches, tally_hits
+from diptych.evaluation.scores import Choices, Embedder, Scores, Searches, tally_hits
 from diptych.metrics.ranks import Vectors, best_ranks
 from diptych.models.labelling import embed_classes
 
@@ -26,6 +26,5 @@ def score_zero_shot(model: Embedder, dataset: Dataset, pictures: Vectors, templa
     searches = Searches(
         dataset.pictures, pictures, names, vectors, class_links, best_ranks(vectors, pictures, class_links)
     )
-    return Scores(
-        {name: tally.score() for name, tally in tallies.items()} | {"classes": len(classes)}, tallies, searches
-    )
+    values = {name: tally.score() for name, tally in tallies.items()} | {"classes": len(classes)}
+    return Scores(values, tallies, searches, choices=Choices(pictures, classes, links))

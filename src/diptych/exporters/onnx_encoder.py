@@ -14,8 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RULES_FILE = "diptych-onnx.json"
+_TEMPLATES_OF_VERSION_1 = ["a photo of a {}.", "an aerial photo of a {}."]
 
 
 class OnnxEncoder:
@@ -29,6 +30,7 @@ class OnnxEncoder:
         if rules["format_version"] > FORMAT_VERSION:
             raise ValueError(f"{root} is a newer export. Use the onnx_encoder.py that came with it.")
         self.image_rules, self.text_rules = rules["image"], rules["text"]
+        self.templates, self.label_scale = rules.get("templates", _TEMPLATES_OF_VERSION_1), rules["label_scale"]
         if "sess_options" not in session_options:
             session_options["sess_options"] = onnxruntime.SessionOptions()
         if rules.get("int8"):  # Without this, 8-bit products overflow on x86 processors that lack VNNI.
@@ -58,6 +60,13 @@ class OnnxEncoder:
         if not fixed_length:
             inputs["attention_mask"] = np.array([np.arange(length) < len(row) for row in rows])
         return self.text_tower.run(None, {name: values.astype(np.int64) for name, values in inputs.items()})[0]
+
+    def classify(self, images: Sequence[Image.Image], labels: Sequence[str]) -> NDArray[np.float32]:
+        """[images,labels] scores, of which each row sums to 1."""
+        names = [label.replace("_", " ") for label in labels]
+        classes = np.mean([self.embed_texts([one.replace("{}", name) for name in names]) for one in self.templates], 0)
+        logits = self.label_scale * self.embed_images(images) @ classes.T / np.linalg.norm(classes, axis=1)
+        return np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
 
     def fit(self, image: Image.Image) -> Image.Image:
         """The square that the model sees. The graph scales and normalises its pixels."""

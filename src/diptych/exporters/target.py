@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from diptych.errors import InputError
 from diptych.models.encoder import Pretrained
 
+LABELS_FILE, LABELS_VERSION = "diptych-labels.json", 1  # templates and the label scale, which no target has a place for
+
 
 @dataclass(frozen=True)
 class Written:

@@ -21,6 +21,7 @@ from onnx_encoder import OnnxEncoder  # the file in this folder
 
 model = OnnxEncoder(FOLDER)
 print(model.embed_images([Image.open("photo.jpg")]) @ model.embed_texts(["a dog"]).T)
+print(model.classify([Image.open("photo.jpg")], ["cat", "dog"]))  # with the model's own templates
 ```
 
 |Graph|Takes|
@@ -56,6 +57,7 @@ def write_onnx(parts: Pretrained, folder: Path, int8: bool = False) -> Written:
         "logit_scale": model.log_scale.exp().item(),
         "logit_bias": model.logit_bias.item(),
         "label_scale": model.label_scale,
+        "templates": model.templates,
         "image": config.image.preprocess.model_dump(mode="json", exclude={"mean", "std"}),
         "text": parts.tokenizer.rules.model_dump(mode="json")
         | {"padded_length": text.positions if text.attends_to_padding else None},

@@ -1,6 +1,7 @@
-"""Confidence intervals for a score before and after training, by a paired bootstrap over pictures."""
+"""Confidence intervals for a score before and after training, by a paired bootstrap over independent units."""
 
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,24 +45,35 @@ class Comparison:
     gain: Interval
 
 
-def compare(before: Tally, after: Tally) -> Comparison:
-    """Both models see the same resampled pictures, so what is hard for both cancels out of the gain."""
-    pictures = before.hits.shape[1]
-    random = np.random.default_rng(0)
-    block = max(1, _DRAWS_PER_BLOCK // pictures)
+def compare(before: Tally, after: Tally, units: NDArray[np.int64]) -> Comparison:
+    """`units` numbers each picture's unit, from 0. The pictures of a unit are drawn together.
+
+    Both models see the same draws, so what is hard for both cancels out of the gain.
+    """
+    count, random = int(units.max()) + 1, np.random.default_rng(0)
+    block = max(1, _DRAWS_PER_BLOCK // len(units))
     scores = []
     for start in range(0, _RESAMPLES, block):
         size = min(block, _RESAMPLES - start)
-        weights = random.multinomial(pictures, np.full(pictures, 1 / pictures), size).astype(np.float64)
+        weights = random.multinomial(count, np.full(count, 1 / count), size).astype(np.float64)[:, units]
         scores.append([before.weighted_scores(weights), after.weighted_scores(weights)])
     old, new = np.concatenate(scores, axis=1)
+    tail = _tail(np.bincount(units, after.queries.sum(0)))
     return Comparison(
-        _interval(before.score(), old),
-        _interval(after.score(), new),
-        _interval(after.score() - before.score(), new - old),
+        _interval(before.score(), old, tail),
+        _interval(after.score(), new, tail),
+        _interval(after.score() - before.score(), new - old, tail),
     )
 
 
-def _interval(value: float, resampled: NDArray[np.float64]) -> Interval:
-    low, high = np.percentile(resampled, [2.5, 97.5])
+def _tail(sizes: NDArray[np.number]) -> float:
+    """The fraction to cut from each end. Over few units plain percentiles are too narrow (Hesterberg, 2015)."""
+    count = max(float(sizes.sum() ** 2 / max((sizes**2).sum(), 1e-12)), 2.0)  # Unequal units count as fewer.
+    z, freedom = NormalDist().inv_cdf(0.975), count - 1
+    t = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)  # Student's quantile
+    return NormalDist().cdf(-t * (count / freedom) ** 0.5)
+
+
+def _interval(value: float, resampled: NDArray[np.float64], tail: float) -> Interval:
+    low, high = np.quantile(resampled, [tail, 1 - tail])
     return Interval(round(value, 2), round(float(low), 2), round(float(high), 2))

@@ -19,9 +19,13 @@ def best_softmax_scale(queries: Vectors, candidates: Vectors, links: Indices) ->
     is_true = np.zeros(scores.shape, dtype=bool)
     is_true[np.searchsorted(chosen, links[:, 0]), links[:, 1]] = True
 
+    # A few examples that are all right prove no certainty, so the target is (n + 1) / (n + 2) (Platt, 1999).
+    doubt = 1 / (len(chosen) + 2)
+
     def loss(scale: float) -> float:
         weights = np.exp(np.float32(scale) * scores)
-        return -float(np.log((weights * is_true).sum(axis=1) / weights.sum(axis=1) + 1e-30).mean())
+        right, wrong = (np.log((weights * side).sum(1) / weights.sum(1) + 1e-30) for side in (is_true, ~is_true))
+        return -float(((1 - doubt) * right + doubt * wrong).mean())
 
     return float(min(_SCALES, key=loss))
 

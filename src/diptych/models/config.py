@@ -88,7 +88,8 @@ class DualEncoderConfig(Shape):
     text: TextTowerConfig
     embed_width: int = Field(gt=0)
     loss: Loss = "softmax"  # the loss that the logit scale and bias were trained under
-    label_scale: float | None = Field(default=None, gt=0)  # for `classify`, fitted on held-out data
+    label_scale: float | None = Field(default=None, gt=0)  # for `classify`, fitted on validation data
+    templates: tuple[str, ...] | None = Field(default=None, min_length=1)  # that turn its class names into texts
 
 
 def uniform_layers(depth: int, heads: int, mlp_width: int) -> tuple[LayerConfig, ...]:

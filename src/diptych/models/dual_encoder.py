@@ -1,11 +1,13 @@
 """An image tower and a text tower that embed into one space."""
 
 import math
+from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from diptych.data.templates import SHORT
 from diptych.errors import InputError
 from diptych.files import digest
 from diptych.models.config import DualEncoderConfig, Loss
@@ -40,6 +42,13 @@ class DualEncoder(nn.Module):
 
     def set_label_scale(self, scale: float) -> None:
         self.config = self.config.model_copy(update={"label_scale": round(scale, 2)})
+
+    @property
+    def templates(self) -> list[str]:
+        return list(self.config.templates or SHORT)
+
+    def set_templates(self, templates: Sequence[str]) -> None:
+        self.config = self.config.model_copy(update={"templates": tuple(templates)})
 
     @classmethod
     def with_weights(cls, config: DualEncoderConfig, weights: Weights, source: object = "the model") -> "DualEncoder":

@@ -21,9 +21,10 @@ from diptych.files import digest
 from diptych.metrics.ranks import Vectors
 from diptych.models.dual_encoder import DualEncoder
 from diptych.models.image_tower import ImageInput
-from diptych.models.labelling import BROAD_NAMES, check_labels, embed_classes, label_scores
+from diptych.models.labelling import check_labels, embed_classes, label_scores
 from diptych.models.runner import TowerRunner
 from diptych.models.runtime import Runtime
+from diptych.models.tagging import NOUNS, tag_scores
 from diptych.models.text_tower import TextInput
 
 Item = TypeVar("Item")
@@ -99,18 +100,21 @@ class Encoder:
         labels: Sequence[str],
         *,
         multi_label: bool = False,
-        templates: str | Sequence[str] = "short",
+        templates: str | Sequence[str] | None = None,
     ) -> list[dict[str, float]]:
         """For each picture, every label's score from 0 to 1, best first.
 
         Scores sum to 1, unless `multi_label` is set: then each label is judged on its own.
+        Without `templates`, the model's own are used.
         """
         check_labels(labels, multi_label)
-        sentences = resolve_templates(templates)
+        sentences = resolve_templates(templates) if templates else self.model.templates
         pictures = self.embed_images(images)
         classes = embed_classes(self.embed_texts, labels, sentences)
-        rivals = embed_classes(self.embed_texts, BROAD_NAMES, sentences) if multi_label else None
-        scores = label_scores(pictures, classes, self.model.label_scale, rivals)
+        if multi_label:
+            scores = tag_scores(pictures, classes, embed_classes(self.embed_texts, NOUNS, sentences))
+        else:
+            scores = label_scores(pictures, classes, self.model.label_scale)
         return [{labels[place]: float(row[place]) for place in np.argsort(-row, kind="stable")} for row in scores]
 
     @property

@@ -1,6 +1,7 @@
 """The model folder: weights, config, tokenizer and a card. It needs nothing outside itself."""
 
 import errno
+import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from diptych import console
+from diptych.data.templates import from_version_1, resolve_templates
 from diptych.data.tokenizer import Tokenizer
 from diptych.errors import InputError, first_line
 from diptych.files import carry_over, read_versioned, staged, write_json
@@ -19,8 +22,8 @@ from diptych.models.dual_encoder import DualEncoder, Weights
 from diptych.models.encoder import Pretrained
 from diptych.models.hub import CONFIG_FILE
 
-FORMAT_VERSION = 1
-_WEIGHTS_FILE = "model.safetensors"
+FORMAT_VERSION = 2
+WEIGHTS_FILE = "model.safetensors"
 DUAL_ENCODER, CAPTIONER, FUSION, GROUNDED = "dual_encoder", "captioner", "fusion", "grounded"
 _KINDS = {
     DUAL_ENCODER: "a dual encoder",
@@ -45,7 +48,7 @@ def writing_model(
         draft.mkdir()
         described = {"format_version": FORMAT_VERSION, "kind": kind, "config": config.model_dump(mode="json")}
         write_json(draft / CONFIG_FILE, described)
-        write_weights(draft / _WEIGHTS_FILE, weights)
+        write_weights(draft / WEIGHTS_FILE, weights)
         if tokenizer is not None:
             tokenizer.save(draft)
         (draft / "README.md").write_text(card, encoding="utf-8")
@@ -54,9 +57,24 @@ def writing_model(
 
 
 def load_model_folder(folder: Path) -> Pretrained:
-    config = read_config(folder, DUAL_ENCODER, DualEncoderConfig)
+    config = with_templates(read_config(folder, DUAL_ENCODER, DualEncoderConfig), folder)
     model = DualEncoder.with_weights(config, read_model_weights(folder), folder)
     return Pretrained(model, Tokenizer.load(folder, config.text.rules))
+
+
+def with_templates(config: DualEncoderConfig, folder: Path) -> DualEncoderConfig:
+    """Format 1 stored none. They are those of the recipe beside the model, or else that format's default."""
+    if read_versioned(folder / CONFIG_FILE, FORMAT_VERSION)["format_version"] > 1:
+        return config
+    recipe = folder.resolve().parent / "recipe.toml"
+    try:
+        is_in_run = folder.resolve().name == "model" and recipe.is_file()
+        choices = tomllib.loads(recipe.read_text(encoding="utf-8")).get("templates", []) if is_in_run else []
+        templates = resolve_templates(from_version_1(choices))
+    except (InputError, ValueError) as error:
+        console.warn(f"The templates of {folder} are lost, so it takes the usual ones. {first_line(error)}")
+        templates = from_version_1([])
+    return config.model_copy(update={"templates": tuple(templates)})
 
 
 def kind_of(folder: Path) -> str:
@@ -82,7 +100,7 @@ def read_config(folder: Path, kind: str, shape: type[Config]) -> Config:
 
 
 def read_model_weights(folder: Path) -> Weights:
-    return read_weights(folder / _WEIGHTS_FILE)
+    return read_weights(folder / WEIGHTS_FILE)
 
 
 def write_weights(path: Path, weights: Mapping[str, Tensor]) -> None:

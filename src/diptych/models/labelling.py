@@ -9,8 +9,6 @@ from diptych.data.templates import fill
 from diptych.errors import InputError
 from diptych.metrics.ranks import Vectors
 
-BROAD_NAMES = """thing animal person plant vehicle building tool machine food furniture garment toy instrument
-container landscape room sign pattern insect bird drawing document street sport""".split()
 _TEXTS_AT_ONCE = 50_000
 
 
@@ -36,15 +34,7 @@ def embed_classes(
     return np.asarray(classes / np.linalg.norm(classes, axis=1, keepdims=True), dtype=np.float32)
 
 
-def label_scores(pictures: Vectors, classes: Vectors, scale: float, rivals: Vectors | None) -> NDArray[np.float64]:
-    """[pictures,classes]: a softmax over the classes or, given `rivals`, each class against those alone.
-
-    A softmax model has no absolute scale for one cosine, and SigLIP's own sigmoid is made for whole
-    captions: it gives most true one-word labels far less than a half. Broad rivals suit both. The
-    best rival may itself be true of the picture, so a label has to beat the second best.
-    """
+def label_scores(pictures: Vectors, classes: Vectors, scale: float) -> NDArray[np.float64]:
+    """[pictures,classes]: a softmax over the classes."""
     logits = scale * (pictures @ classes.T).astype(np.float64)
-    if rivals is not None:
-        bar = scale * np.sort(pictures @ rivals.T, axis=1)[:, -2:-1]
-        return np.asarray(np.exp(-np.logaddexp(0, bar - logits)))
     return np.asarray(np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)))

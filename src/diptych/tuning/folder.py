@@ -12,7 +12,7 @@ from diptych.engine.run_folder import RunFolder
 from diptych.errors import InputError
 from diptych.files import carry_over, discard, is_complete, read_versioned, staged, write_json, write_new
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MARK_FILE, _LOCK_FILE = "tune.json", ".diptych-lock"
 
 
@@ -24,11 +24,12 @@ class SearchFolder:
         if (path.exists() and not path.is_dir()) or (_MARK_FILE not in others and set(others) - {".DS_Store"}):
             raise InputError(f"--out {path} holds other files, and is not a search. Give a new or empty folder.")
         write_new(self._mark, f'{{"format_version": {FORMAT_VERSION}, "id": "{uuid.uuid4().hex}"}}\n'.encode())
-        self.id = str(read_versioned(self._mark, FORMAT_VERSION).get("id"))
+        mark = read_versioned(self._mark, FORMAT_VERSION)
+        self.id, self.version = str(mark.get("id")), int(mark["format_version"])
         self.lock = FileLock(path / _LOCK_FILE)
 
     def run(self, number: int) -> RunFolder:
-        return RunFolder(self.path / "trials" / f"{number:04d}")
+        return _trial_run(self.path, number)
 
     def trial_lock(self, number: int) -> BaseFileLock:
         """The system frees it when its worker dies."""
@@ -68,6 +69,16 @@ class SearchFolder:
         for heavy in (run.model, run.stages, run.path / "checkpoints"):
             if heavy.exists():
                 discard(heavy)
+
+
+def best_run(path: Path) -> RunFolder | None:
+    """If the folder is a search that has a best trial."""
+    best = read_versioned(path / _MARK_FILE, FORMAT_VERSION).get("best") if (path / _MARK_FILE).is_file() else None
+    return _trial_run(path, best) if isinstance(best, int) else None
+
+
+def _trial_run(path: Path, number: int) -> RunFolder:
+    return RunFolder(path / "trials" / f"{number:04d}")
 
 
 def _link_or_copy(source: str, target: str) -> None:

@@ -42,6 +42,7 @@ class SearchRequest(Body):
     top: int = Field(10, ge=1, le=200)
     where: list[Short] = Field([], max_length=100, description="Conditions such as year>=2020.")
     rerank: Short | None = Field(None, description="A served fusion model that reorders the best.")
+    rerank_weight: float | None = Field(None, ge=0, description="Of its logit. Default: as fitted in training.")
 
 
 class ClassifyRequest(Body):

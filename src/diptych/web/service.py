@@ -13,7 +13,7 @@ import numpy as np
 from starlette.exceptions import HTTPException
 
 from diptych.data.images import Picture
-from diptych.data.templates import fill, resolve_templates
+from diptych.data.templates import fill
 from diptych.errors import InputError
 from diptych.methods.caption.captioner import Captioner
 from diptych.methods.fusion.model import Fusion
@@ -21,7 +21,8 @@ from diptych.methods.ground.model import Grounded
 from diptych.metrics.ranks import Vectors
 from diptych.models.decoding_options import DecodingOptions
 from diptych.models.encoder import Encoder
-from diptych.models.labelling import BROAD_NAMES, check_labels, embed_classes, label_scores
+from diptych.models.labelling import check_labels, embed_classes, label_scores
+from diptych.models.tagging import NOUNS, tag_scores
 from diptych.web import schemas
 from diptych.web.pictures import picture_in, thumbnail
 from diptych.web.shelf import ServedIndex, ServedModel, Shelf
@@ -86,7 +87,7 @@ class Service:
 
     async def search(self, request: schemas.SearchRequest) -> schemas.Hits:
         served, notes = self.shelf.index(request.index), list[str]()
-        settings = SearchOptions.parse(request.model_dump(include={"top", "where", "rerank"}))
+        settings = SearchOptions.parse(request.model_dump(include={"top", "where", "rerank", "rerank_weight"}))
         if request.text is not None and request.image is None:
             check_search(request.text, settings)
             (text,) = await self.embed_texts(served.embedder, [request.text])
@@ -114,8 +115,10 @@ class Service:
         assert isinstance(model, Encoder)
         (vector,) = await self.embed_images(served, [request.image])
         classes, notes = await self._classes(served, labels)
-        rivals = (await self._classes(served, BROAD_NAMES))[0] if request.multi_label else None
-        scores = label_scores(vector[None], classes, model.model.label_scale, rivals)[0].tolist()
+        if request.multi_label:
+            scores = tag_scores(vector[None], classes, (await self._classes(served, NOUNS))[0])[0].tolist()
+        else:
+            scores = label_scores(vector[None], classes, model.model.label_scale)[0].tolist()
         return schemas.Labels(
             scores=dict(sorted(zip(labels, scores, strict=True), key=lambda one: -one[1])), notes=notes
         )
@@ -139,7 +142,8 @@ class Service:
 
     async def _classes(self, served: ServedModel, labels: Sequence[str]) -> tuple[Vectors, list[str]]:
         """With their notes. Users try many pictures on one list."""
-        key, templates = (served.name, *labels), resolve_templates("short")
+        assert isinstance(served.model, Encoder)
+        key, templates = (served.name, *labels), served.model.model.templates
         if (found := self._label_lists.pop(key, None)) is None:
             sentences = [fill(template, label) for label in labels for template in templates]
             texts = dict(zip(sentences, embedded := await self.embed_texts(served, sentences), strict=True))

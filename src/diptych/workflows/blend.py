@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from diptych.console import one_line
-from diptych.dual.tuning import blend_weights
+from diptych.dual.tuning import blend_with_base
 from diptych.errors import InputError
-from diptych.files import refuse_used
+from diptych.files import refuse_used, staged
 from diptych.models.folder import save_model
+from diptych.workflows.lineage import seen_by_all
 from diptych.workflows.loading import open_model
 
 
@@ -26,8 +27,9 @@ def blend(
     same_words = ours.text.compact_words == theirs.text.compact_words
     if not (same_blocks and same_words) or tuned.tokenizer.vocabulary != start.tokenizer.vocabulary:
         raise InputError(f"{model} was not fine-tuned from {base}: their layers or tokenizers differ.")
-    blend_weights(tuned.model, start.model.reconfigured(ours).state_dict(), share)
-    tuned.model.set_label_scale(tuned.model.label_scale ** (1 - share) * start.model.label_scale**share)
+    blend_with_base(tuned.model, start.model.reconfigured(ours), share)
     sources = f"    {1 - share:.0%} {one_line(os.fspath(model))}\n    {share:.0%} {one_line(os.fspath(base))}\n"
-    save_model(target, tuned, f"# A dual encoder blended with Diptych\n\nIts weights are a mix of:\n\n{sources}")
+    with staged(target) as draft:
+        save_model(draft, tuned, f"# A dual encoder blended with Diptych\n\nIts weights are a mix of:\n\n{sources}")
+        seen_by_all([model, base])[0].write(draft)
     return {"model": os.fspath(out), "share": share}

@@ -51,9 +51,7 @@ class CaptionProof(Proof[Corpus]):
     @cached_property
     def _vectors(self) -> dict[int, Tensor]:
         model = self._model
-        return {
-            id(one): vectors_of(list(one.inputs.values()), model.encoder, model.frames) for one in self._sets.scored
-        }
+        return {id(one): vectors_of(list(one.inputs.values()), model.encoder, model.frames) for one in self.parts}
 
     def baseline(self, part: Corpus) -> str:
         if self._knew(part):

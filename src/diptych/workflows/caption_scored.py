@@ -3,15 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from diptych import console
-from diptych.data.corpus import Corpus, TextHashes, hash_texts
+from diptych.data.corpus import Corpus
 from diptych.data.corpus_files import UNKNOWN_LANGUAGE, CorpusFile
 from diptych.data.corpus_split import most_inputs, own_sentences
-from diptych.data.dataset import Dataset
 from diptych.data.language import seems_english
 from diptych.data.language_names import language_of_file
+from diptych.data.seen import Traces
 from diptych.data.sources import Source, split_cap
 from diptych.errors import InputError
 from diptych.methods.caption.config import CaptionOptions
@@ -20,22 +18,20 @@ from diptych.workflows.sets import read_part
 _USUAL_OVERLAP = 0.1  # Short captions recur by chance.
 
 
-def read_scored(
-    source: Source, options: CaptionOptions, languages: Sequence[str], *splits: str
-) -> tuple[Corpus, Dataset | None]:
-    """Also its pairs, if it has pictures. Of a source with a split of its own, the first of `splits`."""
+def read_scored(source: Source, options: CaptionOptions, languages: Sequence[str], *splits: str) -> Corpus:
+    """Of a source with a split of its own, the first of `splits`."""
     name, cap = split_cap(source)
     file = CorpusFile(name, options, [*languages, *filter(None, [options.source_lang])], secondary=True)
     if file.has_pictures:
         language = next((one for one in languages if one in file.columns), None)
         dataset = read_part(source, file.options_for(language), *splits)
-        return Corpus.of_pairs(dataset, language or language_among(languages, file.name, dataset.captions)), dataset
+        return Corpus.of_pairs(dataset, language or language_among(languages, file.name, dataset.captions))
     whole = file.sentences(languages if file.columns else [], options.source_lang)
     part = next(filter(None, (own_sentences(whole, split) for split in splits)), whole)
     if not file.columns:
         language = language_among(languages, file.name, list(part.inputs))
         part = replace(part, examples=[replace(one, texts={language: one.key}) for one in part.examples])
-    return most_inputs(part, cap), None
+    return most_inputs(part, cap)
 
 
 def language_among(known: Sequence[str], name: str, texts: Sequence[str]) -> str:
@@ -60,11 +56,12 @@ def checked_language(language: str, name: str, texts: Sequence[str]) -> str:
     return language
 
 
-def seen_notes(part: Corpus, trained_on: TextHashes, by: str) -> list[str]:
-    texts = hash_texts([part])
-    if (seen := int(np.isin(texts, trained_on).sum())) <= _USUAL_OVERLAP * len(texts):
+def seen_notes(part: Corpus, trained_on: Traces) -> list[str]:
+    """A picture counts as unseen even if a few of its captions are known."""
+    seen, count = trained_on.count_texts(part.examples)
+    if not part.has_pictures or seen <= _USUAL_OVERLAP * count:
         return []
     return [
-        f"{seen:,} of the {len(texts):,} texts of {part.name} were in the training data of {by}. Unless they recur "
-        "by nature, that flatters its scores."
+        f"{seen:,} of the {count:,} texts of {part.name} were in the training data. Unless they recur by nature, that "
+        "flatters its scores."
     ]

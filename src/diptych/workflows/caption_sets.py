@@ -4,20 +4,29 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from diptych import console
-from diptych.data.corpus import Corpus, hash_texts, joined
+from diptych.data.corpus import Corpus, joined
 from diptych.data.corpus_files import UNKNOWN_LANGUAGE, CorpusFile
 from diptych.data.corpus_split import MOST_HELD_OUT, hold_out, most_inputs, own_sentences
-from diptych.data.dataset import Dataset, union
+from diptych.data.dataset import Dataset
+from diptych.data.seen import Traces
 from diptych.data.sources import Source, group_sources
+from diptych.data.split import SPLIT_VERSION
 from diptych.errors import InputError
 from diptych.methods.caption.captioner import CaptionParts
 from diptych.methods.caption.config import CaptionOptions
 from diptych.workflows.caption_scored import checked_language, read_scored, seen_notes
-from diptych.workflows.sets import ONE_SET_NOTE, Sets, divide, leaks, read_training_source, refuse_missing
+from diptych.workflows.sets import (
+    TRAINING_ROWS_SCORED,
+    Sets,
+    choosing,
+    divide,
+    inherited_by,
+    read_training_source,
+    refuse_missing,
+)
 
 CaptionSets = Sets[Corpus]
 LANGUAGES = "the list of languages"  # among a run's recorded inputs
-_MOST_SCORED_OF_TRAINING = 500
 _Divided = tuple[list[Corpus], Corpus | None, Corpus | None]  # for training, validation and the test
 
 
@@ -38,37 +47,31 @@ def read_caption_sets(options: CaptionOptions, earlier: CaptionParts | None) -> 
     if not (options.val or options.watch or options.test is not None or options.pictures is not None):
         for_tables = "image_column", "text_column", "group", "images", "sheet"
         options.require("the data is no table", not all(file.is_lines for file in files), *for_tables)
-    if all(is_pairs):
-        (parts, val, test), pairs = _of_pairs(files, options)
-    else:
-        (parts, val, test), pairs = _of_sentences(files, options), None
+    parts, val, test = _of_pairs(files, options) if all(is_pairs) else _of_sentences(files, options)
     options.check_weights(len(parts))
     if empty := [part.name for part in parts if not part.examples]:
         raise InputError(f"All of {empty[0]} falls into the held-out part. Give --val, or a smaller --holdout.")
     train, known = joined(parts), earlier.decoder.config.languages if earlier else ()
-    languages, notes = list(dict.fromkeys([*train.languages, *known])), list[str]()
+    languages = list(dict.fromkeys([*train.languages, *known]))
     _check_languages(options, train, files, known)
 
     def scored(source: Source, *splits: str) -> Corpus:
-        part, dataset = read_scored(source, options, languages, *splits)
-        if pairs is not None:
-            if dataset is None:
-                raise InputError(f"{part.name} has no pictures, and a run on pairs is scored on pairs.")
-            notes.extend(leaks(pairs.where(lambda row: row.picture.key in train.inputs), dataset))
+        part = read_scored(source, options, languages, *splits)
+        if train.has_pictures and not part.has_pictures:
+            raise InputError(f"{part.name} has no pictures, and a run on pairs is scored on pairs.")
         return part
 
     vals = [scored(source, "val", "test") for source in options.val] or list(filter(None, [val]))
     test = test if options.test is None else scored(options.test, "test", "val")
     watch = [scored(source, "test", "val") for source in options.watch]
-    texts = {} if pairs else {"this run": hash_texts([train])}
-    for name, hashes in (texts | ({f"{options.from_}": earlier.seen_texts} if earlier else {})).items():
-        notes += (note for part in (*vals, *filter(None, [test])) for note in seen_notes(part, hashes, name))
-    for note in notes:
+    inherited, notes = inherited_by(options)
+    read = inherited.trained if train.has_pictures else inherited.trained | Traces.of(train.examples, None)
+    for note in (note for part in (*vals, *filter(None, [test])) for note in seen_notes(part, read)):
         console.warn(note)
-    notes += [ONE_SET_NOTE] * (test is None and bool(vals))
-    proof = test or (vals[0] if vals else most_inputs(_one_language(train), _MOST_SCORED_OF_TRAINING))
+        notes.append(note)
+    proof = test or (vals[0] if vals else most_inputs(_one_language(train), TRAINING_ROWS_SCORED))
     skipped = {one.name: one for one in (*parts, *vals, proof, *watch) if one.skipped}
-    return Sets(parts, train, vals, proof, watch, bool(test or vals), notes, skipped)
+    return Sets(parts, train, choosing(vals, proof, options), proof, watch, notes, skipped, inherited, options.group)
 
 
 def encoded_part(sets: CaptionSets, most: int | None) -> CaptionSets:
@@ -96,7 +99,7 @@ def _own_languages(files: Sequence[CorpusFile], options: CaptionOptions) -> list
     return [options.lang] * len(files)
 
 
-def _of_pairs(files: Sequence[CorpusFile], options: CaptionOptions) -> tuple[_Divided, Dataset]:
+def _of_pairs(files: Sequence[CorpusFile], options: CaptionOptions) -> _Divided:
     """Each language of a table is a source."""
     wholes, languages, is_one_of_many = [], [], len(files) > 1
     for file, named in zip(files, _own_languages(files, options), strict=True):
@@ -104,7 +107,7 @@ def _of_pairs(files: Sequence[CorpusFile], options: CaptionOptions) -> tuple[_Di
             whole = read_training_source(file.source, file.options_for(column), True, is_one_of_many, streams=False)
             wholes.append(replace(whole, name=f"{whole.name} ({column})") if len(file.columns) > 1 else whole)
             languages.append(column or _plain_language(file, named, whole.captions))
-    division = divide(wholes, 0 if options.val else options.holdout, options.test is not None)
+    division = divide(wholes, 0 if options.val else options.holdout, options.test is not None, options.split_version)
 
     def held_out(part: Dataset | None) -> Corpus | None:
         if part is None:
@@ -117,7 +120,7 @@ def _of_pairs(files: Sequence[CorpusFile], options: CaptionOptions) -> tuple[_Di
         part = _first(Corpus.of_pairs(source, language), options) if source.samples else Corpus(source.name, [])
         share = None if options.image_share is None else max(2, round(options.image_share * len(part.inputs)))
         parts.append(most_inputs(part, share, f"share {options.seed}"))
-    return (parts, held_out(division.val), held_out(division.test)), union(wholes)
+    return parts, held_out(division.val), held_out(division.test)
 
 
 def _of_sentences(files: Sequence[CorpusFile], options: CaptionOptions) -> _Divided:
@@ -137,7 +140,8 @@ def _of_sentences(files: Sequence[CorpusFile], options: CaptionOptions) -> _Divi
     if val is not None:
         options.require(f"{val.name} is used", False, "holdout")
         return parts, val, test
-    val, own_test = hold_out(joined(parts), options.holdout, has_test=bool(test or options.test is not None))
+    has_test = bool(test or options.test is not None)
+    val, own_test = hold_out(joined(parts), options.holdout, has_test, options.split_version or SPLIT_VERSION)
     held = {key for part in (val, own_test) if part for key in part.inputs}
     return [part.where(lambda example: example.key not in held) for part in parts], val, test or own_test
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from diptych.data.cases.reading import Stores, inspect_cases
 from diptych.data.cases.region_stores import CountRule
-from diptych.data.census import NAMES_LISTED, Census
+from diptych.data.census import MOST_COMPARED, NAMES_LISTED, Census
 from diptych.data.checking import read_stream
 from diptych.data.dataset import Dataset, Sample
 from diptych.data.language import unreadable_language_warning
@@ -14,6 +14,7 @@ from diptych.data.reading import inspect_source
 from diptych.data.sources import Source, group_sources
 from diptych.data.tokenizer import Tokenizer
 from diptych.data.workers import default_workers
+from diptych.errors import InputError
 from diptych.options import as_list
 from diptych.workflows.config import CheckOptions
 from diptych.workflows.sets import part_of, read_part
@@ -27,9 +28,14 @@ def check(data: Source | Sequence[Source], **options: Any) -> dict[str, Any]:
     tokenizer = None if settings.model is None else _tokenizer_of(settings.model)
     settings.require("it belongs to --task", settings.task, "regions", "given_regions")
     datasets = [_inspect(one, settings, len(sources) > 1) for one in sources]
-    unseen = {row.picture.key for one in datasets if one.splits for row in one.samples if row.split != "train"}
+    unseen, warnings = list[Sample](), list[str]()
+    for dataset in datasets:
+        try:
+            unseen += [row for row in dataset.samples if row.split in ("val", "test")] if dataset.splits else []
+        except InputError as error:
+            warnings.append(f"Training will refuse this split. {error}")
     if settings.val is not None:
-        unseen |= _validation_part(settings.val, settings).keys
+        unseen += _validation_part(settings.val, settings).samples
     census, skipped, cut = Census(unseen), [entry for dataset in datasets for entry in dataset.skipped], 0
     for dataset in datasets:
         for sample in dataset.samples:
@@ -41,7 +47,9 @@ def check(data: Source | Sequence[Source], **options: Any) -> dict[str, Any]:
             else:
                 skipped.append(found)
     result = {"read_as": " + ".join(dataset.description for dataset in datasets), **census.result()}
-    result |= {"skipped": [asdict(entry) for entry in skipped], "warnings": []}
+    result |= {"skipped": [asdict(entry) for entry in skipped], "warnings": warnings}
+    if census.is_partial:
+        warnings.append(f"Only the first {MOST_COMPARED:,} files were searched for near copies.")
     if settings.group is not None:
         result["groups"] = census.groups
     if unseen:
@@ -51,7 +59,7 @@ def check(data: Source | Sequence[Source], **options: Any) -> dict[str, Any]:
         for start in range(0, len(captions), _CAPTIONS_AT_ONCE):
             cut += tokenizer.encode(captions[start : start + _CAPTIONS_AT_ONCE]).truncated
         warning = unreadable_language_warning(captions, tokenizer)
-        result |= {"truncated_captions": cut, "warnings": [warning] if warning else []}
+        result |= {"truncated_captions": cut, "warnings": [*warnings, warning] if warning else warnings}
     return result
 
 

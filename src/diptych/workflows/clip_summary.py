@@ -11,7 +11,8 @@ from diptych.workflows.summary import describe_temperature, plan_of
 def clip_plan(task: DualTask[ClipOptions], sets: RunSets) -> dict[str, str]:
     options = task.options
     start = describe_start(options) + (f", blended back in at {options.blend:.0%}" if options.blend else "")
-    return {"Start": start} | plan_of(task, sets, f"{options.loss} loss, {describe_temperature(task)}")
+    anchor = f"; anchored to the start with weight {options.anchor:g}" if options.anchor else ""
+    return {"Start": start} | plan_of(task, sets, f"{options.loss} loss, {describe_temperature(task)}{anchor}")
 
 
 def clip_doubts(options: ClipOptions, locked: dict[str, int]) -> list[str]:

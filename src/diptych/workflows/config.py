@@ -15,7 +15,7 @@ _scoring = section("Scoring")
 _output = section("Output")
 _search, _arguments = section("Searching"), section("Text or picture")
 Part = Literal["all", "train", "val", "test"]
-_TEMPLATES = "How a class name becomes text: short, long, a sentence with {} in it, or a file of them."
+_TEMPLATES = "How a class name becomes text: short, long, a sentence with {} in it, or a file. Default: the model's."
 
 
 class UsingOptions(MachineOptions, MediaOptions):
@@ -33,7 +33,7 @@ class CheckOptions(StoreOptions):
 
 
 class EvalOptions(ProcessOptions, UsingOptions, StoreOptions, DecodingOptions, PaintingOptions):
-    templates: Names = _scoring(["short"], _TEMPLATES)
+    templates: Names = _scoring([], _TEMPLATES)
     protocol: Literal["any-match", "own-image", "rerank", "quick", "full"] = _scoring(
         "any-match",
         "own-image is the papers' recall: each row's caption is true of its own picture alone. "
@@ -46,7 +46,9 @@ class EvalOptions(ProcessOptions, UsingOptions, StoreOptions, DecodingOptions, P
     )
     val: Data | None = _scoring(None, "Pairs on which to fit that weight anew.")
     part: Part | None = _scoring(
-        None, "A part of the data's own split, or of the one that training makes. Default: its own test split, or all."
+        None,
+        "A part of the data's own split, or of the one that training makes; all and train include rows that the model "
+        "was trained on. Default: its own test split, or else every row that the model has not seen.",
     )
     holdout: float | None = _scoring(
         None, "The share that is held out. Default: the run's, as is --group.", gt=0, le=0.9
@@ -85,7 +87,7 @@ class ClassifyOptions(UsingOptions):
     multi_label: bool = _scoring(False, "Judge each label on its own, so that a picture can have several or none.")
     threshold: float | None = _scoring(None, "Least score for a label. Default: 0, or 0.5 if multi-label.", ge=0, le=1)
     calibrate: Data | None = _scoring(None, "Labelled pictures on which to fit each label's threshold (multi-label).")
-    templates: Names = _scoring(["short"], _TEMPLATES)
+    templates: Names = _scoring([], _TEMPLATES)
 
 
 class IndexOptions(UsingOptions):

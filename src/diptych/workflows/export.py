@@ -10,11 +10,11 @@ from typing import Any, get_args
 from diptych.errors import InputError, first_line, suggest
 from diptych.exporters.config import ExportOptions, Target
 from diptych.exporters.parity import LEAST_COSINE, LEAST_INT8_COSINE, Reader, measure_parity
-from diptych.exporters.target import Written
+from diptych.exporters.target import LABELS_FILE, LABELS_VERSION, Written
 from diptych.exporters.to_onnx import read_onnx, require_onnx, write_onnx
 from diptych.exporters.to_open_clip import OpenClipReader, write_open_clip
 from diptych.exporters.to_transformers import TransformersReader, write_transformers
-from diptych.files import refuse_used, staged
+from diptych.files import refuse_used, staged, write_json
 from diptych.models.dual_encoder import DualEncoder, count_parameters
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.workflows.loading import open_model
@@ -48,6 +48,9 @@ def export(
         draft.mkdir()
         written = writers[to](parts, draft)
         parity, notes = None, list(written.notes)
+        if to != "onnx":
+            labelling = {"templates": parts.model.templates, "label_scale": parts.model.label_scale}
+            write_json(draft / LABELS_FILE, {"format_version": LABELS_VERSION, **labelling})
         if to == "open_clip" and importlib.util.find_spec("open_clip") is None:
             notes.append("open_clip is not installed, so parity was not checked.")
         else:
@@ -94,6 +97,11 @@ def _checked_parity(expected: Pretrained, draft: Path, to: str, int8: bool) -> d
 
 def _card(to: str, int8: bool, usage: str, parity: dict[str, float] | None, notes: list[str]) -> str:
     facts = list(notes)
+    if to != "onnx":
+        facts.append(
+            f"To label pictures, embed each class name in the `templates` of `{LABELS_FILE}`, take their mean at unit "
+            "length, and multiply the cosines by its `label_scale`."
+        )
     if parity is not None:
         facts.append(
             f"Lowest cosine to the original: {parity['images']:.5f} for images, {parity['texts']:.5f} for texts."

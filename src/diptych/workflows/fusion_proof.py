@@ -1,7 +1,6 @@
 """Scoring a fusion run's sets."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from diptych import console
 from diptych.data.dataset import Dataset
 from diptych.data.table_files import json_lines
 from diptych.engine.loop import Validation
+from diptych.engine.run_folder import RunFolder
 from diptych.evaluation.answers import commonest
 from diptych.evaluation.dividing import DividedEmbedder
 from diptych.evaluation.reranking import Shortlists, shortlists
@@ -17,6 +17,7 @@ from diptych.evaluation.scores import Scores
 from diptych.evaluation.verdict import Change, judge
 from diptych.files import write_atomically
 from diptych.methods.fusion.batches import Batcher
+from diptych.methods.fusion.calibration import Calibration
 from diptych.methods.fusion.held_out import MOST_ROWS, score_objectives
 from diptych.methods.fusion.model import Fusion
 from diptych.methods.fusion.regions import Withheld
@@ -26,14 +27,17 @@ from diptych.workflows.proof import Proof
 from diptych.workflows.sets import RunSets
 
 _PASSES_IN_A_STEP = 3  # Backward costs twice as much as forward.
+_TRAINING_PICTURES_FITTED_ON = 200
 
 
 class FusionProof(Proof[Dataset]):
     def __init__(self, sets: RunSets, model: Fusion, batcher: Batcher) -> None:
         super().__init__(sets, "Lower --lr")
         self._model, self._batcher, self._options = model, batcher, batcher.options
-        self._materials = {id(part): model.material(part.samples, batcher.material.source) for part in sets.scored}
-        self._fitted_on = sets.val[0] if sets.val else sets.proof
+        # Training rows flatter a matcher, but the rows that report its gain must choose nothing.
+        self.fitted_on = sets.val[0] if sets.val else sets.train.capped(_TRAINING_PICTURES_FITTED_ON)
+        parts = [*self.parts, self.fitted_on] if self._options.task == "match" else self.parts
+        self._materials = {id(part): model.material(part.samples, batcher.material.source) for part in parts}
         self._first_stage = model.encoder and DividedEmbedder(model.encoder)
         self.weight, self.midpoint, self._likeliest = 0.0, 0.0, 0.0  # as last fitted
         new = model.network.config.new_weights
@@ -50,6 +54,12 @@ class FusionProof(Proof[Dataset]):
             return "the encoder's own ranking" if self._options.protocol == "rerank" else "a random ranking"
         guess = {"vqa": "answer", "choice": "place", "classify": "label"}.get(self._model.task, "target")
         return f"a baseline that always gives the commonest {guess}"
+
+    @property
+    def calibration(self) -> Calibration | None:
+        """Of a matcher, as last fitted."""
+        weight = self.weight if self._options.protocol == "rerank" else None
+        return Calibration(self.midpoint, weight) if self._options.task == "match" else None
 
     def work(self, part: Dataset) -> float:
         """Of scoring it, in training rows."""
@@ -71,7 +81,7 @@ class FusionProof(Proof[Dataset]):
         if options.task != "match":
             return model.score_answers(part, model.predict(material))
         lists = model.shortlists(part, material, options.protocol or "full", options.shortlist or 0, self._first_stage)
-        if part is self._fitted_on:
+        if part is self.fitted_on:
             self.midpoint = midpoint(lists)
             self._likeliest = likeliest_weight(lists) if options.protocol == "rerank" else 0.0
             self.weight = self._likeliest * is_a_gain(lists, self._likeliest)
@@ -97,21 +107,24 @@ class FusionProof(Proof[Dataset]):
             part, [replace(one, logits=random.random(one.is_true.shape, np.float32)) for one in lists], 0.0, 0.0
         )
 
-    def validate_into(self, folder: Path, step: int) -> Validation:
+    def validate_into(self, run: RunFolder, step: int) -> Validation:
         with console.silenced():
             validation = self.validate()
 
         def write() -> None:
-            folder.mkdir(exist_ok=True)
+            if self.calibration is not None:
+                self.calibration.write(run.calibrations, step)
             for name, part in zip(validation.scores, self._sets.val, strict=True):
-                write_atomically(folder / f"{name}-{step:08d}.jsonl", json_lines(self.validated[id(part)].predictions))
+                lines = json_lines(self.validated[id(part)].predictions)
+                write_atomically(run.predictions / f"{name}-{step:08d}.jsonl", lines)
 
         current_team().leader_does(write)
         return validation
 
     def changes(self) -> list[Change]:
         """The set that the weight is fitted on goes first."""
-        return self.score_result({id(self._fitted_on): self.score(self._fitted_on)})
+        fitted = {id(self.fitted_on): self.score(self.fitted_on)} if self._options.task == "match" else {}
+        return self.score_result(fitted)
 
     def without_pictures(self, proof: Change) -> Change | None:
         """From the model with average features in every region, to the model as it is."""
@@ -119,9 +132,15 @@ class FusionProof(Proof[Dataset]):
         if self._options.blind or self._options.task in ("pretrain", "match"):
             return None
         source = Withheld(self._batcher.material.source, model.network.regions.mean.cpu().numpy())
-        return judge(
-            part.name, model.score_answers(part, model.predict(model.material(part.samples, source))), proof.after
-        )
+
+        def withheld(rows: Dataset) -> Scores:
+            return model.score_answers(rows, model.predict(model.material(rows.samples, source)))
+
+        whole = withheld(part), proof.after
+        judged = proof.judged and whole
+        if proof.is_partial and proof.judged and self.reporting:
+            judged = withheld(self.reporting), proof.judged[1]
+        return judge(part.name, whole, proof.unseen, judged)
 
     def _ranked(self, part: Dataset, lists: list[Shortlists], weight: float, likeliest: float) -> Scores:
         scores = self._model.score_ranks(part, lists, weight)

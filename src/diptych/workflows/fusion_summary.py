@@ -90,16 +90,15 @@ def row_notes(sets: RunSets, material: Material, answers: Sequence[str]) -> list
 
 
 def describe_withheld(change: Change) -> str:
-    score = change.after.headline
+    score, (withheld, shown) = change.after.headline, change.judged or (change.before, change.after)
     finding = "so the model uses them" if change.outcome == "helped" else "so it is not shown that the model uses them"
     return (
-        f"With the pictures withheld, {in_a_sentence(TITLES[score])} is {change.before.values[score]:.1f} "
-        f"in place of {change.after.values[score]:.1f}, {finding}."
+        f"With the pictures withheld, {in_a_sentence(TITLES[score])} is {withheld.values[score]:.1f} "
+        f"in place of {shown.values[score]:.1f}, {finding}."
     )
 
 
-def describe_weight(weight: float, options: FusionOptions, sets: RunSets) -> str:
-    on = (sets.val[0] if sets.val else sets.proof).name
+def describe_weight(weight: float, options: FusionOptions, on: str) -> str:
     if not weight:
         return f"Reranking won nothing on {on}, so its weight is 0 and the encoder's order stands."
     return f"The encoder's top {options.shortlist} are ranked by cosine + {weight:g} × logit. That was fitted on {on}."

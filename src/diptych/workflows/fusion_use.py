@@ -6,8 +6,10 @@ from typing import Any
 from diptych import console
 from diptych.data.cases.reading import Stores, read_cases
 from diptych.data.config import StoreOptions
-from diptych.data.dataset import Dataset, count_shared_pictures
+from diptych.data.dataset import Dataset
+from diptych.data.seen import Seen, Traces
 from diptych.data.sources import Source
+from diptych.data.split import FEWEST_PER_SIDE
 from diptych.engine.feature_cache import FeatureCache
 from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.errors import InputError
@@ -107,15 +109,21 @@ def _score_ranking(
         val = part_of(
             settings.val, lambda source: read_for(model, source, settings, stores, secondary=True), "val", "test"
         )
-        if shared := count_shared_pictures(val, dataset):
-            console.warn(
-                f"{console.counted(shared, 'picture')} of {dataset.name} are in --val, which flatters the scores."
+        shared = Seen(Traces.of(dataset.samples, settings.group)).find(val.samples, settings.group).trained
+        if len(shared) > len(val.pictures) - FEWEST_PER_SIDE:
+            raise InputError(
+                f"The weight cannot be fitted on the rows that score it. Give --val apart from {dataset.name}."
             )
+        if shared:
+            console.warn(f"Left {console.counted(len(shared), 'picture')} of {dataset.name} out of --val.")
+        val = val.where(lambda sample: sample.key not in shared)
         weight = fitted_weight(lists_of(val))
     elif weight is None:
         raise InputError("This model has no fitted weight for reranking. Give pairs to fit it on as --val.")
     elif first is not model.encoder and settings.rerank_weight is None:
-        console.warn("The reranker's weight was fitted for another encoder. Give --val to fit it for this one.")
+        raise InputError(
+            "The reranker's weight was fitted for another encoder. Fit it anew with --val, or give --rerank-weight."
+        )
     lists = lists_of(dataset)
     alone = model.score_ranks(dataset, lists, 0.0).values
     return model.score_ranks(dataset, lists, weight).values | {

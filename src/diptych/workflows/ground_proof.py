@@ -9,21 +9,24 @@ from diptych import console
 from diptych.data.dataset import Dataset
 from diptych.engine.loop import Validation
 from diptych.engine.randomness import seeded
+from diptych.evaluation.dividing import DividedEmbedder
 from diptych.evaluation.grids import example_grid
+from diptych.evaluation.matching import score_matching
 from diptych.evaluation.scores import Scores
 from diptych.evaluation.verdict import Change
 from diptych.methods.ground.config import GroundOptions
-from diptych.methods.ground.deciding import calibrated_threshold, fitted_head
+from diptych.methods.ground.deciding import calibrated_threshold, fitted_head, threshold_accuracy
 from diptych.methods.ground.model import Grounded
 from diptych.methods.ground.scoring import score_blind, score_grounded, with_paintings
 from diptych.methods.ground.start import Start
 from diptych.models.decoding_options import DecodingOptions
-from diptych.workflows.proof import Proof
+from diptych.workflows.proof import Proof, validation_scores
 from diptych.workflows.sets import RunSets
 
 # Scoring, in training rows.
 _ROWS_FOR_A_TEXT, _ROWS_FOR_A_LOSS, _ROWS_FOR_A_BEAM = 0.25, 0.35, 0.4
 _PAINTED_IN_A_VALIDATION = 4
+_TRAINING_PICTURES_FITTED_ON = 200
 
 
 class GroundProof(Proof[Dataset]):
@@ -46,7 +49,8 @@ class GroundProof(Proof[Dataset]):
     def score(self, part: Dataset) -> Scores:
         """Only the proof gets a beam search, as in `eval`."""
         is_proof = part is self._sets.proof and not self._is_validating
-        scores = score_grounded(self._model, part, self._start.target, DecodingOptions(beams=None if is_proof else 1))
+        searches = is_proof or (part is self.reporting and not self._is_validating)
+        scores = score_grounded(self._model, part, self._start.target, DecodingOptions(beams=None if searches else 1))
         count = self._options.painted if is_proof else min(self._options.painted, _PAINTED_IN_A_VALIDATION)
         return with_paintings(scores, self._model, part, count, self._options)
 
@@ -81,16 +85,19 @@ class GroundProof(Proof[Dataset]):
                 f"A head chooses between finding and generating. On a third of the prompts, its macro-F1 is {f1:.1f}."
             )
             return [note], {"decision_f1": f1}
-        change = next(
-            one for part, one in zip(sets.scored, changes, strict=True) if not sets.val or part is sets.val[0]
-        )
-        if (found := calibrated_threshold(change.after.searches)) is None:
+        if sets.val:
+            fitted_on = validation_scores(sets, changes)[0]
+        else:
+            fitted_on = score_matching(
+                DividedEmbedder(self._model), sets.train.capped(_TRAINING_PICTURES_FITTED_ON), []
+            )
+        if (threshold := calibrated_threshold(fitted_on.searches)) is None:
             return [
                 "There were too few pictures to calibrate a threshold, so a chat with an index always retrieves."
             ], {}
-        network.config = network.config.model_copy(update={"threshold": found[0]})
-        note = (
-            f"A picture is generated if the best match is below {found[0]:.2f}. On {change.name}, that tells whether "
-            f"a text's own picture is there {found[1]:.0f}% of the time."
-        )
-        return [note], {"threshold": found[0]}
+        network.config = network.config.model_copy(update={"threshold": threshold})
+        note = f"A picture is generated if the best match is below {threshold:.2f}."
+        if (judged := changes[0].judged) is not None:
+            accuracy = threshold_accuracy(judged[1].searches, threshold)
+            note += f" On unseen rows, that tells whether a text's own picture is there {accuracy:.0f}% of the time."
+        return [note], {"threshold": threshold}

@@ -9,11 +9,10 @@ from typing import TypeVar
 
 from diptych.data.images import ImageLike, is_video
 from diptych.data.video import MOST_FRAMES, USUAL_FRAMES
-from diptych.engine.checkpoints import step_of
 from diptych.engine.config import MachineOptions
 from diptych.engine.feature_cache import FeatureCache
 from diptych.engine.frozen_encoder import FrozenEncoder
-from diptych.engine.run_folder import RunFolder, RunRecord
+from diptych.engine.run_folder import RunFolder, checkpoint_at
 from diptych.errors import InputError
 from diptych.methods.caption.captioner import Captioner, CaptionParts
 from diptych.methods.caption.folder import captioner_at_checkpoint, encoder_name, read_captioner
@@ -33,6 +32,7 @@ from diptych.models.hub import locate, pinned
 from diptych.models.loading import load_any_encoder, load_pretrained, our_folder
 from diptych.models.runtime import Runtime, choose_runtime, keep_freed_memory
 from diptych.workflows.config import UsingOptions
+from diptych.workflows.lineage import templates_of
 
 Name = str | os.PathLike[str]
 Model = Encoder | Captioner | Fusion | Grounded
@@ -54,15 +54,22 @@ def load(
     runtime = choose_runtime(device, precision)
     if not isinstance(frames, int) or not 1 <= frames <= MOST_FRAMES:
         raise InputError(f"frames is a number from 1 to {MOST_FRAMES}, not {frames!r}.")
+    loaded: Model
     if (kind := kind_of_model(model)) == FUSION:
-        return _load_fusion(model, runtime, workers)
-    if kind == GROUNDED:
-        return _load_grounded(model, runtime, workers, frames)
-    if kind == DUAL_ENCODER:
-        encoder = Encoder(open_model(model), runtime, workers)
-        encoder.model.requires_grad_(False)  # Frozen matrices take a faster way.
-        encoder.frames, encoder.origin = frames, pinned(os.fspath(model))
-        return encoder
+        loaded = _load_fusion(model, runtime, workers)
+    elif kind == GROUNDED:
+        loaded = _load_grounded(model, runtime, workers, frames)
+    elif kind == CAPTIONER:
+        loaded = _load_captioner(model, runtime, workers, frames)
+    else:
+        loaded = Encoder(open_model(model), runtime, workers)
+        loaded.model.requires_grad_(False)  # Frozen matrices take a faster way.
+        loaded.frames = frames
+    loaded.origin = pinned(os.fspath(model))
+    return loaded
+
+
+def _load_captioner(model: Name, runtime: Runtime, workers: int | None, frames: int) -> Captioner:
     parts, name = open_caption_parts(model)
     frozen = open_frozen(name, runtime, workers)
     if frozen.width != parts.decoder.config.space.width:
@@ -91,15 +98,13 @@ def _load_grounded(model: Name, runtime: Runtime, workers: int | None, frames: i
     ):
         if not fits:
             raise InputError(f"The model at {names[role]} is not the one that {model} was trained with.")
-    grounded = Grounded(network, lm, encoder, frames)
-    grounded.origin = pinned(os.fspath(model))
-    return grounded
+    return Grounded(network, lm, encoder, frames)
 
 
 def kind_of_model(model: Name | Model) -> str:
     if isinstance(model, Model):
         return next(kind for cls, kind in _KINDS.items() if isinstance(model, cls))
-    if (found := _checkpoint(model)) is not None:
+    if (found := checkpoint_at(model)) is not None:
         return _KIND_OF_METHOD.get(found[1].method, DUAL_ENCODER)
     ours = our_folder(locate(os.fspath(model)))
     return DUAL_ENCODER if ours is None else kind_of(ours)
@@ -107,14 +112,17 @@ def kind_of_model(model: Name | Model) -> str:
 
 def open_model(name: Name) -> Pretrained:
     """Any dual encoder, also one of a run's checkpoints."""
-    if (found := _checkpoint(name)) is None:
+    if (found := checkpoint_at(name)) is None:
         return load_pretrained(name)
     run, record, step = found
     if record.method in _KIND_OF_METHOD:
         raise wrong_kind(name, _KIND_OF_METHOD[record.method], DUAL_ENCODER)
     if record.method == "shrink":
-        return student_at_checkpoint(run, step)
-    return clip_at_checkpoint(run, record, step, open_model)
+        parts = student_at_checkpoint(run, step)
+    else:
+        parts = clip_at_checkpoint(run, record, step, open_model)
+    parts.model.set_templates(templates_of(name))
+    return parts
 
 
 def open_frozen(name: str, runtime: Runtime, workers: int | None, is_cached: bool = True) -> FrozenEncoder:
@@ -124,7 +132,7 @@ def open_frozen(name: str, runtime: Runtime, workers: int | None, is_cached: boo
 
 def open_caption_parts(name: Name) -> tuple[CaptionParts, str]:
     """With the name of their encoder."""
-    parts, found = _open_parts(name, CAPTIONER, read_captioner, captioner_at_checkpoint), _checkpoint(name)
+    parts, found = _open_parts(name, CAPTIONER, read_captioner, captioner_at_checkpoint), checkpoint_at(name)
     return parts, encoder_name(found[0].model if found else _folder_of(name), parts.decoder.config)
 
 
@@ -141,7 +149,7 @@ def _open_parts(
 ) -> Parts:
     if (kind := kind_of_model(name)) != wanted:
         raise wrong_kind(name, kind, wanted)
-    return read(_folder_of(name)) if (found := _checkpoint(name)) is None else at_checkpoint(found[0], found[2])
+    return read(_folder_of(name)) if (found := checkpoint_at(name)) is None else at_checkpoint(found[0], found[2])
 
 
 def _folder_of(name: Name) -> Path:
@@ -179,13 +187,3 @@ def open_loaded(
         model.frames = settings.frames
     assert isinstance(model, kind)
     return model
-
-
-def _checkpoint(name: Name) -> tuple[RunFolder, RunRecord, int] | None:
-    folder = Path(os.path.abspath(name))
-    if folder.parent.name != "checkpoints" or not folder.is_dir() or (step := step_of(folder)) is None:
-        return None
-    run = RunFolder(folder.parent.parent)
-    if (record := run.record()) is None:
-        raise InputError(f"A checkpoint can be opened only inside its run, and {run.path} is none.")
-    return run, record, step

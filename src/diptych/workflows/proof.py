@@ -1,28 +1,53 @@
 """Scoring a run's sets before, during and after training."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Generic
 
 from diptych import console
+from diptych.data.corpus import Corpus
 from diptych.data.dataset import Dataset
+from diptych.data.units import Part, rows_of
 from diptych.engine.loop import Validation
 from diptych.errors import TrainingError
+from diptych.evaluation.baseline import CommonestTexts
 from diptych.evaluation.dividing import DividedEmbedder
 from diptych.evaluation.matching import check_scorable, describe_collapse, score_agreement, score_matching
+from diptych.evaluation.remembering import RememberingEmbedder
 from diptych.evaluation.scores import Embedder, Scores
+from diptych.evaluation.unseen import Unseen
 from diptych.evaluation.verdict import Change, judge
 from diptych.metrics.calibration import best_softmax_scale
 from diptych.metrics.titles import TITLES, in_a_sentence
-from diptych.workflows.sets import Part, RunSets, Sets
+from diptych.workflows.sets import RunSets, Sets
 
 
 class Proof(ABC, Generic[Part]):
     def __init__(self, sets: Sets[Part], advice: str) -> None:
+        """Adds a note to `sets` for each that overlaps training."""
         self._sets: Sets[Part] = sets
         self._advice = advice
         self._before: dict[int, Scores] = {}  # by the set's identity
         self.validated: dict[int, Scores] = {}  # the same, at the latest validation
+        exposure = sets.seen.find([row for part in sets.scored for row in rows_of(part)], sets.group)
+        self._unseen: dict[int, Unseen[Part]] = {id(part): Unseen.of(part, exposure) for part in sets.scored}
+        for part in sets.scored:
+            if (unseen := self._unseen[id(part)]).trained:
+                note = _describe_overlap(part, unseen)
+                console.warn(note)
+                sets.notes.append(note)
+
+    @property
+    def parts(self) -> list[Part]:
+        """All that are scored: the sets, and then the unseen parts of those that the model has seen some of."""
+        wholes = self._sets.scored
+        unseen = (self._unseen[id(whole)].part for whole in wholes)
+        return wholes + [part for part, whole in zip(unseen, wholes, strict=True) if part and part is not whole]
+
+    @property
+    def reporting(self) -> Part | None:
+        """The rows that the verdict rests on."""
+        return self._unseen[id(self._sets.proof)].part
 
     @abstractmethod
     def score(self, part: Part) -> Scores:
@@ -33,9 +58,9 @@ class Proof(ABC, Generic[Part]):
         """With the starting model, or with the baseline that stands in for it."""
 
     def score_start(self) -> Validation | None:
+        self._before = self._score_all(self.score_baseline, {})
         for part in self._sets.scored:
-            scores = self._before[id(part)] = self.score_baseline(part)
-            console.note(f"Before: {_summary(part.name, scores)}")
+            console.note(f"Before: {_summary(part.name, self._before[id(part)])}")
         return self._validation([self._before[id(part)] for part in self._sets.val]) if self._sets.val else None
 
     def validate(self) -> Validation:
@@ -44,16 +69,18 @@ class Proof(ABC, Generic[Part]):
 
     def score_result(self, known: Mapping[int, Scores] | None = None) -> list[Change]:
         """One change for each of `sets.scored`. `known` are scores that these very weights already have."""
+        before, after, proof = self._before, self._score_all(self.score, known or {}), self._sets.proof
+        if collapse := describe_collapse(before[id(proof)], after[id(proof)]):
+            raise TrainingError(f"Training failed: {collapse}. No model was saved. {self._advice}, with a new --out.")
         changes = []
         for part in self._sets.scored:
-            before, after = self._before[id(part)], (known or {}).get(id(part)) or self.score(part)
-            is_proof = part is self._sets.proof
-            if is_proof and (collapse := describe_collapse(before, after)):
-                raise TrainingError(
-                    f"Training failed: {collapse}. No model was saved. {self._advice}, with a new --out."
-                )
-            changes.append(judge(part.name, before, after, held_out=self._sets.is_held_out or not is_proof))
+            unseen = self._unseen[id(part)]
+            judged = None if unseen.part is None else (before[id(unseen.part)], after[id(unseen.part)])
+            changes.append(judge(part.name, (before[id(part)], after[id(part)]), unseen, judged))
         return changes
+
+    def _score_all(self, score: Callable[[Part], Scores], known: Mapping[int, Scores]) -> dict[int, Scores]:
+        return {id(part): known.get(id(part)) or score(part) for part in self.parts}
 
     def _validation(self, scores: list[Scores]) -> Validation:
         sets = self._sets.val
@@ -78,14 +105,17 @@ class MatchingProof(Proof[Dataset]):
         advice: str = "Lower --lr",
     ) -> None:
         super().__init__(sets, advice)
-        self._teacher, self._model = teacher and DividedEmbedder(teacher), DividedEmbedder(model)
+        self._teacher = teacher and DividedEmbedder(teacher)
+        self._model: Embedder = DividedEmbedder(model)
         self._templates = templates
         self._baseline: Embedder | None = None
         for dataset in sets.scored:
             check_scorable(dataset)
 
     def score_start(self, baseline: Embedder | None = None) -> Validation | None:
-        self._baseline = baseline
+        # A made-up baseline costs nothing, and gives an input another vector in each set.
+        is_model = baseline is not None and not isinstance(baseline, CommonestTexts)
+        self._baseline = RememberingEmbedder(baseline) if baseline and is_model else baseline
         validation, self._baseline = super().score_start(), None  # It may be a whole second model.
         return validation
 
@@ -98,13 +128,32 @@ class MatchingProof(Proof[Dataset]):
             return score_agreement(model, self._teacher, part)
         return score_matching(model, part, self._templates)
 
+    def _score_all(self, score: Callable[[Dataset], Scores], known: Mapping[int, Scores]) -> dict[int, Scores]:
+        """A set and its parts share their vectors."""
+        model, self._model = self._model, RememberingEmbedder(self._model)
+        scores, self._model = super()._score_all(score, known), model
+        return scores
 
-def fitted_label_scale(changes: list[Change]) -> float | None:
-    """A scale changes no ranking, so fitting it on the set of the proof flatters no score."""
-    if changes[0].outcome in ("too_few", "not_held_out") or not changes[0].after.searches.texts:
-        return None
-    searches = changes[0].after.searches
-    return best_softmax_scale(searches.picture_vectors, searches.text_vectors, searches.links[:, ::-1])
+
+def fitted_label_scale(validations: Sequence[Scores]) -> float | None:
+    """On the first with labels, or else with captions."""
+    labelled_first = sorted(validations, key=lambda scores: "top1" not in scores.values)
+    choices = next(filter(None, (scores.choices for scores in labelled_first)), None)
+    return None if choices is None else best_softmax_scale(*choices)
+
+
+def validation_scores(sets: Sets[Part], changes: Sequence[Change]) -> list[Scores]:
+    after = {id(part): change.after for part, change in zip(sets.scored, changes, strict=True)}
+    return [after[id(part)] for part in sets.val]
+
+
+def _describe_overlap(part: Part, unseen: Unseen[Part]) -> str:
+    unit = part.unit if isinstance(part, Corpus) else "picture"
+    total = unseen.count + unseen.trained + unseen.validated
+    return (
+        f"{unseen.trained:,} of the {total:,} {unit}s in {part.name} are also in the training data of this run or an "
+        "earlier one, themselves, as near copies or by their group. No gain is claimed on them."
+    )
 
 
 def _summary(name: str, scores: Scores) -> str:

@@ -21,7 +21,8 @@ def training_result(
     by_set = {id(dataset): _describe(change) for dataset, change in zip(sets.scored, changes, strict=True)}
     best, worst = best_and_worst(changes[0].before.searches, changes[0].after.searches)
     return _describe(changes[0]) | {
-        "verdict": f"{changes[0].verdict} {changes[0].numbers}",
+        "verdict": changes[0].summary,
+        "drift": None,
         "baseline": baseline,
         "val": [by_set[id(dataset)] for dataset in sets.val],
         "watch": [by_set[id(dataset)] for dataset in sets.watch],
@@ -49,17 +50,30 @@ def write_outcome(
     began: float,
     structure: Image | None = None,
 ) -> dict[str, Any]:
-    """The report, and then the result, which marks the run as finished. `began` is by `time.monotonic`."""
+    """The model's record, the report, and then the result, which marks the run as finished.
+
+    `began` is by `time.monotonic`.
+    """
+    sets.seen.write(run.model)
     write_report(run, result, changes, facts, sets, structure)
     places = {"model": str(run.model), "report": str(run.report)}
     return run.write_result(result | {"seconds": round(time.monotonic() - began, 1)} | places)
 
 
 def _describe(change: Change) -> dict[str, Any]:
+    unseen = change.unseen
     return {
         "data": change.name,
         "before": change.before.values,
         "after": change.after.values,
         "gain": {name: asdict(comparison.gain) for name, comparison in change.comparisons.items()},
         "outcome": change.outcome,
+        "unseen": {
+            "count": unseen.count,
+            "groups": unseen.groups,
+            "trained": unseen.trained,
+            "validated": unseen.validated,
+            "before": change.judged and change.judged[0].values,
+            "after": change.judged and change.judged[1].values,
+        },
     }

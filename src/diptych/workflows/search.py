@@ -60,6 +60,14 @@ class Searcher:
 
 def reranked_hits(index: Index, vector: Vectors, text: str, fusion: Fusion, settings: SearchOptions) -> Found:
     config, weight = fusion.network.config, settings.rerank_weight
+    if weight is None and config.rerank_weight is not None:
+        if config.regions.encoder_fingerprint != index.manifest.fingerprint:
+            raise InputError(
+                "The reranker's weight was fitted for another encoder than this index's. Fit one with `diptych eval "
+                "MODEL DATA --rerank RERANKER --val PAIRS`, and give it as --rerank-weight."
+            )
+        if (weight := config.rerank_weight) == 0:
+            console.warn("The reranker won nothing on its validation data, so the order stands. See --rerank-weight.")
     count = settings.shortlist or max(
         settings.top, (config.protocol == "rerank" and config.shortlist) or USUAL_SHORTLIST
     )
@@ -68,12 +76,8 @@ def reranked_hits(index: Index, vector: Vectors, text: str, fusion: Fusion, sett
         logits = fusion.match([picture_of(hit.picture) for hit in hits[:count]], [text])[:, 0].tolist()
     except UnreadableImageError as error:
         raise InputError(f"{error} Run `diptych index` again.") from error
-    if weight is None and config.regions.encoder_fingerprint == index.manifest.fingerprint:
-        weight = config.rerank_weight
-        if weight == 0:
-            console.warn("The reranker won nothing on its validation data, so the order stands. See --rerank-weight.")
     if weight is None:
-        console.note("The reranker has no weight for this index's model, so it ranks alone. See --rerank-weight.")
+        console.note("The reranker has no fitted weight, so it ranks alone. See --rerank-weight.")
     found = [
         described(replace(hit, score=logit if weight is None else hit.score + weight * logit))
         | {"cosine": round(hit.score, 6), "logit": round(logit, 6)}

@@ -2,28 +2,28 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from functools import cached_property
+from typing import Generic
 
 from diptych import console
 from diptych.data.config import DataOptions
-from diptych.data.corpus import Corpus
-from diptych.data.dataset import Dataset, count_shared_pictures, union
+from diptych.data.dataset import Dataset, Sample, union
 from diptych.data.mixture import count_rows
+from diptych.data.near_copies import Originals
 from diptych.data.reading import HELD_SAMPLES, describe_first_skipped, read_dataset
+from diptych.data.seen import Seen, Traces
+from diptych.data.sketches import stacked
 from diptych.data.sources import Source, expand, group_sources, is_hub_dataset, split_cap
-from diptych.data.split import own_part, split_dataset
+from diptych.data.split import SPLIT_VERSION, choosing_half, own_part, split_dataset
+from diptych.data.units import Part, rows_of, sketches_of
 from diptych.engine.config import TrainOptions
 from diptych.errors import InputError
 from diptych.files import digest
 from diptych.team import current_team
+from diptych.workflows.lineage import seen_by_all
 
-Part = TypeVar("Part", bound=Dataset | Corpus)
-_TRAINING_PICTURES_SCORED = 500
+TRAINING_ROWS_SCORED = 500  # pictures or sentences, where nothing is held out
 FEWEST_ENCODED = 200
-ONE_SET_NOTE = (
-    "One set both chose the checkpoint and measured the gain, which flatters the gain a little. "
-    "Pass --test for a separate one."
-)
 
 
 @dataclass(frozen=True)
@@ -31,16 +31,23 @@ class Sets(Generic[Part]):
     sources: list[Part]  # what each source gives to training
     train: Part  # their samples that are in memory
     val: list[Part]  # the first chooses the checkpoint
-    proof: Part  # the gain is reported on this
+    proof: Part  # the gain is reported on its unseen rows
     watch: list[Part]
-    is_held_out: bool  # False if the proof is a part of the training data
     notes: list[str]  # what a reader of the scores must know
     skipped: dict[str, Part]  # the sources that had unusable rows, by name
+    inherited: Seen  # by the models that the run starts from
+    group: str | None  # the column
 
     @property
     def scored(self) -> list[Part]:
         """Each set once, the proof first."""
         return [self.proof, *(one for one in self.val if one is not self.proof), *self.watch]
+
+    @cached_property
+    def seen(self) -> Seen:
+        """By the run's model, apart from streamed rows."""
+        validated = Traces.of(rows_of(self.val[0]), self.group) if self.val else Traces()
+        return self.inherited | Seen(Traces.of(rows_of(self.train), self.group), validated)
 
     def fingerprints(self) -> dict[str, str]:
         def of(sets: list[Part]) -> str:
@@ -54,6 +61,7 @@ class Sets(Generic[Part]):
         }
 
 
+@dataclass(frozen=True)
 class RunSets(Sets[Dataset]):
     @property
     def rows(self) -> int:
@@ -72,7 +80,7 @@ class Division:
     test: Dataset | None
 
 
-def divide(wholes: Sequence[Dataset], holdout: float | None, has_test: bool = False) -> Division:
+def divide(wholes: Sequence[Dataset], holdout: float | None, has_test: bool, version: int | None) -> Division:
     """By the sources' own splits and, if they have no validation split, by content."""
 
     def own(split: str) -> Dataset | None:
@@ -84,7 +92,7 @@ def divide(wholes: Sequence[Dataset], holdout: float | None, has_test: bool = Fa
         raise InputError(f"--holdout would have no effect: {val.name} is used.")
     if val is not None or holdout == 0:
         return Division(sources, None if holdout == 0 else val, test)
-    split = split_dataset(union(sources), holdout, has_test or test is not None)
+    split = split_dataset(union(sources), holdout, has_test or test is not None, version or SPLIT_VERSION)
     return Division([source.where(split.trains_on) for source in sources], split.val, test or split.test)
 
 
@@ -107,29 +115,47 @@ def sets_of(options: TrainOptions, wholes: Sequence[Dataset], read: Callable[[So
     test = None if options.test is None else part_of(options.test, read, "test", "val")
     watch = [part_of(source, read, "test", "val") for source in options.watch]
     skipped = {one.name: one for one in (*wholes, *val, *filter(None, [test]), *watch) if one.skipped}
-    division = divide(wholes, 0 if val else options.holdout, test is not None)
+    division = divide(wholes, 0 if val else options.holdout, test is not None, options.split_version)
     sources, train = division.sources, union(division.sources)
     if empty := [source.name for source in sources if not source.samples]:
         raise InputError(f"All of {empty[0]} falls into the held-out part. Give --val, or a smaller --holdout.")
-    notes = []
+    inherited, notes = inherited_by(options)
     if any(source.stream for source in sources) and not val and division.val is not None:
         notes.append(f"Pictures were held out from the first {HELD_SAMPLES:,} samples of the shards only.")
     val, test = val or list(filter(None, [division.val])), test or division.test
-    proof = test or (val[0] if val else train.capped(_TRAINING_PICTURES_SCORED))
-    for other in (*val, *filter(None, [test])):
-        for leak in leaks(train, other):
-            console.warn(leak)
-            notes.append(leak)
-    if any(source.stream for source in sources):
+    if any(source.stream for source in sources) and (val or test):
         # A leak further on cannot be known beforehand, so such rows are left out when they come.
-        unseen = {key for other in (*val, *filter(None, [test])) for key in other.keys}
-        sources = [
-            replace(source, stream=source.where(lambda sample: not sample.is_among(unseen)).stream)
-            for source in sources
-        ]
-    if test is None and val:
-        notes.append(ONE_SET_NOTE)
-    return RunSets(sources, train, val, proof, watch, bool(test or val), notes, skipped)
+        is_new = _outside_of(union([*val, *filter(None, [test])]), train, options.split_version)
+        sources = [replace(source, stream=source.where(is_new).stream) for source in sources]
+    proof = test or (val[0] if val else train.capped(TRAINING_ROWS_SCORED))
+    return RunSets(
+        sources, train, choosing(val, proof, options), proof, watch, notes, skipped, inherited, options.group
+    )
+
+
+def inherited_by(options: TrainOptions) -> tuple[Seen, list[str]]:
+    """With notes, which are also warned of."""
+    seen, notes = seen_by_all(filter(None, (getattr(options, name) for name in options.PARENTS)))
+    for note in notes:
+        console.warn(note)
+    return seen, notes
+
+
+def choosing(val: list[Part], proof: Part, options: TrainOptions) -> list[Part]:
+    """If the first validation set has to report the gain as well, only half of it chooses."""
+    if not val or val[0] is not proof or options.split_version == 1:
+        return val
+    return [choosing_half(proof), *val[1:]]
+
+
+def _outside_of(held: Dataset, train: Dataset, split_version: int | None) -> Callable[[Sample], bool]:
+    if split_version == 1:
+        return lambda sample: not sample.is_among(held.keys)
+    groups = {sample.group for sample in held.samples} - {""}
+    originals = Originals(*(stacked(list(sketches_of(one.samples).values())) for one in (held, train)))
+    return lambda sample: (
+        not (sample.is_among(held.keys) or sample.group in groups or originals.has_copy(sample.sketch))
+    )
 
 
 def encoded_part(sets: RunSets, most: int | None) -> RunSets:
@@ -139,9 +165,7 @@ def encoded_part(sets: RunSets, most: int | None) -> RunSets:
     sources = [one.capped(max(1, len(one.pictures) * most // total)) for one in sets.sources]
     train = union(sources)
     note = f"Training used {len(train.pictures):,} of the {total:,} pictures (--max-encoded). A longer run takes more."
-    return RunSets(
-        sources, train, sets.val, sets.proof, sets.watch, sets.is_held_out, [*sets.notes, note], sets.skipped
-    )
+    return replace(sets, sources=sources, train=train, notes=[*sets.notes, note])
 
 
 def pictures_within(sets: RunSets, seconds: float, for_all: float) -> int | None:
@@ -186,15 +210,3 @@ def mostly_usable(whole: Dataset) -> Dataset:
             f"{describe_first_skipped(whole.skipped)} `diptych check` lists them all."
         )
     return whole
-
-
-def leaks(train: Dataset, other: Dataset) -> list[str]:
-    notes = []
-    if shared := count_shared_pictures(train, other):
-        notes.append(
-            f"{shared:,} of the {len(other.pictures):,} pictures in {other.name} are also in the training data, "
-            "which flatters its scores."
-        )
-    if groups := ({row.group for row in train.samples} & {row.group for row in other.samples}) - {""}:
-        notes.append(f"{other.name} shares {console.counted(len(groups), 'group')} with the training data.")
-    return notes

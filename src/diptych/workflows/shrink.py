@@ -9,7 +9,6 @@ from typing import Any
 
 from diptych import console
 from diptych.data.sources import Source
-from diptych.data.templates import resolve_templates
 from diptych.dual.tuning import merge_adapters
 from diptych.engine.checkpoints import LoopState
 from diptych.engine.listening import OnValidation
@@ -18,7 +17,9 @@ from diptych.engine.recipes import build_options
 from diptych.engine.run_folder import RunFolder
 from diptych.evaluation.dividing import DividedEmbedder
 from diptych.evaluation.footprint import measure_footprints
+from diptych.evaluation.scores import Embedder
 from diptych.files import digest
+from diptych.forgetting.drift import drift, probe
 from diptych.methods.shrink.budgeting import Times
 from diptych.methods.shrink.config import TOWERS, ShrinkOptions
 from diptych.methods.shrink.costs import ShrinkCosts
@@ -34,7 +35,7 @@ from diptych.team import current_team
 from diptych.workflows import training
 from diptych.workflows.lengths import has_same_length, resumed_options
 from diptych.workflows.loading import open_model
-from diptych.workflows.proof import MatchingProof, fitted_label_scale
+from diptych.workflows.proof import MatchingProof, fitted_label_scale, validation_scores
 from diptych.workflows.results import training_result, write_outcome
 from diptych.workflows.sets import RunSets, read_sets
 from diptych.workflows.shrink_lengths import first_options, scored_part, with_length
@@ -65,10 +66,9 @@ def shrink(
 
 def _shrink(asked: ShrinkOptions, run: RunFolder, started: float) -> dict[str, Any]:
     team, (record, runtime) = current_team(), training.open_run(asked, run, METHOD)
-    templates, sets = resolve_templates(asked.templates), read_sets(asked, need_text=None)
-    asked.require(
-        "no set has labels", any(one.classes for one in (sets.train, *sets.scored)), "templates", "class_names"
-    )
+    asked, templates = training.with_templates(asked, record, asked.model)
+    sets = read_sets(asked, need_text=None)
+    asked.require("no set has labels", any(one.classes for one in (sets.train, *sets.scored)), "class_names")
     start = load_start(asked, runtime, open_model)
     inputs = sets.fingerprints() | start.fingerprints() | {"--templates": digest(*templates)}
     if (result := training.finished_result(asked, run, record, METHOD, inputs)) is not None:
@@ -99,7 +99,8 @@ def _shrink(asked: ShrinkOptions, run: RunFolder, started: float) -> dict[str, A
         sets, task, templates, start.teacher, "Raise --keep" + " or lower --lr" * (options.steps != 0)
     )
     is_teacher = start.teacher.encoder is start.model
-    before = None if asked.dry_run else proof.score_start(DividedEmbedder(start.teacher if is_teacher else start.model))
+    original = DividedEmbedder(start.teacher if is_teacher else start.model)
+    before = None if asked.dry_run else proof.score_start(original)
     scored = training.scored_keys(sets, task, is_scored_before=False, is_scored_apart=False)
     costs = cache(lambda: ShrinkCosts(task, scored, times()))
     # A dry run has neither pruned nor scored, and a real one would have by now.
@@ -113,7 +114,7 @@ def _shrink(asked: ShrinkOptions, run: RunFolder, started: float) -> dict[str, A
 
     training.remember_scored(task, scored)
     task.options = options = options.replace(compile=bool(options.steps) and training.compiles(task, costs))
-    team.leader_does(lambda: run.write_record(METHOD, asked, options, inputs))
+    training.record_run(run, METHOD, asked, options, inputs, sets)
 
     def validate() -> Any:
         with task.sharding.whole():
@@ -124,7 +125,7 @@ def _shrink(asked: ShrinkOptions, run: RunFolder, started: float) -> dict[str, A
     scaling = Runtime(runtime.device, "fp16") if has_fp16 else runtime
     state = Loop(task, options, scaling, run.path, validate if sets.val else None, started).run(before)
     with task.sharding.whole():
-        return _finish(task, sets, proof, run, state)
+        return _finish(task, sets, proof, original, run, state)
 
 
 def _with_borrowed(start: Start, options: ShrinkOptions) -> Start:
@@ -139,7 +140,9 @@ def _with_borrowed(start: Start, options: ShrinkOptions) -> Start:
     )
 
 
-def _finish(task: ShrinkTask, sets: RunSets, proof: MatchingProof, run: RunFolder, state: LoopState) -> dict[str, Any]:
+def _finish(
+    task: ShrinkTask, sets: RunSets, proof: MatchingProof, original: Embedder, run: RunFolder, state: LoopState
+) -> dict[str, Any]:
     began, start = time.monotonic() - state.seconds, task.start
     facts, notes = run_facts(shrink_plan(task, sets), sets, state), run_notes(task, sets, state) + size_notes(task)
     counts = task.parameter_counts()
@@ -158,9 +161,12 @@ def _finish(task: ShrinkTask, sets: RunSets, proof: MatchingProof, run: RunFolde
             known = {id(sets.val[0]): scores}
     changes = proof.score_result(known)
     task.restore_logits(is_taught)
-    task.model.set_label_scale(fitted_label_scale(changes) or start.encoder.model.label_scale)
+    task.model.set_label_scale(fitted_label_scale(validation_scores(sets, changes)) or task.model()[0].item())
+    task.model.set_templates(task.templates)
     models: dict[str, Any] = {"before": start.model}
     result = training_result(changes, sets, task.options.model or "", notes, state) | counts | {"untrained": untrained}
+    advice = "A higher --keep, or more varied data, limits that."
+    result["drift"] = drift(probe(original), probe(DividedEmbedder(task)), advice)
     if start.teacher.encoder is not start.model:
         models["teacher"], result["teacher"] = (
             start.teacher.encoder,
@@ -174,7 +180,9 @@ def _finish(task: ShrinkTask, sets: RunSets, proof: MatchingProof, run: RunFolde
         texts = (changes[0].after.searches.texts or _SOME_TEXTS)[: 3 * count]
         footprints = measure_footprints(models, sets.proof.pictures[:count], texts)
         whole = result | shrink_result(task, changes[0], footprints)
-        save_model(run.model, student, model_card(task, facts, str(whole["verdict"])))
-        return write_outcome(run, whole, changes, facts, sets, began, task.plots()["structure"])
+        save_model(run.model, student, model_card(task, facts, whole))
+        return write_outcome(
+            run, whole, changes, facts, training.with_streamed(sets, task, state.step), began, task.plots()["structure"]
+        )
 
     return current_team().leader_does(write)

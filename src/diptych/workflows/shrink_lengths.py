@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from diptych.data.dataset import Dataset
 from diptych.dual.costs import Costs
@@ -17,9 +18,10 @@ from diptych.methods.shrink.task import ShrinkTask
 from diptych.models.runtime import Runtime
 from diptych.team import current_team
 from diptych.workflows import training
-from diptych.workflows.sets import ONE_SET_NOTE, RunSets
+from diptych.workflows.sets import RunSets
 
 _PICTURES_WITHOUT_A_TIME = 512
+_PICTURES_FOR_THE_SCALE = 32
 _LEAST_SHARE_FOR_TRAINING = 0.4
 _PLANNED = 0.94  # of the time; a long job runs a little slower than a short measurement of it
 
@@ -47,15 +49,15 @@ def first_options(
 
 
 def scored_part(sets: RunSets, options: ShrinkOptions, only_prunes: bool) -> RunSets:
-    """Of the held-out parts, as much as there is time for. Without training there is no checkpoint to choose."""
+    """Of the held-out parts, as much as there is time for. Without training, validation only fits the label scale."""
     parts, most, notes = _held_out(sets, options), options.held_out_scored, list(sets.notes)
     capped = {id(part): part.capped(most) for part in parts}
     proof, val = capped.get(id(sets.proof), sets.proof), [capped.get(id(one), one) for one in sets.val]
     if proof is not sets.proof:
         notes.append(f"{most:,} of the {len(sets.proof.pictures):,} held-out pictures were scored (--held-out-scored).")
-    if only_prunes:
-        val, notes = val if options.val else [], [note for note in notes if note != ONE_SET_NOTE]
-    return RunSets(sets.sources, sets.train, val, proof, sets.watch, sets.is_held_out, notes, sets.skipped)
+    if only_prunes and not options.val:
+        val = [one.capped(_PICTURES_FOR_THE_SCALE) for one in val if one.has_texts]
+    return replace(sets, val=val, proof=proof, notes=notes)
 
 
 def with_length(

@@ -76,12 +76,12 @@ def shrink_result(task: ShrinkTask, change: Change, footprints: dict[str, dict[s
     )
     if change.outcome in ("too_few", "not_held_out"):
         verdict += f" {change.verdict}"
-    elif score != "teacher_cosine" and change.before.values[score] > 0:
-        kept = change.after.values[score] / change.before.values[score]
-        verdict += f" It keeps {kept:.1%} of its {TITLES[score].lower()}."
+    elif score != "teacher_cosine" and change.judged and change.judged[0].values[score] > 0:
+        kept = change.judged[1].values[score] / change.judged[0].values[score]
+        verdict += f" On this data, it keeps {kept:.1%} of its {TITLES[score].lower()}."
     shapes = {name: getattr(task.model.config, name).transformer for name in TOWERS}
     return {
-        "verdict": f"{verdict} {change.numbers}",
+        "verdict": f"{verdict} {change.numbers}".rstrip(),
         "parameters_before": before["parameters"],
         "parameters_after": after["parameters"],
         "footprint": footprints,

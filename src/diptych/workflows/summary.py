@@ -89,7 +89,8 @@ def dry_run_result(task: DualTask[Any], costs: Costs, seconds_so_far: float) -> 
     }
 
 
-def model_card(task: DualTask[Any], facts: dict[str, str], verdict: str) -> str:
+def model_card(task: DualTask[Any], facts: dict[str, str], result: dict[str, Any]) -> str:
+    verdict = result["verdict"] + (f"\n\n{result['drift']['summary']}" if result["drift"] else "")
     image, text = task.model.config.image, task.model.config.text
     usage = f"""It takes pictures of {image.preprocess.size} pixels and texts of up to {text.rules.max_length} tokens,
 and gives unit vectors of width {task.model.config.embed_width}.

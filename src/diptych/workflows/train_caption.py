@@ -108,7 +108,7 @@ def _train(asked: CaptionOptions, run: RunFolder, started: float) -> dict[str, A
 
     compiles = training.should_compile(task, options, runtime, lambda steps: steps * costs.step_seconds, costs.probe)
     task.options = options = options.replace(compile=compiles)
-    team.leader_does(lambda: run.write_record(METHOD, asked, options, inputs))
+    training.record_run(run, METHOD, asked, options, inputs, sets)
     validate = task.sharding.whole()(proof.validate) if sets.val else None
     state = Loop(task, options, runtime, run.path, validate, started).run(before)
     with task.sharding.whole():

@@ -9,22 +9,24 @@ from typing import Any
 from diptych import console
 from diptych.data.language import unreadable_language_warning
 from diptych.data.sources import Source
-from diptych.data.templates import resolve_templates
-from diptych.dual.costs import Costs
+from diptych.dual.costs import Costs, Scored
 from diptych.dual.pairs import texts_of, training_texts
-from diptych.dual.task import DualTask
-from diptych.dual.tuning import blend_weights, merge_adapters
+from diptych.dual.tuning import blend_with_base, merge_adapters
 from diptych.engine.checkpoints import LoopState
 from diptych.engine.listening import OnValidation
 from diptych.engine.loop import Loop
 from diptych.engine.recipes import build_options
 from diptych.engine.run_folder import RunFolder
 from diptych.evaluation.baseline import CommonestTexts
+from diptych.evaluation.dividing import DividedEmbedder
 from diptych.evaluation.scores import Embedder
 from diptych.files import digest, staged
+from diptych.forgetting.drift import Probed, drift, probe
+from diptych.forgetting.general import general_inputs
 from diptych.methods.clip.config import ClipOptions
 from diptych.methods.clip.defaults import choose_defaults, default_epochs
 from diptych.methods.clip.start import START, describe_start, fingerprint_start, starting_model, unchanged_start
+from diptych.methods.clip.task import ClipTask
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.folder import save_model
 from diptych.team import current_team
@@ -32,7 +34,7 @@ from diptych.workflows import training
 from diptych.workflows.clip_summary import clip_doubts, clip_plan, forgetting_notes
 from diptych.workflows.lengths import resumed_options
 from diptych.workflows.loading import open_model
-from diptych.workflows.proof import MatchingProof, fitted_label_scale
+from diptych.workflows.proof import MatchingProof, fitted_label_scale, validation_scores
 from diptych.workflows.results import training_result, write_outcome
 from diptych.workflows.sets import RunSets, read_sets
 from diptych.workflows.summary import (
@@ -64,10 +66,9 @@ def train_clip(
 
 def _train(asked: ClipOptions, run: RunFolder, started: float) -> dict[str, Any]:
     team, (record, runtime) = current_team(), training.open_run(asked, run, METHOD)
-    templates, sets = resolve_templates(asked.templates), read_sets(asked)
-    asked.require(
-        "no set has labels", any(one.classes for one in (sets.train, *sets.scored)), "templates", "class_names"
-    )
+    asked, templates = training.with_templates(asked, record, asked.from_)
+    sets = read_sets(asked)
+    asked.require("no set has labels", any(one.classes for one in (sets.train, *sets.scored)), "class_names")
     captions = training_texts(sets.train, templates)
     start = starting_model(asked, captions, open_model)
     inputs = sets.fingerprints() | {START: fingerprint_start(start, asked), "--templates": digest(*templates)}
@@ -83,12 +84,13 @@ def _train(asked: ClipOptions, run: RunFolder, started: float) -> dict[str, Any]
     if not asked.trains_tokenizer and (warning := unreadable_language_warning(captions, start.tokenizer)):
         console.warn(warning)
         sets.notes.append(warning)
-    task = DualTask(Encoder(start, runtime, options.workers), sets.sources, templates, options)
+    task = ClipTask(Encoder(start, runtime, options.workers), sets.sources, templates, options)
     sharding = task.sharding
     options.require("no block is trained", sharding.is_active, "strategy")
     proof = MatchingProof(sets, task.encoder, templates)
     rival = _rival(task, sets, templates)
     scored = training.scored_keys(sets, task, rival is None, isinstance(rival, Encoder))
+    scored += _general_keys(task, isinstance(rival, Encoder))
     costs = cache(lambda: Costs(task, scored))
     epochs = default_epochs(options, task.model, task.order.rows)
     task.options = options = training.with_length(asked, task, costs, sets, record, started, epochs)
@@ -98,26 +100,40 @@ def _train(asked: ClipOptions, run: RunFolder, started: float) -> dict[str, Any]
 
     training.remember_scored(task, scored)
     task.options = options = options.replace(compile=training.compiles(task, costs))
-    team.leader_does(lambda: _write_start(run, asked, task, inputs))
+    training.record_run(run, METHOD, asked, options, inputs, sets)
+    if asked.trains_tokenizer:
+        team.leader_does(lambda: _write_tokenizer(run, task))
     run.check_shared()
     with sharding.whole():
         before = proof.score_start(rival)
+        probed = None if options.has_new_heads else probe(DividedEmbedder(rival or task.encoder))
+        task.fix_anchors()
     del rival
     validate = sharding.whole()(proof.validate) if sets.val else None
     state = Loop(task, options, runtime, run.path, validate, started).run(before)
     with sharding.whole():
-        return _finish(task, sets, proof, run, state)
+        return _finish(task, sets, proof, probed, run, state)
 
 
-def _write_start(run: RunFolder, asked: ClipOptions, task: DualTask[ClipOptions], inputs: dict[str, str]) -> None:
-    run.write_record(METHOD, asked, task.options, inputs)
-    if asked.trains_tokenizer:  # Checkpoints could not be opened without it.
-        with staged(run.tokenizer) as draft:
-            draft.mkdir()
-            task.encoder.tokenizer.save(draft)
+def _write_tokenizer(run: RunFolder, task: ClipTask) -> None:
+    """Checkpoints could not be opened without it."""
+    with staged(run.tokenizer) as draft:
+        draft.mkdir()
+        task.encoder.tokenizer.save(draft)
 
 
-def _rival(task: DualTask[ClipOptions], sets: RunSets, templates: list[str]) -> Embedder | None:
+def _general_keys(task: ClipTask, is_probed_apart: bool) -> list[Scored]:
+    """The probe and the anchors, which cost about what a set of their size does."""
+    if task.options.has_new_heads:
+        return []
+    probe_keys = training.keys_of(task, *general_inputs("probe"))
+    scored = [Scored(probe_keys, False, not is_probed_apart, is_probed_apart)]
+    if task.options.anchor:
+        scored.append(Scored(training.keys_of(task, *general_inputs("anchors")), False, True, False))
+    return scored
+
+
+def _rival(task: ClipTask, sets: RunSets, templates: list[str]) -> Embedder | None:
     """What gives the scores before training, unless that is the task's own model."""
     if task.options.has_new_heads:
         return CommonestTexts(text for sample in sets.train.samples for text in texts_of(sample, templates))
@@ -126,24 +142,26 @@ def _rival(task: DualTask[ClipOptions], sets: RunSets, templates: list[str]) -> 
 
 
 def _finish(
-    task: DualTask[ClipOptions], sets: RunSets, proof: MatchingProof, run: RunFolder, state: LoopState
+    task: ClipTask, sets: RunSets, proof: MatchingProof, probed: Probed | None, run: RunFolder, state: LoopState
 ) -> dict[str, Any]:
     began = time.monotonic() - state.seconds
     options, facts = task.options, run_facts(clip_plan(task, sets), sets, state)
     parameters = task.parameter_counts()
     merge_adapters(task.model)
     if options.blend:
-        blend_weights(task.model, starting_model(options, [], open_model).model.state_dict(), options.blend)
+        blend_with_base(task.model, starting_model(options, [], open_model).model, options.blend)
     changes = proof.score_result()
-    task.model.set_label_scale(fitted_label_scale(changes) or max(task.start_label_scale, task.model()[0].item()))
+    task.model.set_label_scale(fitted_label_scale(validation_scores(sets, changes)) or task.model()[0].item())
+    task.model.set_templates(task.templates)
     baseline = CommonestTexts.NAME if options.has_new_heads else describe_start(options)
     notes = run_notes(task, sets, state) + forgetting_notes(options, sets, changes)
     result = training_result(changes, sets, baseline, notes, state) | parameters
+    if probed is not None:
+        advice = "A higher --anchor limits that, and `diptych blend` mixes the starting weights back in."
+        result["drift"] = drift(probed, probe(DividedEmbedder(task.encoder)), advice)
 
     def write() -> dict[str, Any]:
-        save_model(
-            run.model, Pretrained(task.model, task.encoder.tokenizer), model_card(task, facts, str(result["verdict"]))
-        )
-        return write_outcome(run, result, changes, facts, sets, began)
+        save_model(run.model, Pretrained(task.model, task.encoder.tokenizer), model_card(task, facts, result))
+        return write_outcome(run, result, changes, facts, training.with_streamed(sets, task, state.step), began)
 
     return current_team().leader_does(write)

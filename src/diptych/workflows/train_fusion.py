@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from diptych.data.cases.reading import Stores
 from diptych.data.sources import Source
 from diptych.engine.checkpoints import LoopState
@@ -106,11 +104,11 @@ def _train(asked: FusionOptions, run: RunFolder, started: float) -> dict[str, An
             task, options, runtime, lambda steps: steps * costs.step_seconds, costs.probe
         )
     task.options = options = options.replace(compile=compiles)
-    team.leader_does(lambda: run.write_record(METHOD, asked, options, inputs))
+    training.record_run(run, METHOD, asked, options, inputs, sets)
 
     def validate() -> Validation:
         with task.sharding.whole():
-            return proof.validate_into(run.predictions, loop.state.step)
+            return proof.validate_into(run, loop.state.step)
 
     loop: Loop = Loop(task, options, runtime, run.path, validate if sets.val else None, started)
     state, sets = loop.run(before), replace(sets, notes=[*sets.notes, *doubts, *notes])
@@ -138,15 +136,17 @@ def _finish(
         notes.insert(0, summary.describe_withheld(withheld))
         extras["without_images"] = withheld.before.values
     if options.protocol == "rerank":
-        notes.insert(0, summary.describe_weight(proof.weight, options, sets))
-        network.config = network.config.model_copy(update={"rerank_weight": proof.weight})
+        notes.insert(
+            0, summary.describe_weight(proof.weight, options, sets.val[0].name if sets.val else "training rows")
+        )
         extras["rerank_weight"] = proof.weight
-    if options.task == "match":
-        with torch.no_grad():  # Ranking leaves the logits' level open. Now 0 parts matches from the rest.
-            network.get_parameter("heads.rank.out.bias").sub_(proof.midpoint)
+    if (calibration := proof.calibration) is not None:
+        calibration.apply(network)
     result = training_result(changes, sets, proof.baseline, notes, state) | extras
 
     def write() -> dict[str, Any]:
+        if calibration is not None:
+            calibration.write(run.calibrations, state.best_step or state.step)
         local = {role for role, name in start.frozen_names.items() if is_local(name)}
         encoder = start.encoder.encoder if start.encoder and "encoder" in local else None
         card = summary.fusion_card(network.config, facts, str(result["verdict"]))

@@ -69,7 +69,7 @@ def train_ground(
 
 
 def _train(asked: GroundOptions, run: RunFolder, started: float) -> dict[str, Any]:
-    team, (record, runtime) = current_team(), training.open_run(asked, run, METHOD)
+    record, runtime = training.open_run(asked, run, METHOD)
     earlier, sets = None if asked.from_ is None else open_ground_network(asked.from_), _read_sets(asked)
     start = Start.load(asked, earlier, runtime, training.encoder_opener(asked, runtime))
     inputs = sets.fingerprints() | start.fingerprints()
@@ -111,7 +111,7 @@ def _train(asked: GroundOptions, run: RunFolder, started: float) -> dict[str, An
 
     compiles = bool(config.mapper) and training.should_compile(task, options, runtime, costs.seconds, costs.probe)
     task.options = options = options.replace(compile=compiles)
-    team.leader_does(lambda: run.write_record(METHOD, asked, options, inputs))
+    training.record_run(run, METHOD, asked, options, inputs, sets)
     validate = task.sharding.whole()(proof.validate) if sets.val else None
     state = Loop(task, options, runtime, run.path, validate, started).run(before)
     with task.sharding.whole():

@@ -2,14 +2,21 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
 from diptych import console
-from diptych.data.templates import fill
+from diptych.data.dataset import Dataset
+from diptych.data.images import Picture
+from diptych.data.seen import Seen, Traces
+from diptych.data.split import SPLIT_VERSION
+from diptych.data.templates import fill, resolve_templates
+from diptych.dual.config import DualOptions
 from diptych.dual.costs import Costs, Scored, probe_batch
 from diptych.dual.task import DualTask
 from diptych.engine.config import TrainOptions
@@ -27,13 +34,16 @@ from diptych.models.encoder import text_key
 from diptych.models.runtime import Runtime, choose_runtime, keep_freed_memory
 from diptych.team import current_team
 from diptych.workflows.lengths import has_same_length, with_steps
+from diptych.workflows.lineage import templates_of
 from diptych.workflows.loading import open_frozen
-from diptych.workflows.sets import RunSets
+from diptych.workflows.sets import RunSets, Sets
 
 Config = TypeVar("Config", bound=TrainOptions)
+Dual = TypeVar("Dual", bound=DualOptions)
 Result = dict[str, Any]
 # Compiling takes a minute or so, and wins a fraction of each step.
 _FEWEST_STEPS_TO_COMPILE, _FEWEST_SECONDS_TO_COMPILE = 1000, 1800
+_MOST_STREAMED_REMEMBERED = 100_000  # rows, which take a minute or two to read
 
 
 def run_training(
@@ -57,7 +67,19 @@ def run_training(
         if asked.out is not None:
             current_team().leader_does(run.check_ours)
         with nullcontext() if asked.dry_run else run.locked():
-            return train(asked, run, started)
+            return train(_with_split_version(asked, run.record()), run, started)
+
+
+def _with_split_version(asked: Config, record: RunRecord | None) -> Config:
+    return asked.with_defaults(split_version=SPLIT_VERSION if record is None else record.resolved["split_version"])
+
+
+def with_templates(asked: Dual, record: RunRecord | None, start: str | None) -> tuple[Dual, list[str]]:
+    """With their sentences. A stored run has its own, and a new one takes the starting model's unless given any."""
+    if record is not None and asked.templates in ([], record.asked["templates"]):
+        asked = asked.replace(templates=record.resolved["templates"])
+    asked = asked.replace(templates=asked.templates or templates_of(start))
+    return asked, resolve_templates(asked.templates)
 
 
 def open_run(asked: TrainOptions, run: RunFolder, method: str) -> tuple[RunRecord | None, Runtime]:
@@ -79,6 +101,28 @@ def record_early(
     """Encoding takes minutes, so a new run is on record before its length is known."""
     if record is None and not asked.dry_run:
         current_team().leader_does(lambda: run.write_record(method, asked, options.replace(steps=None), inputs))
+
+
+def record_run(
+    run: RunFolder, method: str, asked: Config, options: Config, inputs: dict[str, str], sets: Sets[Any]
+) -> None:
+    """Just before the steps. Checkpoints are models too, and what they have seen is kept beside them."""
+
+    def write() -> None:
+        run.write_record(method, asked, options, inputs)
+        streams = any(isinstance(source, Dataset) and source.stream for source in sets.sources)
+        (sets.seen | Seen(is_complete=not streams)).write(run.path)
+
+    current_team().leader_does(write)
+
+
+def with_streamed(sets: RunSets, task: DualTask[Any], steps: int) -> RunSets:
+    """Sets whose record has the streamed rows of these steps, which are read once more for that."""
+    if not any(source.stream for source in sets.sources):
+        return sets
+    drawn = task.order.streamed_samples(steps, task.encoder.workers)
+    traces = Traces.of(list(islice(drawn, _MOST_STREAMED_REMEMBERED)), sets.group)
+    return replace(sets, inherited=sets.inherited | Seen(traces, is_complete=next(drawn, None) is None))
 
 
 def finished_result(
@@ -124,10 +168,14 @@ def scored_keys(sets: RunSets, task: DualTask[Any], is_scored_before: bool, is_s
     for dataset in sets.scored:
         texts = {sample.caption for sample in dataset.samples if sample.caption}
         texts |= {fill(template, name) for name in dataset.classes for template in task.templates}
-        text_keys = {text_key(ids) for ids in task.encoder.tokenizer.encode(sorted(texts)).ids}
-        keys = [picture.key for picture in dataset.pictures], sorted(text_keys)
-        scored.append(Scored(keys, any(dataset is one for one in sets.val), is_scored_before, is_scored_apart))
+        is_validated = any(dataset is one for one in sets.val)
+        scored.append(Scored(keys_of(task, dataset.pictures, texts), is_validated, is_scored_before, is_scored_apart))
     return scored
+
+
+def keys_of(task: DualTask[Any], pictures: Sequence[Picture], texts: Iterable[str]) -> tuple[list[str], list[str]]:
+    text_keys = {text_key(ids) for ids in task.encoder.tokenizer.encode(sorted(texts)).ids}
+    return [picture.key for picture in pictures], sorted(text_keys)
 
 
 def remember_scored(task: DualTask[Any], scored: Sequence[Scored]) -> None:

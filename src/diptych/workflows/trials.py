@@ -12,6 +12,8 @@ from optuna.trial import FrozenTrial, Trial, TrialState
 
 from diptych import console
 from diptych.data.table_files import delimited
+from diptych.data.templates import from_version_1
+from diptych.dual.config import DualOptions
 from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.config import TrainOptions
 from diptych.engine.listening import Progress
@@ -60,8 +62,12 @@ class Plan:
         spaces = {f"the space of {name}": own for name, own in self.space.described().items()}
         return given | spaces | {"method": self.method}
 
-    def options(self, settings: Mapping[str, Any], run: RunFolder) -> TrainOptions:
-        return laid_over(self._kind, as_written(self._kind, settings, self._path) | {"out": run.path}, self._base)
+    def options(self, settings: Mapping[str, Any], run: RunFolder, version: int) -> TrainOptions:
+        """A search in format `version` 1 keeps its split and its templates, so that all its trials compare."""
+        options = laid_over(self._kind, as_written(self._kind, settings, self._path) | {"out": run.path}, self._base)
+        if version == 1 and isinstance(options, DualOptions):
+            options = options.replace(templates=from_version_1(options.templates))
+        return options.replace(split_version=1) if version == 1 else options
 
 
 class Trials:
@@ -115,7 +121,7 @@ class Trials:
         facts: dict[str, Any] = {"kept": self._settings.keep_models}
         options = None
         try:
-            options = self._plan.options(settings, run)
+            options = self._plan.options(settings, run, self._folder.version)
             with _counting_deaths(trial, run):
                 state, value = TrialState.COMPLETE, self._train(trial, options, run)
             self._refusals = []

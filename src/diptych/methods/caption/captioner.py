@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import torch
 
-from diptych.data.corpus import TextHashes
 from diptych.data.tidying import tidy
 from diptych.data.tokenizer import Tokenizer
 from diptych.data.video import USUAL_FRAMES
@@ -24,7 +23,6 @@ from diptych.models.decoding_options import DecodingOptions
 class CaptionParts:
     decoder: CaptionDecoder
     tokenizer: Tokenizer
-    seen_texts: TextHashes
 
 
 class Captioner(Describer):
@@ -33,7 +31,7 @@ class Captioner(Describer):
     def __init__(self, parts: CaptionParts, encoder: FrozenEncoder, frames: int = USUAL_FRAMES) -> None:
         super().__init__(encoder, frames)
         self.decoder, self.tokenizer = parts.decoder.to(self.runtime.device), parts.tokenizer
-        self.seen_texts = parts.seen_texts
+        self.origin = ""  # the name that it was loaded by
 
     @property
     def languages(self) -> list[str]:

@@ -29,6 +29,7 @@ class CaptionOptions(TrainOptions, MediaOptions):
     SOURCES: ClassVar[frozenset[str]] = TrainOptions.SOURCES | {
         *"from_ encoder bert tokenizer pictures concept_list".split()
     }
+    PARENTS: ClassVar[tuple[str, ...]] = ("from_", "encoder")
 
     encoder: Name | None = _start(None, f"The frozen image-text model. Default: {DEFAULT_MODEL}.")
     from_: Name | None = _start(None, "A caption model to go on from, with its encoder, vocabulary and concepts.")

@@ -16,8 +16,6 @@ from diptych.models.dual_encoder import Weights, filled
 from diptych.models.folder import CAPTIONER, read_config, read_model_weights, writing_model
 from diptych.models.foreign import AnyEncoder
 
-_SEEN_TEXTS = "seen_texts"
-
 
 def decoder_with(config: CaptionerConfig, weights: Weights, source: object = "the model") -> CaptionDecoder:
     with torch.device("meta"):
@@ -27,7 +25,6 @@ def decoder_with(config: CaptionerConfig, weights: Weights, source: object = "th
 def save_captioner(folder: Path, parts: CaptionParts, card: str, copied: AnyEncoder | None = None) -> None:
     weights = dict(parts.decoder.state_dict())
     weights["space.bank"] = weights["space.bank"].half()
-    weights[_SEEN_TEXTS] = torch.from_numpy(parts.seen_texts)
     with writing_model(folder, CAPTIONER, parts.decoder.config, weights, parts.tokenizer, card) as draft:
         if copied is not None:
             copy_encoder(copied, draft)
@@ -36,8 +33,8 @@ def save_captioner(folder: Path, parts: CaptionParts, card: str, copied: AnyEnco
 def read_captioner(folder: Path) -> CaptionParts:
     config = read_config(folder, CAPTIONER, CaptionerConfig)
     weights = read_model_weights(folder)
-    seen = weights.pop(_SEEN_TEXTS, torch.zeros(0, dtype=torch.long)).numpy()
-    return CaptionParts(decoder_with(config, weights, folder), Tokenizer.load(folder, config.rules), seen)
+    weights.pop("seen_texts", None)  # In format 1, its record was among the weights.
+    return CaptionParts(decoder_with(config, weights, folder), Tokenizer.load(folder, config.rules))
 
 
 def encoder_name(folder: Path, config: CaptionerConfig) -> str:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from diptych import console
-from diptych.data.corpus import Corpus, hash_texts
+from diptych.data.corpus import Corpus
 from diptych.data.text_files import read_lines
 from diptych.data.tidying import tidy
 from diptych.data.tokenizer import Tokenizer
@@ -152,9 +152,7 @@ class Draft:
         )
         if self.tokenizer.rules.unknown_id is not None:
             weights["used_tokens"][:, self.tokenizer.rules.unknown_id] = 0
-        seen = hash_texts([self._corpus])
-        seen = np.union1d(seen, earlier.seen_texts) if earlier else seen
-        return CaptionParts(decoder_with(config, weights), self.tokenizer, seen)
+        return CaptionParts(decoder_with(config, weights), self.tokenizer)
 
     def _from_bert(self, config: CaptionerConfig) -> Weights:
         if (bert := self._start.bert) is None:

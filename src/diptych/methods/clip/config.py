@@ -17,6 +17,7 @@ _inputs = section("Pictures and text")
 
 class ClipOptions(DualOptions):
     SOURCES: ClassVar[frozenset[str]] = DualOptions.SOURCES | {"from_", "image_tower", "text_tower", "tokenizer"}
+    PARENTS: ClassVar[tuple[str, ...]] = ("from_",)
     RIVALS: ClassVar[tuple[tuple[str, ...], ...]] = (*DualOptions.RIVALS, ("from_", "arch"))
 
     from_: Name | None = _start(
@@ -37,6 +38,12 @@ class ClipOptions(DualOptions):
     image_pooling: Literal["first", "mean", "attention"] | None = _scratch(None, "Replaces the preset's.")
     text_pooling: Literal["first", "last", "mean"] | None = _scratch(None, "Replaces the preset's.")
 
+    anchor: float | None = _tuning(
+        None,
+        "Weight of the loss that keeps the model's general ability; 0 turns it off. "
+        "Default: 5 for a pretrained model of 10 million parameters or more.",
+        ge=0,
+    )
     blend: float = _tuning(0.0, "Share of the starting weights to mix into the result, against forgetting.", ge=0, le=1)
 
     image_size: int | None = _inputs(
@@ -68,5 +75,9 @@ class ClipOptions(DualOptions):
         self.require("it belongs to --arch", self.arch, *from_scratch)
         self.require("a pretrained model has its own", self.has_new_heads, "embed_width")
         self.require("--tokenizer has its own", not self.tokenizer, "vocab_size")
+        if self.anchor and self.has_new_heads:
+            raise InputError(
+                "--anchor holds a model to its starting weights, and these are partly random. Leave it out."
+            )
         if self.blend and self.has_new_heads:
             raise InputError("--blend mixes the starting weights back in, and these are partly random. Leave it out.")

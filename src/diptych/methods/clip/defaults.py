@@ -7,10 +7,12 @@ from diptych.dual.config import Layers
 from diptych.dual.tuning import locked_in_towers
 from diptych.methods.clip.config import ClipOptions
 from diptych.models.config import DEFAULT_MODEL
-from diptych.models.dual_encoder import DualEncoder
+from diptych.models.dual_encoder import DualEncoder, count_parameters
 from diptych.models.runtime import Runtime
 
 _SMALL_MODEL = 30_000_000  # parameters; any machine can tune the whole of it
+_SMALLEST_GENERAL_MODEL = 10_000_000  # a smaller one was trained for one domain, and has nothing else to keep
+_ANCHOR = 5.0
 _PICTURES_FOR_WHOLE_MODEL = 10_000  # with fewer, tuning every layer mostly adds forgetting
 
 
@@ -18,7 +20,9 @@ def choose_defaults(asked: ClipOptions, model: DualEncoder, rows: int, pictures:
     """Everything but the length."""
     scratch = asked.arch is not None
     layers, text_layers = _layers(asked, model, pictures, runtime)
+    is_general = not asked.has_new_heads and count_parameters(model) >= _SMALLEST_GENERAL_MODEL
     options = asked.with_defaults(
+        anchor=_ANCHOR if is_general else 0.0,
         from_=None if asked.has_new_heads else DEFAULT_MODEL,
         layers=layers,
         text_layers=None if asked.lock == "text" else text_layers,

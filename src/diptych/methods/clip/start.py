@@ -75,11 +75,10 @@ def clip_at_checkpoint(run: RunFolder, record: RunRecord, step: int, open_model:
     start = starting_model(options, own_tokenizer or [], open_model)
     if fingerprint_start(start, options) != record.inputs[START]:
         raise InputError(f"{describe_start(options)} has changed since {run.path} started from it.")
-    label_scale = start.model.label_scale
     prepare_for_training(start.model, options)
     checkpoint.copy_into(start.model)
     merge_adapters(start.model)
-    start.model.set_label_scale(max(label_scale, start.model()[0].item()))
+    start.model.set_label_scale(start.model()[0].item())
     start.model.eval()
     return start
 

@@ -75,6 +75,7 @@ class FusionOptions(TrainOptions, StoreOptions):
     SOURCES: ClassVar[frozenset[str]] = TrainOptions.SOURCES | {
         *"from_ encoder bert tokenizer detector regions given_regions region_classes soft_labels answers".split()
     }
+    PARENTS: ClassVar[tuple[str, ...]] = ("from_", "encoder")
     RIVALS: ClassVar[tuple[tuple[str, ...], ...]] = (*TrainOptions.RIVALS, ("batch_size", "batch_tokens"))
 
     task: Task | None = section("Run")(None, "What the model learns.")

@@ -10,6 +10,7 @@ from diptych.data.tokenizer import Tokenizer
 from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.run_folder import RunFolder
 from diptych.engine.stages import START
+from diptych.methods.fusion.calibration import Calibration
 from diptych.methods.fusion.detector import Detector
 from diptych.methods.fusion.network import FusionNetwork
 from diptych.methods.fusion.shape import FusionConfig
@@ -66,6 +67,8 @@ def read_fusion(folder: Path) -> FusionParts:
 def fusion_at_checkpoint(run: RunFolder, step: int) -> FusionParts:
     parts = read_fusion(run.stages / START)
     Checkpoints(run.path, keep=0).load(step).copy_into(parts.network)
+    if (calibration := Calibration.nearest(run.calibrations, step)) is not None:
+        calibration.apply(parts.network)
     return parts
 
 

@@ -42,6 +42,7 @@ class Fusion:
         self.network, self.runtime = parts.network.to(runtime.device), runtime
         self.encoder, self.detector = encoder, detector
         self.vocabulary = Vocabulary(parts.tokenizer, parts.network.config.words)
+        self.origin = ""  # the name that it was loaded by
 
     @property
     def task(self) -> str:

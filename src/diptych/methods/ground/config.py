@@ -60,6 +60,7 @@ class GroundOptions(TrainOptions, PaintingOptions):
     SOURCES: ClassVar[frozenset[str]] = TrainOptions.SOURCES | {
         *"from_ lm encoder painter target_encoder decisions".split()
     }
+    PARENTS: ClassVar[tuple[str, ...]] = ("from_", "encoder")
 
     from_: Name | None = _start(None, "A grounded model to go on from.")
     lm: Name | None = _start(None, f"The frozen causal language model. Default: {DEFAULT_LM}.")

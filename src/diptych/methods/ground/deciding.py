@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from diptych.evaluation.scores import Searches
+from diptych.metrics.ranks import Vectors
 
 _STEPS, _RATE, _DROPOUT = 2000, 1e-3, 0.5
 _HELD_OUT_EVERY = 3  # of each decision's prompts
@@ -23,8 +24,23 @@ def fitted_head(states: Tensor, retrieves: Tensor) -> tuple[Tensor, float]:
     return _fit(states, truths), round(50 * float(sum(f1)), 2)
 
 
-def calibrated_threshold(searches: Searches) -> tuple[float, float] | None:
-    """The best match that parts texts whose picture is in the set from the same texts without it, and its accuracy."""
+def calibrated_threshold(searches: Searches) -> float | None:
+    """The best match that parts texts whose picture is in the set from the same texts without it."""
+    with_it, without = _best_matches(searches)
+    cuts = np.unique(np.concatenate([with_it, without[np.isfinite(without)]]))
+    if len(cuts) < 2:
+        return None
+    cuts = (cuts[1:] + cuts[:-1]) / 2
+    return round(float(cuts[(without.searchsorted(cuts) - with_it.searchsorted(cuts)).argmax()]), 4)
+
+
+def threshold_accuracy(searches: Searches, threshold: float) -> float:
+    with_it, without = _best_matches(searches)
+    return round(50 * float((with_it >= threshold).mean() + (without < threshold).mean()), 2)
+
+
+def _best_matches(searches: Searches) -> tuple[Vectors, Vectors]:
+    """Each text's best cosine, with its own pictures in the set and without them. Both are sorted."""
     texts, pictures, links = searches.text_vectors, searches.picture_vectors, searches.links
     present, absent = [], []
     for start in range(0, len(texts), size := max(1, _SCORES_AT_ONCE // len(pictures))):
@@ -32,13 +48,7 @@ def calibrated_threshold(searches: Searches) -> tuple[float, float] | None:
         present.append(scores.max(1))
         scores[own[:, 0] - start, own[:, 1]] = -np.inf
         absent.append(scores.max(1))
-    with_it, without = np.sort(np.concatenate(present)), np.sort(np.concatenate(absent))
-    cuts = np.unique(np.concatenate([with_it, without[np.isfinite(without)]]))
-    if len(cuts) < 2:
-        return None
-    cuts = (cuts[1:] + cuts[:-1]) / 2
-    right = len(with_it) - with_it.searchsorted(cuts) + without.searchsorted(cuts)
-    return round(float(cuts[right.argmax()]), 4), round(50 * float(right.max()) / len(with_it), 2)
+    return np.sort(np.concatenate(present)), np.sort(np.concatenate(absent))
 
 
 @torch.enable_grad()

@@ -8,6 +8,7 @@ import torch
 from diptych import console
 from diptych.data.dataset import Dataset
 from diptych.engine.timing import fastest_of
+from diptych.forgetting.general import general_inputs
 from diptych.methods.shrink.config import ShrinkOptions
 from diptych.methods.shrink.fusing import towers_of
 from diptych.methods.shrink.picking import TEXTS_PER_PICTURE
@@ -43,14 +44,15 @@ class Times:
 
     def __init__(self, encoder: Encoder, train: Dataset) -> None:
         self.per_item, self._towers = seconds_per_item(encoder, train), towers_of(encoder.model)
-        self.finishing = _PASSES_TO_FINISH * sum(self.per_item)
+        probing = sum(len(items) * each for items, each in zip(general_inputs("probe"), self.per_item, strict=True))
+        self.finishing = _PASSES_TO_FINISH * sum(self.per_item) + 2 * probing / current_team().size
         side = min(1536, 2 * encoder.model.config.image.transformer.width)
         matrix = torch.ones(side, side, device=encoder.runtime.device)
         seconds = fastest_of(3, lambda: (matrix @ matrix)[0, 0].item())
         self._per_cube = max(current_team().gather(seconds)) / side**3
 
     def scoring(self, sets: Sequence[Dataset]) -> float:
-        texts = sum(len({sample.caption for sample in one.samples}) + 2 * len(one.classes) for one in sets)
+        texts = sum(len({sample.caption for sample in one.samples}) + len(one.classes) for one in sets)
         seconds = sum(len(one.pictures) for one in sets) * self.per_item[0] + texts * self.per_item[1]
         return seconds / current_team().size
 

@@ -28,6 +28,7 @@ _machine = section("Machine")
 
 class ShrinkOptions(DualOptions):
     SOURCES: ClassVar[frozenset[str]] = DualOptions.SOURCES | {"model", "teacher", "image_from", "text_from"}
+    PARENTS: ClassVar[tuple[str, ...]] = ("model", "teacher", "image_from", "text_from")
 
     model: Name | None = Field(None, description="The model to shrink.")
     steps: int | None = section("Length")(None, "Optimiser steps; 0 only prunes.", ge=0, le=10**9)

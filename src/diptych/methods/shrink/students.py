@@ -53,12 +53,11 @@ def student_at_checkpoint(run: RunFolder, step: int) -> Pretrained:
     name = checkpoint.state.phase if checkpoint.state.phase.startswith("stage-") else f"stage-{options.stages}"
     parts = load_model_folder(run.stages / Path(name).name)
     model, gates = parts.model, None
-    label_scale = model.label_scale
     prepare_for_training(model, options)
     if name.endswith("-gated"):
         gates = model.gates = Gates(sizes_of(model), options.gate, plan_stages(options, model)[0].budgets)
     checkpoint.copy_into(model)
     merge_adapters(model)
     model = model if gates is None else fused(model, gates, to_size=False)
-    model.set_label_scale(label_scale)
+    model.set_label_scale(model()[0].item())
     return Pretrained(model.eval(), parts.tokenizer)

@@ -12,7 +12,7 @@ from diptych.engine.run_folder import RunFolder
 from diptych.evaluation.scores import headline_of
 from diptych.evaluation.verdict import Change
 from diptych.files import write_atomically
-from diptych.metrics.titles import TITLES, footprint_rows, scored_items, titled
+from diptych.metrics.titles import TITLES, footprint_rows, is_lower_better, scored_items, titled
 from diptych.workflows.report import charts
 from diptych.workflows.report.examples import answered_examples, best_and_worst, captioned_examples, data_url, thumbnail
 from diptych.workflows.sets import Sets
@@ -59,6 +59,7 @@ def write_report(
         facts=facts,
         titles=TITLES,
         titled=titled,
+        is_lower_better=is_lower_better,
         curves=_curves(read_metrics(run.path), sets),
         frame=charts,
         structure=None if structure is None else data_url(structure, "PNG"),

@@ -1,0 +1,36 @@
+"""Embedding each input once, for sets that overlap."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from diptych.data.images import ImageLike, Picture
+from diptych.evaluation.scores import Embedder
+from diptych.metrics.ranks import Vectors
+
+
+class RememberingEmbedder:
+    """For a model that does not change meanwhile."""
+
+    def __init__(self, model: Embedder) -> None:
+        self._model = model
+        self._pictures: dict[object, Vectors] = {}
+        self._texts: dict[object, Vectors] = {}
+
+    def embed_images(self, images: Iterable[ImageLike]) -> Vectors:
+        items = list(images)
+        keys = [item.key if isinstance(item, Picture) else object() for item in items]
+        return _embedded(self._model.embed_images, items, keys, self._pictures)
+
+    def embed_texts(self, texts: Iterable[str]) -> Vectors:
+        items = list(texts)
+        return _embedded(self._model.embed_texts, items, items, self._texts)
+
+
+def _embedded(
+    embed: Callable[[Any], Vectors], items: Sequence[Any], keys: Sequence[object], known: dict[object, Vectors]
+) -> Vectors:
+    if new := {key: item for key, item in zip(keys, items, strict=True) if key not in known}:
+        known.update(zip(new, embed(list(new.values())), strict=True))
+    return np.stack([known[key] for key in keys])

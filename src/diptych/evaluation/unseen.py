@@ -1,0 +1,50 @@
+"""The rows of a scored set that a verdict may rest on."""
+
+from dataclasses import dataclass
+from typing import Generic
+
+import numpy as np
+
+from diptych.data.corpus import Corpus
+from diptych.data.seen import Exposure
+from diptych.data.split import FEWEST_TO_JUDGE, FEWEST_UNITS_TO_JUDGE
+from diptych.data.units import Part, rows_of, units_of, with_keys
+from diptych.metrics.ranks import Indices
+
+
+@dataclass(frozen=True)
+class Unseen(Generic[Part]):
+    """Counts are of pictures, or of sentences."""
+
+    part: Part | None  # the set itself if nothing of it was seen; None if too little is left to score
+    units: Indices  # of each entry of the part's tallies
+    count: int
+    trained: int
+    validated: int
+
+    @classmethod
+    def of(cls, whole: Part, exposure: Exposure) -> "Unseen[Part]":
+        """The unseen rows are scored as a set of their own: among memorised rivals, a new row is easier to rank."""
+        keys = {row.key for row in rows_of(whole)}
+        trained, validated = keys & exposure.trained, keys & exposure.validated
+        left = keys - trained - validated
+        part = whole if left == keys else with_keys(whole, left, f"the unseen part of {whole.name}")
+        names = units_of(rows_of(part), exposure.copies)
+        # A picture has one entry in a tally, and a sentence has one for each of its rows.
+        is_text = isinstance(whole, Corpus) and not whole.has_pictures
+        entries = [names[row.key] for row in rows_of(part)] if is_text else list(names.values())
+        units = np.unique(np.array(entries, object), return_inverse=True)[1]
+        is_scored = part is whole or _suffice(len(left), units)
+        return cls(part if is_scored else None, units, len(left), len(trained), len(validated))
+
+    @property
+    def groups(self) -> int:
+        return len(np.unique(self.units))
+
+    @property
+    def suffices(self) -> bool:
+        return _suffice(self.count, self.units)
+
+
+def _suffice(count: int, units: Indices) -> bool:
+    return count >= FEWEST_TO_JUDGE and len(np.unique(units)) >= FEWEST_UNITS_TO_JUDGE

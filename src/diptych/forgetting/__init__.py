@@ -1,0 +1,1 @@
+"""Measuring and limiting what a pretrained encoder forgets."""

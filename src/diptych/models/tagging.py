@@ -1,0 +1,61 @@
+"""Multi-label scores: each label is judged by how far it stands out among common nouns.
+
+A softmax model has no absolute scale for one cosine, and SigLIP's own sigmoid is made for whole captions: it gives most
+true one-word labels far less than a half. The constants were chosen on Flickr8k's and RSICD's validation sets.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from diptych.metrics.ranks import Vectors
+
+_KINDS = {
+    "person": "man woman child baby crowd",
+    "animal": "dog cat horse cow sheep bird fish insect reptile monkey bear lion rabbit",
+    "plant": "tree flower grass leaf",
+    "landscape": "forest mountain beach sea river field desert snow",
+    "building": "house tower stadium shop",
+    "vehicle": "car truck bus train bicycle motorcycle boat aeroplane",
+    "furniture": "table chair bed sofa lamp",
+    "container": "bottle cup bowl box bag",
+    "garment": "shirt dress shoe hat",
+    "food": "fruit vegetable bread meat cake",
+    "machine": "phone computer camera clock",
+}
+_OTHERS = """face hand rock sky road bridge city room kitchen garden door window fence book screen ball toy guitar knife
+tool jewellery drink sign text logo map chart painting cartoon pattern statue fire"""
+NOUNS = [*_KINDS, *" ".join(_KINDS.values()).split(), *_OTHERS.split()]
+# For a kind, the places of its members among the nouns. For a member, those of the others.
+_KIN = {
+    noun: [NOUNS.index(other) for other in members.split() if other != noun]
+    for kind, members in _KINDS.items()
+    for noun in (kind, *members.split())
+}
+
+_SYNONYM, _RELATED = 0.7, 0.4  # cosines between names, without what all names share
+_BAR, _SLOPE = 2.0, 2.0  # in deviations of a picture's cosines
+_RIVALRY, _BONUS_FOR_A_KIND = 0.5, 0.75
+
+
+def tag_scores(pictures: Vectors, classes: Vectors, nouns: Vectors) -> NDArray[np.float64]:
+    """[pictures,classes] from 0 to 1. `nouns` are the vectors of `NOUNS`. No class affects another's score."""
+    cosines = (pictures @ nouns.T).astype(np.float64)
+    mean, deviation = cosines.mean(1, keepdims=True), cosines.std(1, keepdims=True) + 1e-9
+    standing, known = (pictures @ classes.T - mean) / deviation, (cosines - mean) / deviation
+    names, others = (_unit(one - nouns.mean(0)) for one in (classes, nouns))
+    for label, likeness in enumerate(names @ others.T):
+        nearest = NOUNS[likeness.argmax()]
+        if likeness.max() < _RELATED or nearest not in _KIN:
+            continue
+        own, best = standing[:, label], known[:, _KIN[nearest]].max(1)
+        if nearest in _KINDS and likeness.max() >= _SYNONYM:
+            # Captions seldom say "person" of a child, so the members speak for their kind.
+            standing[:, label] = np.maximum(own, best) + _BONUS_FOR_A_KIND
+        else:
+            # "Cat" stands out on a dog, too, but less than "dog" does.
+            standing[:, label] = own - _RIVALRY * np.maximum(best - own, 0)
+    return np.asarray(np.exp(-np.logaddexp(0, _SLOPE * (_BAR - standing))))
+
+
+def _unit(vectors: Vectors) -> Vectors:
+    return np.asarray(vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-12))

@@ -35,6 +35,12 @@ def train(shapes, out, **options):
     return diptych.train_clip(out=out, **{"data": shapes / "train.csv"} | usual | options)
 
 
+def scores_of(model, data, **options):
+    """As a run's result has them. A few of the shapes are near copies of each other, so none is left out."""
+    result = diptych.evaluate(model, data, **EXACT | {"part": "all"} | options)
+    return {name: value for name, value in result.items() if name not in ("skipped", "left_out", "seen", "notes")}
+
+
 def weights_of(run):
     return load_file(Path(run) / "model" / "model.safetensors")
 

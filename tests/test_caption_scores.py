@@ -1,5 +1,6 @@
 """Caption scores against pycocoevalcap, and the splitting into words."""
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -31,7 +32,7 @@ def test_the_scores_equal_cocos(pictures):
 def test_bleu_is_resampled_as_a_whole_set():
     references = [[f"a dog runs on grass {number}".split()] for number in range(30)]
     short, right = (bleu([own[0][:length] for own in references], references)[3] for length in (4, 6))
-    gain = compare(short, right).gain
+    gain = compare(short, right, np.arange(30)).gain
     assert gain.low == gain.high == pytest.approx(100 - 100 * 2.718281828 ** (1 - 6 / 4), abs=0.01)
 
 

@@ -96,9 +96,12 @@ def test_bad_input_exits_2_with_one_message(run, trained, shapes, tmp_path, monk
 
 def test_eval(run, trained, shapes):
     assert "Image to text median rank" in run("eval", trained["model"], shapes / "val.csv").out
-    assert run("eval", trained["model"], shapes / "val.csv", "--protocol", "own-image", "--json")["texts"] == 48
+    assert (
+        run("eval", trained["model"], shapes / "val.csv", "--protocol", "own-image", "--part", "all", "--json")["texts"]
+        == 48
+    )
     labelled = run("eval", trained["model"], shapes / "labels.csv", "--templates", "long", "--json")
-    assert labelled.keys() == {"top1", "top5", "classes", "images", "skipped"}
+    assert labelled.keys() == {"top1", "top5", "classes", "images", "skipped", "left_out", "seen", "notes"}
 
 
 def test_embed_keeps_sources_and_vectors_aligned(run, trained, shapes, tmp_path):
@@ -168,14 +171,14 @@ def test_the_report_shows_intervals_curves_and_searches(trained):
     with open(trained["report"], encoding="utf-8") as file:
         page = file.read()
     gain = trained["gain"]["mean_recall"]
-    assert "Training helped." in page
+    assert "Training helped on this data." in page
     assert f"{gain['low']:+.1f} to {gain['high']:+.1f}" in page
     assert (page.count("<polyline"), page.count('class="search"')) == (6, 8)
     assert page.count("<img") == page.count('src="data:image/jpeg')
 
 
 def test_the_report_says_when_training_did_not_help(run, trained, shapes, tmp_path):
-    command = ["train", "clip", shapes / "train.csv", "--val", shapes / "val.csv", "--from", trained["model"]]
+    command = ["train", "clip", shapes / "train.csv", "--test", shapes / "test.csv", "--from", trained["model"]]
     assert "Training did not help" in run(*command, "--lr", 1e-12, "--steps", 2, "--out", tmp_path / "run").out
     assert "Training did not help" in (tmp_path / "run/report.html").read_text()
 
@@ -205,7 +208,7 @@ def test_the_demo_at_a_tiny_size(run, hf, tmp_path, monkeypatch):
     printed = run("demo", "--out", tmp_path / "demo").out
     assert all(part in printed for part in ("before  after", "Searches among 20", "report.html", "diptych train clip"))
     result = run("demo", "--out", tmp_path / "demo", "--json")
-    assert (result["before"]["images"], result["notes"]) == (20, [])
+    assert result["before"]["images"] == 20 and result["drift"]["summary"] in printed
 
 
 def test_the_whole_demo_ends_with_a_command_that_serves_it(run, hf, tmp_path, monkeypatch):

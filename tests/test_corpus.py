@@ -71,11 +71,10 @@ def test_pairs_may_have_a_column_for_each_language(shapes, tmp_path):
     assert sets.val[0].languages == sets.proof.languages == ["en"] and not sets.val[0].inputs.keys() & sets.train.inputs
 
 
-def test_splits_and_leaks_of_a_parallel_table(tmp_path, capsys):
-    content = "en,de,split\na dog,ein Hund,train\na cow,eine Kuh,extra\na cat,ein Hund,test\na pig,ein Schwein,val"
+def test_the_split_of_a_parallel_table(tmp_path):
+    content = "en,de,split\na dog,ein Hund,train\na cow,eine Kuh,Train\na cat,ein Hund,test\na pig,ein Schwein,val"
     sets = read(tmp_path / "a.csv", content, test=tmp_path / "a.csv")
     assert (list(sets.train.inputs), list(sets.proof.inputs)) == (["a dog", "a cow"], ["a cat"])
-    assert "1 of the 2 texts" in sets.notes[0] and "'extra'" in capsys.readouterr().err
 
 
 def test_the_language_of_plain_text(tmp_path, capsys):

@@ -18,7 +18,7 @@ from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.feature_cache import FeatureCache
 from diptych.files import digest
 from tests.pictures import noise
-from tests.runs import EXACT, assert_same_weights, dying_after, metrics_of, train, weights_of
+from tests.runs import assert_same_weights, dying_after, metrics_of, scores_of, train, weights_of
 
 SAVING = {"steps": 8, "save_every": 2, "val_every": 2}
 
@@ -81,8 +81,8 @@ def test_every_checkpoint_can_be_evaluated_also_while_the_run_is_unfinished(shap
     moved = (tmp_path / "run").rename(tmp_path / "moved")
     assert Checkpoints(moved, 0).steps() == [2, 4, 6] + [7] * (start == "scratch")  # where masking ends
     for logged in metrics_of(moved, "val")[1:]:
-        scores = diptych.evaluate(moved / f"checkpoints/step-{logged['step']:08d}", shapes / "val.csv", **EXACT)
-        assert {name: logged.get(name, []) for name in scores} == scores
+        scores = scores_of(moved / f"checkpoints/step-{logged['step']:08d}", shapes / "val.csv")
+        assert {name: logged[name] for name in scores} == scores
     assert train(shapes, tmp_path / "next", from_=moved / "checkpoints/step-00000006")["before"]["images"] == 24
 
 

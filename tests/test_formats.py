@@ -27,7 +27,7 @@ from diptych.data.reading import read_dataset
 from diptych.data.tables import workbooks
 from diptych.files import digest
 from tests.pictures import noise, write_noise_pairs, write_table
-from tests.runs import EXACT, assert_same_weights, train
+from tests.runs import assert_same_weights, scores_of, train
 
 ROWS = [("0.png", "a café, at night"), ("0.png", "NA"), ("1.png", "007"), ("2.png", "two")]
 RECORDS = [{"File Name": image, "Caption": caption} for image, caption in ROWS]
@@ -169,7 +169,7 @@ def test_training_on_a_hub_dataset_equals_training_on_its_table(shapes, tmp_path
     result = train(shapes, tmp_path / "object", data=dataset)
     assert_same_weights(tmp_path / "table", tmp_path / "object")
     assert train(shapes, tmp_path / "object", data=dataset) == result
-    assert diptych.evaluate(tmp_path / "object", dataset) == diptych.evaluate(tmp_path / "table", shapes / "train.csv")
+    assert scores_of(tmp_path / "object", dataset) == scores_of(tmp_path / "table", shapes / "train.csv")
     with pytest.raises(InputError, match="Pass it again from Python"):
         diptych.train_clip(recipe=tmp_path / "object/recipe.toml", out=tmp_path / "again")
 
@@ -258,9 +258,10 @@ def test_a_sources_own_split_decides_what_trains_chooses_and_proves(shapes, tmp_
     by_split = train(shapes, tmp_path / "split", data=whole, val=[])
     assert_same_weights(tmp_path / "files", tmp_path / "split")
     assert (by_split["after"], by_split["val"][0]["after"]) == (by_files["after"], by_files["val"][0]["after"])
-    assert diptych.evaluate(tmp_path / "split", whole, **EXACT) == by_files["after"] | {"skipped": []}
+    assert scores_of(tmp_path / "split", whole, part=None) == by_files["unseen"]["after"]
     assert "Scoring the test split" in capsys.readouterr().err
-    assert diptych.evaluate(tmp_path / "split", whole, part="val")["images"] == 24
+    val = diptych.evaluate(tmp_path / "split", whole, part="val")
+    assert val["images"] + val["left_out"] == 24
     assert diptych.pack(whole, out=tmp_path / "packed")["samples"] == len(frames["train"])
 
 

@@ -16,7 +16,7 @@ from diptych.errors import InputError
 from diptych.methods.fusion.config import OBJECTIVE_NAMES
 from tests.cases import fuse, pictures_of
 from tests.pictures import write_table
-from tests.runs import EXACT, assert_same_weights, dying_after, metrics_of, weights_of
+from tests.runs import EXACT, assert_same_weights, dying_after, metrics_of, scores_of, weights_of
 
 LEARNS = {"lr": 3e-3, "dropout": 0}
 
@@ -145,11 +145,15 @@ def test_reranking_mends_a_weak_encoder_and_leaves_it_alone_at_weight_0(cases, s
         cases, "match", tmp_path / "run", encoder=trained["model"], steps=150, val_every=150, **sets, **LEARNS
     )
     assert result["before"]["text_to_image_r1"] == pytest.approx(trained["after"]["text_to_image_r1"], abs=5)
-    own = diptych.evaluate(trained["model"], shapes / "test.csv", rerank=result["model"], **EXACT)
+    own = scores_of(trained["model"], shapes / "test.csv", rerank=result["model"])
     assert own["mean_r1"] == result["after"]["mean_r1"] and own["rerank_weight"] == result["rerank_weight"]
-    alone = diptych.evaluate(result["model"], shapes / "test.csv", protocol="rerank", **EXACT)
+    alone = scores_of(result["model"], shapes / "test.csv", protocol="rerank")
     assert (alone["protocol"], alone["mean_r1"]) == ("rerank", own["mean_r1"])
-    weak = {"model": hf["siglip"], "data": shapes / "test.csv", "rerank": result["model"], **EXACT}
+    weak = {"model": hf["siglip"], "data": shapes / "test.csv", "rerank": result["model"], "part": "all", **EXACT}
+    with pytest.raises(InputError, match="fitted for another encoder"):
+        diptych.evaluate(**weak)
+    with pytest.raises(InputError, match="cannot be fitted on the rows that score it"):
+        diptych.evaluate(**weak, val=shapes / "test.csv")
     mended = diptych.evaluate(**weak, val=shapes / "val.csv")
     assert mended["rerank_weight"] > 0 and mended["mean_r1"] > mended["first_stage"]["mean_r1"] + 20
     assert mended["text_to_image_r10"] == mended["first_stage"]["text_to_image_r10"]
@@ -159,8 +163,21 @@ def test_reranking_mends_a_weak_encoder_and_leaves_it_alone_at_weight_0(cases, s
     )
     assert alone["mean_recall"] == pytest.approx(plain["mean_recall"], abs=1)
     images = [cases / f"images/test-{name}-0.png" for name in ("red-disc", "blue-bar")]
-    logits = diptych.load(result["model"], **EXACT).match(images, ["a red disc", "a blue bar", "a green disc"])
+    texts = ["a red disc", "a blue bar", "a green disc"]
+    logits = diptych.load(result["model"], **EXACT).match(images, texts)
     assert (logits > 0).tolist() == [[True, False, False], [False, True, False]]
+    checkpoint = diptych.load(tmp_path / "run/checkpoints/step-00000150", **EXACT)
+    assert checkpoint.match(images, texts) == pytest.approx(logits, abs=1e-5)
+    assert checkpoint.network.config.rerank_weight == result["rerank_weight"]
+
+
+def test_without_validation_the_test_set_has_no_part_in_a_rerankers_weight(cases, shapes, hf, tmp_path):
+    common = {"data": shapes / "train.csv", "encoder": hf["siglip"], "val": None, "holdout": 0, "steps": 40, **LEARNS}
+    first, second = (
+        fuse(cases, "match", tmp_path / name, test=shapes / f"{name}.csv", **common) for name in ("val", "test")
+    )
+    assert first["rerank_weight"] == second["rerank_weight"] and "training rows" in first["notes"][0]
+    assert_same_weights(tmp_path / "val", tmp_path / "test")
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from diptych.data.reading import read_dataset
 from diptych.engine.optimizer import Optimizer
 from diptych.errors import InputError
 from diptych.evaluation.scores import Searches
-from diptych.methods.ground.deciding import calibrated_threshold
+from diptych.methods.ground.deciding import calibrated_threshold, threshold_accuracy
 from diptych.methods.ground.language import LanguageModel, Reading
 from diptych.methods.ground.losses import generation_losses
 from diptych.methods.ground.packing import packed
@@ -28,7 +28,7 @@ from diptych.models.runtime import choose_runtime
 from tests.checkpoints import LANGUAGE_MODELS, from_hub
 from tests.grounding import MAPPER, ground, step_of, task_of, three_passes
 from tests.pictures import COLOURS, SHAPES, write_table
-from tests.runs import EXACT, assert_same_weights, dying_after, metrics_of, weights_of
+from tests.runs import EXACT, assert_same_weights, dying_after, metrics_of, scores_of, weights_of
 
 
 @pytest.fixture
@@ -160,7 +160,7 @@ def test_a_run_learns_every_job_and_shows_it(grounded, shapes):
         and after["generation_loss"] < before["generation_loss"]
     )
     assert after["target_r1"] > 60 > before["target_r1"] and -1 < grounded["threshold"] < 1
-    again = diptych.evaluate(run, shapes / "test.csv", painted=2, paint_steps=2, **EXACT)
+    again = scores_of(run, shapes / "test.csv", painted=2, paint_steps=2)
     assert {name: again[name] for name in after} == pytest.approx(after, abs=1e-3)
     report = Path(grounded["report"]).read_text()
     assert all(heading in report for heading in ("Generated pictures", "Example searches", "Example captions"))
@@ -248,7 +248,8 @@ def test_no_img_tokens_give_a_plain_captioner(shapes, start, tmp_path):
 def test_the_threshold_parts_present_from_absent_pictures():
     texts, pictures = np.eye(3, dtype=np.float32), np.eye(3, dtype=np.float32) * 0.6 + 0.2
     searches = Searches([], pictures, [], texts, np.array([[0, 0], [1, 1], [2, 2]]), np.ones(3, int))
-    assert calibrated_threshold(searches) == (0.5, 100)
+    assert calibrated_threshold(searches) == 0.5
+    assert [threshold_accuracy(searches, threshold) for threshold in (0.5, 0.9)] == [100, 50]
 
 
 def test_stories_and_dialogues_of_growing_length(grounded, shapes, tmp_path):

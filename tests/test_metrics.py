@@ -87,7 +87,7 @@ def test_the_bootstrap_is_paired_and_as_wide_as_theory_says():
     before = (np.arange(400) % 2).astype(float)[None]
     after = before.copy()
     after[0, :40] = 1
-    change = compare(Tally(before, np.ones((1, 400))), Tally(after, np.ones((1, 400))))
+    change = compare(Tally(before, np.ones((1, 400))), Tally(after, np.ones((1, 400))), np.arange(400))
     assert (change.before.value, change.after.value, change.gain.value) == (50, 55, 5)
     assert change.before.high - 50 == pytest.approx(196 * (0.25 / 400) ** 0.5, abs=0.5)
     assert change.gain.high - 5 == pytest.approx(196 * (0.05 * 0.95 / 400) ** 0.5, abs=0.4)

@@ -106,6 +106,7 @@ def test_a_model_folder_is_complete(trained, moved):
         "README.md",
         "diptych.json",
         "model.safetensors",
+        "seen.npz",
         "tokenizer.json",
     }
     original = diptych.load(Path(trained["model"]).parent)
@@ -115,7 +116,7 @@ def test_a_model_folder_is_complete(trained, moved):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: edit_json(folder / "diptych.json", format_version=2), "Upgrade Diptych"),
+        (lambda folder: edit_json(folder / "diptych.json", format_version=3), "Upgrade Diptych"),
         (lambda folder: edit_json(folder / "diptych.json", config={}), "damaged"),
         (lambda folder: (folder / "diptych.json").write_text("{"), "Cannot read"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut short"), "Cannot read the weights"),

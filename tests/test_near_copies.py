@@ -78,6 +78,11 @@ def test_look_alikes_do_not_chain_and_their_copies_are_still_found():
         assert sizes(groups)[0] <= 5 and len(sizes(groups)) > 70
 
 
+def test_one_shape_in_many_colours_is_a_crowd_however_few_they_are():
+    random = np.random.default_rng(1)
+    assert len(sizes(group_copies(sketches(draw(colour, "disc", random) for colour in [*COLOURS] * 3)))) >= 16
+
+
 def test_one_product_in_two_colours_is_two_pictures():
     discs = [draw(colour, "disc", np.random.default_rng(0)) for colour in ("red", "blue", "green")]
     assert sizes(group_copies(sketches(discs))) == [1, 1, 1]

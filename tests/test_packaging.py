@@ -90,7 +90,7 @@ picture, (shapes, writer, talker) = Image.new("RGB", (32, 32), "red"), sys.argv[
 assert diptych.push(talker, "me/model")["private"]
 assert diptych.load("me/model").caption([picture]) == diptych.load(talker).caption([picture])
 pushed = diptych.push(writer, "me/model")
-assert pushed["left_out"] == ["secrets.json"]
+assert pushed["left_out"] == ["secrets.json", "seen.npz"]
 assert diptych.load("me/model@" + pushed["revision"]).caption([picture]) == diptych.load(writer).caption([picture])
 assert not diptych.push(shapes, "open", public=True)["private"]
 assert (diptych.load("me/open").embed_texts(["a"]) == diptych.load(shapes).embed_texts(["a"])).all()
@@ -126,4 +126,4 @@ def test_models_go_to_the_hub_and_come_back_whole(shelf, tmp_path):
             server.repositories.clear()  # What was loaded once needs no hub.
             user.communicate("\n")
     assert user.returncode == 0
-    assert files == {one.relative_to(writer).as_posix() for one in writer.rglob("*.*")} - {"secrets.json"}
+    assert files == {one.relative_to(writer).as_posix() for one in writer.rglob("*.*")} - {"secrets.json", "seen.npz"}

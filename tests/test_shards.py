@@ -27,7 +27,7 @@ from diptych.dual.task import DualTask
 from diptych.engine.checkpoints import Checkpoints
 from diptych.team import Team
 from tests.pictures import noise, write_noise_pairs, write_table
-from tests.runs import EXACT, assert_same_weights, dying_after, train
+from tests.runs import EXACT, assert_same_weights, dying_after, scores_of, train
 from tests.shards import members_of, png, serving, write_shards, write_tar
 
 
@@ -278,7 +278,7 @@ def test_streamed_rows_that_are_broken_or_held_out_are_not_trained_on(tmp_path, 
     result = diptych.train_clip(folder, arch="tiny", epochs=2, batch_size=4, out=tmp_path / "run", **EXACT)
     assert sorted(entry["source"] for entry in result["skipped"]) == ["02.tar/bad.png", "02.tar/mute.png"]
     assert (result["after"]["images"], len(seen), result["samples"], result["skipped_rows"]) == (2, 22, 64, 2)
-    assert diptych.evaluate(tmp_path / "run", folder, part="val", **EXACT) == result["after"] | {"skipped": []}
+    assert scores_of(tmp_path / "run", folder, part="val") == result["after"]
 
 
 def test_packed_shards_are_resized_counted_and_read_by_webdataset(tmp_path):

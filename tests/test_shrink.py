@@ -23,7 +23,7 @@ from diptych.models.folder import save_model
 from diptych.models.foreign import ForeignEncoder
 from diptych.models.importers.source import Source
 from diptych.models.runtime import choose_runtime
-from tests.runs import EXACT, assert_same_weights, dying_after, metrics_of, train, weights_of
+from tests.runs import EXACT, assert_same_weights, dying_after, metrics_of, scores_of, train, weights_of
 
 STAGED = {"stages": 2, "steps": 10, "save_every": 1, "keep_checkpoints": 0, "keep": 0.6, "prune_step": 3}
 OPEN_ENDED = {"steps": None, "batch_size": None, "minutes": 0.001}
@@ -61,7 +61,7 @@ def test_each_way_gives_the_size_and_keeps_what_was_learned(trained, shapes, tmp
     assert result["parameters_after"] == size_of(tmp_path) == pytest.approx(trained["parameters"] / 2, rel=0.01)
     assert result["parameters_before"] == trained["parameters"]
     assert result["after"]["mean_recall"] > 0.85 * result["before"]["mean_recall"]
-    assert diptych.evaluate(tmp_path, shapes / "val.csv", **EXACT) == result["after"] | {"skipped": []}
+    assert scores_of(tmp_path, shapes / "val.csv") == result["after"]
     before, after = result["footprint"].values()
     assert after["image_flops"] + after["text_flops"] < 0.7 * (before["image_flops"] + before["text_flops"])
 
@@ -158,9 +158,9 @@ def test_the_teacher_is_asked_once_for_each_input_and_never_changes(hf, shapes, 
     monkeypatch.setattr(Encoder, "embed_images", counting)
     options = {"pick": "manual", "steps": 20, "lock": "text", "val": None, "holdout": 0}
     shrink(hf["siglip"], shapes, tmp_path / "first", **options)
-    assert len(asked) == len(set(asked)) == 72
+    assert len(asked) == len(set(asked)) == 72 + 32  # with the probe's
     shrink(hf["siglip"], shapes, tmp_path / "second", **options)
-    assert len(asked) == 72
+    assert len(asked) == 72 + 32
     assert_same_weights(tmp_path / "first", tmp_path / "second")
     shrink(hf["siglip"], shapes, tmp_path / "live", feature_cache=False, **options)
     torch.testing.assert_close(weights_of(tmp_path / "live"), weights_of(tmp_path / "first"), atol=2e-3, rtol=0)

@@ -14,7 +14,7 @@ import diptych
 from diptych import InputError
 from diptych.models.loading import load_pretrained
 from tests.pictures import write_noise_pairs, write_table
-from tests.runs import EXACT, assert_same_weights, make_task, metrics_of, train, weights_of
+from tests.runs import EXACT, assert_same_weights, make_task, metrics_of, scores_of, train, weights_of
 
 
 def changed(run, base):
@@ -26,7 +26,7 @@ def test_a_tiny_model_learns_and_eval_agrees(trained, shapes):
     assert trained["outcome"] == "helped"
     assert trained["before"]["image_to_text_r1"] < 30 < 80 < trained["after"]["image_to_text_r1"]
     assert "ignores the pictures" in trained["baseline"]
-    assert diptych.evaluate(trained["model"], shapes / "test.csv", **EXACT) == trained["after"] | {"skipped": []}
+    assert scores_of(trained["model"], shapes / "test.csv") == trained["after"]
     assert diptych.evaluate(trained["model"], shapes / "labels.csv", templates=["a {} disc", "a {} bar"])["top1"] > 80
 
 
@@ -59,12 +59,10 @@ def test_the_run_folder_and_its_logs(trained):
 )
 def test_each_way_to_train_learns(shapes, hf, tmp_path, options):
     options = {name: hf[value] if name.endswith("_tower") else value for name, value in options.items()}
-    result = train(shapes, tmp_path / "run", **{"steps": 100, "val_every": 50} | options)
+    result = train(shapes, tmp_path / "run", **{"steps": 100, "val_every": 50, "test": shapes / "test.csv"} | options)
     assert result["outcome"] == "helped"
     assert all(tensor.dtype == torch.float32 for tensor in weights_of(tmp_path / "run").values())
-    again = diptych.evaluate(
-        tmp_path / "run", shapes / "val.csv", device="cpu", precision=options.get("precision", "fp32")
-    )
+    again = scores_of(tmp_path / "run", shapes / "test.csv", precision=options.get("precision", "fp32"))
     assert again["mean_recall"] == pytest.approx(result["after"]["mean_recall"], abs=2)
 
 
@@ -177,12 +175,14 @@ def test_a_named_tokenizer_and_a_changed_shape(shapes, hf, tmp_path):
     assert (model.model.text.depth, model.model.config.image.grid, model.embed_texts(["a"]).shape) == (1, 2, (1, 8))
 
 
-@pytest.mark.parametrize(("pairs", "outcome"), [(6, "too_few"), (2, "not_held_out")])
-def test_a_few_pairs_run_with_a_note(hf, tmp_path, pairs, outcome):
+@pytest.mark.parametrize(
+    ("pairs", "outcome", "words"), [(6, "too_few", "too few to judge by"), (2, "not_held_out", "prove nothing")]
+)
+def test_a_few_pairs_run_with_a_note(hf, tmp_path, pairs, outcome, words):
     result = diptych.train_clip(write_noise_pairs(tmp_path / "data", pairs), from_=hf["clip"], out=tmp_path / "run")
     assert result["outcome"] == outcome
-    assert "too few to judge by" in result["verdict"]
-    assert "too few to judge by" in (tmp_path / "run/report.html").read_text()
+    assert words in result["verdict"]
+    assert words in (tmp_path / "run/report.html").read_text()
 
 
 def test_data_with_nothing_to_tell_apart_is_refused(tmp_path):
@@ -198,7 +198,7 @@ def test_the_held_out_parts_are_the_same_in_eval(tmp_path):
     result = diptych.train_clip(table, arch="tiny", out=tmp_path / "run", steps=3, seed=5, **EXACT)
     assert (result["samples"], result["after"]["images"], result["notes"]) == (96, 12, [])
     for part, scores in (("test", result["after"]), ("val", result["val"][0]["after"])):
-        assert diptych.evaluate(tmp_path / "run", table, part=part, **EXACT) == scores | {"skipped": []}
+        assert scores_of(tmp_path / "run", table, part=part) == scores
 
 
 def test_several_validation_sets_caps_and_leaks(shapes, tmp_path):
@@ -207,7 +207,7 @@ def test_several_validation_sets_caps_and_leaks(shapes, tmp_path):
     assert (first["images"], second["images"], "top1" in second) == (10, 36, True)
     assert {row["set"] for row in metrics_of(tmp_path / "run", "val")} == {"val", "val2"}
     assert any("10 of the 10 pictures" in note for note in result["notes"])
-    assert any("One set both chose" in note for note in result["notes"])
+    assert (result["outcome"], result["gain"]) == ("not_held_out", {})
 
 
 def test_captions_that_the_encoder_cannot_read_get_a_warning(hf, tmp_path, capsys):
@@ -274,11 +274,12 @@ def test_eval_takes_the_split_from_the_run(shapes, tmp_path, capsys):
     table = write_table(tmp_path / "t.csv", rows, ("image", "caption", "patient"))
     options = {"arch": "tiny", "steps": 2, **EXACT}
     result = diptych.train_clip(table, out=tmp_path / "run", group="patient", holdout=0.4, **options)
-    assert diptych.evaluate(result["model"], table, part="test", **EXACT) == result["after"] | {"skipped": []}
-    assert "may have been trained on" not in capsys.readouterr().err
+    assert scores_of(result["model"], table, part="test") == result["after"]
+    assert "not the test part" not in capsys.readouterr().err
     diptych.train_clip(table, out=tmp_path / "whole", val=shapes / "val.csv", **options)
-    diptych.evaluate(tmp_path / "whole", table, part="test")
-    assert "may have been trained on" in capsys.readouterr().err
+    with pytest.raises(InputError, match="trained on all"):
+        diptych.evaluate(tmp_path / "whole", table, part="test")
+    assert "not the test part" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("proof", ["test.csv", "test.csv:4"])

@@ -24,7 +24,7 @@ from diptych.tuning.folder import SearchFolder
 from diptych.tuning.space import Space
 from diptych.tuning.study import Study
 from tests.cases import usual_options
-from tests.runs import EXACT, assert_same_weights, metrics_of, train
+from tests.runs import EXACT, assert_same_weights, metrics_of, scores_of, train
 
 RANGE = {"lr": {"low": 1e-4, "high": 1e-2, "log": True}, "batch_size": {"low": 8, "high": 16, "step": 4}}
 
@@ -46,7 +46,7 @@ def test_the_callback_gets_each_validation_with_a_checkpoint_that_opens(shapes, 
 
     def hear(progress):
         heard.append(progress)
-        assert diptych.evaluate(progress.checkpoint, shapes / "val.csv", **EXACT)["mean_recall"] == pytest.approx(
+        assert scores_of(progress.checkpoint, shapes / "val.csv")["mean_recall"] == pytest.approx(
             progress.scores["mean_recall"], abs=0.5
         )
 

@@ -55,7 +55,7 @@ def tuned(result: Result) -> str:
 def pushed(result: Result) -> str:
     kind = "private" if result["private"] else "public"
     lines = [f"Pushed {counted(len(result['files']), 'file')} to the {kind} repository {result['name']}."]
-    lines += [f"Left out, as no part of the model: {', '.join(result['left_out'])}"] * bool(result["left_out"])
+    lines += [f"Left out, as the model runs without them: {', '.join(result['left_out'])}"] * bool(result["left_out"])
     return "\n".join(map(one_line, [*lines, f"Load it as {result['name']}@{result['revision']}"]))
 
 

@@ -1,7 +1,8 @@
 """Groups of near copies among sketches, in time close to linear.
 
 A forest of random projections proposes pairs by their outlines, and their details decide. Pictures that merely look
-alike, such as one form filled in many times, show as a crowd. In a crowd only close copies count.
+alike, such as one form filled in many times, show as a crowd: a large group, or one of many colours. In a crowd only
+close copies count.
 """
 
 from collections.abc import Iterator
@@ -26,6 +27,7 @@ Places = NDArray[np.int64]
 _CROPPED, _RETOUCHED, _RESAVED = 0.11, 0.025, 0.004  # the most that such a copy is from its original
 _LEAST_LIKENESS = 0.75  # of outlines
 _SMALLEST_CROWD, _LARGEST_GROUP, _CROWD_FRACTION = 32, 200, 0.04
+_MOST_COLOURS = 2  # One shape in more is a template, and no photo.
 _LEAF, _TREES, _ROUNDS = 600, 6, 6
 _PAIRS_AT_ONCE = 2048
 
@@ -90,11 +92,13 @@ def _group_by_details(sketches: Sketches) -> tuple[Places, NDArray[np.bool_]]:
         groups = components(count, links)
         seeking = np.flatnonzero(np.isin(groups, groups[pairs[found]]) & (_sizes(groups) <= most))
     is_crowded = _sizes(groups) > most
-    for tolerance in (_RETOUCHED, _RESAVED):
-        kept = (_sizes(groups)[links[:, 0]] <= most) | (apart <= tolerance)
-        links, apart = links[kept], apart[kept]
-        groups = components(count, links)
-    return groups, is_crowded
+    few = np.flatnonzero(~is_crowded)
+    one_of_each_colour = few[np.unique(_divided_by_colour(sketches[few], groups[few]))]
+    is_crowded |= np.bincount(groups[one_of_each_colour], minlength=count)[groups] > _MOST_COLOURS
+    is_kept = ~is_crowded[links[:, 0]] | (apart <= _RETOUCHED)
+    is_still_crowded = _sizes(components(count, links[is_kept])) > most
+    is_kept &= ~is_still_crowded[links[:, 0]] | (apart <= _RESAVED)
+    return components(count, links[is_kept]), is_crowded
 
 
 def _sizes(groups: Places) -> Places:

@@ -22,6 +22,7 @@ from diptych.files import check_version, digest, staged
 
 FORMAT_VERSION = 1
 SEEN_FILE = "seen.npz"
+_CAPTION = "caption "  # marks a text that came with a picture; texts themselves are hashed without spaces
 _LARGEST_RECORD = 1 << 34  # bytes, unpacked: over 50 million pictures
 
 Hashes = NDArray[np.int64]
@@ -37,6 +38,7 @@ class Traces:
     @classmethod
     def of(cls, rows: Rows, column: str | None) -> "Traces":
         marks = {mark for row in rows for mark in (*_marks(row, column), *_texts(row))}
+        marks |= {_CAPTION + text for row in rows if row.sketch for text in _texts(row)}
         return cls(np.sort(_hashed(marks)), stacked(sorted(set(sketches_of(rows).values()))))
 
     def __or__(self, other: "Traces") -> "Traces":
@@ -55,10 +57,11 @@ class Traces:
         return int(is_known.sum()), len(is_known)
 
     def _captioned(self, rows: Rows) -> set[str]:
-        """Pictures of a corpus whose own captions are mostly known. One that several share recurs by nature."""
+        """Pictures of a corpus whose captions were mostly read. One that several pictures share recurs by nature."""
         pairs = list({(row.key, text) for row in rows for text in _texts(row)})
         owners, totals = Counter(text for _, text in pairs), Counter(key for key, _ in pairs)
         is_known = np.isin(_hashed(text for _, text in pairs), self.hashes)
+        is_known &= ~np.isin(_hashed(_CAPTION + text for _, text in pairs), self.hashes)
         known = Counter(key for (key, text), one in zip(pairs, is_known, strict=True) if one and owners[text] == 1)
         return {key for key, count in known.items() if 2 * count > totals[key]}
 

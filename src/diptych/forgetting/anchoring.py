@@ -4,6 +4,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 Sides = tuple[Tensor, Tensor]  # [I,E] and [T,E]
+# Beside the pictures' term. Held more firmly, class names no longer follow the captions that use them.
+_TEXT_WEIGHT = _CROSS_WEIGHT = 0.3
 
 
 def anchor_loss(ours: Sides, base: Sides) -> Tensor:
@@ -11,9 +13,13 @@ def anchor_loss(ours: Sides, base: Sides) -> Tensor:
 
     A soft temperature makes a model shift and spread all its vectors. That changes no ranking, so it is left free.
     """
-    within = [_disagreement(own - own.mean(0), other - other.mean(0)) for own, other in zip(ours, base, strict=True)]
-    own, other = (pictures @ (texts - texts.mean(0)).T for pictures, texts in (ours, base))  # [I,T]
-    return within[0] + within[1] + _disagreement(own, other)
+    pictures, texts = (_disagreement(_centred(own), _centred(other)) for own, other in zip(ours, base, strict=True))
+    cross = _disagreement(ours[0] @ _centred(ours[1]).T, base[0] @ _centred(base[1]).T)  # of [I,T]
+    return pictures + _TEXT_WEIGHT * texts + _CROSS_WEIGHT * cross
+
+
+def _centred(vectors: Tensor) -> Tensor:
+    return vectors - vectors.mean(0)
 
 
 def _disagreement(first: Tensor, second: Tensor) -> Tensor:

@@ -9,7 +9,8 @@ from diptych.evaluation.scores import Embedder
 from diptych.forgetting.general import general_inputs
 from diptych.metrics.ranks import Vectors
 
-LIMIT = 5.0  # see docs/benchmarks.md
+LIMIT = 4.5  # between the drifts of models that lost 3 points of ImageNet top-1, and 10
+_RIVALS = 8  # the texts that come near to winning a photo
 
 
 class Probed(NamedTuple):
@@ -19,24 +20,25 @@ class Probed(NamedTuple):
 
 def probe(model: Embedder) -> Probed:
     general = general_inputs("probe")
-    with console.silenced():
+    with console.collected():  # That a text of ours is too long for the model is nothing to warn of.
         return Probed(model.embed_images(general.pictures), model.embed_texts(general.texts))
 
 
 def drift(before: Probed, after: Probed, advice: str) -> dict[str, Any]:
     """As a result has it. It compares cosines, so the two models need not share a space."""
-    value = round(100 * (1 - float((_profiles(before) * _profiles(after)).sum(1).mean())), 1) + 0.0
-    forgot = not value <= LIMIT
+    old, new = (one.pictures @ one.texts.T for one in (before, after))  # [pictures,texts]
+    rivals = np.argsort(-old, axis=1)[:, :_RIVALS]
+    old, new = (_standardised(np.take_along_axis(cosines, rivals, axis=1)) for cosines in (old, new))
+    value = round(50 * float(((old - new) ** 2).sum(1).mean()), 1)  # 100 × (1 − the correlation)
     figure = f"drift on general photos and texts is {value:.1f}, where over {LIMIT:g} is a warning"
-    summary = (
-        f"The model has lost general ability: {figure}. {advice}"
-        if forgot
-        else f"No large loss of general ability shows: {figure}."
-    )
+    if forgot := not value <= LIMIT:
+        summary = f"The model has lost general ability: {figure}. {advice}"
+    else:
+        summary = f"No large loss of general ability shows: {figure}."
     return {"value": value, "limit": LIMIT, "forgot": forgot, "summary": summary}
 
 
-def _profiles(probed: Probed) -> Vectors:
-    """[pictures,texts] cosines. Each row is centred and of unit length, since its level and scale change no ranking."""
-    cosines = probed.pictures @ (probed.texts - probed.texts.mean(0)).T
-    return np.asarray(cosines / (np.linalg.norm(cosines, axis=1, keepdims=True) + 1e-12))
+def _standardised(cosines: Vectors) -> Vectors:
+    """A row's level and scale change no ranking."""
+    centred = cosines - cosines.mean(1, keepdims=True)
+    return np.asarray(centred / (np.linalg.norm(centred, axis=1, keepdims=True) + 1e-12))

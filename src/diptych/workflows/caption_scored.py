@@ -9,11 +9,11 @@ from diptych.data.corpus_files import UNKNOWN_LANGUAGE, CorpusFile
 from diptych.data.corpus_split import most_inputs, own_sentences
 from diptych.data.language import seems_english
 from diptych.data.language_names import language_of_file
+from diptych.data.parts import read_part
 from diptych.data.seen import Traces
 from diptych.data.sources import Source, split_cap
 from diptych.errors import InputError
 from diptych.methods.caption.config import CaptionOptions
-from diptych.workflows.sets import read_part
 
 _USUAL_OVERLAP = 0.1  # Short captions recur by chance.
 

@@ -10,6 +10,7 @@ from diptych.data.census import MOST_COMPARED, NAMES_LISTED, Census
 from diptych.data.checking import read_stream
 from diptych.data.dataset import Dataset, Sample
 from diptych.data.language import unreadable_language_warning
+from diptych.data.parts import part_of, read_part
 from diptych.data.reading import inspect_source
 from diptych.data.sources import Source, group_sources
 from diptych.data.tokenizer import Tokenizer
@@ -17,7 +18,6 @@ from diptych.data.workers import default_workers
 from diptych.errors import InputError
 from diptych.options import as_list
 from diptych.workflows.config import CheckOptions
-from diptych.workflows.sets import part_of, read_part
 
 _CAPTIONS_AT_ONCE = 10_000
 

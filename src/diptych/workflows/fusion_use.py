@@ -7,6 +7,7 @@ from diptych import console
 from diptych.data.cases.reading import Stores, read_cases
 from diptych.data.config import StoreOptions
 from diptych.data.dataset import Dataset
+from diptych.data.parts import part_of
 from diptych.data.seen import Seen, Traces
 from diptych.data.sources import Source
 from diptych.data.split import FEWEST_PER_SIDE
@@ -22,7 +23,6 @@ from diptych.methods.fusion.model import Fusion
 from diptych.methods.fusion.start import check_text_store
 from diptych.models.encoder import Encoder
 from diptych.workflows.config import EvalOptions
-from diptych.workflows.sets import part_of
 
 FUSION_ONLY = ("regions", "given_regions", "shortlist", "rerank_weight", "val")
 

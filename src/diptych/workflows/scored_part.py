@@ -42,9 +42,10 @@ class PartChooser:
         With `keeps_groups`, a group is scored whole or not at all.
         """
         part = self._part(whole)
-        rows: Rows = Corpus.of_pairs(part, "").examples if has_texts else part.samples
+        # Only the whole source shows which pictures merely look alike, and which captions recur by nature.
+        rows: Rows = Corpus.of_pairs(whole, "").examples if has_texts else whole.samples
         exposure = self.seen.find(rows, self.settings.group)
-        kinds = exposure.trained, exposure.validated
+        kinds = part.places.keys() & exposure.trained, part.places.keys() & exposure.validated
         left_out = self._left_out(part, *(_with_relatives(part, keys) if keeps_groups else keys for keys in kinds))
         part = part.where(lambda sample: sample.key not in left_out).capped(cap)
         trained, validated = (len(part.places.keys() & keys) for keys in kinds)

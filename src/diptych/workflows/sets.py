@@ -10,6 +10,7 @@ from diptych.data.config import DataOptions
 from diptych.data.dataset import Dataset, Sample, union
 from diptych.data.mixture import count_rows
 from diptych.data.near_copies import Originals
+from diptych.data.parts import part_of, reader_beside
 from diptych.data.reading import HELD_SAMPLES, describe_first_skipped, read_dataset
 from diptych.data.seen import Seen, Traces
 from diptych.data.sketches import stacked
@@ -106,7 +107,7 @@ def refuse_missing(options: TrainOptions) -> None:
 def read_sets(options: TrainOptions, need_text: bool | None = True) -> RunSets:
     """With `need_text` None, a set may be pictures alone."""
     refuse_missing(options)
-    return sets_of(options, read_training_sources(options, need_text, streams=True), _beside(options, need_text))
+    return sets_of(options, read_training_sources(options, need_text, streams=True), reader_beside(options, need_text))
 
 
 def sets_of(options: TrainOptions, wholes: Sequence[Dataset], read: Callable[[Source], Dataset]) -> RunSets:
@@ -173,21 +174,6 @@ def pictures_within(sets: RunSets, seconds: float, for_all: float) -> int | None
     share = min(seconds / for_all, 1.0) if for_all else 1.0
     most = max(FEWEST_ENCODED, min(current_team().gather(int(share * len(sets.train.pictures)))))
     return most if most < len(sets.train.pictures) else None
-
-
-def read_part(source: Source, options: DataOptions, *splits: str, need_text: bool | None = True) -> Dataset:
-    return part_of(source, _beside(options, need_text), *splits)
-
-
-def _beside(options: DataOptions, need_text: bool | None) -> Callable[[Source], Dataset]:
-    return lambda source: read_dataset(source, options, need_text=need_text, secondary=True)
-
-
-def part_of(source: Source, read: Callable[[Source], Dataset], *splits: str) -> Dataset:
-    """A set beside the main one. If it has a split of its own, the first of `splits` that it has."""
-    source, cap = split_cap(source)
-    part = own_part(read(source), *splits)
-    return part if cap is None else replace(part.capped(cap), name=f"{part.name}:{cap}")
 
 
 def read_training_sources(options: TrainOptions, need_text: bool | None, streams: bool) -> list[Dataset]:

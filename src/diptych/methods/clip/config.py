@@ -41,7 +41,7 @@ class ClipOptions(DualOptions):
     anchor: float | None = _tuning(
         None,
         "Weight of the loss that keeps the model's general ability; 0 turns it off. "
-        "Default: 5 for a pretrained model of 10 million parameters or more.",
+        "Default: 6 for a pretrained model of 10 million parameters or more.",
         ge=0,
     )
     blend: float = _tuning(0.0, "Share of the starting weights to mix into the result, against forgetting.", ge=0, le=1)

@@ -12,7 +12,7 @@ from diptych.models.runtime import Runtime
 
 _SMALL_MODEL = 30_000_000  # parameters; any machine can tune the whole of it
 _SMALLEST_GENERAL_MODEL = 10_000_000  # a smaller one was trained for one domain, and has nothing else to keep
-_ANCHOR = 5.0
+_ANCHOR = 6.0
 _PICTURES_FOR_WHOLE_MODEL = 10_000  # with fewer, tuning every layer mostly adds forgetting
 
 

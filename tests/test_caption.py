@@ -294,7 +294,8 @@ def test_going_on_with_text_keeps_the_bank_and_names_what_cannot_be_spelled(writ
     assert result["languages"] == ["en", "de", "zh", "fr"] and any("lacks: ë" in note for note in result["notes"])
     assert len(weights_of(tmp_path / "run")["space.bank"]) == 24 + 2
     train(trained, shapes / "train.csv", tmp_path / "tuned", from_=tmp_path / "run")
-    diptych.evaluate(tmp_path / "tuned", shapes / "train.csv", part="val")
+    with pytest.raises(InputError, match="trained on all"):  # by its encoder
+        diptych.evaluate(tmp_path / "tuned", shapes / "train.csv", part="val")
     warnings = capsys.readouterr().err
     assert "were in the training data" in warnings and "This is not the" not in warnings
 

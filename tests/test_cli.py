@@ -206,7 +206,7 @@ def test_the_demo_at_a_tiny_size(run, hf, tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "TEST_PICTURES", 20)
     monkeypatch.setattr("diptych.methods.clip.start.DEFAULT_MODEL", str(hf["siglip"]))
     printed = run("demo", "--out", tmp_path / "demo").out
-    assert all(part in printed for part in ("before  after", "Searches among 20", "report.html", "diptych train clip"))
+    assert all(part in printed for part in ("before  after", "Searches among", "report.html", "diptych train clip"))
     result = run("demo", "--out", tmp_path / "demo", "--json")
     assert result["before"]["images"] == 20 and result["drift"]["summary"] in printed
 

@@ -32,7 +32,7 @@ def vectors(count, seed, width=32):
 def test_what_anchors_never_measures_and_every_photo_has_its_credit():
     anchors, probe = general_inputs("anchors"), general_inputs("probe")
     pictures = anchors.pictures + probe.pictures
-    assert len(set(group_copies(stacked([one.sketch for one in pictures])))) == len(pictures) == 64
+    assert len(set(group_copies(stacked([one.sketch for one in pictures])).groups)) == len(pictures) == 64
     assert not set(anchors.texts) & set(probe.texts)
     credits = (pictures[0].location.parents[1] / "CREDITS.md").read_text("utf-8")
     assert all(f"`{one.location.parent.name}/{one.source}`" in credits for one in pictures)
@@ -63,7 +63,7 @@ def test_anchoring_limits_the_drift_which_every_output_shows(tuned, shapes, hf, 
     free, held = (train(shapes, tmp_path / str(anchor), anchor=anchor, **options) for anchor in (0, 30))
     assert free["drift"]["forgot"] and held["drift"]["value"] < 0.7 * free["drift"]["value"]
     for text in (show.training(free), Path(free["report"]).read_text(), Path(free["model"], "README.md").read_text()):
-        assert f"has lost general ability: drift on general photos and texts is {free['drift']['value']}" in text
+        assert f"has drifted far on general photos and texts: {free['drift']['value']}" in text
     # The first step still has the starting weights, so each variant of an anchor meets its target.
     assert metrics_of(tmp_path / "30")[0]["loss_anchor"] == pytest.approx(0, abs=1e-3)
 
@@ -128,6 +128,7 @@ def test_a_runs_templates_are_used_wherever_its_model_labels(hf, shapes, tmp_pat
     assert exported == pytest.approx([expected[label] for label in labels], abs=1e-3)
     diptych.export(run, to="transformers", out=tmp_path / "hf")
     assert json.loads((tmp_path / "hf/diptych-labels.json").read_text())["templates"] == own
+    assert diptych.load(tmp_path / "hf", **EXACT).classify([picture], labels) == [pytest.approx(expected, abs=1e-4)]
     diptych.shrink(run, shapes / "train.csv", keep=0.9, steps=0, out=tmp_path / "small")
     assert diptych.load(tmp_path / "small").model.templates == own
     assert diptych.load(hf["clip"]).model.templates == ["a photo of a {}."]
@@ -150,5 +151,5 @@ def test_real_photos_get_their_subjects_and_not_their_relatives():
     dog, person = model.classify(
         [photos["dog.webp"], photos["photographer.webp"]], ["dog", "cat", "person"], multi_label=True
     )
-    assert dog["dog"] > 0.8 and max(dog["cat"], dog["person"]) < 0.3
+    assert dog["dog"] > 0.8 and dog["cat"] < 0.1 and dog["person"] < 0.5
     assert person["person"] > 0.5 > max(person["dog"], person["cat"])

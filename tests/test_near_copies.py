@@ -39,6 +39,10 @@ def sketches(images):
     return stacked(list(map(sketch_of, images)))
 
 
+def groups_of(every):
+    return group_copies(every).groups
+
+
 def sizes(groups):
     return sorted(Counter(groups.tolist()).values(), reverse=True)
 
@@ -57,7 +61,7 @@ def page(seed):
 def test_each_copy_joins_its_original_and_no_other(change):
     originals = [photo(seed) for seed in range(40)]
     copies = list(map(CHANGES[change], originals))
-    groups = group_copies(sketches(originals + copies))
+    groups = groups_of(sketches(originals + copies))
     assert (groups[:40] == groups[40:]).all() and sizes(groups) == [2] * 40
     known = Originals(sketches(originals[:20]), sketches([]))
     assert [known.has_copy(sketch_of(copy)) for copy in copies] == [True] * 20 + [False] * 20
@@ -66,37 +70,49 @@ def test_each_copy_joins_its_original_and_no_other(change):
 def test_clusters_of_copies_that_are_nearest_to_each_other_still_join():
     views = [photo(0), CHANGES["cropped"](photo(0))]
     copies = [compressed(view, quality) for view in views for quality in range(50, 95, 5)]
-    assert sizes(group_copies(sketches([*copies, photo(1)]))) == [18, 1]
+    assert sizes(groups_of(sketches([*copies, photo(1)]))) == [18, 1]
 
 
 def test_look_alikes_do_not_chain_and_their_copies_are_still_found():
     random = np.random.default_rng(0)
     products = [draw(colour, "disc", random).resize((96, 80)) for colour in COLOURS for _ in range(15)]
     for alike in (products, [page(seed) for seed in range(90)]):
-        groups = group_copies(sketches([*alike, *(compressed(image, 90) for image in alike[:10])]))
+        groups = groups_of(sketches([*alike, *(compressed(image, 90) for image in alike[:10])]))
         assert (groups[:10] == groups[90:]).all()
         assert sizes(groups)[0] <= 5 and len(sizes(groups)) > 70
 
 
+def test_a_photo_may_have_any_number_of_copies_unless_they_fill_the_data():
+    random = np.random.default_rng(0)
+
+    def copies(seed):
+        boxes = random.integers(0, 6, (50, 4)) * [1, 1, -1, -1] + [0, 0, 120, 90]
+        return [compressed(photo(seed).crop(box), 90) for box in boxes.tolist()]
+
+    found = group_copies(sketches(image for seed in range(6) for image in copies(seed)))
+    assert sizes(found.groups) == [50] * 6 and not found.is_doubtful.any()
+    assert group_copies(sketches(copies(0))).is_doubtful.all()
+
+
 def test_one_shape_in_many_colours_is_a_crowd_however_few_they_are():
     random = np.random.default_rng(1)
-    assert len(sizes(group_copies(sketches(draw(colour, "disc", random) for colour in [*COLOURS] * 3)))) >= 16
+    assert len(sizes(groups_of(sketches(draw(colour, "disc", random) for colour in [*COLOURS] * 3)))) >= 16
 
 
 def test_one_product_in_two_colours_is_two_pictures():
     discs = [draw(colour, "disc", np.random.default_rng(0)) for colour in ("red", "blue", "green")]
-    assert sizes(group_copies(sketches(discs))) == [1, 1, 1]
-    assert sizes(group_copies(sketches(Image.new("RGB", (9, 9), (grey,) * 3) for grey in (0, 90, 255)))) == [1, 1, 1]
+    assert sizes(groups_of(sketches(discs))) == [1, 1, 1]
+    assert sizes(groups_of(sketches(Image.new("RGB", (9, 9), (grey,) * 3) for grey in (0, 90, 255)))) == [1, 1, 1]
 
 
 def test_the_forest_finds_what_a_full_search_does_in_any_order(monkeypatch):
     images = [photo(seed) for seed in range(400)]
     every = sketches(images + [CHANGES["all at once"](image) for image in images[:100]])
-    whole = group_copies(every)
+    whole = groups_of(every)
     monkeypatch.setattr(near_copies, "_LEAF", 40)
     order = np.random.default_rng(0).permutation(len(every))
     assert sizes(whole) == [2] * 100 + [1] * 300
-    assert (group_copies(every[order]) == whole[order]).all()
+    assert (groups_of(every[order]) == whole[order]).all()
 
 
 @given(st.lists(st.tuples(st.integers(0, 29), st.integers(0, 29)), max_size=40))

@@ -93,9 +93,30 @@ def test_the_data_as_its_own_test_set_proves_nothing(album, tmp_path):
 
 def test_a_group_that_was_trained_on_gives_its_other_pictures_away(album, tmp_path):
     data, test = (table(album, numbers, patient=lambda n: n // 2 % 40) for numbers in (range(40), range(40, 120)))
-    result = diptych.train_clip(data, test=test, group="patient", holdout=0, out=tmp_path, **TINY)
+    result = diptych.train_clip(data, test=test, group="patient", holdout=0, out=tmp_path / "a", **TINY)
     assert [result["unseen"][name] for name in ("trained", "count", "groups")] == [40, 40, 20]
-    assert diptych.evaluate(tmp_path, test, group="patient", **EXACT)["left_out"] == 40
+    assert diptych.evaluate(tmp_path / "a", test, **EXACT)["left_out"] == 40
+    # A later run groups by that column unasked, and says so if its data lacks it.
+    common = {"from_": tmp_path / "a", "test": test, "holdout": 0, "steps": 1, **EXACT}
+    more = table(album, range(200, 220), patient=lambda n: n)
+    for _ in ("new", "finished"):
+        assert diptych.train_clip(more, out=tmp_path / "b", **common)["unseen"]["trained"] == 40
+    assert (
+        "--group patient" in diptych.train_clip(table(album, range(200, 220)), out=tmp_path / "c", **common)["notes"][0]
+    )
+
+
+def test_the_unseen_rows_may_have_other_scores_than_their_set(album, tmp_path):
+    rows = [(f"{n}.png", f"photo {n}" * (n < 20), ("cat", "dog")[n % 2]) for n in (*range(20), *range(100, 130))]
+    test = write_table(album / "both.csv", rows, ("image", "caption", "label"))
+    result = diptych.train_clip(table(album, range(40)), test=test, holdout=0, out=tmp_path, **TINY)
+    assert "mean_recall" in result["after"] and "Top-1 accuracy went" in result["verdict"]
+
+
+def test_a_source_of_test_rows_beside_one_of_training_rows_is_refused(album, tmp_path):
+    sources = [table(album, range(20), split=lambda _: "train"), table(album, range(20, 40), split=lambda _: "test")]
+    with pytest.raises(InputError, match=r"Every row of .* is in the test split"):
+        diptych.train_clip(sources, out=tmp_path, **TINY)
 
 
 def test_one_half_of_a_lone_validation_set_chooses_and_the_other_reports(album, tmp_path):
@@ -127,6 +148,8 @@ def test_eval_leaves_out_what_the_model_has_seen_unless_asked(first, album):
     assert "was chosen on 20" in diptych.evaluate(run, table(album, range(60, 80)))["notes"][0]
     with pytest.raises(InputError, match=r"trained on all 60 .* --part all"):
         diptych.evaluate(run, table(album, range(60)))
+    with pytest.raises(InputError, match="all but one"):
+        diptych.evaluate(run, table(album, [*range(60), 200]))
 
 
 @pytest.mark.parametrize("way", ["from", "checkpoint", "shrink", "teacher", "blend", "caption", "fusion", "ground"])

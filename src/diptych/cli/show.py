@@ -60,7 +60,8 @@ def pushed(result: Result) -> str:
 
 
 def demo(result: Result) -> str:
-    lines = [f"Searches among {result['after']['images']} unseen emoji, with the right picture's rank:"]
+    searched = result.get("unseen", {}).get("after") or result["after"]
+    lines = [f"Searches among {searched['images']} unseen emoji, with the right picture's rank:"]
     for search in result["searches"]:
         lines.append(f"  {search['rank_before']:>3} -> {search['rank_after']:<3} {one_line(search['text'])}")
     own_data = "Try it on your own pictures, with a table of image and caption columns:"

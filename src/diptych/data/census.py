@@ -71,7 +71,7 @@ class Census:
     def near_duplicates(self) -> list[list[str]]:
         """Groups of files, the largest first. Those in the training data that copy an unseen one join the `leaks`."""
         files = list(self._files.values())
-        numbers = group_copies(stacked([*(file.sketch for file in files), *self._unseen_sketches])).tolist()
+        numbers = group_copies(stacked([*(file.sketch for file in files), *self._unseen_sketches])).groups.tolist()
         unseen, groups = set(numbers[len(files) :]), defaultdict(list)
         for file, number in zip(files, numbers, strict=False):
             groups[number].append(file.source)

@@ -1,11 +1,12 @@
 """Groups of near copies among sketches, in time close to linear.
 
 A forest of random projections proposes pairs by their outlines, and their details decide. Pictures that merely look
-alike, such as one form filled in many times, show as a crowd: a large group, or one of many colours. In a crowd only
-close copies count.
+alike, such as one form filled in many times, link up too. Such a crowd is told from one picture's copies by its shape,
+and only close copies count in it.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,19 +27,27 @@ Places = NDArray[np.int64]
 
 _CROPPED, _RETOUCHED, _RESAVED = 0.11, 0.025, 0.004  # the most that such a copy is from its original
 _LEAST_LIKENESS = 0.75  # of outlines
-_SMALLEST_CROWD, _LARGEST_GROUP, _CROWD_FRACTION = 32, 200, 0.04
+_SMALLEST_CROWD, _GIANT_FRACTION = 32, 0.25
+_FEWEST_NEAR_THE_CENTRE = 0.75  # of a large group, if it is one picture's copies
+_LARGEST_SEEKING = 200
 _MOST_COLOURS = 2  # One shape in more is a template, and no photo.
 _LEAF, _TREES, _ROUNDS = 600, 6, 6
 _PAIRS_AT_ONCE = 2048
 
 
-def group_copies(sketches: Sketches) -> Places:
-    """[n]: a number that near copies share. The order of the sketches changes no group."""
+class Copies(NamedTuple):
+    groups: Places  # [n] a number that near copies share
+    is_doubtful: NDArray[np.bool_]  # [n] in a large crowd, whose pictures might be copies after all
+
+
+def group_copies(sketches: Sketches) -> Copies:
+    """The order of the sketches changes no group."""
     if not len(sketches):
-        return np.zeros(0, np.int64)
+        return Copies(np.zeros(0, np.int64), np.zeros(0, bool))
     distinct, places = np.unique(sketches.view(f"V{sketches.shape[1]}")[:, 0], return_inverse=True)
     distinct = distinct.view(np.uint8).reshape(-1, sketches.shape[1])
-    return _divided_by_colour(distinct, _group_by_details(distinct)[0])[places]
+    groups, _, is_doubtful = _group_by_details(distinct)
+    return Copies(_divided_by_colour(distinct, groups)[places], is_doubtful[places])
 
 
 def components(count: int, links: Places) -> Places:
@@ -75,30 +84,57 @@ class Originals:
         return bool(np.where(self._is_crowded[near], plain <= _RESAVED, aligned <= _CROPPED).any())
 
 
-def _group_by_details(sketches: Sketches) -> tuple[Places, NDArray[np.bool_]]:
-    """Each picture's group, whatever its colours, and whether it is one of a crowd."""
+def _group_by_details(sketches: Sketches) -> tuple[Places, NDArray[np.bool_], NDArray[np.bool_]]:
+    """Each picture's group whatever its colours, whether it is in a crowd, and whether that crowd is a large one."""
+    count, (links, apart) = len(sketches), _links(sketches)
+    groups = components(count, links)
+    is_large = _is_in_large_crowd(sketches, links)
+    # The colours of a giant group would take long to count, and a few hundred of it show enough.
+    sampled = np.flatnonzero(np.random.default_rng(0).random(count) * _sizes(groups) < _LARGEST_SEEKING)
+    one_of_each_colour = sampled[np.unique(_divided_by_colour(sketches[sampled], groups[sampled]))]
+    is_template = np.bincount(groups[one_of_each_colour], minlength=count)[groups] > _MOST_COLOURS
+    is_kept = ~(is_large | is_template)[links[:, 0]] | (apart <= _RETOUCHED)
+    is_kept &= ~_is_in_large_crowd(sketches, links[is_kept])[links[:, 0]] | (apart <= _RESAVED)
+    return components(count, links[is_kept]), is_large | is_template, is_large & ~is_template
+
+
+def _links(sketches: Sketches) -> tuple[Places, Floats]:
+    """[L,2] pairs that could be copies, and [L] how far apart they are without any crop."""
     count, whole = len(sketches), outlines(sketches)
-    most = min(max(_SMALLEST_CROWD, int(_CROWD_FRACTION * count)), _LARGEST_GROUP)
     groups, seeking = np.arange(count), np.arange(count)
     links, apart = np.zeros((0, 2), np.int64), np.zeros(0, np.float32)
     # A picture's nearest neighbours may all be in its group already, so groups that grew look again.
     for _ in range(_ROUNDS):
         if not len(pairs := _candidates(sketches, whole, seeking, groups)):
             break
-        parts = (pairs[start : start + _PAIRS_AT_ONCE] for start in range(0, len(pairs), _PAIRS_AT_ONCE))
-        aligned, plain = np.concatenate([_either_way_round(*sketches[part.T]) for part in parts], axis=1)
+        aligned, plain = _distances_of(sketches, pairs)
         found = aligned <= _CROPPED
         links, apart = np.concatenate([links, pairs[found]]), np.concatenate([apart, plain[found]])
         groups = components(count, links)
-        seeking = np.flatnonzero(np.isin(groups, groups[pairs[found]]) & (_sizes(groups) <= most))
-    is_crowded = _sizes(groups) > most
-    few = np.flatnonzero(~is_crowded)
-    one_of_each_colour = few[np.unique(_divided_by_colour(sketches[few], groups[few]))]
-    is_crowded |= np.bincount(groups[one_of_each_colour], minlength=count)[groups] > _MOST_COLOURS
-    is_kept = ~is_crowded[links[:, 0]] | (apart <= _RETOUCHED)
-    is_still_crowded = _sizes(components(count, links[is_kept])) > most
-    is_kept &= ~is_still_crowded[links[:, 0]] | (apart <= _RESAVED)
-    return components(count, links[is_kept]), is_crowded
+        seeking = np.flatnonzero(np.isin(groups, groups[pairs[found]]) & (_sizes(groups) <= _LARGEST_SEEKING))
+    return links, apart
+
+
+def _is_in_large_crowd(sketches: Sketches, links: Places) -> NDArray[np.bool_]:
+    """A picture's copies all lie near one of them, and are a small part of the data. Look-alikes chain, or fill it."""
+    count = len(sketches)
+    groups = components(count, links)
+    sizes = _sizes(groups)
+    if not len(large := np.flatnonzero(sizes > _SMALLEST_CROWD)):
+        return np.zeros(count, bool)
+    centres, by_links = (
+        np.zeros(count, np.int64),
+        np.argsort(np.bincount(links.ravel(), minlength=count), kind="stable"),
+    )
+    centres[groups[by_links]] = by_links  # The best linked comes last, and stays.
+    is_near = _distances_of(sketches, np.stack([large, centres[groups[large]]], axis=1))[0] <= _CROPPED
+    is_chain = np.bincount(groups[large], is_near, count)[groups] < _FEWEST_NEAR_THE_CENTRE * sizes
+    return (sizes > _SMALLEST_CROWD) & (is_chain | (sizes > _GIANT_FRACTION * count))
+
+
+def _distances_of(sketches: Sketches, pairs: Places) -> Floats:
+    parts = (pairs[start : start + _PAIRS_AT_ONCE] for start in range(0, len(pairs), _PAIRS_AT_ONCE))
+    return np.concatenate([_either_way_round(*sketches[part.T]) for part in parts], axis=1)
 
 
 def _sizes(groups: Places) -> Places:

@@ -72,6 +72,7 @@ class Exposure:
 
     trained: set[str]
     validated: set[str]  # and not trained on
+    doubtful: set[str]  # neither, but in a large crowd of look-alikes
     copies: dict[str, int]  # a number that near copies share
 
 
@@ -82,21 +83,27 @@ class Seen:
     trained: Traces = field(default_factory=Traces)
     validated: Traces = field(default_factory=Traces)  # what chose a checkpoint, a weight or a scale
     is_complete: bool = True
+    column: str = ""  # that --group last named
 
     def __or__(self, other: "Seen") -> "Seen":
         is_complete = self.is_complete and other.is_complete
-        return Seen(self.trained | other.trained, self.validated | other.validated, is_complete)
+        return Seen(
+            self.trained | other.trained, self.validated | other.validated, is_complete, other.column or self.column
+        )
 
     def find(self, rows: Rows, column: str | None) -> Exposure:
         # All are grouped at once, since it takes many pictures to tell a crowd of look-alikes from copies.
         sketches = sketches_of(rows)
         parts = [stacked(list(sketches.values())), self.trained.sketches, self.validated.sketches]
-        own, *known = np.split(group_copies(np.concatenate(parts)), np.cumsum([len(part) for part in parts[:2]]))
+        copies = group_copies(np.concatenate(parts))
+        own, *known = np.split(copies.groups, np.cumsum([len(part) for part in parts[:2]]))
         trained, validated = (
             traces.find(rows, column) | set(compress(sketches, np.isin(own, groups)))
             for traces, groups in zip((self.trained, self.validated), known, strict=True)
         )
-        return Exposure(trained, validated - trained, dict(zip(sketches, own.tolist(), strict=True)))
+        doubtful = set(compress(sketches, copies.is_doubtful)) if copies.is_doubtful[len(own) :].any() else set()
+        numbers = dict(zip(sketches, own.tolist(), strict=True))
+        return Exposure(trained, validated - trained, doubtful - trained - validated, numbers)
 
     def write(self, folder: Path) -> None:
         with staged(folder / SEEN_FILE) as draft:
@@ -104,6 +111,7 @@ class Seen:
                 draft,
                 format_version=FORMAT_VERSION,
                 is_complete=self.is_complete,
+                column=self.column,
                 trained_hashes=self.trained.hashes,
                 trained_sketches=self.trained.sketches,
                 validated_hashes=self.validated.hashes,
@@ -124,7 +132,7 @@ class Seen:
                     Traces(stored[f"{kind}_hashes"], stored[f"{kind}_sketches"].reshape(-1, SKETCH_BYTES))
                     for kind in ("trained", "validated")
                 )
-                return cls(trained, validated, bool(stored["is_complete"]))
+                return cls(trained, validated, bool(stored["is_complete"]), str(stored["column"]))
         except (OSError, ValueError, KeyError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
             raise InputError(f"Cannot read {path}: {first_line(error)} Without it, the model has no record.") from error
 

@@ -91,6 +91,13 @@ def own_part(dataset: Dataset, *wanted: str) -> Dataset:
     raise InputError(f"{dataset.name} has no {wanted[0]} split, only {' and '.join(sorted(dataset.splits))}.")
 
 
+def refuse_held_out_sources(splits: Mapping[str, set[str]]) -> None:
+    """`splits` has the values of each training source's split column. Together they can divide what none does alone."""
+    for name, own in splits.items() if any("train" in own for own in splits.values()) else ():
+        if own in ({"val"}, {"test"}):
+            raise InputError(f"Every row of {name} is in the {min(own)} split. Give it as --{min(own)}.")
+
+
 def _outside(*parts: Dataset) -> Callable[[Sample], bool]:
     keys = {picture.key for part in parts for picture in part.pictures}
     groups = {sample.group for part in parts for sample in part.samples} - {""}

@@ -26,7 +26,7 @@ def sketches_of(rows: Rows) -> dict[str, bytes]:
 def copies_among(rows: Rows) -> dict[str, int]:
     """By key, a number that near copies share."""
     sketches = sketches_of(rows)
-    return dict(zip(sketches, group_copies(stacked(list(sketches.values()))).tolist(), strict=True))
+    return dict(zip(sketches, group_copies(stacked(list(sketches.values()))).groups.tolist(), strict=True))
 
 
 def units_of(rows: Rows, copies: Mapping[str, int]) -> dict[str, str]:

@@ -130,6 +130,10 @@ class TrainOptions(ProcessOptions, DataOptions):
     log_every: int | None = _logs(None, "Steps between lines of metrics.jsonl. Default: by the run's length.", ge=1)
     wandb: str | None = _logs(None, "Also log to this Weights & Biases project.")
 
+    @property
+    def parents(self) -> list[str]:
+        return [model for name in self.PARENTS if (model := getattr(self, name)) is not None]
+
     def unused(self) -> frozenset[str]:
         """Of the resolved options, those that this run has no use for, and that its recipe leaves out."""
         return frozenset({"out", "dry_run"})

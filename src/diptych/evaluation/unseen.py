@@ -21,9 +21,10 @@ class Unseen(Generic[Part]):
     count: int
     trained: int
     validated: int
+    caveat: str  # why some of the rest may have been seen all the same
 
     @classmethod
-    def of(cls, whole: Part, exposure: Exposure) -> "Unseen[Part]":
+    def of(cls, whole: Part, exposure: Exposure, is_complete: bool) -> "Unseen[Part]":
         """The unseen rows are scored as a set of their own: among memorised rivals, a new row is easier to rank."""
         keys = {row.key for row in rows_of(whole)}
         trained, validated = keys & exposure.trained, keys & exposure.validated
@@ -35,7 +36,10 @@ class Unseen(Generic[Part]):
         entries = [names[row.key] for row in rows_of(part)] if is_text else list(names.values())
         units = np.unique(np.array(entries, object), return_inverse=True)[1]
         is_scored = part is whole or _suffice(len(left), units)
-        return cls(part if is_scored else None, units, len(left), len(trained), len(validated))
+        caveats = [] if is_complete else ["An earlier model may have seen some of it."]
+        if doubtful := len(left & exposure.doubtful):
+            caveats.append(describe_doubt(doubtful, "it"))
+        return cls(part if is_scored else None, units, len(left), len(trained), len(validated), " ".join(caveats))
 
     @property
     def groups(self) -> int:
@@ -44,6 +48,10 @@ class Unseen(Generic[Part]):
     @property
     def suffices(self) -> bool:
         return _suffice(self.count, self.units)
+
+
+def describe_doubt(count: int, name: str) -> str:
+    return f"In {name}, {count:,} pictures look much like training pictures. If they are copies, give them a --group."
 
 
 def _suffice(count: int, units: Indices) -> bool:

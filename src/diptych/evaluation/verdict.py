@@ -36,14 +36,19 @@ class Change:
         return self.judged is not None and self.judged[1] is not self.after
 
     @property
+    def fairest(self) -> Pair:
+        return self.judged or (self.before, self.after)
+
+    @property
     def numbers(self) -> str:
         """Empty if nothing was judged."""
-        if (headline := self.comparisons.get(self.after.headline)) is None:
+        if self.judged is None:
             return ""
+        headline = self.comparisons[name := self.judged[1].headline]
         gain, (count, unit) = headline.gain, scored_items(self.after.values)
         among = f" on the {self.unseen.count:,} unseen of {count:,} {unit}s" if self.is_partial else ""
         return (
-            f"{TITLES[self.after.headline]} went from {headline.before.value:.1f} to {headline.after.value:.1f}{among} "
+            f"{TITLES[name]} went from {headline.before.value:.1f} to {headline.after.value:.1f}{among} "
             f"({gain.value:+.1f} points; 95% interval {gain.low:+.1f} to {gain.high:+.1f})."
         )
 
@@ -51,7 +56,7 @@ class Change:
     def verdict(self) -> str:
         unseen, (count, unit) = self.unseen, scored_items(self.after.values)
         if self.outcome in _VERDICTS:
-            return _VERDICTS[self.outcome]
+            return f"{_VERDICTS[self.outcome]} {unseen.caveat}".rstrip()
         needed = f"It takes a --test set of {FEWEST_TO_JUDGE} or more unseen {unit}s"
         left = counted(unseen.count, unit)
         if unseen.groups < unseen.count:
@@ -76,8 +81,8 @@ def judge(name: str, whole: Pair, unseen: Unseen[Any], judged: Pair | None) -> C
         before, after = judged
         comparisons = {one: compare(before.tallies[one], tally, unseen.units) for one, tally in after.tallies.items()}
     outcome: Outcome
-    if unseen.suffices:
-        gain = comparisons[whole[1].headline].gain
+    if judged is not None and unseen.suffices:
+        gain = comparisons[judged[1].headline].gain
         outcome = "helped" if gain.low > 0 else "hurt" if gain.high < 0 else "unclear"
     elif unseen.trained or unseen.validated >= FEWEST_TO_JUDGE:
         outcome = "not_held_out"

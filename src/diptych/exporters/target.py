@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from diptych.errors import InputError
 from diptych.models.encoder import Pretrained
 
-LABELS_FILE, LABELS_VERSION = "diptych-labels.json", 1  # templates and the label scale, which no target has a place for
+EXPORT_TITLE = "# A dual encoder exported from Diptych"
 
 
 @dataclass(frozen=True)

@@ -30,11 +30,11 @@ def drift(before: Probed, after: Probed, advice: str) -> dict[str, Any]:
     rivals = np.argsort(-old, axis=1)[:, :_RIVALS]
     old, new = (_standardised(np.take_along_axis(cosines, rivals, axis=1)) for cosines in (old, new))
     value = round(50 * float(((old - new) ** 2).sum(1).mean()), 1)  # 100 × (1 − the correlation)
-    figure = f"drift on general photos and texts is {value:.1f}, where over {LIMIT:g} is a warning"
+    figure = f"{value:.1f}, where over {LIMIT:g} warns of lost general ability."
     if forgot := not value <= LIMIT:
-        summary = f"The model has lost general ability: {figure}. {advice}"
+        summary = f"The model has drifted far on general photos and texts: {figure} {advice}"
     else:
-        summary = f"No large loss of general ability shows: {figure}."
+        summary = f"Drift on general photos and texts is {figure}"
     return {"value": value, "limit": LIMIT, "forgot": forgot, "summary": summary}
 
 

@@ -5,9 +5,9 @@ import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, Field, ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -32,6 +32,12 @@ _KINDS = {
     GROUNDED: "a grounded model",
 }
 Config = TypeVar("Config", bound=Shape)
+LABELS_FILE, _LABELS_VERSION = "diptych-labels.json", 1
+
+
+class _Labelling(BaseModel):
+    templates: tuple[str, ...] = Field(min_length=1)
+    label_scale: float = Field(gt=0)
 
 
 def save_model(folder: Path, parts: Pretrained, card: str) -> None:
@@ -75,6 +81,22 @@ def with_templates(config: DualEncoderConfig, folder: Path) -> DualEncoderConfig
         console.warn(f"The templates of {folder} are lost, so it takes the usual ones. {first_line(error)}")
         templates = from_version_1([])
     return config.model_copy(update={"templates": tuple(templates)})
+
+
+def write_labelling(folder: Path, model: DualEncoder) -> None:
+    """For an export, whose own config has no place for these."""
+    labelling = {"templates": model.templates, "label_scale": model.label_scale}
+    write_json(folder / LABELS_FILE, {"format_version": _LABELS_VERSION, **labelling})
+
+
+def read_labelling(folder: Path) -> dict[str, Any]:
+    """Fields of a config, if the folder is one of our exports."""
+    if not (path := folder / LABELS_FILE).is_file():
+        return {}
+    try:
+        return _Labelling.model_validate(read_versioned(path, _LABELS_VERSION)).model_dump()
+    except ValidationError as error:
+        raise InputError(f"{path} is damaged: {error.errors()[0]['msg']}.") from error
 
 
 def kind_of(folder: Path) -> str:

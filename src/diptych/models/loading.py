@@ -7,7 +7,7 @@ from pathlib import Path
 from diptych.data.tokenizer import Tokenizer
 from diptych.errors import InputError
 from diptych.models.encoder import Encoder, Pretrained
-from diptych.models.folder import load_model_folder
+from diptych.models.folder import load_model_folder, read_labelling
 from diptych.models.foreign import AnyEncoder, ForeignEncoder, is_foreign
 from diptych.models.hub import CONFIG_FILE, is_open_clip, locate
 from diptych.models.importers.clip import import_dual_encoder
@@ -25,7 +25,9 @@ def load_pretrained(model: str | os.PathLike[str]) -> Pretrained:
     if ours := our_folder(folder):
         return load_model_folder(ours)
     source = Source(os.fspath(model), folder)
-    return import_open_clip(source) if is_open_clip(folder) else import_dual_encoder(source)
+    parts = import_open_clip(source) if is_open_clip(folder) else import_dual_encoder(source)
+    parts.model.config = parts.model.config.model_copy(update=read_labelling(folder))
+    return parts
 
 
 def load_any_encoder(name: str, runtime: Runtime, workers: int | None, open_model: Opener) -> AnyEncoder:

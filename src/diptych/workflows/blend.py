@@ -27,7 +27,9 @@ def blend(
     same_words = ours.text.compact_words == theirs.text.compact_words
     if not (same_blocks and same_words) or tuned.tokenizer.vocabulary != start.tokenizer.vocabulary:
         raise InputError(f"{model} was not fine-tuned from {base}: their layers or tokenizers differ.")
-    blend_with_base(tuned.model, start.model.reconfigured(ours), share)
+    # The base under the tuned model's image size and text length.
+    resized = start.model.reconfigured(theirs.model_copy(update={"image": ours.image, "text": ours.text}))
+    blend_with_base(tuned.model, resized, share)
     sources = f"    {1 - share:.0%} {one_line(os.fspath(model))}\n    {share:.0%} {one_line(os.fspath(base))}\n"
     with staged(target) as draft:
         save_model(draft, tuned, f"# A dual encoder blended with Diptych\n\nIts weights are a mix of:\n\n{sources}")

@@ -10,7 +10,7 @@ from diptych.data.corpus_split import MOST_HELD_OUT, hold_out, most_inputs, own_
 from diptych.data.dataset import Dataset
 from diptych.data.seen import Traces
 from diptych.data.sources import Source, group_sources
-from diptych.data.split import SPLIT_VERSION
+from diptych.data.split import SPLIT_VERSION, refuse_held_out_sources
 from diptych.errors import InputError
 from diptych.methods.caption.captioner import CaptionParts
 from diptych.methods.caption.config import CaptionOptions
@@ -132,6 +132,8 @@ def _of_sentences(files: Sequence[CorpusFile], options: CaptionOptions) -> _Divi
     for file, languages, whole in zip(files, named, wholes, strict=True):
         if not file.columns:
             _plain_language(file, languages, list(whole.inputs))
+    if options.split_version != 1:
+        refuse_held_out_sources({whole.name: {one.split for one in whole.examples} for whole in wholes})
     parts = [_first(own_sentences(whole, "train") or replace(whole, examples=[]), options) for whole in wholes]
     val, test = (own_sentences(joined(wholes), split) for split in ("val", "test"))
     val, test = (part and most_inputs(part, MOST_HELD_OUT) for part in (val, test))

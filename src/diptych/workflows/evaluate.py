@@ -61,7 +61,7 @@ def evaluate(model: Model, data: Source, **options: Any) -> dict[str, Any]:
         return launch(evaluate, settings, model=os.fspath(model), data=name)
     with joined(settings):
         models = [model.origin if isinstance(model, Loaded) else model, settings.rerank]
-        chooser = PartChooser.of(list(filter(None, models)), settings)
+        chooser = PartChooser.of(list(filter(None, models)), data, settings)
         return _evaluate(model, data, chooser.settings, chooser) | chooser.result()
 
 

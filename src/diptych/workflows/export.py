@@ -10,13 +10,14 @@ from typing import Any, get_args
 from diptych.errors import InputError, first_line, suggest
 from diptych.exporters.config import ExportOptions, Target
 from diptych.exporters.parity import LEAST_COSINE, LEAST_INT8_COSINE, Reader, measure_parity
-from diptych.exporters.target import LABELS_FILE, LABELS_VERSION, Written
+from diptych.exporters.target import EXPORT_TITLE, Written
 from diptych.exporters.to_onnx import read_onnx, require_onnx, write_onnx
 from diptych.exporters.to_open_clip import OpenClipReader, write_open_clip
 from diptych.exporters.to_transformers import TransformersReader, write_transformers
-from diptych.files import refuse_used, staged, write_json
+from diptych.files import refuse_used, staged
 from diptych.models.dual_encoder import DualEncoder, count_parameters
 from diptych.models.encoder import Encoder, Pretrained
+from diptych.models.folder import LABELS_FILE, write_labelling
 from diptych.workflows.loading import open_model
 
 _READERS: dict[str, Callable[[Path], Reader]] = {
@@ -49,8 +50,7 @@ def export(
         written = writers[to](parts, draft)
         parity, notes = None, list(written.notes)
         if to != "onnx":
-            labelling = {"templates": parts.model.templates, "label_scale": parts.model.label_scale}
-            write_json(draft / LABELS_FILE, {"format_version": LABELS_VERSION, **labelling})
+            write_labelling(draft, parts.model)
         if to == "open_clip" and importlib.util.find_spec("open_clip") is None:
             notes.append("open_clip is not installed, so parity was not checked.")
         else:
@@ -106,7 +106,7 @@ def _card(to: str, int8: bool, usage: str, parity: dict[str, float] | None, note
         facts.append(
             f"Lowest cosine to the original: {parity['images']:.5f} for images, {parity['texts']:.5f} for texts."
         )
-    title = f"# A dual encoder exported from Diptych to {to}{', in int8' if int8 else ''}"
+    title = f"{EXPORT_TITLE} to {to}{', in int8' if int8 else ''}"
     listed = "".join(f"- {fact}\n" for fact in facts)
     return (
         f"{title}\n\nIt embeds pictures and texts into one space. `FOLDER` is this folder's path.\n\n{usage}\n{listed}"

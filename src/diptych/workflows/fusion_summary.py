@@ -90,7 +90,8 @@ def row_notes(sets: RunSets, material: Material, answers: Sequence[str]) -> list
 
 
 def describe_withheld(change: Change) -> str:
-    score, (withheld, shown) = change.after.headline, change.judged or (change.before, change.after)
+    withheld, shown = change.fairest
+    score = shown.headline
     finding = "so the model uses them" if change.outcome == "helped" else "so it is not shown that the model uses them"
     return (
         f"With the pictures withheld, {in_a_sentence(TITLES[score])} is {withheld.values[score]:.1f} "

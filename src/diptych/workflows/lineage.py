@@ -1,17 +1,30 @@
 """What a stored model passes on to a run or a score: the record of what it has seen, and its templates."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from safetensors import safe_open
 
+from diptych import console
+from diptych.data.config import DataOptions
+from diptych.data.listing import list_rows
 from diptych.data.seen import Seen, Traces
+from diptych.data.sources import Source, split_cap
 from diptych.data.templates import SHORT, resolve_templates
 from diptych.engine.run_folder import RunFolder, RunRecord, checkpoint_at
-from diptych.exporters.target import LABELS_FILE
+from diptych.errors import InputError
+from diptych.exporters.target import EXPORT_TITLE
 from diptych.models.config import DualEncoderConfig
-from diptych.models.folder import CAPTIONER, DUAL_ENCODER, WEIGHTS_FILE, kind_of, read_config, with_templates
+from diptych.models.folder import (
+    CAPTIONER,
+    DUAL_ENCODER,
+    WEIGHTS_FILE,
+    kind_of,
+    read_config,
+    read_labelling,
+    with_templates,
+)
 from diptych.models.hub import locate
 from diptych.models.loading import our_folder
 from diptych.tuning.folder import best_run
@@ -24,8 +37,8 @@ def seen_by(name: Name) -> Seen:
     if (found := checkpoint_at(name)) is not None:
         return Seen.read(found[0].path)
     if (folder := _own_folder(name)) is None:
-        is_our_export = (Path(name).expanduser() / LABELS_FILE).is_file()
-        return Seen(is_complete=not is_our_export)
+        card = Path(name).expanduser() / "README.md"
+        return Seen(is_complete=not (card.is_file() and card.read_bytes().startswith(EXPORT_TITLE.encode())))
     seen = Seen.read(folder)
     if not seen.is_complete and kind_of(folder) == CAPTIONER:
         # In format 1, the hashes of a captioner's texts were among its weights.
@@ -46,12 +59,27 @@ def seen_by_all(names: Iterable[Name]) -> tuple[Seen, list[str]]:
     return seen, notes
 
 
+def inherited_group(seen: Seen, sources: Sequence[Source], options: DataOptions) -> str | None:
+    """The column that grouped a model's training data, if these sources have it too."""
+    if not seen.column or options.group is not None:
+        return None
+    grouped = options.replace(group=seen.column)
+    try:
+        listings = [list_rows(split_cap(source)[0], grouped, True, ("image",), 1)[0] for source in sources]
+    except InputError:
+        return None  # Reading them in earnest says why.
+    if not all("group" in listing.roles for listing in listings):
+        return None
+    console.note(f"Rows are grouped by '{seen.column}', as they were for the model.")
+    return seen.column
+
+
 def templates_of(name: Name | None) -> list[str]:
     """Of a dual encoder, without loading its weights."""
     if name is not None and (found := checkpoint_at(name)) is not None:
         return resolve_templates(found[1].resolved.get("templates", SHORT))
     if name is None or (folder := _own_folder(name)) is None or kind_of(folder) != DUAL_ENCODER:
-        return list(SHORT)
+        return list(read_labelling(Path(name).expanduser()).get("templates", SHORT) if name else SHORT)
     return list(with_templates(read_config(folder, DUAL_ENCODER, DualEncoderConfig), folder).templates or SHORT)
 
 

@@ -30,7 +30,9 @@ class Proof(ABC, Generic[Part]):
         self._before: dict[int, Scores] = {}  # by the set's identity
         self.validated: dict[int, Scores] = {}  # the same, at the latest validation
         exposure = sets.seen.find([row for part in sets.scored for row in rows_of(part)], sets.group)
-        self._unseen: dict[int, Unseen[Part]] = {id(part): Unseen.of(part, exposure) for part in sets.scored}
+        self._unseen: dict[int, Unseen[Part]] = {
+            id(part): Unseen.of(part, exposure, sets.seen.is_complete) for part in sets.scored
+        }
         for part in sets.scored:
             if (unseen := self._unseen[id(part)]).trained:
                 note = _describe_overlap(part, unseen)

@@ -19,7 +19,7 @@ def training_result(
 ) -> dict[str, Any]:
     """`changes` has one entry for each of `sets.scored`."""
     by_set = {id(dataset): _describe(change) for dataset, change in zip(sets.scored, changes, strict=True)}
-    best, worst = best_and_worst(changes[0].before.searches, changes[0].after.searches)
+    best, worst = best_and_worst(*(scores.searches for scores in changes[0].fairest))
     return _describe(changes[0]) | {
         "verdict": changes[0].summary,
         "drift": None,

@@ -9,14 +9,16 @@ from diptych import console
 from diptych.data.corpus import Corpus
 from diptych.data.dataset import Dataset, union
 from diptych.data.seen import Seen
-from diptych.data.split import own_part
+from diptych.data.sources import Source
+from diptych.data.split import FEWEST_PER_SIDE, FEWEST_TO_JUDGE, own_part
 from diptych.data.units import Rows, units_of
 from diptych.engine.run_folder import RunRecord
 from diptych.errors import InputError
+from diptych.evaluation.unseen import describe_doubt
 from diptych.files import digest
 from diptych.workflows.caption_sets import LANGUAGES
 from diptych.workflows.config import EvalOptions
-from diptych.workflows.lineage import Name, record_of, seen_by_all
+from diptych.workflows.lineage import Name, inherited_group, record_of, seen_by_all
 from diptych.workflows.sets import divide
 
 
@@ -29,12 +31,15 @@ class PartChooser:
     counts: dict[str, int] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, models: Sequence[Name], settings: EvalOptions) -> "PartChooser":
+    def of(cls, models: Sequence[Name], data: Source, settings: EvalOptions) -> "PartChooser":
         """The first of the `models` is the one whose split `--part` repeats."""
         record = record_of(models[0]) if settings.part not in (None, "all") else None
         if record is not None:
             settings = settings.with_defaults(holdout=record.resolved["holdout"], group=record.resolved["group"])
-        return cls(settings, record, *seen_by_all(models))
+        seen, notes = seen_by_all(models)
+        if settings.stories is None:  # Those are the groups.
+            settings = settings.with_defaults(group=inherited_group(seen, [data], settings))
+        return cls(settings, record, seen, notes)
 
     def choose(self, whole: Dataset, cap: int | None, has_texts: bool = False, keeps_groups: bool = False) -> Dataset:
         """With `has_texts`, a picture also counts as seen by its captions, as it does for a captioner.
@@ -53,6 +58,10 @@ class PartChooser:
             self.notes.append(f"The model was trained on {trained:,} of these pictures, which flatters its scores.")
         if validated:
             self.notes.append(f"The model was chosen on {validated:,} of these pictures, which flatters its scores.")
+        if left_out and len(part.pictures) < FEWEST_TO_JUDGE:
+            self.notes.append("So few pictures are left that the scores say little.")
+        if doubtful := len(part.places.keys() & exposure.doubtful):
+            self.notes.append(describe_doubt(doubtful, part.name))
         self.counts = {"left_out": len(left_out), "seen": trained + validated}
         return part
 
@@ -63,13 +72,16 @@ class PartChooser:
         if self.settings.part in ("all", "train"):
             return set()
         total = len(part.pictures)
-        if len(trained) == total:
+        if trained and total - len(trained) < FEWEST_PER_SIDE:
             raise InputError(
-                f"The model was trained on all {total:,} pictures of {part.name}, or on copies or relatives of them. "
+                f"The model was trained on {'all' if len(trained) == total else 'all but one of the'} {total:,} "
+                f"pictures of {part.name}, or on copies or relatives of them. "
                 "Give other data, or --part all to score them anyway."
             )
         # A validation set can still be scored, but its rows are no part of a test.
-        validated = validated if self.settings.part != "val" and len(trained | validated) < total else set()
+        validated = (
+            validated if self.settings.part != "val" and total - len(trained | validated) >= FEWEST_PER_SIDE else set()
+        )
         kinds = {"was trained on": trained, "was chosen on": validated}
         if counts := [f"{len(keys):,} that the model {kind}" for kind, keys in kinds.items() if keys]:
             self.notes.append(f"Of {total:,} pictures, left out {' and '.join(counts)}. --part all scores them too.")

@@ -15,7 +15,7 @@ from diptych.data.reading import HELD_SAMPLES, describe_first_skipped, read_data
 from diptych.data.seen import Seen, Traces
 from diptych.data.sketches import stacked
 from diptych.data.sources import Source, expand, group_sources, is_hub_dataset, split_cap
-from diptych.data.split import SPLIT_VERSION, choosing_half, own_part, split_dataset
+from diptych.data.split import SPLIT_VERSION, choosing_half, own_part, refuse_held_out_sources, split_dataset
 from diptych.data.units import Part, rows_of, sketches_of
 from diptych.engine.config import TrainOptions
 from diptych.errors import InputError
@@ -48,7 +48,7 @@ class Sets(Generic[Part]):
     def seen(self) -> Seen:
         """By the run's model, apart from streamed rows."""
         validated = Traces.of(rows_of(self.val[0]), self.group) if self.val else Traces()
-        return self.inherited | Seen(Traces.of(rows_of(self.train), self.group), validated)
+        return self.inherited | Seen(Traces.of(rows_of(self.train), self.group), validated, column=self.group or "")
 
     def fingerprints(self) -> dict[str, str]:
         def of(sets: list[Part]) -> str:
@@ -88,6 +88,8 @@ def divide(wholes: Sequence[Dataset], holdout: float | None, has_test: bool, ver
         parts = [own_part(whole, split) for whole in wholes if split in whole.splits]
         return union(parts) if parts else None
 
+    if version != 1:
+        refuse_held_out_sources({whole.name: {sample.split for sample in whole.samples} for whole in wholes})
     sources, val, test = [own_part(whole, "train") for whole in wholes], own("val"), own("test")
     if val is not None and holdout:
         raise InputError(f"--holdout would have no effect: {val.name} is used.")
@@ -136,7 +138,11 @@ def sets_of(options: TrainOptions, wholes: Sequence[Dataset], read: Callable[[So
 
 def inherited_by(options: TrainOptions) -> tuple[Seen, list[str]]:
     """With notes, which are also warned of."""
-    seen, notes = seen_by_all(filter(None, (getattr(options, name) for name in options.PARENTS)))
+    seen, notes = seen_by_all(options.parents)
+    if seen.column and options.group is None:
+        notes.append(
+            f"The start was trained with --group {seen.column}. Without it, relatives of its rows pass as unseen."
+        )
     for note in notes:
         console.warn(note)
     return seen, notes

@@ -68,7 +68,7 @@ def size_notes(task: ShrinkTask) -> list[str]:
 
 
 def shrink_result(task: ShrinkTask, change: Change, footprints: dict[str, dict[str, float]]) -> dict[str, Any]:
-    before, after, score = footprints["before"], footprints["after"], change.after.headline
+    before, after, score = footprints["before"], footprints["after"], change.fairest[1].headline
     verdict = (
         f"The model has {after['parameters'] / before['parameters']:.0%} of its parameters, and embeds pictures "
         f"{after['images_per_second'] / before['images_per_second']:.1f} and texts "
@@ -78,7 +78,7 @@ def shrink_result(task: ShrinkTask, change: Change, footprints: dict[str, dict[s
         verdict += f" {change.verdict}"
     elif score != "teacher_cosine" and change.judged and change.judged[0].values[score] > 0:
         kept = change.judged[1].values[score] / change.judged[0].values[score]
-        verdict += f" On this data, it keeps {kept:.1%} of its {TITLES[score].lower()}."
+        verdict += f" On this data, it keeps {kept:.1%} of its {TITLES[score].lower()}. {change.unseen.caveat}".rstrip()
     shapes = {name: getattr(task.model.config, name).transformer for name in TOWERS}
     return {
         "verdict": f"{verdict} {change.numbers}".rstrip(),

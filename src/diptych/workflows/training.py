@@ -34,7 +34,7 @@ from diptych.models.encoder import text_key
 from diptych.models.runtime import Runtime, choose_runtime, keep_freed_memory
 from diptych.team import current_team
 from diptych.workflows.lengths import has_same_length, with_steps
-from diptych.workflows.lineage import templates_of
+from diptych.workflows.lineage import inherited_group, seen_by_all, templates_of
 from diptych.workflows.loading import open_frozen
 from diptych.workflows.sets import RunSets, Sets
 
@@ -67,11 +67,17 @@ def run_training(
         if asked.out is not None:
             current_team().leader_does(run.check_ours)
         with nullcontext() if asked.dry_run else run.locked():
-            return train(_with_split_version(asked, run.record()), run, started)
+            return train(_with_split(asked, run.record()), run, started)
 
 
-def _with_split_version(asked: Config, record: RunRecord | None) -> Config:
-    return asked.with_defaults(split_version=SPLIT_VERSION if record is None else record.resolved["split_version"])
+def _with_split(asked: Config, record: RunRecord | None) -> Config:
+    """A stored run keeps its split. A new one groups its rows as the runs of its parents did."""
+    if record is not None:
+        is_inherited = record.asked.get("group") and seen_by_all(asked.parents)[0].column == record.asked["group"]
+        group = record.asked["group"] if is_inherited else None
+        return asked.with_defaults(split_version=record.resolved["split_version"], group=group)
+    group = inherited_group(seen_by_all(asked.parents)[0], asked.data, asked)
+    return asked.with_defaults(split_version=SPLIT_VERSION, group=group)
 
 
 def with_templates(asked: Dual, record: RunRecord | None, start: str | None) -> tuple[Dual, list[str]]:

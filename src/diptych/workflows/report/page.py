@@ -50,7 +50,7 @@ def write_report(
         lstrip_blocks=True,
     )
     roles = ["Validation"] * (len(changes) - 1 - len(sets.watch)) + ["Watched for forgetting"] * len(sets.watch)
-    best, worst = best_and_worst(changes[0].before.searches, changes[0].after.searches)
+    best, worst = best_and_worst(*(scores.searches for scores in changes[0].fairest))
     page = environment.get_template("report.html.jinja").render(
         name=run.path.resolve().name,
         result=result,

@@ -5,7 +5,6 @@ same, and test.labels.csv with image and label columns.
 """
 
 import argparse
-import filecmp
 import json
 import os
 import tempfile
@@ -42,21 +41,13 @@ def untuned(arguments: argparse.Namespace, _: Path) -> None:
 
 
 def fine_tuning(arguments: argparse.Namespace, out: Path) -> None:
-    folder = arguments.folder
-    command = ["train", "clip", folder / "train.csv", "--val", folder / "val.csv"]
-    print_cost(diptych(*command, "--out", out / "aerial"))
-    # The same run again, on the warm cache and with a test table that has both columns, scores both
-    # models from one pass over the test pictures. The test set has no part in training or choosing.
-    labels = dict(line.split(",") for line in (folder / "test.labels.csv").read_text().splitlines())
-    lines = (folder / "test.csv").read_text().splitlines()
-    (out / "test.csv").write_text("\n".join(f"{line},{labels[line.split(',')[0]]}" for line in lines))
-    for number, templates in enumerate(("short", "a photo of a {}.")):
-        test = ["--test", out / "test.csv", "--images", folder, "--templates", templates]
-        result = diptych(*command, *test, "--out", out / f"scored-{number}")
-        assert filecmp.cmp(*(out / run / "model/model.safetensors" for run in ("aerial", f"scored-{number}")), False)
-        print_scores(["top1", "top5", *RECALLS], {f"{when}, {templates}": result[when] for when in ("before", "after")})
-        print(f"\nGain in top-1: {result['gain']['top1']}")
-        print_cost(result)
+    folder, watch = arguments.folder, ["--watch", arguments.watch] if arguments.watch else []
+    sets = [folder / "train.csv", "--val", folder / "val.csv", "--test", folder / "test.labels.csv", *watch]
+    result = diptych("train", "clip", *sets, "--out", out / "aerial")
+    for scores in (result, *result["watch"]):
+        print_scores(["top1", "top5"], {f"{when}, {scores['data']}": scores[when] for when in ("before", "after")})
+    print(f"\n{result['verdict']} {result['drift']['summary']}")
+    print_cost(result)
 
 
 def masking(arguments: argparse.Namespace, out: Path) -> None:
@@ -79,6 +70,7 @@ def main() -> None:
     parser.add_argument("job", choices=jobs)
     parser.add_argument("folder", type=Path, nargs="?", help="RSICD for fine-tuning, Flickr8k for untuned and masking")
     parser.add_argument("--minutes", type=float, default=5, help="of each masking run")
+    parser.add_argument("--watch", type=Path, help="labelled pictures, such as ImageNet's, for fine-tuning to forget")
     parser.add_argument("--keep", type=Path, help="a new folder in which to keep the runs")
     arguments = parser.parse_args()
     if arguments.folder is None and arguments.job != "demo":

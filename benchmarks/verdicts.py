@@ -35,10 +35,12 @@ class Memoriser:
     def embed_images(self, images: Iterable) -> np.ndarray:
         known, asked = _features(one.picture for one in self.samples), _features(images)
         likeness = np.maximum(*(np.tensordot(one, known, ((1, 2, 3),) * 2) for one in (asked, asked[:, :, ::-1])))
-        return self.embed_texts(self.samples[place].label for place in likeness.argmax(1))
+        vectors = self.embed_texts(self.samples[place].label for place in likeness.argmax(1))
+        vectors[:, -1] = np.linspace(0, 1, len(vectors))  # No text has any, but one label for all is then no collapse.
+        return vectors
 
     def embed_texts(self, texts: Iterable[str]) -> np.ndarray:
-        return np.eye(len(LABELS), dtype=np.float32)[[LABELS.index(text) for text in texts]]
+        return np.eye(len(LABELS) + 1, dtype=np.float32)[[LABELS.index(text) for text in texts]]
 
 
 def _features(pictures: Iterable) -> np.ndarray:
@@ -128,10 +130,11 @@ def outcomes(case: str, trials: int) -> Counter[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=100)
-    trials, names = parser.parse_args().trials, ["helped", "unclear", "hurt", "too_few", "not_held_out"]
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    arguments, names = parser.parse_args(), ["helped", "unclear", "hurt", "too_few", "not_held_out"]
     print(f"|Case|{'|'.join(names)}|\n|-|{'-|' * len(names)}")
-    for case in CASES:
-        counts = outcomes(case, trials)
+    for case in arguments.cases:
+        counts = outcomes(case, arguments.trials)
         print(f"|{case}|{'|'.join(str(counts[name]) for name in names)}|", flush=True)
 
 

@@ -117,7 +117,7 @@ def check(result: Result) -> str:
     if groups := result["near_duplicates"]:
         files = counted(sum(map(len, groups)), "file")
         lines.append(
-            f"Near      {counted(len(groups), 'group')} of near copies, with {files}. A split keeps each together."
+            f"Near      {counted(len(groups), 'group')} of near copies, with {files}. The held-out part divides none."
         )
         for group in groups[:_NAMES_SHOWN]:
             lines.append(f"  {' ~ '.join(group[:_COPIES_SHOWN])}" + (" ~ ..." if len(group) > _COPIES_SHOWN else ""))

@@ -26,13 +26,14 @@ from diptych.data.sketches import (
 Places = NDArray[np.int64]
 
 _CROPPED, _RETOUCHED, _RESAVED = 0.11, 0.025, 0.004  # the most that such a copy is from its original
-_LEAST_LIKENESS = 0.75  # of outlines
+_LEAST_LIKENESS, _LEAST_AMONG_MANY = 0.75, 0.85  # of outlines; among many, chance alone passes the first
+_MANY = 10_000
 _SMALLEST_CROWD, _GIANT_FRACTION = 32, 0.25
 _FEWEST_NEAR_THE_CENTRE = 0.75  # of a large group, if it is one picture's copies
 _LARGEST_SEEKING = 200
 _MOST_COLOURS = 2  # One shape in more is a template, and no photo.
-_LEAF, _TREES, _ROUNDS = 600, 6, 6
-_PAIRS_AT_ONCE = 2048
+_LEAF, _TREES, _ROUNDS = 600, 5, 6
+_PAIRS_AT_ONCE = 256  # so that their cells stay in the cache
 
 
 class Copies(NamedTuple):
@@ -142,16 +143,18 @@ def _sizes(groups: Places) -> Places:
 
 
 def _either_way_round(first: Sketches, second: Sketches) -> Floats:
-    """[2,n] as `distances`, with `second` mirrored where that fits better."""
-    return np.minimum(distances(first, second), distances(first, mirrored(second)))
+    """[2,n] as `distances`, with `second` mirrored where its outline fits better so."""
+    is_mirrored = (outlines(first).odd * outlines(second).odd).sum(1, keepdims=True) < 0
+    return distances(first, np.where(is_mirrored, mirrored(second), second))
 
 
 def _candidates(sketches: Sketches, whole: Outlines, seeking: Places, groups: Places) -> Places:
     """[P,2]: for each crop of the `seeking` pictures, the likest picture in another group."""
     pairs = [np.zeros((0, 2), np.int64)]
+    least = _LEAST_AMONG_MANY if len(sketches) > _MANY else _LEAST_LIKENESS
     for number, crop in enumerate(CROPS if len(seeking) else ()):
         queries = outlines(sketches[seeking], crop)
-        best, found = np.full(len(seeking), _LEAST_LIKENESS, np.float32), np.full(len(seeking), -1)
+        best, found = np.full(len(seeking), least, np.float32), np.full(len(seeking), -1)
         for tree in range(_TREES if len(sketches) > _TREES * _LEAF else 1):
             for asking, leaf in _leaves(queries.even, whole.even, np.random.default_rng([number, tree])):
                 likeness = queries.at(asking).likeness(whole.at(leaf))
@@ -167,17 +170,20 @@ def _candidates(sketches: Sketches, whole: Outlines, seeking: Places, groups: Pl
 def _leaves(queries: Floats, points: Floats, random: np.random.Generator) -> Iterator[tuple[Places, Places]]:
     """The queries and the points of each leaf of one tree. A small collection is one leaf, and so searched in full."""
     largest = _LEAF if len(points) > _TREES * _LEAF else len(points)
-    nodes = [(np.arange(len(queries)), np.arange(len(points)))]
+    depth = max(1, int(np.ceil(np.log2(len(points) / largest))) + 1)
+    directions = np.subtract(*points[random.integers(0, len(points), (2, depth))])  # one for each level
+    query_heights, point_heights = directions @ queries.T, directions @ points.T
+    nodes = [(np.arange(len(queries)), np.arange(len(points)), 0)]
     while nodes:
-        asking, inside = nodes.pop()
+        asking, inside, level = nodes.pop()
         if len(inside) <= largest:
             yield from ((asking[start : start + _LEAF], inside) for start in range(0, len(asking), _LEAF))
         elif len(asking):
-            direction = np.subtract(*points[random.choice(inside, 2, replace=False)])
-            heights, half = points[inside] @ direction, len(inside) // 2
+            heights, half = point_heights[level, inside], len(inside) // 2
             order = np.argpartition(heights, half)
-            is_low = queries[asking] @ direction < heights[order[half]]
-            nodes += [(asking[is_low], inside[order[:half]]), (asking[~is_low], inside[order[half:]])]
+            is_low = query_heights[level, asking] < heights[order[half]]
+            nodes.append((asking[is_low], inside[order[:half]], level + 1))
+            nodes.append((asking[~is_low], inside[order[half:]], level + 1))
 
 
 def _divided_by_colour(sketches: Sketches, groups: Places) -> Places:

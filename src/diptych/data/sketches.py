@@ -99,9 +99,16 @@ def _unit(cells: Floats) -> Floats:
 
 def _details(sketches: Sketches) -> Floats:
     """[n,S,S] at an even local contrast, so that the words of a page count as much as its margins."""
-    grey, fine, coarse = _grey(sketches), _blur(0.6), _blur(1.5)
-    details = fine @ grey @ fine.T - coarse @ grey @ coarse.T
-    return np.asarray(details / np.sqrt(coarse @ details**2 @ coarse.T + _FAINTEST**2))
+    grey = _grey(sketches)
+    details = _blurred(grey, 0.6) - _blurred(grey, 1.5)
+    return np.asarray(details / np.sqrt(_blurred(details**2, 1.5) + _FAINTEST**2))
+
+
+def _blurred(cells: Floats, deviation: float) -> Floats:
+    """As two large products, which are many times as fast as a small one for each picture."""
+    for _ in range(2):
+        cells = (cells.reshape(-1, SIDE) @ _blur(deviation).T).reshape(-1, SIDE, SIDE).swapaxes(1, 2)
+    return cells
 
 
 def _aligned_correlation(fixed: Floats, moved: Floats) -> Floats:

@@ -34,7 +34,8 @@ _KIN = {
 
 _SYNONYM, _RELATED = 0.7, 0.4  # cosines between names, without what all names share
 _BAR, _SLOPE = 2.0, 2.0  # in deviations of a picture's cosines
-_RIVALRY, _BONUS_FOR_A_KIND = 0.5, 0.75
+_RIVALRY = 0.5
+_BONUS_FOR_PEOPLE = 0.75  # A photo is known by what its people do, so they stand out less than any other kind.
 
 
 def tag_scores(pictures: Vectors, classes: Vectors, nouns: Vectors) -> NDArray[np.float64]:
@@ -50,7 +51,7 @@ def tag_scores(pictures: Vectors, classes: Vectors, nouns: Vectors) -> NDArray[n
         own, best = standing[:, label], known[:, _KIN[nearest]].max(1)
         if nearest in _KINDS and likeness.max() >= _SYNONYM:
             # Captions seldom say "person" of a child, so the members speak for their kind.
-            standing[:, label] = np.maximum(own, best) + _BONUS_FOR_A_KIND
+            standing[:, label] = np.maximum(own, best) + _BONUS_FOR_PEOPLE * (nearest == "person")
         else:
             # "Cat" stands out on a dog, too, but less than "dog" does.
             standing[:, label] = own - _RIVALRY * np.maximum(best - own, 0)

@@ -44,7 +44,8 @@ class Times:
 
     def __init__(self, encoder: Encoder, train: Dataset) -> None:
         self.per_item, self._towers = seconds_per_item(encoder, train), towers_of(encoder.model)
-        probing = sum(len(items) * each for items, each in zip(general_inputs("probe"), self.per_item, strict=True))
+        probe = general_inputs("probe")
+        probing = len(probe.pictures) * self.per_item[0] + len(probe.texts) * self.per_item[1]
         self.finishing = _PASSES_TO_FINISH * sum(self.per_item) + 2 * probing / current_team().size
         side = min(1536, 2 * encoder.model.config.image.transformer.width)
         matrix = torch.ones(side, side, device=encoder.runtime.device)

@@ -20,7 +20,9 @@ STORED = sorted((Path(__file__).parent / "formats").glob("model-v*"))
 
 def weights_for(shapes):
     def waves(name, shape):
-        return np.sin(np.arange(np.prod(shape)) ** 1.5 + zlib.crc32(name.encode()) % 100).reshape(shape)
+        # A square root is exact on every processor. The last bit of a power is not, and would change the fingerprints.
+        places = np.arange(np.prod(shape))
+        return np.sin(places * np.sqrt(places) + zlib.crc32(name.encode()) % 100).reshape(shape)
 
     return {name: (0.3 * waves(name, shape)).astype(np.float32) for name, shape in shapes.items()}
 

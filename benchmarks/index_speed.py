@@ -18,7 +18,9 @@ from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.files import refuse_used
 from diptych.indexing.entries import Entry
 from diptych.indexing.manifest import Manifest, is_index
-from diptych.indexing.store import Embedded, Index
+from diptych.indexing.schema import Embedded
+from diptych.indexing.store import Index, Selection
+from diptych.indexing.writing import IndexWriter
 from diptych.models.config import DEFAULT_MODEL
 
 BLOCK, TOP = 50_000, 10
@@ -28,7 +30,7 @@ MOST_MIXED, JITTER = 0.5, 0.2  # a second picture's share, and the noise's norm
 def fill(folder: Path, real: np.ndarray, rows: int) -> float:
     """Returns the seconds that clustering took."""
     index, random = (
-        Index(folder, Manifest(model=DEFAULT_MODEL, fingerprint="", width=real.shape[1], frames=1)),
+        IndexWriter(folder, Manifest(model=DEFAULT_MODEL, fingerprint="", width=real.shape[1], frames=1)),
         np.random.default_rng(0),
     )
     for start in range(0, rows, BLOCK):
@@ -43,7 +45,10 @@ def fill(folder: Path, real: np.ndarray, rows: int) -> float:
             + JITTER * random.standard_normal(first.shape, np.float32) / real.shape[1] ** 0.5
         )
         vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
-        index.add([(Entry(str(number), b"", "", {}), Embedded("", one)) for number, one in enumerate(vectors, start)])
+        names = map(str, range(start, start + count))
+        index.add(
+            [(Entry("", name, b"", "", {}), Embedded(name, one)) for name, one in zip(names, vectors, strict=True)]
+        )
     began = time.perf_counter()
     index.finish(None)
     return time.perf_counter() - began
@@ -74,7 +79,7 @@ def main() -> None:
         found = {}
         for exact, own in times.items():
             began = time.perf_counter()
-            found[exact] = {hit.image for hit in index.search(query, TOP, exact=exact)}
+            found[exact] = {hit.image for hit in index.search(query, TOP, Selection(exact=exact))}
             own.append(1000 * (time.perf_counter() - began))
         shares.append(len(found[True] & found[False]) / TOP)
     ratio = statistics.median(slow / fast for slow, fast in zip(*times.values(), strict=True))

@@ -150,7 +150,7 @@ def test_the_command_writes_tables_and_side_files_and_replaces_nothing(writer, p
     command = ["caption", writer["model"], str(folder), "--lang", "de", "--precision", "fp32"]
     assert main([*command, "--json"]) == 0
     listed = json.loads(capsys.readouterr().out)["captions"]
-    assert listed[0] == {"source": str(folder / "000000000012.png"), "text": "Eine rote Scheibe."}
+    assert (listed[0]["source"], listed[0]["text"]) == (str(folder / "000000000012.png"), "Eine rote Scheibe.")
     for suffix in ("csv", "tsv", "jsonl", "parquet"):
         assert main([*command, "--out", str(folder / f"captions.{suffix}")]) == 0
         assert diptych.check(folder / f"captions.{suffix}")["samples"] == 4

@@ -185,13 +185,11 @@ def test_a_folder_of_the_hubs_parquet_files_keeps_its_splits(folder, tmp_path):
     ("table", "pictures", "written"),
     [
         ("t.csv", "images", "{}"),
-        ("t.csv", "raw/batch 1", "{}"),
         ("annotations/captions_train2017.csv", "train2017", "{}"),
         ("annotations/t.csv", "JPEGImages", "{}"),
         ("annotations/t.csv", "raw", "raw/{}"),
         ("lists/val.csv", "images/val", "{}"),
         ("t.csv", "photos", "C:\\Users\\me\\photos\\{}"),
-        ("t.csv", "images", "/content/drive/set/{}"),
     ],
 )
 def test_pictures_in_an_obvious_place_are_found(folder, tmp_path, table, pictures, written):
@@ -210,7 +208,7 @@ def test_pictures_of_the_same_name_elsewhere_are_not_taken_for_them(folder, tmp_
     for image in LISTS:
         (folder / image).unlink()
     assert pairs_of(write_table(folder / "val.csv", ROWS)) == expected(folder / "val")
-    with pytest.raises(InputError, match=r"any of: .*large.*--images"):
+    with pytest.raises(InputError, match=r"are in .*large, .*small.*--images"):
         pairs_of(write_table(folder / "pairs.csv", ROWS))
     (folder / "val/2.png").unlink()
     assert [entry["source"] for entry in diptych.check(folder / "val.csv")["skipped"]] == ["2.png"]

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from diptych import InputError
-from diptych.data import images
 from diptych.data.images import inspect_picture, open_image
+from diptych.data.media import memory
 from diptych.data.preprocess import Augmentation, Preprocess
 from tests.pictures import noise
 
@@ -66,7 +66,7 @@ def test_unusable_files_name_their_cause(tmp_path, monkeypatch):
         (tmp_path / "bad.jpg").write_bytes(content)
         with pytest.raises(InputError, match=cause):
             inspect_picture("bad.jpg", tmp_path / "bad.jpg")
-    monkeypatch.setattr(images, "MAX_PIXELS", 1000)
+    monkeypatch.setattr(memory, "MAX_PIXELS", 1000)
     with pytest.raises(InputError, match="limit of 1,000 pixels"):
         open_image(tmp_path / "whole.jpg")
 

@@ -20,7 +20,9 @@ from diptych.data.reading import read_pictures
 from diptych.errors import InputError
 from diptych.indexing.entries import Entry
 from diptych.indexing.manifest import MANIFEST_FILE, Manifest
-from diptych.indexing.store import Embedded, Index
+from diptych.indexing.schema import Embedded
+from diptych.indexing.store import Index, Selection
+from diptych.indexing.writing import IndexWriter
 from tests.cases import fuse
 from tests.pictures import noise, write_table
 from tests.runs import EXACT
@@ -60,7 +62,7 @@ def names(hits):
 
 
 def counts(result):
-    return [result[key] for key in ("images", "added", "changed", "removed", "embedded")]
+    return [result[key] for key in ("images", "added", "changed", "hidden", "embedded")]
 
 
 def test_a_search_is_the_models_own_ranking(model, trained, photos, tmp_path, capsys):
@@ -95,7 +97,7 @@ def test_running_again_costs_only_what_has_changed(model, photos, tmp_path):
 
 
 def test_an_interrupted_run_goes_on(model, photos, tmp_path, capsys):
-    real, calls = Index.add, iter(range(99))
+    real, calls = IndexWriter.add, iter(range(99))
 
     def add(self, rows):
         if next(calls) == 2:
@@ -103,8 +105,8 @@ def test_an_interrupted_run_goes_on(model, photos, tmp_path, capsys):
         real(self, rows)
 
     with (
-        mock.patch("diptych.indexing.updating._PICTURES_AT_ONCE", 4),
-        mock.patch.object(Index, "add", add),
+        mock.patch("diptych.indexing.embedding._PICTURES_AT_ONCE", 4),
+        mock.patch.object(IndexWriter, "add", add),
         pytest.raises(SystemExit),
     ):
         diptych.index(model, photos, out=tmp_path / "index")
@@ -134,10 +136,10 @@ def test_the_users_columns_are_kept_and_filtered_on(where, expected, catalogue):
     assert sorted(map(CELLS.index, found)) == expected
 
 
-@given(st.text(max_size=12), st.sampled_from(["=", "~", "<", "!="]))
+@given(st.text(max_size=12), st.sampled_from(["=", "~", "!="]))
 def test_a_value_is_never_read_as_a_query(catalogue, value, operator):
     quoted = "'" + (value := f"z{value}z").replace("'", "''") + "'"
-    assert len(catalogue.search("red", where=f"vector{operator}{quoted}")) == 3 * (operator in ("<", "!="))
+    assert len(catalogue.search("red", where=f"vector{operator}{quoted}")) == 3 * (operator == "!=")
 
 
 @pytest.mark.parametrize(
@@ -145,10 +147,13 @@ def test_a_value_is_never_read_as_a_query(catalogue, value, operator):
     [
         ("prise.eur=1", "Did you mean 'price.eur'"),
         ("made", "A condition is"),
-        ("code=7 and made<3", "Repeat"),
-        ("code>1,code<9", "Repeat"),
+        ("code=7 and maid<3", "Did you mean 'made'"),
+        ("(code=7 or code=8)", "no brackets"),
         ("code=>5", "write >="),
-        *((f"code<{one}", "plain number") for one in ("1,000", "$10", "")),
+        ("made<3", "holds dates, and '3' is none"),
+        ("vector<m", "holds text, so < makes no sense"),
+        ("code in ()", "write a list"),
+        *((f"code<{one}", "Write it as in 1250.5") for one in ("1,0,0", "ten", "")),
     ],
 )
 def test_a_wrong_condition_is_explained(where, message, catalogue):
@@ -157,15 +162,17 @@ def test_a_wrong_condition_is_explained(where, message, catalogue):
 
 
 def test_rows_of_one_picture_are_one_hit_and_columns_can_change(model, shapes, tmp_path):
-    assert counts(diptych.index(model, shapes / "test.csv", out=tmp_path / "index")) == [36, 36, 0, 0, 36]
+    table = shutil.copy(shapes / "test.csv", tmp_path / "table.csv")
+    assert counts(diptych.index(model, table, out=tmp_path / "index", images=shapes)) == [36, 36, 0, 0, 36]
     hits = diptych.search(tmp_path / "index", "a red bar", model=model, where="caption~photo")["hits"]
     assert len(set(names(hits))) == 10 and hits[0]["columns"] == {"caption": "a photo of a bar that is red."}
-    result = diptych.index(model, shapes / "labels.csv", out=tmp_path / "index")
+    labels = shutil.copy(shapes / "labels.csv", table)
+    result = diptych.index(model, labels, out=tmp_path / "index", images=shapes)
     assert counts(result) == [36, 0, 0, 0, 0] and (result["rows"], result["columns"]) == (36, ["label"])
     assert len(diptych.search(tmp_path / "index", "a", model=model, where="label=red")["hits"]) == 6
 
 
-def test_another_model_other_data_and_foreign_folders_are_refused(model, trained, photos, shapes, tmp_path):
+def test_another_model_and_foreign_folders_are_refused(model, trained, photos, shapes, tmp_path):
     own = shutil.copytree(trained["model"], tmp_path / "a/model")
     diptych.index(own, photos, out=tmp_path / "a/index")
     index = (tmp_path / "a").rename(tmp_path / "b") / "index"
@@ -175,8 +182,6 @@ def test_another_model_other_data_and_foreign_folders_are_refused(model, trained
     for refused in (lambda: diptych.index(other, photos, out=index), lambda: diptych.search(index, "a", model=other)):
         with pytest.raises(InputError, match="other weights"):
             refused()
-    with pytest.raises(InputError, match="To add to the index, give both"):
-        diptych.index(model, shapes / "val.csv", out=index)
     assert diptych.index(model, [photos, shapes / "val.csv"], out=index)["images"] == 36
     with pytest.raises(InputError, match="is no index"):
         diptych.index(model, photos, out=photos)
@@ -215,23 +220,21 @@ def test_a_clustered_index_finds_the_exact_best_and_takes_new_rows(tmp_path):
         random.standard_normal((40, 16))[random.integers(40, size=20_001)] + random.normal(0, 0.3, (20_001, 16))
     ).astype("f")
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
-    rows = [(Entry(str(n), b"", "", {}), Embedded(str(n), one)) for n, one in enumerate(vectors)]
-    index = Index(tmp_path, Manifest(model="m", fingerprint="f", width=16, frames=1))
+    rows = [(Entry("all", str(n), b"", "", {}), Embedded(str(n), one)) for n, one in enumerate(vectors)]
+    index = IndexWriter(tmp_path, Manifest(model="m", fingerprint="f", width=16, frames=1))
     for part, approximate in ((rows[:-1], True), (rows[-1:], None)):
         index.add(part)
         index.finish(approximate)
     assert (index.manifest.clusters, index.manifest.clustered_at) == (20, 20_000)
     for query in vectors[-5:]:
-        assert [int(hit.image) for hit in Index(tmp_path).search(query, 10)] == np.argsort(-vectors @ query)[
-            :10
-        ].tolist()
+        assert [int(hit.image) for hit in Index(tmp_path).search(query, 10, Selection())] == np.argsort(
+            -vectors @ query
+        )[:10].tolist()
 
 
-def test_a_searcher_sees_updates_and_a_pattern_counts_as_a_source(model, photos, shapes, tmp_path):
+def test_a_searcher_sees_updates_and_a_pattern_counts_as_a_source(model, shapes, tmp_path):
     diptych.index(model, str(shapes / "images/test-red-*.png"), out=tmp_path / "index", approximate=False)
     searcher = diptych.Searcher(tmp_path / "index", model)
-    with pytest.raises(InputError, match="give both"):
-        diptych.index(model, photos, out=tmp_path / "index")
     with mock.patch("diptych.indexing.store.FEWEST_FOR_CLUSTERS", 2):
         result = diptych.index(model, str(shapes / "images/test-*.png"), out=tmp_path / "index")
     assert (len(searcher.search("a", top=100)), result["approximate"]) == (36, False)

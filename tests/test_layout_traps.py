@@ -61,12 +61,12 @@ def test_one_metadata_file_above_the_splits(tmp_path):
     assert diptych.check(tmp_path)["splits"] == {"train": 2, "test": 1}
 
 
-def test_a_stray_note_does_not_turn_classes_into_captions(tmp_path, capsys):
+def test_a_stray_note_does_not_turn_classes_into_captions(tmp_path):
     write_pictures(tmp_path, [f"{pet}/{number}.png" for pet in ("cat", "dog") for number in range(3)])
     (tmp_path / "cat/0.txt").write_text("blurred\nretake")
     result = diptych.check(tmp_path)
     assert (result["labels"], result["captions"]) == ({"cat": 3, "dog": 3}, 0)
-    assert "Only 1 of the 6 pictures" in capsys.readouterr().err
+    assert "Only 1 of the 6 pictures" in result["warnings"][0]
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_a_stray_note_does_not_turn_classes_into_captions(tmp_path, capsys):
         ("text1,image,text2\none,0.png,two\n", ["one", "two"]),
         ('image,caption\n0.png,"' + json.dumps(["a 🐈", "b"]).replace('"', '""') + '"\n', ["a 🐈", "b"]),
         ("image,caption,,\n0.png,a cat, on a mat,\n", "4 cells under a header of 2"),
-        ('caption,image\n"a 5 inch nail,0.png\na nail of 6",0.png\n', "swallows the rows below"),
+        ('caption\timage\n"a 5 inch nail\t0.png\na nail of 6"\t0.png\n', "could be one row or several"),
     ],
 )
 def test_captions_are_whole_or_the_table_is_refused(tmp_path, content, expected):
@@ -120,7 +120,9 @@ def test_a_rewritten_shard_is_refused_on_resuming(shapes, tmp_path, monkeypatch)
 def test_check_says_where_the_captions_or_the_pictures_may_be(tmp_path, capsys):
     write_pictures(tmp_path, ["coco/train2017/0.png"])
     (tmp_path / "coco/annotations").mkdir()
-    (tmp_path / "coco/annotations/captions_train2017.json").write_text("{}")
+    coco = {"images": [{"id": 1, "file_name": "0.png"}], "annotations": [{"image_id": 1, "caption": "a"}]}
+    for name in ("captions_train2017", "instances_train2017", "captions_test2017"):
+        (tmp_path / f"coco/annotations/{name}.json").write_text(json.dumps(coco))
     assert "captions_train2017.json" in diptych.check(tmp_path / "coco")["read_as"]
     write_table(tmp_path / "pairs.csv", [("gone.png", caption) for caption in "abc"])
     assert main(["check", str(tmp_path / "pairs.csv")]) == 2

@@ -92,12 +92,14 @@ assert diptych.load("me/model").caption([picture]) == diptych.load(talker).capti
 pushed = diptych.push(writer, "me/model")
 assert pushed["left_out"] == ["secrets.json", "seen.npz"]
 assert diptych.load("me/model@" + pushed["revision"]).caption([picture]) == diptych.load(writer).caption([picture])
-assert not diptych.push(shapes, "open", public=True)["private"]
+assert not diptych.push(shapes, "open", public=True, share_training_text=True)["private"]
+with pytest.raises(diptych.InputError, match="is public, so nothing was sent"):
+    diptych.push(writer, "me/open")
 assert (diptych.load("me/open").embed_texts(["a"]) == diptych.load(shapes).embed_texts(["a"])).all()
 with pytest.raises(diptych.InputError, match="other than a Diptych model"):
     diptych.push(shapes, "me/theirs")
 with pytest.raises(diptych.InputError, match="is private"):
-    diptych.push(shapes, "me/model", public=True)
+    diptych.push(shapes, "me/model", public=True, share_training_text=True)
 import os
 os.environ["HF_TOKEN"] = "hf_wrong"
 with pytest.raises(diptych.InputError, match="write access"):

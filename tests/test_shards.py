@@ -132,9 +132,10 @@ def test_fields_come_from_members_or_from_json(tmp_path):
     members = [("./a/x.JPG", png(0)), ("./a/._x.JPG", b"junk"), ("./a/x.seg.png", png(1)), ("./a/x.json", facts)]
     members += [("b/x.png", png(2)), ("b/x.txt", "café".encode("cp1252")), ("b/x.cls", b"3"), ("b/x.pkl", b"cos\n")]
     shard = write_tar(tmp_path / "0.tar", members)
-    samples = read_dataset(shard, DataOptions(group="patient")).samples
+    samples = read_dataset(shard, DataOptions(group="patient", encoding="cp1252")).samples
     found = [(row.picture.source, row.caption, row.label, row.group) for row in samples]
     assert found[::2] == [("0.tar/a/x.jpg", "one", "cat", "7"), ("0.tar/b/x.png", "café", "3", "")]
+    assert "its .txt, line 1 is not valid utf-8" in read_dataset(shard, DataOptions()).skipped[0].reason
     assert captions_of(shard, text_column="de")[0] == "eins"
     with pytest.raises(InputError, match=r"has a member '\.fr'"):
         captions_of(shard, text_column="fr")

@@ -46,7 +46,8 @@ def test_an_unfinished_run_ends_as_it_would_have(tmp_path, command):
 def test_a_finished_run_keeps_its_parts_and_templates_and_says_what_it_lacks(tmp_path):
     expected, templates = restore("run-v1-finished", tmp_path), ["short", "a {} thing"]
     assert_as_it_was(expected)
-    assert diptych.load("run", **EXACT).classify([noise(0)], ["disc", "bar"]) == [pytest.approx(expected["classify"])]
+    (scores,) = diptych.load("run", **EXACT).classify([noise(0)], ["disc", "bar"])
+    assert scores == pytest.approx(expected["classify"], abs=1e-4)  # Processors round differently.
     result = diptych.train_clip("labels.csv", templates=templates, **COMMAND)
     assert (result["after"], result["drift"]) == (expected["after"], None)
     assert "earlier release" in result["notes"][-1]

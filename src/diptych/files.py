@@ -1,30 +1,37 @@
 """Atomic writes, versioned JSON and content hashes."""
 
+import atexit
 import hashlib
 import json
 import os
 import shutil
+import tempfile
 import uuid
 import zlib
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock
 
 from diptych.errors import InputError, NewerFormatError, first_line
 
 PARTIAL_MARK = ".diptych-partial-"
+_WRITER_LOCK, _IN_USE = "lock", "locked"
 
 
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
     """Yield a path to write a file or folder to; it becomes `target` only if the block succeeds."""
     target.parent.mkdir(parents=True, exist_ok=True)
+    for folder in (target.parent, target):
+        _remove_abandoned(folder)
     # An empty folder may be someone's current one, or a mount point, so it is filled and not replaced.
     is_filled = target.is_dir() and not any(target.iterdir())
-    draft = _partial_beside(target / "_" if is_filled else target)
-    try:
-        yield draft
+    with _scratch_beside(target / "_" if is_filled else target) as scratch:
+        yield (draft := scratch / f"draft{target.suffix}")
         for written in sorted(draft.rglob("*")) if draft.is_dir() else [draft]:
             if written.is_file():
                 flush(written)
@@ -41,8 +48,29 @@ def staged(target: Path) -> Iterator[Path]:
             draft.replace(target)
         with suppress(OSError):  # Not every system can flush a folder's list of names.
             flush(target.parent)
+
+
+@contextmanager
+def _scratch_beside(target: Path) -> Iterator[Path]:
+    """The system frees its lock however the process ends, which tells a later one that it can go."""
+    scratch = _partial_beside(target)
+    scratch.mkdir()
+    try:
+        with ExitStack() as stack:
+            with suppress(OSError, NotImplementedError):  # Not every file system has locks.
+                stack.enter_context(FileLock(scratch / _WRITER_LOCK, timeout=0))
+                (scratch / _IN_USE).touch()  # Before this, a free lock says nothing.
+            yield scratch
     finally:
-        remove(draft)
+        shutil.rmtree(scratch, ignore_errors=True)  # Another writer may be clearing it away, too.
+
+
+def _remove_abandoned(folder: Path) -> None:
+    for mark in folder.glob(f"{PARTIAL_MARK}*/{_IN_USE}"):
+        with suppress(OSError, NotImplementedError):  # Its writer is alive, or the folder is another user's.
+            with FileLock(mark.with_name(_WRITER_LOCK), timeout=0):
+                mark.unlink()
+            remove(mark.parent)
 
 
 def carry_over(folder: Path, draft: Path, ours: Collection[str] = ()) -> None:
@@ -97,7 +125,9 @@ def write_new(target: Path, content: bytes) -> bool:
 
 
 def write_json(target: Path, content: dict[str, Any]) -> None:
-    write_atomically(target, json.dumps(content, indent=2, ensure_ascii=False).encode() + b"\n")
+    # A byte of a name that is not UTF-8 becomes an escape, which JSON reads back as it was.
+    text = json.dumps(content, indent=2, ensure_ascii=False)
+    write_atomically(target, text.encode(errors="backslashreplace") + b"\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -144,6 +174,29 @@ def remove_partials(folder: Path) -> None:
         remove(path)
 
 
+def is_text(name: str) -> bool:
+    """A file's name need not be."""
+    return name.isascii() or name.encode(errors="replace").decode() == name
+
+
+def text_path(path: Path) -> Path:
+    """A way to the same place for libraries that take only UTF-8 names. It lasts as long as the process."""
+    absolute = Path(os.path.abspath(path))
+    if is_text(str(absolute)):
+        return path
+    odd = next(one for one in (absolute, *absolute.parents) if not is_text(one.name))
+    return _link_to(odd) / absolute.relative_to(odd)
+
+
+@cache
+def _link_to(path: Path) -> Path:
+    folder = tempfile.mkdtemp(prefix="diptych-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    link = Path(folder, os.fsencode(path.name).decode(errors="replace"))
+    link.symlink_to(path)
+    return link
+
+
 def checksum(path: Path) -> str:
     """Against damage, not against forgery, and fast enough for gigabytes."""
     value = 0
@@ -168,4 +221,4 @@ def digest_all(parts: Iterable[bytes | memoryview | str]) -> str:
 
 
 def _partial_beside(target: Path) -> Path:
-    return target.with_name(f"{PARTIAL_MARK}{uuid.uuid4().hex[:12]}{target.suffix}")
+    return target.with_name(f"{PARTIAL_MARK}{uuid.uuid4().hex[:12]}")

@@ -1,5 +1,6 @@
 """The base of the typed configs that stand behind flags, recipes and Python arguments."""
 
+import json
 import os
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Self
@@ -50,6 +51,10 @@ class Options(BaseModel):
         """The settings that were passed, as opposed to left at their defaults."""
         return {name: getattr(self, name) for name in self.model_fields_set}
 
+    def as_json(self, **choice: Any) -> dict[str, Any]:
+        """In JSON's types. pydantic's own way refuses a file's name that is not UTF-8."""
+        return json.loads(json.dumps(self.model_dump(**choice), default=os.fspath))
+
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 
@@ -87,6 +92,8 @@ def describe_invalid(error: ValidationError, place: str = "") -> str:
     first = problems[0]
     # A union reports one problem for each of its members.
     reasons = [problem["msg"] for problem in problems if problem["loc"][:1] == first["loc"][:1]]
-    expected = " or ".join(dict.fromkeys(reason.removeprefix("Input should be ") for reason in reasons))
+    expected = " or ".join(
+        dict.fromkeys(reason.removeprefix("Input should be ").removeprefix("Value error, ") for reason in reasons)
+    )
     verb = "it should be " if first["msg"].startswith("Input should be ") else ""
     return f"{flag(str(first['loc'][0]))}{place} cannot be {first['input']!r:.80}: {verb}{expected}."

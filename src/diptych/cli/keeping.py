@@ -70,7 +70,12 @@ def push(
     name: Annotated[str, Parameter(help="The repository, as user/model.")],
     /,
     *,
-    public: Annotated[bool, Parameter(negative=(), help="Let everyone see a new repository.")] = False,
+    public: Annotated[bool, Parameter(negative=(), help="Write to a repository that everyone can see.")] = False,
+    share_training_text: Annotated[
+        bool, Parameter(negative=(), help="Let a public model hold words and phrases of its training data.")
+    ] = False,
+    dry_run: Annotated[bool, Parameter(negative=(), help="Show what would leave, and send nothing.")] = False,
     as_json: Json = False,
 ) -> None:
-    print_result(diptych.push(model, name, public=public), as_json, show.pushed)
+    result = diptych.push(model, name, public=public, share_training_text=share_training_text, dry_run=dry_run)
+    print_result(result, as_json, show.pushed)

@@ -14,7 +14,7 @@ from cyclopts import CycloptsError
 from diptych.cli.app import app
 from diptych.errors import DiptychError, InputError
 
-_DISK_FULL = "The disk is full. Make room, and run the command again: training goes on from its last checkpoint."
+_DISK_FULL = "The disk is full. Make room, and run the command again: training and indexing go on where they were."
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -53,10 +53,16 @@ def tuned(result: Result) -> str:
 
 
 def pushed(result: Result) -> str:
-    kind = "private" if result["private"] else "public"
-    lines = [f"Pushed {counted(len(result['files']), 'file')} to the {kind} repository {result['name']}."]
-    lines += [f"Left out, as the model runs without them: {', '.join(result['left_out'])}"] * bool(result["left_out"])
-    return "\n".join(map(one_line, [*lines, f"Load it as {result['name']}@{result['revision']}"]))
+    files = f"{counted(len(result['files']), 'file')} ({format_bytes(result['bytes'])})"
+    place = f"the {'private' if result['private'] else 'public'} repository {result['name']}"
+    lines = [
+        f"Pushed {files} to {place}." if result["revision"] else f"Would push {files} to {place}. Nothing was sent."
+    ]
+    if result["left_out"]:
+        lines.append(f"Left out, as the model runs without them: {', '.join(result['left_out'])}")
+    if result["revision"]:
+        lines.append(f"Load it as {result['name']}@{result['revision']}")
+    return "\n".join(map(one_line, lines))
 
 
 def demo(result: Result) -> str:
@@ -138,6 +144,11 @@ def check(result: Result) -> str:
     if "shared_with_val" in result:
         lines.append(f"Leaks     {counted(result['shared_with_val'], 'picture')} also in the validation data")
         lines += [f"  {source}" for source in result["leaks"][:_NAMES_SHOWN]]
+    if unused := result["unused"]:
+        lines.append(f"Not used  {counted(sum(kind['count'] for kind in unused), 'file')}")
+        for kind in unused:
+            names = ", ".join(kind["sources"][:_NAMES_SHOWN]) + (", ..." if kind["count"] > _NAMES_SHOWN else "")
+            lines.append(f"  {counted(kind['count'], kind['kind'])}: {names}")
     lines.append(f"Skipped   {counted(len(result['skipped']), 'row')}")
     reasons: dict[tuple[str, str], list[str]] = {}  # a picture's rows differ only in the line that they name
     for entry in result["skipped"]:
@@ -166,12 +177,9 @@ def embedding(result: Result) -> str:
     return one_line(f"Wrote {vectors} of width {result['width']} to {' and '.join(result['files'])}.")
 
 
-def predictions(result: Result) -> str:
-    lines = []
-    for one in result["predictions"]:
-        labels = ", ".join(f"{label} ({one['scores'][label]:.0%})" for label in one["labels"])
-        lines.append(one_line(f"{one['source']}: {labels or 'none'}"))
-    return "\n".join(lines)
+def prediction(one: Result) -> str:
+    labels = ", ".join(f"{label} ({one['scores'][label]:.0%})" for label in one["labels"])
+    return one_line(f"{one['source']}: {labels or 'none'}")
 
 
 def captions(result: Result) -> str:
@@ -182,8 +190,12 @@ def captions(result: Result) -> str:
 
 
 def indexed(result: Result) -> str:
-    changes = ", ".join(f"{result[kind]:,} {kind}" for kind in ("added", "changed", "removed") if result[kind])
+    kinds = ("added", "changed", "updated", "restored", "removed")
+    changes = ", ".join(f"{result[kind]:,} {kind}" for kind in kinds if result[kind])
     lines = [f"{result['out']} has {counted(result['images'], 'picture')}: {changes or 'none is new'}."]
+    if result["hidden"]:
+        hidden = counted(result["hidden"], "picture")
+        lines.append(f"Hidden but kept: {hidden} that the data lacks, or that you removed. --prune erases them.")
     lines += [f"Skipped {counted(len(result['skipped']), 'row')}."] * bool(result["skipped"])
     lines += [f"Columns for --where: {', '.join(result['columns'])}"] * bool(result["columns"])
     return "\n".join(map(one_line, lines))
@@ -193,8 +205,11 @@ def hits(result: Result) -> str:
     lines = []
     for hit in result["hits"]:
         cells = "; ".join(f"{name}: {cell}" for name, cell in hit["columns"].items() if cell not in (None, ""))
-        lines.append(one_line(f"{hit['score']:>7.3f}  {hit['image']}  {cells[:_CELLS_SHOWN]}".rstrip()))
-    return "\n".join(lines) or "No picture passes the conditions."
+        lines.append(f"{hit['score']:>7.3f}  {hit['image']}  {cells[:_CELLS_SHOWN]}".rstrip())
+        lines += (f"{'=':>7}  {copy}" for copy in hit["copies"][:_COPIES_SHOWN])
+        if len(hit["copies"]) > _COPIES_SHOWN:
+            lines.append(f"{'=':>7}  {len(hit['copies']) - _COPIES_SHOWN:,} more")
+    return "\n".join(map(one_line, lines)) or "No picture passes the conditions."
 
 
 def exported(result: Result) -> str:

@@ -50,7 +50,17 @@ def classify(
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    print_result(diptych.classify(model, image, labels=labels, **options), as_json, show.predictions)
+    from diptych.workflows.classify import classify_lazily
+
+    result = classify_lazily(model, image, labels, options)
+    predictions = result.pop("predictions")
+    if not as_json:
+        for one in predictions:
+            print(show.prediction(one))
+        return
+    for number, one in enumerate(predictions):
+        print(", " if number else '{"predictions": [', json.dumps(one), sep="", end="")
+    print(f"], {json.dumps(result).removeprefix('{')}")
 
 
 @with_flags(CaptioningOptions)

@@ -1,6 +1,7 @@
 """Captions on disk: a table, COCO's result JSON, or a side file for each picture. No file is ever replaced."""
 
 import json
+import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -9,7 +10,7 @@ from pathlib import Path, PurePath
 from diptych.data.images import Picture
 from diptych.data.sources import Source, name_of
 from diptych.data.table_files import path_from, write_table
-from diptych.data.text_files import read_text
+from diptych.data.text_files import TextFile
 from diptych.errors import InputError
 
 _COCO_NAME = re.compile(r"(?:COCO_\w+_)?(\d{1,18})")
@@ -27,7 +28,7 @@ def side_file(picture: Picture) -> Path:
     if not isinstance(picture.location, Path):
         raise InputError(f"{picture.source} is no file of its own, so it can have no side file. Use --out.")
     whole = picture.location.with_name(picture.location.name + ".txt")
-    return whole if whole.exists() else picture.location.with_suffix(".txt")
+    return whole if os.path.exists(whole) else picture.location.with_suffix(".txt")
 
 
 def side_files(pictures: Sequence[Picture]) -> list[Path]:
@@ -36,7 +37,7 @@ def side_files(pictures: Sequence[Picture]) -> list[Path]:
     for file, picture in zip(files, pictures, strict=True):
         owners.setdefault(file, set()).add(picture.name)
     return [
-        file if len(owners[file]) == 1 or file.exists() else Path(picture.name + ".txt")
+        file if len(owners[file]) == 1 or os.path.exists(file) else Path(picture.name + ".txt")
         for file, picture in zip(files, pictures, strict=True)
     ]
 
@@ -59,6 +60,6 @@ def _listed_ids(path: Path) -> Mapping[str, object]:
                 PurePath(one.get("file_name") or one["filename"]).name: one.get(
                     "id", one.get("cocoid", one.get("imgid"))
                 )
-                for one in json.loads(read_text(path))["images"]
+                for one in json.loads("".join(TextFile(path).pieces()))["images"]
             }
     return {}

@@ -9,6 +9,7 @@ from diptych import console
 from diptych.data.dataset import Sample, Skipped, Stream
 from diptych.data.extents import Location
 from diptych.data.images import Picture, UnreadableImageError, fetch_picture, inspect_picture, is_video, sketched
+from diptych.data.media.viewing import Levels
 from diptych.data.rows import Listing, Problem, Row
 from diptych.data.workers import map_ahead
 from diptych.team import current_team
@@ -17,8 +18,8 @@ _NO_VIDEOS = "a video, and this command takes pictures only"
 _PICTURES_AT_ONCE = 20_000  # between two exchanges with the other processes
 
 Decode = Callable[[Picture], object]  # raises UnreadableImageError
-# What processes exchange: the path that was looked up, if one was, then a key and a sketch, or else a reason.
-_Inspected = tuple[str | None, str, str, str]
+# What processes exchange: why there is no picture; or its path, if that was looked up, and what decoding has told.
+_Inspected = str | tuple[str | None, str, str, Levels | None, int]
 
 
 def check_listing(
@@ -75,20 +76,16 @@ def inspect_pictures(listing: Listing, workers: int, takes_videos: bool) -> dict
 
     def inspect(row: Row) -> _Inspected:
         if row.lack or isinstance(row.content, Problem):
-            return None, "", "", row.lack
+            return row.lack
         location = listing.locate(row.source) if row.content is None else row.content
         if is_video(location) and not takes_videos:
-            return None, "", "", _NO_VIDEOS
+            return _NO_VIDEOS
         try:
             picture = inspect_picture(row.source, location)
         except UnreadableImageError as error:
-            return None, "", "", error.reason
-        return (
-            str(location) if row.content is None else None,
-            picture.key,
-            base64.b64encode(picture.sketch).decode(),
-            "",
-        )
+            return error.reason
+        path, sketch = str(location) if row.content is None else None, base64.b64encode(picture.sketch).decode()
+        return path, picture.key, sketch, picture.levels, picture.decoding
 
     def inspect_all(rows: Sequence[Row]) -> list[_Inspected]:
         results = []
@@ -102,9 +99,14 @@ def inspect_pictures(listing: Listing, workers: int, takes_videos: bool) -> dict
     with console.progress("Checking pictures", len(pending), "files") as meter:
         for start in range(0, len(pending), _PICTURES_AT_ONCE):
             rows = pending[start : start + _PICTURES_AT_ONCE]
-            for row, (path, key, sketch, reason) in zip(rows, team.divide(inspect_all, rows), strict=True):
-                location: Location = Path(path) if path is not None else row.content  # type: ignore[assignment]
-                pictures[row.content or row.source] = reason or Picture(
-                    row.source, location, key, base64.b64decode(sketch)
-                )
+            for row, inspected in zip(rows, team.divide(inspect_all, rows), strict=True):
+                pictures[row.content or row.source] = _picture_of(row, inspected)
     return pictures
+
+
+def _picture_of(row: Row, inspected: _Inspected) -> Picture | str:
+    if isinstance(inspected, str):
+        return inspected
+    path, key, sketch, levels, decoding = inspected
+    location: Location = Path(path) if path is not None else row.content  # type: ignore[assignment]
+    return Picture(row.source, location, key, base64.b64decode(sketch), levels and Levels(*levels), decoding)

@@ -6,20 +6,22 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from diptych.data.tables.opening import read_table
-from diptych.data.tables.table import MAX_ROWS_ABOVE_HEADER
-from diptych.data.text_files import read_lines, read_text
+from diptych.data.tables.table import MAX_ROWS_ABOVE_HEADER, Table
+from diptych.data.text_files import Decoding, read_lines, read_text
 from diptych.errors import InputError, first_line
 
 _HEADER_WORD = re.compile(r"(class|label|category|display)?[ _]?(id|index|name|wnid|synset|code|folder)?(?<=.)", re.I)
 _GAP = re.compile(r"\s*[,;:|]\s*|\s+")
 
 
-def read_class_names(path: Path, labels: Collection[str], may_be_foreign: bool = False) -> dict[str, str] | None:
+def read_class_names(
+    path: Path, labels: Collection[str], may_be_foreign: bool = False, decoding: Decoding | None = None
+) -> dict[str, str] | None:
     """Every label in the file with its name: a class without pictures is still a candidate.
 
     None if the file `may_be_foreign`, and has none of these labels.
     """
-    names = _read_json(path) if path.suffix.lower() == ".json" else _read_entries(path, labels)
+    names = _read_json(path, decoding) if path.suffix.lower() == ".json" else _read_entries(path, labels, decoding)
     missing = sorted(set(labels) - set(names))
     if may_be_foreign and len(missing) == len(labels):
         return None
@@ -31,10 +33,10 @@ def read_class_names(path: Path, labels: Collection[str], may_be_foreign: bool =
     return names
 
 
-def _read_entries(path: Path, labels: Collection[str]) -> dict[str, str]:
-    lines = read_lines(path)
+def _read_entries(path: Path, labels: Collection[str], decoding: Decoding | None) -> dict[str, str]:
+    lines = read_lines(path, decoding)
     if any(_header_score(re.split(r"[,;|\t]", line)) > 1 for line in lines[:MAX_ROWS_ABOVE_HEADER]):
-        entries = _table_entries(path, labels)
+        entries = _table_entries(read_table(path, _header_score, decoding=decoding), labels)
     else:
         entries = [_split_entry(line, labels) for line in lines]
         if all(label.isdecimal() for label in labels) and not any(key in labels and name for key, name in entries):
@@ -51,9 +53,8 @@ def _header_score(columns: Sequence[str]) -> int:
     return sum(bool(_HEADER_WORD.fullmatch(column.strip(' "'))) for column in columns)
 
 
-def _table_entries(path: Path, labels: Collection[str]) -> list[tuple[str, str]]:
+def _table_entries(table: Table, labels: Collection[str]) -> list[tuple[str, str]]:
     """The labels are in the column that has most of them, and the names in the other known one."""
-    table = read_table(path, _header_score)
     known = [place for place, column in enumerate(table.columns) if _header_score([column])]
     rows = [cells for _, cells in table.select(range(len(table.columns)))]
     key = max(known, key=lambda place: sum(cells[place].strip() in labels for cells in rows))
@@ -67,9 +68,9 @@ def _split_entry(line: str, labels: Collection[str]) -> tuple[str, str]:
     return next((split for split in splits if split[0] in labels), splits[0] if splits else (line, ""))
 
 
-def _read_json(path: Path) -> dict[str, str]:
+def _read_json(path: Path, decoding: Decoding | None) -> dict[str, str]:
     try:
-        content = json.loads(read_text(path))
+        content = json.loads(read_text(path, decoding))
     except (ValueError, RecursionError) as error:
         raise InputError(f"Cannot read {path}: {first_line(error)}") from error
     if isinstance(content, list):

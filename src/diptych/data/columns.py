@@ -28,7 +28,7 @@ _USUAL_NAMES = {
         ("description", "title", "alttext", "alt", "prompt"),
         ("comment",),
     ),
-    "label": (("label", "labels"), ("class", "classname"), ("category",), ("cls",)),
+    "label": (("label", "labels"), ("class", "classname"), ("category",), ("cls",), ("choice",)),
     "split": (("split",),),
 }
 MORE_TEXT = "further text"  # with a number, the role of the other columns of captions

@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
+from diptych import console
 from diptych.data.columns import assign_roles, count_known, list_columns
 from diptych.data.config import DataOptions
 from diptych.data.corpus import Corpus, Example
@@ -15,9 +16,10 @@ from diptych.data.images import MEDIA_SUFFIXES
 from diptych.data.language import seems_english
 from diptych.data.language_names import is_language, language_name, language_of_file
 from diptych.data.listing import list_rows
-from diptych.data.reading import describe_first_skipped, source_name, warn_of_skipped
+from diptych.data.reading import describe_first_skipped, source_name, warn_of_reading, warn_of_skipped
 from diptych.data.rows import BadCellError, cell_texts, clean, split_named
 from diptych.data.sources import Source, expand, is_hub_dataset, is_shard, is_url, name_of
+from diptych.data.tables.flattening import flattened
 from diptych.data.tables.opening import read_table
 from diptych.data.tables.table import Table
 from diptych.data.text_files import TextFile
@@ -38,9 +40,10 @@ class CorpusFile:
         self.source, self.name, self._options, self._secondary = source, source_name(source), options, secondary
         self._named, self._path = set(map(language_name, named)), _one_file(source)
         self._table: Table | None = None
+        self._decoding = options.decoding(secondary)
         self.is_lines = self._path is not None and self._holds_lines(self._path)
         if self._path is not None and not self.is_lines:
-            self._table = read_table(self._path, self._header_score, options.sheet)
+            self._table = flattened(read_table(self._path, self._header_score, options.sheet, self._decoding))
         columns = self._table.columns if self._table and options.text_column is None else []
         self.columns = {language_name(name): place for place, name in enumerate(columns) if self._is_language(name)}
         if len(self.columns) < sum(map(self._is_language, columns)):
@@ -97,11 +100,12 @@ class CorpusFile:
     def _plain_rows(self, skipped: list[Skipped]) -> Iterable[tuple[str, str, str]]:
         if self.is_lines:
             assert self._path is not None
-            for number, line in enumerate(TextFile(self._path).lines(), start=1):
+            for number, line in enumerate(TextFile(self._path, self._decoding).announce().lines(), start=1):
                 if text := self._sentence(line, f"line {number}"):
                     yield text, "", ""
             return
         listing = list_rows(self.source, self._options, self._secondary, ("image", "text"))[0]
+        warn_of_reading(listing, self.name)
         if "text" not in listing.roles:
             raise InputError(
                 f"{self.name} has no captions. {listing.hint} Or head a column for each language, as in 'en' and 'de'."
@@ -116,6 +120,8 @@ class CorpusFile:
         assert self._table is not None
         table, source = self._table, source or ("en" if "en" in self.columns else next(iter(self.columns)))
         self._require_column(source)
+        for remark in table.remarks:
+            console.warn(remark)
         roles = self._roles(table, "image", "split")
         extras = {role: roles[role] for role in ("group", "image", "split") if role in roles}
         places = list(dict.fromkeys([*(self.columns[one] for one in (source, *languages)), *extras.values()]))
@@ -180,7 +186,9 @@ class CorpusFile:
         suffix = Path(path.name.lower().removesuffix(".gz")).suffix
         if suffix not in _PLAIN_SUFFIXES and not is_language(suffix[1:]):
             return False
-        start = list(islice(filter(None, map(str.strip, TextFile(path).lines())), _ROWS_LOOKED_AT)) or [""]
+        start = list(islice(filter(None, map(str.strip, TextFile(path, self._decoding).lines())), _ROWS_LOOKED_AT)) or [
+            ""
+        ]
         cells = [cell.strip(' "') for cell in re.split("[\t,;|#]", start[0])]
         if len(cells) > 1 and (self._header_score(cells) > 1 or cells[0].lower().endswith(MEDIA_SUFFIXES)):
             return False

@@ -7,7 +7,7 @@ from functools import cached_property
 from diptych.data.config import DataOptions
 from diptych.data.details import NO_DETAILS, Details
 from diptych.data.images import Picture
-from diptych.data.rows import splits_among
+from diptych.data.rows import Unused, splits_among
 from diptych.data.shards.listing import Stretch, first_samples
 from diptych.files import digest, digest_all
 
@@ -64,6 +64,8 @@ class Dataset:
     skipped: list[Skipped] = field(default_factory=list)  # one for each row that was left out
     description: str = ""
     stream: Stream | None = None  # what follows `samples`
+    remarks: list[str] = field(default_factory=list)  # on what was inferred in reading it
+    unused: Unused = field(default_factory=dict)
 
     @cached_property
     def first_rows(self) -> list[Sample]:

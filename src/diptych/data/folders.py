@@ -1,80 +1,111 @@
-"""A folder of pictures as rows: with captions in side files, in class folders, or plain."""
+"""A folder of pictures as rows: with captions or YOLO's labels in side files, in class folders, or plain."""
 
 import os
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from diptych import console
+from diptych.data.class_folders import find_classes
+from diptych.data.config import DataOptions
 from diptych.data.images import MEDIA_SUFFIXES, PICTURE_SUFFIXES
-from diptych.data.rows import Listing, Problem, Row, clean
-from diptych.data.tables.table import MAX_CELL_CHARACTERS
-from diptych.data.text_files import read_lines
+from diptych.data.rows import Listing, Problem, Row
+from diptych.data.side_files import find_side_files, read_captions
+from diptych.data.walking import Tree, walk
+from diptych.data.yolo import read_objects
 from diptych.errors import InputError
 
-MAX_DEPTH = 64
-_LEFT_BY_SYSTEMS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "__pycache__", "lost+found")
+_HINT = "Put a .txt caption beside each picture, or sort the pictures into a folder for each class."
+_NOTHING = [""]
 
 
-def is_wanted(name: str) -> bool:
-    return not name.startswith(".") and name not in _LEFT_BY_SYSTEMS
+@dataclass
+class _Annotations:
+    """By picture."""
+
+    description: str = "a folder of pictures"
+    hint: str = _HINT
+    captions: dict[Path, list[str]] = field(default_factory=dict)
+    labels: dict[Path, list[str]] = field(default_factory=dict)
+    problems: dict[Path, str] = field(default_factory=dict)
+    files: list[Path] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)  # for commands that learn or score the texts
 
 
-def list_folder(folder: Path, is_split: bool = False, takes_videos: bool = False) -> Listing:
-    """A folder that `is_split` of a larger set may have one class only."""
-    found = list(_find_pictures(folder, MEDIA_SUFFIXES if takes_videos else PICTURE_SUFFIXES))
-    if not found:
+def list_folder(
+    folder: Path, options: DataOptions, secondary: bool, wanted: Collection[str], splits: Mapping[Path, str]
+) -> Listing:
+    """With `splits`, only those inner folders are listed, and all in the same way."""
+    suffixes = MEDIA_SUFFIXES if options.TAKES_VIDEOS else PICTURE_SUFFIXES
+    tree: Tree = {}
+    tops: dict[Path, Path] = {}
+    for top in splits or [folder]:
+        tree |= (own := walk(top))
+        tops |= {
+            parent / name: top for parent, names in own.items() for name in names if name.lower().endswith(suffixes)
+        }
+    if not tops:
         raise InputError(f"There is no picture in {folder}. Pass a folder of pictures, or a table that lists them.")
-    paths = [path.relative_to(folder) for path, _ in found]
-    # An archive often unpacks into one more folder, which is no class.
-    shared = 0 if is_split else len(Path(os.path.commonpath([path.parent for path in paths])).parts)
+    if not splits:
+        # An archive often unpacks into one more folder, which is no class.
+        tops = dict.fromkeys(tops, Path(os.path.commonpath({path.parent for path in tops})))
+    notes = _annotations(folder, tops, find_side_files(tops, tree), options, secondary, bool(splits))
+    needs_text = bool({"text", "label"} & set(wanted))
+    remarks = [*notes.remarks, *(notes.advice if needs_text else [])]
     rows = []
-    for relative, (path, side_file) in zip(paths, found, strict=True):
-        label = clean(relative.parts[shared].strip()) if len(relative.parts) > shared + 1 else ""
-        try:
-            captions = _read_captions(side_file) if side_file else []
-            rows += [Row(relative.as_posix(), clean(caption), label, content=path) for caption in captions or [""]]
-        except InputError as error:
-            rows.append(Row(relative.as_posix(), content=Problem(str(error).rstrip("."))))
-    has_classes = len({row.label for row in rows} - {""}) > (0 if is_split else 1)
-    captioned = len({row.source for row in rows if row.caption})
+    for path, top in tops.items():
+        source, split = path.relative_to(folder).as_posix(), splits.get(top, "") if len(splits) > 1 else ""
+        if needs_text and path in notes.problems:
+            rows.append(Row(source, split=split, content=Problem(notes.problems[path])))
+            notes.files.append(path)
+            continue
+        for label in notes.labels.get(path) or _NOTHING:
+            rows += [
+                Row(source, text, label, split=split, content=path) for text in notes.captions.get(path) or _NOTHING
+            ]
+    roles = {"image"} | {role for role, found in (("text", notes.captions), ("label", notes.labels)) if found}
+    return Listing(rows, frozenset(roles), notes.description, notes.hint, remarks=remarks, files=notes.files)
+
+
+def _annotations(
+    folder: Path,
+    tops: dict[Path, Path],
+    side_files: dict[str, dict[Path, Path]],
+    options: DataOptions,
+    secondary: bool,
+    is_split: bool,
+) -> _Annotations:
+    """`tops` has the folder from which each picture's class folders count. A split may have one class only."""
+    decoding = options.decoding(secondary)
+    if (objects := read_objects(list(tops), side_files.get(".txt", {}), decoding)) is not None:
+        if objects.names_file is None and options.class_names is None:
+            return _Annotations(
+                hint="Its .txt files are YOLO's. Name their classes in a classes.txt, or with --class-names."
+            )
+        description = f"YOLO's labels, named by {objects.names_file or options.class_names}"
+        return _Annotations(description, labels=objects.labels, problems=objects.problems, files=objects.files)
+
+    folders = {path.parent: top for path, top in tops.items()}
+    chains = {parent: parent.relative_to(top).parts for parent, top in folders.items()}
+    parts = [[chains[path.parent] for path, own in tops.items() if own == top] for top in set(tops.values())]
+    classes = find_classes(parts, options, folder)
+    names = set(classes.labels.values()) - {""}
+    has_classes = len(names) > 1 or bool(is_split and names - {"images"})
+    captions = read_captions(side_files, decoding)
+    captioned = sum(map(bool, captions.lines.values()))
     # A few notes among class folders are no captions.
-    if captioned >= (len(found) / 2 if has_classes else 1):
-        roles, description = {"image", "text"}, "pictures with .txt captions"
-    elif has_classes:
-        roles, description = {"image", "label"}, "a folder for each class"
-        if captioned:
-            console.warn(f"Only {captioned:,} of the {len(found):,} pictures in {folder} have a .txt, so none is used.")
-            rows = list({row.source: replace(row, caption="") for row in rows}.values())
-    else:
-        roles, description = {"image"}, "a folder of pictures"
-    for row in rows if "label" not in roles else ():
-        row.label = ""
-    hint = "Put a .txt caption beside each picture, or sort the pictures into a folder for each class."
-    return Listing(rows, frozenset(roles), description, hint)
-
-
-def _read_captions(side_file: Path) -> list[str]:
-    if side_file.stat().st_size > 4 * MAX_CELL_CHARACTERS:
-        raise InputError(f"{side_file.name} is over the limit of {4 * MAX_CELL_CHARACTERS:,} bytes")
-    return read_lines(side_file)
-
-
-def _find_pictures(folder: Path, suffixes: tuple[str, ...]) -> Iterator[tuple[Path, Path | None]]:
-    """Pictures in a stable order, each with its side file."""
-
-    def refuse(error: OSError) -> None:
-        raise InputError(f"Cannot list {error.filename}: {error.strerror}.") from error
-
-    for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
-        here = Path(parent)
-        if len(here.parts) - len(folder.parts) > MAX_DEPTH:
-            raise InputError(f"{folder} has folders nested over the limit of {MAX_DEPTH} deep.")
-        above = {ancestor.resolve() for ancestor in (here, *here.parents)}
-        # A link to a folder above itself would be followed without end.
-        folders[:] = sorted(name for name in folders if is_wanted(name) and (here / name).resolve() not in above)
-        texts = {clean(name[:-4]): name for name in files if name.lower().endswith(".txt")}
-        for name in sorted(filter(is_wanted, files)):
-            if name.lower().endswith(suffixes):
-                side_file = texts.get(clean(name)) or texts.get(clean(name.rpartition(".")[0]))
-                yield here / name, here / side_file if side_file else None
+    if captioned >= (len(tops) / 2 if has_classes else 1):
+        suffixes = " or ".join(sorted({file.suffix.lower() for file in captions.files.values()}))
+        files = list(captions.files.values())
+        description = f"pictures with {suffixes} captions"
+        return _Annotations(description, _HINT, captions.lines, {}, captions.problems, files, captions.remarks)
+    if not has_classes:
+        return _Annotations()
+    labels = {path: [classes.labels[chains[path.parent]]] for path in tops}
+    few = f"Only {captioned:,} of the {len(tops):,} pictures in {folder} have a caption, so none is used."
+    return _Annotations(
+        "a folder for each class",
+        labels=labels,
+        remarks=classes.remarks,
+        advice=[*classes.advice, *([few] if captioned else [])],
+    )

@@ -1,38 +1,36 @@
-"""Decoding of any picture to upright 8-bit RGB."""
+"""Pictures and videos that are known to decode, and opening them as upright 8-bit RGB."""
 
 import hashlib
 import io
 import os
-import re
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import Image
 
 from diptych.data.extents import Extent, Location
+from diptych.data.media.decoding import Decoded, decode
+from diptych.data.media.memory import MAX_DECODING_BYTES
+from diptych.data.media.raster import FIRST_DECODING
+from diptych.data.media.raw import RAW_SUFFIXES
+from diptych.data.media.viewing import Levels, as_viewed, is_deep, orientation_of, upright
 from diptych.data.sketches import LEAST_DECODED_SIDE, sketch_of
 from diptych.data.video import USUAL_FRAMES, VIDEO_SUFFIXES, decode_frames
-from diptych.errors import InputError, first_line, require_extra
+from diptych.errors import InputError, first_line
 from diptych.files import digest
 
-MAX_PIXELS = 170_000_000
 MAX_FILE_BYTES = 1 << 30
-_READ_SUFFIXES = ".jpg .jpeg .jpe .jfif .png .webp .gif .tif .tiff .bmp .avif .heic .heif .ppm .pgm"
+_READ_SUFFIXES = (
+    ".jpg .jpeg .jpe .jfif .mpo .png .apng .webp .gif .tif .tiff .bmp .avif .heic .heif .hif .ppm .pgm .pbm"
+)
 # These cannot be decoded here. They are listed all the same, so that they get named as skipped.
-_UNREAD_SUFFIXES = ".jxl .jp2 .svg .psd .dng .cr2 .nef .arw .dcm"
-PICTURE_SUFFIXES = (*_READ_SUFFIXES.split(), *_UNREAD_SUFFIXES.split())
+_UNREAD_SUFFIXES = ".jxl .jp2 .svg .psd .dcm"
+PICTURE_SUFFIXES = (*_READ_SUFFIXES.split(), *RAW_SUFFIXES, *_UNREAD_SUFFIXES.split())
 MEDIA_SUFFIXES = (*PICTURE_SUFFIXES, *VIDEO_SUFFIXES)
 _LARGEST_FRAME_SIDE = 1024  # the short one; a video's frames are all in memory at once
-# Pillow hands some other formats, such as EPS, to outside programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "PPM")
-_HEIC_MARK = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1(?!.{0,32}avi[fs]))", re.DOTALL)
-
-# MAX_PIXELS is the limit; Pillow would start to warn at half of it.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,11 +41,28 @@ class Picture:
     location: Location
     key: str
     sketch: bytes = field(default=b"", compare=False, repr=False)  # by which near copies are found
+    levels: Levels | None = field(default=None, compare=False, repr=False)  # if it is deep
+    decoding: int = field(default=FIRST_DECODING, compare=False, repr=False)
+
+    @property
+    def cache_key(self) -> str:
+        """Of its pixels. What an earlier decoding made of the same file is not found under it."""
+        return self.key if self.decoding == FIRST_DECODING else digest(self.key, f"decoding {self.decoding}")
+
+    @property
+    def image(self) -> str:
+        """The name by which the results of all commands can be joined."""
+        return absolute_name(self.location) if isinstance(self.location, Path) else self.source
 
     @property
     def name(self) -> str:
         """Its path, if it is a file of its own."""
         return str(self.location) if isinstance(self.location, Path) else self.source
+
+    @property
+    def names(self) -> dict[str, str]:
+        """For a result."""
+        return {"source": self.name, "image": self.image, "id": self.key}
 
     @property
     def is_video(self) -> bool:
@@ -61,6 +76,14 @@ class UnreadableImageError(InputError):
     def __init__(self, source: object, reason: str) -> None:
         super().__init__(f"Cannot read the {'video' if is_video(source) else 'picture'} {source}: {reason}.")
         self.reason = reason
+
+
+def absolute_name(path: Path) -> str:
+    # Behind a link, ".." leads elsewhere than its spelling says.
+    plain = os.path.abspath(path)
+    if os.pardir in path.parts and os.path.realpath(plain) != os.path.realpath(path):
+        return os.path.join(os.path.realpath(path.parent), path.name)
+    return plain
 
 
 def is_video(item: object) -> bool:
@@ -84,7 +107,7 @@ def fetch_picture(source: str, location: Location) -> Picture:
     return Picture(source, content, digest(content))
 
 
-def inspect_picture(source: str, location: Location) -> Picture:
+def inspect_picture(source: str, location: Location, most_bytes: int = MAX_DECODING_BYTES) -> Picture:
     """Decode the whole picture once, since a header says nothing about a file that was cut short."""
     if isinstance(location, Path) and is_video(location):
         # Clips of one scene can share any one frame, so the sketch is of them all, one below the other.
@@ -92,11 +115,14 @@ def inspect_picture(source: str, location: Location) -> Picture:
         sketch = sketch_of(Image.fromarray(np.concatenate([np.asarray(frame) for frame in frames])))
         with location.open("rb") as file:
             return Picture(source, location, digest(hashlib.file_digest(file, "sha256").digest()), sketch)
-    return replace(sketched(fetch_picture(source, location)), location=location)
+    fetched = fetch_picture(str(location) if isinstance(location, Path) else source, location)
+    return replace(sketched(fetched, most_bytes), source=source, location=location)
 
 
-def sketched(picture: Picture) -> Picture:
-    return replace(picture, sketch=sketch_of(open_image(picture, LEAST_DECODED_SIDE)))
+def sketched(picture: Picture, most_bytes: int = MAX_DECODING_BYTES) -> Picture:
+    """With all that only decoding tells."""
+    decoded = _decoded(picture, LEAST_DECODED_SIDE, None, most_bytes)
+    return replace(picture, sketch=sketch_of(decoded.image), levels=decoded.levels, decoding=decoded.decoding)
 
 
 def as_picture(image: ImageLike) -> Picture:
@@ -104,29 +130,51 @@ def as_picture(image: ImageLike) -> Picture:
         return image
     if isinstance(image, str | os.PathLike):
         return inspect_picture(os.fspath(image), Path(image))
-    open_image(image).save(content := io.BytesIO(), "BMP")
+    content = io.BytesIO()
+    if isinstance(image, Image.Image) and is_deep(image):  # Its model decides how it is scaled.
+        profile = image.info.get("icc_profile")
+        values = Image.fromarray(np.asarray(upright(image, orientation_of(image))))
+        values.save(content, "TIFF", icc_profile=profile)
+    else:
+        open_image(image).save(content, "BMP")
     return inspect_picture("given in memory", content.getvalue())
 
 
-def open_image(image: ImageLike, smallest_side: int | None = None) -> Image.Image:
-    """Decode to upright RGB. A large JPEG is decoded at a reduced size, no smaller than `smallest_side`.
+def open_image(
+    image: ImageLike, smallest_side: int | None = None, value_range: Sequence[float] | None = None
+) -> Image.Image:
+    """Decode to upright RGB. A large picture is reduced, but not below `smallest_side`. A video gives its middle frame.
 
-    A video gives its middle frame.
+    `value_range` says which values of a deep picture are black and white.
     """
     if is_video(image):
         return open_frames(image, 1)[0]
     if isinstance(image, Image.Image):
         with _explained("given in memory"):
-            return _to_rgb(ImageOps.exif_transpose(image))
+            image.load()
+            return as_viewed(image, value_range)
     if not isinstance(image, Picture | str | os.PathLike):
         raise InputError(f"A picture must be a path or a PIL image, not {type(image).__name__}.")
-    with _explained(image.name if isinstance(image, Picture) else image):
-        if not isinstance(image, Picture):
-            return _decode(_read(Path(image)), smallest_side)
-        content = _read(image.location)
-        if not isinstance(image.location, bytes) and digest(content) != image.key:
+    return _decoded(image, smallest_side, value_range).image
+
+
+def size_of(picture: Picture) -> tuple[int, int]:
+    """Upright, and before any reduction."""
+    return open_image(picture).size if picture.is_video else _decoded(picture, LEAST_DECODED_SIDE, None).size
+
+
+def _decoded(
+    image: Picture | str | os.PathLike[str],
+    smallest_side: int | None,
+    value_range: Sequence[float] | None,
+    most_bytes: int = MAX_DECODING_BYTES,
+) -> Decoded:
+    name = image.name if isinstance(image, Picture) else os.fspath(image)
+    with _explained(name):
+        content = _read(image.location if isinstance(image, Picture) else Path(image))
+        if isinstance(image, Picture) and not isinstance(image.location, bytes) and digest(content) != image.key:
             raise ValueError("the file changed while it was in use")
-        return _decode(content, smallest_side)
+        return decode(content, name, smallest_side, value_range, most_bytes)
 
 
 @contextmanager
@@ -135,17 +183,14 @@ def _explained(source: object) -> Iterator[None]:
         yield
     except FileNotFoundError as error:
         raise UnreadableImageError(source, "file not found") from error
-    except UnidentifiedImageError as error:
-        raise UnreadableImageError(
-            source, "not a JPEG, PNG, WebP, GIF, TIFF, BMP, AVIF, HEIC or PPM picture"
-        ) from error
-    except Image.DecompressionBombError as error:
-        raise UnreadableImageError(source, f"over the limit of {MAX_PIXELS:,} pixels") from error
     except MemoryError:
         raise
     except Exception as error:  # Decoders raise nearly every kind of error on damaged files.
         reason = error.strerror if isinstance(error, OSError) and error.strerror else first_line(error)
-        raise UnreadableImageError(source, reason.rstrip(".")) from error
+        is_plain = isinstance(error, OSError | ValueError)
+        raise UnreadableImageError(
+            source, (reason if is_plain else f"a damaged file ({reason})").rstrip(".")
+        ) from error
 
 
 def _read(location: Location) -> bytes:
@@ -157,46 +202,3 @@ def _read(location: Location) -> bytes:
     if isinstance(location, bytes):
         return location
     return location.read() if isinstance(location, Extent) else location.read_bytes()
-
-
-def _decode(content: bytes, smallest_side: int | None) -> Image.Image:
-    image: Image.Image
-    if _HEIC_MARK.match(content):
-        image = require_extra("pillow_heif", "heic").HeifImageFile(io.BytesIO(content))
-    else:
-        image = Image.open(io.BytesIO(content), formats=_FORMATS)
-    if image.width * image.height > MAX_PIXELS:
-        raise Image.DecompressionBombError
-    if smallest_side is not None:
-        image.draft(None, (smallest_side, smallest_side))
-    image.load()
-    ImageOps.exif_transpose(image, in_place=True)
-    return _to_rgb(image)
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I") or image.mode == "F":
-        image = _to_eight_bits(image)
-    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        try:
-            inks = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-            image = ImageCms.profileToProfile(image, inks, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
-        except (OSError, ImageCms.PyCMSError):
-            pass  # A damaged profile leaves the plain conversion below.
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Rescale deep grey values, which Pillow's own conversion would clip to white."""
-    values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
-    low, high = min(float(values.min()), 0.0), float(values.max())
-    if image.mode.startswith("I;16"):
-        # X-ray and satellite sensors store 12 bits in 16. Multiples of 257 are a dark 8-bit picture instead.
-        high = 4095 if high <= 4095 and (values % 257).any() else 65535
-    elif low == 0:
-        # 32-bit modes do not say what white is, so take the smallest usual range that holds the values.
-        ranges = (1, 255, 65535) if image.mode == "F" else (255, 65535)
-        high = next((white for white in ranges if high <= white), high)
-    return Image.fromarray(np.rint((values - low) * (255 / max(high - low, 1e-9))).astype(np.uint8))

@@ -1,30 +1,36 @@
 """Which reader a source needs, and the joining of a source's several files."""
 
 import os
-import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 from diptych.data.columns import count_known
 from diptych.data.config import DataOptions
 from diptych.data.extents import Spool
-from diptych.data.folders import MAX_DEPTH, is_wanted, list_folder
+from diptych.data.folders import list_folder
 from diptych.data.images import MEDIA_SUFFIXES, PICTURE_SUFFIXES
-from diptych.data.rows import ALL_ROLES, BLANK_SPLIT, SPLITS, Listing, Problem, Row, split_named
+from diptych.data.locating import UncertainPlaceError
+from diptych.data.rows import ALL_ROLES, BLANK_SPLIT, SPLITS, Listing, Problem, Row, split_named, splits_in
 from diptych.data.shards.listing import Stretch, list_shards
 from diptych.data.sources import SHARD_SUFFIXES, Source, expand, is_hub_dataset, is_shard, name_of
 from diptych.data.table_rows import list_table
+from diptych.data.tables.flattening import flattened
 from diptych.data.tables.opening import read_table
 from diptych.data.tables.table import Table
+from diptych.data.walking import MAX_DEPTH, PICTURES, find_unused, is_wanted
 from diptych.errors import InputError
 from diptych.options import flag
 
-_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
-_TABLES = (".csv", ".tsv", ".json", ".jsonl", ".xlsx")
+# The hub's names for the table of a folder, and Roboflow's.
+_METADATA = "metadata.csv metadata.jsonl metadata.parquet _annotations.coco.json _annotations.csv _classes.csv".split()
+_TABLES = (".csv", ".tsv", ".json", ".jsonl", ".xlsx", ".parquet")
 _DATA_SUFFIXES = (*MEDIA_SUFFIXES, *SHARD_SUFFIXES, ".parquet", *_METADATA)
 _ONE_SPLIT = 'Name one split, by its folder or a pattern such as "*train*", and the others with --val and --test.'
 _FOR_TABLES = ("image_column", "text_column", "label_column", "group", "images", "sheet")
+_MOST_TABLES_TRIED = 8
 
 Tabler = Callable[[Table, Path | None, DataOptions, bool, Collection[str], Spool], Listing]
 
@@ -53,6 +59,7 @@ def list_rows(
     splits = _splits_in_names(names)
     if all(map(is_shard, names)):
         lister.refuse(("images", "sheet"), f"{name_of(names[0])} is a shard")
+        lister.refuse_levels()
         return list_shards(names, options, secondary, most, lister.spool)
     if any(map(is_shard, names)):
         raise InputError(f"{name_of(patterns[0])} matches both shards and other files. End the pattern in .tar.")
@@ -69,6 +76,11 @@ class _Lister:
             if getattr(self.options, name) is not None:
                 raise InputError(f"{flag(name)} would have no effect: {reason}.")
 
+    def refuse_levels(self) -> None:
+        """Any labels have a first level."""
+        if self.options.label_level != 1:
+            self.refuse(["label_level"], "the classes are no folders")
+
     def hub_dataset(self, dataset: Source) -> Listing:
         from diptych.data.tables.arrow import read_hub_dataset
 
@@ -77,43 +89,65 @@ class _Lister:
                 raise InputError(f"The dataset has a split '{unknown[0]}'. Pass one split, as in dataset['train'].")
             return _joined({key: (self.hub_dataset(part), SPLITS[key.lower()]) for key, part in dataset.items()})
         self.refuse(["sheet"], "the data is no workbook")
-        return self._list_table(read_hub_dataset(dataset), None, self.options, self.secondary, self.wanted, self.spool)
+        return self._rows_of(read_hub_dataset(dataset), None)
 
     def path(self, path: Path) -> Listing:
         if path.is_dir():
-            return self._folder(path)
+            return self._whole_folder(path)
         if path.suffix.lower() in MEDIA_SUFFIXES:
             return Listing(
                 [Row(str(path), content=path)], frozenset({"image"}), "pictures", "Pass a table or a folder."
             )
-        table = read_table(path, lambda columns: count_known(columns, self.options), self.options.sheet)
+        options, decoding = self.options, self.options.decoding(self.secondary)
+        table = read_table(path, lambda columns: count_known(columns, options), options.sheet, decoding)
         self.refuse([] if table.description.startswith("Excel") else ["sheet"], f"{path} is no workbook")
-        return self._list_table(table, path, self.options, self.secondary, self.wanted, self.spool)
+        return self._rows_of(table, path)
 
-    def _folder(self, folder: Path, is_split: bool = False) -> Listing:
-        entries = sorted(entry for entry in folder.iterdir() if is_wanted(entry.name))
-        tables = [entry for entry in entries if entry.name.lower() in _METADATA]
-        if len(tables) > 1:
-            raise InputError(f"{folder} has both {tables[0].name} and {tables[1].name}. Pass the one to use.")
-        if tables:
-            return _with_splits_of_paths(self.path(tables[0]))
-        if not is_split and (splits := self._split_folders(folder)):
-            parts = {}
-            for inner in splits:
-                name, listing = inner.relative_to(folder).as_posix(), self._split(inner)
-                for row in listing.rows:
-                    if row.content is None:
-                        row.content = Problem(row.lack) if row.lack else listing.locate(row.source)
-                    row.source = f"{name}/{row.source}" if row.source else ""
-                parts[name] = listing, SPLITS[inner.name.lower()]
-            return _joined(parts)
+    def _rows_of(self, table: Table, path: Path | None) -> Listing:
+        self.refuse_levels()
+        return self._list_table(flattened(table), path, self.options, self.secondary, self.wanted, self.spool)
+
+    def _whole_folder(self, folder: Path) -> Listing:
+        """With the files that it leaves unused."""
+        table = _metadata_in(folder)
+        splits = {} if table else {inner: SPLITS[inner.name.lower()] for inner in self._split_folders(folder)}
+        if table:
+            listing = _with_splits_of_paths(self.path(table))
+        elif any(_metadata_in(inner) or _data_files(inner) for inner in splits):
+            listing = _joined({str(inner): (self._split(inner, folder), split) for inner, split in splits.items()})
+        else:
+            listing = self._pictures(folder, splits)
+        return replace(listing, unused=find_unused(folder, listing))
+
+    def _pictures(self, folder: Path, splits: Mapping[Path, str]) -> Listing:
+        """A folder that says nothing about its pictures may hold a table that does, as a labelling tool's export."""
+        listing = list_folder(folder, self.options, self.secondary, self.wanted, splits)
+        if listing.roles == {"image"} and {"text", "label"} & set(self.wanted):
+            found = list(islice(self._tables_in(folder), 2))
+            if len(found) == 1 and isinstance(own := found[0][1], Listing) and _lists_most(own, folder, listing):
+                remarks = [f"{folder} is read by its table {found[0][0].name}.", *own.remarks]
+                return replace(_with_splits_of_paths(own), remarks=remarks)
+            if found:
+                advice = f"To use a table in it, pass that: {found[0][0]}"
+                listing = replace(listing, description=f"{listing.description}. {advice}", hint=advice)
         self.refuse(_FOR_TABLES, f"{folder} is a folder, not a table")
-        listing = list_folder(folder, is_split, self.options.TAKES_VIDEOS)
-        beside = [*entries, *sorted(folder.glob("annotations/*"), key=lambda path: ("caption" not in path.name, path))]
-        if listing.roles == {"image"} and (found := [entry for entry in beside if entry.suffix.lower() in _TABLES]):
-            advice = f"To use a table in it, pass that: {found[0]}"
-            listing = replace(listing, description=f"{listing.description}. {advice}", hint=advice)
         return listing
+
+    def _tables_in(self, folder: Path) -> Iterator[tuple[Path, Listing | None]]:
+        """Those with pictures and texts, but none of held-out rows. One that still needs --images has no listing."""
+        files = [*folder.iterdir(), *folder.glob("annotations/*")]
+        tables = [one for one in files if one.suffix.lower() in _TABLES and is_wanted(one.name)]
+        tables = [one for one in tables if splits_in(one.stem) <= {"train"}]
+        tables.sort(key=lambda one: ("caption" not in one.name.lower(), not splits_in(one.stem), one))
+        for table in tables[:_MOST_TABLES_TRIED]:
+            with suppress(InputError):
+                try:
+                    listing = self.path(table)
+                except UncertainPlaceError:
+                    yield table, None
+                    continue
+                if "image" in listing.roles and listing.roles & {"text", "label"}:
+                    yield table, listing
 
     def _split_folders(self, folder: Path) -> list[Path]:
         """Those of train, val and test, also inside the extra folders that unpacking an archive leaves."""
@@ -136,12 +170,32 @@ class _Lister:
             folder = inner[0]
         return []
 
-    def _split(self, folder: Path) -> Listing:
-        if not (files := _data_files(folder)):
-            return self._folder(folder, is_split=True)
-        if is_shard(files[0]):
+    def _split(self, folder: Path, top: Path) -> Listing:
+        """Its sources are named from the `top`."""
+        if table := _metadata_in(folder):
+            listing = self.path(table)
+        elif not (files := _data_files(folder)):
+            listing = list_folder(folder, self.options, self.secondary, self.wanted, {folder: ""})
+        elif is_shard(files[0]):
             raise InputError(f"{folder.parent} has a folder of shards for each split. {_ONE_SPLIT}")
-        return _joined({file: (self.path(Path(file)), "") for file in files})
+        else:
+            listing = _joined({file: (self.path(Path(file)), "") for file in files})
+        for row in listing.rows:
+            if row.content is None:
+                row.content = Problem(row.lack) if row.lack else listing.locate(row.source)
+            row.source = f"{folder.relative_to(top).as_posix()}/{row.source}" if row.source else ""
+        return listing
+
+
+def _metadata_in(folder: Path) -> Path | None:
+    tables = sorted(name for name in os.listdir(folder) if name.lower() in _METADATA)
+    if len(tables) > 1:
+        raise InputError(f"{folder} has both {tables[0]} and {tables[1]}. Pass the one to use.")
+    return folder / tables[0] if tables else None
+
+
+def _lists_most(table: Listing, folder: Path, pictures: Listing) -> bool:
+    return 2 * len(find_unused(folder, table).get(PICTURES, ())) < len(pictures.rows)
 
 
 def _holds_data(folder: Path) -> bool:
@@ -180,7 +234,7 @@ def _splits_in_names(names: Sequence[str]) -> list[str]:
     found = []
     shared = len(os.path.commonprefix([name_of(name) for name in names]).rpartition("/")[0])  # noqa: RUF071
     for name in names:
-        words = {SPLITS[word] for word in re.findall("[a-z]+", name_of(name)[shared:].lower()) if word in SPLITS}
+        words = splits_in(name_of(name)[shared:])
         found.append(words.pop() if len(words) == 1 else "")
     if len(set(found) - {""}) < 2:
         return [""] * len(names)
@@ -193,7 +247,8 @@ def _splits_in_names(names: Sequence[str]) -> list[str]:
 
 def _joined(parts: dict[str, tuple[Listing, str]]) -> Listing:
     """Listings by their names, each with the split that all its rows belong to, if any."""
-    first = next(iter(parts.values()))[0]
+    # Advice is about the training data.
+    first = min(parts.values(), key=lambda part: part[1] != "train")[0]
     if len(parts) == 1:
         return first
     rows = []
@@ -204,4 +259,10 @@ def _joined(parts: dict[str, tuple[Listing, str]]) -> Listing:
             row.split = split or row.split
             rows.append(row)
     roles = frozenset(role for listing, _ in parts.values() for role in listing.roles)
-    return Listing(rows, roles, f"{len(parts):,} parts; {first.description}", first.hint, unit=first.unit)
+    joined = Listing(rows, roles, f"{len(parts):,} parts; {first.description}", first.hint, unit=first.unit)
+    for name, (listing, _) in parts.items():
+        joined.remarks.extend(listing.remarks)
+        joined.files.extend(listing.files)
+        for kind, files in listing.unused.items():
+            joined.unused.setdefault(kind, []).extend(f"{name}/{file}" for file in files)
+    return joined

@@ -1,121 +1,230 @@
-"""Where the pictures that a table names are."""
+"""Where the pictures that a table names are.
+
+A table's paths start from one place, which is settled for all its rows together. Row by row, a missing file would be
+replaced by another of the same name.
+"""
 
 import itertools
 import os
 import re
+import shlex
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from diptych.data.folders import is_wanted
 from diptych.data.images import MEDIA_SUFFIXES
-from diptych.data.rows import SPLITS, Row
+from diptych.data.rows import SPLITS, Row, splits_in
+from diptych.data.walking import is_wanted
 from diptych.errors import InputError
 
 _PROBES = 24
-_MOST_FOLDERS_TRIED = 200
-_USUAL_FOLDER = re.compile(r"(.*[\W_]|jpeg)?(images?|imgs?|photos?|pictures?|pics|dataset)([\W_].*)?")
+_MOST_FOLDERS_TRIED, _FOLDERS_SHOWN = 200, 5
+_USUAL_FOLDER = re.compile(r"(jpeg)?(images?|imgs?|photos?|pictures?|pics|videos?)")
+_FOLDERS_OF_TABLES = ("annotations", "annotation", "captions", "labels", "meta", "metadata", "splits")
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
+_ESCAPED_BYTE = re.compile(r"\\udc([89a-f][0-9a-f])")
 
 
-def find_locator(
-    rows: Sequence[Row], table: Path | None, images: Path | None, secondary: bool
-) -> tuple[Callable[[str], Path], str]:
-    """A function from a cell to a path, and a remark if the place had to be inferred.
+@dataclass(frozen=True)
+class Locator:
+    """From a cell to a path, which need not exist."""
 
-    The place is inferred once, from rows all over the table, and never row by row: a missing file
-    must not be replaced by another of the same name.
-    """
+    roots: tuple[Path, ...]  # several only if no name is in two of them
+    prefix: str = ""  # to cut from paths that were written elsewhere
+    remarks: tuple[str, ...] = ()
+    _stems: dict[Path, dict[str, list[str]]] = field(default_factory=dict, compare=False)
+
+    @property
+    def description(self) -> str:
+        return f"; pictures in {_listed(self.roots)}" if self.remarks else ""
+
+    def __call__(self, source: str) -> Path:
+        candidates = [root / name for root in self.roots for name in self._spellings(source)]
+        has_suffix = source.lower().endswith(MEDIA_SUFFIXES)
+        if has_suffix and len(candidates) == 1:
+            return candidates[0]
+        completed = (file for path in candidates if not has_suffix for file in self.completions(path))
+        return next(itertools.chain(filter(os.path.isfile, candidates), completed), candidates[0])
+
+    def has(self, source: str) -> bool:
+        return os.path.isfile(self(source))
+
+    def completions(self, path: Path) -> list[Path]:
+        """The files that a name without its extension could stand for."""
+        if path.parent not in self._stems:
+            stems = defaultdict(list)
+            with suppress(OSError, ValueError):
+                for name in sorted(os.listdir(path.parent)):
+                    if name.lower().endswith(MEDIA_SUFFIXES):
+                        stems[name.rpartition(".")[0]].append(name)
+            self._stems[path.parent] = stems
+        return [path.with_name(name) for name in self._stems[path.parent].get(path.name, ())]
+
+    def _spellings(self, source: str) -> list[str]:
+        # Tables made on Windows have backslashes, and macOS stores accents apart from their letters.
+        # Our own tables escape the bytes of a name that is not UTF-8.
+        unescaped = _ESCAPED_BYTE.sub(lambda found: chr(0xDC00 + int(found[1], 16)), source)
+        slashed = unescaped.replace("\\", "/").removeprefix(self.prefix)
+        forms = [slashed, *(unicodedata.normalize(form, slashed) for form in ("NFC", "NFD"))]
+        return list(dict.fromkeys(forms if self.prefix or unescaped != source else [source, *forms]))
+
+
+class UncertainPlaceError(InputError):
+    """Files of the right names were found, but they may be other files."""
+
+
+def find_locator(rows: Sequence[Row], table: Path | None, images: Path | None, secondary: bool) -> Locator:
+    """`images` was given for the main table, so a `secondary` one takes pictures of its own first."""
     if images is not None and not images.is_dir():
         raise InputError(f"There is no folder at {images} (--images).")
-    roots = [root for root in (images, table.parent if table else Path()) if root is not None]
-    if secondary:
-        roots.reverse()  # Its 1.jpg is not the training data's 1.jpg.
-    spread = rows[:: max(1, len(rows) // _PROBES)]
-    probes = [row.source for row in spread if row.source and row.content is None and "://" not in row.source]
-    if not probes or _count_found(probes, roots, ""):
-        return partial(_locate, roots=roots, prefix=""), ""
-    nearby = list(_nearby_folders(table)) if table else []
-    for prefix in _foreign_prefixes(rows, probes):
-        for folders in (roots, nearby):
-            found = [folder for folder in folders if _count_found(probes, [folder], prefix)]
-            if found:
-                found = found[:1] if folders is roots else _choose(found, probes, prefix, table)
-                remark = f"; pictures in {' and '.join(map(str, found))}" + (f", not in {prefix}" if prefix else "")
-                return partial(_locate, roots=found, prefix=prefix), remark
-    return partial(_locate, roots=roots, prefix=""), ""
+    sources = list(dict.fromkeys(row.source for row in rows if row.content is None and not row.lack))
+    locator = _Search(sources, table, images, secondary).run()
+    for source in (one for one in sources if not one.lower().endswith(MEDIA_SUFFIXES)):
+        path = locator(source)
+        is_completed = path.name.lower().endswith(MEDIA_SUFFIXES)
+        if is_completed and len(rivals := locator.completions(path.with_suffix(""))) > 1:
+            raise InputError(
+                f"In {table or 'the dataset'}, '{source}' could be {rivals[0].name} or {rivals[1].name}. "
+                "Write the names with their extensions."
+            )
+    return locator
 
 
-def _locate(source: str, roots: Sequence[Path], prefix: str) -> Path:
-    # Tables made on Windows have backslashes, and macOS stores accents apart from their letters.
-    slashed = source.replace("\\", "/").removeprefix(prefix)
-    spellings = [] if prefix else [source]
-    spellings += [slashed, *(unicodedata.normalize(form, slashed) for form in ("NFC", "NFD"))]
-    if not slashed.lower().endswith(MEDIA_SUFFIXES):
-        spellings += [
-            slashed + suffix for suffix in (".jpg", ".jpeg", ".png", ".webp", ".JPG", ".JPEG", ".tif", ".mp4", ".avi")
-        ]
-    candidates = [root / name for root in roots for name in dict.fromkeys(spellings)]
-    return candidates[0] if len(candidates) == 1 else next(filter(os.path.isfile, candidates), candidates[0])
+class _Search:
+    def __init__(self, sources: list[str], table: Path | None, images: Path | None, secondary: bool) -> None:
+        self.sources, self.table, self.images, self.secondary = sources, table, images, secondary
+        self.home = table.parent if table else Path()
+        self.name = str(table or "the dataset")
+        self.stem = table.name.lower().rpartition(".")[0] if table else ""
+        self.relative = [one for one in sources if not _ABSOLUTE.match(one.replace("\\", "/"))]
+        self.probes = (self.relative or sources)[:: 1 + len(self.relative or sources) // _PROBES]
+
+    def run(self) -> Locator:
+        own = Locator((self.home,))
+        given = None if self.images is None else Locator((self.images,))
+        usual = own if given is None or self.secondary else given
+        if not self.sources or any(map(usual.has, self.relative or self.sources)):
+            if given and self.secondary and self.relative and self._differ(own, given):
+                return self._said(own, f", not those of the same names in {self.images}")
+            return usual
+        found = self._candidates([self.home, *self._nearby()])
+        if given is None:
+            return self._certain(found) or self._unless_found(found, own)
+        chosen = self._candidates(given.roots)
+        if not self.secondary:
+            return chosen[0] if chosen else self._unless_found(found, given)
+        if certain := self._certain([one for one in found if self._is_named(one.roots[0].name)]):
+            return certain
+        if chosen and self._is_shared(chosen[0], found):
+            is_odd = splits_in(given.roots[0].name) - splits_in(self.stem) and splits_in(self.stem)
+            return self._said(chosen[0]) if is_odd else chosen[0]
+        return (None if chosen else self._certain(found)) or self._unless_found(found, given)
+
+    def _is_shared(self, given: Locator, found: list[Locator]) -> bool:
+        """Whether the main table's --images can be meant for this one, too."""
+        root = given.roots[0]
+        if given.prefix:  # /drive/val/1.jpg is not train/1.jpg.
+            return given(self.probes[0]).parent != root or given.prefix.endswith(f"/{root.resolve().name}/")
+        others = (one.roots[0] for one in found if not one.roots[0].samefile(root))
+        return not any(splits_in(folder.name) - {"train"} for folder in others)
+
+    def _differ(self, own: Locator, given: Locator) -> bool:
+        return any(map(given.has, self.probes)) and not own.roots[0].samefile(given.roots[0])
+
+    def _candidates(self, folders: Sequence[Path]) -> list[Locator]:
+        """The folders that have any of the names, each with as much of an absolute path as it has."""
+        found: dict[str, Locator] = {}
+        for prefix in [""] if self.relative else self._prefixes():
+            for folder in folders:
+                locator = Locator((folder,), prefix)
+                if files := [locator(probe) for probe in self.probes if locator.has(probe)]:
+                    found.setdefault(os.path.realpath(files[0]), locator)
+        return list(found.values())
+
+    def _prefixes(self) -> list[str]:
+        shared = os.path.commonprefix([one.replace("\\", "/") for one in self.sources])  # noqa: RUF071
+        return [shared[: place + 1] for place, character in enumerate(shared) if character == "/"]
+
+    def _certain(self, found: list[Locator]) -> Locator | None:
+        """Only where the folder's name vouches for it, and no other folder could be meant."""
+        if not self.relative:
+            # On this kind of system, the path may be that of a drive that is unplugged.
+            is_foreign = not any(map(os.path.isabs, self.probes))
+            if not is_foreign or [one.roots for one in found] != [(self.home,)]:
+                return None
+            has_folders = all(found[0](probe).parent != self.home for probe in self.probes)
+            return self._said(found[0]) if has_folders else None
+        if self._overlap(found):
+            found = [one for one in found if self._is_named(one.roots[0].name)]
+        if not found or self._overlap(found) or not all(self._is_vouched_for(one.roots[0]) for one in found):
+            return None
+        return self._said(Locator(tuple(one.roots[0] for one in found)))
+
+    def _overlap(self, found: list[Locator]) -> bool:
+        return len(found) > 1 and any(sum(one.has(source) for one in found) > 1 for source in self.sources)
+
+    def _is_vouched_for(self, folder: Path) -> bool:
+        names = [name.lower() for name in Path(os.path.relpath(folder, self.home)).parts if name != os.pardir]
+        own_splits = splits_in(self.stem)
+        if own_splits and any(splits_in(name) - own_splits for name in names):
+            return False  # The 1.jpg of val.csv is not the one in train/.
+        return all(_USUAL_FOLDER.fullmatch(name) or name in SPLITS or self._is_named(name) for name in names)
+
+    def _is_named(self, folder: str) -> bool:
+        """As train2017 is by captions_train2017.json. A table called masks.csv says nothing for masks/."""
+        is_word = re.search(rf"(?<![a-z0-9]){re.escape(folder.lower())}(?![a-z0-9])", self.stem)
+        return bool(is_word and splits_in(folder))
+
+    def _said(self, locator: Locator, more: str = "") -> Locator:
+        remark = f"The pictures of {self.name} are taken from {_listed(locator.roots)}{more}."
+        return replace(locator, remarks=(remark,))
+
+    def _unless_found(self, found: list[Locator], usual: Locator) -> Locator:
+        if not found:
+            return usual  # Each row is then named as missing.
+        folders = [one.roots[0] for one in found]
+        where = f"in {self.images}" if self.images else "where it says"
+        if len(found) == 1:
+            fix = f"If those are the pictures, pass --images {shlex.quote(str(folders[0]))}"
+        elif self._overlap(found):
+            fix = "If one of them holds the pictures, pass it as --images"
+        else:
+            fix = "If those are the pictures, write each one's folder into the table"
+        if self.secondary and self.images:
+            fix = "If those are the pictures, move the table there, or write their folder into it"
+        raise UncertainPlaceError(
+            f"The pictures of {self.name}, such as {self.probes[0]}, were not found {where}. Files of those names "
+            f"are in {_listed(folders)}, but they may be other files. {fix}."
+        )
+
+    def _nearby(self) -> Iterator[Path]:
+        """Two levels of folders below the table's and below --images. For a folder of tables, also those above it."""
+        tops = [self.home] if self.table else []
+        tops += [self.images] if self.images else []
+        if self.home.resolve().name.lower() in _FOLDERS_OF_TABLES:
+            tops.append(Path(os.path.normpath(self.home / os.pardir)))
+            yield tops[-1]
+        elif self.table:
+            beside = _children(Path(os.path.normpath(self.home / os.pardir)))
+            beside = [one for one in beside if _USUAL_FOLDER.fullmatch(one.name.lower()) or self._is_named(one.name)]
+            yield from (one for folder in beside for one in (folder, *_children(folder)))
+        for top in tops:
+            yield from (folders := _children(top))
+            yield from itertools.islice((one for folder in folders for one in _children(folder)), _MOST_FOLDERS_TRIED)
 
 
-def _count_found(probes: Sequence[str], roots: Sequence[Path], prefix: str) -> int:
-    return sum(os.path.isfile(_locate(probe, roots, prefix)) for probe in probes)
+def _children(folder: Path) -> list[Path]:
+    try:
+        with os.scandir(folder) as entries:
+            names = (entry.name for entry in entries if entry.is_dir() and is_wanted(entry.name))
+            return [folder / name for name in sorted(itertools.islice(names, _MOST_FOLDERS_TRIED))]
+    except OSError:
+        return []
 
 
-def _foreign_prefixes(rows: Sequence[Row], probes: Sequence[str]) -> list[str]:
-    """What to cut from paths that were written on another machine, shortest first. All rows share it."""
-    if not all(_ABSOLUTE.match(probe.replace("\\", "/")) for probe in probes):
-        return [""]
-    shared = os.path.commonprefix([row.source.replace("\\", "/") for row in rows if row.source])  # noqa: RUF071
-    return [shared[: place + 1] for place, character in enumerate(shared) if character == "/"]
-
-
-def _nearby_folders(table: Path) -> Iterator[Path]:
-    """Two levels of folders below the table; and beside its folder, those whose names say that they belong."""
-    home, stem = table.parent, table.name.lower()
-    own_splits = _splits_in(stem)
-
-    def children(folder: Path, must_belong: bool) -> list[Path]:
-        try:
-            with os.scandir(folder) as entries:
-                names = (entry.name for entry in entries if entry.is_dir() and is_wanted(entry.name))
-                chosen = sorted(itertools.islice(names, _MOST_FOLDERS_TRIED))
-        except OSError:
-            return []
-        return [
-            folder / name
-            for name in chosen
-            if not must_belong or _USUAL_FOLDER.fullmatch(name.lower()) or _is_named_in(name, stem)
-            # The 1.jpg of val.csv is not the one in train/.
-            if not own_splits or _splits_in(name) <= own_splits
-        ]
-
-    above = Path(os.path.normpath(home / os.pardir))
-    beside = [folder for folder in children(above, True) if not folder.samefile(home)]
-    for folders, must_belong in ((children(home, False), False), (beside, True)):
-        yield from folders
-        deeper = (child for folder in folders for child in children(folder, must_belong))
-        yield from itertools.islice(deeper, _MOST_FOLDERS_TRIED)
-    if home.resolve().name.lower() in ("annotations", "annotation", "captions", "labels", "meta", "metadata", "splits"):
-        yield above
-
-
-def _choose(found: list[Path], probes: Sequence[str], prefix: str, table: Path | None) -> list[Path]:
-    found = list({folder.resolve(): folder for folder in found}.values())
-    if sum(_count_found(probes, [folder], prefix) for folder in found) == _count_found(probes, found, prefix):
-        return found  # No name is in two of them.
-    named = [folder for folder in found if table is not None and _is_named_in(folder.name, table.name.lower())]
-    if len(named) != 1:
-        listed = ", ".join(map(str, found[:5]))
-        raise InputError(f"The pictures of {table} could be those in any of: {listed}. Choose one with --images.")
-    return named
-
-
-def _is_named_in(folder: str, stem: str) -> bool:
-    return re.search(rf"(?<![a-z0-9]){re.escape(folder.lower())}(?![a-z0-9])", stem.rpartition(".")[0]) is not None
-
-
-def _splits_in(name: str) -> set[str]:
-    return {SPLITS[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLITS}
+def _listed(folders: Sequence[Path]) -> str:
+    more = f" and {len(folders) - _FOLDERS_SHOWN:,} more" if len(folders) > _FOLDERS_SHOWN else ""
+    return ", ".join(map(str, folders[:_FOLDERS_SHOWN])) + more

@@ -10,6 +10,7 @@ from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field
 
 from diptych.data.images import ImageLike, open_image
+from diptych.data.value_ranges import ValueRange
 
 Fit = Literal["crop", "pad", "squash"]
 Pixels = NDArray[np.uint8]  # [size, size, 3]
@@ -48,13 +49,14 @@ class Preprocess(BaseModel):
     resample: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bicubic"
     mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
     std: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    value_range: ValueRange | None = None  # without one, each deep picture is scaled by its own values
 
     def pixels(self, source: ImageLike) -> Pixels:
         # Twice the target leaves the resampling filter enough to work with.
-        return np.asarray(self._fit(open_image(source, smallest_side=2 * self.size)))
+        return np.asarray(self._fit(open_image(source, 2 * self.size, self.value_range)))
 
     def augmented_pixels(self, source: ImageLike, augmentation: Augmentation, random: np.random.Generator) -> Pixels:
-        image = open_image(source, smallest_side=math.ceil(2 * self.size / math.sqrt(augmentation.smallest_area)))
+        image = open_image(source, math.ceil(2 * self.size / math.sqrt(augmentation.smallest_area)), self.value_range)
         if augmentation.smallest_area >= 1:
             image = self._fit(image)
         elif self.fit == "crop":

@@ -16,6 +16,7 @@ from diptych.data.images import MEDIA_SUFFIXES, Picture, UnreadableImageError, i
 from diptych.data.listing import list_rows
 from diptych.data.rows import ALL_ROLES, Listing
 from diptych.data.sources import Source, name_of
+from diptych.data.walking import describe_unused
 from diptych.data.workers import default_workers
 from diptych.errors import InputError
 
@@ -43,9 +44,22 @@ def read_dataset(
     dataset = inspect_source(
         source, options, need_text=need_text, secondary=secondary, streams=streams, most_rows=most_rows
     )
+    return announced(dataset)
+
+
+def announced(dataset: Dataset) -> Dataset:
+    warn_of_reading(dataset, dataset.name)
     refuse_empty(dataset)
     warn_of_skipped(dataset.skipped, dataset.name)
     return dataset
+
+
+def warn_of_reading(read: Listing | Dataset, source: str) -> None:
+    """Of what was inferred, and what was left alone."""
+    for remark in read.remarks:
+        console.warn(remark)
+    if read.unused:
+        console.warn(describe_unused(read.unused, source))
 
 
 def read_pictures(sources: Sequence[Source], options: DataOptions) -> tuple[list[Picture], list[Skipped]]:
@@ -54,13 +68,13 @@ def read_pictures(sources: Sequence[Source], options: DataOptions) -> tuple[list
     skipped = []
     for source in sources:
         path = Path(os.path.expanduser(name_of(source)))
-        if path.suffix.lower() in MEDIA_SUFFIXES and not path.is_dir() and "*" not in str(path):
+        if path.suffix.lower() in MEDIA_SUFFIXES and not os.path.isdir(path) and "*" not in str(path):
             try:
                 picture = inspect_picture(str(path), path)
                 pictures[picture.name, picture.key] = picture
             except UnreadableImageError as error:
                 # One damaged file among a shell's `*.jpg` should not stop the rest. A missing one is a typo.
-                if not path.exists() or len(sources) == 1:
+                if not os.path.exists(path) or len(sources) == 1:
                     raise
                 skipped.append(Skipped(str(path), error.reason))
                 warn_of_skipped(skipped[-1:], "the arguments")
@@ -106,7 +120,7 @@ def inspect_source(
     labels = sorted({row.label for row in listing.rows} - {""})
     names = None
     if options.class_names is not None and labels:
-        names = read_class_names(options.class_names, set(labels), may_be_foreign=secondary)
+        names = read_class_names(options.class_names, set(labels), secondary, options.decoding())
     classes = list(dict.fromkeys(names.values())) if names else labels
     warn_of_lookalikes(classes, name)
     if needs == "label" and classes and all(re.fullmatch(r"n?\d+", one) for one in classes):
@@ -122,7 +136,7 @@ def inspect_source(
         else:
             skipped.append(result)
     stream = Stream(stretches, options, names, needs) if stretches else None
-    return Dataset(name, samples, classes, skipped, listing.description, stream)
+    return Dataset(name, samples, classes, skipped, listing.description, stream, listing.remarks, listing.unused)
 
 
 def source_name(source: Source) -> str:

@@ -5,7 +5,7 @@ import re
 import sys
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ ALL_ROLES = ("image", "text", "label")
 SPLITS = {"train": "train", "training": "train", "restval": "train", "test": "test", "testing": "test"}
 SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val")
 BLANK_SPLIT = "(blank)"
+Unused = dict[str, list[str]]  # a folder's files that play no part, by kind
 
 _PRINTED_LIST = re.compile(r"""\[\s*(["']).*["']\s*]""", re.DOTALL)
 _STRING_LITERAL = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
@@ -64,6 +65,9 @@ class Listing:
     hint: str  # what to tell a user when a role is missing
     locate: Callable[[str], Path] = Path
     unit: str = "line"  # what `Row.line` counts
+    remarks: list[str] = field(default_factory=list)  # what was inferred, which every command says
+    files: list[Path] = field(default_factory=list)  # that were read, apart from the pictures
+    unused: Unused = field(default_factory=dict)
 
     def place_of(self, row: Row) -> str:
         return f" ({self.unit} {row.line})" if row.line else ""
@@ -76,6 +80,11 @@ class BadCellError(ValueError):
 def split_named(cell: str) -> str:
     """An odd value stays as it is written, to be refused by whatever would follow the split."""
     return SPLITS.get(cell.strip().lower(), cell.strip() or BLANK_SPLIT)
+
+
+def splits_in(name: str) -> set[str]:
+    """Those that the words of a file's or a folder's name stand for."""
+    return {SPLITS[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLITS}
 
 
 def splits_among(rows: Iterable[tuple[str, str]], name: str) -> set[str]:

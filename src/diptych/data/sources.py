@@ -46,6 +46,18 @@ def name_of(source: Source) -> str:
     return re.sub(r"(?<=://)[^/]*@", "", name.partition("?")[0]) if is_url(name) else name
 
 
+def without_secrets(value: Any) -> Any:
+    """Options as they may be stored: no URL among them keeps its password or signature."""
+    if isinstance(value, dict):
+        return {name: without_secrets(one) for name, one in value.items()}
+    if isinstance(value, list):
+        return list(map(without_secrets, value))
+    if not (isinstance(value, str) and is_url(value)):
+        return value
+    source, cap = split_cap(value)
+    return name_of(source) + ("" if cap is None else f":{cap}")
+
+
 def group_sources(sources: Sequence[Source]) -> list[Source]:
     """A shell turns an unquoted pattern into many names. Shards that follow one another in a folder are one list."""
 

@@ -11,7 +11,7 @@ from pathlib import Path, PurePath
 from diptych.console import printable
 from diptych.data.images import Picture
 from diptych.errors import InputError
-from diptych.files import write_new
+from diptych.files import is_text, write_new
 
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet", ".json")
 Rows = Sequence[Mapping[str, object]]
@@ -59,7 +59,7 @@ def path_from(folder: Path, picture: Picture) -> str:
             name = PurePath(
                 os.path.relpath(picture.location.parent.resolve() / picture.location.name, folder.resolve())
             ).as_posix()
-    return name if name.encode(errors="replace").decode() == name else printable(name)
+    return name if is_text(name) else printable(name)
 
 
 def _inert(cell: object, lead: str) -> object:

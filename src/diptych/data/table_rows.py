@@ -1,7 +1,9 @@
 """A table's cells as rows."""
 
+import re
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +11,18 @@ from diptych.data.columns import MORE_TEXT, assign_roles, list_columns
 from diptych.data.config import DataOptions
 from diptych.data.extents import Spool
 from diptych.data.locating import find_locator
+from diptych.data.prose import is_data, json_in
 from diptych.data.rows import BadCellError, Listing, Row, cell_texts, clean, paired, split_named
+from diptych.data.tables.label_studio import path_in, plain_cell
 from diptych.data.tables.table import Table
 from diptych.errors import InputError
 
 _ROLES = ("image", "text", "label", "group", "split")
 _NOTHING = [""]
+_ROWS_PROBED = 200
+_ONE_HOT = {"0": False, "1": True}
+_ESCAPED_BYTES = re.compile("[^\ud800-\udfff]{0,4096}([\udc80-\udcff][^\ud800-\udfff]{0,4096}){1,255}")
+_FRACTION = re.compile(r"[+-]?\d*[.,]\d*[1-9]\d*")
 
 
 def list_table(
@@ -24,10 +32,18 @@ def list_table(
     name = "the dataset" if path is None else str(path)
     roles = assign_roles(table.columns, options, name, secondary, {*wanted, "split"}, table.pictures)
     rows = _read_rows(table, roles, name, spool) if roles else []
-    locate, found_in = find_locator(rows, path, options.images, secondary)
+    _refuse_data(rows, table, roles, options, name)
     used = ", ".join(f"{role} column '{table.columns[place]}'" for role, place in roles.items())
+    kinds = set(roles)
+    if "label" in wanted and kinds & {"image", "text", "label"} == {"image"} and (labels := _one_hot(table, roles)):
+        rows = [replace(row, label=label) for row in rows for label in labels[row.line] or _NOTHING]
+        kinds.add("label")
+        used += ", a column of 0 and 1 for each label"
+    locator = find_locator(rows, path, options.images, secondary)
     hint = f"{list_columns(table.columns)} Name them with --image-column and --text-column or --label-column."
-    return Listing(rows, frozenset(roles), f"{table.description}; {used}{found_in}", hint, locate, table.unit)
+    description = f"{table.description}; {used}{locator.description}"
+    remarks, files = [*table.remarks, *locator.remarks], [path] if path else []
+    return Listing(rows, frozenset(kinds), description, hint, locator, table.unit, remarks, files)
 
 
 def _read_rows(table: Table, roles: dict[str, int], name: str, spool: Spool) -> list[Row]:
@@ -39,13 +55,14 @@ def _read_rows(table: Table, roles: dict[str, int], name: str, spool: Spool) -> 
             picture, content = None if image is None else cells[image], None
             if isinstance(picture, bytes | dict):
                 picture, content = _embedded(picture)
-            source = one_text(picture) or ("" if content is None else f"{Path(name).name}, {table.unit} {line}")
+            source = path_in(one_name(picture))
+            source = source or ("" if content is None else f"{Path(name).name}, {table.unit} {line}")
             source = previous = previous if source == previous else source  # one string for a picture's rows
-            captions = _NOTHING if text is None else cell_texts(cells[text])
+            captions = _NOTHING if text is None else cell_texts(plain_cell(cells[text]))
             if more:
                 captions = [*captions, *(one for place in more for one in cell_texts(cells[place]))]
                 captions = list(filter(None, captions)) or _NOTHING
-            labels = _NOTHING if label is None else cell_texts(cells[label])
+            labels = _NOTHING if label is None else cell_texts(plain_cell(cells[label]))
             unit = "" if group is None else sys.intern(clean(one_text(cells[group])))
             part = "" if split is None else sys.intern(split_named(one_text(cells[split])))
         except BadCellError as error:
@@ -54,6 +71,49 @@ def _read_rows(table: Table, roles: dict[str, int], name: str, spool: Spool) -> 
         for caption, class_name in paired(captions, labels):
             rows.append(Row(source, caption, class_name, unit, part, line, extent))
     return rows
+
+
+def _refuse_data(rows: list[Row], table: Table, roles: Mapping[str, int], options: DataOptions, name: str) -> None:
+    """A column that was chosen by its name alone may hold something else. The user can still name it."""
+    captions = [row for row in rows[:: 1 + len(rows) // _ROWS_PROBED] if row.caption]
+    odd_captions = [row for row in captions if is_data(row.caption)]
+    is_chance = len(odd_captions) < 3 and all(row.caption.isdecimal() for row in odd_captions)  # as "1984" may be
+    if options.text_column is None and 2 * len(odd_captions) > len(captions) and not is_chance:
+        column, row = table.columns[roles["text"]], odd_captions[0]
+        other = f"--label-column '{table.columns[roles['label']]}'" if "label" in roles else "another column"
+        raise InputError(
+            f"The column '{column}' of {name} holds numbers or JSON, such as '{row.caption[:60]}' ({table.unit} "
+            f"{row.line}). Name {other} instead, or pass --text-column '{column}' if those are its captions."
+        )
+    lines = {row.label: row.line for row in reversed(rows) if row.label}
+    odd_labels = [label for label in lines if json_in(label) is not None]
+    if len(lines) > max(2, len(rows) / 2):  # Measurements seldom recur, as classes do.
+        odd_labels += list(filter(_FRACTION.fullmatch, lines)) if all(map(is_data, lines)) else []
+    if options.label_column is None and odd_labels:
+        column, label = table.columns[roles["label"]], min(odd_labels, key=lines.__getitem__)
+        raise InputError(
+            f"The column '{column}' of {name} holds measurements or JSON, such as '{label[:60]}' ({table.unit} "
+            f"{lines[label]}). Put class names there, or pass --label-column '{column}' if those are its classes."
+        )
+
+
+def _one_hot(table: Table, roles: Mapping[str, int]) -> dict[int, list[str]]:
+    """Each record's labels, if all other columns hold nothing but 0 and 1, as in Roboflow's `_classes.csv`."""
+    places = [place for place, column in enumerate(table.columns) if column and place not in roles.values()]
+    labels = {}
+    for line, cells in table.select(places) if len(places) > 1 else ():
+        marks = [_ONE_HOT.get(str(cell).strip()) for cell in cells]
+        if None in marks:
+            return {}
+        columns = [table.columns[place] for place, is_set in zip(places, marks, strict=True) if is_set]
+        labels[line] = [clean(column) for column in columns if column != "Unlabeled"]  # Roboflow's word for none
+    return labels
+
+
+def one_name(cell: Any) -> str:
+    """Of a file. JSON escapes a byte that is not UTF-8 as half of a surrogate pair."""
+    is_escaped = isinstance(cell, str) and not cell.isascii() and _ESCAPED_BYTES.fullmatch(cell)
+    return cell.strip() if is_escaped else one_text(cell)
 
 
 def one_text(cell: Any) -> str:

@@ -1,7 +1,7 @@
-"""Embeddings on disk: Parquet with a source for each row, or `.npy` beside a list of the sources."""
+"""Embeddings on disk: Parquet with the names of each row, or `.npy` beside a file of those names."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,12 @@ from numpy.typing import NDArray
 
 from diptych.console import printable
 from diptych.errors import InputError
-from diptych.files import read_json, staged, write_json
+from diptych.files import check_version, is_text, read_json, staged, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _FORMAT = "diptych-embeddings"
+_COLUMNS = ["source", "embedding", "image", "id"]  # the last two for pictures
+Names = Mapping[str, Sequence[str]]  # by column
 Blocks = Iterable[NDArray[np.float32]]
 
 
@@ -30,35 +32,37 @@ def check_target(path: Path) -> None:
             raise InputError(f"{file} exists, and Diptych did not write it. Move it, or give another --out.")
 
 
-def write_vectors(path: Path, sources: Sequence[str], blocks: Blocks, width: int, kind: str) -> list[Path]:
+def write_vectors(path: Path, names: Names, blocks: Blocks, width: int, kind: str) -> list[Path]:
     """Write block by block, and return the files."""
-    # A file name that is not valid in any encoding is stored in an escaped form.
-    sources = [
-        source if source.encode(errors="replace").decode() == source else printable(source) for source in sources
-    ]
     header = {"format": _FORMAT, "format_version": FORMAT_VERSION, "kind": kind}
     if path.suffix.lower() == ".parquet":
-        _write_parquet(path, sources, blocks, width, header)
+        _write_parquet(path, names, blocks, width, header)
         return [path]
-    with staged(path) as draft:
+    with staged(path) as draft, staged(_sources_file(path)) as listing:
         with draft.open("wb") as file:
-            shape = {"descr": "<f4", "fortran_order": False, "shape": (len(sources), width)}
+            shape = {"descr": "<f4", "fortran_order": False, "shape": (len(names["source"]), width)}
             np.lib.format.write_array_header_1_0(file, shape)
             for block in blocks:
                 file.write(block.astype("<f4").tobytes())
-        write_json(_sources_file(path), header | {"width": width, "sources": sources})
+        write_json(listing, header | {"width": width} | {f"{column}s": own for column, own in names.items()})
+        # Two files cannot be replaced at once, and old vectors must never stand beside new names.
+        path.unlink(missing_ok=True)
     return [path, _sources_file(path)]
 
 
-def _write_parquet(path: Path, sources: Sequence[str], blocks: Blocks, width: int, header: dict[str, Any]) -> None:
-    columns = [("source", pa.string()), ("embedding", pa.list_(pa.float32(), width))]
-    schema = pa.schema(columns, metadata={"diptych": json.dumps(header)})
-    done = 0
-    with staged(path) as draft, pq.ParquetWriter(draft, schema) as writer:
+def _write_parquet(path: Path, names: Names, blocks: Blocks, width: int, header: dict[str, Any]) -> None:
+    kinds = dict.fromkeys(names, pa.string()) | {"embedding": pa.list_(pa.float32(), width)}
+    columns = [(column, kinds[column]) for column in _COLUMNS if column in kinds]
+    schema, done = pa.schema(columns, metadata={"diptych": json.dumps(header)}), 0
+    with staged(path) as draft, draft.open("wb") as file, pq.ParquetWriter(file, schema) as writer:
         for block in blocks:
+            rows = slice(done, done := done + len(block))
+            # Parquet holds only UTF-8, so the other bytes of a file's name are escaped.
+            cells = {
+                column: [one if is_text(one) else printable(one) for one in own[rows]] for column, own in names.items()
+            }
             vectors = pa.FixedSizeListArray.from_arrays(block.ravel(), width)
-            writer.write_table(pa.table([sources[done : done + len(block)], vectors], schema=schema))
-            done += len(block)
+            writer.write_table(pa.table({**cells, "embedding": vectors}, schema=schema))
 
 
 def _sources_file(path: Path) -> Path:
@@ -66,12 +70,20 @@ def _sources_file(path: Path) -> Path:
 
 
 def _is_ours(path: Path, is_parquet: bool) -> bool:
+    header: dict[str, Any] = {}
+    is_unchanged = False
     with suppress(OSError, ValueError, pa.ArrowException):
         if is_parquet:
-            schema = pq.read_schema(path)
+            with path.open("rb") as file:
+                schema = pq.read_schema(file)
+            header = json.loads((schema.metadata or {}).get(b"diptych", "{}"))
             # Arrow keeps metadata when a user adds columns and saves the table again.
-            return b"diptych" in (schema.metadata or {}) and schema.names == ["source", "embedding"]
-        listed = read_json(_sources_file(path))
-        shape = len(listed.get("sources", [])), listed.get("width")
-        return listed.get("format") == _FORMAT and (not path.exists() or np.load(path, mmap_mode="r").shape == shape)
-    return False
+            is_unchanged = schema.names in (_COLUMNS, _COLUMNS[:2])
+        else:
+            header = read_json(_sources_file(path))
+            shape = len(header.get("sources", [])), header.get("width")
+            is_unchanged = not path.exists() or np.load(path, mmap_mode="r").shape == shape
+    if header.get("format") != _FORMAT:
+        return False
+    check_version(header.get("format_version"), FORMAT_VERSION, path)
+    return is_unchanged

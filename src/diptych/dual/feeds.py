@@ -126,7 +126,7 @@ class PictureFeed(Feed[Picture]):
         self.augmentation = Augmentation(options.random_crop, options.crop_aspect, options.flip)
 
     def key(self, item: Picture) -> str:
-        return item.key
+        return item.cache_key
 
     def is_random(self, masked: bool) -> bool:
         return self.augmentation.active or (masked and self.options.mask > 0)

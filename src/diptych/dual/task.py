@@ -190,7 +190,7 @@ class DualTask(Task[DualBatch], Generic[Config]):
 
         def decode(picture: Picture) -> None:
             """The threads that check streamed pictures also make their pixels, as far as there is room."""
-            if (store is None or picture.key not in store) and len(view.decoded) < most_decoded:
+            if (store is None or picture.cache_key not in store) and len(view.decoded) < most_decoded:
                 view.decoded[picture.key] = self._pictures.pixels(picture, view)
 
         drawn = self.order.draw(view.step, self._team, self.encoder.workers, decode, most_rows)

@@ -75,7 +75,7 @@ class Checkpoints:
 
         def begin() -> str:
             draft.mkdir()
-            return draft.name
+            return draft.relative_to(self.folder).as_posix()
 
         def write_own() -> dict[str, str]:
             parts = {f"{part}-{team.rank:05d}.safetensors": getattr(checkpoint, part) for part in _PARTS}

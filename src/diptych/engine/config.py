@@ -57,7 +57,7 @@ class TrainOptions(ProcessOptions, DataOptions):
     # These may change between the sittings of one run, since they leave the objective alone.
     HOW_TO_RUN: ClassVar[frozenset[str]] = frozenset(
         """processes strategy timeout workers chunk_size device compile activation_checkpointing feature_cache
-        val_every save_every log_every keep_checkpoints wandb dry_run""".split()
+        val_every save_every log_every keep_checkpoints wandb dry_run encoding""".split()
     )
     FOR_SEVERAL_PROCESSES: ClassVar[tuple[str, ...]] = ("timeout", "strategy")
     # These name files, which may move: their content is compared instead.
@@ -133,6 +133,11 @@ class TrainOptions(ProcessOptions, DataOptions):
     @property
     def parents(self) -> list[str]:
         return [model for name in self.PARENTS if (model := getattr(self, name)) is not None]
+
+    @property
+    def places(self) -> list[str]:
+        """Of all that the run reads."""
+        return [one for value in self.as_json(include=self.SOURCES - {"out"}).values() for one in as_list(value)]
 
     def unused(self) -> frozenset[str]:
         """Of the resolved options, those that this run has no use for, and that its recipe leaves out."""

@@ -74,5 +74,6 @@ class CachingRunner(TowerRunner):
     def _store_name(self) -> str:
         weights = self.tower.state_dict()
         locked = {name: tensor for name, tensor in weights.items() if self.tower.stage_of(name) < self.locked}
-        config = self.tower.config.model_dump_json()  # holds the preprocessing
+        # It holds the preprocessing. An unset range is left out, which keeps the stores of earlier releases in use.
+        config = self.tower.config.model_dump_json().replace(',"value_range":null', "")
         return digest(hash_weights(locked), config, str(self.locked), self.runtime.precision, "float16")

@@ -30,7 +30,7 @@ class FrozenSide:
         self.unit, self.store, self._embed, self._width = unit, store, embed, width
 
     def key(self, item: Picture | str) -> str:
-        return item.key if isinstance(item, Picture) else digest(item)
+        return item.cache_key if isinstance(item, Picture) else digest(item)
 
     def batches(self, items: Sequence[Any]) -> list[slice]:
         return [slice(start, start + _ITEMS_AT_ONCE) for start in range(0, len(items), _ITEMS_AT_ONCE)]
@@ -80,7 +80,13 @@ class FrozenSide:
         """None for a path or a PIL image, whose content is not known."""
         if self.unit == "texts":
             return digest(item)
-        return None if not isinstance(item, Picture) else digest(item.key, str(frames)) if item.is_video else item.key
+        return (
+            None
+            if not isinstance(item, Picture)
+            else digest(item.key, str(frames))
+            if item.is_video
+            else item.cache_key
+        )
 
     def _features(self, items: Sequence[Any], frames: int, stores: bool) -> list[Features]:
         keys = [self._entry(item, frames) for item in items]

@@ -35,7 +35,7 @@ def must_launch(options: ProcessOptions) -> bool:
 
 def launch(command: Callable[..., dict[str, Any]], options: ProcessOptions, /, **others: Any) -> dict[str, Any]:
     """Call `command` with these options in each process, and return the first one's result."""
-    arguments = options.model_dump(mode="json", include=options.model_fields_set) | others
+    arguments = options.as_json(include=options.model_fields_set) | others
     if IN_MEMORY in json.dumps(arguments):
         raise InputError("A dataset in memory cannot be handed to other processes. Save it with to_parquet first.")
     place = {"module": command.__module__, "name": command.__name__}

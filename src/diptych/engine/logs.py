@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from PIL.Image import Image
 
-from diptych.data.sources import name_of
+from diptych.console import printable
+from diptych.data.sources import without_secrets
 from diptych.engine.config import TrainOptions
 from diptych.errors import require_extra
-from diptych.files import write_atomically
-from diptych.options import as_list
+from diptych.files import text_path, write_atomically
 
 METRICS_FILE = "metrics.jsonl"
 _SECONDS_BETWEEN_PLOTS = 60
@@ -31,7 +31,9 @@ class MetricsLog:
         kept = [] if resumed_at is None else [row for row in read_metrics(folder) if row["step"] <= resumed_at]
         write_atomically(folder / METRICS_FILE, "".join(json.dumps(row) + "\n" for row in kept).encode())
         self._file = (folder / METRICS_FILE).open("a", encoding="utf-8")
-        self._board: Any = SummaryWriter(folder / "tensorboard", purge_step=0 if resumed_at is None else resumed_at + 1)
+        self._board: Any = SummaryWriter(
+            text_path(folder) / "tensorboard", purge_step=0 if resumed_at is None else resumed_at + 1
+        )
         self._wandb, self._next_drawing = None, 0.0
         if options.wandb is not None:
             id_file = folder / "wandb" / "run-id"
@@ -43,7 +45,7 @@ class MetricsLog:
                 id=id_file.read_text(encoding="ascii"),
                 resume="allow",
                 dir=folder,
-                config=options.model_dump(mode="json") | _names_of_data(options),
+                config=without_secrets(options.as_json()),
             )
 
     def write(self, step: int, kind: str, values: dict[str, float], **labels: str) -> None:
@@ -51,7 +53,7 @@ class MetricsLog:
         numbers = {name: value if math.isfinite(value) else None for name, value in values.items()}
         self._file.write(json.dumps({"step": step, "kind": kind, **labels, **numbers}) + "\n")
         self._file.flush()
-        prefix = labels.get("set", kind)
+        prefix = printable(labels.get("set", kind))
         tagged = {f"{prefix}/{name}": value for name, value in numbers.items() if value is not None}
         for tag, value in tagged.items():
             self._board.add_scalar(tag, value, step)
@@ -87,11 +89,6 @@ class SpeedWindow:
         samples, seconds, waited = map(sum, zip(*self._steps, strict=True))
         self._steps.clear()
         return {"samples_per_second": samples / seconds, "data_wait_share": waited / seconds}
-
-
-def _names_of_data(options: TrainOptions) -> dict[str, list[str]]:
-    """A URL may hold a password, which is not for a shared dashboard."""
-    return {role: list(map(name_of, as_list(getattr(options, role)))) for role in ("data", "val", "test", "watch")}
 
 
 def import_wandb() -> ModuleType:

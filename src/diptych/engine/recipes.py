@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import tomli_w
 import yaml
 
-from diptych.data.sources import exists_here
+from diptych.data.sources import exists_here, without_secrets
 from diptych.data.text_files import read_text
 from diptych.engine.config import TrainOptions
 from diptych.errors import InputError
@@ -19,6 +19,9 @@ from diptych.options import option_name
 FORMAT_VERSION = 1
 MAX_RECIPE_CHARACTERS = 100_000
 TUNE_TABLE = "tune"
+# TOML holds only Unicode, so the other bytes of a file's name are stored as characters for private use.
+_TO_PRIVATE_USE = {0xDC00 + byte: 0xF700 + byte for byte in range(0x80, 0x100)}
+_FROM_PRIVATE_USE = {stored: escape for escape, stored in _TO_PRIVATE_USE.items()}
 Config = TypeVar("Config", bound=TrainOptions)
 
 
@@ -44,9 +47,9 @@ def laid_over(kind: type[Config], settings: Mapping[str, Any], base: dict[str, A
 def recipe_text(options: TrainOptions) -> str:
     """Resolved options, with absolute paths, so that the recipe repeats the run from any folder."""
     settings: dict[str, Any] = {"format_version": FORMAT_VERSION}
-    for name, value in options.model_dump(mode="json", exclude_none=True, exclude=set(options.unused())).items():
+    for name, value in without_secrets(options.as_json(exclude_none=True, exclude=set(options.unused()))).items():
         settings[option_name(name)] = _map_paths(value, _absolute) if name in options.SOURCES else value
-    return tomli_w.dumps(settings)
+    return tomli_w.dumps(settings).translate(_TO_PRIVATE_USE)
 
 
 def read_recipe(path: Path) -> dict[str, Any]:
@@ -69,6 +72,7 @@ def as_written(kind: type[Config], settings: Mapping[str, Any], path: Path) -> d
     """A recipe's settings, whose files are looked for beside it first."""
 
     def beside_recipe(source: str) -> str:
+        source = source.translate(_FROM_PRIVATE_USE)
         beside = os.path.join(path.parent, source)
         return beside if exists_here(beside) else source
 

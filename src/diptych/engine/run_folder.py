@@ -13,10 +13,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from diptych.data.sources import without_secrets
 from diptych.data.templates import from_version_1
 from diptych.engine.checkpoints import step_of
 from diptych.engine.config import LENGTHS, TrainOptions
-from diptych.engine.recipes import recipe_text
+from diptych.engine.recipes import Config, build_options, recipe_text
 from diptych.errors import InputError
 from diptych.files import PARTIAL_MARK, read_versioned, remove_partials, write_atomically, write_json
 from diptych.options import flag
@@ -112,12 +113,12 @@ class RunFolder:
 
     def write_record(self, method: str, asked: TrainOptions, resolved: TrainOptions, inputs: dict[str, str]) -> None:
         """Also withdraws an earlier result, since the run is about to go on."""
-        given = asked.model_dump(mode="json")
+        given = asked.as_json()
         if (earlier := self.record()) is not None:
             # The first command stays the run's own, even after its resolved recipe was used in its place.
             length = {name: given[name] for name in LENGTHS if resolved.steps != earlier.resolved["steps"]}
             given = earlier.asked | length
-        record = RunRecord(method, given, resolved.model_dump(mode="json"), inputs)
+        record = RunRecord(method, without_secrets(given), without_secrets(resolved.as_json()), inputs)
         self.result_file.unlink(missing_ok=True)
         write_json(self._record, {"format_version": FORMAT_VERSION, **asdict(record), "environment": _environment()})
         write_atomically(self.recipe, recipe_text(resolved).encode())
@@ -139,7 +140,7 @@ class RunFolder:
         """`inputs` may be a part of the recorded ones, so that a changed option is refused before any loading."""
         differences = [] if record.method == method else [f"it trains '{record.method}', not '{method}'"]
         exempt = {*asked.HOW_TO_RUN, *asked.SOURCES, *LENGTHS}
-        for name, value in asked.model_dump(mode="json", exclude=exempt).items():
+        for name, value in asked.as_json(exclude=exempt).items():
             # An option that a later release added had its default. The run's own recipe is no change either.
             earlier = record.asked.get(name, type(asked).model_fields[name].default)
             if value not in (earlier, record.resolved.get(name, earlier)):
@@ -150,6 +151,21 @@ class RunFolder:
                 f"{self.path} holds a different run: {'; '.join(differences)}. "
                 "Repeat its command to resume it, or give a new --out."
             )
+
+    def find(self, name: str) -> str:
+        """Where a file that the run used is now, if the two have moved together. The caller checks its content."""
+        parts = Path(name).parts[os.path.isabs(name) :]
+        if os.path.exists(name):
+            return name
+        tails = (Path(*parts[start:]) for start in range(len(parts) if os.path.isabs(name) else 1))
+        places = (folder / tail for tail in tails for folder in Path(os.path.abspath(self.path)).parents)
+        return str(next(filter(os.path.exists, places), name))
+
+    def options(self, kind: type[Config]) -> Config:
+        """As its recipe has them, with the models that it started from where they are now."""
+        options = build_options(kind, {"out": self.path}, self.recipe)
+        names = {name: value for name in kind.SOURCES if isinstance(value := getattr(options, name), str)}
+        return options.replace(**{name: self.find(value) for name, value in names.items() if os.path.isabs(value)})
 
     def _foreign_entries(self) -> Iterator[Path]:
         for entry in self.path.iterdir() if self.path.is_dir() else ():
@@ -169,9 +185,9 @@ def checkpoint_at(name: str | os.PathLike[str]) -> tuple[RunFolder, RunRecord, i
 
 
 def _from_version_1(resolved: dict[str, Any]) -> dict[str, Any]:
-    """Such a run keeps its split and its templates."""
+    """Such a run keeps its split, its templates, and the top level of nested class folders."""
     templates = {"templates": from_version_1(resolved["templates"])} if "templates" in resolved else {}
-    return resolved | templates | {"split_version": 1}
+    return resolved | templates | {"split_version": 1, "label_level": 1}
 
 
 def _shown(value: Any) -> str:

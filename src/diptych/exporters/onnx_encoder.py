@@ -1,4 +1,4 @@
-"""Embeds pictures and texts with an ONNX export of Diptych's. Each export has a copy of this file.
+"""Embeds pictures and texts with an ONNX export of Diptych's. Each export has a copy of this program.
 
 It needs numpy, pillow and onnxruntime, and either tokenizers or sentencepiece, but neither Diptych nor torch.
 """
@@ -12,7 +12,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image
+
+from diptych.data.media.viewing import as_viewed
 
 FORMAT_VERSION = 2
 RULES_FILE = "diptych-onnx.json"
@@ -72,16 +74,8 @@ class OnnxEncoder:
         """The square that the model sees. The graph scales and normalises its pixels."""
         rules, size = self.image_rules, self.image_rules["size"]
         resample = Image.Resampling[rules["resample"].upper()]
-        image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I;16"):  # Pillow would clip it. Sensors often store 12 bits in 16.
-            values = np.asarray(image, np.float32)
-            white = 4095 if values.max() <= 4095 and (values % 257).any() else 65535
-            image = Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
-        elif image.mode in ("I", "F"):
-            raise ValueError("A 32-bit picture does not say what white is. Convert it to 8 or 16 bits.")
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        image, (width, height) = image.convert("RGB"), image.size
+        image = as_viewed(image, rules.get("value_range"))
+        width, height = image.size
         if rules["fit"] == "squash":
             return image.resize((size, size), resample)
         if rules["fit"] == "pad":

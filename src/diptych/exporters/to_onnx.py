@@ -1,12 +1,14 @@
 """A graph for each tower, with the rules for pictures and text and a small program that applies them."""
 
+import inspect
 import os
-from importlib import resources
 from pathlib import Path
 
 import torch
 
+from diptych.data.media import viewing
 from diptych.errors import require_extra
+from diptych.exporters import onnx_encoder
 from diptych.exporters.onnx_encoder import FORMAT_VERSION, RULES_FILE, OnnxEncoder
 from diptych.exporters.target import Written
 from diptych.exporters.tokenizer_files import write_tokenizer
@@ -63,13 +65,19 @@ def write_onnx(parts: Pretrained, folder: Path, int8: bool = False) -> Written:
         | {"padded_length": text.positions if text.attends_to_padding else None},
     }
     write_json(folder / RULES_FILE, rules)
-    (folder / _PROGRAM).write_bytes((resources.files("diptych.exporters") / _PROGRAM).read_bytes())
+    (folder / _PROGRAM).write_text(_program(), encoding="utf-8")
     text_inputs = "`input_ids` and `attention_mask`: int64, [batch, length], padded on the right"
     if text.attends_to_padding:
         text_inputs = f"`input_ids`: int64, [batch, {text.positions}], padded on the right with {text.rules.pad_id}"
     size = config.image.preprocess.size
     usage = _USAGE.format(size=size, text_inputs=text_inputs, width=config.embed_width, rules=RULES_FILE)
     return Written(parts, count_parameters(model), usage)
+
+
+def _program() -> str:
+    """In one file: the module that the encoder imports stands in place of that import."""
+    program = inspect.getsource(onnx_encoder)
+    return program.replace(f"from {viewing.__name__} import as_viewed\n", inspect.getsource(viewing) + "\n")
 
 
 def read_onnx(folder: Path) -> OnnxEncoder:

@@ -2,8 +2,9 @@
 
 import json
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,73 +13,123 @@ from diptych.data.columns import assign_roles
 from diptych.data.config import DataOptions
 from diptych.data.dataset import Skipped
 from diptych.data.extents import Extent, Location, Spool
+from diptych.data.images import absolute_name
 from diptych.data.listing import list_rows
-from diptych.data.reading import refuse_web_addresses, source_name
+from diptych.data.media.raster import DECODING_VERSION
+from diptych.data.reading import refuse_web_addresses, source_name, warn_of_reading
 from diptych.data.rows import Listing, Problem, Row
-from diptych.data.sources import Source
+from diptych.data.sources import Source, is_hub_dataset, is_url, name_of
 from diptych.data.table_rows import list_table
 from diptych.data.tables.table import Table
+from diptych.data.walking import unused_kinds
 from diptych.errors import InputError
 from diptych.files import digest
+from diptych.indexing.cells import Typed, type_cells
 
 MOST_COLUMNS = 1000
+Identity = tuple[str, str]  # of a picture
 
 
 @dataclass(frozen=True)
 class Entry:
+    source: str
     image: str  # an absolute path, or the name of a picture inside a table or a shard
     location: Location
     stamp: str  # changes whenever the content may have
     cells: Mapping[str, Any]
+    typed: Mapping[str, Typed] = field(default_factory=dict)
 
     @cached_property
     def id(self) -> str:
-        return digest(self.image, self.stamp, json.dumps(self.cells))
+        return digest(self.source, self.image, self.stamp, json.dumps([self.cells, self.typed, DECODING_VERSION]))
 
 
-def list_entries(sources: Sequence[Source], options: DataOptions) -> tuple[list[Entry], list[Skipped]]:
-    """Equal rows count once, and a picture's rows stand together."""
-    entries: dict[str, Entry] = {}
-    skipped = []
-    for source in sources:
+@dataclass
+class Listed:
+    sources: list[str]
+    entries: list[Entry] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+    unused: list[dict[str, Any]] = field(default_factory=list)
+
+
+def identity_of(image: str, stamp: str) -> Identity:
+    """A file is known by its path. Names inside tables recur, so there the stamp counts too, which is a hash."""
+    return image, "" if ":" in stamp else stamp
+
+
+def place_of(source: Source) -> str:
+    """By which an index knows a source when it is given again."""
+    name = name_of(source)
+    return name if is_hub_dataset(source) or is_url(name) else absolute_name(Path(os.path.expanduser(name)))
+
+
+def list_entries(sources: Sequence[Source], options: DataOptions) -> Listed:
+    listed = Listed(list(map(place_of, sources)))
+    for source, place in zip(sources, listed.sources, strict=True):
         name = source_name(source)
         listing = list_rows(source, options, len(sources) > 1, ("image",), tabler=_with_cells)[0]
         if "image" not in listing.roles:
             raise InputError(f"{name} has no column of pictures. {listing.hint}")
         refuse_web_addresses(listing, name)
+        warn_of_reading(listing, name)
+        listed.unused += unused_kinds(listing.unused)
         for row in listing.rows:
-            if isinstance(entry := _entry(row, listing), str):
-                skipped.append(Skipped(row.source or name, entry + listing.place_of(row)))
+            if isinstance(entry := _entry(place, row, listing.locate), str):
+                listed.skipped.append(Skipped(row.source or name, entry + listing.place_of(row)))
             else:
-                entries[entry.id] = entry
-    return sorted(entries.values(), key=lambda one: one.image), skipped
+                listed.entries.append(entry)
+    return listed
 
 
-def columns_of(entries: Sequence[Entry]) -> list[str]:
-    columns = list(dict.fromkeys(name for entry in entries for name in entry.cells))
-    if len(columns) > MOST_COLUMNS:
-        raise InputError(f"The data has {len(columns):,} columns, and an index keeps at most {MOST_COLUMNS:,}.")
-    return columns
+def entries_of_files(files: Sequence[str], columns: Sequence[Mapping[str, Any]] | None) -> Listed:
+    """For Python's callers. Each file is a source of its own, as on the command line."""
+    cells = [{}] * len(files) if columns is None else [columns] if isinstance(columns, Mapping) else columns
+    if not files or len(cells) != len(files) or not all(isinstance(one, Mapping) for one in cells):
+        raise InputError("Give the paths of pictures and, if they have columns, a dict for each.")
+    listed = Listed(list(map(place_of, files)))
+    for place, own in zip(listed.sources, cells, strict=True):
+        entry = _entry(place, Row(place, content=Path(place), cells=_plain(dict(own))), Path)
+        if isinstance(entry, str):
+            raise InputError(f"Cannot read the picture {place}: {entry}.")
+        listed.entries.append(entry)
+    return listed
 
 
-def _entry(row: Row, listing: Listing) -> Entry | str:
+def with_types(entries: Sequence[Entry], known_forms: Mapping[str, Sequence[str]] | None = None) -> list[Entry]:
+    """Each source is read on its own, unless the entries continue rows that have `known_forms`."""
+    typed = [dict[str, Typed]() for _ in entries]
+    places = defaultdict(list)
+    for place, entry in enumerate(entries):
+        for column in entry.cells:
+            places[entry.source if known_forms is None else "", column].append(place)
+    for (_, column), own in places.items():
+        cells = [entries[place].cells[column] for place in own]
+        for place, one in zip(own, type_cells(cells, (known_forms or {}).get(column, ())), strict=True):
+            typed[place][column] = one
+    return [
+        replace(entry, typed={column: own[column] for column in entry.cells})
+        for entry, own in zip(entries, typed, strict=True)
+    ]
+
+
+def _entry(source: str, row: Row, locate: Callable[[str], Path]) -> Entry | str:
     """Or why there is none."""
     if row.lack or isinstance(row.content, Problem):
         return row.lack
-    location = listing.locate(row.source) if row.content is None else row.content
+    location = locate(row.source) if row.content is None else row.content
     cells = row.cells
     if cells is None:
         cells = {name: text for name, text in (("caption", row.caption), ("label", row.label)) if text}
     if not isinstance(location, Path):
-        return Entry(row.source, location, digest(location.read() if isinstance(location, Extent) else location), cells)
+        content = location.read() if isinstance(location, Extent) else location
+        return Entry(source, row.source, location, digest(content), cells)
     try:
         status = location.stat()
     except (OSError, ValueError) as error:
         return "file not found" if isinstance(error, FileNotFoundError | ValueError) else str(error.strerror)
     # A program may put a file's time of change back, but not that of its status.
-    return Entry(
-        os.path.abspath(location), location, f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}", cells
-    )
+    stamp = f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+    return Entry(source, absolute_name(location), location, stamp, cells)
 
 
 def _with_cells(

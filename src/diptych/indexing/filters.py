@@ -1,82 +1,132 @@
-"""Conditions on the user's columns, such as `year>=2020`. Names and values reach the database only as data.
+"""Conditions as SQL, by the kind of their column. Names and values reach the database only as data."""
 
-Each column is stored twice: as a list of texts, and as a number where it is one.
-"""
-
-import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import NamedTuple
 
-from diptych.data.rows import clean
-from diptych.errors import InputError, suggest
+from diptych.errors import InputError
 from diptych.files import digest
+from diptych.indexing import cells
+from diptych.indexing.cells import AMBIGUOUS, BOOLEAN, DATE, EMPTY, NUMBER, TEXT, Form
+from diptych.indexing.conditions import Condition, parse_where
 
-MOST_CONDITIONS = 100
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
-_DATE = re.compile(r"[0-9]{4}(-[0-9]{2}){0,2}")
-_AMOUNT = re.compile(r"[$€£¥]\s*[\d.,]+|[+-]?[\d.,]+\s*[$€£¥%]|[+-]?\d[\d.]*[,' ][\d.,' ]+")
-_EXACT_WHOLE = 2**53
-_OPERATOR = re.compile(r"\s*(==|!=|<>|<=|>=|=|<|>|~)\s*(.*)", re.DOTALL)
-_QUOTED = re.compile(r"""(['"])((?:(?!\1).|\1\1)*)\1""", re.DOTALL)
-_SQL = re.compile(r"""(['"]).*\1\s+(and|or)\s""", re.IGNORECASE | re.DOTALL)
-_FORM = "A condition is like colour=red, price<10 or title~kite, with =, !=, <, <=, >, >= or ~ (contains)."
-
-
-def stored_names(column: str) -> tuple[str, str]:
-    """LanceDB refuses some names, and others are its own."""
-    return f"texts_{digest(column)[:16]}", f"number_{digest(column)[:16]}"
+MOST_CONDITIONS, MOST_VALUES = 100, 1000
+_DAY_SECONDS = 86_400
+_PLURALS = {NUMBER: "numbers", DATE: "dates", BOOLEAN: "true and false"}
+_PLAINLY = {NUMBER: "1250.5", DATE: "2020-06-30", BOOLEAN: "true"}
+_UNCLEAR = {
+    NUMBER: "1,250 may be a thousand and more, or one and a quarter",
+    DATE: "01/02/2020 may be in January or in February",
+}
 
 
-def number_in(text: str) -> float | None:
-    """A long whole number is a name, which rounding would mix up with others."""
-    if not _NUMBER.fullmatch(text) or not math.isfinite(number := float(text)):
-        return None
-    return None if text.lstrip("+-").isdigit() and abs(number) >= _EXACT_WHOLE else number
+class StoredNames(NamedTuple):
+    """Each of the user's columns is stored as three. LanceDB refuses some names, and others are its own."""
+
+    texts: str
+    number: str
+    form: str
+
+    @classmethod
+    def of(cls, column: str) -> "StoredNames":
+        return cls(*(f"{part}_{digest(column)[:16]}" for part in cls._fields))
 
 
-def as_sql(conditions: Sequence[str], columns: Sequence[str]) -> str | None:
-    """All must hold."""
-    if len(conditions) > MOST_CONDITIONS:
-        raise InputError(f"There are over {MOST_CONDITIONS} conditions in --where.")
-    return " AND ".join(f"({_condition(clean(one.strip()), columns)})" for one in conditions) or None
+def as_sql(where: Sequence[str], forms: Mapping[str, Sequence[str]]) -> str | None:
+    """All must hold. `forms` are those that each column's cells have."""
+    parsed = [parse_where(one, list(forms)) for one in where[: MOST_CONDITIONS + 1]]
+    conditions = [one for alternatives in parsed for joined in alternatives for one in joined]
+    if len(conditions) > MOST_CONDITIONS or sum(len(one.values) for one in conditions) > MOST_VALUES:
+        raise InputError(f"There are over {MOST_CONDITIONS} conditions or {MOST_VALUES:,} values in --where.")
+
+    def all_of(joined: list[Condition]) -> str:
+        return " AND ".join(f"({_Column(one.column, forms[one.column]).sql(one)})" for one in joined)
+
+    return " AND ".join(f"({' OR '.join(map(all_of, alternatives))})" for alternatives in parsed) or None
 
 
-def _condition(written: str, columns: Sequence[str]) -> str:
-    column, operator, value = _parts(written, columns)
-    (texts, numbers), number = stored_names(column), number_in(value)
-    literal = "'" + value.replace("'", "''") + "'"
-    if operator == "~":
-        return f"strpos(lower(array_to_string({texts}, '\n')), lower({literal})) > 0"
-    # Dates in ISO form compare rightly as text. A year, a month or a day stands for all of its times.
-    start, is_date = f"{texts}[1] LIKE '____-__%' AND substr({texts}[1], 1, {len(value)})", _DATE.fullmatch(value)
-    if operator in ("<", "<=", ">", ">="):
-        if number is None and (not value or _AMOUNT.fullmatch(value)):
-            raise InputError(f"In --where '{written[:80]}', write the bound as a plain number, such as 1000 or 9.5.")
-        if number is not None:
-            return f"{numbers} {operator} {number!r}" + f" OR ({start} {operator} {literal})" * bool(is_date)
-        return f"{start if is_date else f'{texts}[1]'} {operator} {literal}"
-    equal = f"array_has({texts}, {literal})" if value else f"{texts} IS NULL"
-    equal += f" OR ({start} = {literal})" * bool(is_date)
-    if number is not None and not re.match(r"0\d", value):  # 007 is a code.
-        equal += f" OR {numbers} = {number!r}"
-    return equal if operator in ("=", "==") else f"({equal}) IS NOT TRUE"
+class _Column:
+    def __init__(self, name: str, forms: Sequence[str]) -> None:
+        self.name, self.stored = name, StoredNames.of(name)
+        self.forms = [Form.parse(form) for form in forms if form != EMPTY]
+        self.kinds = {form.kind for form in self.forms}
+
+    def sql(self, condition: Condition) -> str:
+        operator, value = condition.operator, condition.values[0]
+        if operator == "~":
+            return f"strpos(lower(array_to_string({self.stored.texts}, '\n')), lower({_literal(value)})) > 0"
+        if operator in ("=", "!="):
+            equal = _any_of([self._equal(one) for one in condition.values])
+            return equal if operator == "=" else f"({equal}) IS NOT TRUE"
+        kind = self._kind()
+        if kind not in (NUMBER, DATE):
+            holds = "nothing" if not self.kinds else _PLURALS.get(kind, "text")
+            raise InputError(f"The column '{self.name}' holds {holds}, so {operator} makes no sense. Use =, in or ~.")
+        first, last = self._stretch(value, kind)
+        return f"{self.stored.number} {operator} {(first if operator in ('<', '>=') else last)!r}"
+
+    def _equal(self, value: str) -> str:
+        if not value:
+            return f"{self.stored.texts} IS NULL"
+        as_text, found = f"array_has({self.stored.texts}, {_literal(value)})", cells.read(value)
+        is_code = re.fullmatch(r"0\d+", value)  # such as 007
+        is_as_written = AMBIGUOUS in self.kinds and found is not None and len(set(found.values.values())) > 1
+        if is_code or is_as_written or self.kinds <= {TEXT} or (found is None and TEXT in self.kinds):
+            return as_text
+        first, last = self._stretch(value, self._kind())
+        return f"{as_text} OR ({self.stored.number} >= {first!r} AND {self.stored.number} <= {last!r})"
+
+    def _kind(self) -> str:
+        """Among numbers, a text such as "on request" passes no comparison."""
+        kinds, units = self.kinds - {TEXT}, sorted({form.unit for form in self.forms} - {""})
+        again = "and run `diptych index` again"
+        if unclear := next((form.style for form in self.forms if form.kind == AMBIGUOUS), None):
+            raise InputError(
+                f"The {_PLURALS[unclear]} of the column '{self.name}' are ambiguous: {_UNCLEAR[unclear]}. "
+                f"Write them as in {_PLAINLY[unclear]}, {again}."
+            )
+        if len(kinds) > 1 or len(units) > 1:
+            mixed = units if len(kinds) == 1 else sorted(map(_PLURALS.__getitem__, kinds))
+            raise InputError(
+                f"The column '{self.name}' is ambiguous: it mixes {' with '.join(mixed)}. Keep one, {again}."
+            )
+        return kinds.pop() if kinds else TEXT
+
+    def _stretch(self, value: str, kind: str) -> tuple[float, float]:
+        """The least and the greatest that a value stands for. A year, a month or a day stands for all of its times."""
+        if kind == DATE and (period := re.fullmatch(r"([1-8]\d{3})(?:-(0[1-9]|1[0-2]))?", value)):
+            year, month = int(period[1]), int(period[2] or 0)
+            end = datetime(year + 1, 1, 1) if month in (0, 12) else datetime(year, month + 1, 1)
+            return cells.seconds_of(datetime(year, month or 1, 1)), cells.seconds_of(end) - 1e-3
+        number = self._number(value, kind)
+        length = 0 if kind != DATE else {0: _DAY_SECONDS, 1: 60}.get(value.count(":"), 0)
+        return number, number + max(0, length - 1e-3)
+
+    def _number(self, value: str, kind: str) -> float:
+        found, plainly = cells.read(value), f"Write it as in {_PLAINLY[kind]}."
+        is_truth = (
+            found is not None and {found.kind, kind} == {NUMBER, BOOLEAN} and set(found.values.values()) <= {0, 1}
+        )
+        units = {form.unit for form in self.forms} - {""}
+        if found is None or not (found.kind == kind or is_truth) or (found.unit and units - {found.unit}):
+            holds = f"{_PLURALS[kind]} in {min(units)}" if units else _PLURALS[kind]
+            raise InputError(f"The column '{self.name}' holds {holds}, and '{value[:80]}' is none. {plainly}")
+        styles = {form.style for form in self.forms if form.kind == kind} - {""}
+        if not styles and "," not in value:
+            styles = {cells.POINT}
+        numbers = {one for style, one in found.values.items() if style in styles} or set(found.values.values())
+        # Whoever types 1.250 may mean it plainly, whatever the column's own style.
+        if len(numbers) > 1 or (cells.COMMA in styles and "," not in value and len(set(found.values.values())) > 1):
+            raise InputError(f"In --where, '{value[:80]}' is ambiguous. {plainly}")
+        return numbers.pop()
 
 
-def _parts(written: str, columns: Sequence[str]) -> tuple[str, str, str]:
-    if written.encode(errors="replace").decode() != written:
-        raise InputError("--where has bytes that are not text.")
-    for column in sorted(columns, key=len, reverse=True):  # A name may have an operator in it.
-        if written.startswith(clean(column)) and (found := _OPERATOR.fullmatch(written, len(clean(column)))):
-            if quoted := _QUOTED.fullmatch(value := found[2]):
-                return column, found[1], quoted[2].replace(2 * quoted[1], quoted[1])
-            if found[1] == "=" and re.match(r"[<>]\s*[+-]?\d", value):
-                raise InputError(f"In --where '{written[:80]}', write {value[0]}= in place of ={value[0]}.")
-            names = "|".join(map(re.escape, columns))
-            if _SQL.match(value) or re.search(rf"(\s(?i:and|or)\s|[,;&|])\s*({names})\s*[=<>!~]", value):
-                raise InputError(f"--where takes one condition, not '{written[:80]}'. Repeat it for each.")
-            return column, found[1], value
-    name = re.split("[=<>!~]", written)[0].strip()
-    if name == written or name in columns:
-        raise InputError(f"--where cannot be '{written[:80]}'. {_FORM}")
-    known = f"Its columns are: {', '.join(columns[:30])}." if columns else "It has none."
-    raise InputError(f"The index has no column '{name[:80]}'. {known}{suggest(name, columns)}")
+def _any_of(conditions: list[str]) -> str:
+    """As a balanced tree, since the database's parser goes only so deep."""
+    half = len(conditions) // 2
+    return f"({_any_of(conditions[:half])}) OR ({_any_of(conditions[half:])})" if half else conditions[0]
+
+
+def _literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from diptych.errors import InputError
 from diptych.files import read_versioned, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_FILE = "diptych-index.json"
 
 
@@ -21,8 +21,12 @@ class Manifest(BaseModel):
     fingerprint: str  # of the weights
     width: int = Field(gt=0)
     frames: int = Field(gt=0)  # of each video
-    sources: tuple[str, ...] = ()
+    sources: tuple[str, ...] = ()  # of rows that do not know theirs, which are those of format 1
     columns: tuple[str, ...] = ()
+    forms: dict[str, tuple[str, ...]] = {}  # that each column's cells have
+    runs: int = Field(default=0, ge=0)
+    has_hidden: bool = False
+    is_erasing: bool = False  # whether files may still hold rows that were pruned
     is_complete: bool = False
     approximate: bool | None = None  # if the user has chosen
     clustered_at: int = Field(default=0, ge=0)  # the rows that there were when its clusters were found

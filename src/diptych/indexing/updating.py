@@ -1,146 +1,137 @@
-"""Bringing an index in line with its data, at the cost of what has changed."""
+"""Bringing an index up to date. A row belongs to its source, and what that source lacks is hidden, not erased."""
 
-import io
-import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
-from diptych import console
 from diptych.data.dataset import Skipped
-from diptych.data.images import Picture, UnreadableImageError, inspect_picture, open_image
+from diptych.data.media.raster import DECODING_VERSION
 from diptych.data.reading import describe_first_skipped
-from diptych.data.sources import exists_here
-from diptych.data.workers import map_ahead
+from diptych.data.sources import IN_MEMORY
 from diptych.errors import InputError
-from diptych.files import is_complete, remove_partials
-from diptych.indexing.entries import Entry, columns_of
-from diptych.indexing.manifest import is_index
-from diptych.indexing.store import Embedded, Index
-from diptych.metrics.ranks import Vectors
+from diptych.indexing.embedding import Embed, add_entries
+from diptych.indexing.entries import Entry, Identity, Listed, identity_of, with_types
+from diptych.indexing.schema import UNKNOWN_SOURCE
+from diptych.indexing.writing import IndexWriter, Stored
 
-_LOCK_FILE = "diptych-index.lock"
-_PICTURES_AT_ONCE = 256  # what an interruption can lose
-_KNOWN_AT_ONCE = 8192  # pictures whose vectors are there
-_COPY_SIDE = 512
-Embed = Callable[[list[Picture]], Vectors]
-File = tuple[str, str]  # a picture's name and stamp
+
+@dataclass(frozen=True)
+class Update:
+    listed: Listed
+    adds: bool = False  # whether the entries are changes, and not all that their sources have
+    removed: Sequence[str] = ()  # absolute paths of pictures, folders or sources
+    prunes: bool = False
 
 
 @dataclass
 class Changes:
-    """In pictures."""
+    """In pictures, but for `rows`."""
 
-    images: int = 0
-    added: int = 0
-    changed: int = 0
-    removed: int = 0
-    embedded: int = 0
+    images: int
+    rows: int
+    added: int
+    changed: int  # in content
+    updated: int  # in their columns
+    restored: int
+    hidden: int
+    removed: int
+    embedded: int
     skipped: list[Skipped] = field(default_factory=list)
 
 
-def refuse_foreign(folder: Path) -> None:
-    if is_index(folder) or not os.path.lexists(folder):
-        return
-    if not folder.is_dir() or any(is_complete(one) and one.name != _LOCK_FILE for one in folder.iterdir()):
-        raise InputError(f"--out {folder} is in use, and is no index. Give a new or empty folder.")
+def apply_update(index: IndexWriter, update: Update, embed: Embed, workers: int) -> Changes:
+    """Rows are added first and deleted last, so that an interruption loses none."""
+    before = index.listed()
+    unwanted = _under(update.removed, before, index.folder)
+    entries = _as_changes(index, update.listed.entries, before) if update.adds else with_types(update.listed.entries)
+    entries = sorted({entry.id: entry for entry in entries}.values(), key=lambda one: (one.image, one.stamp))
+    known = {row.id: row for row in before}
+    new = [entry for entry in entries if entry.id not in known]
+    returning = {entry.id for entry in entries if entry.id in known and known[entry.id].hidden}
+    if new or returning:
+        index.expect(entries)
+    added = add_entries(index, new, before, embed, workers)
+    given = [entry for entry in entries if entry.id in known or entry.id in added.keys]
+    if entries and not given:
+        raise InputError(f"The data has no readable picture. {describe_first_skipped(added.skipped)}")
 
+    former = set(index.manifest.sources)
+    # Datasets in memory cannot be told apart, so none is ever given again.
+    whole = set() if update.adds else set(update.listed.sources) - {IN_MEMORY}
+    whole |= {UNKNOWN_SOURCE} if former and former <= whole else set()
+    ids, replaced = {entry.id for entry in given}, _replaced(before, given, former)
+    lacking = {row.id for row in before if row.source in whole and row.id not in ids}
+    hiding = (lacking | unwanted) - replaced
+    reach = {*update.listed.sources, UNKNOWN_SOURCE} if entries or unwanted else {row.source for row in before}
+    hidden = hiding | {row.id for row in before if row.hidden and row.source in reach} - ids - replaced
+    erased = hidden if update.prunes else set()
+    index.set_hidden(returning - hiding, False)
+    index.set_hidden({one for one in hiding - erased if not known[one].hidden}, True)
+    index.delete(replaced)
+    index.delete(erased, erases=True)
+    if former & whole:
+        index.change(sources=tuple(sorted(former - whole)))
 
-@contextmanager
-def held(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(folder / _LOCK_FILE, timeout=0):
-            remove_partials(folder)
-            yield
-    except Timeout as error:
-        raise InputError(f"Another process is writing {folder}. Wait for it to end.") from error
-
-
-def update(index: Index, entries: Sequence[Entry], sources: Sequence[str], embed: Embed, workers: int) -> Changes:
-    """Rows are added first and deleted last, so that a moved file keeps its vector."""
-    stored, changes = index.listed().to_pydict(), Changes()
-    images = list(map(os.fsdecode, stored["image"]))
-    _refuse_other_data(index, sources, set(images), entries)
-    keys = dict(zip(zip(images, stored["stamp"], strict=True), stored["key"], strict=True))
-    before, places = (
-        dict(zip(images, stored["key"], strict=True)),
-        dict(zip(stored["key"], stored["_rowid"], strict=True)),
+    shown = [row for row in index.listed() if not row.hidden]
+    earlier = {_picture(row): row.key for row in before}
+    kept = {(row.image, row.stamp) for row in before if row.decoding == DECODING_VERSION and not row.hidden}
+    now = {_picture(entry): added.keys[entry.id] for entry in new if entry.id in added.keys}
+    return Changes(
+        images=len(set(map(_picture, shown))),
+        rows=len(shown),
+        added=len(now.keys() - earlier.keys()),
+        changed=sum(earlier.get(picture, key) != key for picture, key in now.items()),
+        updated=len({_picture(entry) for entry in new if (entry.image, entry.stamp) in kept}),
+        restored=len(set(map(_picture, shown)) & earlier.keys() - {_picture(row) for row in before if not row.hidden}),
+        hidden=len({_picture(known[one]) for one in hidden - erased}),
+        removed=len({_picture(known[one]) for one in erased}),
+        embedded=added.embedded,
+        skipped=[*update.listed.skipped, *added.skipped],
     )
-    ids = set(stored["id"])
-    new = [list(rows) for _, rows in itertools.groupby((one for one in entries if one.id not in ids), key=_file_of)]
-    if new:
-        index.change(is_complete=False)
-        index.keep_columns(list(dict.fromkeys([*index.manifest.columns, *columns_of(entries)])))
-
-    def look(rows: list[Entry]) -> tuple[list[Entry], Picture | UnreadableImageError]:
-        first = rows[0]
-        if (key := keys.get(_file_of(first))) is not None:
-            return rows, Picture(first.image, first.location, key)
-        try:
-            return rows, inspect_picture(first.image, first.location)
-        except UnreadableImageError as error:
-            return rows, error
-
-    block: list[tuple[list[Entry], Picture]] = []
-    unknown: dict[str, Picture] = {}
-    with console.progress("Indexing", len(new), "pictures") as meter:
-        for done, (rows, picture) in enumerate(map_ahead(look, new, workers), start=1):
-            if isinstance(picture, Picture):
-                block.append((rows, picture))
-                keys[_file_of(rows[0])] = picture.key
-                unknown |= {} if picture.key in places else {picture.key: picture}
-            else:
-                changes.skipped.append(Skipped(rows[0].image, picture.reason))
-            if len(unknown) == _PICTURES_AT_ONCE or len(block) == _KNOWN_AT_ONCE or done == len(new):
-                known = index.take(sorted({places[one.key] for _, one in block if one.key in places}))
-                found = known | _embedded(list(unknown.values()), embed)
-                index.add([(entry, found[one.key]) for rows, one in block for entry in rows])
-                changes.embedded += len(unknown)
-                meter.advance(len(block))
-                block, unknown = [], {}
-
-    if not (after := {one.image: keys[_file_of(one)] for one in entries if _file_of(one) in keys}):
-        raise InputError(f"The data has no readable picture. {describe_first_skipped(changes.skipped)}")
-    if gone := sorted(ids - {one.id for one in entries}):
-        index.change(is_complete=False)
-        index.delete(gone)
-    index.change(columns=tuple(columns_of(entries)), sources=tuple(sources))
-    changes.images, changes.added, changes.removed = len(after), len(after.keys() - before), len(before.keys() - after)
-    changes.changed = sum(before.get(image, key) != key for image, key in after.items())
-    return changes
 
 
-def _file_of(entry: Entry) -> File:
-    return entry.image, entry.stamp
+def _picture(row: Stored | Entry) -> Identity:
+    return identity_of(row.image, row.stamp)
 
 
-def _refuse_other_data(index: Index, sources: Sequence[str], images: set[str], entries: Sequence[Entry]) -> None:
-    """Whoever gives a second folder alone hardly wants to lose the first."""
-    left_out = [one for one in index.manifest.sources if one not in sources and exists_here(one)]
-    if left_out and images and not any(one.image in images for one in entries):
-        raise InputError(
-            f"{index.folder} holds the pictures of {left_out[0]}, and this data has none of them. "
-            "To add to the index, give both. For another index, give a new --out."
-        )
+def _replaced(stored: Iterable[Stored], given: Sequence[Entry], former: Collection[str]) -> set[str]:
+    """The ids of rows whose source now has other rows for their picture."""
+    ids, pictures = {entry.id for entry in given}, {(entry.source, _picture(entry)) for entry in given}
+    pictures |= {(UNKNOWN_SOURCE, _picture(entry)) for entry in given if entry.source in former}
+    return {row.id for row in stored if row.id not in ids and (row.source, _picture(row)) in pictures}
 
 
-def _embedded(pictures: list[Picture], embed: Embed) -> dict[str, Embedded]:
-    if not pictures:
-        return {}
-    with console.silenced():
-        vectors = embed(pictures)
-    return {one.key: Embedded(one.key, vector, _copy_of(one)) for one, vector in zip(pictures, vectors, strict=True)}
+def _as_changes(index: IndexWriter, entries: Sequence[Entry], stored: Sequence[Stored]) -> list[Entry]:
+    """A single row for a file that a source has in a single row changes that row's cells. Any other is added."""
+    counts = Counter(map(_picture, entries))
+    singles = {_picture(one) for one in entries if counts[_picture(one)] == 1 and isinstance(one.location, Path)}
+    rows = [row for row in stored if _picture(row) in singles and not row.hidden]
+    sizes, targets = Counter((row.source, row.image) for row in rows), defaultdict(list)
+    for row in rows:
+        if sizes[row.source, row.image] == 1:
+            targets[_picture(row)].append(row)
+    cells = index.cells_at([row.place for own in targets.values() for row in own])
+    changes = []
+    for entry in entries:
+        own = targets.get(_picture(entry), ())
+        changes += [replace(entry, source=row.source, cells={**cells[row.id], **entry.cells}) for row in own] or [entry]
+    return with_types(changes, index.manifest.forms)
 
 
-def _copy_of(picture: Picture) -> bytes | None:
-    if isinstance(picture.location, Path):
-        return None
-    image = open_image(picture, _COPY_SIDE)
-    image.thumbnail((_COPY_SIDE, _COPY_SIDE))
-    image.save(content := io.BytesIO(), "JPEG", quality=90)
-    return content.getvalue()
+def _under(paths: Sequence[str], stored: Sequence[Stored], folder: Path) -> set[str]:
+    """The ids of the rows whose picture or source is one of the paths, or lies below one."""
+    wanted, ids, met = set(paths), set[str](), set[str]()
+    for row in stored if wanted else ():
+        if found := wanted.intersection((row.source, row.image, *_folders_above(row.image))):
+            ids.add(row.id)
+            met |= found
+    if missing := sorted(wanted - met):
+        raise InputError(f"{folder} has no picture, folder or source {missing[0]}, so nothing was changed.")
+    return ids
+
+
+def _folders_above(path: str) -> Iterable[str]:
+    while (parent := os.path.dirname(path)) != path:
+        yield (path := parent)

@@ -10,6 +10,7 @@ from diptych.models.folder import save_model
 from diptych.models.foreign import AnyEncoder
 from diptych.models.hub import PIPELINE_INDEX, RULE_FILES, diffusion_files, locate, weight_files
 from diptych.models.loading import our_folder
+from diptych.models.privacy import content_to_share
 
 ENCODER = "encoder"
 
@@ -26,7 +27,10 @@ def copy_files(source: Path, target: Path, folders: Sequence[str] = ()) -> None:
     target.mkdir()
     rules = {file for pattern in RULE_FILES for file in source.glob(pattern) if file.is_file()}
     for file in (*rules, *(weight_files(source) or diffusion_files(source))):
-        shutil.copyfile(file, target / file.name)
+        if (content := content_to_share(file)) is None:
+            shutil.copyfile(file, target / file.name)
+        else:
+            (target / file.name).write_bytes(content)
     for name in folders:
         if (source / name).is_dir():
             copy_files(source / name, target / name)

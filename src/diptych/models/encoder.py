@@ -1,7 +1,7 @@
 """A dual encoder with its tokenizer and preprocessing: the object that `diptych.load` returns."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -32,6 +32,7 @@ TokenIds = tuple[int, ...]
 
 # On a CPU, a batch is fastest while its activations stay in the cache.
 _TOKENS_PER_BATCH = {"cpu": 1600, "mps": 12_000, "cuda": 50_000}
+_CLASSIFIED_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,7 @@ class Encoder:
 
     def embed_images(self, images: Iterable[ImageLike]) -> Vectors:
         """Unit float32 rows, one for each path or PIL image. A video gives the mean of its frames."""
-        if isinstance(images, str | os.PathLike | Image.Image):
-            raise InputError("embed_images takes a list. For one picture, pass [picture].")
-        items = list(images)
+        items = _as_items(images)
         if not any(clips := list(map(is_video, items))):
             return self._embed_pictures(items)
         vectors = np.empty((len(items), self.model.config.embed_width), np.float32)
@@ -79,7 +78,7 @@ class Encoder:
         return vectors
 
     def _embed_pictures(self, items: Sequence[ImageLike]) -> Vectors:
-        keys = [item.key if isinstance(item, Picture) else None for item in items]
+        keys = [item.cache_key if isinstance(item, Picture) else None for item in items]
         return self._embed(self.image_runner, items, keys, self.load_images, self.image_batches(len(items)), "pictures")
 
     def embed_texts(self, texts: Iterable[str]) -> Vectors:
@@ -107,15 +106,33 @@ class Encoder:
         Scores sum to 1, unless `multi_label` is set: then each label is judged on its own.
         Without `templates`, the model's own are used.
         """
+        return list(self.classify_each(images, labels, multi_label, templates))
+
+    def classify_each(
+        self,
+        images: Iterable[ImageLike],
+        labels: Sequence[str],
+        multi_label: bool,
+        templates: str | Sequence[str] | None,
+    ) -> Iterator[dict[str, float]]:
+        """A few pictures at a time, so that memory does not grow with their number."""
         check_labels(labels, multi_label)
+        items = _as_items(images)
         sentences = resolve_templates(templates) if templates else self.model.templates
-        pictures = self.embed_images(images)
         classes = embed_classes(self.embed_texts, labels, sentences)
-        if multi_label:
-            scores = tag_scores(pictures, classes, embed_classes(self.embed_texts, NOUNS, sentences))
-        else:
-            scores = label_scores(pictures, classes, self.model.label_scale)
-        return [{labels[place]: float(row[place]) for place in np.argsort(-row, kind="stable")} for row in scores]
+        nouns = embed_classes(self.embed_texts, NOUNS, sentences) if multi_label else None
+        with console.progress("Classifying", len(items), "pictures") as meter:
+            for start in range(0, len(items), _CLASSIFIED_AT_ONCE):
+                with console.silenced():
+                    pictures = self.embed_images(items[start : start + _CLASSIFIED_AT_ONCE])
+                if nouns is None:
+                    scores = label_scores(pictures, classes, self.model.label_scale)
+                else:
+                    scores = tag_scores(pictures, classes, nouns)
+                meter.advance(len(pictures))
+                for row in scores:
+                    order = np.argsort(-row, kind="stable")
+                    yield dict(zip((labels[place] for place in order.tolist()), row[order].tolist(), strict=True))
 
     @property
     def most_tokens(self) -> int:
@@ -186,6 +203,12 @@ class Encoder:
                 vectors[batch] = runner.compute(inputs).cpu().numpy()
                 meter.advance(batch.stop - batch.start)
         return vectors
+
+
+def _as_items(images: Iterable[ImageLike]) -> list[ImageLike]:
+    if isinstance(images, str | os.PathLike | Image.Image):
+        raise InputError("This takes a list of pictures. For one, pass [picture].")
+    return list(images)
 
 
 def text_key(ids: TokenIds) -> str:

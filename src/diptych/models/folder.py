@@ -15,8 +15,9 @@ from torch import Tensor
 from diptych import console
 from diptych.data.templates import from_version_1, resolve_templates
 from diptych.data.tokenizer import Tokenizer
+from diptych.data.value_ranges import ValueRange
 from diptych.errors import InputError, first_line
-from diptych.files import carry_over, read_versioned, staged, write_json
+from diptych.files import carry_over, read_versioned, staged, text_path, write_json
 from diptych.models.config import DualEncoderConfig, Shape
 from diptych.models.dual_encoder import DualEncoder, Weights
 from diptych.models.encoder import Pretrained
@@ -38,6 +39,7 @@ LABELS_FILE, _LABELS_VERSION = "diptych-labels.json", 1
 class _Labelling(BaseModel):
     templates: tuple[str, ...] = Field(min_length=1)
     label_scale: float = Field(gt=0)
+    value_range: ValueRange | None = None
 
 
 def save_model(folder: Path, parts: Pretrained, card: str) -> None:
@@ -85,12 +87,13 @@ def with_templates(config: DualEncoderConfig, folder: Path) -> DualEncoderConfig
 
 def write_labelling(folder: Path, model: DualEncoder) -> None:
     """For an export, whose own config has no place for these."""
-    labelling = {"templates": model.templates, "label_scale": model.label_scale}
+    labelling: dict[str, Any] = {"templates": model.templates, "label_scale": model.label_scale}
+    labelling["value_range"] = model.config.image.preprocess.value_range
     write_json(folder / LABELS_FILE, {"format_version": _LABELS_VERSION, **labelling})
 
 
 def read_labelling(folder: Path) -> dict[str, Any]:
-    """Fields of a config, if the folder is one of our exports."""
+    """What `write_labelling` wrote, if the folder is one of our exports."""
     if not (path := folder / LABELS_FILE).is_file():
         return {}
     try:
@@ -127,7 +130,7 @@ def read_model_weights(folder: Path) -> Weights:
 
 def write_weights(path: Path, weights: Mapping[str, Tensor]) -> None:
     try:
-        save_file({name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}, path)
+        save_file({name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}, text_path(path))
     except SafetensorError as error:
         is_full = any(sign in str(error) for sign in ("No space", "quota", "not enough space"))
         raise OSError(errno.ENOSPC if is_full else errno.EIO, first_line(error), str(path)) from error
@@ -137,6 +140,6 @@ def write_weights(path: Path, weights: Mapping[str, Tensor]) -> None:
 
 def read_weights(path: Path) -> Weights:
     try:
-        return load_file(path)
+        return load_file(text_path(path))
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot read the weights in {path}: {first_line(error)}") from error

@@ -26,8 +26,15 @@ def load_pretrained(model: str | os.PathLike[str]) -> Pretrained:
         return load_model_folder(ours)
     source = Source(os.fspath(model), folder)
     parts = import_open_clip(source) if is_open_clip(folder) else import_dual_encoder(source)
-    parts.model.config = parts.model.config.model_copy(update=read_labelling(folder))
-    return parts
+    labelling, config = read_labelling(folder), parts.model.config
+    if value_range := labelling.pop("value_range", None):
+        rules = config.image.preprocess.model_copy(update={"value_range": value_range})
+        labelling["image"] = config.image.model_copy(update={"preprocess": rules})
+    return (
+        Pretrained(parts.model.reconfigured(config.model_copy(update=labelling)), parts.tokenizer)
+        if labelling
+        else parts
+    )
 
 
 def load_any_encoder(name: str, runtime: Runtime, workers: int | None, open_model: Opener) -> AnyEncoder:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 # Trials can only be compared on the same validation data.
 _FIXED = """data out val test watch holdout split_version group images dry_run task protocol shortlist templates
-text_only""".split()
+text_only label_level""".split()
 _FORM = "a list of choices, or a range such as {low = 1e-5, high = 1e-3, log = true}"
 
 

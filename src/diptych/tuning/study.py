@@ -15,7 +15,7 @@ from filelock import BaseFileLock, Timeout
 from optuna.trial import FrozenTrial, Trial, TrialState
 
 from diptych.errors import InputError, first_line
-from diptych.files import check_version, digest
+from diptych.files import check_version, digest, text_path
 from diptych.tuning.config import TuneOptions
 from diptych.tuning.folder import FORMAT_VERSION, SearchFolder
 from diptych.tuning.space import Space
@@ -185,7 +185,7 @@ def explained_storage() -> Iterator[None]:
 def _connect(url: str | None, folder: SearchFolder) -> optuna.storages.RDBStorage:
     if url is not None and "://" not in url:
         raise InputError("--storage is a URL, such as postgresql://user@host/name or sqlite:///study.db.")
-    url = url or sqlalchemy.URL.create("sqlite", database=str(folder.database.absolute())).render_as_string()
+    url = url or sqlalchemy.URL.create("sqlite", database=str(text_path(folder.database).absolute())).render_as_string()
     waiting = {"connect_args": {"timeout": 60}} if url.startswith("sqlite") else {"pool_pre_ping": True}
     for left in reversed(range(_TRIES_TO_CONNECT)):
         try:

@@ -81,6 +81,11 @@ class Chats:
             raise InputError(f"A conversation has at most {schemas.MOST_PICTURES} pictures.")
         index = None if request.index is None else service.shelf.index(request.index).store
         options = ReplyOptions.parse({"picture": request.picture, "max_length": request.max_length})
+        if (
+            index is not None
+            and index.manifest.fingerprint != (await service.worker.alone(lambda: model.fingerprint))[0]
+        ):
+            raise InputError(f"The index '{request.index}' was made with other weights than this model's.")
         conversation, _ = await service.worker.alone(lambda: Conversation(model, index, options))
         said = [
             [

@@ -11,8 +11,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from diptych.web.config import ServeOptions, is_loopback
 from diptych.web.refusals import refusal
+from diptych.web.uploads import SECONDS_TO_UPLOAD, Uploads
 
-_SECONDS_TO_UPLOAD = 60
 _PUBLIC = ("/", "/health")  # and the page's files, which say nothing of the models
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' blob: data:; frame-ancestors 'none'",
@@ -26,6 +26,7 @@ class Guard:
     def __init__(self, app: ASGIApp, options: ServeOptions) -> None:
         self._app, self._options, self._in_hand = app, options, 0
         self._most_bytes = int(options.max_upload * 1e6)
+        self._uploads = Uploads(self._most_bytes, self._most_bytes * options.max_queue)
         own = [] if is_loopback(options.host) else [options.host, platform.node()]
         self._names = {_name_in(one) or one.lower() for one in (*own, *options.allow_host)}
 
@@ -42,11 +43,7 @@ class Guard:
         elif scope["method"] in ("GET", "HEAD"):
             await self._app(scope, receive, send_with_headers)
         else:
-            self._in_hand += 1
-            try:
-                await self._with_body(scope, receive, send_with_headers)
-            finally:
-                self._in_hand -= 1
+            await self._with_body(scope, receive, send_with_headers)
 
     def _refusal(self, scope: Scope) -> Response | None:
         headers, token, path = Headers(scope=scope), self._options.token, scope["path"]
@@ -62,7 +59,7 @@ class Guard:
         if (length := headers.get("content-length", "")).isdecimal() and float(length) > self._most_bytes:
             return self._too_large()
         if scope["method"] not in ("GET", "HEAD") and self._in_hand >= self._options.max_queue:
-            return refusal(429, "The server's queue is full. Try again shortly.", {"Retry-After": "1"})
+            return _queue_is_full()
         return None
 
     def _is_ours(self, host: str, scope: Scope) -> bool:
@@ -75,19 +72,25 @@ class Guard:
         return place.lower() == host.lower() or _name_in(place) in map(_name_in, self._options.allow_host)
 
     async def _with_body(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """A body need not say its length beforehand, nor ever end."""
-        body, has_more, refused = bytearray(), True, None
+        """A request takes a place in the queue only once it has arrived."""
         try:
-            async with asyncio.timeout(_SECONDS_TO_UPLOAD):
-                while has_more and len(body) <= self._most_bytes:
-                    if (message := await receive())["type"] == "http.disconnect":
-                        return None
-                    body += message.get("body", b"")
-                    has_more = message.get("more_body", False)
+            body = await self._uploads.receive(receive)
         except TimeoutError:
-            refused = refusal(408, f"The request did not arrive within {_SECONDS_TO_UPLOAD} seconds.")
-        if refused is not None or len(body) > self._most_bytes:
-            return await (refused or self._too_large())(scope, receive, send)
+            late = f"The request did not arrive within {SECONDS_TO_UPLOAD} seconds, or stalled while others waited."
+            return await refusal(408, late, {"Connection": "close"})(scope, receive, send)
+        if body is None:
+            return None
+        if len(body) > self._most_bytes:
+            return await self._too_large()(scope, receive, send)
+        if self._in_hand >= self._options.max_queue:
+            return await _queue_is_full()(scope, receive, send)
+        self._in_hand += 1
+        try:
+            return await self._answer(scope, body, receive, send)
+        finally:
+            self._in_hand -= 1
+
+    async def _answer(self, scope: Scope, body: bytearray, receive: Receive, send: Send) -> None:
         unread, gone = [{"type": "http.request", "body": bytes(body)}], asyncio.Event()
         body.clear()
 
@@ -114,6 +117,10 @@ class Guard:
 
     def _too_large(self) -> Response:
         return refusal(413, f"A request has at most {self._options.max_upload:g} MB. See --max-upload.")
+
+
+def _queue_is_full() -> Response:
+    return refusal(429, "The server's queue is full. Try again shortly.", {"Retry-After": "1"})
 
 
 def _name_in(host: str) -> str | None:

@@ -22,6 +22,9 @@ from diptych.web.refusals import NotFoundError
 from diptych.web.schemas import Indexed
 from diptych.web.shelf import Shelf
 
+# A photo unpacks to less than this many times its size. An image that is made to exhaust memory unpacks to far more.
+_BYTES_FOR_ANY_UPLOAD, _MOST_UNPACKED = 150_000_000, 200
+
 
 def picture_in(image: str | Indexed, shelf: Shelf) -> Picture:
     if isinstance(image, Indexed):
@@ -31,7 +34,7 @@ def picture_in(image: str | Indexed, shelf: Shelf) -> Picture:
         content = base64.b64decode("".join(encoded.split()), validate=True)
     except (binascii.Error, ValueError) as error:
         raise InputError("Send a picture's bytes in base64, or as a data URL. Paths and links are not read.") from error
-    return inspect_picture("that was sent", content)
+    return inspect_picture("that was sent", content, max(_BYTES_FOR_ANY_UPLOAD, _MOST_UNPACKED * len(content)))
 
 
 def thumbnail(picture: Picture, side: int) -> bytes:

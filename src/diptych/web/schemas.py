@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from diptych.web.refusals import without_paths
 from diptych.web.shelf import Verb
 
 MOST_TEXTS, MOST_PICTURES, MOST_CHARACTERS = 2048, 256, 100_000
@@ -12,7 +13,9 @@ Text = Annotated[str, Field(min_length=1, max_length=MOST_CHARACTERS)]
 Short = Annotated[str, Field(max_length=1000)]
 ModelName = Annotated[Short | None, Field(description="Not needed if only one model can do this.")]
 IndexName = Annotated[Short | None, Field(description="Not needed if there is only one index.")]
-Notes = Annotated[list[str], Field(description="Warnings, such as that a text was cut.")]
+Notes = Annotated[
+    list[Annotated[str, AfterValidator(without_paths)]], Field(description="Warnings, such as that a text was cut.")
+]
 
 
 class Body(BaseModel):
@@ -41,6 +44,9 @@ class SearchRequest(Body):
     image: Image | None = None
     top: int = Field(10, ge=1, le=200)
     where: list[Short] = Field([], max_length=100, description="Conditions such as year>=2020.")
+    min_score: float | None = Field(None, ge=-1, le=1, description="Least cosine of a hit.")
+    distinct: Short | None = Field(None, description="A column, each of whose values gets one hit.")
+    copies: bool = Field(False, description="Give each copy of a picture a hit of its own.")
     rerank: Short | None = Field(None, description="A served fusion model that reorders the best.")
     rerank_weight: float | None = Field(None, ge=0, description="Of its logit. Default: as fitted in training.")
 
@@ -132,6 +138,7 @@ class Hit(BaseModel):
     id: str
     score: float
     columns: dict[str, Any]
+    copies: list[str] = Field(description="Other paths with the same content.")
 
 
 class Hits(BaseModel):

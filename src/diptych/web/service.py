@@ -28,7 +28,7 @@ from diptych.web.pictures import picture_in, thumbnail
 from diptych.web.shelf import ServedIndex, ServedModel, Shelf
 from diptych.web.worker import Worker
 from diptych.workflows.config import SearchOptions
-from diptych.workflows.search import Found, check_search, described, reranked_hits
+from diptych.workflows.search import Found, check_search, described, reranked_hits, selection_of
 
 Value = TypeVar("Value")
 _READERS, _DRAWERS, _MOST_THUMBNAILS, _LABEL_LISTS_KEPT = 4, 2, 256, 16
@@ -87,7 +87,7 @@ class Service:
 
     async def search(self, request: schemas.SearchRequest) -> schemas.Hits:
         served, notes = self.shelf.index(request.index), list[str]()
-        settings = SearchOptions.parse(request.model_dump(include={"top", "where", "rerank", "rerank_weight"}))
+        settings = SearchOptions.parse(request.model_dump(exclude={"index", "text", "image"}))
         if request.text is not None and request.image is None:
             check_search(request.text, settings)
             (text,) = await self.embed_texts(served.embedder, [request.text])
@@ -99,7 +99,8 @@ class Service:
             raise InputError("Give either a text or an image to search by.")
         index = served.store
         if request.rerank is None:
-            found: Found = list(map(described, await self.read(index.search, vector, settings.top, settings.where)))
+            hits = await self.read(index.search, vector, settings.top, selection_of(settings))
+            found: Found = list(map(described, hits))
         else:
             fusion = self.shelf.model(request.rerank, "rerank").model
             assert isinstance(fusion, Fusion)

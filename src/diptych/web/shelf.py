@@ -66,7 +66,12 @@ class Shelf:
         place = os.path.realpath(our_folder(folder) or folder) if is_local(given) else pinned(given)
         if place not in self._by_place:
             console.note(f"Loading {given}.")
-            model = load(given, device=self._machine.device, precision=self._machine.precision, workers=0)
+            model = load(
+                os.path.abspath(folder) if is_local(given) else given,
+                device=self._machine.device,
+                precision=self._machine.precision,
+                workers=0,
+            )
             if not isinstance(model, Encoder) and model.encoder is not None:
                 for side in model.encoder.sides:
                     side.store = None  # Nothing of an upload stays on the disk.

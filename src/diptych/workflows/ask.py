@@ -60,9 +60,7 @@ def ask(
         }
     rows = zip(dataset.samples, predictions, strict=True)
     return result | {
-        "predictions": [
-            {"source": one.picture.name, "text": fusion.shown(one)} | _described(said) for one, said in rows
-        ]
+        "predictions": [one.picture.names | {"text": fusion.shown(one)} | _described(said) for one, said in rows]
     }
 
 
@@ -86,7 +84,7 @@ def _ask_grounded(model: Name | Model, data: Any, text: str | None, settings: As
     said = list(zip(dataset.samples, (_described(Prediction([one])) for one in answers), strict=True))
     result: dict[str, Any] = {"rows": len(said), "skipped": [asdict(entry) for entry in dataset.skipped]}
     if (out := settings.out) is None:
-        return result | {"predictions": [{"source": row.picture.name, "text": row.caption} | one for row, one in said]}
+        return result | {"predictions": [row.picture.names | {"text": row.caption} | one for row, one in said]}
     rows = [{"image": path_from(out.parent, row.picture), "text": row.caption} | one["answers"][0] for row, one in said]
     write_table(out, rows)
     return result | {"written": str(out), "submission": False}

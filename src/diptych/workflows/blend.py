@@ -9,6 +9,7 @@ from diptych.dual.tuning import blend_with_base
 from diptych.errors import InputError
 from diptych.files import refuse_used, staged
 from diptych.models.folder import save_model
+from diptych.models.privacy import card_without_paths
 from diptych.workflows.lineage import seen_by_all
 from diptych.workflows.loading import open_model
 
@@ -31,6 +32,7 @@ def blend(
     resized = start.model.reconfigured(theirs.model_copy(update={"image": ours.image, "text": ours.text}))
     blend_with_base(tuned.model, resized, share)
     sources = f"    {1 - share:.0%} {one_line(os.fspath(model))}\n    {share:.0%} {one_line(os.fspath(base))}\n"
+    sources = card_without_paths(sources, [os.fspath(model), os.fspath(base)])
     with staged(target) as draft:
         save_model(draft, tuned, f"# A dual encoder blended with Diptych\n\nIts weights are a mix of:\n\n{sources}")
         seen_by_all([model, base])[0].write(draft)

@@ -1,5 +1,6 @@
 """`diptych caption`."""
 
+import errno
 import os
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -8,7 +9,8 @@ from typing import Any
 
 from diptych import console
 from diptych.data.caption_files import side_files, write_captions
-from diptych.data.reading import read_pictures
+from diptych.data.dataset import Skipped
+from diptych.data.reading import read_pictures, warn_of_skipped
 from diptych.data.sources import Source
 from diptych.data.table_files import check_target
 from diptych.errors import InputError
@@ -29,9 +31,8 @@ def caption(
     """Caption pictures and videos, given as files, folders or tables. Returns what `diptych caption --json` prints."""
     settings, sources = CaptioningOptions.parse(options), as_list(files)
     settings.check_decoding()
-    settings.require(
-        "captioning uses no texts, labels or groups", False, "text_column", "label_column", "class_names", "group"
-    )
+    unused = "text_column", "label_column", "label_level", "class_names", "group"
+    settings.require("captioning uses no texts, labels or groups", False, *unused)
     if settings.out is not None:
         if settings.side_files:
             raise InputError("Give --out or --side-files, not both.")
@@ -47,6 +48,7 @@ def caption(
     kept = [str(target) for target in targets if os.path.lexists(target)]
     captions: list[str] = []
     written: list[str] = []
+    unwritten: list[Skipped] = []
     if settings.side_files:
         open_ones = [
             (one, target) for one, target in zip(pictures, targets, strict=True) if not os.path.lexists(target)
@@ -54,8 +56,14 @@ def caption(
         pictures = [picture for picture, _ in open_ones]
         for start in range(0, len(pictures), _WRITTEN_TOGETHER):
             captions += captioner.captions_of(pictures[start : start + _WRITTEN_TOGETHER], settings)
-            for (_, target), text in zip(open_ones[start:], captions[start:], strict=False):
-                (written if write_new(target, f"{text}\n".encode()) else kept).append(str(target))
+            for (picture, target), text in zip(open_ones[start:], captions[start:], strict=False):
+                try:
+                    (written if write_new(target, f"{text}\n".encode()) else kept).append(str(target))
+                except OSError as error:
+                    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                        raise
+                    unwritten.append(Skipped(picture.name, f"cannot write {target.name}: {error.strerror}"))
+        warn_of_skipped(unwritten, "the side files")
         if kept:
             console.warn(
                 f"Left {console.counted(len(kept), 'side file')} unchanged, such as {console.one_line(kept[0])}."
@@ -66,9 +74,9 @@ def caption(
         write_captions(settings.out, pictures, captions, sources)
         written = [str(settings.out)]
     return {
-        "captions": [{"source": picture.name, "text": text} for picture, text in zip(pictures, captions, strict=True)],
+        "captions": [picture.names | {"text": text} for picture, text in zip(pictures, captions, strict=True)],
         "lang": settings.lang or (captioner.languages[0] if isinstance(captioner, Captioner) else None),
         "written": written,
         "kept": kept,
-        "skipped": [asdict(entry) for entry in skipped],
+        "skipped": [asdict(entry) for entry in (*skipped, *unwritten)],
     }

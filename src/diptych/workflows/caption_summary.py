@@ -85,7 +85,7 @@ def proof_notes(sets: CaptionSets) -> list[str]:
     return notes
 
 
-def caption_card(config: CaptionerConfig, facts: dict[str, str], verdict: str) -> str:
+def caption_card(config: CaptionerConfig, facts: dict[str, str], verdict: str, options: CaptionOptions) -> str:
     place = (
         "is in `encoder/`"
         if config.encoder is None
@@ -99,7 +99,7 @@ import diptych
 
 captions = diptych.load("path/to/this/folder").caption(["picture.jpg", "clip.mp4"])
 ```"""
-    return card_of("A caption model", "image-to-text", verdict, facts, usage)
+    return card_of("A caption model", "image-to-text", verdict, facts, usage, options.places)
 
 
 def _size(part: Corpus) -> str:

@@ -14,6 +14,7 @@ from diptych.data.parts import part_of, read_part
 from diptych.data.reading import inspect_source
 from diptych.data.sources import Source, group_sources
 from diptych.data.tokenizer import Tokenizer
+from diptych.data.walking import unused_kinds
 from diptych.data.workers import default_workers
 from diptych.errors import InputError
 from diptych.options import as_list
@@ -28,7 +29,7 @@ def check(data: Source | Sequence[Source], **options: Any) -> dict[str, Any]:
     tokenizer = None if settings.model is None else _tokenizer_of(settings.model)
     settings.require("it belongs to --task", settings.task, "regions", "given_regions")
     datasets = [_inspect(one, settings, len(sources) > 1) for one in sources]
-    unseen, warnings = list[Sample](), list[str]()
+    unseen, warnings = list[Sample](), [remark for dataset in datasets for remark in dataset.remarks]
     for dataset in datasets:
         try:
             unseen += [row for row in dataset.samples if row.split in ("val", "test")] if dataset.splits else []
@@ -48,6 +49,7 @@ def check(data: Source | Sequence[Source], **options: Any) -> dict[str, Any]:
                 skipped.append(found)
     result = {"read_as": " + ".join(dataset.description for dataset in datasets), **census.result()}
     result |= {"skipped": [asdict(entry) for entry in skipped], "warnings": warnings}
+    result["unused"] = [kind for dataset in datasets for kind in unused_kinds(dataset.unused)]
     if census.is_partial:
         warnings.append(f"Only the first {MOST_COMPARED:,} files were searched for near copies.")
     if settings.group is not None:

@@ -4,11 +4,13 @@ import csv
 import os
 from collections.abc import Sequence
 from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from diptych.data.images import Picture
 from diptych.data.reading import read_dataset, read_pictures
 from diptych.data.sources import Source
 from diptych.data.text_files import read_lines
@@ -30,31 +32,44 @@ def classify(
 
     `labels` is a list, names separated by commas, or a .txt file with one on each line.
     """
-    settings, names = ClassifyOptions.parse(options), _label_names(labels)
+    result = classify_lazily(model, images, labels, options)
+    return result | {"predictions": list(result["predictions"])}
+
+
+def classify_lazily(
+    model: PathLike | Encoder, images: Source | Sequence[Source], labels: str | Sequence[str], options: dict[str, Any]
+) -> dict[str, Any]:
+    """Its predictions are made as they are read, since a thousand scores for each picture would fill the memory."""
+    settings = ClassifyOptions.parse(options)
+    names = _label_names(labels, settings)
     settings.require("it belongs to --multi-label", settings.multi_label, "calibrate")
     settings.require("--calibrate fits the thresholds", not settings.calibrate, "threshold")
-    settings.require("it belongs to --calibrate", settings.calibrate, "label_column", "class_names")
+    settings.require("it belongs to --calibrate", settings.calibrate, "label_column", "label_level", "class_names")
     settings.require("labelling uses no captions or groups", False, "text_column", "group")
     check_labels(names, settings.multi_label)
-    pictures, skipped = read_pictures(as_list(images), settings.replace(label_column=None, class_names=None))
+    unlabelled = settings.replace(label_column=None, label_level=None, class_names=None)
+    pictures, skipped = read_pictures(as_list(images), unlabelled)
     encoder = open_loaded(Encoder, model, settings, pictures)
     thresholds = _thresholds(encoder, names, settings)
-    scored = encoder.classify(pictures, names, multi_label=settings.multi_label, templates=settings.templates)
-    predictions = []
-    for picture, scores in zip(pictures, scored, strict=True):
+
+    def predict(picture: Picture, scores: dict[str, float]) -> dict[str, Any]:
         passed = [label for label, score in scores.items() if score >= thresholds[label]]
         chosen = passed if settings.multi_label else passed[:1]
-        predictions.append(
-            {"source": picture.name, "label": chosen[0] if chosen else None, "labels": chosen, "scores": scores}
-        )
+        if settings.top is not None:
+            scores = {label: scores[label] for label in (*islice(scores, settings.top), *chosen)}
+        return picture.names | {"label": chosen[0] if chosen else None, "labels": chosen, "scores": scores}
+
+    predictions = map(
+        predict, pictures, encoder.classify_each(pictures, names, settings.multi_label, settings.templates)
+    )
     return {"predictions": predictions, "thresholds": thresholds, "skipped": [asdict(entry) for entry in skipped]}
 
 
-def _label_names(labels: str | Sequence[str]) -> list[str]:
+def _label_names(labels: str | Sequence[str], settings: ClassifyOptions) -> list[str]:
     if not isinstance(labels, str):
         return list(labels)
     if labels.lower().endswith(".txt") and "," not in labels:
-        return read_lines(Path(labels))
+        return read_lines(Path(labels), settings.decoding())
     return [
         name.strip() for name in next(csv.reader([" ".join(labels.split())], skipinitialspace=True), []) if name.strip()
     ]
@@ -72,8 +87,7 @@ def _thresholds(encoder: Encoder, names: list[str], settings: ClassifyOptions) -
             raise InputError(
                 f"To fit a threshold for '{name}', {settings.calibrate} needs pictures with and without it."
             )
-    scored = encoder.classify(dataset.pictures, names, multi_label=True, templates=settings.templates)
-    return {
-        name: best_f1_threshold(np.array([scores[name] for scores in scored]), column)
-        for name, column in zip(names, is_true.T, strict=True)
-    }
+    scores = np.empty(is_true.shape)
+    for row, scored in enumerate(encoder.classify_each(dataset.pictures, names, True, settings.templates)):
+        scores[row] = [scored[name] for name in names]
+    return dict(zip(names, map(best_f1_threshold, scores.T, is_true.T), strict=True))

@@ -22,6 +22,14 @@ class UsingOptions(MachineOptions, MediaOptions):
     """Of the commands that run a model on pictures and videos."""
 
 
+class FrozenOptions(MachineOptions):
+    """Of the commands that run a caption, fusion or grounded model."""
+
+    encoder: Name | None = section("Machine")(
+        None, "A copy of the model's frozen encoder, if the one it names is gone."
+    )
+
+
 class CheckOptions(StoreOptions):
     TAKES_VIDEOS: ClassVar[bool] = True
 
@@ -32,7 +40,7 @@ class CheckOptions(StoreOptions):
     )
 
 
-class EvalOptions(ProcessOptions, UsingOptions, StoreOptions, DecodingOptions, PaintingOptions):
+class EvalOptions(ProcessOptions, UsingOptions, FrozenOptions, StoreOptions, DecodingOptions, PaintingOptions):
     templates: Names = _scoring([], _TEMPLATES)
     protocol: Literal["any-match", "own-image", "rerank", "quick", "full"] = _scoring(
         "any-match",
@@ -59,12 +67,12 @@ class EvalOptions(ProcessOptions, UsingOptions, StoreOptions, DecodingOptions, P
     out: Path | None = _output(None, "Write the captions to a new file: .json for COCO's scorers, or a table.")
 
 
-class CaptioningOptions(UsingOptions, DecodingOptions):
+class CaptioningOptions(UsingOptions, FrozenOptions, DecodingOptions):
     out: Path | None = _output(None, "A new .csv, .tsv, .jsonl or .parquet table, or .json for COCO's scorers.")
     side_files: bool = _output(False, "Write photo.txt beside each photo.jpg that has none.")
 
 
-class AskOptions(MachineOptions, StoreOptions, QuestionOptions):
+class AskOptions(FrozenOptions, StoreOptions, QuestionOptions):
     out: Path | None = _output(
         None, "A new table for all rows' answers; for VQA .json, for VCR and memes .csv, the submission."
     )
@@ -88,10 +96,16 @@ class ClassifyOptions(UsingOptions):
     threshold: float | None = _scoring(None, "Least score for a label. Default: 0, or 0.5 if multi-label.", ge=0, le=1)
     calibrate: Data | None = _scoring(None, "Labelled pictures on which to fit each label's threshold (multi-label).")
     templates: Names = _scoring([], _TEMPLATES)
+    top: int | None = _output(
+        None, "Keep so many of each picture's best scores, and those of its labels. Default: all.", ge=1
+    )
 
 
 class IndexOptions(UsingOptions):
     approximate: bool | None = _search(None, "Cluster the vectors for fast search. Default: from 100,000 rows.")
+    add: bool = _output(False, "The data holds changes only: add its new pictures, update known ones, and hide none.")
+    remove: Names = _output([], "Hide a picture, those in a folder, or those of an earlier source; may repeat.")
+    prune: bool = _output(False, "Erase this data's hidden entries from the disk. Without data, erase all hidden ones.")
 
 
 class ArgumentOptions(MachineOptions):
@@ -101,7 +115,10 @@ class ArgumentOptions(MachineOptions):
 
 class SearchOptions(ArgumentOptions):
     top: int = _search(10, "How many pictures.", ge=1, le=10**4)
-    where: Names = _search([], "A condition on your columns, such as colour=red, year>=2020 or title~kite; may repeat.")
+    where: Names = _search([], "A condition on your columns, such as price<10 or 'colour in (red, blue)'; may repeat.")
+    min_score: float | None = _search(None, "Least cosine of a hit.", ge=-1, le=1)
+    distinct: str | None = _search(None, "A column, such as product, each of whose values gets one hit.")
+    copies: bool = _search(False, "Give each copy of a picture a hit of its own.")
     exact: bool = _search(False, "Scan all vectors, also of a large index.")
     model: Name | None = _search(None, "Where the index's model is, if it has moved.")
     rerank: Name | None = _search(None, "A fusion model that reorders the best.")
@@ -111,7 +128,7 @@ class SearchOptions(ArgumentOptions):
     )
 
 
-class ChatOptions(ArgumentOptions, ReplyOptions):
+class ChatOptions(ArgumentOptions, FrozenOptions, ReplyOptions):
     index: Path | None = _search(None, "An index of this model, in which it finds pictures.")
     score: bool = _output(False, "In place of a reply, give the mean log-likelihood of the message's tokens.")
     out: Path = _output(Path("generated"), "The folder for generated pictures. Each gets a new name.")

@@ -9,7 +9,7 @@ from diptych import console
 from diptych.engine.config import MachineOptions
 from diptych.errors import InputError
 from diptych.files import write_atomically
-from diptych.indexing.store import import_lancedb
+from diptych.indexing.database import import_lancedb
 from diptych.workflows.emoji.every_method import run_every_method
 from diptych.workflows.emoji.pictures import CREDIT, first_of, write_table
 from diptych.workflows.train_clip import train_clip

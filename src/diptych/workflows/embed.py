@@ -9,7 +9,7 @@ from typing import Any
 from diptych import console
 from diptych.data.dataset import Skipped
 from diptych.data.listing import list_rows
-from diptych.data.reading import read_dataset, warn_of_skipped
+from diptych.data.reading import read_dataset, warn_of_reading, warn_of_skipped
 from diptych.data.sources import Source, name_of
 from diptych.data.text_files import read_lines
 from diptych.data.vector_files import check_target, write_vectors
@@ -34,19 +34,20 @@ def embed(
     settings, source, target = EmbedOptions.parse(options), data, Path(out)
     if settings.text and settings.image:
         raise InputError("Give --text or --image, not both. Run the command once for each.")
-    settings.require("embedding uses no labels or groups", False, "label_column", "class_names", "group")
+    settings.require("embedding uses no labels or groups", False, "label_column", "class_names", "group", "label_level")
     check_target(target)
     is_lines = _is_lines(source) and not settings.image and settings.text_column is None
     is_text = settings.text or is_lines or not (settings.image or _has_pictures(source, settings))
     items: Sequence[Any]
     if is_text:
         items, skipped = _read_texts(source, settings, is_lines)
-        names = list(items)
+        names = {"source": items}
     else:
         dataset = read_dataset(source, settings, need_text=False)
         # Embedded pictures may share a name.
         items = list({(row.picture.source, row.picture.key): row.picture for row in dataset.samples}.values())
-        names, skipped = [picture.source for picture in items], dataset.skipped
+        names = {"source": [one.source for one in items], "image": [one.image for one in items]}
+        names["id"], skipped = [one.key for one in items], dataset.skipped
     encoder = open_embedder(model, settings, [] if is_text else items)
     kind, width = "text" if is_text else "image", encoder.width
     blocks = _in_blocks(encoder.embed_texts if is_text else encoder.embed_images, items)
@@ -55,7 +56,7 @@ def embed(
         "out": str(target),
         "files": [str(file) for file in files],
         "kind": kind,
-        "count": len(names),
+        "count": len(items),
         "width": width,
         "skipped": [asdict(entry) for entry in skipped],
     }
@@ -77,9 +78,10 @@ def _has_pictures(source: Source, settings: EmbedOptions) -> bool:
 def _read_texts(source: Source, settings: EmbedOptions, is_lines: bool) -> tuple[list[str], list[Skipped]]:
     skipped, name = [], name_of(source)
     if is_lines:
-        texts = read_lines(Path(source))
+        texts = read_lines(Path(source), settings.decoding(secondary=False))
     else:
         listing = list_rows(source, settings, wanted=("image", "text"))[0]
+        warn_of_reading(listing, name)
         if "text" not in listing.roles:
             raise InputError(f"{name} has no captions. {listing.hint}")
         texts = [row.caption for row in listing.rows if row.caption]

@@ -14,7 +14,7 @@ from diptych.exporters.target import EXPORT_TITLE, Written
 from diptych.exporters.to_onnx import read_onnx, require_onnx, write_onnx
 from diptych.exporters.to_open_clip import OpenClipReader, write_open_clip
 from diptych.exporters.to_transformers import TransformersReader, write_transformers
-from diptych.files import refuse_used, staged
+from diptych.files import refuse_used, staged, text_path
 from diptych.models.dual_encoder import DualEncoder, count_parameters
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.folder import LABELS_FILE, write_labelling
@@ -47,14 +47,18 @@ def export(
     }
     with staged(folder) as draft:
         draft.mkdir()
-        written = writers[to](parts, draft)
+        written = writers[to](parts, text_path(draft))
         parity, notes = None, list(written.notes)
         if to != "onnx":
             write_labelling(draft, parts.model)
+            if value_range := parts.model.config.image.preprocess.value_range:
+                notes.append(
+                    "Scale a picture of over 8 bits first: {:g} is black, and {:g} white.".format(*value_range)
+                )
         if to == "open_clip" and importlib.util.find_spec("open_clip") is None:
             notes.append("open_clip is not installed, so parity was not checked.")
         else:
-            parity = _checked_parity(written.expected, draft, to, settings.int8)
+            parity = _checked_parity(written.expected, text_path(draft), to, settings.int8)
         (draft / "README.md").write_text(_card(to, settings.int8, written.usage, parity, notes), encoding="utf-8")
         sizes = {file.name: file.stat().st_size for file in sorted(draft.iterdir())}
         refuse_used(folder)  # Exporting takes a while, and `staged` would replace what has appeared since.

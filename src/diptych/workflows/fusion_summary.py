@@ -105,7 +105,7 @@ def describe_weight(weight: float, options: FusionOptions, on: str) -> str:
     return f"The encoder's top {options.shortlist} are ranked by cosine + {weight:g} × logit. That was fitted on {on}."
 
 
-def fusion_card(config: FusionConfig, facts: dict[str, str], verdict: str) -> str:
+def fusion_card(config: FusionConfig, facts: dict[str, str], verdict: str, options: FusionOptions) -> str:
     call = {
         "vqa": 'ask("picture.jpg", "a question")',
         "choice": 'ask("picture.jpg", "a question", choices=["one", "another"])',
@@ -119,7 +119,8 @@ import diptych
 
 diptych.load("path/to/this/folder").{call}
 ```"""
-    return card_of("A fusion model", _PIPELINES.get(config.task, "feature-extraction"), verdict, facts, usage)
+    places = [*options.places, *filter(None, (config.regions.encoder, config.regions.detector))]
+    return card_of("A fusion model", _PIPELINES.get(config.task, "feature-extraction"), verdict, facts, usage, places)
 
 
 def _describe_regions(regions: RegionConfig) -> str:

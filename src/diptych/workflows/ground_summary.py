@@ -39,7 +39,7 @@ def training_plan(task: GroundTask) -> dict[str, str]:
     }
 
 
-def ground_card(config: GroundConfig, facts: dict[str, str], verdict: str) -> str:
+def ground_card(config: GroundConfig, facts: dict[str, str], verdict: str, options: GroundOptions) -> str:
     call = (
         'chat([Path("picture.jpg"), "a text"], index="path/to/an/index")'
         if config.img_tokens
@@ -55,7 +55,8 @@ import diptych
 
 diptych.load("path/to/this/folder").{call}
 ```"""
-    return card_of("A grounded language model", "image-text-to-text", verdict, facts, usage)
+    places = [*options.places, *filter(None, config.frozen.values())]
+    return card_of("A grounded language model", "image-text-to-text", verdict, facts, usage, places)
 
 
 def _head(name: str, head: HeadConfig) -> str:

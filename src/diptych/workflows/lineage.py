@@ -15,6 +15,7 @@ from diptych.data.templates import SHORT, resolve_templates
 from diptych.engine.run_folder import RunFolder, RunRecord, checkpoint_at
 from diptych.errors import InputError
 from diptych.exporters.target import EXPORT_TITLE
+from diptych.files import text_path
 from diptych.models.config import DualEncoderConfig
 from diptych.models.folder import (
     CAPTIONER,
@@ -42,7 +43,7 @@ def seen_by(name: Name) -> Seen:
     seen = Seen.read(folder)
     if not seen.is_complete and kind_of(folder) == CAPTIONER:
         # In format 1, the hashes of a captioner's texts were among its weights.
-        with safe_open(folder / WEIGHTS_FILE, "numpy") as weights:
+        with safe_open(text_path(folder) / WEIGHTS_FILE, "numpy") as weights:
             if "seen_texts" in weights.keys():  # noqa: SIM118
                 return seen | Seen(Traces(weights.get_tensor("seen_texts")))
     return seen
@@ -77,7 +78,9 @@ def inherited_group(seen: Seen, sources: Sequence[Source], options: DataOptions)
 def templates_of(name: Name | None) -> list[str]:
     """Of a dual encoder, without loading its weights."""
     if name is not None and (found := checkpoint_at(name)) is not None:
-        return resolve_templates(found[1].resolved.get("templates", SHORT))
+        run, record, _ = found
+        choices = record.resolved.get("templates", SHORT)
+        return resolve_templates([one if one in ("short", "long") or "{}" in one else run.find(one) for one in choices])
     if name is None or (folder := _own_folder(name)) is None or kind_of(folder) != DUAL_ENCODER:
         return list(read_labelling(Path(name).expanduser()).get("templates", SHORT) if name else SHORT)
     return list(with_templates(read_config(folder, DUAL_ENCODER, DualEncoderConfig), folder).templates or SHORT)

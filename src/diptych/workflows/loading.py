@@ -18,13 +18,15 @@ from diptych.methods.caption.captioner import Captioner, CaptionParts
 from diptych.methods.caption.folder import captioner_at_checkpoint, encoder_name, read_captioner
 from diptych.methods.clip.start import clip_at_checkpoint
 from diptych.methods.fusion.detector import Detector
-from diptych.methods.fusion.folder import FusionParts, fusion_at_checkpoint, read_fusion
+from diptych.methods.fusion.folder import DETECTOR, FusionParts, fusion_at_checkpoint, read_fusion
+from diptych.methods.fusion.folder import naming as fusion_naming
 from diptych.methods.fusion.model import Fusion
 from diptych.methods.ground.folder import grounded_at_checkpoint, read_grounded
+from diptych.methods.ground.folder import naming as ground_naming
 from diptych.methods.ground.language import LanguageModel
 from diptych.methods.ground.model import Grounded
 from diptych.methods.ground.network import GroundNetwork
-from diptych.methods.ground.shape import ENCODER, LM
+from diptych.methods.ground.shape import ENCODER, LM, GroundConfig
 from diptych.methods.shrink.students import student_at_checkpoint
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.folder import CAPTIONER, DUAL_ENCODER, FUSION, GROUNDED, kind_of, wrong_kind
@@ -32,6 +34,7 @@ from diptych.models.hub import locate, pinned
 from diptych.models.loading import load_any_encoder, load_pretrained, our_folder
 from diptych.models.runtime import Runtime, choose_runtime, keep_freed_memory
 from diptych.workflows.config import UsingOptions
+from diptych.workflows.frozen_parts import FrozenParts
 from diptych.workflows.lineage import templates_of
 
 Name = str | os.PathLike[str]
@@ -49,18 +52,25 @@ def load(
     precision: str | None = None,
     workers: int | None = None,
     frames: int = USUAL_FRAMES,
+    encoder: Name | None = None,
 ) -> Model:
-    """Open a run folder, one of its checkpoints, a model folder, or a Transformers model by folder or hub name."""
+    """Open a run folder, one of its checkpoints, a model folder, or a Transformers model by folder or hub name.
+
+    `encoder` is a copy of the model's frozen encoder, for when the one that it names is gone.
+    """
+    frozen = FrozenParts(model, None if encoder is None else os.fspath(encoder))
     runtime = choose_runtime(device, precision)
     if not isinstance(frames, int) or not 1 <= frames <= MOST_FRAMES:
         raise InputError(f"frames is a number from 1 to {MOST_FRAMES}, not {frames!r}.")
     loaded: Model
     if (kind := kind_of_model(model)) == FUSION:
-        loaded = _load_fusion(model, runtime, workers)
+        loaded = _load_fusion(frozen, runtime, workers)
     elif kind == GROUNDED:
-        loaded = _load_grounded(model, runtime, workers, frames)
+        loaded = _load_grounded(frozen, runtime, workers, frames)
     elif kind == CAPTIONER:
-        loaded = _load_captioner(model, runtime, workers, frames)
+        loaded = _load_captioner(frozen, runtime, workers, frames)
+    elif encoder is not None:
+        raise InputError(f"--encoder would have no effect: {model} is a dual encoder itself.")
     else:
         loaded = Encoder(open_model(model), runtime, workers)
         loaded.model.requires_grad_(False)  # Frozen matrices take a faster way.
@@ -69,36 +79,54 @@ def load(
     return loaded
 
 
-def _load_captioner(model: Name, runtime: Runtime, workers: int | None, frames: int) -> Captioner:
-    parts, name = open_caption_parts(model)
-    frozen = open_frozen(name, runtime, workers)
-    if frozen.width != parts.decoder.config.space.width:
-        raise InputError(f"The encoder at {name} is not the one that {model} was trained with.")
-    return Captioner(parts, frozen, frames)
+def _load_captioner(frozen: FrozenParts, runtime: Runtime, workers: int | None, frames: int) -> Captioner:
+    parts = _open_parts(frozen.model, CAPTIONER, read_captioner, captioner_at_checkpoint)
+    config = parts.decoder.config
+    encoder = _encoder_of(frozen, _stored_encoder(frozen.model, parts), config.encoder_fingerprint, runtime, workers)
+    if encoder.width != config.space.width:
+        raise InputError(f"The encoder of {frozen.model} is not the one that it was trained with.")
+    return Captioner(parts, encoder, frames)
 
 
-def _load_fusion(model: Name, runtime: Runtime, workers: int | None) -> Fusion:
-    parts, encoder = open_fusion_parts(model), None
+def _load_fusion(frozen: FrozenParts, runtime: Runtime, workers: int | None) -> Fusion:
+    parts, encoder, detector = _open_parts(frozen.model, FUSION, read_fusion, fusion_at_checkpoint), None, None
     regions = parts.network.config.regions
     if regions.encoder is not None:
-        encoder = open_frozen(regions.encoder, runtime, workers)
+        encoder = _encoder_of(frozen, regions.encoder, regions.encoder_fingerprint, runtime, workers)
         if encoder.width != regions.width:
-            raise InputError(f"The encoder at {regions.encoder} is not the one that {model} was trained with.")
-    return Fusion(parts, runtime, encoder, None if regions.detector is None else Detector(regions.detector, runtime))
+            raise InputError(f"The encoder of {frozen.model} is not the one that it was trained with.")
+    elif frozen.encoder is not None:
+        raise InputError(f"--encoder would have no effect: {frozen.model} has no frozen encoder.")
+    if regions.detector is not None:
+        frozen.require(DETECTOR, name := frozen.find(DETECTOR, regions.detector))
+        detector = Detector(name, runtime)
+    return Fusion(parts, runtime, encoder, detector)
 
 
-def _load_grounded(model: Name, runtime: Runtime, workers: int | None, frames: int) -> Grounded:
-    network = open_ground_network(model)
-    config, names = network.config, {role: str(name) for role, name in network.config.frozen.items()}
-    lm = LanguageModel(names[LM], runtime)
-    encoder = open_frozen(names[ENCODER], runtime, workers)
+def _load_grounded(frozen: FrozenParts, runtime: Runtime, workers: int | None, frames: int) -> Grounded:
+    network = _open_parts(frozen.model, GROUNDED, read_grounded, grounded_at_checkpoint)
+    encoder = _encoder_of(
+        frozen, str(network.config.frozen[ENCODER]), network.config.encoder_fingerprint, runtime, workers
+    )
+    config = network.config = _with_frozen(network.config, frozen)
+    frozen.require(LM, str(config.frozen[LM]))
+    lm = LanguageModel(str(config.frozen[LM]), runtime)
     for role, fits in (
         (LM, (lm.width, lm.is_tied) == (config.lm_width, config.is_tied)),
         (ENCODER, encoder.width == config.picture_width),
     ):
         if not fits:
-            raise InputError(f"The model at {names[role]} is not the one that {model} was trained with.")
+            raise InputError(f"The model at {config.frozen[role]} is not the one that {frozen.model} was trained with.")
     return Grounded(network, lm, encoder, frames)
+
+
+def _encoder_of(
+    frozen: FrozenParts, stored: str, fingerprint: str, runtime: Runtime, workers: int | None
+) -> FrozenEncoder:
+    frozen.require(ENCODER, name := frozen.find(ENCODER, stored))
+    encoder = open_frozen(name, runtime, workers)
+    frozen.check_encoder(name, stored, encoder.fingerprint, fingerprint)
+    return encoder
 
 
 def kind_of_model(model: Name | Model) -> str:
@@ -132,16 +160,32 @@ def open_frozen(name: str, runtime: Runtime, workers: int | None, is_cached: boo
 
 def open_caption_parts(name: Name) -> tuple[CaptionParts, str]:
     """With the name of their encoder."""
-    parts, found = _open_parts(name, CAPTIONER, read_captioner, captioner_at_checkpoint), checkpoint_at(name)
-    return parts, encoder_name(found[0].model if found else _folder_of(name), parts.decoder.config)
+    parts = _open_parts(name, CAPTIONER, read_captioner, captioner_at_checkpoint)
+    return parts, FrozenParts(name).find(ENCODER, _stored_encoder(name, parts))
+
+
+def _stored_encoder(name: Name, parts: CaptionParts) -> str:
+    found = checkpoint_at(name)
+    return encoder_name(found[0].model if found else _folder_of(name).resolve(), parts.decoder.config)
 
 
 def open_fusion_parts(name: Name) -> FusionParts:
-    return _open_parts(name, FUSION, read_fusion, fusion_at_checkpoint)
+    parts = _open_parts(name, FUSION, read_fusion, fusion_at_checkpoint)
+    regions, frozen = parts.network.config.regions, FrozenParts(name)
+    stored = {ENCODER: regions.encoder, DETECTOR: regions.detector}
+    places = {role: frozen.find(role, one) for role, one in stored.items() if one is not None}
+    parts.network.config = fusion_naming(parts.network.config, places)
+    return parts
 
 
 def open_ground_network(name: Name) -> GroundNetwork:
-    return _open_parts(name, GROUNDED, read_grounded, grounded_at_checkpoint)
+    network = _open_parts(name, GROUNDED, read_grounded, grounded_at_checkpoint)
+    network.config = _with_frozen(network.config, FrozenParts(name))
+    return network
+
+
+def _with_frozen(config: GroundConfig, frozen: FrozenParts) -> GroundConfig:
+    return ground_naming(config, {role: frozen.find(role, str(stored)) for role, stored in config.frozen.items()})
 
 
 def _open_parts(
@@ -175,13 +219,14 @@ def open_loaded(
     )
     if (found := kind_of_model(model)) != (wanted := _KINDS[kind]):
         raise wrong_kind("The model" if isinstance(model, Model) else model, found, wanted)
+    # With --rerank, it is the reranker's.
+    encoder = None if kind is Encoder and getattr(settings, "rerank", None) else getattr(settings, "encoder", None)
     if not isinstance(model, Model):
         keep_freed_memory()
-        model = load(
-            model, device=settings.device, precision=settings.precision, workers=getattr(settings, "workers", None)
-        )
-    elif (settings.device, settings.precision) != ("auto", "auto"):
-        raise InputError("This model is already loaded. Pass device and precision to diptych.load instead.")
+        workers = getattr(settings, "workers", None)
+        model = load(model, device=settings.device, precision=settings.precision, workers=workers, encoder=encoder)
+    elif (settings.device, settings.precision, encoder) != ("auto", "auto", None):
+        raise InputError("This model is already loaded. Pass device, precision and encoder to diptych.load instead.")
     if isinstance(settings, UsingOptions) and settings.frames is not None and not isinstance(model, Fusion):
         model = copy.copy(model)
         model.frames = settings.frames

@@ -12,13 +12,13 @@ from diptych import console
 from diptych.data.checking import read_stream
 from diptych.data.dataset import Dataset, Sample, Skipped, union
 from diptych.data.extents import Spool
-from diptych.data.reading import inspect_source, refuse_empty, warn_of_skipped
+from diptych.data.reading import inspect_source, refuse_empty, warn_of_reading, warn_of_skipped
 from diptych.data.shards.writing import members_of, resized_jpeg, write_manifest, write_shards
 from diptych.data.sources import Source, group_sources
 from diptych.data.split import own_part
 from diptych.data.workers import default_workers, map_ahead
 from diptych.errors import InputError
-from diptych.files import staged
+from diptych.files import refuse_used, staged
 from diptych.options import as_list
 from diptych.workflows.config import PackOptions
 
@@ -30,6 +30,8 @@ def pack(data: Source | Sequence[Source], *, out: str | os.PathLike[str], **opti
     wholes = [
         inspect_source(one, settings, need_text=None, secondary=len(sources) > 1, streams=True) for one in sources
     ]
+    for whole in wholes:
+        warn_of_reading(whole, whole.name)
     settings.require("the data has no split of its own", any(whole.splits for whole in wholes), "part")
     skipped = [entry for whole in wholes for entry in whole.skipped]
     parts = [_part(whole, settings) for whole in wholes]
@@ -53,7 +55,8 @@ def pack(data: Source | Sequence[Source], *, out: str | os.PathLike[str], **opti
 
 
 def _check_free(target: Path) -> None:
-    if target.exists() and (not target.is_dir() or any(target.iterdir()) or target == Path.cwd()):
+    refuse_used(target)
+    if target == Path.cwd():
         raise InputError(f"--out {target} is in use. Give a new folder.")
 
 

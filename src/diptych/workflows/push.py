@@ -2,45 +2,85 @@
 
 import os
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from diptych import console
 from diptych.errors import InputError, first_line
 from diptych.files import is_complete
 from diptych.models.folder import kind_of
 from diptych.models.hub import CONFIG_FILE, MODEL_FILES, hub_client, is_local
 from diptych.models.loading import our_folder
+from diptych.models.privacy import CARD_FILE, content_to_share, training_text_in
 
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-_CARD = "README.md"
 _FROZEN_FOLDERS = ("encoder", "detector", "lm", "painter", "target_encoder")
 
 
-def push(model: str | os.PathLike[str], name: str, *, public: bool = False) -> dict[str, Any]:
+def push(
+    model: str | os.PathLike[str],
+    name: str,
+    *,
+    public: bool = False,
+    share_training_text: bool = False,
+    dry_run: bool = False,
+) -> dict[str, Any]:
     """Upload a model folder to the Hugging Face Hub, in one commit. Returns what `diptych push --json` prints.
 
-    A new repository is private unless `public` is set.
+    The repository is private unless `public` is set. A model that holds training text also needs `share_training_text`.
     """
     if not is_local(os.fspath(model)) or (folder := our_folder(Path(model).expanduser())) is None:
         raise InputError(f"{model} is no run folder or model folder of Diptych's.")
     if not _REPOSITORY.fullmatch(name):
         raise InputError(f"'{name}' is not a name on the hub. Write it as user/model.")
+    if share_training_text and not public:
+        raise InputError("--share-training-text would have no effect: it belongs to --public.")
     kind_of(folder)
     found = sorted(one.relative_to(folder) for one in folder.rglob("*") if one.is_file() and is_complete(one))
-    files = [one.as_posix() for one in found if _is_of_a_model(one)]
+    contents = {one.as_posix(): content_to_share(folder / one) or folder / one for one in found if _is_of_a_model(one)}
+    sizes = {file: len(one) if isinstance(one, bytes) else one.stat().st_size for file, one in contents.items()}
+    texts = training_text_in(folder)
+    console.note(_describe(name, public, sizes, texts))
+    if public and texts and not (share_training_text or dry_run):
+        raise InputError(
+            f"{model} holds {'; '.join(texts)}. If everyone may read that, add --share-training-text. "
+            "Or leave --public out."
+        )
+    result = {
+        "name": name,
+        "revision": None,
+        "private": not public,
+        "files": list(contents),
+        "bytes": sum(sizes.values()),
+    }
+    result |= {"training_text": texts, "left_out": [one.as_posix() for one in found if not _is_of_a_model(one)]}
+    return result if dry_run else result | _upload(name, contents, public)
+
+
+def _describe(name: str, public: bool, sizes: Mapping[str, int], texts: Sequence[str]) -> str:
+    lines = [f"For the {'public' if public else 'private'} repository {name}:"]
+    lines += (f"{console.format_bytes(size):>10}  {file}" for file, size in sizes.items())
+    lines += ["These files hold:", *(f"  {text}" for text in texts)] if texts else []
+    return "\n".join(map(console.one_line, lines))
+
+
+def _upload(name: str, contents: Mapping[str, bytes | Path], public: bool) -> dict[str, Any]:
     hub = hub_client()
     try:
         api = hub.HfApi()
         name = api.create_repo(name, private=not public, exist_ok=True).repo_id
         before = api.model_info(name)
         had = {one.rfilename for one in before.siblings or ()}
-        if CONFIG_FILE not in had and had - {".gitattributes", _CARD}:
+        if CONFIG_FILE not in had and had - {".gitattributes", CARD_FILE}:
             raise InputError(f"{name} holds something other than a Diptych model. Give a new name.")
         if public and before.private:
             raise InputError(f"{name} is private. Make it public in its settings on the hub, or leave --public out.")
+        if not public and not before.private:
+            raise InputError(f"{name} is public, so nothing was sent. Add --public, or give a new name.")
         # What an earlier model left would be taken for a part of this one.
-        stale = [one for one in sorted(had - set(files)) if _is_of_a_model(Path(one))] * (CONFIG_FILE in had)
-        changes = [hub.CommitOperationAdd(one, folder / one) for one in files]
+        stale = [one for one in sorted(had - set(contents)) if _is_of_a_model(Path(one))] * (CONFIG_FILE in had)
+        changes = [hub.CommitOperationAdd(file, content) for file, content in contents.items()]
         changes += map(hub.CommitOperationDelete, stale)
         commit = api.create_commit(name, changes, commit_message="Upload a Diptych model", parent_commit=before.sha)
     except InputError:
@@ -48,13 +88,12 @@ def push(model: str | os.PathLike[str], name: str, *, public: bool = False) -> d
     except Exception as error:  # The hub's client lets its HTTP library's errors through.
         hint = "Pushing needs a token with write access: run `hf auth login`, or set HF_TOKEN."
         raise InputError(f"The hub did not take {name}: {first_line(error)} {hint}") from error
-    left_out = [one.as_posix() for one in found if not _is_of_a_model(one)]
-    return {"name": name, "revision": commit.oid, "private": bool(before.private), "files": files, "left_out": left_out}
+    return {"name": name, "revision": commit.oid}
 
 
 def _is_of_a_model(path: Path) -> bool:
     """Whatever else the user keeps in the folder stays at home."""
     if len(path.parts) == 1:
-        return path.name in (CONFIG_FILE, _CARD, "model.safetensors", "tokenizer.json", "spiece.model")
-    is_needed = path.name == _CARD or any(map(path.match, MODEL_FILES))
+        return path.name in (CONFIG_FILE, CARD_FILE, "model.safetensors", "tokenizer.json", "spiece.model")
+    is_needed = path.name == CARD_FILE or any(map(path.match, MODEL_FILES))
     return path.parts[0] in _FROZEN_FOLDERS and is_needed and not any(part.startswith(".") for part in path.parts)

@@ -21,6 +21,8 @@ from diptych.workflows.config import EvalOptions
 from diptych.workflows.lineage import Name, inherited_group, record_of, seen_by_all
 from diptych.workflows.sets import divide
 
+_OF_THE_SPLIT = ("holdout", "group", "label_level")
+
 
 @dataclass
 class PartChooser:
@@ -35,7 +37,7 @@ class PartChooser:
         """The first of the `models` is the one whose split `--part` repeats."""
         record = record_of(models[0]) if settings.part not in (None, "all") else None
         if record is not None:
-            settings = settings.with_defaults(holdout=record.resolved["holdout"], group=record.resolved["group"])
+            settings = settings.with_defaults(**{name: record.resolved.get(name) for name in _OF_THE_SPLIT})
         seen, notes = seen_by_all(models)
         if settings.stories is None:  # Those are the groups.
             settings = settings.with_defaults(group=inherited_group(seen, [data], settings))

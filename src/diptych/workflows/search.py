@@ -1,5 +1,6 @@
 """`diptych search`."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,27 +10,29 @@ from diptych.data.arguments import text_or_picture
 from diptych.data.images import ImageLike, UnreadableImageError, as_picture
 from diptych.engine.config import MachineOptions
 from diptych.errors import InputError
-from diptych.indexing.filters import as_sql
-from diptych.indexing.manifest import Manifest
-from diptych.indexing.store import Hit, Index
+from diptych.indexing.entries import Listed, entries_of_files, place_of
+from diptych.indexing.store import Hit, Index, Selection
+from diptych.indexing.updating import Update
 from diptych.methods.fusion.config import USUAL_SHORTLIST
 from diptych.methods.fusion.model import Fusion, picture_of
 from diptych.methods.ground.model import Grounded
 from diptych.metrics.ranks import Vectors
 from diptych.models.encoder import Encoder
-from diptych.workflows.config import SearchOptions
-from diptych.workflows.index import weights_of
+from diptych.options import as_list
+from diptych.workflows.config import IndexOptions, SearchOptions
+from diptych.workflows.index import update_index, weights_of
 from diptych.workflows.loading import Name, open_embedder, open_loaded
 
 Found = list[dict[str, Any]]
 
 
 class Searcher:
-    """An index with its model, for many searches. `search` is public."""
+    """An index with its model, for many searches. `search`, `add` and `remove` are public."""
 
-    def __init__(self, index: Name, model: Name | Encoder | Grounded | None = None, **options: Any) -> None:
+    def __init__(self, index: Name | Index, model: Name | Encoder | Grounded | None = None, **options: Any) -> None:
         """`model` is needed only if it has moved. `options` are `device` and `precision`."""
-        self.index, self._machine = Index(Path(index)), MachineOptions.parse(options)
+        self.index = index if isinstance(index, Index) else Index(Path(index))
+        self._machine = MachineOptions.parse(options)
         manifest, folder = self.index.manifest, self.index.folder
         if not manifest.is_complete:
             console.warn(f"{folder} is unfinished. Run `diptych index` again to complete it.")
@@ -43,6 +46,18 @@ class Searcher:
         settings.require("the searcher has its model already", False, "model", "device", "precision", "text", "image")
         return self.find(query, settings)
 
+    def add(self, images: Name | Sequence[Name], columns: Sequence[Mapping[str, Any]] | None = None) -> dict[str, Any]:
+        """Add files, each with its `columns`. Those of a known picture are updated. Returns what `index` does."""
+        listed = entries_of_files(as_list(images), columns)
+        return update_index(self.index.folder, self.model, Update(listed, adds=True), IndexOptions(), "the pictures")
+
+    def remove(self, paths: Name | Sequence[Name], *, prune: bool = False) -> dict[str, Any]:
+        """Hide pictures, those in folders, or those of sources. `prune` erases them. Returns what `index` does."""
+        if not (removed := list(map(place_of, as_list(paths)))):
+            raise InputError("Give the pictures, folders or sources to remove.")
+        update = Update(Listed([]), removed=removed, prunes=prune)
+        return update_index(self.index.folder, self.model, update, IndexOptions(), "the pictures")
+
     def find(self, query: ImageLike, settings: SearchOptions) -> Found:
         check_search(query, settings)
         if isinstance(query, str):
@@ -50,7 +65,7 @@ class Searcher:
         else:
             (vector,) = self.model.embed_images([as_picture(query)])
         if settings.rerank is None:
-            return list(map(described, self.index.search(vector, settings.top, settings.where, settings.exact)))
+            return list(map(described, self.index.search(vector, settings.top, selection_of(settings))))
         if settings.rerank not in self._rerankers:
             self._rerankers[settings.rerank] = open_loaded(Fusion, settings.rerank, self._machine, [])
         fusion = self._rerankers[settings.rerank]
@@ -71,7 +86,7 @@ def reranked_hits(index: Index, vector: Vectors, text: str, fusion: Fusion, sett
     count = settings.shortlist or max(
         settings.top, (config.protocol == "rerank" and config.shortlist) or USUAL_SHORTLIST
     )
-    hits = index.search(vector, max(count, settings.top), settings.where, settings.exact)
+    hits = index.search(vector, max(count, settings.top), selection_of(settings))
     try:
         logits = fusion.match([picture_of(hit.picture) for hit in hits[:count]], [text])[:, 0].tolist()
     except UnreadableImageError as error:
@@ -92,8 +107,9 @@ def search(index: Name, query: ImageLike, **options: Any) -> dict[str, Any]:
     settings = SearchOptions.parse(options)
     query = text_or_picture(query, settings.text, settings.image)
     check_search(query, settings)
-    as_sql(settings.where, Manifest.read(Path(index)).columns)  # A wrong condition should not wait for the model.
-    searcher = Searcher(index, model or settings.model, device=settings.device, precision=settings.precision)
+    store = Index(Path(index))
+    store.sql_for(selection_of(settings))  # A wrong condition should not wait for the model.
+    searcher = Searcher(store, model or settings.model, device=settings.device, precision=settings.precision)
     return {"hits": searcher.find(query, settings)}
 
 
@@ -104,5 +120,15 @@ def check_search(query: ImageLike, settings: SearchOptions) -> None:
         raise InputError("The query is empty. Give a text or a picture.")
 
 
+def selection_of(settings: SearchOptions) -> Selection:
+    return Selection(settings.where, settings.min_score, settings.distinct, settings.copies, settings.exact)
+
+
 def described(hit: Hit) -> dict[str, Any]:
-    return {"image": hit.image, "score": round(hit.score, 6), "columns": hit.columns, "id": hit.key}
+    return {
+        "image": hit.image,
+        "score": round(hit.score, 6),
+        "columns": hit.columns,
+        "id": hit.key,
+        "copies": hit.copies,
+    }

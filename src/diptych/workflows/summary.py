@@ -10,6 +10,7 @@ from diptych.dual.masking import kept_count, text_window
 from diptych.dual.task import UNMASKED, DualTask
 from diptych.engine.checkpoints import LoopState
 from diptych.engine.config import TrainOptions
+from diptych.models.privacy import card_without_paths
 from diptych.models.runtime import Runtime
 from diptych.team import current_team
 from diptych.workflows.sets import RunSets, Sets
@@ -102,12 +103,14 @@ import diptych
 model = diptych.load("path/to/this/folder")
 scores = model.embed_texts(["a description"]) @ model.embed_images(["picture.jpg"]).T
 ```"""
-    return card_of("A dual encoder", "zero-shot-image-classification", verdict, facts, usage)
+    return card_of("A dual encoder", "zero-shot-image-classification", verdict, facts, usage, task.options.places)
 
 
-def card_of(title: str, tag: str, verdict: str, facts: dict[str, str], usage: str) -> str:
+def card_of(title: str, tag: str, verdict: str, facts: dict[str, str], usage: str, places: list[str]) -> str:
+    """`places` are the paths that the verdict and the facts may name."""
     # An indented block keeps users' names from being read as Markdown.
     listed = "\n".join(f"    {name:<10} {console.one_line(value)}" for name, value in facts.items())
+    findings = card_without_paths(f"{console.printable(verdict)}\n\n{listed}", places)
     return f"""---
 library_name: diptych
 pipeline_tag: {tag}
@@ -115,9 +118,7 @@ pipeline_tag: {tag}
 
 # {title} trained with Diptych
 
-{verdict}
-
-{listed}
+{findings}
 
 {usage}
 """
@@ -138,6 +139,7 @@ def plan_of(task: DualTask[Any], sets: RunSets, objective: str) -> dict[str, str
         "Data": describe_data(sets, options.weight),
         "Validation": validation or "none",
         "Proof": f"{sets.proof.name} ({len(sets.proof.pictures):,} pictures)",
+        **_scaling(task, sets),
         "Trained": f"image: {_trained(task, 'image')}; text: {_trained(task, 'text')}"
         + (f"; LoRA of rank {options.lora}" if options.lora else ""),
         "Parameters": f"{counts['parameters']:,} in total, {counts['trainable_parameters']:,} trainable",
@@ -146,6 +148,18 @@ def plan_of(task: DualTask[Any], sets: RunSets, objective: str) -> dict[str, str
         "Optimiser": describe_optimiser(options),
         "Machine": describe_machine(options, task.encoder.runtime) + _caching(task),
     }
+
+
+def _scaling(task: DualTask[Any], sets: RunSets) -> dict[str, str]:
+    if not (deep := sum(picture.levels is not None for picture in sets.train.pictures)):
+        return {}
+    value_range = task.model.config.image.preprocess.value_range
+    how = (
+        "each by its own values"
+        if value_range is None
+        else "from {:g} for black to {:g} for white".format(*value_range)
+    )
+    return {"Scaling": f"{console.counted(deep, 'picture')} of over 8 bits, {how} (--value-range)"}
 
 
 def describe_length(options: TrainOptions, order: Pace) -> str:

@@ -137,7 +137,9 @@ def _finish(
     def write() -> dict[str, Any]:
         copied = start.encoder.encoder if is_local(start.encoder_name) else None
         decoder.config = decoder.config.model_copy(update={"encoder": None if copied else start.encoder_name})
-        save_captioner(run.model, parts, caption_card(decoder.config, facts, str(result["verdict"])), copied)
+        save_captioner(
+            run.model, parts, caption_card(decoder.config, facts, str(result["verdict"]), task.options), copied
+        )
         return write_outcome(run, result, changes, facts, sets, began)
 
     return current_team().leader_does(write)

@@ -25,7 +25,14 @@ from diptych.forgetting.drift import Probed, drift, probe
 from diptych.forgetting.general import general_inputs
 from diptych.methods.clip.config import ClipOptions
 from diptych.methods.clip.defaults import choose_defaults, default_epochs
-from diptych.methods.clip.start import START, describe_start, fingerprint_start, starting_model, unchanged_start
+from diptych.methods.clip.start import (
+    START,
+    describe_start,
+    fingerprint_start,
+    starting_model,
+    unchanged_start,
+    with_value_range,
+)
 from diptych.methods.clip.task import ClipTask
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.folder import save_model
@@ -70,12 +77,16 @@ def _train(asked: ClipOptions, run: RunFolder, started: float) -> dict[str, Any]
     sets = read_sets(asked)
     asked.require("no set has labels", any(one.classes for one in (sets.train, *sets.scored)), "class_names")
     captions = training_texts(sets.train, templates)
-    start = starting_model(asked, captions, open_model)
+    start, value_range = with_value_range(
+        starting_model(asked, captions, open_model), asked, record, sets.train.pictures
+    )
     inputs = sets.fingerprints() | {START: fingerprint_start(start, asked), "--templates": digest(*templates)}
     if (result := training.finished_result(asked, run, record, METHOD, inputs)) is not None:
         return result
     if record is None:
-        options = choose_defaults(asked, start.model, sets.rows, sets.pictures, runtime)
+        options = choose_defaults(
+            asked.replace(value_range=value_range), start.model, sets.rows, sets.pictures, runtime
+        )
         # Machines may differ in memory.
         options = options.replace(precision=runtime.precision, chunk_size=min(team.gather(options.chunk_size or 1)))
     else:

@@ -149,7 +149,7 @@ def _finish(
             calibration.write(run.calibrations, state.best_step or state.step)
         local = {role for role, name in start.frozen_names.items() if is_local(name)}
         encoder = start.encoder.encoder if start.encoder and "encoder" in local else None
-        card = summary.fusion_card(network.config, facts, str(result["verdict"]))
+        card = summary.fusion_card(network.config, facts, str(result["verdict"]), task.options)
         save_fusion(run.model, parts, card, encoder, start.detector if "detector" in local else None)
         return write_outcome(run, result, changes, facts, sets, began)
 

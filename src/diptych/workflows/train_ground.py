@@ -173,7 +173,7 @@ def _finish(
     result |= decided | {"parameters": count_parameters(network)}
 
     def write() -> dict[str, Any]:
-        card = summary.ground_card(network.config, facts, str(result["verdict"]))
+        card = summary.ground_card(network.config, facts, str(result["verdict"]), task.options)
         save_grounded(run.model, network, card, lambda: start.encoder.encoder)
         return write_outcome(run, result, changes, facts, sets, began)
 

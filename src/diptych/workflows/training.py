@@ -75,7 +75,8 @@ def _with_split(asked: Config, record: RunRecord | None) -> Config:
     if record is not None:
         is_inherited = record.asked.get("group") and seen_by_all(asked.parents)[0].column == record.asked["group"]
         group = record.asked["group"] if is_inherited else None
-        return asked.with_defaults(split_version=record.resolved["split_version"], group=group)
+        kept = {name: record.resolved.get(name) for name in ("split_version", "label_level")}
+        return asked.with_defaults(group=group, **kept)
     group = inherited_group(seen_by_all(asked.parents)[0], asked.data, asked)
     return asked.with_defaults(split_version=SPLIT_VERSION, group=group)
 
@@ -181,7 +182,7 @@ def scored_keys(sets: RunSets, task: DualTask[Any], is_scored_before: bool, is_s
 
 def keys_of(task: DualTask[Any], pictures: Sequence[Picture], texts: Iterable[str]) -> tuple[list[str], list[str]]:
     text_keys = {text_key(ids) for ids in task.encoder.tokenizer.encode(sorted(texts)).ids}
-    return [picture.key for picture in pictures], sorted(text_keys)
+    return [picture.cache_key for picture in pictures], sorted(text_keys)
 
 
 def remember_scored(task: DualTask[Any], scored: Sequence[Scored]) -> None:

@@ -58,7 +58,7 @@ class Plan:
     def in_common(self) -> dict[str, Any]:
         """Files may lie elsewhere on another machine, so their content is compared when a trial has read them."""
         base, exempt = self._kind.parse(self._base), {*self._kind.SOURCES, *self._kind.HOW_TO_RUN}
-        given = base.model_dump(mode="json", include=base.model_fields_set - exempt)
+        given = base.as_json(include=base.model_fields_set - exempt)
         spaces = {f"the space of {name}": own for name, own in self.space.described().items()}
         return given | spaces | {"method": self.method}
 
@@ -67,7 +67,7 @@ class Plan:
         options = laid_over(self._kind, as_written(self._kind, settings, self._path) | {"out": run.path}, self._base)
         if version == 1 and isinstance(options, DualOptions):
             options = options.replace(templates=from_version_1(options.templates))
-        return options.replace(split_version=1) if version == 1 else options
+        return options.replace(split_version=1, label_level=1) if version == 1 else options
 
 
 class Trials:

@@ -1,7 +1,6 @@
 """NumPy archives and LMDB stores, read without running or inflating anything beyond a limit."""
 
 import io
-import os
 import zipfile
 import zlib
 from collections.abc import Collection, Iterator
@@ -13,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from diptych.errors import InputError, first_line, require_extra
+from diptych.files import text_path
 
 MOST_BYTES = 1 << 28  # of one entry, unpacked
 Arrays = dict[str, NDArray[Any]]
@@ -53,7 +53,7 @@ class Lmdb:
         self._msgpack, self._lz4 = require_extra("msgpack", "lmdb"), require_extra("lz4.frame", "lmdb")
         try:
             stat = (path / "data.mdb").stat()
-            self._store = _opened(os.path.realpath(path), stat.st_ino)
+            self._store = _opened(str(text_path(path.resolve())), stat.st_ino)
             if (self._store.info()["last_pgno"] + 1) * self._store.stat()["psize"] > stat.st_size:
                 raise OSError("the file is cut short")  # Reading past its end would kill the process.
         except (self._lmdb.Error, OSError) as error:

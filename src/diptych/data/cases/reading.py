@@ -19,7 +19,7 @@ from diptych.data.details import MOST_BOXES, Task
 from diptych.data.images import Picture
 from diptych.data.language_names import language_of_file
 from diptych.data.listing import list_rows
-from diptych.data.reading import refuse_empty, refuse_web_addresses, source_name, warn_of_lookalikes, warn_of_skipped
+from diptych.data.reading import announced, refuse_web_addresses, source_name, warn_of_lookalikes
 from diptych.data.rows import Listing, Problem, Row
 from diptych.data.sources import Source
 from diptych.data.workers import default_workers
@@ -69,10 +69,7 @@ def read_cases(
     secondary: bool = False,
     answers: Sequence[str] = (),
 ) -> Dataset:
-    dataset = inspect_cases(source, options, task, stores, needs_truth, secondary, answers)
-    refuse_empty(dataset)
-    warn_of_skipped(dataset.skipped, dataset.name)
-    return dataset
+    return announced(inspect_cases(source, options, task, stores, needs_truth, secondary, answers))
 
 
 def inspect_cases(
@@ -106,7 +103,7 @@ def inspect_cases(
             row.details = replace(row.details, language=language)
     labels, names = sorted({row.label for row in listing.rows} - {""}), None
     if options.class_names is not None and labels:
-        names = read_class_names(options.class_names, set(labels), may_be_foreign=secondary)
+        names = read_class_names(options.class_names, set(labels), secondary, options.decoding())
     results = list(check_listing(listing, name, "", names, _pictures(listing, name, options, stores)))
     samples = [one for one in results if isinstance(one, Sample)]
     classes = list(dict.fromkeys(names[one] for one in labels if one in names)) if names else labels
@@ -114,7 +111,8 @@ def inspect_cases(
         console.warn(f"The boxes of {name} are not used, since the regions are precomputed.")
     if classes:
         warn_of_lookalikes(classes, name)
-    return Dataset(name, samples, classes, [one for one in results if isinstance(one, Skipped)], listing.description)
+    skipped = [one for one in results if isinstance(one, Skipped)]
+    return Dataset(name, samples, classes, skipped, listing.description, None, listing.remarks, listing.unused)
 
 
 def _lack(row: Row, task: Task, needs_truth: bool) -> str | None:

@@ -29,7 +29,7 @@ def list_vcr(table: Table, path: Path, options: DataOptions, secondary: bool, re
         group = str(record.get(options.group or "") or "")
         rows.append(Row(str(record["img_fn"]), plain(details.text), group=group, line=line, details=details))
         box_files.append(str(record.get("metadata_fn") or ""))
-    locate, found_in = find_locator(rows, path, options.images, secondary)
+    locate = find_locator(rows, path, options.images, secondary)
     boxes_of = lru_cache(maxsize=1024)(_boxes)
     for row, name in zip(rows, box_files, strict=True) if reads_boxes else ():
         if isinstance(boxes := boxes_of(name, locate), Problem):
@@ -37,7 +37,14 @@ def list_vcr(table: Table, path: Path, options: DataOptions, secondary: bool, re
         else:
             row.details = replace(row.details, boxes=boxes)
     roles = frozenset({"image", "text", "choices"} | ({"answer"} if "answer_label" in table.columns else set()))
-    return Listing(rows, roles, f"VCR{found_in}", "It has no answer_label.", locate)
+    return Listing(
+        rows,
+        roles,
+        f"VCR{locate.description}",
+        "It has no answer_label.",
+        locate,
+        remarks=[*table.remarks, *locate.remarks],
+    )
 
 
 def _details(record: dict[str, Any]) -> Details:

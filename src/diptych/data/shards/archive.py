@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from diptych.data.extents import Extent
-from diptych.data.folders import is_wanted
 from diptych.data.images import MAX_FILE_BYTES, PICTURE_SUFFIXES
 from diptych.data.sources import is_url, name_of
+from diptych.data.walking import is_wanted
 from diptych.errors import InputError, first_line
 
 MAX_MEMBERS = 10_000_000

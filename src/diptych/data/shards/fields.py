@@ -8,7 +8,7 @@ from diptych.data.config import DataOptions
 from diptych.data.rows import BadCellError, Problem, Row, cell_texts, clean, paired
 from diptych.data.shards.archive import Entry
 from diptych.data.sources import name_of
-from diptych.data.text_files import decode_text
+from diptych.data.text_files import decode
 from diptych.errors import InputError, first_line
 
 ORIGIN = "original_hash"  # of the picture before `pack` resized it, so that leaks can still be found
@@ -18,7 +18,7 @@ def rows_of(entry: Entry, shard: str, options: DataOptions) -> list[Row]:
     """At least one. A column flag names a member's suffix, or a key of the `.json` member."""
     source = f"{name_of(shard).replace(chr(92), '/').rpartition('/')[2]}/{entry.key}"
     try:
-        suffix, fields = _picture_suffix(entry, options), _fields(entry)
+        suffix, fields = _picture_suffix(entry, options), _fields(entry, options.encoding or "utf-8")
         text = options.text_column or (None if options.label_column else _caption_field(entry, fields))
         label = options.label_column or usual_field(fields, "label")
         captions, labels, groups = (cell_texts(fields.get(name or "")) for name in (text, label, options.group))
@@ -46,10 +46,10 @@ def _picture_suffix(entry: Entry, options: DataOptions) -> str:
     return plain[0]
 
 
-def _fields(entry: Entry) -> dict[str, Any]:
+def _fields(entry: Entry, encoding: str) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for suffix, content in sorted(entry.texts.items(), key=lambda member: not member[0].endswith("json")):
-        text = decode_text(content, f"its .{suffix}")
+        text = decode(content, encoding, f"its .{suffix}")
         if not suffix.endswith("json"):
             fields[suffix] = text
             continue

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,11 +19,12 @@ Batches = Callable[[list[str], int], Iterator[Any]]  # given columns and a size,
 
 def read_parquet(path: Path) -> Table:
     def batches(columns: list[str], size: int) -> Iterator[Any]:
-        with _explained(path), pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            yield from file.iter_batches(size, columns=columns, use_threads=False)
+        with _opened(path) as file:
+            parquet = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            yield from parquet.iter_batches(size, columns=columns, use_threads=False)
 
-    with _explained(path):
-        return _table(pq.read_schema(path), batches, "Parquet")
+    with _opened(path) as file:
+        return _table(pq.read_schema(file), batches, "Parquet")
 
 
 def read_hub_dataset(dataset: Any) -> Table:
@@ -44,7 +45,7 @@ def _table(schema: pa.Schema, batches: Batches, description: str) -> Table:
 
     def select(places: Sequence[int]) -> Iterator[Record]:
         names = [schema.names[place] for place in places]
-        has_bytes = any(name in pictures or _is_binary(schema.field(name).type) for name in names)
+        has_bytes = any("binary" in str(schema.field(name).type) for name in names)  # at any depth
         number = 0
         for batch in batches(list(dict.fromkeys(names)), _PICTURES_AT_ONCE if has_bytes else _ROWS_AT_ONCE):
             columns = [_named(batch.column(name).to_pylist(), class_names.get(name)) for name in names]
@@ -56,10 +57,6 @@ def _table(schema: pa.Schema, batches: Batches, description: str) -> Table:
 
 def _holds_pictures(kind: pa.DataType) -> bool:
     return bool(pa.types.is_struct(kind)) and {field.name for field in kind} == {"bytes", "path"}
-
-
-def _is_binary(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
 
 
 def _class_names(schema: pa.Schema) -> dict[str, dict[int, str]]:
@@ -80,8 +77,10 @@ def _named(cells: list[Any], names: Mapping[int, str] | None) -> list[Any]:
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _opened(path: Path) -> Iterator[IO[bytes]]:
+    """Arrow itself cannot open a file whose name is not UTF-8."""
     try:
-        yield
+        with path.open("rb") as file:
+            yield file
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"Cannot read {path} as Parquet: {first_line(error)}") from error

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from diptych.data.images import MEDIA_SUFFIXES
+from diptych.data.prose import is_data
 from diptych.data.tables.table import (
     MAX_CELL_CHARACTERS,
     MAX_ROWS_ABOVE_HEADER,
@@ -18,10 +19,6 @@ from diptych.data.text_files import TextFile
 from diptych.errors import InputError
 
 _SEPARATORS = {",": "comma", "\t": "tab", ";": "semicolon", "|": "bar"}
-_PICTURE = r"\.(jpe?g|png|webp|gif|tiff?|bmp|avif|heic)"
-_ROW_INSIDE_CELL = re.compile(
-    rf"\n[^\n]*{_PICTURE}([,;|\t]|$)|[,;|\t][^\s,;|]*{_PICTURE}([,;|\t][^\n]*)?\n", re.IGNORECASE
-)
 _TOKEN_LINE = re.compile(r"([^\t#]+)#(?:\w+#)?\d+(?:[\t ](.*))?")  # 1000.jpg#0, a tab, and a caption
 
 
@@ -39,8 +36,12 @@ def read_delimited(file: TextFile, header_score: HeaderScore) -> Table:
     # What stands under a trailing separator of the header is the rest of an unquoted caption.
     header, columns = columns, list(itertools.dropwhile(lambda name: not name, columns[::-1]))[::-1] or columns
 
+    remarks: list[str] = []
+
     def select(places: Sequence[int]) -> Iterator[Record]:
         for line, cells in _records_of(file, separator):
+            if _could_be_rows(cells, separator, len(header)):
+                _doubt_quotes(cells, separator, f"{file.path}, line {line}", remarks)
             # Files that were joined end to end repeat their header.
             if line <= header_line or (cells[0].strip() == columns[0] and [one.strip() for one in cells] == header):
                 continue
@@ -53,7 +54,27 @@ def read_delimited(file: TextFile, header_score: HeaderScore) -> Table:
                 cells += [""] * (len(columns) - len(cells))
             yield line, [cells[place] for place in places]
 
-    return Table(columns, select, description)
+    return Table(columns, select, description, remarks=remarks)
+
+
+def _could_be_rows(cells: list[str], separator: str, width: int) -> bool:
+    """Whether each of a record's several lines would be a whole row, if its quotes were plain text."""
+    text = separator.join(cells)
+    return width > 1 and "\n" in text and all(line.count(separator) == width - 1 for line in text.split("\n"))
+
+
+def _doubt_quotes(cells: list[str], separator: str, place: str, remarks: list[str]) -> None:
+    """CSV has one meaning for a quote. In tab-separated files it is plain text as often as not."""
+    fix = "If the quote is a part of the text, double it, and put quotes around its cell."
+    if separator == "\t":
+        raise InputError(
+            f"{place} opens a quote that closes on a later line, so those lines could be one row or several. {fix} "
+            "If they are one row, save the table as CSV."
+        )
+    later = separator.join(cells).split("\n")[1:]
+    has_pictures = all(any(one.lower().endswith(MEDIA_SUFFIXES) for one in line.split(separator)) for line in later)
+    if has_pictures and not any("quoted cell" in remark for remark in remarks):
+        remarks.append(f"{place} has a quoted cell whose lines look like rows. It is read as one cell. {fix}")
 
 
 def _token_records(file: TextFile, places: Sequence[int]) -> Iterator[Record]:
@@ -89,7 +110,7 @@ def _without_header(start: list[str]) -> tuple[str, int, list[str]] | None:
             cell.lower().endswith(MEDIA_SUFFIXES) or cell.startswith(("http://", "https://")) for cell in cells
         ]
         if sum(is_picture) == 1 and (len(cells) > 1 or separator == ","):
-            has_caption = len(cells) == 2 and not cells[is_picture.index(False)].isdecimal()
+            has_caption = len(cells) == 2 and not is_data(cells[is_picture.index(False)])
             others = ("caption" if has_caption else str(place + 1) for place in range(len(cells)))
             names = ["image" if found else other for found, other in zip(is_picture, others, strict=True)]
             return separator, rows[0][0] - 1, names
@@ -124,8 +145,6 @@ def _records(lines: Iterable[str], separator: str, strict: bool) -> Iterator[tup
     line = 1
     try:
         for cells in reader:
-            if strict and reader.line_num > line and any(map(_ROW_INSIDE_CELL.search, cells)):
-                raise _BadRecordError(line, "a quoted cell swallows the rows below it")
             if any(map(str.strip, cells)):
                 yield line, cells
             line = reader.line_num + 1

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from diptych.data.tables.json_layouts import table_of_document
-from diptych.data.tables.table import Table, table_of_objects
+from diptych.data.tables.table import Number, Table, table_of_objects
 from diptych.data.text_files import MAX_LINE_CHARACTERS, TextFile
 from diptych.errors import InputError
 
@@ -15,7 +15,7 @@ MAX_DOCUMENT_CHARACTERS = 1_000_000_000
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
 # Numbers stay as they were typed, so that a label 1.10 is not read as 1.1.
-DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+DECODER = json.JSONDecoder(parse_int=str, parse_float=Number, parse_constant=lambda _: None)
 _BETWEEN_ITEMS = re.compile(r"\s*,?\s*")
 
 Objects = Iterator[tuple[int, dict[str, Any]]]

@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
+from diptych import console
 from diptych.data.tables.delimited import read_delimited
 from diptych.data.tables.json_files import JSON_SUFFIXES, read_json_table
 from diptych.data.tables.table import HeaderScore, Table
 from diptych.data.tables.workbooks import read_workbook
-from diptych.data.text_files import TextFile
+from diptych.data.text_files import Decoding, TextFile
 from diptych.errors import InputError
 
 _ADVICE = {
@@ -17,7 +18,9 @@ _ADVICE = {
 }
 
 
-def read_table(path: Path, header_score: HeaderScore, sheet: str | None = None) -> Table:
+def read_table(
+    path: Path, header_score: HeaderScore, sheet: str | None = None, decoding: Decoding | None = None
+) -> Table:
     """The header is the early row that `header_score` rates highest."""
     for suffixes, advice in _ADVICE.items():
         if path.suffix.lower() in suffixes:
@@ -29,13 +32,22 @@ def read_table(path: Path, header_score: HeaderScore, sheet: str | None = None) 
         return read_parquet(path)
     if mark == b"PK\x03\x04" or path.suffix.lower() in (".xlsx", ".xlsm"):
         return read_workbook(path, header_score, sheet)
-    file = TextFile(path)
+    file = TextFile(path, decoding)
     start = next(file.pieces(), "").lstrip()
     if not start:
         raise InputError(f"{path} is empty. It needs a header and a row for each picture.")
-    if file.suffix in JSON_SUFFIXES or start.lstrip("[ \n").startswith("{"):
-        return read_json_table(file)
-    return read_delimited(file, header_score)
+    is_json = file.suffix in JSON_SUFFIXES or start.lstrip("[ \n").startswith("{")
+    table = read_json_table(file) if is_json else read_delimited(file, header_score)
+    table.remarks.extend(file.remarks)
+    return table
+
+
+def read_side_table(path: Path, header_score: HeaderScore, decoding: Decoding | None = None) -> Table:
+    """One that an option names, and whose remarks nobody else passes on."""
+    table = read_table(path, header_score, decoding=decoding)
+    for remark in table.remarks:
+        console.warn(remark)
+    return table
 
 
 def _first_bytes(path: Path) -> bytes:

@@ -1,7 +1,7 @@
 """What the readers of tables return, and how they find a header."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 MAX_CELL_CHARACTERS = 100_000
@@ -24,6 +24,11 @@ class Table:
     description: str
     unit: str = "line"  # what a record's number counts
     pictures: tuple[str, ...] = ()  # columns whose type says that they hold pictures
+    remarks: list[str] = field(default_factory=list)  # for the user; reading the rows may add some
+
+
+class Number(str):
+    """The text of a cell that its file marks as a number, so a point in it is a decimal point."""
 
 
 def rate_header(cells: Sequence[str], line: int, score: HeaderScore) -> tuple[int, bool, int, int]:

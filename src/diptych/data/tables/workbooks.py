@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from diptych.data.tables.table import MAX_ROWS_ABOVE_HEADER, HeaderScore, Record, Table, rate_header
+from diptych.data.tables.table import MAX_ROWS_ABOVE_HEADER, HeaderScore, Number, Record, Table, rate_header
 from diptych.errors import DiptychError, InputError, first_line, require_extra, suggest
 
 MAX_MEMBERS = 10_000
@@ -93,5 +93,7 @@ def _as_shown(cell: Any) -> str:
         return value.date().isoformat()
     if isinstance(value, int | float) and (digits := re.fullmatch(r"(0+)(?:\.(0+))?", cell.number_format or "")):
         decimals = len(digits[2] or "")
-        return f"{value:0{len(digits[0])}.{decimals}f}"  # 7 in the format 000 is 007
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+        return Number(f"{value:0{len(digits[0])}.{decimals}f}")  # 7 in the format 000 is 007
+    if isinstance(value, float):
+        return Number(int(value) if value.is_integer() else value)
+    return str(value)

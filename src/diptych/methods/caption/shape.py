@@ -22,6 +22,7 @@ class SpaceConfig(Shape):
 
 class CaptionerConfig(Shape):
     encoder: str | None = None  # a hub name with its revision; None if the encoder is in the folder
+    encoder_fingerprint: str = ""
     languages: tuple[str, ...] = Field(min_length=1)
     transformer: TransformerConfig  # Without cross-attention, the feature is a part of the prefix.
     rules: TextRules

@@ -51,7 +51,7 @@ class Start:
         )
         listed = None
         if options.concept_list is not None:
-            listed = list(dict.fromkeys(map(tidy, read_lines(Path(options.concept_list)))))
+            listed = list(dict.fromkeys(map(tidy, read_lines(Path(options.concept_list), options.decoding()))))
             if not 0 < len(listed) <= _MOST_LISTED_CONCEPTS:
                 raise InputError(f"{options.concept_list} should have from 1 to {_MOST_LISTED_CONCEPTS:,} phrases.")
         return cls(encoder, name, earlier, bert, tokenizer, listed)
@@ -172,6 +172,7 @@ class Draft:
         )
         shared = {
             "encoder": start.encoder_name,
+            "encoder_fingerprint": start.encoder.fingerprint,
             "languages": self.languages,
             "frames_as": options.frames_as,
             "space": space,

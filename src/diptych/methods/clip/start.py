@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import torch
 
+from diptych.data.images import Picture
 from diptych.data.tokenizer import Tokenizer, train_tokenizer, trained_rules
+from diptych.data.value_ranges import describe_range, fit_range, parse_range
 from diptych.dual.tuning import merge_adapters, prepare_for_training
 from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.randomness import seeded
-from diptych.engine.recipes import build_options
 from diptych.engine.run_folder import RunFolder, RunRecord
 from diptych.errors import InputError
 from diptych.files import digest
@@ -46,9 +47,22 @@ def starting_model(
     return start if config == start.model.config else Pretrained(start.model.reconfigured(config), tokenizer)
 
 
+def with_value_range(
+    start: Pretrained, asked: ClipOptions, record: RunRecord | None, pictures: Sequence[Picture]
+) -> tuple[Pretrained, str | None]:
+    """With the option that repeats the choice. A model that has a range keeps it."""
+    chosen = asked.value_range if record is None else record.resolved.get("value_range")
+    if record is None and chosen is None and start.model.config.image.preprocess.value_range is None:
+        chosen = describe_range(fitted) if (fitted := fit_range(pictures)) else None
+    config = _with_picture_rules(start.model.config, asked.replace(value_range=chosen))
+    if config != start.model.config:
+        start = Pretrained(start.model.reconfigured(config), start.tokenizer)
+    return start, chosen
+
+
 def unchanged_start(options: ClipOptions, open_model: Opener) -> Pretrained | None:
     """The pretrained model under its own rules, if the run replaces any. That is what training has to beat."""
-    if options.has_new_heads or (options.image_size, options.fit, options.max_tokens) == (None, None, None):
+    if options.has_new_heads or not (options.image_size or options.fit or options.max_tokens or options.value_range):
         return None
     return open_model(options.from_ or DEFAULT_MODEL)
 
@@ -70,7 +84,7 @@ def fingerprint_start(start: Pretrained, options: ClipOptions) -> str:
 def clip_at_checkpoint(run: RunFolder, record: RunRecord, step: int, open_model: Opener) -> Pretrained:
     """A checkpoint holds only what is trained, so the run's start is built again from its recipe."""
     checkpoint = Checkpoints(run.path, keep=0).load(step)
-    options = build_options(ClipOptions, {"out": run.path}, run.recipe)
+    options = run.options(ClipOptions)
     own_tokenizer = Tokenizer.load(run.tokenizer, trained_rules(3)) if options.trains_tokenizer else None
     start = starting_model(options, own_tokenizer or [], open_model)
     if fingerprint_start(start, options) != record.inputs[START]:
@@ -110,5 +124,6 @@ def _with_picture_rules(config: DualEncoderConfig, options: ClipOptions) -> Dual
             f"The picture's side, {size}, is not a multiple of the patch size, {patch}. "
             f"Use --image-size {max(1, round(size / patch)) * patch}."
         )
-    rules = rules.model_copy(update={"size": size, "fit": options.fit or rules.fit})
+    value_range = rules.value_range if options.value_range is None else parse_range(options.value_range)
+    rules = rules.model_copy(update={"size": size, "fit": options.fit or rules.fit, "value_range": value_range})
     return config.model_copy(update={"image": config.image.model_copy(update={"preprocess": rules})})

@@ -19,7 +19,7 @@ from diptych.models.dual_encoder import Weights, filled
 from diptych.models.folder import FUSION, read_config, read_model_weights, writing_model
 from diptych.models.foreign import AnyEncoder
 
-_DETECTOR = "detector"
+DETECTOR = "detector"
 
 
 @dataclass(frozen=True)
@@ -41,13 +41,13 @@ def save_fusion(
     detector: Detector | None = None,
 ) -> None:
     """The frozen models that are given are copied."""
-    copied = {name: None for name, model in ((ENCODER, encoder), (_DETECTOR, detector)) if model is not None}
-    config = _naming(parts.network.config, copied)
+    copied = {name: None for name, model in ((ENCODER, encoder), (DETECTOR, detector)) if model is not None}
+    config = naming(parts.network.config, copied)
     with writing_model(folder, FUSION, config, parts.network.state_dict(), parts.tokenizer, card) as draft:
         if encoder is not None:
             copy_encoder(encoder, draft)
         if detector is not None:
-            copy_files(detector.folder, draft / _DETECTOR)
+            copy_files(detector.folder, draft / DETECTOR)
 
 
 def read_fusion(folder: Path) -> FusionParts:
@@ -56,9 +56,9 @@ def read_fusion(folder: Path) -> FusionParts:
     regions = config.regions
     has = {
         ENCODER: regions.source == "encoder" and not regions.encoder,
-        _DETECTOR: regions.has_detector and not regions.detector,
+        DETECTOR: regions.has_detector and not regions.detector,
     }
-    config = _naming(config, {name: str(folder.resolve() / name) for name, is_copied in has.items() if is_copied})
+    config = naming(config, {name: str(folder.resolve() / name) for name, is_copied in has.items() if is_copied})
     return FusionParts(
         network_with(config, read_model_weights(folder), folder), Tokenizer.load(folder, config.words.rules)
     )
@@ -72,5 +72,5 @@ def fusion_at_checkpoint(run: RunFolder, step: int) -> FusionParts:
     return parts
 
 
-def _naming(config: FusionConfig, frozen: Mapping[str, str | None]) -> FusionConfig:
+def naming(config: FusionConfig, frozen: Mapping[str, str | None]) -> FusionConfig:
     return config.model_copy(update={"regions": config.regions.model_copy(update=frozen)})

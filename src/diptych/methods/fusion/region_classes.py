@@ -9,7 +9,7 @@ from diptych.data.cases.region_stores import Floats
 from diptych.data.language_names import is_language, language_name
 from diptych.data.rows import BadCellError
 from diptych.data.table_rows import one_text
-from diptych.data.tables.opening import read_table
+from diptych.data.tables.opening import read_side_table
 from diptych.data.text_files import read_lines
 from diptych.data.tokenizer import Tokenizer
 from diptych.errors import InputError
@@ -22,7 +22,7 @@ def read_region_classes(path: Path) -> ClassNames:
     if path.suffix.lower() in (".txt", ""):
         names = {"": [line.strip() for line in read_lines(path) if line.strip()]}
     else:
-        table = read_table(path, lambda columns: sum(map(is_language, columns)))
+        table = read_side_table(path, lambda columns: sum(map(is_language, columns)))
         places = [place for place, column in enumerate(table.columns) if is_language(column)]
         places.sort(key=lambda place: language_name(table.columns[place]) != "en")
         try:

@@ -10,7 +10,7 @@ from diptych import console
 from diptych.data.cases.reading import Stores
 from diptych.data.cases.region_stores import Floats, Regions, RegionStore
 from diptych.data.dataset import Sample
-from diptych.data.images import open_image
+from diptych.data.images import size_of
 from diptych.engine.feature_cache import FeatureCache, Features, FeatureStore
 from diptych.engine.frozen_encoder import FrozenEncoder, share_store
 from diptych.engine.timing import fastest_of
@@ -189,7 +189,7 @@ class EncodedRegions(RegionSource):
 
     def _key(self, sample: Sample) -> str:
         boxes = sample.details.boxes if self.config.given_boxes else ()
-        return digest(sample.picture.key, repr(boxes)) if boxes else sample.picture.key
+        return digest(sample.picture.cache_key, repr(boxes)) if boxes else sample.picture.cache_key
 
     def _of(self, samples: Sequence[Sample], stores: bool) -> list[Regions]:
         if self.pretends and stores:
@@ -207,7 +207,7 @@ class EncodedRegions(RegionSource):
         rows: list[Features] = [one for one in found if one is not None]
         if stores and self._store is not None and missing:
             self._store.add({self._key(samples[one]): rows[one] for one in missing})
-            self._share_whole({samples[one].picture.key: rows[one][:1, :-4] for one in missing})
+            self._share_whole({samples[one].picture.cache_key: rows[one][:1, :-4] for one in missing})
         return list(map(self._regions, rows, detections))
 
     def _share_whole(self, vectors: dict[str, Features]) -> None:
@@ -230,7 +230,7 @@ class EncodedRegions(RegionSource):
     def _detected(self, sample: Sample, stores: bool) -> Floats:
         if self.detector is None:
             return np.zeros((0, 5), np.float32)
-        key = sample.picture.key
+        key = sample.picture.cache_key
         if (rows := self._detections.get(key) if self._detections else None) is None:
             rows = self.detector.detect([sample.picture], self._most)[0].astype(np.float16)
             if stores and self._detections is not None:
@@ -240,7 +240,7 @@ class EncodedRegions(RegionSource):
     def _given(self, sample: Sample) -> Floats:
         boxes = np.array(sample.details.boxes if self.config.given_boxes else (), np.float32).reshape(-1, 4)
         if boxes.max(initial=0) > 1:
-            size = open_image(sample.picture).size
+            size = size_of(sample.picture)
             boxes /= np.tile(size, 2)
             if boxes.max() > _BOX_SLACK:
                 raise InputError(

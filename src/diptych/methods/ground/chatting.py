@@ -14,8 +14,7 @@ from diptych.data.tidying import tidy
 from diptych.engine.randomness import generator
 from diptych.errors import InputError
 from diptych.files import digest
-from diptych.indexing.filters import as_sql
-from diptych.indexing.store import Index
+from diptych.indexing.store import Index, Selection
 from diptych.methods.ground.config import OF_PAINTING, ReplyOptions
 from diptych.methods.ground.decoding import Draft, write_replies
 from diptych.methods.ground.turns import Context, Message, Seen, Turn, context_of, turn_of
@@ -71,7 +70,7 @@ class Conversation:
         options.require("nothing is sampled or painted", options.sample or self.paints, "seed")
         if index is not None:
             index.manifest.require(model.fingerprint, index.folder)
-            as_sql(options.where, index.manifest.columns)
+            index.sql_for(Selection(options.where))
         wants = options.picture == "force" or options.source != "auto" or options.boost != 1 or options.max_pictures > 1
         if wants and not (self.retrieves or self.paints):
             need = "a model that was trained with --painter" if options.source == "generate" else "an --index"
@@ -164,7 +163,9 @@ class _Answer:
         assert index is not None
         skipped = set(self._shown)
         while len(found) < options.top and (
-            hits := index.search(query, options.top - len(found), options.where, skips=lambda hit: hit.key in skipped)
+            hits := index.search(
+                query, options.top - len(found), Selection(options.where), lambda hit: hit.key in skipped
+            )
         ):
             for hit in hits:
                 try:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from diptych.errors import InputError, first_line, require_extra
-from diptych.files import read_json
+from diptych.files import read_json, text_path
 from diptych.methods.ground.config import PaintingOptions
 from diptych.models.hub import PIPELINE_INDEX, diffusion_files, is_local, locate_parts
 from diptych.models.runtime import Runtime
@@ -34,7 +34,7 @@ def locate_painter(name: str, whole: bool) -> Path:
     if is_local(name) and (bare := [one for one in ("unet", "vae") if not diffusion_files(folder / one)]):
         raise InputError(f"{name} has no weights in {bare[0]}/, so it could never paint.")
     weighted = ("unet", "vae", "safety_checker") if whole else ("text_encoder",)
-    return locate_parts(name, [part for part in weighted if part in parts])
+    return text_path(locate_parts(name, [part for part in weighted if part in parts]))
 
 
 def import_diffusers() -> Any:

@@ -23,6 +23,7 @@ class HeadConfig(Shape):
 
 class GroundConfig(Shape):
     frozen: dict[str, str | None]  # by role: a hub name with its revision, or None if it is in the folder
+    encoder_fingerprint: str = ""
     lm_width: int = Field(gt=0)
     is_tied: bool
     picture_width: int = Field(gt=0)

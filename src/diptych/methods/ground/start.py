@@ -45,7 +45,7 @@ class Start:
         runtime: Runtime,
         open_encoder: Callable[[str], FrozenEncoder],
     ) -> "Start":
-        decisions = [] if options.decisions is None else read_decisions(options.decisions)
+        decisions = [] if options.decisions is None else read_decisions(options.decisions, options.decoding())
         if options.painted:
             import_diffusers()  # A missing package should not wait for the first validation.
         if earlier is not None and earlier.config.has_decision_head and not decisions:
@@ -105,6 +105,7 @@ class Start:
         mapper = MapperConfig(width=options.mapper_width, depth=options.mapper_depth, heads=options.mapper_heads)
         return GroundConfig(
             frozen={},
+            encoder_fingerprint=self.encoder.fingerprint,
             lm_width=self.lm.width,
             is_tied=self.lm.is_tied,
             picture_width=self.encoder.width,

@@ -10,7 +10,6 @@ from pathlib import Path
 from diptych.data.tokenizer import Tokenizer
 from diptych.dual.tuning import merge_adapters, prepare_for_training
 from diptych.engine.checkpoints import Checkpoints
-from diptych.engine.recipes import build_options
 from diptych.engine.run_folder import RunFolder
 from diptych.engine.stages import kept_stage
 from diptych.methods.shrink.config import ShrinkOptions
@@ -49,7 +48,7 @@ def read_student(folder: Path) -> Student:
 def student_at_checkpoint(run: RunFolder, step: int) -> Pretrained:
     """Where the checkpoint has gates, it is pruned as far as they have come."""
     checkpoint = Checkpoints(run.path, keep=0).load(step)
-    options = build_options(ShrinkOptions, {"out": run.path}, run.recipe)
+    options = run.options(ShrinkOptions)
     name = checkpoint.state.phase if checkpoint.state.phase.startswith("stage-") else f"stage-{options.stages}"
     parts = load_model_folder(run.stages / Path(name).name)
     model, gates = parts.model, None

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from diptych.errors import InputError, first_line
-from diptych.files import read_json
+from diptych.files import read_json, text_path
 from diptych.models.dual_encoder import Weights
 from diptych.models.folder import read_weights
 from diptych.models.hub import OPEN_CLIP_CONFIG, OPEN_CLIP_WEIGHTS, is_open_clip, locate, weight_files
@@ -18,7 +18,7 @@ from diptych.models.hub import OPEN_CLIP_CONFIG, OPEN_CLIP_WEIGHTS, is_open_clip
 
 class Source:
     def __init__(self, name: str, folder: Path) -> None:
-        self.name, self.folder = name, folder
+        self.name, self.folder = name, text_path(folder)
 
     @classmethod
     def open(cls, name: str) -> "Source":

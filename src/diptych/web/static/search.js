@@ -15,7 +15,7 @@ export function searchPanel({ models, indexes }, use) {
     const image = { index: name, id: hit.id };
     const file = hit.image.split(/[\\/]/).pop();
     const cells = Object.entries(hit.columns).filter(([, cell]) => cell !== null && cell !== "");
-    const title = [hit.image, ...cells.map(([column, cell]) => `${column}: ${typeof cell === "string" ? cell : JSON.stringify(cell)}`)];
+    const title = [hit.image, ...hit.copies, ...cells.map(([column, cell]) => `${column}: ${typeof cell === "string" ? cell : JSON.stringify(cell)}`)];
     const button = (label, said, onclick) => element("button", { type: "button", ariaLabel: `${said}: ${file}`, onclick }, label);
     const buttons = [button("More like this", "More like this", () => byPicture(image))];
     if (use) buttons.push(button("Use", "Use in the other tabs", () => use(image)));
@@ -57,7 +57,7 @@ export function searchPanel({ models, indexes }, use) {
   offer(rerank, [["", "none"], ...models.filter((one) => one.verbs.includes("rerank")).map((one) => one.name)]);
   where.closest("label").hidden = !columns.length;
   where.placeholder = `${columns[0]}~word`;
-  where.title = `=, !=, <, > or ~ (contains), on: ${columns.join(", ")}`;
+  where.title = `=, !=, <, >, ~ (contains) or in (a, b), joined by and or or, on: ${columns.join(", ")}`;
   for (const select of [index, beside, rerank]) {
     select.onchange = () => {
       offerOthers();

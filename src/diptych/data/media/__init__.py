@@ -1,0 +1,1 @@
+"""From the bytes of an image file to 8-bit sRGB."""

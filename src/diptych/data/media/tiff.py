@@ -1,0 +1,71 @@
+"""TIFF files of measurements: deep, float, or of several bands. Pillow reads the ordinary ones."""
+
+import io
+import logging
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from diptych.data.media.raster import DECODING_VERSION, Header, Raster
+
+MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = range(3)
+_ASSOCIATED_ALPHA, _ALPHA = 1, 2
+_ORIENTATION, _DNG_VERSION, _GDAL_NO_DATA, _PROFILE, _MAKE = 274, 50706, 42113, 34675, 271
+
+# Without a handler, tifffile's complaints about harmless tags would be printed.
+logging.getLogger("tifffile").addHandler(logging.NullHandler())
+
+
+def first_page(content: bytes) -> Any:
+    import tifffile
+
+    try:
+        return tifffile.TiffFile(io.BytesIO(content)).pages.first
+    except IndexError:
+        raise ValueError("a TIFF file without an image") from None
+
+
+def is_raw(page: Any) -> bool:
+    """Most cameras' RAW files are TIFFs that begin with a thumbnail."""
+    return _DNG_VERSION in page.tags or (page.is_reduced and _MAKE in page.tags)
+
+
+def open_measurements(page: Any) -> Header | None:
+    """None for an ordinary image."""
+    colours = 3 if page.photometric == _RGB else 1
+    is_plain = page.bitspersample in range(9) and page.sampleformat == 1 and _GDAL_NO_DATA not in page.tags
+    if page.photometric not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB) or (is_plain and page.samplesperpixel == colours):
+        return None
+    if page.dtype is None or page.dtype.kind not in "uif":
+        raise ValueError("a TIFF file of values that are no real numbers")
+    pixels = page.imagewidth * page.imagelength
+    # The whole array may be one strip, which is unpacked apart.
+    return Header((page.imagewidth, page.imagelength), 2 * page.nbytes + 8 * pixels, lambda: _read(page))
+
+
+def _read(page: Any) -> Raster:
+    planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # [separate bands,height,width,interleaved bands]
+    bands = planes[0] if len(planes) == 1 else np.moveaxis(planes[..., 0], 0, 2)
+    shown = 3 if bands.shape[2] >= 3 else 1
+    alpha = None
+    if bands.shape[2] == shown + 1 and set(page.extrasamples[-1:]) & {_ALPHA, _ASSOCIATED_ALPHA}:
+        alpha = _as_alpha(bands[..., -1])
+    no_data = None
+    with suppress(TypeError, ValueError):
+        no_data = float(page.tags.valueof(_GDAL_NO_DATA))
+    orientation, profile = page.tags.valueof(_ORIENTATION, 1), page.tags.valueof(_PROFILE)
+    is_inverted = page.photometric == _WHITE_IS_ZERO
+    return Raster(bands[..., :shown], profile, orientation, alpha, no_data, is_inverted, DECODING_VERSION)
+
+
+def _as_alpha(band: Any) -> Any:
+    """GIS programs tag a fourth band, such as near infrared, as alpha. A true one is mostly opaque or clear."""
+    opaque = 1 if band.dtype.kind == "f" else np.iinfo(band.dtype).max
+    some = band[:: 1 + len(band) // 500]
+    if np.mean((some == opaque) | (some == 0)) < 0.5 or not (some == opaque).any():
+        return None
+    return (
+        band if band.dtype == np.uint8 else (band.clip(0, opaque) * np.float32(255 / opaque)).round().astype(np.uint8)
+    )

@@ -1,0 +1,93 @@
+"""Conversations about pictures, as LLaVA's `conversations` or as `messages`, with a row for each answer."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from diptych.data.prose import is_data
+from diptych.data.tables.table import Record, Table
+
+_TURNS, _PICTURES = ("conversations", "messages"), ("image", "images")
+_OWN_COLUMNS = ("image", "question", "answer", "caption")
+_ASKING, _ANSWERING = ("human", "user"), ("gpt", "assistant", "model")
+_PLACEHOLDER = re.compile(r"\s*<image>\s*")
+_FEWEST_WORDS = 2  # of an answer that can serve as a caption; "yes" cannot
+
+
+def table_of_answers(table: Table) -> Table | None:
+    """None for any other table."""
+    turns = next((place for place, name in enumerate(table.columns) if name in _TURNS), None)
+    if turns is None or set(_OWN_COLUMNS[1:]) & set(table.columns):
+        return None
+    if not any(_is_conversation(cell) for _, (cell,) in table.select([turns])):
+        return None
+    pictures = [place for place, name in enumerate(table.columns) if name in _PICTURES]
+    others = [place for place in range(len(table.columns)) if place != turns and place not in pictures]
+
+    def select(places: Sequence[int]) -> Iterator[Record]:
+        number = left_out = 0
+        for _, (conversation, *cells) in table.select([turns, *pictures, *others]):
+            listed = [one for cell in cells[: len(pictures)] for one in _as_list(cell)]
+            messages = [one for one in _as_list(conversation) if isinstance(one, dict)]
+            shown = listed or [one for message in messages for one in _pictures_in(message)]
+            if len(shown) > 1:
+                left_out += 1
+                continue
+            for question, answer in list(_exchanges(messages)) or [("", "")]:
+                number += 1
+                row = [shown[0] if shown else None, question, answer, _as_caption(answer), *cells[len(pictures) :]]
+                yield number, [row[place] for place in places]
+        remark = f"Left out {left_out:,} of the conversations, since each is about several pictures."
+        if left_out and remark not in table.remarks:
+            table.remarks.append(remark)
+
+    columns = [*_OWN_COLUMNS, *(table.columns[place] for place in others)]
+    description = f"conversations in {table.description}"
+    return replace(table, columns=columns, select=select, description=description, unit="answer", pictures=())
+
+
+def _is_conversation(cell: Any) -> bool:
+    return isinstance(cell, list) and any(isinstance(one, dict) and _speaker(one) in _ASKING for one in cell)
+
+
+def _exchanges(messages: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
+    question = ""
+    for message in messages:
+        if _speaker(message) in _ASKING:
+            question = f"{question} {_text_in(message)}".strip()
+        elif _speaker(message) in _ANSWERING:
+            yield question, _text_in(message)
+            question = ""
+
+
+def _as_caption(answer: str) -> str:
+    has_words = len(answer.split()) >= _FEWEST_WORDS or (len(answer) > 4 and not answer.isascii())
+    return answer if has_words and not is_data(answer) else ""
+
+
+def _speaker(message: dict[str, Any]) -> str:
+    return str(message.get("from") or message.get("role")).lower()
+
+
+def _parts(message: dict[str, Any]) -> list[dict[str, Any]]:
+    content = message.get("value") or message.get("content")
+    return [one if isinstance(one, dict) else {"text": one} for one in _as_list(content)]
+
+
+def _text_in(message: dict[str, Any]) -> str:
+    texts = (str(part["text"]) for part in _parts(message) if part.get("text") is not None)
+    return _PLACEHOLDER.sub(" ", " ".join(texts)).strip()
+
+
+def _pictures_in(message: dict[str, Any]) -> Iterator[Any]:
+    for part in _parts(message):
+        picture = part.get("image") or part.get("image_url") or part.get("path") or part.get("url")
+        if isinstance(picture, dict):
+            picture = picture.get("url", picture)
+        if picture:
+            yield picture.removeprefix("file://") if isinstance(picture, str) else picture
+
+
+def _as_list(cell: Any) -> list[Any]:
+    return cell if isinstance(cell, list) else [cell] if cell else []

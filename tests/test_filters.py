@@ -16,7 +16,7 @@ from tests.pictures import noise, write_table
 from tests.runs import EXACT
 
 COLUMNS = {
-    "price": ["9,50", "1250,75", "3", "15,00"],
+    "price": ["9,50", "1250,75", "３", "15,00"],
     "cost": ["$1,250.75", "$8", "on request", "($3.50)"],
     "date": ["01.06.2023", "31.03.2018", "15.12.2022", "20.01.2021"],
     "shipped": ["6/1/2023 3:05 PM", "3/31/2018", "N/A", "1/2/2021"],

@@ -126,6 +126,11 @@ def test_python_adds_and_removes_entries(shop):
     for mistake in (lambda: searcher.remove(shop.folder / "9.png"), lambda: searcher.add(shop.folder / "gone.png")):
         with pytest.raises(InputError, match=r"no picture, folder or source|file not found"):
             mistake()
+    searcher.add(shop.folder / "3.png")
+    with mock.patch.object(IndexWriter, "_rewrite", side_effect=SystemExit), pytest.raises(SystemExit):
+        searcher.remove(shop.folder / "3.png", prune=True)
+    searcher.remove(shop.folder / "3.png", prune=True)
+    assert b"/3.png" not in shop.bytes_on_disk()
     assert counted(diptych.index(shop.model, out=shop.out, remove=shop.folder)) == {"hidden": 1}
     assert counted(diptych.index(shop.model, out=shop.out, prune=True)) == {"removed": 1}
     assert shop.hits() == []

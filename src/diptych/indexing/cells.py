@@ -91,6 +91,7 @@ def read(text: str, is_number: bool = False) -> Readings | None:
     if is_number:
         with suppress(ValueError):
             return Readings(NUMBER, dict.fromkeys(_STYLES[NUMBER], float(text))) if math.isfinite(float(text)) else None
+    text = unicodedata.normalize("NFKC", text)  # East Asian keyboards type digits at full width.
     if text.casefold() in _TRUTHS:
         return Readings(BOOLEAN, {"": _TRUTHS[text.casefold()]})
     return (_as_date(text) or _as_number(text)) if len(text) < 64 else None

@@ -44,7 +44,7 @@ class Changes:
 def apply_update(index: IndexWriter, update: Update, embed: Embed, workers: int) -> Changes:
     """Rows are added first and deleted last, so that an interruption loses none."""
     before = index.listed()
-    unwanted = _under(update.removed, before, index.folder)
+    unwanted = _under(update.removed, before, index)
     entries = _as_changes(index, update.listed.entries, before) if update.adds else with_types(update.listed.entries)
     entries = sorted({entry.id: entry for entry in entries}.values(), key=lambda one: (one.image, one.stamp))
     known = {row.id: row for row in before}
@@ -120,15 +120,16 @@ def _as_changes(index: IndexWriter, entries: Sequence[Entry], stored: Sequence[S
     return with_types(changes, index.manifest.forms)
 
 
-def _under(paths: Sequence[str], stored: Sequence[Stored], folder: Path) -> set[str]:
+def _under(paths: Sequence[str], stored: Sequence[Stored], index: IndexWriter) -> set[str]:
     """The ids of the rows whose picture or source is one of the paths, or lies below one."""
     wanted, ids, met = set(paths), set[str](), set[str]()
     for row in stored if wanted else ():
         if found := wanted.intersection((row.source, row.image, *_folders_above(row.image))):
             ids.add(row.id)
             met |= found
-    if missing := sorted(wanted - met):
-        raise InputError(f"{folder} has no picture, folder or source {missing[0]}, so nothing was changed.")
+    # An interrupted run may have deleted them already, and still has to erase them.
+    if (missing := sorted(wanted - met)) and not index.manifest.is_erasing:
+        raise InputError(f"{index.folder} has no picture, folder or source {missing[0]}, so nothing was changed.")
     return ids
 
 

@@ -182,7 +182,7 @@ class IndexWriter:
         self.change(is_complete=False, clustered_at=0, clusters=0)
         self._table = self._database.create_table(TABLE, rows, mode="overwrite")
         self.change()  # Readers move on to the new files.
-        self._table.optimize(cleanup_older_than=timedelta(microseconds=1), delete_unverified=True)
+        self._table.optimize(cleanup_older_than=timedelta(milliseconds=1), delete_unverified=True)
 
     def _explained(self) -> AbstractContextManager[None]:
         return explained(self.folder, self.manifest)

@@ -27,10 +27,10 @@ reference: $(BIN)/.installed
 dist: $(BIN)/.installed
 	$(BIN)/python -m build
 
-# DATA is a table of pictures and captions, such as Flickr8k's training set. RSICD, a folder, adds fine-tuning.
+# DATA is a table of pictures and captions, such as Flickr8k's training set; without it, pairs are made up.
+# RSICD, a folder, adds fine-tuning.
 bench: $(PEERS)/.installed
-	$(if $(DATA),,$(error Give a table of pairs, as in: make bench DATA=flickr8k/train.csv))
-	$(PEERS)/python benchmarks/bench.py "$(DATA)" $(if $(RSICD),--rsicd "$(RSICD)") $(FLAGS)
+	$(PEERS)/python benchmarks/bench.py $(if $(DATA),"$(DATA)") $(if $(RSICD),--rsicd "$(RSICD)") $(FLAGS)
 
 $(BIN)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

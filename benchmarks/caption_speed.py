@@ -15,13 +15,14 @@ import transformers
 from racing import race
 from torch.nn import functional as F
 
+from diptych.allocator import keep_freed_memory
 from diptych.data.tidying import tidy
 from diptych.methods.caption.decoder import CachedSteps, random_weights
 from diptych.methods.caption.folder import decoder_with
 from diptych.methods.caption.shape import PRESETS, CaptionerConfig, SpaceConfig, preset_shape
 from diptych.methods.caption.vocabulary import train_vocabulary
 from diptych.models.decoding import Rules, beam_search
-from diptych.models.runtime import Runtime, choose_runtime, keep_freed_memory
+from diptych.models.runtime import Runtime, choose_runtime
 
 WIDTH, BEAMS, LENGTH, NO_REPEAT, PICTURES = 768, 3, 14, 4, 128
 

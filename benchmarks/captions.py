@@ -8,7 +8,7 @@ includes filling it. Flags that this script does not know go to `diptych train c
 from pathlib import Path
 from typing import Any
 
-from measuring import cost_of, diptych, run_job
+from measuring import cost_of, diptych, run_job, with_siglip
 
 OFF = {"--noise": 0, "--neighbours": 1, "--concepts": 0, "--gap": "none"}
 # The identifier takes some short Mandarin sentences for Wu or Cantonese, human references among them.
@@ -69,7 +69,9 @@ class Jobs:
             print(f"Asked for {language}, {right:,} of {len(captions):,} captions are identified as that.", flush=True)
 
     def _train(self, name: str, table: str, *flags: object) -> dict[str, Any]:
-        return diptych("train", "caption", self.folder / table, *flags, *self.flags, "--out", self.out / name)
+        return diptych(
+            "train", "caption", self.folder / table, *with_siglip([*flags, *self.flags]), "--out", self.out / name
+        )
 
     def _eval(self, name: str, table: str, *flags: object) -> dict[str, Any]:
         return diptych("eval", self.out / name, self.folder / table, *flags)

@@ -17,7 +17,7 @@ from PIL import Image
 from turns import Contender, race
 
 import diptych
-from diptych.models.config import DEFAULT_MODEL
+from diptych.models.config import SIGLIP
 from diptych.models.runtime import Runtime, choose_runtime
 
 
@@ -30,7 +30,7 @@ def race_photos(pairs: list[tuple[Path, str]], folder: Path, runtime: Runtime, r
         "Transformers, compiled": ["--batch", batch, "--compiled"],
         "Transformers, eager attention, compiled": ["--batch", batch, "--attention", "eager", "--compiled"],
     }
-    contenders = _contenders("images", DEFAULT_MODEL, photos, peers, folder, runtime)
+    contenders = _contenders("images", SIGLIP, photos, peers, folder, runtime)
     most = peak / picture_flops(16, 196, has_class_token=False)
     race("Embedding with SigLIP; photos", contenders, len(photos), 1, rounds, most)
 

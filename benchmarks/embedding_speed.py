@@ -9,7 +9,7 @@ from pathlib import Path
 from measuring import ratio_of
 
 import diptych
-from diptych.models.runtime import keep_freed_memory
+from diptych.allocator import keep_freed_memory
 
 
 def main() -> None:

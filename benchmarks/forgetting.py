@@ -12,7 +12,7 @@ from diptych.engine.frozen import CachingRunner
 from diptych.evaluation.matching import score_matching
 from diptych.forgetting.drift import Probed, drift, probe
 from diptych.forgetting.general import general_inputs
-from diptych.models.config import DEFAULT_MODEL
+from diptych.models.config import SIGLIP
 from diptych.models.encoder import text_key
 
 
@@ -32,7 +32,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("labels", help="a table of pictures and class names")
     parser.add_argument("models", nargs="+", help="made from --base")
-    parser.add_argument("--base", default=DEFAULT_MODEL)
+    parser.add_argument("--base", default=SIGLIP)
     parser.add_argument(
         "--every", type=int, default=1, help="score the last of every so many pictures, among all classes"
     )

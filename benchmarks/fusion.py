@@ -10,7 +10,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from measuring import cost_of, diptych, run_job
+from measuring import cost_of, diptych, run_job, with_siglip
 
 SEEDS = range(3)
 SMALL = ("--bert-layers", 2)  # so that a laptop can make the twelve runs of `effects`
@@ -95,7 +95,14 @@ class Jobs:
 
     def _train(self, name: str, table: str | Path, task: str, *flags: object) -> dict[str, Any]:
         return diptych(
-            "train", "fusion", self.folder / table, "--task", task, *flags, *self.flags, "--out", self.out / name
+            "train",
+            "fusion",
+            self.folder / table,
+            "--task",
+            task,
+            *with_siglip([*flags, *self.flags]),
+            "--out",
+            self.out / name,
         )
 
     def _row(self, title: str, run: dict[str, Any], score: str) -> None:

@@ -15,6 +15,7 @@ from racing import race
 from torch import nn
 from torch.nn import functional as F
 
+from diptych.allocator import keep_freed_memory
 from diptych.data.cases.region_stores import Regions
 from diptych.methods.fusion.config import DEFAULT_BERT
 from diptych.methods.fusion.folder import network_with
@@ -25,7 +26,7 @@ from diptych.methods.fusion.shape import TEXT, FusionConfig, RegionConfig, WordC
 from diptych.methods.fusion.vocabulary import Vocabulary
 from diptych.models.importers.bert import import_bert
 from diptych.models.importers.source import Source
-from diptych.models.runtime import Runtime, choose_runtime, keep_freed_memory
+from diptych.models.runtime import Runtime, choose_runtime
 
 WIDTH, ANSWERS, DROPOUT = 768, 700, 0.1
 

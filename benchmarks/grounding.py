@@ -8,7 +8,7 @@ Flags that this script does not know go to `diptych train ground`.
 from pathlib import Path
 from typing import Any
 
-from measuring import cost_of, diptych, run_job
+from measuring import cost_of, diptych, run_job, with_siglip
 from shape_painter import COLOURS, SHAPES, colour_of, train_painter, write_shapes
 
 SCORES = (
@@ -66,7 +66,7 @@ class Jobs:
 
     def _train(self, name: str, *flags: object, most_validated: str = "") -> dict[str, Any]:
         sets = self.folder / "train.csv", "--val", f"{self.folder / 'val.csv'}{most_validated}"
-        run = diptych("train", "ground", *sets, *flags, *self.flags, "--out", self.out / name)
+        run = diptych("train", "ground", *sets, *with_siglip([*flags, *self.flags]), "--out", self.out / name)
         cost = cost_of(run)
         for title, own in (("before", ""), ("after", cost)):
             cells = "|".join(f"{run[title][score]:.1f}" if score in run[title] else "" for score in SCORES)

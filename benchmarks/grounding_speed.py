@@ -18,6 +18,7 @@ from racing import race
 from torch import nn
 from torch.nn import functional as F
 
+from diptych.allocator import keep_freed_memory
 from diptych.data.images import open_image
 from diptych.data.order import WeightedRows
 from diptych.data.reading import read_dataset
@@ -30,9 +31,9 @@ from diptych.methods.ground.network import GroundNetwork
 from diptych.methods.ground.sequences import Script
 from diptych.methods.ground.start import Start, choose_defaults
 from diptych.methods.ground.task import GroundTask
-from diptych.models.config import DEFAULT_MODEL
+from diptych.models.config import SIGLIP
 from diptych.models.hub import locate
-from diptych.models.runtime import Runtime, choose_runtime, keep_freed_memory
+from diptych.models.runtime import Runtime, choose_runtime
 from diptych.workflows.loading import open_frozen
 
 IMG_TOKENS, VISUAL_TOKENS, TARGET_TOKENS, RETRIEVAL_WIDTH = 8, 4, 8, 256
@@ -86,10 +87,8 @@ class Plain:
         self.lm.resize_token_embeddings(size + IMG_TOKENS, mean_resizing=False)
         self.lm.to(device).requires_grad_(False)
         self.table, self.img = self.lm.get_input_embeddings().requires_grad_(), list(range(size, size + IMG_TOKENS))
-        self.vision = transformers.SiglipVisionModel.from_pretrained(locate(DEFAULT_MODEL), dtype=runtime.dtype).to(
-            device
-        )
-        self.processor = transformers.SiglipImageProcessorPil.from_pretrained(locate(DEFAULT_MODEL))
+        self.vision = transformers.SiglipVisionModel.from_pretrained(locate(SIGLIP), dtype=runtime.dtype).to(device)
+        self.processor = transformers.SiglipImageProcessorPil.from_pretrained(locate(SIGLIP))
         seen, width = self.vision.config.hidden_size, self.lm.config.hidden_size
         sizes = (seen, VISUAL_TOKENS * width), (seen, RETRIEVAL_WIDTH), (width, RETRIEVAL_WIDTH), (width, 384)
         self.heads, self.scale = (

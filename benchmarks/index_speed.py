@@ -21,7 +21,7 @@ from diptych.indexing.manifest import Manifest, is_index
 from diptych.indexing.schema import Embedded
 from diptych.indexing.store import Index, Selection
 from diptych.indexing.writing import IndexWriter
-from diptych.models.config import DEFAULT_MODEL
+from diptych.models.config import SIGLIP
 
 BLOCK, TOP = 50_000, 10
 MOST_MIXED, JITTER = 0.5, 0.2  # a second picture's share, and the noise's norm
@@ -30,7 +30,7 @@ MOST_MIXED, JITTER = 0.5, 0.2  # a second picture's share, and the noise's norm
 def fill(folder: Path, real: np.ndarray, rows: int) -> float:
     """Returns the seconds that clustering took."""
     index, random = (
-        IndexWriter(folder, Manifest(model=DEFAULT_MODEL, fingerprint="", width=real.shape[1], frames=1)),
+        IndexWriter(folder, Manifest(model=SIGLIP, fingerprint="", width=real.shape[1], frames=1)),
         np.random.default_rng(0),
     )
     for start in range(0, rows, BLOCK):
@@ -63,7 +63,7 @@ def main() -> None:
     parser.add_argument("--most-pictures", type=int)
     parser.add_argument("--searches", type=int, default=50)
     arguments = parser.parse_args()
-    encoder = FrozenEncoder(diptych.load(DEFAULT_MODEL), FeatureCache())
+    encoder = FrozenEncoder(diptych.load(SIGLIP), FeatureCache())
     if not is_index(arguments.out):
         real = encoder.embed_images(
             read_dataset(arguments.pictures, DataOptions()).capped(arguments.most_pictures).pictures

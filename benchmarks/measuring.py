@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from diptych.models.config import SIGLIP
+
 
 def python(*arguments: object) -> dict[str, Any]:
     """The JSON object that the program prints, with `minutes` and `gigabytes`."""
@@ -24,6 +26,12 @@ def python(*arguments: object) -> dict[str, Any]:
         sys.exit(f"Failed: {' '.join(command)}")
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return json.loads(printed) | {"minutes": (time.perf_counter() - began) / 60, "gigabytes": peak / 1e9}
+
+
+def with_siglip(flags: Sequence[object]) -> list[object]:
+    """The figures are for the first SigLIP, wherever a run has a frozen encoder and names none."""
+    names_none = not {"--encoder", "--from", "--blind", "--regions"}.intersection(map(str, flags))
+    return [*flags, *["--encoder", SIGLIP] * names_none]
 
 
 def diptych(*arguments: object) -> dict[str, Any]:

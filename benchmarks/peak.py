@@ -10,7 +10,8 @@ from unittest import mock
 import torch
 from torch.nn import functional as F
 
-from diptych.models.runtime import Runtime, keep_freed_memory
+from diptych.allocator import keep_freed_memory
+from diptych.models.runtime import Runtime
 
 _SHAPES = {"cpu": [(1568, 768, 3072), (1568, 3072, 768), (2048,) * 3], "other": [(8192,) * 3, (16384, 4096, 16384)]}
 
@@ -24,7 +25,7 @@ def peak_flops(runtime: Runtime, seconds: float = 10) -> float:
     for rows, inner, columns in _SHAPES["cpu" if is_cpu else "other"]:
         left, right = (torch.randn(size, inner, device=runtime.device, dtype=runtime.dtype) for size in (rows, columns))
         kernels = [partial(F.linear, left, right)]
-        if is_cpu and torch.backends.mkldnn.is_available():
+        if is_cpu and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
             packed = torch.ops.mkldnn._reorder_linear_weight(right, rows)
             kernels.append(partial(torch.ops.mkldnn._linear_pointwise, left, packed, None, "none", [], ""))
         products += [(2 * rows * inner * columns, kernel) for kernel in kernels]

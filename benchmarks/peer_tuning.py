@@ -14,7 +14,7 @@ from PIL import Image
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
 from diptych.data.templates import SHORT
-from diptych.models.config import DEFAULT_MODEL
+from diptych.models.config import SIGLIP
 
 SCORE_EVERY = 8  # steps
 
@@ -69,7 +69,7 @@ def main() -> None:
     arguments = parser.parse_args()
     on_cpu, in_bf16 = not torch.cuda.is_available(), arguments.precision == "bf16"
     model = st.SentenceTransformer(
-        DEFAULT_MODEL,
+        SIGLIP,
         model_kwargs={"attn_implementation": best_attention("cpu" if on_cpu else "cuda", arguments.precision)},
     )
     model[0].processing_kwargs = {"text": {"padding": "max_length", "max_length": 64}}  # as SigLIP was trained

@@ -43,7 +43,7 @@ def untuned(arguments: argparse.Namespace, _: Path) -> None:
 def fine_tuning(arguments: argparse.Namespace, out: Path) -> None:
     folder, watch = arguments.folder, ["--watch", arguments.watch] if arguments.watch else []
     sets = [folder / "train.csv", "--val", folder / "val.csv", "--test", folder / "test.labels.csv", *watch]
-    result = diptych("train", "clip", *sets, "--out", out / "aerial")
+    result = diptych("train", "clip", *sets, "--from", BASE, "--out", out / "aerial")
     for scores in (result, *result["watch"]):
         print_scores(["top1", "top5"], {f"{when}, {scores['data']}": scores[when] for when in ("before", "after")})
     print(f"\n{result['verdict']} {result['drift']['summary']}")

@@ -20,9 +20,9 @@ import psutil
 from measuring import ratio_of
 
 import diptych
+from diptych.allocator import keep_freed_memory
 from diptych.data.config import DataOptions
 from diptych.data.reading import read_dataset
-from diptych.models.runtime import keep_freed_memory
 
 
 def client(port: int, texts: Iterator[str], until: float) -> Counter[int]:

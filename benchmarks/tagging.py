@@ -11,7 +11,7 @@ import numpy as np
 import diptych
 from diptych.data.config import DataOptions
 from diptych.data.reading import read_dataset
-from diptych.models.config import DEFAULT_MODEL
+from diptych.models.config import SIGLIP
 
 CHILD, DOG = "boys?|girls?|child|children|kids?|baby|toddler", "dogs?|puppy"
 SPORTS = r"players?|rider|\w*(boarder|climber|surfer|skier|biker|cyclist)"
@@ -39,7 +39,7 @@ WORDS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", help="of photos with English captions")
-    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--model", default=SIGLIP)
     parser.add_argument("--pictures", type=int, default=250)
     arguments = parser.parse_args()
     dataset = read_dataset(arguments.table, DataOptions()).capped(arguments.pictures)

@@ -1,12 +1,12 @@
-"""Training ViT-B/32 from scratch, from files to update: Diptych's command beside open_clip's."""
+"""Training ViT-B/32 from scratch, from files to update: Diptych's command beside open_clip's, or Transformers."""
 
 import csv
+import importlib.util
 import io
 import json
 import tarfile
 from pathlib import Path
 
-import open_clip
 from peak import caption_flops, patch_flops, picture_flops
 from PIL import Image
 from transformers import AutoTokenizer
@@ -15,17 +15,19 @@ from turns import Contender, ending, race
 from diptych.models.runtime import Runtime
 
 TOKENIZER = "google-bert/bert-base-uncased"
+HAS_OPEN_CLIP = importlib.util.find_spec("open_clip") is not None
 MEMORY, CHUNK, LARGEST_TRIED = 8e9, 32, 16_384
 THIN_WIDTH, THIN_DEPTH, THIN_CHUNK = 64, 2, 512
 
 
 class Training:
-    def __init__(self, pairs: list[tuple[Path, str]], folder: Path, runtime: Runtime) -> None:
-        self.folder, self.runtime, self._runs = folder, runtime, 0
+    def __init__(self, pairs: list[tuple[Path, str]], folder: Path, runtime: Runtime, vocabulary: str) -> None:
+        self.folder, self.runtime, self._vocabulary, self._runs = folder, runtime, vocabulary, 0
         captions = self._write_pairs(pairs)
-        tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
+        tokenizer = AutoTokenizer.from_pretrained(vocabulary)
         self._caption_flops = caption_flops(list(map(len, tokenizer(captions).input_ids)))
-        for name, config in (("B-32", self._config(thin=False)), ("thin", self._config(thin=True))):
+        for name in ("B-32", "thin") if HAS_OPEN_CLIP else ():
+            config = self._config(thin=name == "thin")
             tokenizer.save_pretrained(folder / name)
             (folder / name / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
 
@@ -44,6 +46,7 @@ class Training:
         for flag, peers in heats.items():
             ours = self._ours(f"Diptych, `{flag}`", batch, "--mask", mask, flag)
             theirs = [self._theirs(name, batch, "--force-patch-dropout", mask, *own) for name, own in peers.items()]
+            theirs = theirs if HAS_OPEN_CLIP else [self._transformers(batch, flag == "--compile")]
             race(title, [ours, *theirs], batch, steps, rounds, peak / self._flops(mask))
 
     def large_batch(self, rounds: int, peak: float, batch: int = 512) -> None:
@@ -75,7 +78,7 @@ class Training:
     def _ours(self, name: str, batch: int, *flags: object) -> Contender:
         run = self._new_run()
         command = ["-m", "diptych", "train", "clip", self.folder / "pairs.csv", "--arch", "B/32", *self._shared(batch)]
-        command += ["--tokenizer", TOKENIZER, "--precision", self.runtime.precision, "--random-crop", 0.9]
+        command += ["--tokenizer", self._vocabulary, "--precision", self.runtime.precision, "--random-crop", 0.9]
         command += ["--clip-norm", 0, "--holdout", 0, "--log-every", 1, "--save-every", 10**6, "--out", run, *flags]
         return Contender(name, command, run.with_suffix(".log"), '"kind": "train"', run / "metrics.jsonl")
 
@@ -86,8 +89,14 @@ class Training:
         command += ["--log-every-n-steps", 1, "--save-frequency", 0, "--logs", run, *flags]
         return Contender(name, command, run.with_suffix(".log"), "Train Epoch: ")
 
+    def _transformers(self, batch: int, compiles: bool) -> Contender:
+        command = [Path(__file__).with_name("peer_training.py"), self.folder / "pairs.csv", *self._shared(batch)]
+        command += ["--tokenizer", self._vocabulary, "--precision", self.runtime.precision, *["--compile"] * compiles]
+        name = "Transformers, bucketed" + " and compiled" * compiles
+        return Contender(name, command, self._new_run().with_suffix(".log"), "step with loss")
+
     def _shared(self, batch: int) -> list[object]:
-        return ["--batch-size", batch, "--device", self.runtime.device.type, "--lr", 1e-4, "--epochs", 20]
+        return ["--batch-size", batch, "--device", self.runtime.device.type, "--lr", 1e-4, "--epochs", 200]
 
     def _bucketed(self, model: str, batch: int) -> list[object]:
         flags = ["--model", f"local-dir:{self.folder / model}", "--train-data", self.folder / "pairs.tar"]
@@ -115,11 +124,12 @@ class Training:
             csv.writer(file).writerows([("image", "caption"), *rows])
         return [caption for _, caption in rows]
 
-    @staticmethod
-    def _config(thin: bool) -> dict[str, object]:
+    def _config(self, thin: bool) -> dict[str, object]:
         """It pads to the longest text. open_clip's own tokenizer has no padding token, which that needs."""
+        import open_clip
+
         config = open_clip.get_model_config("ViT-B-32") | {"custom_text": True}
-        config["text_cfg"] |= {"variable_text": True, "hf_tokenizer_name": TOKENIZER, "vocab_size": 30522}
+        config["text_cfg"] |= {"variable_text": True, "hf_tokenizer_name": self._vocabulary, "vocab_size": 30522}
         config["text_cfg"] |= {"pad_id": 0, "pool_type": "eos", "eos_id": 102}
         if thin:
             config["embed_dim"] = THIN_WIDTH

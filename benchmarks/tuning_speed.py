@@ -9,6 +9,7 @@ from pathlib import Path
 from measuring import diptych
 from turns import Contender, ending
 
+from diptych.models.config import SIGLIP
 from diptych.models.runtime import Runtime
 
 PEER, PEER_PROGRAM = "sentence-transformers", Path(__file__).with_name("peer_tuning.py")
@@ -26,7 +27,7 @@ def top_layers(data: Path, folder: Path, runtime: Runtime, pictures: int) -> Non
     shared = [table, "--layers", 2, "--epochs", 5, "--batch-size", 50, "--lr", 1e-4, "--precision", runtime.precision]
     runs = folder / "top-ours", folder / "top-theirs"
     at_the_end = ["--val", f"{data / 'val.csv'}:10", "--val-every", 10**6]  # so that both keep their last step
-    commands = ["-m", "diptych", "train", "clip", *shared, *at_the_end], [PEER_PROGRAM, *shared]
+    commands = ["-m", "diptych", "train", "clip", *shared, "--from", SIGLIP, *at_the_end], [PEER_PROGRAM, *shared]
     contenders = _contenders(commands, runs)
     _in_turns(contenders, lambda one: one.has_ended, folder / "top-cache")
     recalls = [diptych("eval", run, f"{data / 'test.csv'}:{PICTURES_SCORED}")["mean_recall"] for run in runs]

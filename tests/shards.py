@@ -6,6 +6,7 @@ import tarfile
 import threading
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from tests.pictures import noise
 
@@ -43,7 +44,7 @@ def serving(folder, ranges=True, drops=0):
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            path = Path(folder, self.path.partition("?")[0].lstrip("/"))
+            path = Path(folder, urlsplit(self.path).path.lstrip("/"))
             if server.status or not path.is_file():
                 self.send_error(server.status or 404)
                 return

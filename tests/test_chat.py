@@ -97,6 +97,19 @@ def test_the_best_of_several_generated_pictures_is_shown(model, index):
     )
 
 
+def test_a_blacked_out_picture_is_never_shown_without_a_word(model, monkeypatch):
+    pipeline, options = model.painter._pipeline, {"picture": "force", "max_length": 0, "paint_steps": 2}
+
+    def checking(flags):
+        monkeypatch.setattr(pipeline, "run_safety_checker", lambda images, *_: (images, flags))
+
+    checking([True, False])
+    assert len(model.chat("a red bar", candidates=2, **options).pictures) == 1
+    checking([True])
+    reply = model.chat("a red bar", candidates=1, **options)
+    assert not reply.pictures and ["safety checker" in note for note in reply.notes] == [True]
+
+
 def test_the_threshold_decides(model, index, monkeypatch):
     for threshold, is_found in ((-1, True), (1, False)):
         monkeypatch.setattr(model.network, "config", model.network.config.model_copy(update={"threshold": threshold}))

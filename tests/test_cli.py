@@ -204,7 +204,7 @@ def test_cache(run, hf, shapes, tmp_path):
 def test_the_demo_at_a_tiny_size(run, hf, tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "TRAINING_PICTURES", 24)
     monkeypatch.setattr(demo, "TEST_PICTURES", 20)
-    monkeypatch.setattr("diptych.methods.clip.start.DEFAULT_MODEL", str(hf["siglip"]))
+    monkeypatch.setattr("diptych.workflows.training.DEFAULT_MODEL", str(hf["siglip"]))
     printed = run("demo", "--out", tmp_path / "demo").out
     assert all(part in printed for part in ("before  after", "Searches among", "report.html", "diptych train clip"))
     result = run("demo", "--out", tmp_path / "demo", "--json")

@@ -257,10 +257,10 @@ def test_large_images_take_turns():
     entered = threading.Event()
 
     def other():
-        with memory.reserved(1, 600_000_000, 10**9):
+        with memory.reserved((1, 1), 600_000_000, 10**9):
             entered.set()
 
-    with memory.reserved(1, 600_000_000, 10**9), memory.reserved(1, 1000, 10**9):
+    with memory.reserved((1, 1), 600_000_000, 10**9), memory.reserved((1, 1), 1000, 10**9):
         (thread := threading.Thread(target=other)).start()
         assert not entered.wait(0.1)
     thread.join()
@@ -312,3 +312,74 @@ def test_values_far_apart_get_no_shared_scale_and_the_user_can_choose(shapes, tm
     assert range_of(tmp_path / "run") == expected
     with pytest.raises(InputError, match=r"--value-range cannot be '9,1': the first value"):
         train(shapes, tmp_path / "other", value_range="9,1")
+
+
+@pytest.mark.parametrize(
+    ("mode", "size", "settings", "message"),
+    [
+        ("P", (5700, 5700), {"transparency": 0}, "would take"),
+        ("1", (300_000, 1), {}, "a side"),
+        ("1", (1, 300_000), {}, "a side"),
+    ],
+)
+def test_a_small_file_is_charged_for_its_conversion(mode, size, settings, message):
+    Image.new(mode, size).save(content := io.BytesIO(), "PNG", **settings)
+    with pytest.raises(ValueError, match=message):
+        decoding.decode(content.getvalue(), "a.png", most_bytes=150_000_000)
+
+
+def test_conversion_in_strips_changes_no_pixel(tmp_path, monkeypatch):
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(50, 40, 4), dtype=np.uint8)).save(
+        path := tmp_path / "a.png"
+    )
+    whole = seen(path)
+    monkeypatch.setattr(decoding, "_PIXELS_IN_A_STRIP", 300)
+    assert (seen(path) == whole).all()
+
+
+RAMP = np.linspace(0, 1, 48 * 48).reshape(48, 48)
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "fill", "dtype"),
+    [(0, 4095, 65535, "u2"), (280, 320, 0, "f4"), (5, 40, -999, "f4"), (0, 900, -32767, "i2"), (0, 900, -32768, "f4")],
+)
+def test_an_undeclared_fill_does_not_blank_the_image(tmp_path, low, high, fill, dtype):
+    pixels = seen(tiff(tmp_path / "a.tif", np.where(DISC, low + (high - low) * RAMP, fill).astype(dtype)))
+    assert np.ptp(pixels[DISC]) > 120
+
+
+def test_deep_ppm_and_a_transparent_value(tmp_path):
+    values = (4095 * RAMP).astype(np.uint16)
+    (tmp_path / "a.ppm").write_bytes(b"P6 48 48 65535\n" + np.repeat(values, 3).astype(">u2").tobytes())
+    assert np.abs(seen(tmp_path / "a.ppm")[..., 0] - 255 * RAMP).max() <= 1
+    Image.fromarray(np.where(DISC, values, 50_000).astype(np.uint16)).save(tmp_path / "a.png", transparency=50_000)
+    assert np.abs(seen(tmp_path / "a.png")[..., 0] - 255 * RAMP * DISC).max() <= 1
+
+
+@pytest.mark.parametrize(
+    "settings", [{"compression": "lerc"}, {"compression": "webp"}, {"bigtiff": True, "byteorder": ">"}], ids=str
+)
+def test_ordinary_tiffs_that_pillow_cannot_read(tmp_path, settings):
+    assert np.abs(seen(tiff(tmp_path / "a.tif", COLOURED, photometric="rgb", **settings)) - COLOURED).max() <= 2
+
+
+def test_a_tiff_with_a_deep_palette(tmp_path):
+    colours = np.zeros((3, 65536), np.uint16)
+    colours[:, [700, 9]] = 257 * np.array([RED, PAPER]).T
+    path = tiff(tmp_path / "a.tif", np.where(DISC, 700, 9).astype("u2"), photometric="palette", colormap=colours)
+    assert (seen(path) == COLOURED).all()
+
+
+def test_a_shared_range_ignores_a_stray_picture_and_survives_pack(tmp_path):
+    for number in range(12):
+        values = (29_000 + 40 * number + 300 * np.random.default_rng(number).random((48, 48))).astype(np.uint16)
+        values[:3, :3] = values[:3, :3] if number else 50_000
+        Image.fromarray(values).save(tmp_path / f"{number}.png")
+    table = write_table(tmp_path / "t.csv", [(f"{number}.png", f"heat {number}") for number in range(12)])
+    diptych.pack(table, out=tmp_path / "shards")
+    ranges = []
+    for name, data in (("files", table), ("packed", tmp_path / "shards")):
+        diptych.train_clip(data, arch="tiny", steps=1, holdout=0, out=tmp_path / name, **EXACT)
+        ranges.append(diptych.load(tmp_path / name).model.config.image.preprocess.value_range)
+    assert ranges[0] == ranges[1] == pytest.approx((29_040, 29_740), abs=3)

@@ -14,7 +14,7 @@ from diptych.cli import reference
 from diptych.cli.main import main
 from diptych.methods.fusion.config import DEFAULT_BERT
 from diptych.methods.ground.config import DEFAULT_LM
-from diptych.models.config import DEFAULT_MODEL
+from diptych.models.config import DEFAULT_MODEL, SIGLIP
 from tests.pictures import noise, write_table
 from tests.serving import serving
 from tests.videos import write_video
@@ -35,6 +35,7 @@ def blocks(language, pages=PAGES):
 def test_the_documented_commands_and_programs_run(hf, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(hf["siglip"], DEFAULT_MODEL)  # A folder of that name comes before the hub.
+    shutil.copytree(hf["siglip"], SIGLIP)
     shutil.copytree(hf["bert"], DEFAULT_BERT)
     shutil.copytree(hf["llama"], DEFAULT_LM)
     Path("photos").mkdir()

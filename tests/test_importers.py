@@ -10,13 +10,15 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import diptych
-from diptych.data.language import unreadable_language_warning
 from diptych.methods.clip.config import ClipOptions
 from diptych.methods.clip.start import starting_model
+from diptych.models.config import SIGLIP, SIGLIP_2
 from diptych.models.encoder import Encoder
 from diptych.models.importers.paired import pair_towers
 from diptych.models.importers.processors import import_tokenizer
 from diptych.models.importers.source import Source
+from diptych.models.loading import load_tokenizer
+from diptych.models.readability import unreadable_language_warning
 from diptych.models.runtime import choose_runtime
 from tests.checkpoints import edit_json, from_hub
 from tests.pictures import noise
@@ -24,7 +26,6 @@ from tests.runs import EXACT
 
 TEXTS = ["a red disc", "A photo of a bar that is BLUE.", "a", "a green bar " * 30]
 PICTURES = [noise(1, (48, 40)), noise(2, (33, 71)), noise(3)]
-SIGLIP = "google/siglip-base-patch16-224"
 PROCESSORS = {"clip": "CLIP", "siglip": "Siglip", "siglip2": "Siglip", "vit": "ViT", "dinov2": "Bit"}
 
 
@@ -62,6 +63,17 @@ def test_real_siglip_matches():
 
 
 @pytest.mark.hub
+def test_real_siglip_2_matches():
+    texts = [*TEXTS, "Ein Hund läuft über die Straße.", "有两只狗在雪地上奔跑。"]
+    assert_matches_transformers(from_hub(SIGLIP_2), "siglip2", texts)
+
+
+@pytest.fixture(scope="module")
+def multilingual():
+    return load_tokenizer(str(from_hub(SIGLIP_2)), 64)
+
+
+@pytest.mark.hub
 @pytest.mark.parametrize(
     ("captions", "warns"),
     [
@@ -70,13 +82,19 @@ def test_real_siglip_matches():
         (["Bilateral pneumothorax with subcutaneous emphysema", "Cardiomegaly, atelectasis"], False),
         (["Ein schwarzer Hund läuft durch den Schnee.", "Zwei Kinder spielen mit einem Ball."], True),
         (["Un chien noir court dans la neige.", "Deux enfants jouent avec une balle rouge."], True),
+        (["Musta koira juoksee lumessa."], True),
+        (["Egy fekete kutya fut a hóban."], True),
+        (["Siyah bir köpek karda koşuyor."], True),
+        (["Černý pes běží sněhem."], True),
+        (["Passer domesticus", "Turdus merula", "Erithacus rubecula"], False),
         (["有两只狗在雪地上奔跑。"], True),
         (["Собака бежит по снегу."], True),
     ],
 )
-def test_language_warning_for_real_siglip(captions, warns):
+def test_language_warning_for_real_siglip(captions, warns, multilingual):
     tokenizer = import_tokenizer(Source(SIGLIP, from_hub(SIGLIP)), 64)
     assert (unreadable_language_warning(captions, tokenizer) is not None) == warns
+    assert unreadable_language_warning(captions, multilingual) is None
 
 
 @pytest.mark.parametrize(("image", "text"), [("vit", "bert"), ("dinov2", "xlm-roberta"), ("dinov2-swiglu", "bert")])

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -224,3 +225,30 @@ def test_an_index_in_format_1_keeps_its_rows_and_embeds_only_what_decodes_otherw
     assert {Path(hit["image"]).name: hit["score"] for hit in hits}["0.png"] == pytest.approx(1, abs=1e-5)
     result = shop.index("b.csv", {3: "15,00"})
     assert (counted(result), result["rows"]) == ({"hidden": 1}, 5)
+
+
+def test_pruning_erases_cells_that_were_replaced_earlier(shop):
+    shop.index("main.csv", {0: "top-secret-value", 1: "2"})
+    shop.index("main.csv", {0: "1", 1: "2"})
+    assert b"top-secret-value" in shop.bytes_on_disk()
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        shop.index("main.csv", {0: "1", 1: "2"}, prune=True)
+    assert b"top-secret-value" not in shop.bytes_on_disk()
+
+
+def test_a_class_keeps_its_label_while_the_others_are_unmounted(shop):
+    for number, name in enumerate("aabb"):
+        (folder := shop.folder / "classes" / name).mkdir(parents=True, exist_ok=True)
+        noise(number).save(folder / f"{number}.png")
+    diptych.index(shop.model, shop.folder / "classes", out=shop.out)
+    shutil.rmtree(shop.folder / "classes" / "a")
+    assert diptych.index(shop.model, shop.folder / "classes", out=shop.out)["updated"] == 0
+    assert len(shop.hits(where="label=b")) == 2
+
+
+def test_products_that_share_a_photo_are_distinct(shop):
+    shutil.copy(shop.folder / "0.png", shop.folder / "copy.png")
+    rows = [("0.png", "A"), ("copy.png", "B"), ("0.png", "C"), ("1.png", "A"), ("2.png", '{"choices": ["x", "y"]}')]
+    diptych.index(shop.model, write_table(shop.folder / "t.csv", rows, ("image", "product")), out=shop.out)
+    products = [hit["columns"]["product"] for hit in shop.hits(distinct="product")]
+    assert sorted(products, key=str) == ["A", "B", "C", ["x", "y"]]

@@ -107,7 +107,10 @@ BOXES = [{"x": 1, "rectanglelabels": ["green"]}, {"x": 2, "rectanglelabels": ["d
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("p.json", [task("/data/upload/3/a%20b.jpg", {"choices": ["red"]}), task("/data/upload/3/c.jpg", *BOXES)]),
+        (
+            "p.json",
+            [task("/data/local-files/?d=a%20b.jpg", {"choices": ["red"]}), task("/data/local-files/?d=c.jpg", *BOXES)],
+        ),
         ("p.json", [task("images/a b.jpg", {"taxonomy": [["colour", "red"]]}), task("images/c.jpg", *BOXES)]),
         (
             "p.json",
@@ -236,3 +239,28 @@ def test_advice_never_points_training_at_held_out_rows(tmp_path):
         rows_of(lay_out(tmp_path, files | {"about.json": {"tool": "x"}}))
     with pytest.raises(InputError, match=r"pass that: .*train\.csv"):
         rows_of(lay_out(tmp_path, dict.fromkeys(("train.csv", "all.csv"), "image,label\na.png,x")))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "loose"),
+    [("{split}/{name}", ["cover.png"]), ("seg_{split}/{name}", []), ("{split}2017/{name}", []), ("{name}/{split}", [])],
+)
+def test_folders_of_splits_are_never_classes(tmp_path, pattern, loose):
+    rows = [(f"{name}-{split}", name, split) for name in ("cat", "dog") for split in ("test", "train")]
+    files = [f"{pattern.format(split=split, name=name)}/{stem}.png" for stem, name, split in rows]
+    assert rows_of(lay_out(tmp_path, dict.fromkeys(files + loose))) == rows
+
+
+@pytest.mark.parametrize("classes", [["cap", "label"], ["text", "logo"], ["crack"]])
+def test_roboflows_classes_may_have_any_name(tmp_path, classes):
+    table = f"filename, {', '.join(classes)}\na.png, 1{', 0' * (len(classes) - 1)}\n"
+    assert rows_of(lay_out(tmp_path, {"a.png": None, "_classes.csv": table})) == [("a", classes[0])]
+
+
+def test_records_are_no_captions_however_they_are_printed(tmp_path):
+    lay_out(tmp_path, {"a.png": None, "a.txt": '{"x": 1}\n{"x": 2}', "b.png": None, "c.png": None})
+    with pytest.raises(InputError, match="no captions"):
+        rows_of(tmp_path)
+    rows = ["a.png,{'text': 'x'}", "b.png,a dog", "c.png,a cat"]
+    lay_out(tmp_path, {"t.csv": "\n".join(["image,caption", *rows])})
+    assert "JSON in place of 1 caption" in diptych.check(tmp_path / "t.csv")["warnings"][0]

@@ -110,3 +110,25 @@ def test_a_name_without_its_extension_is_not_completed_by_a_mask(tmp_path):
     (folder / "0.jpg").unlink()
     with pytest.raises(InputError, match=r"'1' could be 1\.png or 1\.webp"):
         found(table)
+
+
+def test_a_second_table_with_a_folder_of_its_name_is_not_given_the_training_pictures(tmp_path):
+    fill(tmp_path / "train"), fill(tmp_path / "holdout")
+    with pytest.raises(InputError, match="may be other files"):
+        found(table_of(tmp_path / "holdout.csv", NAMES), secondary=True, images=tmp_path / "train")
+
+
+@pytest.mark.parametrize(("other", "has_link"), [("test", False), ("train", True)])
+def test_a_lone_split_does_not_stand_in_for_an_unplugged_drive(tmp_path, other, has_link):
+    fill(tmp_path / other)
+    if has_link:
+        (tmp_path / "images").symlink_to(tmp_path / "unplugged")
+    with pytest.raises(InputError, match="--images"):
+        found(table_of(tmp_path / "pairs.csv", NAMES))
+
+
+def test_a_path_that_only_looks_like_an_upload_is_a_path(tmp_path):
+    fill(tmp_path, [*NAMES, "0a1b2c3d-x.png"])
+    with pytest.raises(InputError, match="--images"):
+        found(table_of(tmp_path / "t.csv", [f"/data/upload/2023/{name}" for name in NAMES]))
+    assert found(table_of(tmp_path / "t.csv", ["/data/upload/3/0a1b2c3d-x.png"])) == [tmp_path / "0a1b2c3d-x.png"]

@@ -93,6 +93,8 @@ def test_json_lines_hold_lists_and_numbers(folder):
         ("image,caption\n0.png,a cat, asleep", "line 2: 3 cells"),
         ('image,caption\n0.png,"a cat\n1.png,a dog\n', "line 2"),
         ('image\tcaption\n0.png\t"a cat\n1.png\ta dog"\n', "line 2 opens a quote that closes on a later line"),
+        ('image\tcaption\n0.png\t"a cat\n\n1.png\n2.png\ta dog"\n', "line 2 opens a quote"),
+        ('image\tcaption\n0.png\t"a ""b"" c"\n1.png\t"Hi" he says\n', "quotes in line 2, but not in line 3"),
         ("image,caption\n0.png," + "x" * 200_000, "100,000 characters"),
         ("image,caption\n0.png,un café\n".encode() + b"1.png,un th\xe9 vert", "mixes UTF-8 .*1.png,un th"),
         ("image,caption\nelsewhere/0.png,a cat", "--images"),

@@ -106,7 +106,7 @@ def test_checkpoints_open_after_the_project_has_moved(shapes, cases, hf, trained
 
 
 @pytest.mark.parametrize("name", ["writer/model", "vqa/model", "talker"])
-def test_a_model_whose_hub_encoder_is_gone_takes_a_copy(shelf, hf, tmp_path, name):
+def test_a_model_whose_hub_encoder_is_gone_takes_a_copy(shelf, shapes, hf, tmp_path, name):
     def use(**options):
         noise(0).save(picture := tmp_path / "a.png")
         if "vqa" in name:
@@ -125,6 +125,12 @@ def test_a_model_whose_hub_encoder_is_gone_takes_a_copy(shelf, hf, tmp_path, nam
         with pytest.raises(InputError, match="is not the one that"):
             use(encoder=hf["clip"])
         assert use(encoder=copy) == expected
+        go_on = diptych.train_caption if "caption" in name else diptych.train_ground if "ground" in name else None
+        if go_on is not None:
+            options = EXACT | {"from_": model, "steps": 1, "out": tmp_path / "more"}
+            with pytest.raises(InputError, match="is not the one that"):
+                go_on(shapes / "train.csv", encoder=hf["clip"], **options)
+            assert go_on(shapes / "train.csv", encoder=copy, **options)["steps"] == 1
         copy.rename(model / "encoder")
         assert use() == expected
 

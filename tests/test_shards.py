@@ -323,3 +323,13 @@ def test_packing_turns_a_picture_upright(tmp_path):
     with tarfile.open(tmp_path / "out/000000.tar") as tar:
         packed = Image.open(tar.extractfile("0000000000.jpg"))
         assert (packed.size, dict(packed.getexif())) == ((20, 40), {})
+
+
+def test_http_shards_go_through_the_proxy(tmp_path, monkeypatch):
+    folder = write_shards(tmp_path / "shards", [3])
+    with serving(folder) as proxy, serving(folder) as origin:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        assert diptych.check(f"{origin.url}/00.tar")["samples"] == 3
+    assert proxy.requests and not origin.requests

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from diptych.workflows.check import check
     from diptych.workflows.classify import classify
     from diptych.workflows.demo import demo
+    from diptych.workflows.doctor import doctor
     from diptych.workflows.embed import embed
     from diptych.workflows.evaluate import evaluate
     from diptych.workflows.export import export
@@ -57,6 +58,7 @@ __all__ = [
     "check",
     "classify",
     "demo",
+    "doctor",
     "embed",
     "evaluate",
     "export",

@@ -220,5 +220,13 @@ def digest_all(parts: Iterable[bytes | memoryview | str]) -> str:
     return state.hexdigest()[:32]
 
 
+def digest_pieces(length: int, pieces: Iterable[memoryview]) -> str:
+    """`digest` of one part, which comes in pieces."""
+    state = hashlib.sha256(length.to_bytes(8, "little"))
+    for piece in pieces:
+        state.update(piece)
+    return state.hexdigest()[:32]
+
+
 def _partial_beside(target: Path) -> Path:
     return target.with_name(f"{PARTIAL_MARK}{uuid.uuid4().hex[:12]}")

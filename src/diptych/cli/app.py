@@ -8,8 +8,9 @@ import diptych
 
 _COMMANDS = {
     "Start": {
-        "demo": ("training:demo", "Fine-tune SigLIP on emoji in a few minutes, and show the gain."),
+        "demo": ("training:demo", "Fine-tune SigLIP 2 on emoji in a few minutes, and show the gain."),
         "check": ("keeping:check", "Show how the data is read, and name what is unusable."),
+        "doctor": ("keeping:doctor", "Try every method on this machine's device, and measure its speed."),
     },
     "Train": {
         "train": ("", "Train a model: clip, caption, fusion or ground."),

@@ -1,4 +1,4 @@
-"""The commands that look after data and model folders."""
+"""The commands that look after data, model folders and the machine."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,6 +14,7 @@ from diptych.data.reading import describe_first_skipped
 from diptych.exporters.config import ExportOptions, Target
 from diptych.workflows.config import (
     CheckOptions,
+    DoctorOptions,
     PackOptions,
 )
 
@@ -25,6 +26,14 @@ def check(*data: Sources, as_json: Json = False, **options: Any) -> None:
     if not result["samples"]:
         cause = describe_first_skipped([Skipped(**entry) for entry in result["skipped"][:1]])
         raise diptych.InputError(f"{' + '.join(data)} has no usable row. {cause}")
+
+
+@with_flags(DoctorOptions)
+def doctor(*, as_json: Json = False, **options: Any) -> None:
+    result = diptych.doctor(**options)
+    print_result(result, as_json, show.doctor)
+    if failed := [one["name"] for one in result["checks"] if not one["ok"]]:
+        raise diptych.TrainingError(f"{len(failed)} of the checks failed. Paste the output into a bug report.")
 
 
 @with_flags(PackOptions)

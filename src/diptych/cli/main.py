@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from cyclopts import CycloptsError
 
+from diptych.allocator import keep_freed_memory
 from diptych.cli.app import app
 from diptych.errors import DiptychError, InputError
 
@@ -21,6 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """0 on success, 2 for bad input, 1 for a run that failed, and 130 after Ctrl-C."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for consoles that lack a caption's script
+    keep_freed_memory()
     try:
         app(arguments, exit_on_error=False, print_error=False)
         sys.stdout.flush()

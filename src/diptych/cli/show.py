@@ -31,6 +31,23 @@ def training(result: Result) -> str:
     return "\n".join([*lines, f"Time:   {format_duration(result['seconds'])}"])
 
 
+def doctor(result: Result) -> str:
+    lines = [", ".join(f"{name} {version}" for name, version in result["versions"].items()), *result["devices"]]
+    lines += [f"A run takes {result['device']}, in {result['precision']}.", ""]
+    rows = [("ok" if one["ok"] else "FAILED", one) for one in result["checks"]]
+    rows += [("-", one) for one in result["not_offered"]]
+    width = max(len(one["name"]) for _, one in rows)
+    lines += [f"{mark:<8}{one['name']:<{width}}  {one_line(one['detail'])}" for mark, one in rows]
+    lines += ["", f"Errors are relative to the CPU in fp32. This took {format_duration(result['seconds'])}."]
+    if speed := result["speed"]:
+        trained, embedded = speed["trained_pairs_per_second"], speed["embedded_images_per_second"]
+        lines.append(
+            f"ViT-{speed['arch']} at batch {speed['batch_size']} trains {trained:,g} pairs/s and embeds {embedded:,g} "
+            f"images/s. Matrix products reach {speed['gflops']:,g} GFLOP/s."
+        )
+    return "\n".join(lines)
+
+
 def tuned(result: Result) -> str:
     names, best = list(dict.fromkeys(name for row in result["trials"] for name in row["settings"])), result["best"]
     rows = [["trial", "state", result["metric"] or "score", *names]]

@@ -1,63 +1,75 @@
-"""Whether a text encoder can read some captions, judged by its vocabulary.
+"""Whether texts are in English, and whether a text encoder can read them.
 
-A tokenizer shatters a language that it was not made for, but it also shatters English jargon and
-product codes. So shattering counts only beside a sign that the text is not English.
+A tokenizer shatters a language that it was not made for, but it also shatters English jargon and product codes. So
+shattering counts only where a language identifier finds another language.
 """
 
 import re
+import textwrap
 import unicodedata
 from collections.abc import Sequence
+from functools import cache
+from typing import Any
 
 from diptych.data.tokenizer import Tokenizer
 
-_MOST_SAMPLED = 500
-_ENGLISH = frozenset("the a an of and in on with is are to at for by from".split())
-_OTHER_LATIN = frozenset(
-    """der die das ein eine einem einer und mit auf ist im le la les un une des du et dans sur avec el los las una
-    con en del il di che della um uma com em na het een van op met och med på ett się jest z w bir ve ile yang dan
-    dengan của và một ja""".split()
-)
-FUNCTION_WORDS = _ENGLISH | _OTHER_LATIN - {"die", "van", "con", "met"}
+_MOST_SAMPLED, _MOST_WORDS, _MOST_PASSAGES = 500, 10_000, 100
+_LETTERS_IN_A_PASSAGE = 60
+# Latin is that of medicine and biology, Nigerian Pidgin is what terse English looks like, and zxx is no language.
+_AS_ENGLISH = ("en", "la", "pcm", "zxx")
+_LEAST_CHANCE, _LEAST_ODDS = 0.25, 10  # of the likeliest language, and against English
+_FEWEST_MULTILINGUAL = 100_000  # tokens; English vocabularies have up to half as many
 _ONE_SIGN_PER_SYLLABLE = ("CJK", "HIRAGANA", "KATAKANA", "HANGUL")
 
 
-def seems_english(captions: Sequence[str]) -> bool:
-    """Unless the script or the function words say otherwise."""
-    words = _sampled_words(captions)
-    scripts, foreign = _scripts(words), sum(word in _OTHER_LATIN for word in words)
-    is_latin = scripts.count("LATIN") >= len(scripts) * 2 / 3
-    return is_latin and foreign <= max(sum(word in _ENGLISH for word in words), len(words) / 20)
+def seems_english(texts: Sequence[str]) -> bool:
+    """Unless the script or the identifier says otherwise. It takes a few words to tell."""
+    words = _sampled_words(texts)
+    if not _is_latin(_scripts(words)):
+        return False
+    passages = textwrap.wrap(" ".join(words), _LETTERS_IN_A_PASSAGE)
+    passages = passages[:: 1 + len(passages) // _MOST_PASSAGES]
+    return 2 * sum(map(_is_foreign, passages)) < max(len(passages), 1)
 
 
-def is_unreadable(captions: Sequence[str], tokenizer: Tokenizer) -> bool:
-    if not (words := _sampled_words(captions)):
+def is_unreadable(texts: Sequence[str], tokenizer: Tokenizer) -> bool:
+    if not (words := _sampled_words(texts)):
         return False
     scripts = _scripts(words)
     ids = [token for row in tokenizer.pieces([" ".join(words)]) for token in row]
-    unknown_share = sum(token == tokenizer.rules.unknown_id for token in ids) / max(len(ids), 1)
+    if sum(token == tokenizer.rules.unknown_id for token in ids) >= 0.1 * max(len(ids), 1):
+        return True
+    if tokenizer.size >= _FEWEST_MULTILINGUAL:
+        return False
     tokens_per_letter = len(ids) / len(scripts)
     if sum(script in _ONE_SIGN_PER_SYLLABLE for script in scripts) > len(scripts) / 3:
-        shattered = tokens_per_letter > 1.3
-    elif scripts.count("LATIN") < len(scripts) * 2 / 3:
-        shattered = tokens_per_letter > 0.7
-    else:
-        shattered = tokens_per_letter > 0.33 and not seems_english(captions)
-    return shattered or unknown_share >= 0.1
+        return tokens_per_letter > 1.3
+    if not _is_latin(scripts):
+        return tokens_per_letter > 0.7
+    return tokens_per_letter > 0.33 and not seems_english(texts)
 
 
-def unreadable_language_warning(captions: Sequence[str], tokenizer: Tokenizer) -> str | None:
-    if not is_unreadable(captions, tokenizer):
-        return None
-    return (
-        "The captions seem to be in a language that this text encoder does not read. Start from a multilingual "
-        "model (--from google/siglip2-base-patch16-224), or pair the towers with --image-tower and --text-tower."
-    )
+def _is_foreign(passage: str) -> bool:
+    chances = dict(ranked := _identifier().rank(passage))
+    language, chance = ranked[0]
+    return language not in _AS_ENGLISH and chance >= max(_LEAST_CHANCE, _LEAST_ODDS * chances["en"])
 
 
-def _sampled_words(captions: Sequence[str]) -> list[str]:
-    sample = captions[:: max(1, len(captions) // _MOST_SAMPLED)]
-    return [word for caption in sample for word in re.findall(r"[^\W\d_]+", caption.lower())]
+@cache
+def _identifier() -> Any:
+    from py3langid.langid import MODEL_FILE, LanguageIdentifier  # It takes a second to load.
+
+    return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
+
+
+def _sampled_words(texts: Sequence[str]) -> list[str]:
+    sample = texts[:: max(1, len(texts) // _MOST_SAMPLED)]
+    return [word for text in sample for word in re.findall(r"[^\W\d_]+", text.lower())][:_MOST_WORDS]
 
 
 def _scripts(words: Sequence[str]) -> list[str]:
     return [unicodedata.name(letter, "?").split()[0] for word in words for letter in word]
+
+
+def _is_latin(scripts: Sequence[str]) -> bool:
+    return scripts.count("LATIN") >= len(scripts) * 2 / 3

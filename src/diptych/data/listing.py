@@ -110,13 +110,15 @@ class _Lister:
     def _whole_folder(self, folder: Path) -> Listing:
         """With the files that it leaves unused."""
         table = _metadata_in(folder)
-        splits = {} if table else {inner: SPLITS[inner.name.lower()] for inner in self._split_folders(folder)}
+        splits = {} if table else {inner: min(splits_in(inner.name)) for inner in self._split_folders(folder)}
         if table:
             listing = _with_splits_of_paths(self.path(table))
         elif any(_metadata_in(inner) or _data_files(inner) for inner in splits):
             listing = _joined({str(inner): (self._split(inner, folder), split) for inner, split in splits.items()})
         else:
             listing = self._pictures(folder, splits)
+            if not splits:
+                _follow_inner_splits(listing, folder)
         return replace(listing, unused=find_unused(folder, listing))
 
     def _pictures(self, folder: Path, splits: Mapping[Path, str]) -> Listing:
@@ -152,10 +154,13 @@ class _Lister:
     def _split_folders(self, folder: Path) -> list[Path]:
         """Those of train, val and test, also inside the extra folders that unpacking an archive leaves."""
         for _ in range(MAX_DEPTH):
-            entries = sorted(entry for entry in folder.iterdir() if is_wanted(entry.name))
+            entries = [entry for entry in os.scandir(folder) if is_wanted(entry.name)]
+            inner = sorted(filter(_holds_data, (Path(entry) for entry in entries if entry.is_dir())))
+            named = [splits_in(entry.name) for entry in inner]  # as by seg_train, or by val2017
+            if all(len(one) == 1 for one in named) and len(set().union(*named)) > 1:
+                return inner
             if any(entry.name.lower().endswith(PICTURE_SUFFIXES) for entry in entries):
                 break
-            inner = [entry for entry in entries if entry.is_dir() and _holds_data(entry)]
             splits = [entry for entry in inner if entry.name.lower() in SPLITS]
             if splits == inner:
                 return splits
@@ -216,6 +221,19 @@ def _with_splits_of_paths(listing: Listing) -> Listing:
         for row, folder in zip(listing.rows, folders, strict=True):
             row.split = split_named(folder)
     return listing
+
+
+def _follow_inner_splits(listing: Listing, folder: Path) -> None:
+    """As in cat/train/ and cat/test/."""
+    parents = [row.source.rpartition("/")[0] for row in listing.rows]
+    splits = {one: {SPLITS[name] for name in one.lower().split("/") if name in SPLITS} for one in set(parents)}
+    if len(set().union(*splits.values())) < 2 or any(row.split for row in listing.rows):
+        return
+    if all(len(own) == 1 for own in splits.values()):
+        for row, parent in zip(listing.rows, parents, strict=True):
+            row.split = min(splits[parent])
+    elif listing.roles != {"image"}:
+        listing.remarks.append(f"Only some pictures of {folder} are in folders of splits, so those are not followed.")
 
 
 def _data_files(folder: Path) -> list[str]:

@@ -129,7 +129,7 @@ class _Search:
         if given.prefix:  # /drive/val/1.jpg is not train/1.jpg.
             return given(self.probes[0]).parent != root or given.prefix.endswith(f"/{root.resolve().name}/")
         others = (one.roots[0] for one in found if not one.roots[0].samefile(root))
-        return not any(splits_in(folder.name) - {"train"} for folder in others)
+        return not any(splits_in(folder.name) - {"train"} or self._is_in_name(folder.name) for folder in others)
 
     def _differ(self, own: Locator, given: Locator) -> bool:
         return any(map(given.has, self.probes)) and not own.roots[0].samefile(given.roots[0])
@@ -157,10 +157,14 @@ class _Search:
                 return None
             has_folders = all(found[0](probe).parent != self.home for probe in self.probes)
             return self._said(found[0]) if has_folders else None
+        if any(entry.is_symlink() and not entry.exists() for entry in self.home.iterdir()):
+            return None  # That link may lead to them, on a drive that is unplugged.
         if self._overlap(found):
             found = [one for one in found if self._is_named(one.roots[0].name)]
         if not found or self._overlap(found) or not all(self._is_vouched_for(one.roots[0]) for one in found):
             return None
+        if not splits_in(self.stem) and all(splits_in(one.roots[0].name) - {"train"} for one in found):
+            return None  # A table that names no split is not about test/ alone.
         return self._said(Locator(tuple(one.roots[0] for one in found)))
 
     def _overlap(self, found: list[Locator]) -> bool:
@@ -175,8 +179,10 @@ class _Search:
 
     def _is_named(self, folder: str) -> bool:
         """As train2017 is by captions_train2017.json. A table called masks.csv says nothing for masks/."""
-        is_word = re.search(rf"(?<![a-z0-9]){re.escape(folder.lower())}(?![a-z0-9])", self.stem)
-        return bool(is_word and splits_in(folder))
+        return bool(self._is_in_name(folder) and splits_in(folder))
+
+    def _is_in_name(self, folder: str) -> bool:
+        return bool(folder and re.search(rf"(?<![a-z0-9]){re.escape(folder.lower())}(?![a-z0-9])", self.stem))
 
     def _said(self, locator: Locator, more: str = "") -> Locator:
         remark = f"The pictures of {self.name} are taken from {_listed(locator.roots)}{more}."

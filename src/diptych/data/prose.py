@@ -5,6 +5,7 @@ import re
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _BETWEEN_VALUES = re.compile(r"[\s,;|()\[\]]+")
+_RECORD = re.compile(r"""[\s\[]*\{\s*["'][^"'\n]*["']\s*:""")  # in JSON Lines, or as Python prints it
 _TAG = re.compile(r"<[?!]?\w.*>", re.DOTALL)
 # Settings, checksums, addresses and code.
 _NOT_IN_PROSE = re.compile(r"[=<>{}\[\]\\]|://|[0-9a-f]{16}|^\s*[\w-]+:\s|^\s*[#;]|\d\d:\d\d:\d\d", re.I | re.M)
@@ -16,7 +17,7 @@ def is_data(text: str) -> bool:
     numbers = sum(_NUMBER.fullmatch(value) is not None for value in values)
     if numbers and (numbers == len(values) or numbers >= max(4, 0.7 * len(values))):
         return True
-    return json_in(text) is not None or _TAG.fullmatch(text.strip()) is not None
+    return bool(json_in(text) or _RECORD.match(text)) or _TAG.fullmatch(text.strip()) is not None
 
 
 def is_prose(text: str) -> bool:

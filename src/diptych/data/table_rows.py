@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from diptych.console import counted
 from diptych.data.columns import MORE_TEXT, assign_roles, list_columns
 from diptych.data.config import DataOptions
 from diptych.data.extents import Spool
@@ -30,12 +31,15 @@ def list_table(
 ) -> Listing:
     """`path` is None for a table in memory."""
     name = "the dataset" if path is None else str(path)
-    roles = assign_roles(table.columns, options, name, secondary, {*wanted, "split"}, table.pictures)
+    is_one_hot = path is not None and path.name.lower() == "_classes.csv"  # whose classes may be called text or label
+    sought = {*wanted, "split"} - ({"text", "label", "split"} if is_one_hot else set())
+    roles = assign_roles(table.columns, options, name, secondary, sought, table.pictures)
     rows = _read_rows(table, roles, name, spool) if roles else []
     _refuse_data(rows, table, roles, options, name)
     used = ", ".join(f"{role} column '{table.columns[place]}'" for role, place in roles.items())
     kinds = set(roles)
-    if "label" in wanted and kinds & {"image", "text", "label"} == {"image"} and (labels := _one_hot(table, roles)):
+    lacks_labels = "label" in wanted and kinds & {"image", "text", "label"} == {"image"}
+    if lacks_labels and (labels := _one_hot(table, roles, 1 if is_one_hot else 2)):
         rows = [replace(row, label=label) for row in rows for label in labels[row.line] or _NOTHING]
         kinds.add("label")
         used += ", a column of 0 and 1 for each label"
@@ -43,6 +47,11 @@ def list_table(
     hint = f"{list_columns(table.columns)} Name them with --image-column and --text-column or --label-column."
     description = f"{table.description}; {used}{locator.description}"
     remarks, files = [*table.remarks, *locator.remarks], [path] if path else []
+    if options.text_column is None and (odd := [row for row in rows if _is_odd_caption(row.caption)]):
+        remarks.append(
+            f"{name} has numbers or JSON in place of {counted(len(odd), 'caption')}, such as "
+            f"'{odd[0].caption[:60]}' ({table.unit} {odd[0].line}). They are read as they are."
+        )
     return Listing(rows, frozenset(kinds), description, hint, locator, table.unit, remarks, files)
 
 
@@ -97,11 +106,15 @@ def _refuse_data(rows: list[Row], table: Table, roles: Mapping[str, int], option
         )
 
 
-def _one_hot(table: Table, roles: Mapping[str, int]) -> dict[int, list[str]]:
+def _is_odd_caption(caption: str) -> bool:
+    return bool(caption) and not caption[0].isalpha() and not caption.isdecimal() and is_data(caption)
+
+
+def _one_hot(table: Table, roles: Mapping[str, int], fewest: int) -> dict[int, list[str]]:
     """Each record's labels, if all other columns hold nothing but 0 and 1, as in Roboflow's `_classes.csv`."""
     places = [place for place, column in enumerate(table.columns) if column and place not in roles.values()]
     labels = {}
-    for line, cells in table.select(places) if len(places) > 1 else ():
+    for line, cells in table.select(places) if len(places) >= fewest else ():
         marks = [_ONE_HOT.get(str(cell).strip()) for cell in cells]
         if None in marks:
             return {}

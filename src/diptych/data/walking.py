@@ -42,13 +42,16 @@ def walk(folder: Path) -> Tree:
 
 
 def find_unused(folder: Path, listing: Listing) -> Unused:
-    used = {_plain(os.path.abspath(path)) for path in _paths_in(listing)}
-    unused = defaultdict(list)
+    used, others = set(map(os.path.abspath, _paths_in(listing))), []
     for parent, names in walk(folder).items():
-        absolute = os.path.abspath(parent)
-        for name in names:
-            if _plain(os.path.join(absolute, name)) not in used:
-                unused[_kind_of(name)].append((parent / name).relative_to(folder).as_posix())
+        start = os.path.join(os.path.abspath(parent), "")
+        others += [(parent, start, name) for name in names if start + name not in used]
+        used.difference_update(start + name for name in names)
+    spelled_otherwise = set(map(_plain, used))
+    unused = defaultdict(list)
+    for parent, start, name in others:
+        if _plain(start + name) not in spelled_otherwise:
+            unused[_kind_of(name)].append((parent / name).relative_to(folder).as_posix())
     return dict(sorted(unused.items(), key=lambda pair: (pair[0] not in (PICTURES, VIDEOS), -len(pair[1]), pair[0])))
 
 
@@ -56,7 +59,10 @@ def describe_unused(unused: Unused, source: str) -> str:
     kinds = [f"{counted(len(names), kind)} ({_first(names)})" for kind, names in unused.items()]
     if len(kinds) > _KINDS_SHOWN:
         kinds[_KINDS_SHOWN:] = [f"and {counted(len(kinds) - _KINDS_SHOWN, 'more kind')}, which `diptych check` lists"]
-    causes = {PICTURES: " Its table does not list those pictures.", VIDEOS: " This command leaves those videos alone."}
+    causes = {
+        PICTURES: " Its table or its splits leave those pictures out.",
+        VIDEOS: " This command leaves those videos alone.",
+    }
     return f"Not used in {source}: {', '.join(kinds)}.{''.join(causes.get(kind, '') for kind in unused)}"
 
 

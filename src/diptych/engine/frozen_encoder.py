@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from diptych import console
+from diptych.allocator import return_freed_memory
 from diptych.data.images import ImageLike, Picture, is_video, open_frames, open_image
 from diptych.engine.feature_cache import FeatureCache, Features, FeatureStore
 from diptych.engine.timing import fastest_of
@@ -16,7 +17,6 @@ from diptych.metrics.ranks import Vectors
 from diptych.models.dual_encoder import hash_weights
 from diptych.models.encoder import Encoder
 from diptych.models.foreign import AnyEncoder
-from diptych.models.runtime import return_freed_memory
 from diptych.team import current_team
 
 _ITEMS_AT_ONCE = 64

@@ -10,11 +10,14 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
+from diptych.allocator import keep_freed_memory
 from diptych.data.sources import IN_MEMORY
 from diptych.data.workers import count_cores
 from diptych.engine.cluster import STORE_VARIABLE, find_seat
@@ -26,7 +29,7 @@ from diptych.files import read_json, write_json
 
 _SECONDS_OF_GRACE = 3.0  # for the others to say what went wrong
 _SECONDS_BETWEEN_LOOKS = 0.05
-_PROGRESS_FILE = "progress.json"
+_PROGRESS_FILE, _LAUNCHER_LOCK = "progress.json", "launcher.lock"
 
 
 def must_launch(options: ProcessOptions) -> bool:
@@ -51,6 +54,7 @@ def launch(command: Callable[..., dict[str, Any]], options: ProcessOptions, /, *
     with tempfile.TemporaryDirectory(prefix="diptych-") as scratch, ExitStack() as stack:
         folder = Path(scratch)
         (folder / "job.json").write_text(job, encoding="utf-8")
+        stack.enter_context(FileLock(folder / _LAUNCHER_LOCK))
         stack.enter_context(handling_signals(pass_on))
         for rank in range(options.processes):
             children.append(stack.enter_context(_start(folder, rank, options.processes)))
@@ -75,7 +79,7 @@ def _start(folder: Path, rank: int, size: int) -> subprocess.Popen[bytes]:
         )
     # In a session of its own, a child gets Ctrl-C once, from us.
     command = [sys.executable, "-P", "-m", __name__, str(folder)]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, env=variables, start_new_session=True)
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, env=variables, start_new_session=True)
 
 
 def _wait(children: Sequence[subprocess.Popen[bytes]], folder: Path) -> list[int | None]:
@@ -108,7 +112,9 @@ def _cause(errors: list[Exception], codes: list[int | None]) -> Exception:
 
 def _work(folder: Path) -> int:
     def end_with_launcher() -> None:
-        os.read(0, 1)  # The pipe closes however the launcher ends.
+        """Its lock is freed however it ends. A thread that read a pipe instead would hang imports on Windows."""
+        with suppress(OSError), FileLock(folder / _LAUNCHER_LOCK):
+            pass
         os._exit(1)
 
     def tell_launcher(progress: Progress) -> None:
@@ -117,6 +123,7 @@ def _work(folder: Path) -> int:
         while (folder / _PROGRESS_FILE).exists():
             time.sleep(_SECONDS_BETWEEN_LOOKS)
 
+    keep_freed_memory()
     threading.Thread(target=end_with_launcher, daemon=True).start()
     job, rank = read_json(folder / "job.json"), int(os.environ["RANK"])
     arguments = job["arguments"] | ({"on_validation": tell_launcher} if job["is_heard"] else {})

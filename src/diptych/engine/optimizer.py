@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,19 @@ from diptych.errors import InputError
 from diptych.models.dual_encoder import Weights
 from diptych.models.runtime import Runtime
 from diptych.team import current_team
+
+# Gets a step's loss, and the trained parameters with their gradients, before the update.
+StepWatcher = Callable[[Tensor, Mapping[str, Tensor]], None]
+_watcher = ContextVar[StepWatcher | None]("watcher", default=None)
+
+
+@contextmanager
+def watching_steps(watcher: StepWatcher) -> Iterator[None]:
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
 
 
 @dataclass(frozen=True)
@@ -62,6 +76,8 @@ class Optimizer:
             total = torch.stack(list(losses.terms.values())).sum()
             passes.backward(total, is_last=True)
         norm = self._unscaled_norm()
+        if lr and (watcher := _watcher.get()) is not None:
+            watcher(total, self._slices)
         logged = {"loss": total} | losses.diagnostics | {f"loss_{name}": term for name, term in losses.terms.items()}
         numbers = torch.stack([value.detach().float().reshape(()) for value in logged.values()])
         if (team := current_team()).size > 1:

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import cache
 from typing import TypeVar
 
 import torch
@@ -27,6 +28,7 @@ _SIGNS_OF_LOSS = ("gloo", "nccl", "connection", "timed out", "timeout")
 class ProcessTeam(Team):
     def __init__(self) -> None:
         self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
+        self._group = _group_for_messages(distributed.group.WORLD)
 
     def gather(self, value: Value) -> list[Value]:
         body = json.dumps(value).encode()
@@ -40,8 +42,18 @@ class ProcessTeam(Team):
     def _exchange(self, message: bytes, length: int) -> list[bytes]:
         own = torch.frombuffer(bytearray(message[:length].ljust(length)), dtype=torch.uint8)
         parts = [torch.empty_like(own) for _ in range(self.size)]
-        distributed.all_gather(parts, own)
+        distributed.all_gather(parts, own, self._group)
         return [part.numpy().tobytes() for part in parts]
+
+
+@cache
+def _group_for_messages(world: distributed.ProcessGroup) -> distributed.ProcessGroup | None:
+    """Messages are on the CPU, which a script's own NCCL group does not serve."""
+    return None if _serves("cpu") else distributed.new_group(backend="gloo")
+
+
+def _serves(kind: str) -> bool:
+    return f"{kind}:" in distributed.get_backend_config()
 
 
 @contextmanager
@@ -56,8 +68,11 @@ def joined(options: ProcessOptions) -> Iterator[None]:
         raise InputError(f"The launcher has started {seat.size} processes already. Leave --processes out.")
     # A script may have made the group itself, or called us before. It stays for the rest of the process's life.
     try:
+        kind = _take_device(seat, options)
         if not distributed.is_initialized():
-            _connect(seat, options)
+            _connect(seat, kind, timedelta(minutes=options.timeout))
+        elif not _serves(kind):
+            raise InputError(f"This script's process group, {distributed.get_backend()}, cannot train on the {kind}.")
         with working_in(ProcessTeam()):
             yield
     except RuntimeError as error:
@@ -70,25 +85,30 @@ def joined(options: ProcessOptions) -> Iterator[None]:
         ) from error
 
 
-def _connect(seat: Seat, options: ProcessOptions) -> None:
+def _take_device(seat: Seat, options: ProcessOptions) -> str:
+    """Returns its kind. A script that has made the group has also chosen the GPU."""
     kind = choose_runtime(options.device).device.type
     if kind == "mps":
         raise InputError("An Apple GPU cannot be shared by several processes. Use one process, or --device cpu.")
-    if kind == "cuda":
+    if kind == "cuda" and not distributed.is_initialized():
         # SLURM may show each process its own GPU alone.
         gpus = torch.cuda.device_count()
         if gpus < seat.local_size and not (gpus == 1 and seat.address.startswith("tcp")):
             raise InputError(f"{seat.local_size} processes need a GPU each, and this machine has {gpus}.")
         torch.cuda.set_device(seat.local_rank % gpus)
+    return kind
+
+
+def _connect(seat: Seat, kind: str, timeout: timedelta) -> None:
     os.environ.setdefault("LOCAL_WORLD_SIZE", str(seat.local_size))
-    timeout = timedelta(minutes=options.timeout)
     if seat.address.startswith(("env://", "tcp://")):
         store = next(distributed.rendezvous(seat.address, seat.rank, seat.size, timeout=timeout))[0]
     else:
         store = distributed.FileStore(seat.address, seat.size)
     store.set_timeout(timeout)
     store = distributed.PrefixStore(agree_on_token(store, seat, timeout.total_seconds()), store)
-    backend = "cpu:gloo,cuda:nccl" if kind == "cuda" else "gloo"
+    has_nccl = kind == "cuda" and distributed.is_nccl_available()  # Windows has none.
+    backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
     distributed.init_process_group(backend, store=store, rank=seat.rank, world_size=seat.size, timeout=timeout)
     atexit.register(_disconnect)
 

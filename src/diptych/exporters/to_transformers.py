@@ -1,8 +1,7 @@
 """A CLIPModel or SiglipModel for Transformers, with the files that sentence-transformers adds."""
 
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ from diptych.models.encoder import Pretrained
 from diptych.models.folder import write_weights
 from diptych.models.importers.blocks import ACTIVATIONS
 from diptych.models.importers.processors import PADDING_PROCESSOR, PILLOW_FILTERS
+from diptych.models.quieting import quietly
 
 _LIBRARY = "Transformers"
 _USAGE = """```python
@@ -66,11 +66,13 @@ def write_transformers(parts: Pretrained, folder: Path) -> Written:
 
 class TransformersReader:
     def __init__(self, folder: Path) -> None:
-        from transformers import AutoModel, AutoProcessor
+        import transformers
 
-        with _without_progress_bars():
-            self.model = AutoModel.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-        self.processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        with quietly(transformers):
+            self.model = transformers.AutoModel.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+            self.processor = transformers.AutoProcessor.from_pretrained(
+                folder, trust_remote_code=False, local_files_only=True
+            )
 
     @torch.no_grad()
     def embed_images(self, images: Sequence[Image.Image]) -> Vectors:
@@ -170,16 +172,3 @@ def _write_sentence_transformers_files(folder: Path, config: DualEncoderConfig) 
         "processing_kwargs": {"text": {"padding": "max_length"}} if config.text.attends_to_padding else {},
     }
     write_json(folder / "sentence_bert_config.json", settings)
-
-
-@contextmanager
-def _without_progress_bars() -> Iterator[None]:
-    from transformers.utils import logging
-
-    had_bars = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        if had_bars:
-            logging.enable_progress_bar()

@@ -59,8 +59,12 @@ def _values(text: str, operator: str, written: str, columns: Sequence[str]) -> t
     if not re.fullmatch(_QUOTED, text):
         if operator == "=" and re.match(r"[<>]\s*[+-]?\d", text):
             raise InputError(f"In --where '{written[:80]}', write {text[0]}= in place of ={text[0]}.")
-        if mistyped := re.search(r"\s(?i:and|or)\s+\(?([^\W\d][\w.]*\s*[=<>!~].*)", text):
+        if mistyped := re.search(r"\s(?:(?i:and|or)\s+\(?|(?=[^\W\d][\w.]*[=<>!~]))([^\W\d][\w.]*\s*[=<>!~].*)", text):
             raise _explained(mistyped[1], written, columns)
+        if operator != "~" and re.search(r"\s(?i:or)\s|[^\W\d],[^\W\d]", text):
+            raise InputError(
+                f"In --where '{written[:80]}', write several values as in colour in (red, blue), or put one in quotes."
+            )
     return (_unquoted(text),)
 
 

@@ -16,10 +16,12 @@ from diptych.data.extents import Extent, Location, Spool
 from diptych.data.images import absolute_name
 from diptych.data.listing import list_rows
 from diptych.data.media.raster import DECODING_VERSION
+from diptych.data.prose import json_in
 from diptych.data.reading import refuse_web_addresses, source_name, warn_of_reading
 from diptych.data.rows import Listing, Problem, Row
 from diptych.data.sources import Source, is_hub_dataset, is_url, name_of
 from diptych.data.table_rows import list_table
+from diptych.data.tables.label_studio import plain_cell
 from diptych.data.tables.table import Table
 from diptych.data.walking import unused_kinds
 from diptych.errors import InputError
@@ -143,8 +145,14 @@ def _with_cells(
     names = list(_distinct([table.columns[place] for place in places]))
     # With the picture's column, the same records count as empty as in the listing.
     for row, (_, cells) in zip(listing.rows, table.select([image, *places]), strict=True):
-        row.cells = {name: _plain(cell) for name, cell in zip(names, cells[1:], strict=True)}
+        row.cells = {name: _plain(_unwrapped(cell)) for name, cell in zip(names, cells[1:], strict=True)}
     return listing
+
+
+def _unwrapped(cell: Any) -> Any:
+    """Label Studio's CSV wraps several choices in an object that says nothing else."""
+    value = json_in(cell) if isinstance(cell, str) else None
+    return plain_cell(cell) if isinstance(value, dict) and len(value) == 1 else cell
 
 
 def _distinct(names: Sequence[str]) -> Iterator[str]:

@@ -116,8 +116,8 @@ class _Column:
         if not styles and "," not in value:
             styles = {cells.POINT}
         numbers = {one for style, one in found.values.items() if style in styles} or set(found.values.values())
-        # Whoever types 1.250 may mean it plainly, whatever the column's own style.
-        if len(numbers) > 1 or (cells.COMMA in styles and "," not in value and len(set(found.values.values())) > 1):
+        # Whoever types 1.250 or 1,000 may mean it plainly, whatever the column's own style.
+        if len(numbers) > 1 or (cells.COMMA in styles and len(set(found.values.values())) > 1):
             raise InputError(f"In --where, '{value[:80]}' is ambiguous. {plainly}")
         return numbers.pop()
 

@@ -26,6 +26,7 @@ class Manifest(BaseModel):
     forms: dict[str, tuple[str, ...]] = {}  # that each column's cells have
     runs: int = Field(default=0, ge=0)
     has_hidden: bool = False
+    has_remains: bool = False  # of deleted rows, in its files
     is_erasing: bool = False  # whether files may still hold rows that were pruned
     is_complete: bool = False
     approximate: bool | None = None  # if the user has chosen

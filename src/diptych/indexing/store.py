@@ -149,15 +149,16 @@ def _merged(rows: list[Hit], selection: Selection) -> list[Hit]:
     for row in rows:
         image = row.image, "" if row.copy is None else row.key  # Names inside tables recur.
         value = () if selection.distinct is None else tuple(texts_in(row.columns.get(selection.distinct)))
-        if image in images:
+        is_new_value = bool(value) and value not in values  # Two products may share a photo.
+        if image in images and not is_new_value:
             continue
-        if row.key in by_key and not selection.copies:
+        if row.key in by_key and not selection.copies and not is_new_value:
             by_key[row.key].copies.append(row.image)
         elif value in values:
             continue
         else:
             hits.append(row)
-            by_key[row.key] = row
+            by_key.setdefault(row.key, row)
             values |= {value} - {()}
         images.add(image)
     return hits

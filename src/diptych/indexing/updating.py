@@ -9,6 +9,7 @@ from pathlib import Path
 from diptych.data.dataset import Skipped
 from diptych.data.media.raster import DECODING_VERSION
 from diptych.data.reading import describe_first_skipped
+from diptych.data.rows import clean
 from diptych.data.sources import IN_MEMORY
 from diptych.errors import InputError
 from diptych.indexing.embedding import Embed, add_entries
@@ -45,7 +46,10 @@ def apply_update(index: IndexWriter, update: Update, embed: Embed, workers: int)
     """Rows are added first and deleted last, so that an interruption loses none."""
     before = index.listed()
     unwanted = _under(update.removed, before, index)
-    entries = _as_changes(index, update.listed.entries, before) if update.adds else with_types(update.listed.entries)
+    if update.adds:
+        entries = _as_changes(index, update.listed.entries, before)
+    else:
+        entries = with_types(_with_classes_kept(index, update.listed.entries, before))
     entries = sorted({entry.id: entry for entry in entries}.values(), key=lambda one: (one.image, one.stamp))
     known = {row.id: row for row in before}
     new = [entry for entry in entries if entry.id not in known]
@@ -69,8 +73,7 @@ def apply_update(index: IndexWriter, update: Update, embed: Embed, workers: int)
     erased = hidden if update.prunes else set()
     index.set_hidden(returning - hiding, False)
     index.set_hidden({one for one in hiding - erased if not known[one].hidden}, True)
-    index.delete(replaced)
-    index.delete(erased, erases=True)
+    index.delete(replaced | erased, erases=update.prunes)
     if former & whole:
         index.change(sources=tuple(sorted(former - whole)))
 
@@ -103,6 +106,22 @@ def _replaced(stored: Iterable[Stored], given: Sequence[Entry], former: Collecti
     return {row.id for row in stored if row.id not in ids and (row.source, _picture(row)) in pictures}
 
 
+def _with_classes_kept(index: IndexWriter, entries: Sequence[Entry], stored: Sequence[Stored]) -> list[Entry]:
+    """A class folder whose neighbours are unmounted no longer looks like one."""
+    if "label" not in index.manifest.columns:
+        return list(entries)
+    folders = {(one.source, os.path.dirname(one.image)) for one in entries if not one.cells}
+    folders = {one for one in folders if os.path.isdir(one[0])}
+    rows = {folder: row for row in stored if (folder := (row.source, os.path.dirname(row.image))) in folders}
+    cells = index.cells_at([row.place for row in rows.values()])
+    kept = {
+        folder: cells[row.id]
+        for folder, row in rows.items()
+        if cells[row.id] in ({"label": clean(name)} for name in Path(folder[1]).parts)
+    }
+    return [replace(one, cells=one.cells or kept.get((one.source, os.path.dirname(one.image)), {})) for one in entries]
+
+
 def _as_changes(index: IndexWriter, entries: Sequence[Entry], stored: Sequence[Stored]) -> list[Entry]:
     """A single row for a file that a source has in a single row changes that row's cells. Any other is added."""
     counts = Counter(map(_picture, entries))
@@ -129,6 +148,11 @@ def _under(paths: Sequence[str], stored: Sequence[Stored], index: IndexWriter) -
             met |= found
     # An interrupted run may have deleted them already, and still has to erase them.
     if (missing := sorted(wanted - met)) and not index.manifest.is_erasing:
+        if missing[0] in index.manifest.sources:
+            raise InputError(
+                f"{index.folder} is from a release that did not record which rows {missing[0]} gave. Remove their "
+                "pictures by their folder, or index the remaining sources into a new folder."
+            )
         raise InputError(f"{index.folder} has no picture, folder or source {missing[0]}, so nothing was changed.")
     return ids
 

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
@@ -141,8 +142,8 @@ class IndexWriter:
 
     def delete(self, ids: Collection[str], erases: bool = False) -> None:
         """Deleted rows stay in the files for a while, unless `finish` is to erase them."""
-        if ids:
-            self.change(is_complete=False, is_erasing=erases or self.manifest.is_erasing)
+        if ids or (erases and self.manifest.has_remains):
+            self.change(is_complete=False, has_remains=True, is_erasing=erases or self.manifest.is_erasing)
         with self._explained():
             for sql in _among("id", ids):
                 self._table.delete(sql)
@@ -155,7 +156,7 @@ class IndexWriter:
             wanted = rows >= store.FEWEST_FOR_CLUSTERS or was_clustered if approximate is None else approximate
             if self.manifest.is_erasing:
                 self._rewrite(self._table.search().limit(None).to_batches(ROWS_AT_ONCE))
-                self.change(is_erasing=False)
+                self.change(is_erasing=False, has_remains=False)
             if not (wanted and self.manifest.clustered_at / 2 <= rows <= 2 * self.manifest.clustered_at):
                 self.change(clustered_at=0, clusters=0)
                 for index in self._table.list_indices():
@@ -182,7 +183,8 @@ class IndexWriter:
         self.change(is_complete=False, clustered_at=0, clusters=0)
         self._table = self._database.create_table(TABLE, rows, mode="overwrite")
         self.change()  # Readers move on to the new files.
-        self._table.optimize(cleanup_older_than=timedelta(milliseconds=1), delete_unverified=True)
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the earlier versions go
+            self._table.optimize(cleanup_older_than=timedelta(milliseconds=1), delete_unverified=True)
 
     def _explained(self) -> AbstractContextManager[None]:
         return explained(self.folder, self.manifest)

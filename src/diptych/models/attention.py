@@ -117,6 +117,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, drop
     is_decoding = query.shape[2] < _FEW_QUERIES and not (query.requires_grad or dropout)
     if query.is_cpu and query.dtype in _PLAIN_DTYPES and key.shape[2] <= _LONGEST_PLAIN and not is_decoding:
         return _plain_attention(query, key, value, mask, dropout, causal)
+    if dropout and not (query.is_cpu or query.is_cuda):  # An Apple GPU's fused kernel refuses dropout.
+        return _plain_attention(query, key, value, mask, dropout, causal)
     return F.scaled_dot_product_attention(query, key, value, mask, dropout, causal)
 
 

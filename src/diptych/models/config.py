@@ -7,7 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from diptych.data.preprocess import Preprocess
 from diptych.data.tokenizer import TextRules
 
-DEFAULT_MODEL = "google/siglip-base-patch16-224"
+SIGLIP, SIGLIP_2 = "google/siglip-base-patch16-224", "google/siglip2-base-patch16-224"
+DEFAULT_MODEL = SIGLIP_2
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "relu", "swiglu"]
 Loss = Literal["softmax", "sigmoid"]
 

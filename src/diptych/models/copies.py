@@ -8,7 +8,7 @@ from diptych.files import checksum, digest
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.folder import save_model
 from diptych.models.foreign import AnyEncoder
-from diptych.models.hub import PIPELINE_INDEX, RULE_FILES, diffusion_files, locate, weight_files
+from diptych.models.hub import PIPELINE_INDEX, RULE_FILES, diffusion_files, locate, model_root, weight_files
 from diptych.models.loading import our_folder
 from diptych.models.privacy import content_to_share
 
@@ -44,7 +44,7 @@ def files_fingerprint(folder: Path) -> str:
 
 def weight_bytes(name: str) -> int:
     """About what a copy of a local model takes."""
-    folder = locate(name)
+    folder = model_root(locate(name))
     folders = (
         filter(Path.is_dir, folder.iterdir()) if (folder / PIPELINE_INDEX).is_file() else [our_folder(folder) or folder]
     )

@@ -1,15 +1,16 @@
 """An image tower and a text tower that embed into one space."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from diptych.allocator import page_out
 from diptych.data.templates import SHORT
 from diptych.errors import InputError
-from diptych.files import digest
+from diptych.files import digest, digest_pieces
 from diptych.models.config import DualEncoderConfig, Loss
 from diptych.models.image_tower import ImageTower, resample_positions
 from diptych.models.text_tower import TextTower
@@ -19,6 +20,8 @@ Model = TypeVar("Model", bound=nn.Module)
 
 # The logit scale and bias that each loss starts from.
 STARTING_LOGITS: dict[Loss, tuple[float, float]] = {"softmax": (1 / 0.07, 0.0), "sigmoid": (10.0, -10.0)}
+LARGEST_HELD = 1 << 28  # bytes of a table of words; SigLIP 2 has three times as many
+_HASHED_AT_ONCE = 1 << 25
 
 
 class DualEncoder(nn.Module):
@@ -108,6 +111,19 @@ def logit_weights(scale: float, bias: float) -> Weights:
 
 def hash_weights(weights: Weights) -> str:
     names = sorted(weights)
-    return digest(
-        *names, *(digest(weights[name].detach().cpu().contiguous().flatten().numpy().view("B").data) for name in names)
-    )
+    return digest(*names, *(_hash_tensor(weights[name]) for name in names))
+
+
+def _hash_tensor(tensor: Tensor) -> str:
+    own = tensor.detach().cpu().contiguous().flatten()
+    content = own.numpy().view("B").data
+    if own.nbytes <= LARGEST_HELD or own.data_ptr() != tensor.data_ptr() or tensor.untyped_storage().resizable():
+        return digest(content)
+
+    def pieces() -> Iterator[memoryview]:
+        """A table that is mapped from its file would otherwise stay in memory for having been hashed."""
+        for start in range(0, len(content), _HASHED_AT_ONCE):
+            yield (piece := content[start : start + _HASHED_AT_ONCE])
+            page_out(own.data_ptr() + start, len(piece))
+
+    return digest_pieces(len(content), pieces())

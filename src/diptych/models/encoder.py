@@ -22,6 +22,7 @@ from diptych.metrics.ranks import Vectors
 from diptych.models.dual_encoder import DualEncoder
 from diptych.models.image_tower import ImageInput
 from diptych.models.labelling import check_labels, embed_classes, label_scores
+from diptych.models.readability import unread_notes
 from diptych.models.runner import TowerRunner
 from diptych.models.runtime import Runtime
 from diptych.models.tagging import NOUNS, tag_scores
@@ -117,6 +118,8 @@ class Encoder:
     ) -> Iterator[dict[str, float]]:
         """A few pictures at a time, so that memory does not grow with their number."""
         check_labels(labels, multi_label)
+        for note in unread_notes(self, labels, "the labels"):
+            console.warn(note)
         items = _as_items(images)
         sentences = resolve_templates(templates) if templates else self.model.templates
         classes = embed_classes(self.embed_texts, labels, sentences)

@@ -14,7 +14,9 @@ from diptych.files import digest
 from diptych.metrics.ranks import Vectors
 from diptych.models.dual_encoder import hash_weights
 from diptych.models.encoder import Encoder
+from diptych.models.importers.kinds import DUAL, can_do
 from diptych.models.importers.source import Source
+from diptych.models.quieting import quietly
 from diptych.models.runtime import Runtime
 
 _BATCH = 32
@@ -32,19 +34,24 @@ class ForeignEncoder:
         import transformers
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
+        if not {"vision_config", "text_config"} <= source.config.keys() or (
+            can_do(source.config, "IMAGE_TEXT_TO_TEXT") and not can_do(source.config, DUAL)
+        ):
+            raise InputError(f"{source.name} is {source.kind}, which does not embed both pictures and text.")
+        source = source.with_weights()
         self.runtime, self.folder, self._name = runtime, source.folder, source.name
         folder = os.fspath(source.folder)
-        transformers.logging.disable_progress_bar()
         try:
-            self.model, loading = transformers.AutoModel.from_pretrained(
-                folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-            )
-            if not hasattr(self.model, "get_image_features") or not hasattr(self.model, "get_text_features"):
-                raise ValueError(f"a '{source.config['model_type']}' model does not embed both pictures and text")
-            if loading["missing_keys"]:
-                raise ValueError(f"'{min(loading['missing_keys'])}' is missing from its weights")
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self._processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+            with quietly(transformers):
+                self.model, loading = transformers.AutoModel.from_pretrained(
+                    folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+                )
+                if not hasattr(self.model, "get_image_features") or not hasattr(self.model, "get_text_features"):
+                    raise ValueError(f"a '{source.config['model_type']}' model does not embed both pictures and text")
+                if loading["missing_keys"]:
+                    raise ValueError(f"'{min(loading['missing_keys'])}' is missing from its weights")
+                self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+                self._processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # Transformers raises many kinds for a folder that it cannot read.
             raise InputError(f"Cannot use {source.name} to embed pictures and texts: {first_line(error)}.") from error
         rules = [file.read_bytes() for file in sorted(source.folder.glob("*.json"))]

@@ -3,7 +3,7 @@
 import importlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -27,11 +27,23 @@ _PART_FILES = (
 )
 OPEN_CLIP_CONFIG, OPEN_CLIP_WEIGHTS = "open_clip_config.json", "open_clip_model.safetensors"
 _OPEN_CLIP_FILES = {name: name for name in (OPEN_CLIP_WEIGHTS, "open_clip_pytorch_model.bin")}
+_INNER_CLIP = "0_CLIPModel"  # where sentence-transformers keeps a Transformers model
 
 
 def locate(name: str, *, weights: bool = True) -> Path:
     """The local folder of a path or a hub name, which may end in `@revision`."""
-    return _local(name) or _download(name, weights)
+    return _local(name) or _download(name, _is_whole if weights else _has_words, weights)
+
+
+def locate_rules(name: str) -> Path:
+    """The same with its configs and vocabulary at least, which tell whether its weights are worth fetching."""
+    return _local(name) or _download(name, _has_rules, weights=False)
+
+
+def model_root(folder: Path) -> Path:
+    """Where a checkpoint's config and weights are."""
+    is_inner = (folder / _INNER_CLIP / "config.json").is_file() and not (folder / "config.json").is_file()
+    return folder / _INNER_CLIP if is_inner else folder
 
 
 def locate_parts(name: str, parts: Sequence[str]) -> Path:
@@ -73,7 +85,7 @@ def _local(name: str) -> Path | None:
 
 def pinned(name: str, folder: Path | None = None) -> str:
     """A folder's absolute path, or a hub name with the revision that it stands for now."""
-    folder = folder or locate(name)
+    folder = folder or locate_rules(name)
     return os.path.abspath(folder) if is_local(name) else f"{name.partition('@')[0]}@{folder.name}"
 
 
@@ -103,7 +115,17 @@ def diffusion_files(folder: Path) -> list[Path]:
 
 
 def is_open_clip(folder: Path) -> bool:
-    return (folder / OPEN_CLIP_CONFIG).is_file() and all(file.name in _OPEN_CLIP_FILES for file in weight_files(folder))
+    """Of a repository that holds the model in two forms, only the weights tell."""
+    if not (folder / OPEN_CLIP_CONFIG).is_file():
+        return False
+    files = weight_files(folder)
+    return not is_in_transformers_form(folder) or (bool(files) and files[0].name in _OPEN_CLIP_FILES)
+
+
+def is_in_transformers_form(folder: Path) -> bool:
+    """Some configs say `siglip`, and name code of their own that wraps open_clip."""
+    config = _transformers_config(folder)
+    return config.get("model_type") in ("clip", "siglip") and "open_clip_model_name" not in config
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -114,28 +136,31 @@ def _weight_patterns(folder: Path) -> dict[str, str]:
     """Many repositories hold a model in several libraries' forms. Transformers' comes first."""
     if not (folder / OPEN_CLIP_CONFIG).is_file():
         return _WEIGHT_FILES
-    is_both = _transformers_config(folder).get("model_type") in ("clip", "siglip")
-    return _WEIGHT_FILES | _OPEN_CLIP_FILES if is_both else _OPEN_CLIP_FILES
+    return _WEIGHT_FILES | _OPEN_CLIP_FILES if is_in_transformers_form(folder) else _OPEN_CLIP_FILES
 
 
 def _transformers_config(folder: Path) -> dict[str, Any]:
     return read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
 
 
-def _download(name: str, weights: bool) -> Path:
+def _download(name: str, is_enough: Callable[[Path], bool], weights: bool) -> Path:
     # A copy on disk comes first, so that a run works offline and its base never changes under it.
     with suppress(OSError, ValueError):
-        if _is_complete(folder := _fetch(name, _SMALL_FILES, offline=True), weights):
+        folder = _fetch(name, _SMALL_FILES, offline=True)
+        if is_enough(model_root(folder)):
             return folder
-    console.note(f"Looking for {name} on the hub.")
+    console.note(f"Downloading {name}." if weights else f"Looking for {name} on the hub.")
     with _explained(name):
         folder = _fetch(name, _SMALL_FILES)
-        if (folder / CONFIG_FILE).is_file():
+        if (folder / "modules.json").is_file():
+            folder = _fetch(name, [f"{_INNER_CLIP}/{pattern}" for pattern in _SMALL_FILES])
+        if weights and (folder / CONFIG_FILE).is_file():
             # The frozen models come before the model's own weights, which so mark a whole download.
-            folder = _fetch(name, [f"*/{pattern}" for pattern in MODEL_FILES], depth=4) if weights else folder
-        for pattern in _weight_patterns(folder).values():
-            if weights and not weight_files(folder):
-                folder = _fetch(name, [pattern])
+            folder = _fetch(name, [f"*/{pattern}" for pattern in MODEL_FILES], depth=4)
+        inner = "" if model_root(folder) == folder else f"{_INNER_CLIP}/"
+        for pattern in _weight_patterns(model_root(folder)).values():
+            if weights and not weight_files(model_root(folder)):
+                folder = _fetch(name, [inner + pattern])
     return folder
 
 
@@ -160,21 +185,37 @@ def _fetch(name: str, patterns: list[str], offline: bool = False, depth: int | N
 def _explained(name: str) -> Iterator[None]:
     try:
         yield
+    except hub_client().errors.GatedRepoError as error:
+        raise InputError(
+            f"{unpinned(name)} is gated. Accept its terms on its page on the hub, and then log in: run "
+            "`hf auth login`, or set HF_TOKEN."
+        ) from error
+    except hub_client().errors.RepositoryNotFoundError as error:
+        raise InputError(
+            f"There is no folder at {name}, and the hub has no model of that name. If it is private, log in: run "
+            "`hf auth login`, or set HF_TOKEN."
+        ) from error
     except Exception as error:  # The hub's client lets its HTTP library's errors through.
         raise InputError(
             f"There is no folder at {name}, and the hub did not give a model of that name: {first_line(error)}"
         ) from error
 
 
-def _is_complete(folder: Path, weights: bool) -> bool:
+def _is_whole(folder: Path) -> bool:
+    return bool(weight_files(folder)) and _has_rules(folder)
+
+
+def _has_words(folder: Path) -> bool:
+    return has_tokenizer(folder) or _has_rules(folder)
+
+
+def _has_rules(folder: Path) -> bool:
     """Another program may have fetched the weights alone, and left the rules for pictures and text behind."""
-    if not weights:
-        return has_tokenizer(folder)
     if (folder / CONFIG_FILE).is_file():
-        return bool(weight_files(folder))
+        return True
     if is_open_clip(folder):
-        return bool(weight_files(folder)) and has_tokenizer(folder)
+        return has_tokenizer(folder)
     config = _transformers_config(folder)
     sees, reads = config.keys() & {"vision_config", "patch_size"}, "patch_size" not in config
     has_picture_rules = any(folder.glob("*processor_config.json"))
-    return bool(weight_files(folder)) and (has_picture_rules or not sees) and (has_tokenizer(folder) or not reads)
+    return bool(config) and (has_picture_rules or not sees) and (has_tokenizer(folder) or not reads)

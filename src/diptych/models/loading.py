@@ -9,7 +9,7 @@ from diptych.errors import InputError
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.folder import load_model_folder, read_labelling
 from diptych.models.foreign import AnyEncoder, ForeignEncoder, is_foreign
-from diptych.models.hub import CONFIG_FILE, is_open_clip, locate
+from diptych.models.hub import CONFIG_FILE, is_in_transformers_form, is_open_clip, locate, locate_rules
 from diptych.models.importers.clip import import_dual_encoder
 from diptych.models.importers.open_clip import import_open_clip, import_open_clip_tokenizer
 from diptych.models.importers.processors import import_tokenizer
@@ -21,12 +21,13 @@ Opener = Callable[[str], Pretrained]
 
 
 def load_pretrained(model: str | os.PathLike[str]) -> Pretrained:
-    folder = locate(os.fspath(model))
-    if ours := our_folder(folder):
-        return load_model_folder(ours)
-    source = Source(os.fspath(model), folder)
-    parts = import_open_clip(source) if is_open_clip(folder) else import_dual_encoder(source)
-    labelling, config = read_labelling(folder), parts.model.config
+    if our_folder(folder := locate_rules(name := os.fspath(model))):
+        return load_model_folder(our_folder(locate(name)) or folder)
+    source = Source(name, folder)
+    if is_in_transformers_form(source.folder):
+        source = source.with_weights()
+    parts = import_open_clip(source) if is_open_clip(source.folder) else import_dual_encoder(source)
+    labelling, config = read_labelling(source.folder), parts.model.config
     if value_range := labelling.pop("value_range", None):
         rules = config.image.preprocess.model_copy(update={"value_range": value_range})
         labelling["image"] = config.image.model_copy(update={"preprocess": rules})

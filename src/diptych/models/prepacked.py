@@ -18,10 +18,26 @@ FUSED = {
     "relu": ("relu", ""),
 }
 
-_IS_OFFERED = torch.backends.mkldnn.is_available() and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 _USUAL_ROWS = 1024
 _FEWEST_ROWS = 512  # for which packing pays within one product
 _packs = WeakIdKeyDictionary()  # by matrix: the state that it was packed in, and its packed copy
+
+
+def operators_work() -> bool:
+    """They are private to torch, and any release may drop or change them."""
+    inputs, weight, bias = (torch.ones(shape, dtype=torch.bfloat16, device="cpu") for shape in ((2, 8), (4, 8), (4,)))
+    try:
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
+        results = [
+            torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, name, [], algorithm)
+            for name, algorithm in FUSED.values()
+        ]
+        return all(result.shape == (2, 4) and (result - 9).abs().max() < 0.1 for result in results)
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+
+
+_IS_OFFERED = bool(torch.cpu.get_capabilities().get("avx512_bf16")) and operators_work()
 
 
 def _is_for_onednn(inputs: Tensor, weight: Tensor) -> bool:

@@ -1,9 +1,6 @@
 """Which device computes, and in which precision. Weights stay in fp32 throughout."""
 
 import contextlib
-import ctypes
-import gc
-import os
 import platform
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,9 +12,9 @@ import torch
 
 from diptych.data.workers import count_neighbours
 from diptych.errors import InputError
+from diptych.models.devices import cuda_obstacle, usable_devices, warn_of_idle_gpu
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's names for two settings of malloc
 
 
 @dataclass(frozen=True)
@@ -37,15 +34,17 @@ class Runtime:
     @contextlib.contextmanager
     def learning(self) -> Iterator[None]:
         """A training step on a GPU may round the inputs of its fp32 products to TF32. Scoring does not."""
-        if self.device.type != "cuda":
+        matmul = torch.backends.cuda.matmul
+        if self.device.type != "cuda" or (before := matmul.fp32_precision) == "tf32":
             yield
             return
-        before = torch.get_float32_matmul_precision()
-        torch.set_float32_matmul_precision("high")
+        # Torch has an old and a new switch, and raises if they differ. Setting the old one sets both.
+        matmul.allow_tf32 = True
         try:
             yield
         finally:
-            torch.set_float32_matmul_precision(before)
+            matmul.allow_tf32 = False
+            matmul.fp32_precision = before
 
     def synchronize(self) -> None:
         if self.device.type != "cpu":
@@ -75,37 +74,19 @@ class Runtime:
 
 def choose_runtime(device: str | None = None, precision: str | None = None) -> Runtime:
     """None, or `auto`, takes the fastest that this machine has."""
-    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    kinds = [kind for kind, present in available.items() if present]
-    device = kinds[0] if device in (None, "auto") else device
-    if device not in kinds:
-        raise InputError(f"--device {device} is not available. This machine has: {', '.join(kinds)}.")
+    if device in (None, "auto"):
+        device = usable_devices()[0]
+        warn_of_idle_gpu()
+    elif device == "cuda" and (obstacle := cuda_obstacle()):
+        raise InputError(obstacle)
+    elif device != "cpu" and device not in usable_devices():
+        raise InputError(f"--device {device} is not available. This machine has: {', '.join(usable_devices())}.")
+    assert device is not None
     precision = _fastest_precision(device) if precision in (None, "auto") else precision
     if precision not in _DTYPES:
         raise InputError(f"Unknown --precision '{precision}'. Choose from: auto, {', '.join(_DTYPES)}.")
     # With its number, a GPU is the same in every thread.
     return Runtime(torch.device(f"cuda:{torch.cuda.current_device()}" if device == "cuda" else device), precision)
-
-
-def keep_freed_memory() -> None:
-    """Let glibc reuse large blocks. By default it unmaps each, and the next tensor faults every page in again.
-
-    This acts on the whole process, so the commands call it and `load` does not.
-    """
-    # oneDNN keeps a bf16 kernel of about 0.5 MB for each shape, and by default 1,024 of them.
-    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(cache, "256")
-    if platform.libc_ver()[0] == "glibc":
-        malloc = ctypes.CDLL(None)
-        malloc.mallopt(_M_MMAP_MAX, 0)
-        malloc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-
-
-def return_freed_memory() -> None:
-    """After a model is dropped."""
-    gc.collect()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _fastest_precision(device: str) -> str:

@@ -6,6 +6,8 @@ from torch import Tensor
 
 def sent(tensor: Tensor, device: torch.device) -> Tensor:
     """A plain copy to a GPU waits for all the work that is queued there. One from pinned memory joins the queue."""
+    if tensor.dtype == torch.float64 and device.type != "cpu":
+        tensor = tensor.float()  # numpy's default, which an Apple GPU refuses
     if not tensor.is_cpu or device.type in ("cpu", "mps"):
         return tensor.to(device)
     if device.type == "cuda" and not tensor.is_pinned():

@@ -57,11 +57,9 @@ def bound(settings: ServeOptions) -> socket.socket:
 def server_for(names: Sequence[str], settings: ServeOptions) -> "Server":
     import uvicorn
 
-    from diptych.models.runtime import keep_freed_memory
     from diptych.web.routes import build_app
     from diptych.web.shelf import Shelf
 
-    keep_freed_memory()
     config = uvicorn.Config(
         build_app(Shelf(names, settings), settings),
         log_level="warning",

@@ -22,6 +22,7 @@ from diptych.metrics.ranks import Vectors
 from diptych.models.decoding_options import DecodingOptions
 from diptych.models.encoder import Encoder
 from diptych.models.labelling import check_labels, embed_classes, label_scores
+from diptych.models.readability import unread_notes
 from diptych.models.tagging import NOUNS, tag_scores
 from diptych.web import schemas
 from diptych.web.pictures import picture_in, thumbnail
@@ -73,6 +74,9 @@ class Service:
     async def embed_texts(self, served: ServedModel, texts: Sequence[str]) -> list[EmbeddedText]:
         return await self.worker.batched((served.name, "texts"), partial(_embed_texts, _embedder(served)), texts)
 
+    async def _unread(self, served: ServedModel, texts: Sequence[str], what: str) -> list[str]:
+        return await asyncio.to_thread(unread_notes, served.model, texts, what)
+
     async def embed_images(self, served: ServedModel, images: Sequence[str | schemas.Indexed]) -> list[Vectors]:
         pictures, model = [await self.picture(image) for image in images], _embedder(served)
         return await self.worker.batched((served.name, "pictures"), lambda own: list(model.embed_images(own)), pictures)
@@ -91,7 +95,10 @@ class Service:
         if request.text is not None and request.image is None:
             check_search(request.text, settings)
             (text,) = await self.embed_texts(served.embedder, [request.text])
-            vector, notes = text.vector, cut_notes([text])
+            vector, notes = (
+                text.vector,
+                cut_notes([text]) + await self._unread(served.embedder, [request.text], "the query"),
+            )
         elif request.image is not None and request.text is None:
             settings.require("a reranker needs a text to search by", False, "rerank")
             vector = await self._picture_vector(served, request.image)
@@ -149,7 +156,7 @@ class Service:
             sentences = [fill(template, label) for label in labels for template in templates]
             texts = dict(zip(sentences, embedded := await self.embed_texts(served, sentences), strict=True))
             classes = embed_classes(lambda own: np.stack([texts[one].vector for one in own]), labels, templates)
-            found = classes, cut_notes(embedded)
+            found = classes, cut_notes(embedded) + await self._unread(served, labels, "the labels")
         self._label_lists[key] = found
         while len(self._label_lists) > _LABEL_LISTS_KEPT:
             self._label_lists.popitem(last=False)

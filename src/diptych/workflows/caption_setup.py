@@ -21,7 +21,6 @@ from diptych.methods.caption.config import CaptionOptions
 from diptych.methods.caption.defaults import choose_defaults
 from diptych.methods.caption.folder import read_captioner, save_captioner
 from diptych.methods.caption.start import Draft, Start
-from diptych.models.config import DEFAULT_MODEL
 from diptych.models.runtime import Runtime
 from diptych.team import current_team
 from diptych.workflows.caption_costs import EncoderCosts
@@ -59,9 +58,7 @@ def first_options(
 ) -> CaptionOptions:
     team, options = current_team(), choose_defaults(asked, start, sets.train, runtime)
     options = options.replace(precision=runtime.precision, chunk_size=min(team.gather(options.chunk_size or 1)))
-    options = options.with_defaults(
-        encoder=None if options.from_ else DEFAULT_MODEL, source_lang="en" if options.source_share else None
-    )
+    options = options.with_defaults(source_lang="en" if options.source_share else None)
     if (minutes := minutes_of(asked, runtime)) is None or options.max_encoded is not None:
         return options
     costs = encoder_costs(options, start, sets, plain)

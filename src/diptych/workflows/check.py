@@ -9,7 +9,6 @@ from diptych.data.cases.region_stores import CountRule
 from diptych.data.census import MOST_COMPARED, NAMES_LISTED, Census
 from diptych.data.checking import read_stream
 from diptych.data.dataset import Dataset, Sample
-from diptych.data.language import unreadable_language_warning
 from diptych.data.parts import part_of, read_part
 from diptych.data.reading import inspect_source
 from diptych.data.sources import Source, group_sources
@@ -17,6 +16,7 @@ from diptych.data.tokenizer import Tokenizer
 from diptych.data.walking import unused_kinds
 from diptych.data.workers import default_workers
 from diptych.errors import InputError
+from diptych.models.readability import unreadable_language_warning
 from diptych.options import as_list
 from diptych.workflows.config import CheckOptions
 

@@ -5,6 +5,7 @@ from typing import ClassVar, Literal
 
 from diptych.data.config import DataOptions, MediaOptions, StoreOptions
 from diptych.data.details import Task
+from diptych.data.value_ranges import RangeText
 from diptych.engine.config import Data, MachineOptions, ProcessOptions
 from diptych.methods.fusion.config import QuestionOptions
 from diptych.methods.ground.config import PaintingOptions, ReplyOptions
@@ -81,9 +82,17 @@ class AskOptions(FrozenOptions, StoreOptions, QuestionOptions):
 class PackOptions(DataOptions):
     size: int = _output(256, "The short side in pixels. No picture is enlarged.", ge=8, le=8192)
     quality: int = _output(90, "Of the JPEG compression.", ge=1, le=100)
+    value_range: RangeText | None = _output(
+        None, "The values for black and white in pictures of over 8 bits, or each. Default: one range for them all."
+    )
     shard_size: int = _output(5000, "Samples in a shard.", ge=1, le=10**6)
     seed: int = _output(0, "Seed of the rows' order.", ge=0, lt=2**32)
     part: Part | None = _output(None, "For data with a split of its own. Default: train.")
+
+
+class DoctorOptions(MachineOptions):
+    compile: bool = section("Machine")(True, "Check torch.compile, which takes longest.")
+    speed: bool = section("Machine")(True, "Measure a full-size model's speed, which takes 3 GB of memory.")
 
 
 class EmbedOptions(UsingOptions):

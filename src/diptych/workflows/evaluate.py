@@ -12,7 +12,6 @@ from diptych.data.config import DataOptions
 from diptych.data.corpus import Corpus
 from diptych.data.corpus_files import CorpusFile
 from diptych.data.dataset import Dataset, Skipped
-from diptych.data.language import unreadable_language_warning
 from diptych.data.reading import describe_first_skipped, read_dataset
 from diptych.data.seen import Seen
 from diptych.data.sources import Source, is_hub_dataset, name_of, split_cap
@@ -37,6 +36,7 @@ from diptych.methods.ground.stories import score_stories
 from diptych.models.decoding_options import DecodingOptions
 from diptych.models.encoder import Encoder
 from diptych.models.folder import CAPTIONER, DUAL_ENCODER, FUSION, GROUNDED
+from diptych.models.readability import unreadable_language_warning
 from diptych.team import current_team
 from diptych.workflows.caption_proof import captions_for, vectors_of
 from diptych.workflows.caption_scored import checked_language, language_among, seen_notes

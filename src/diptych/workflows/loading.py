@@ -30,9 +30,11 @@ from diptych.methods.ground.shape import ENCODER, LM, GroundConfig
 from diptych.methods.shrink.students import student_at_checkpoint
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.folder import CAPTIONER, DUAL_ENCODER, FUSION, GROUNDED, kind_of, wrong_kind
-from diptych.models.hub import locate, pinned
+from diptych.models.hub import is_open_clip, locate, locate_rules, pinned
+from diptych.models.importers.clip import refuse_other_families
+from diptych.models.importers.source import Source
 from diptych.models.loading import load_any_encoder, load_pretrained, our_folder
-from diptych.models.runtime import Runtime, choose_runtime, keep_freed_memory
+from diptych.models.runtime import Runtime, choose_runtime
 from diptych.workflows.config import UsingOptions
 from diptych.workflows.frozen_parts import FrozenParts
 from diptych.workflows.lineage import templates_of
@@ -134,8 +136,11 @@ def kind_of_model(model: Name | Model) -> str:
         return next(kind for cls, kind in _KINDS.items() if isinstance(model, cls))
     if (found := checkpoint_at(model)) is not None:
         return _KIND_OF_METHOD.get(found[1].method, DUAL_ENCODER)
-    ours = our_folder(locate(os.fspath(model)))
-    return DUAL_ENCODER if ours is None else kind_of(ours)
+    if ours := our_folder(folder := locate_rules(os.fspath(model))):
+        return kind_of(ours)
+    if not is_open_clip((source := Source(os.fspath(model), folder)).folder):
+        refuse_other_families(source)
+    return DUAL_ENCODER
 
 
 def open_model(name: Name) -> Pretrained:
@@ -158,10 +163,18 @@ def open_frozen(name: str, runtime: Runtime, workers: int | None, is_cached: boo
     return FrozenEncoder(opened(), FeatureCache() if is_cached else None, opened)
 
 
-def open_caption_parts(name: Name) -> tuple[CaptionParts, str]:
-    """With the name of their encoder."""
+def open_caption_parts(name: Name, encoder: str | None) -> tuple[CaptionParts, str]:
+    """With the name of their encoder, of which `encoder` may be a copy."""
     parts = _open_parts(name, CAPTIONER, read_captioner, captioner_at_checkpoint)
-    return parts, FrozenParts(name).find(ENCODER, _stored_encoder(name, parts))
+    stored, fingerprint = _stored_encoder(name, parts), parts.decoder.config.encoder_fingerprint
+    return parts, _found_encoder(FrozenParts(name, encoder), stored, fingerprint)
+
+
+def _found_encoder(frozen: FrozenParts, stored: str, fingerprint: str) -> str:
+    if frozen.encoder is not None:
+        _encoder_of(frozen, stored, fingerprint, choose_runtime("cpu", "fp32"), 0)  # refuses another model
+    frozen.require(ENCODER, name := frozen.find(ENCODER, stored))
+    return name
 
 
 def _stored_encoder(name: Name, parts: CaptionParts) -> str:
@@ -178,9 +191,10 @@ def open_fusion_parts(name: Name) -> FusionParts:
     return parts
 
 
-def open_ground_network(name: Name) -> GroundNetwork:
-    network = _open_parts(name, GROUNDED, read_grounded, grounded_at_checkpoint)
-    network.config = _with_frozen(network.config, FrozenParts(name))
+def open_ground_network(name: Name, encoder: str | None) -> GroundNetwork:
+    network, frozen = _open_parts(name, GROUNDED, read_grounded, grounded_at_checkpoint), FrozenParts(name, encoder)
+    _found_encoder(frozen, str(network.config.frozen[ENCODER]), network.config.encoder_fingerprint)
+    network.config = _with_frozen(network.config, frozen)
     return network
 
 
@@ -222,7 +236,6 @@ def open_loaded(
     # With --rerank, it is the reranker's.
     encoder = None if kind is Encoder and getattr(settings, "rerank", None) else getattr(settings, "encoder", None)
     if not isinstance(model, Model):
-        keep_freed_memory()
         workers = getattr(settings, "workers", None)
         model = load(model, device=settings.device, precision=settings.precision, workers=workers, encoder=encoder)
     elif (settings.device, settings.precision, encoder) != ("auto", "auto", None):

@@ -12,10 +12,12 @@ from diptych import console
 from diptych.data.checking import read_stream
 from diptych.data.dataset import Dataset, Sample, Skipped, union
 from diptych.data.extents import Spool
+from diptych.data.media.viewing import Range
 from diptych.data.reading import inspect_source, refuse_empty, warn_of_reading, warn_of_skipped
 from diptych.data.shards.writing import members_of, resized_jpeg, write_manifest, write_shards
 from diptych.data.sources import Source, group_sources
 from diptych.data.split import own_part
+from diptych.data.value_ranges import fit_range, parse_range
 from diptych.data.workers import default_workers, map_ahead
 from diptych.errors import InputError
 from diptych.files import refuse_used, staged
@@ -36,13 +38,18 @@ def pack(data: Source | Sequence[Source], *, out: str | os.PathLike[str], **opti
     skipped = [entry for whole in wholes for entry in whole.skipped]
     parts = [_part(whole, settings) for whole in wholes]
     classes = {name: number for number, name in enumerate(union(parts).classes)}
+    value_range = (
+        fit_range(union(parts).pictures) if settings.value_range is None else parse_range(settings.value_range)
+    )
+    if value_range is not None:
+        console.note("Pictures of over 8 bits are scaled from {:g} for black to {:g} for white.".format(*value_range))
     with staged(target) as draft:
         draft.mkdir()
-        resized = _resized(parts, settings, skipped)
+        resized = _resized(parts, settings, value_range, skipped)
         counts = write_shards(
             draft, (members_of(*one, classes, settings.group) for one in resized), settings.shard_size
         )
-        write_manifest(draft, counts, settings.size, list(classes))
+        write_manifest(draft, counts, settings.size, list(classes), value_range)
         _check_free(target)
     warn_of_skipped(skipped, union(wholes).name)
     return {
@@ -67,11 +74,13 @@ def _part(whole: Dataset, settings: PackOptions) -> Dataset:
     return whole if settings.part == "all" else own_part(whole, settings.part or "train")
 
 
-def _resized(parts: list[Dataset], settings: PackOptions, skipped: list[Skipped]) -> Iterator[tuple[Sample, bytes]]:
+def _resized(
+    parts: list[Dataset], settings: PackOptions, value_range: Range | None, skipped: list[Skipped]
+) -> Iterator[tuple[Sample, bytes]]:
     """Rows in memory come shuffled, since a reader can shuffle shards only piece by piece."""
 
     def resize(sample: Sample) -> tuple[Sample, bytes]:
-        return sample, resized_jpeg(sample, settings.size, settings.quality)
+        return sample, resized_jpeg(sample, settings.size, settings.quality, value_range)
 
     def usable(found: Iterator[Sample | Skipped]) -> Iterator[Sample]:
         for one in found:

@@ -18,6 +18,7 @@ from diptych.methods.fusion.model import Fusion, picture_of
 from diptych.methods.ground.model import Grounded
 from diptych.metrics.ranks import Vectors
 from diptych.models.encoder import Encoder
+from diptych.models.readability import unread_notes
 from diptych.options import as_list
 from diptych.workflows.config import IndexOptions, SearchOptions
 from diptych.workflows.index import update_index, weights_of
@@ -61,6 +62,8 @@ class Searcher:
     def find(self, query: ImageLike, settings: SearchOptions) -> Found:
         check_search(query, settings)
         if isinstance(query, str):
+            for note in unread_notes(self.model, [query], "the query"):
+                console.warn(note)
             (vector,) = self.model.embed_texts([query])
         else:
             (vector,) = self.model.embed_images([as_picture(query)])

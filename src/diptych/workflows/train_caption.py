@@ -24,7 +24,6 @@ from diptych.methods.caption.folder import save_captioner
 from diptych.methods.caption.start import Draft, Start
 from diptych.methods.caption.targets import Targets
 from diptych.methods.caption.task import CaptionTask
-from diptych.models.config import DEFAULT_MODEL
 from diptych.models.dual_encoder import count_parameters
 from diptych.models.hub import is_local, pinned
 from diptych.team import current_team
@@ -59,8 +58,10 @@ def train_caption(
 
 def _train(asked: CaptionOptions, run: RunFolder, started: float) -> dict[str, Any]:
     team, (record, runtime) = current_team(), training.open_run(asked, run, METHOD)
+    if asked.from_ is None:
+        asked = asked.with_defaults(encoder=training.default_model(record, "encoder"))
     earlier, encoder_name = (
-        (None, asked.encoder or DEFAULT_MODEL) if asked.from_ is None else open_caption_parts(asked.from_)
+        open_caption_parts(asked.from_, asked.encoder) if asked.from_ else (None, str(asked.encoder))
     )
     sets = read_caption_sets(asked, earlier)
     plain = plain_pictures(asked)

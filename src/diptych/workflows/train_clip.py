@@ -7,7 +7,6 @@ from functools import cache
 from typing import Any
 
 from diptych import console
-from diptych.data.language import unreadable_language_warning
 from diptych.data.sources import Source
 from diptych.dual.costs import Costs, Scored
 from diptych.dual.pairs import texts_of, training_texts
@@ -36,6 +35,7 @@ from diptych.methods.clip.start import (
 from diptych.methods.clip.task import ClipTask
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.folder import save_model
+from diptych.models.readability import unreadable_language_warning
 from diptych.team import current_team
 from diptych.workflows import training
 from diptych.workflows.clip_summary import clip_doubts, clip_plan, forgetting_notes
@@ -74,6 +74,7 @@ def train_clip(
 def _train(asked: ClipOptions, run: RunFolder, started: float) -> dict[str, Any]:
     team, (record, runtime) = current_team(), training.open_run(asked, run, METHOD)
     asked, templates = training.with_templates(asked, record, asked.from_)
+    asked = asked.with_defaults(from_=None if asked.has_new_heads else training.default_model(record, "from_"))
     sets = read_sets(asked)
     asked.require("no set has labels", any(one.classes for one in (sets.train, *sets.scored)), "class_names")
     captions = training_texts(sets.train, templates)

@@ -56,6 +56,8 @@ def train_fusion(
 def _train(asked: FusionOptions, run: RunFolder, started: float) -> dict[str, Any]:
     team, (record, runtime) = current_team(), training.open_run(asked, run, METHOD)
     earlier = None if asked.from_ is None or asked.is_imported else open_fusion_parts(asked.from_)
+    if not (asked.blind or asked.is_stored or (earlier and earlier.network.config.regions.encoder)):
+        asked = asked.with_defaults(encoder=training.default_model(record, "encoder"))
     stores = Stores.of(asked, rule_of(asked, earlier.network.config.regions if earlier else None))
     sets = read_fusion_sets(asked, stores)
     start = Start.load(asked, earlier, stores, runtime, training.encoder_opener(asked, runtime))

@@ -70,7 +70,9 @@ def train_ground(
 
 def _train(asked: GroundOptions, run: RunFolder, started: float) -> dict[str, Any]:
     record, runtime = training.open_run(asked, run, METHOD)
-    earlier, sets = None if asked.from_ is None else open_ground_network(asked.from_), _read_sets(asked)
+    if asked.from_ is None:
+        asked = asked.with_defaults(encoder=training.default_model(record, "encoder"))
+    earlier, sets = None if asked.from_ is None else open_ground_network(asked.from_, asked.encoder), _read_sets(asked)
     start = Start.load(asked, earlier, runtime, training.encoder_opener(asked, runtime))
     inputs = sets.fingerprints() | start.fingerprints()
     if (result := training.finished_result(asked, run, record, METHOD, inputs)) is not None:

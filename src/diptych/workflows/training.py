@@ -30,8 +30,9 @@ from diptych.engine.run_folder import RunFolder, RunRecord
 from diptych.engine.task import Task
 from diptych.engine.timing import try_compiling
 from diptych.errors import InputError
+from diptych.models.config import DEFAULT_MODEL, SIGLIP
 from diptych.models.encoder import text_key
-from diptych.models.runtime import Runtime, choose_runtime, keep_freed_memory
+from diptych.models.runtime import Runtime, choose_runtime
 from diptych.team import current_team
 from diptych.workflows.lengths import has_same_length, with_steps
 from diptych.workflows.lineage import inherited_group, seen_by_all, templates_of
@@ -61,7 +62,6 @@ def run_training(
     if must_launch(asked):
         with listening(on_validation):
             return launch(command, asked)
-    keep_freed_memory()
     run = RunFolder(asked.out or Path(os.devnull))
     with joined(asked), explaining_memory(asked), listening(on_validation):
         if asked.out is not None:
@@ -96,6 +96,11 @@ def open_run(asked: TrainOptions, run: RunFolder, method: str) -> tuple[RunRecor
     wanted = asked.precision if record is None else record.resolved["precision"]
     precision = current_team().leader_does(lambda: choose_runtime(asked.device, wanted).precision)
     return record, choose_runtime(asked.device, precision)
+
+
+def default_model(record: RunRecord | None, option: str) -> str:
+    """For a run that names none. A stored run keeps its own, which was SigLIP if it has not noted any."""
+    return DEFAULT_MODEL if record is None else record.resolved.get(option) or SIGLIP
 
 
 def encoder_opener(asked: TrainOptions, runtime: Runtime) -> Callable[[str], FrozenEncoder]:

@@ -43,7 +43,7 @@ def decode(
     """A large image is reduced, but not below `smallest_side`. A deep one has its usual range, unless given one."""
     kept = max(_PIXELS_KEPT, 4 * (smallest_side or 0) ** 2)
     header = _open(content, name, smallest_side, kept)
-    with reserved(math.prod(header.size), header.needed_bytes, most_bytes):
+    with reserved(header.size, header.needed_bytes, most_bytes):
         raster = header.read()
         image, levels = _in_eight_bits(raster, value_range)
         # CMYK followed its profile in the first decoding, too.
@@ -81,9 +81,10 @@ def _in_eight_bits(raster: Raster, value_range: Sequence[float] | None) -> tuple
 def _reduced(image: Image.Image, profile: bytes | None, kept: int) -> Image.Image:
     """In sRGB. A large image is converted strip by strip, since a whole copy would take many times its memory."""
     width, height = image.size
-    if width * height <= 4 * kept:
+    is_whole = width * height <= 4 * kept
+    if is_whole and (width * height <= _PIXELS_IN_A_STRIP or not (profile or image.has_transparency_data)):
         return to_srgb(image, profile)
-    factor = math.ceil(math.sqrt(width * height / kept))
+    factor = 1 if is_whole else math.ceil(math.sqrt(width * height / kept))
     small = Image.new("RGB", (math.ceil(width / factor), math.ceil(height / factor)))
     rows = factor * max(1, _PIXELS_IN_A_STRIP // (width * factor))
     for top in range(0, height, rows):

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from diptych.console import format_bytes
 
-MAX_PIXELS = 260_000_000
+MAX_PIXELS, MAX_SIDE = 260_000_000, 250_000
 MAX_DECODING_BYTES = 3_000_000_000
 _SHARED_BYTES = 1_000_000_000
 
@@ -15,10 +15,12 @@ _taken: list[int] = []
 
 
 @contextmanager
-def reserved(pixels: int, needed: int, most: int) -> Iterator[None]:
+def reserved(size: tuple[int, int], needed: int, most: int) -> Iterator[None]:
     """Refuses an image by its header. One that needs more than the shared budget waits until it is alone."""
-    if pixels > MAX_PIXELS:
+    if size[0] * size[1] > MAX_PIXELS:
         raise ValueError(f"over the limit of {MAX_PIXELS:,} pixels")
+    if max(size) > MAX_SIDE:
+        raise ValueError(f"a side is over the limit of {MAX_SIDE:,} pixels")
     if needed > (most := min(most, MAX_DECODING_BYTES)):
         raise ValueError(
             f"decoding it would take {format_bytes(needed)}, which is over the limit of {format_bytes(most)}"

@@ -33,8 +33,12 @@ def open_photo(content: bytes, smallest_side: int | None, most_pixels: int) -> H
     pixels = image.width * image.height
     if content.startswith(_PNG_MARK) and _DEEP_PNG.match(content):
         return Header(image.size, 20 * pixels, lambda: _read_deep_png(content, image))
+    if image.format == "PPM" and image.tile[0].codec_name == "ppm" and image.tile[0].args == ("RGB", 65535):
+        return Header(image.size, 20 * pixels, lambda: _read_deep_ppm(content, image))
     own = 16 if is_deep(image) else 1 if image.mode in ("1", "L", "P") else 4
-    return Header(image.size, _BYTES_FOR_A_PIXEL.get(image.format or "", own) * pixels, lambda: _read(image))
+    converted = 8 * (pixels if pixels <= 4 * most_pixels else most_pixels)  # in RGB, and then turned
+    needed = _BYTES_FOR_A_PIXEL.get(image.format or "", own) * pixels + converted
+    return Header(image.size, needed, lambda: _read(image))
 
 
 def _open(content: bytes) -> ImageFile.ImageFile:
@@ -56,9 +60,15 @@ def _read(image: Image.Image) -> Raster:
         decoding = DECODING_VERSION if image.format == "HEIF" else FIRST_DECODING
         return Raster(image, profile, orientation, decoding=decoding)
     values = np.asarray(image)[..., None]
-    return Raster(
-        values.astype(np.uint16) if image.format == "PPM" and image.mode == "I" else values, profile, orientation
-    )
+    if image.format == "PPM" and image.mode == "I":
+        values = values.astype(np.uint16)
+    return Raster(values, profile, orientation, no_data=image.info.get("transparency"))
+
+
+def _read_deep_ppm(content: bytes, image: ImageFile.ImageFile) -> Raster:
+    """Pillow would cut it to 8 bits."""
+    values = np.frombuffer(content, ">u2", 3 * image.width * image.height, image.tile[0].offset)
+    return Raster(values.astype(np.uint16).reshape(image.height, image.width, 3))
 
 
 def _read_deep_png(content: bytes, image: Image.Image) -> Raster:

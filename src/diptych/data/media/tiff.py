@@ -10,7 +10,8 @@ import numpy as np
 from diptych.data.media.raster import DECODING_VERSION, Header, Raster
 
 MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = range(3)
+_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE = range(4)
+_PILLOWS_COMPRESSIONS = (*range(1, 9), 32773, 32946, 34925, 50000)
 _ASSOCIATED_ALPHA, _ALPHA = 1, 2
 _ORIENTATION, _DNG_VERSION, _GDAL_NO_DATA, _PROFILE, _MAKE = 274, 50706, 42113, 34675, 271
 
@@ -36,7 +37,13 @@ def open_measurements(page: Any) -> Header | None:
     """None for an ordinary image."""
     colours = 3 if page.photometric == _RGB else 1
     is_plain = page.bitspersample in range(9) and page.sampleformat == 1 and _GDAL_NO_DATA not in page.tags
-    if page.photometric not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB) or (is_plain and page.samplesperpixel == colours):
+    is_unusual = page.compression not in _PILLOWS_COMPRESSIONS or (
+        page.parent.is_bigtiff and page.parent.byteorder == ">"
+    )
+    is_ordinary = (is_plain and page.samplesperpixel == colours) or (
+        page.photometric == _PALETTE and page.bitspersample <= 8
+    )
+    if page.photometric > _PALETTE or (is_ordinary and not (is_unusual and page.bitspersample == 8)):
         return None
     if page.dtype is None or page.dtype.kind not in "uif":
         raise ValueError("a TIFF file of values that are no real numbers")
@@ -48,6 +55,8 @@ def open_measurements(page: Any) -> Header | None:
 def _read(page: Any) -> Raster:
     planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # [separate bands,height,width,interleaved bands]
     bands = planes[0] if len(planes) == 1 else np.moveaxis(planes[..., 0], 0, 2)
+    if page.photometric == _PALETTE:
+        bands = (page.colormap.T >> 8).astype(np.uint8)[bands[..., 0]]
     shown = 3 if bands.shape[2] >= 3 else 1
     alpha = None
     if bands.shape[2] == shown + 1 and set(page.extrasamples[-1:]) & {_ALPHA, _ASSOCIATED_ALPHA}:

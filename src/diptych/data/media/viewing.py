@@ -25,6 +25,8 @@ _WHITES_OF_FLOATS = (1, 255)
 _OVERSHOOT = 0.05  # of white, as reflectances have it
 _LEAST_FILLED = 0.25  # of a usual range; an image that fills less is stretched
 _NO_DATA, _LARGEST_DATUM = -9999, 1e30
+_FILLS = (0, 65535, 32767, -32767, -32768, -999, -99999)  # for pixels without data, in files that do not say so
+_FEWEST_MEASURED = 16  # distinct values; a mask has fewer
 _SAME_COLOUR = 2  # of 255
 
 Values = NDArray[Any]  # [height,width,bands] of any type of number, with 1 or 3 bands
@@ -43,7 +45,7 @@ class Levels(NamedTuple):
 def measure_levels(values: Values, no_data: float | None = None, has_profile: bool = False) -> Levels:
     step = 1 + int((values.shape[0] * values.shape[1] / _PIXELS_AT_ONCE) ** 0.5)
     pixels = values[::step, ::step].reshape(-1, values.shape[2])
-    pixels = pixels[_is_valid(pixels, no_data).all(1)]
+    pixels = _without_fill(pixels[_is_valid(pixels, no_data).all(1)])
     is_float = values.dtype.kind == "f"
     if not len(pixels):
         return Levels(0, 0, is_float, False)
@@ -55,6 +57,17 @@ def measure_levels(values: Values, no_data: float | None = None, has_profile: bo
     low, high = float(lows[outliers]), float(highs[-1 - outliers])
     is_photo = values.dtype.str[1:] == "u2" and (has_profile or _is_widened(pixels[pixels > 0]))
     return Levels(low, high, is_float, is_photo)
+
+
+def _without_fill(pixels: NDArray[Any]) -> NDArray[Any]:
+    """[n,bands]. One of the usual fills is no measurement if it lies far from all the others."""
+    for fill in {float(pixels.min()), float(pixels.max())}.intersection(_FILLS) if len(pixels) else ():
+        others = pixels[(pixels != fill).any(1)]
+        if len(np.unique(others)) >= _FEWEST_MEASURED:
+            low, high = np.quantile(others, [1 / _PIXELS_TO_AN_OUTLIER, 1 - 1 / _PIXELS_TO_AN_OUTLIER])
+            if max(low - fill, fill - high) > 2 * (high - low):
+                pixels = others
+    return pixels
 
 
 def _is_widened(values: NDArray[np.uint16]) -> bool:
@@ -95,7 +108,9 @@ def as_viewed(image: Image.Image, value_range: Sequence[float] | None = None) ->
     profile, orientation = image.info.get("icc_profile"), orientation_of(image)
     if is_deep(image):
         values = np.asarray(image)[..., None]
-        image = to_eight_bits(values, value_range or usual_range(measure_levels(values, None, bool(profile))))
+        no_data = image.info.get("transparency")
+        levels = measure_levels(values, no_data, bool(profile))
+        image = to_eight_bits(values, value_range or usual_range(levels), no_data)
     return upright(to_srgb(image.copy(), profile), orientation)
 
 

@@ -2,14 +2,16 @@
 
 import io
 import json
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from diptych import console
+from diptych.data.media.viewing import Range
 from diptych.data.shards.archive import read_entries
-from diptych.data.sources import is_url
+from diptych.data.sources import Source, is_hub_dataset, is_shard, is_url
 from diptych.data.workers import map_ahead
 from diptych.errors import InputError
 from diptych.files import check_version
@@ -48,6 +50,18 @@ def count_by_reading(shards: Sequence[str]) -> dict[str, int]:
         return counts
 
     return dict(zip(shards, current_team().divide(count, shards), strict=True))
+
+
+def packed_range(sources: Iterable[Source]) -> Range | None:
+    """The one by which `diptych pack` scaled the deep pictures of these sources, if they are its shards."""
+    names = [os.fspath(one) for one in sources if not is_hub_dataset(one)]
+    folders = [
+        os.path.join(name, "") if os.path.isdir(name) else _folder_and_name(name)[0]
+        for name in names
+        if os.path.isdir(name) or is_shard(name)
+    ]
+    stated = (_read_beside(folder + MANIFEST).get("value_range") for folder in folders)
+    return next(((float(one[0]), float(one[1])) for one in stated if one), None)
 
 
 def _folder_and_name(shard: str) -> tuple[str, str]:

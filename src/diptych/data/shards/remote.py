@@ -77,7 +77,8 @@ def _file_system(url: str) -> tuple[Any, str]:
     if url.startswith(("http://", "https://")):
         from aiohttp import ClientTimeout
 
-        settings["client_kwargs"] = {"timeout": ClientTimeout(total=None, sock_connect=30, sock_read=60)}
+        timeout = ClientTimeout(total=None, sock_connect=30, sock_read=60)
+        settings["client_kwargs"] = {"timeout": timeout, "trust_env": True}  # for HTTPS_PROXY and its like
     try:
         system, path = fsspec.url_to_fs(url, **settings)
     except (ImportError, ValueError) as error:

@@ -11,6 +11,7 @@ from PIL import Image
 
 from diptych.data.dataset import Sample
 from diptych.data.images import open_image
+from diptych.data.media.viewing import Range
 from diptych.data.shards.counts import FORMAT_VERSION, MANIFEST, SIZES
 from diptych.data.shards.fields import ORIGIN
 from diptych.files import write_json
@@ -18,9 +19,9 @@ from diptych.files import write_json
 Members = dict[str, bytes]  # by suffix
 
 
-def resized_jpeg(sample: Sample, short_side: int, quality: int) -> bytes:
+def resized_jpeg(sample: Sample, short_side: int, quality: int, value_range: Range | None) -> bytes:
     """Upright, in RGB, without metadata, and never enlarged."""
-    image = open_image(sample.picture, smallest_side=2 * short_side)
+    image = open_image(sample.picture, 2 * short_side, value_range)
     scale = min(1.0, short_side / min(image.size), 65_000 / max(image.size))  # JPEG has a longest side.
     size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
     image = image.resize(size, Image.Resampling.LANCZOS)
@@ -61,7 +62,9 @@ def write_shards(folder: Path, samples: Iterable[Members], shard_size: int) -> d
     return counts
 
 
-def write_manifest(folder: Path, counts: dict[str, int], short_side: int, classes: Sequence[str]) -> None:
+def write_manifest(
+    folder: Path, counts: dict[str, int], short_side: int, classes: Sequence[str], value_range: Range | None
+) -> None:
     write_json(folder / SIZES, counts)
     facts = {"samples": sum(counts.values()), "short_side": short_side, "classes": list(classes)}
-    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **facts})
+    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **facts, "value_range": value_range})

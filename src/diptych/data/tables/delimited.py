@@ -19,6 +19,7 @@ from diptych.data.text_files import TextFile
 from diptych.errors import InputError
 
 _SEPARATORS = {",": "comma", "\t": "tab", ";": "semicolon", "|": "bar"}
+_ESCAPED_CELL = re.compile(r'"[^"]*(?:""[^"]*)+"')
 _TOKEN_LINE = re.compile(r"([^\t#]+)#(?:\w+#)?\d+(?:[\t ](.*))?")  # 1000.jpg#0, a tab, and a caption
 
 
@@ -58,9 +59,9 @@ def read_delimited(file: TextFile, header_score: HeaderScore) -> Table:
 
 
 def _could_be_rows(cells: list[str], separator: str, width: int) -> bool:
-    """Whether each of a record's several lines would be a whole row, if its quotes were plain text."""
-    text = separator.join(cells)
-    return width > 1 and "\n" in text and all(line.count(separator) == width - 1 for line in text.split("\n"))
+    """Whether a record's first and last line would each be a whole row, if its quotes were plain text."""
+    lines = separator.join(cells).split("\n")
+    return width > 1 and len(lines) > 1 and min(lines[0].count(separator), lines[-1].count(separator)) >= width - 1
 
 
 def _doubt_quotes(cells: list[str], separator: str, place: str, remarks: list[str]) -> None:
@@ -71,9 +72,9 @@ def _doubt_quotes(cells: list[str], separator: str, place: str, remarks: list[st
             f"{place} opens a quote that closes on a later line, so those lines could be one row or several. {fix} "
             "If they are one row, save the table as CSV."
         )
-    later = separator.join(cells).split("\n")[1:]
-    has_pictures = all(any(one.lower().endswith(MEDIA_SUFFIXES) for one in line.split(separator)) for line in later)
-    if has_pictures and not any("quoted cell" in remark for remark in remarks):
+    last = separator.join(cells).rpartition("\n")[2]
+    has_picture = any(one.lower().endswith(MEDIA_SUFFIXES) for one in last.split(separator))
+    if has_picture and not any("quoted cell" in remark for remark in remarks):
         remarks.append(f"{place} has a quoted cell whose lines look like rows. It is read as one cell. {fix}")
 
 
@@ -122,10 +123,8 @@ def _records_of(file: TextFile, separator: str) -> Iterator[tuple[int, list[str]
         if separator == "\t":
             for _ in _records(file.lines(), separator, strict=True):
                 pass
-    except _BadRecordError:
-        # Most programs that write tab-separated files do not escape quotes.
-        lines = enumerate(file.lines(), start=1)
-        yield from ((number, line.rstrip("\n").split("\t")) for number, line in lines if line.strip())
+    except _BadRecordError as error:
+        yield from _unquoted_records(file, error.args[0])
         return
     try:
         yield from _records(file.lines(), separator, strict=True)
@@ -134,6 +133,19 @@ def _records_of(file: TextFile, separator: str) -> Iterator[tuple[int, list[str]
             f"{file.path}, line {error.args[0]}: {error.args[1]}. Close the cell's quotes, double any quote inside "
             f"it, and keep it under {MAX_CELL_CHARACTERS:,} characters."
         ) from error
+
+
+def _unquoted_records(file: TextFile, stray_line: int) -> Iterator[tuple[int, list[str]]]:
+    """Most programs that write tab-separated files do not escape quotes."""
+    for number, line in enumerate(file.lines(), start=1):
+        cells = line.rstrip("\n").split("\t")
+        if '""' in line and any(map(_ESCAPED_CELL.fullmatch, cells)):
+            raise InputError(
+                f"{file.path} escapes its quotes in line {number}, but not in line {stray_line}. Double the quote "
+                "there, and put quotes around its cell."
+            )
+        if line.strip():
+            yield number, cells
 
 
 class _BadRecordError(Exception):

@@ -9,7 +9,8 @@ from urllib.parse import unquote
 from diptych.data.prose import json_in
 from diptych.data.tables.table import Table, table_of_objects
 
-_ADDRESS = re.compile(r"(?:https?://[^/]+)?/data/(?:local-files/?\?d=|upload/(?:\d+/)?)(.+)")
+# It puts eight random digits before an upload's name. Without them, this is a path like any other.
+_ADDRESS = re.compile(r"(?:https?://[^/]+)?/data/(?:local-files/?\?d=|upload/(?:\d+/)?(?=[0-9a-f]{8}-))(.+)")
 
 
 def table_of_tasks(table: Table) -> Table | None:

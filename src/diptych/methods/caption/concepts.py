@@ -10,11 +10,15 @@ from itertools import groupby, pairwise
 
 import regex
 
-from diptych.data.language import FUNCTION_WORDS
 from diptych.metrics.words import is_unspaced, words_of
 
 _ARTICLES = frozenset("a an the".split())
-_BREAKS = FUNCTION_WORDS | frozenset(
+_FUNCTION_WORDS = frozenset(
+    """the a an of and in on with is are to at for by from der das ein eine einem einer und mit auf ist im le la les un
+    une des du et dans sur avec el los las una en del il di che della um uma com em na het een op och med på ett się
+    jest z w bir ve ile yang dan dengan của và một ja""".split()
+)
+_BREAKS = _FUNCTION_WORDS | frozenset(
     """'s about above across after against along alongside amid among another around as away be been before behind being
     below beneath beside between both but down during each front has have he her him his inside into it its near nearby
     next not off onto or other out outside over she some that their them there these they this those through together

@@ -15,7 +15,7 @@ from diptych.options import Name, Names, flag, section
 Gap = Literal["none", "mean", "projection"]
 ABOUT_CONCEPTS = ("concepts_in", "concept_list", "concept_count", "concept_kind", "concept_template")
 OF_A_NEW_MODEL = (
-    *"encoder arch depth bert tokenizer vocab_size max_tokens feature_as learned_prompts concepts".split(),
+    *"arch depth bert tokenizer vocab_size max_tokens feature_as learned_prompts concepts".split(),
     *ABOUT_CONCEPTS,
 )
 FOR_TEXT = ("neighbours", "swap_chance", "noise", "pictures", "source_lang", "source_share", "text_only")

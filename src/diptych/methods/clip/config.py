@@ -1,10 +1,8 @@
 """Options of `train clip`. Imports no torch."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import ClassVar, Literal
 
-from pydantic import AfterValidator
-
-from diptych.data.value_ranges import describe_range, parse_range
+from diptych.data.value_ranges import RangeText
 from diptych.dual.config import DualOptions
 from diptych.errors import InputError
 from diptych.models.config import DEFAULT_MODEL
@@ -53,7 +51,7 @@ class ClipOptions(DualOptions):
         None, "Side in pixels. A pretrained model's positions are resampled.", ge=2, le=4096
     )
     fit: Literal["crop", "pad", "squash"] | None = _inputs(None, "How pictures become square. Default: the model's.")
-    value_range: Annotated[str, AfterValidator(lambda text: describe_range(parse_range(text)))] | None = _inputs(
+    value_range: RangeText | None = _inputs(
         None,
         "The values that are black and white in pictures of over 8 bits, such as 0,4095; or each, to scale every "
         "picture by its own. Default: the model's, or else fitted to the training pictures.",

@@ -6,7 +6,6 @@ from diptych.dual.chunk_size import fitting_chunk_size
 from diptych.dual.config import Layers
 from diptych.dual.tuning import locked_in_towers
 from diptych.methods.clip.config import ClipOptions
-from diptych.models.config import DEFAULT_MODEL
 from diptych.models.dual_encoder import DualEncoder, count_parameters
 from diptych.models.runtime import Runtime
 
@@ -23,7 +22,6 @@ def choose_defaults(asked: ClipOptions, model: DualEncoder, rows: int, pictures:
     is_general = not asked.has_new_heads and count_parameters(model) >= _SMALLEST_GENERAL_MODEL
     options = asked.with_defaults(
         anchor=_ANCHOR if is_general else 0.0,
-        from_=None if asked.has_new_heads else DEFAULT_MODEL,
         layers=layers,
         text_layers=None if asked.lock == "text" else text_layers,
         lora_alpha=asked.lora and 2.0 * asked.lora,

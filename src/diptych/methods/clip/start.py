@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from diptych.data.images import Picture
+from diptych.data.shards.counts import packed_range
 from diptych.data.tokenizer import Tokenizer, train_tokenizer, trained_rules
 from diptych.data.value_ranges import describe_range, fit_range, parse_range
 from diptych.dual.tuning import merge_adapters, prepare_for_training
@@ -53,7 +54,7 @@ def with_value_range(
     """With the option that repeats the choice. A model that has a range keeps it."""
     chosen = asked.value_range if record is None else record.resolved.get("value_range")
     if record is None and chosen is None and start.model.config.image.preprocess.value_range is None:
-        chosen = describe_range(fitted) if (fitted := fit_range(pictures)) else None
+        chosen = describe_range(fitted) if (fitted := fit_range(pictures) or packed_range(asked.data)) else None
     config = _with_picture_rules(start.model.config, asked.replace(value_range=chosen))
     if config != start.model.config:
         start = Pretrained(start.model.reconfigured(config), start.tokenizer)

@@ -10,7 +10,9 @@ from diptych.data.images import ImageLike, open_image
 from diptych.errors import InputError, first_line
 from diptych.files import digest
 from diptych.models.dual_encoder import hash_weights
+from diptych.models.importers.kinds import DETECTION
 from diptych.models.importers.source import Source
+from diptych.models.quieting import quietly
 from diptych.models.runtime import Runtime
 
 _LARGEST_SIDE = 1024  # A larger JPEG may be decoded at a reduced size.
@@ -21,15 +23,17 @@ class Detector:
         import transformers
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-        self.runtime, self.folder = runtime, Source.open(name).folder
-        transformers.logging.disable_progress_bar()
+        source = Source.open(name)
+        source.require(DETECTION, "--detector")
+        self.runtime, self.folder = runtime, source.with_weights().folder
         try:
-            self._model, loading = transformers.AutoModelForObjectDetection.from_pretrained(
-                os.fspath(self.folder), dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-            )
-            if loading["missing_keys"]:
-                raise ValueError(f"'{min(loading['missing_keys'])}' is missing from its weights")
-            self._processor = AutoImageProcessor.from_pretrained(os.fspath(self.folder), trust_remote_code=False)
+            with quietly(transformers):
+                self._model, loading = transformers.AutoModelForObjectDetection.from_pretrained(
+                    os.fspath(self.folder), dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+                )
+                if loading["missing_keys"]:
+                    raise ValueError(f"'{min(loading['missing_keys'])}' is missing from its weights")
+                self._processor = AutoImageProcessor.from_pretrained(os.fspath(self.folder), trust_remote_code=False)
         except ImportError as error:
             raise InputError(f"The detector {name} needs more packages. Run: pip install timm torchvision") from error
         except Exception as error:  # Transformers raises many kinds for a folder that it cannot read.

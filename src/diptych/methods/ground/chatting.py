@@ -142,11 +142,8 @@ class _Answer:
         elif found and conversation.paints and network.config.threshold is not None:
             found *= found[0].score >= network.config.threshold
         if not found and conversation.paints:
-            seeds = self.random.integers(2**63, size=conversation.options.candidates).tolist()
-            painted = self._model.paint(states.expand(len(seeds), -1, -1), seeds, conversation.options)
-            scores = self._model.embed_images(painted) @ query
-            found = [Shown(None, float(scores.max()), {}, painted[scores.argmax()])]
-        if not found:
+            found = self._painted(states, query)
+        elif not found:
             self.reply.notes.append("The index has no picture left to show.")
         for shown in found:
             # In later turns the model sees what it has shown.
@@ -156,6 +153,20 @@ class _Answer:
             self.reply.parts.append(shown)
             if self._listener is not None:
                 self._listener(shown)
+
+    def _painted(self, states: Tensor, query: np.ndarray) -> list[Shown]:
+        """The best of the candidates that the safety checker has passed."""
+        options = self._conversation.options
+        seeds = self.random.integers(2**63, size=options.candidates).tolist()
+        candidates = self._model.paint(states.expand(len(seeds), -1, -1), seeds, options)
+        if not (passed := [one for one in candidates if one is not None]):
+            self.reply.notes.append(
+                "The painter's safety checker blacked out the generated picture, so none is shown. "
+                "Try other words, or another --seed."
+            )
+            return []
+        scores = self._model.embed_images(passed) @ query
+        return [Shown(None, float(scores.max()), {}, passed[scores.argmax()])]
 
     def _found(self, query: np.ndarray) -> list[Shown]:
         """Each is new in content, and still there."""

@@ -14,7 +14,7 @@ OF_A_MAPPER = ("mapper_width", "mapper_depth", "mapper_heads")
 OF_GENERATION = ("generation_head", "target_tokens", "generation_weight")
 OF_RETRIEVAL = ("retrieval_head", "embed_width", "retrieval_weight", "extra_negatives")
 OF_A_NEW_MODEL = (
-    *"lm encoder painter target_encoder visual_tokens img_tokens target_tokens embed_width retrieval_head".split(),
+    *"lm painter target_encoder visual_tokens img_tokens target_tokens embed_width retrieval_head".split(),
     *("generation_head", "prompt", "caption_end", "fit_rows", *OF_A_MAPPER),
 )
 OF_PAINTING = ("candidates", "paint_steps", "guidance")

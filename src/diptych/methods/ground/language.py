@@ -23,8 +23,10 @@ from diptych.methods.ground.packing import Stage, packed, visible
 from diptych.methods.ground.words import Words
 from diptych.metrics.ranks import Indices
 from diptych.models.copies import files_fingerprint
+from diptych.models.importers.kinds import LANGUAGE
 from diptych.models.importers.source import Source
 from diptych.models.layout import Layout
+from diptych.models.quieting import quietly
 from diptych.models.runtime import Runtime
 from diptych.models.sending import sent
 
@@ -37,21 +39,21 @@ class LanguageModel:
         import transformers
 
         source, self.runtime = Source.open(name), runtime
-        self.folder, self.dtype, self.device = source.folder, runtime.dtype, runtime.device
+        source.require(LANGUAGE, "--lm")
+        self.folder, self.dtype, self.device = source.with_weights().folder, runtime.dtype, runtime.device
         self._is_16_bit_cpu = self.device.type == "cpu" and self.dtype != torch.float32
-        source.config  # noqa: B018 - a folder that is no model gets our message
-        transformers.logging.disable_progress_bar()
         try:
-            self.model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-                os.fspath(self.folder), dtype=self.dtype, trust_remote_code=False, output_loading_info=True
-            )
-            if loading["missing_keys"]:
-                raise ValueError(f"'{min(loading['missing_keys'])}' is missing from its weights")
-            self.model.to(self.device).eval().requires_grad_(False)
-            self._table, self._head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
-            self.size, self.width = self._head.weight.shape
-            self.words = Words(self.folder, min(self.size, len(self._table.weight)))
-            self._examine(self.model.config.get_text_config())
+            with quietly(transformers):
+                self.model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+                    os.fspath(self.folder), dtype=self.dtype, trust_remote_code=False, output_loading_info=True
+                )
+                if loading["missing_keys"]:
+                    raise ValueError(f"'{min(loading['missing_keys'])}' is missing from its weights")
+                self.model.to(self.device).eval().requires_grad_(False)
+                self._table, self._head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+                self.size, self.width = self._head.weight.shape
+                self.words = Words(self.folder, min(self.size, len(self._table.weight)))
+                self._examine(self.model.config.get_text_config())
         except Exception as error:  # Transformers raises many kinds for a folder that it cannot read.
             raise InputError(
                 f"Cannot use {name} as a causal language model: {first_line(error).rstrip('.')}."

@@ -183,7 +183,7 @@ class Grounded(Describer):
         with self.runtime.autocast():
             return self.network.eval().conditions(states)
 
-    def paint(self, states: Tensor, seeds: Sequence[int], options: PaintingOptions) -> list[Image]:
+    def paint(self, states: Tensor, seeds: Sequence[int], options: PaintingOptions) -> list[Image | None]:
         assert self.painter is not None
         conditions = self.conditions(states.to(self.runtime.device))
         return self.painter.paint(conditions, self.network.empty_target, seeds, options)

@@ -15,6 +15,7 @@ from diptych.errors import InputError, first_line, require_extra
 from diptych.files import read_json, text_path
 from diptych.methods.ground.config import PaintingOptions
 from diptych.models.hub import PIPELINE_INDEX, diffusion_files, is_local, locate_parts
+from diptych.models.quieting import quietly
 from diptych.models.runtime import Runtime
 
 PARTS = ("text_encoder", "tokenizer", "unet", "vae", "scheduler", "safety_checker", "feature_extractor")
@@ -51,19 +52,26 @@ class Painter:
         """It is loaded when it first paints."""
         self.name, self._runtime = name, runtime
 
-    def paint(self, conditions: Tensor, empty: Tensor, seeds: Sequence[int], options: PaintingOptions) -> list[Image]:
-        """A picture for each of `conditions` [n,tokens,width], which are padded with zeros to the length of `empty`."""
-        pipeline, pictures = self._pipeline, []
+    def paint(
+        self, conditions: Tensor, empty: Tensor, seeds: Sequence[int], options: PaintingOptions
+    ) -> list[Image | None]:
+        """A picture for each of `conditions` [n,tokens,width], which are padded with zeros to the length of `empty`.
+
+        It is None where the pipeline's safety checker has blacked it out.
+        """
+        pipeline, pictures = self._pipeline, list[Image | None]()
         conditions = F.pad(conditions, (0, 0, 0, len(empty) - conditions.shape[1])).to(pipeline.dtype)
         for start in range(0, len(seeds), _AT_ONCE):
             own = conditions[start : start + _AT_ONCE]
-            pictures += pipeline(
+            painted = pipeline(
                 prompt_embeds=own,
                 negative_prompt_embeds=empty.to(own).expand_as(own),
                 num_inference_steps=options.paint_steps,
                 guidance_scale=options.guidance,
                 generator=[torch.Generator().manual_seed(seed) for seed in seeds[start : start + _AT_ONCE]],
-            ).images
+            )
+            flags = painted.nsfw_content_detected or [False] * len(own)
+            pictures += [None if is_flagged else one for one, is_flagged in zip(painted.images, flags, strict=True)]
         return pictures
 
     @cached_property
@@ -71,18 +79,12 @@ class Painter:
         import transformers
 
         diffusers, folder = import_diffusers(), locate_painter(self.name, whole=True)
-        diffusers.utils.logging.disable_progress_bar()
-        verbosities = {one: one.get_verbosity() for one in (diffusers.utils.logging, transformers.logging)}
-        for logging in verbosities:
-            logging.set_verbosity_error()  # They advise packages that this has no use for.
         try:
-            pipeline = diffusers.StableDiffusionPipeline.from_pretrained(
-                os.fspath(folder), text_encoder=None, tokenizer=None, local_files_only=True
-            ).to(self._runtime.device, self._runtime.dtype)
+            with quietly(diffusers), quietly(transformers):
+                pipeline = diffusers.StableDiffusionPipeline.from_pretrained(
+                    os.fspath(folder), text_encoder=None, tokenizer=None, local_files_only=True
+                ).to(self._runtime.device, self._runtime.dtype)
         except Exception as error:  # diffusers raises many kinds for a folder that it cannot read.
             raise InputError(f"Cannot load the painter {self.name}: {first_line(error).rstrip('.')}.") from error
-        finally:
-            for logging, verbosity in verbosities.items():
-                logging.set_verbosity(verbosity)
         pipeline.set_progress_bar_config(disable=True)
         return pipeline

@@ -93,9 +93,16 @@ def score_painting(
     with console.progress("Painting", len(rows), "pictures") as meter:
         for number, (row, own) in enumerate(zip(rows, states, strict=True)):
             (image,) = model.paint(own[None], [int(generator(0, "painting", number).integers(2**63))], options)
-            ours, real = model.look([image, row.picture])
-            paintings.append(Painted(row.picture, row.caption, image, float(ours @ real)))
+            if image is not None:
+                ours, real = model.look([image, row.picture])
+                paintings.append(Painted(row.picture, row.caption, image, float(ours @ real)))
             meter.advance()
+    if blacked := len(rows) - len(paintings):
+        console.warn(
+            f"The safety checker blacked out {blacked} of {len(rows)} generated pictures, which are not scored."
+        )
+    if not paintings:
+        return Scores({}, {})
     return Scores(
         {"painted_cosine": round(float(np.mean([one.cosine for one in paintings])), 4)}, {}, paintings=paintings
     )

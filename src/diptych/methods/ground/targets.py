@@ -15,6 +15,7 @@ from diptych.files import digest
 from diptych.methods.ground.painter import locate_painter
 from diptych.models.copies import files_fingerprint
 from diptych.models.importers.source import Source
+from diptych.models.quieting import quietly
 from diptych.models.runtime import Runtime
 from diptych.models.sending import sent
 
@@ -27,19 +28,19 @@ class TargetEncoder:
         import transformers
 
         self.runtime, self.name = runtime, name
-        folder = locate_painter(name, whole=False) if is_painter else Source.open(name).folder
+        folder = locate_painter(name, whole=False) if is_painter else Source.open(name).with_weights().folder
         weights, words = (folder / "text_encoder", folder / "tokenizer") if is_painter else (folder, folder)
-        transformers.logging.disable_progress_bar()
         try:
-            self._model = _text_tower(weights).to(runtime.device).eval().requires_grad_(False)
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(os.fspath(words), trust_remote_code=False)
-            config = self._model.config
-            limit = min(self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 1 << 20))
-            self._length = limit if is_painter else min(limit, _USUAL_TOKENS)
-            # Stable Diffusion's encoder and SigLIP attend to their padding.
-            is_unmasked = is_painter or config.model_type.startswith(("clip", "siglip"))
-            self._masks = getattr(config, "use_attention_mask", not is_unmasked)
-            self.tokens, self.width = self._live([""]).shape[1:]
+            with quietly(transformers):
+                self._model = _text_tower(weights).to(runtime.device).eval().requires_grad_(False)
+                self._tokenizer = transformers.AutoTokenizer.from_pretrained(os.fspath(words), trust_remote_code=False)
+                config = self._model.config
+                limit = min(self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 1 << 20))
+                self._length = limit if is_painter else min(limit, _USUAL_TOKENS)
+                # Stable Diffusion's encoder and SigLIP attend to their padding.
+                is_unmasked = is_painter or config.model_type.startswith(("clip", "siglip"))
+                self._masks = getattr(config, "use_attention_mask", not is_unmasked)
+                self.tokens, self.width = self._live([""]).shape[1:]
         except Exception as error:  # Transformers raises many kinds for a folder that it cannot read.
             raise InputError(f"Cannot use the text encoder of {name}: {first_line(error).rstrip('.')}.") from error
         self.fingerprint = digest(files_fingerprint(weights), files_fingerprint(words), str(self.tokens))

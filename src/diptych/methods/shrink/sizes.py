@@ -65,7 +65,7 @@ class TowerSize:
 
     def expected(self, chances: TowerGates) -> Tensor:
         """Given each gate's chance to be open. The gates are independent, so sums multiply."""
-        width = chances.hidden.sum().double() if chances.hidden.device.type != "mps" else chances.hidden.sum()
+        width = chances.hidden.sum().double() if chances.hidden.is_cpu else chances.hidden.sum()
         total = self._fixed + width * self._per_channel
         for layer in chances.layers:
             for is_mlp, parts in ((False, layer.heads.sum()), (True, layer.units.sum())):

@@ -9,6 +9,7 @@ from diptych.models.importers.blocks import BlockNames, backbone, block_weights,
 from diptych.models.importers.processors import import_tokenizer
 from diptych.models.importers.source import Source
 
+FAMILIES = ("bert", "xlm-roberta", "roberta")
 WORD_HEAD = ("head.", "word_bias")  # how the names of a masked language model's head begin
 _BLOCKS = BlockNames(
     ("attention.self.query", "attention.self.key", "attention.self.value"),
@@ -45,7 +46,7 @@ class Bert:
 
 
 def import_bert(source: Source, flag: str) -> Bert:
-    is_bert = source.family(("bert", "xlm-roberta", "roberta"), flag) == "bert"
+    is_bert = source.family(FAMILIES, flag) == "bert"
     with source.explaining_gaps():
         settings = source.config
         if settings.get("position_embedding_type", "absolute") != "absolute":

@@ -1,5 +1,6 @@
 """Transformers' layer settings and weight names, in our terms."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from diptych.models.config import Activation, TransformerConfig, uniform_layers
-from diptych.models.dual_encoder import Weights
+from diptych.models.dual_encoder import LARGEST_HELD, Weights
 
 ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
@@ -89,3 +90,12 @@ def patch_kernel(matrix: Tensor, side: int) -> Tensor:
 
 def prefixed(prefix: str, weights: Weights) -> Weights:
     return {f"{prefix}.{name}": tensor for name, tensor in weights.items()}
+
+
+def detached(weights: Weights, map_words: Callable[[], Tensor]) -> Weights:
+    """Copies, so that the mapped file can be released, and can change without changing the model.
+
+    A very large table of words is mapped anew instead, and only the rows that texts use are ever read.
+    """
+    is_large = weights["text.words"].nbytes > LARGEST_HELD
+    return {name: map_words() if is_large and name == "text.words" else one.clone() for name, one in weights.items()}

@@ -9,15 +9,18 @@ from diptych.errors import InputError
 from diptych.models.config import DualEncoderConfig, ImageTowerConfig, TextTowerConfig
 from diptych.models.dual_encoder import DualEncoder, Weights
 from diptych.models.encoder import Pretrained
+from diptych.models.hub import OPEN_CLIP_CONFIG
 from diptych.models.image_tower import resample_positions
 from diptych.models.importers.blocks import (
     BlockNames,
     block_weights,
+    detached,
     layer_weights,
     patch_matrix,
     prefixed,
     transformer_config,
 )
+from diptych.models.importers.kinds import DUAL, LANGUAGE, can_do
 from diptych.models.importers.processors import import_preprocess, import_tokenizer
 from diptych.models.importers.source import Source
 from diptych.models.presets import CLIP_MEAN, CLIP_STD
@@ -35,17 +38,31 @@ _BASE = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12,
 _CLIP = _BASE | {"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}
 _SIGLIP = _BASE | {"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
 _CLIP_TEXT = _CLIP | {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 8}
+_WORDS = "text_model.embeddings.token_embedding.weight"
+_PAIRING = " To pair a ViT or DINOv2 with a BERT or XLM-R, train with --image-tower and --text-tower."
+_USES = {
+    DUAL: " It can be a frozen --encoder, or the --teacher of `shrink`.",
+    "IMAGE_TEXT_TO_TEXT": "",
+    "IMAGE_CLASSIFICATION": _PAIRING,
+    "MASKED_LM": _PAIRING,
+    LANGUAGE: " `train ground --lm` teaches it to read pictures.",
+}
 
 
-def import_dual_encoder(source: Source) -> Pretrained:
+def refuse_other_families(source: Source) -> None:
     family = source.config.get("model_type")
     if family == "siglip2":
         raise InputError(f"{source.name} takes pictures of any shape (NaFlex). Use a fixed-resolution SigLIP 2.")
+    if "open_clip_model_name" in source.config:
+        raise InputError(f"{source.name} wraps an open_clip model, and lacks its {OPEN_CLIP_CONFIG}.")
     if family not in ("clip", "siglip"):
-        raise InputError(
-            f"{source.name} is a '{family}' model, not CLIP or SigLIP. To pair a ViT or DINOv2 with a BERT or "
-            "XLM-R, train with --image-tower and --text-tower."
-        )
+        uses = (use for task, use in _USES.items() if can_do(source.config, task))
+        raise InputError(f"{source.name} is {source.kind}, not CLIP or SigLIP.{next(uses, '')}")
+
+
+def import_dual_encoder(source: Source) -> Pretrained:
+    refuse_other_families(source)
+    family = source.config["model_type"]
     with source.explaining_gaps():
         stored, is_clip = source.weights(), family == "clip"
         image, image_weights = _image_tower(source, stored, is_clip)
@@ -57,7 +74,7 @@ def import_dual_encoder(source: Source) -> Pretrained:
                 _settings(source, "text", _CLIP_TEXT if is_clip else _SIGLIP), causal=is_clip
             ),
             rules=tokenizer.rules,
-            vocab_size=len(stored["text_model.embeddings.token_embedding.weight"]),
+            vocab_size=len(stored[_WORDS]),
             positions=len(positions),
             attends_to_padding=not is_clip,
             projection="linear" if is_clip else "affine",
@@ -72,8 +89,7 @@ def import_dual_encoder(source: Source) -> Pretrained:
         weights = prefixed("image", image_weights) | prefixed("text", text_weights)
         weights["log_scale"] = stored["logit_scale"].reshape(1)
         weights["logit_bias"] = torch.zeros(1) if is_clip else stored["logit_bias"].reshape(1)
-        # Copies, so that the mapped file can be released, and can change without changing the model.
-        weights = {name: tensor if ".qkv." in name else tensor.clone() for name, tensor in weights.items()}
+        weights = detached(weights, lambda: source.weights()[_WORDS])
         return Pretrained(DualEncoder.with_weights(config, weights, source.name), tokenizer)
 
 
@@ -130,7 +146,7 @@ def _pooler_weights(stored: Weights) -> Weights:
 def _text_weights(stored: Weights, depth: int, is_clip: bool) -> Weights:
     weights = block_weights(stored, "text_model.encoder.layers", CLIP_NAMES, depth)
     weights |= layer_weights(stored, "text_model.final_layer_norm", "final_norm")
-    weights["words"] = stored["text_model.embeddings.token_embedding.weight"]
+    weights["words"] = stored[_WORDS]
     weights["positions"] = stored["text_model.embeddings.position_embedding.weight"]
     if is_clip:
         return weights | {"projection.weight": stored["text_projection.weight"]}

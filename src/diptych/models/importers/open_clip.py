@@ -10,7 +10,7 @@ from diptych.models.config import DualEncoderConfig
 from diptych.models.dual_encoder import DualEncoder, Weights
 from diptych.models.encoder import Pretrained
 from diptych.models.hub import OPEN_CLIP_CONFIG, has_tokenizer, locate
-from diptych.models.importers.blocks import patch_matrix
+from diptych.models.importers.blocks import detached, patch_matrix
 from diptych.models.importers.open_clip_config import image_config, refuse_variants, text_config
 from diptych.models.importers.open_clip_names import TIMM_POOLER, TRANSPOSED, weight_names
 from diptych.models.importers.processors import import_tokenizer, normalizing_first
@@ -51,8 +51,7 @@ def import_open_clip(source: Source) -> Pretrained:
         weights = _take_weights(stored, config)
         if stored:
             raise ValueError(f"our towers have no place for its weight '{min(stored)}'.")
-        # Copies, so that the mapped file can be released, and can change without changing the model.
-        weights = {name: tensor.clone() for name, tensor in weights.items()}
+        weights = detached(weights, lambda: _take_weights(source.weights(), config)["text.words"])
         return Pretrained(DualEncoder.with_weights(config, weights, source.name), tokenizer)
 
 

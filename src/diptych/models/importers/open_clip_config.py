@@ -46,6 +46,9 @@ def refuse_variants(model: Settings) -> None:
         raise _unsupported(f"its text tower is of the kind '{text['text_arch']}'")
     if isinstance(vision.get("layers"), list):
         raise _unsupported("its image tower is a ResNet")
+    is_siglip = (vision.get("timm_pool"), vision.get("timm_proj")) == ("map", "none")
+    if (name := vision.get("timm_model_name")) and not (is_siglip and _TIMM_SIGLIP.fullmatch(name)):
+        raise _unsupported(f"its image tower is timm's {name}, and not laid out as SigLIP's")
 
 
 def image_config(settings: Settings, stored: Weights) -> ImageTowerConfig:
@@ -106,13 +109,10 @@ def _transformer(model: Settings, tower: Settings, width: int, heads: int, **lay
 
 def _timm_config(vision: Settings, preprocess: Preprocess, stored: Weights) -> ImageTowerConfig:
     name, changes = vision["timm_model_name"], vision.get("timm_model_kwargs") or {}
-    family = _TIMM_SIGLIP.fullmatch(name)
-    if family is None or (vision.get("timm_pool"), vision.get("timm_proj")) != ("map", "none"):
-        raise _unsupported(f"its image tower is timm's {name}, and not laid out as SigLIP's")
     activation = changes.get("act_layer", "gelu_tanh" if _TIMM_TANH.fullmatch(name) else "gelu")
     if changes.keys() - _TIMM_SHAPE or activation not in TIMM_ACTIVATIONS:
         raise _unsupported("its timm_model_kwargs change more than the tower's shape")
-    heads = changes.get("num_heads", 12 if family[1] == "base" else 16)
+    heads = changes.get("num_heads", 12 if name.startswith("vit_base") else 16)
     units, width = stored["visual.trunk.blocks.0.mlp.fc1.weight"].shape
     depth = sum(key.endswith(".attn.qkv.weight") for key in stored)
     layers = uniform_layers(depth, heads, units)

@@ -11,7 +11,7 @@ from diptych.models.config import DualEncoderConfig, ImageTowerConfig, TextTower
 from diptych.models.dual_encoder import STARTING_LOGITS, DualEncoder, Weights, logit_weights
 from diptych.models.encoder import Pretrained
 from diptych.models.image_tower import resample_positions
-from diptych.models.importers.bert import WORD_HEAD, import_bert
+from diptych.models.importers.bert import FAMILIES, WORD_HEAD, import_bert
 from diptych.models.importers.blocks import (
     BlockNames,
     backbone,
@@ -39,8 +39,10 @@ _USUAL_TEXT_LENGTH = 77
 
 
 def pair_towers(image_name: str, text_name: str, embed_width: int) -> Pretrained:
+    text_source = Source.open(text_name)
+    text_source.family(FAMILIES, "--text-tower")  # before the other's weights are downloaded
     image, image_weights = import_image_tower(Source.open(image_name))
-    text, text_weights, tokenizer = import_text_tower(Source.open(text_name))
+    text, text_weights, tokenizer = import_text_tower(text_source)
     weights = prefixed("image", image_weights) | prefixed("text", text_weights)
     weights = {name: tensor.clone() for name, tensor in weights.items()} | logit_weights(*STARTING_LOGITS["softmax"])
     for name, tower in (("image", image), ("text", text)):

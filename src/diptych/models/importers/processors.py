@@ -8,7 +8,7 @@ import sentencepiece
 from diptych.data.preprocess import Preprocess
 from diptych.data.tokenizer import TextRules, Tokenizer
 from diptych.errors import InputError, first_line
-from diptych.models.hub import has_tokenizer
+from diptych.models.hub import has_tokenizer, is_open_clip
 from diptych.models.importers.source import Source
 
 PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
@@ -79,13 +79,21 @@ def normalizing_first(vocabulary: bytes, steps: list[dict[str, Any]]) -> bytes:
 
 
 def _load_with_transformers(source: Source) -> Any:
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedConfig
 
     # Given none of these files, Transformers would build a tokenizer that knows no word.
     if not has_tokenizer(source.folder):
         raise InputError(f"{source.name} has no tokenizer files. Save the tokenizer into the same folder.")
+    # Left to read config.json itself, it would demand timm for timm's, and doubt SigLIP 2's token ids.
+    stored = source.optional_json("config.json")
+    config = PreTrainedConfig(tokenizer_class=stored.get("tokenizer_class"))
+    config.model_type = stored.get("model_type", "")
+    is_named = config.tokenizer_class or source.optional_json("tokenizer_config.json").get("tokenizer_class")
+    family = None if is_named else "clip" if is_open_clip(source.folder) else config.model_type or None
     try:
-        tokenizer = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(
+            source.folder, config=config, tokenizer_type=family, trust_remote_code=False
+        )
     except Exception as error:  # Transformers raises many kinds for a folder that it cannot read.
         raise InputError(f"Cannot read the tokenizer of {source.name}: {first_line(error)}") from error
     if not hasattr(tokenizer, "backend_tokenizer"):

@@ -1,0 +1,33 @@
+"""What kind of model a Transformers config describes, by that library's own lists."""
+
+from collections.abc import Mapping
+from typing import Any
+
+DUAL, LANGUAGE, DETECTION = "ZERO_SHOT_IMAGE_CLASSIFICATION", "CAUSAL_LM", "OBJECT_DETECTION"
+# A family may be on several lists, and the first names it.
+KINDS = {
+    DUAL: "a dual encoder",
+    "IMAGE_TEXT_TO_TEXT": "a vision-language model that writes text",
+    DETECTION: "an object detector",
+    "ZERO_SHOT_OBJECT_DETECTION": "a detector of objects named in text",
+    "IMAGE_CLASSIFICATION": "an image model",
+    "SPEECH_SEQ_2_SEQ": "a speech model",
+    "SEQ_TO_SEQ_CAUSAL_LM": "a text-to-text model",
+    "MASKED_LM": "a text encoder",
+    LANGUAGE: "a language model",
+}
+
+
+def can_do(config: Mapping[str, Any], task: str) -> bool:
+    from transformers.models.auto import modeling_auto
+
+    return str(config.get("model_type")) in getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES")
+
+
+def describe_kind(config: Mapping[str, Any]) -> str:
+    """Completes "It is"."""
+    if (family := config.get("model_type")) is None:
+        return "an image model from timm" if "architecture" in config else "a model that states no type"
+    if kind := next((kind for task, kind in KINDS.items() if can_do(config, task)), None):
+        return f"{kind} ('{family}')"
+    return f"a '{family}' model" + (" that needs code of its own" if "auto_map" in config else "")

@@ -3,9 +3,10 @@
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 
-from diptych.data.class_folders import find_classes
+from diptych.data.class_folders import Chain, find_classes
 from diptych.data.config import DataOptions
 from diptych.data.images import MEDIA_SUFFIXES, PICTURE_SUFFIXES
 from diptych.data.rows import Listing, Problem, Row
@@ -38,46 +39,49 @@ def list_folder(
     """With `splits`, only those inner folders are listed, and all in the same way."""
     suffixes = MEDIA_SUFFIXES if options.TAKES_VIDEOS else PICTURE_SUFFIXES
     tree: Tree = {}
-    tops: dict[Path, Path] = {}
+    tops: dict[Path, Path] = {}  # by a folder with pictures: where its class folders begin
+    pictures: dict[Path, list[Path]] = {}  # by folder
     for top in splits or [folder]:
         tree |= (own := walk(top))
-        tops |= {
-            parent / name: top for parent, names in own.items() for name in names if name.lower().endswith(suffixes)
-        }
+        for parent, names in own.items():
+            if found := [parent / name for name in names if name.lower().endswith(suffixes)]:
+                tops[parent], pictures[parent] = top, found
     if not tops:
         raise InputError(f"There is no picture in {folder}. Pass a folder of pictures, or a table that lists them.")
     if not splits:
         # An archive often unpacks into one more folder, which is no class.
-        tops = dict.fromkeys(tops, Path(os.path.commonpath({path.parent for path in tops})))
-    notes = _annotations(folder, tops, find_side_files(tops, tree), options, secondary, bool(splits))
+        tops = dict.fromkeys(tops, Path(os.path.commonpath(list(tops))))
+    notes = _annotations(folder, pictures, tops, tree, options, secondary, bool(splits))
     needs_text = bool({"text", "label"} & set(wanted))
     remarks = [*notes.remarks, *(notes.advice if needs_text else [])]
     rows = []
-    for path, top in tops.items():
-        source, split = path.relative_to(folder).as_posix(), splits.get(top, "") if len(splits) > 1 else ""
-        if needs_text and path in notes.problems:
-            rows.append(Row(source, split=split, content=Problem(notes.problems[path])))
-            notes.files.append(path)
-            continue
-        for label in notes.labels.get(path) or _NOTHING:
-            rows += [
-                Row(source, text, label, split=split, content=path) for text in notes.captions.get(path) or _NOTHING
-            ]
+    for parent, paths in pictures.items():
+        start = "".join(f"{name}/" for name in parent.relative_to(folder).parts)
+        split = splits.get(tops[parent], "") if len(splits) > 1 else ""
+        for path in paths:
+            if needs_text and path in notes.problems:
+                rows.append(Row(start + path.name, split=split, content=Problem(notes.problems[path])))
+                notes.files.append(path)
+                continue
+            texts = product(notes.labels.get(path) or _NOTHING, notes.captions.get(path) or _NOTHING)
+            rows += [Row(start + path.name, text, label, split=split, content=path) for label, text in texts]
     roles = {"image"} | {role for role, found in (("text", notes.captions), ("label", notes.labels)) if found}
     return Listing(rows, frozenset(roles), notes.description, notes.hint, remarks=remarks, files=notes.files)
 
 
 def _annotations(
     folder: Path,
-    tops: dict[Path, Path],
-    side_files: dict[str, dict[Path, Path]],
+    pictures: Mapping[Path, list[Path]],
+    tops: Mapping[Path, Path],
+    tree: Tree,
     options: DataOptions,
     secondary: bool,
     is_split: bool,
 ) -> _Annotations:
-    """`tops` has the folder from which each picture's class folders count. A split may have one class only."""
-    decoding = options.decoding(secondary)
-    if (objects := read_objects(list(tops), side_files.get(".txt", {}), decoding)) is not None:
+    """A split may have one class only."""
+    decoding, every = options.decoding(secondary), [path for own in pictures.values() for path in own]
+    side_files = find_side_files(every, tree)
+    if (objects := read_objects(pictures, side_files.get(".txt", {}), decoding)) is not None:
         if objects.names_file is None and options.class_names is None:
             return _Annotations(
                 hint="Its .txt files are YOLO's. Name their classes in a classes.txt, or with --class-names."
@@ -85,24 +89,25 @@ def _annotations(
         description = f"YOLO's labels, named by {objects.names_file or options.class_names}"
         return _Annotations(description, labels=objects.labels, problems=objects.problems, files=objects.files)
 
-    folders = {path.parent: top for path, top in tops.items()}
-    chains = {parent: parent.relative_to(top).parts for parent, top in folders.items()}
-    parts = [[chains[path.parent] for path, own in tops.items() if own == top] for top in set(tops.values())]
-    classes = find_classes(parts, options, folder)
+    chains = {parent: parent.relative_to(top).parts for parent, top in tops.items()}
+    parts: dict[Path, list[Chain]] = {top: [] for top in tops.values()}
+    for parent, top in tops.items():
+        parts[top] += [chains[parent]] * len(pictures[parent])
+    classes = find_classes(parts.values(), options, folder)
     names = set(classes.labels.values()) - {""}
     has_classes = len(names) > 1 or bool(is_split and names - {"images"})
     captions = read_captions(side_files, decoding)
     captioned = sum(map(bool, captions.lines.values()))
     # A few notes among class folders are no captions.
-    if captioned >= (len(tops) / 2 if has_classes else 1):
+    if captioned >= (len(every) / 2 if has_classes else 1):
         suffixes = " or ".join(sorted({file.suffix.lower() for file in captions.files.values()}))
         files = list(captions.files.values())
         description = f"pictures with {suffixes} captions"
         return _Annotations(description, _HINT, captions.lines, {}, captions.problems, files, captions.remarks)
     if not has_classes:
         return _Annotations()
-    labels = {path: [classes.labels[chains[path.parent]]] for path in tops}
-    few = f"Only {captioned:,} of the {len(tops):,} pictures in {folder} have a caption, so none is used."
+    labels = {path: [classes.labels[chains[parent]]] for parent, own in pictures.items() for path in own}
+    few = f"Only {captioned:,} of the {len(every):,} pictures in {folder} have a caption, so none is used."
     return _Annotations(
         "a folder for each class",
         labels=labels,

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -194,8 +195,11 @@ def _explained(source: object) -> Iterator[None]:
 
 
 def _read(location: Location) -> bytes:
-    size = location.stat().st_size if isinstance(location, Path) else len(location)
-    if isinstance(location, Path) and not location.is_file():
+    if not isinstance(location, Path):
+        size = len(location)
+    elif stat.S_ISREG((status := location.stat()).st_mode):
+        size = status.st_size
+    else:
         raise ValueError("not a file")
     if not 0 < size <= MAX_FILE_BYTES:
         raise ValueError(f"over the limit of {MAX_FILE_BYTES >> 30} GiB" if size else "empty file")

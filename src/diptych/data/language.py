@@ -17,7 +17,7 @@ _MOST_SAMPLED, _MOST_WORDS, _MOST_PASSAGES = 500, 10_000, 100
 _LETTERS_IN_A_PASSAGE = 60
 # Latin is that of medicine and biology, Nigerian Pidgin is what terse English looks like, and zxx is no language.
 _AS_ENGLISH = ("en", "la", "pcm", "zxx")
-_LEAST_CHANCE, _LEAST_ODDS = 0.25, 10  # of the likeliest language, and against English
+_LEAST_CHANCE, _LEAST_ODDS = 0.4, 10  # of the likeliest language, and against English
 _FEWEST_MULTILINGUAL = 100_000  # tokens; English vocabularies have up to half as many
 _ONE_SIGN_PER_SYLLABLE = ("CJK", "HIRAGANA", "KATAKANA", "HANGUL")
 
@@ -50,6 +50,8 @@ def is_unreadable(texts: Sequence[str], tokenizer: Tokenizer) -> bool:
 
 
 def _is_foreign(passage: str) -> bool:
+    if " " not in passage:
+        return False  # English borrows single words from everywhere.
     chances = dict(ranked := _identifier().rank(passage))
     language, chance = ranked[0]
     return language not in _AS_ENGLISH and chance >= max(_LEAST_CHANCE, _LEAST_ODDS * chances["en"])

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,8 +28,11 @@ class Objects:
     names_file: Path | None  # Without one, the labels are numbers.
 
 
-def read_objects(pictures: Sequence[Path], beside: SideFiles, decoding: Decoding) -> Objects | None:
-    """None unless the .txt files beside the pictures, or in `labels/` beside `images/`, are YOLO's."""
+def read_objects(pictures: Mapping[Path, Sequence[Path]], beside: SideFiles, decoding: Decoding) -> Objects | None:
+    """None unless the .txt files beside the pictures, or in `labels/` beside `images/`, are YOLO's.
+
+    `pictures` are by folder.
+    """
     files = beside or _in_labels_folder(pictures)
     texts = probe(files, decoding)
     if 2 * sum(_numbers_in(text) is not None for text in texts) <= len(texts):
@@ -54,9 +57,9 @@ def _numbers_in(text: str) -> list[str] | None:
     return list(dict.fromkeys(str(int(one[1])) for one in found if one)) if all(found) else None
 
 
-def _in_labels_folder(pictures: Sequence[Path]) -> SideFiles:
-    folders = {parent: _labels_folder(parent) for parent in {picture.parent for picture in pictures}}
-    files = {one: folder / f"{one.stem}.txt" for one in pictures if (folder := folders[one.parent])}
+def _in_labels_folder(pictures: Mapping[Path, Sequence[Path]]) -> SideFiles:
+    folders = {parent: folder for parent in pictures if (folder := _labels_folder(parent))}
+    files = {one: folder / f"{one.stem}.txt" for parent, folder in folders.items() for one in pictures[parent]}
     return {picture: file for picture, file in files.items() if os.path.isfile(file)}
 
 

@@ -16,7 +16,7 @@ from racing import race
 from torch.nn import functional as F
 
 from diptych.allocator import keep_freed_memory
-from diptych.data.tidying import tidy
+from diptych.data.text.tidying import tidy
 from diptych.methods.caption.decoder import CachedSteps, random_weights
 from diptych.methods.caption.folder import decoder_with
 from diptych.methods.caption.shape import PRESETS, CaptionerConfig, SpaceConfig, preset_shape

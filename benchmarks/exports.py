@@ -17,13 +17,13 @@ from sentence_transformers import SentenceTransformer
 import diptych
 from diptych.data.config import DataOptions
 from diptych.data.dataset import Dataset
-from diptych.data.images import open_image
+from diptych.data.media.images import open_image
 from diptych.data.reading import read_dataset
 from diptych.evaluation.retrieval import score_retrieval
 from diptych.exporters.to_onnx import read_onnx
 from diptych.exporters.to_open_clip import OpenClipReader
 from diptych.exporters.to_transformers import TransformersReader
-from diptych.workflows.export import export
+from diptych.commands.export import export
 
 
 class SentenceTransformersReader:

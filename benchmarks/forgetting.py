@@ -6,7 +6,7 @@ import diptych
 from diptych.data.config import DataOptions
 from diptych.data.dataset import Dataset
 from diptych.data.reading import read_dataset
-from diptych.data.templates import SHORT, fill
+from diptych.data.text.templates import SHORT, fill
 from diptych.engine.feature_cache import FeatureCache
 from diptych.engine.frozen import CachingRunner
 from diptych.evaluation.matching import score_matching

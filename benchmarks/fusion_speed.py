@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from diptych.allocator import keep_freed_memory
-from diptych.data.cases.region_stores import Regions
+from diptych.methods.fusion.readers.region_stores import Regions
 from diptych.methods.fusion.config import DEFAULT_BERT
 from diptych.methods.fusion.folder import network_with
 from diptych.methods.fusion.network import random_weights

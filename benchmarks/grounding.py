@@ -37,7 +37,7 @@ class Jobs:
         from diptych import load
         from diptych.data.config import DataOptions
         from diptych.data.reading import read_dataset
-        from diptych.methods.ground.scoring import score_targets
+        from diptych.methods.ground.scores import score_targets
         from diptych.methods.ground.targets import TargetEncoder
 
         self._train("mapper", "--target-encoder", TARGET, most_validated=":30")

@@ -19,22 +19,22 @@ from torch import nn
 from torch.nn import functional as F
 
 from diptych.allocator import keep_freed_memory
-from diptych.data.images import open_image
-from diptych.data.order import WeightedRows
+from diptych.data.media.images import open_image
+from diptych.data.sampling.order import WeightedRows
 from diptych.data.reading import read_dataset
-from diptych.data.tidying import tidy
+from diptych.data.text.tidying import tidy
 from diptych.engine.optimizer import Optimizer
 from diptych.engine.task import Phase
 from diptych.methods.ground.config import DEFAULT_LM, GroundOptions
 from diptych.methods.ground.losses import generation_losses
 from diptych.methods.ground.network import GroundNetwork
 from diptych.methods.ground.sequences import Script
-from diptych.methods.ground.start import Start, choose_defaults
+from diptych.methods.ground.base_models import Start, choose_defaults
 from diptych.methods.ground.task import GroundTask
 from diptych.models.config import SIGLIP
 from diptych.models.hub import locate
 from diptych.models.runtime import Runtime, choose_runtime
-from diptych.workflows.loading import open_frozen
+from diptych.commands.loading import open_frozen
 
 IMG_TOKENS, VISUAL_TOKENS, TARGET_TOKENS, RETRIEVAL_WIDTH = 8, 4, 8, 256
 TARGET = "sentence-transformers/all-MiniLM-L6-v2"

@@ -18,8 +18,8 @@ from measuring import ratio_of
 from open_clip_train.data import CsvDataset
 from PIL import Image
 
-from diptych.data.images import inspect_picture
-from diptych.data.preprocess import Augmentation, Preprocess
+from diptych.data.media.images import inspect_picture
+from diptych.data.media.preprocess import Augmentation, Preprocess
 
 SIDE, ROUNDS = 224, 7
 

@@ -12,10 +12,10 @@ import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
 from diptych.data.config import DataOptions
-from diptych.data.images import open_image
-from diptych.data.near_copies import group_copies
+from diptych.data.media.images import open_image
+from diptych.data.splits.near_copies import group_copies
 from diptych.data.reading import read_pictures
-from diptych.data.sketches import sketch_of, stacked
+from diptych.data.media.sketches import sketch_of, stacked
 
 COPIES = 100
 

@@ -13,7 +13,7 @@ from measuring import best_attention
 from PIL import Image
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
-from diptych.data.templates import SHORT
+from diptych.data.text.templates import SHORT
 from diptych.models.config import SIGLIP
 
 SCORE_EVERY = 8  # steps

@@ -70,7 +70,7 @@ def write_tables(folder: Path) -> dict[str, Any]:
 
 def open_table(table: Path) -> dict[str, Any]:
     from diptych.data.config import DataOptions
-    from diptych.data.listing import list_rows
+    from diptych.data.sources.listing import list_rows
 
     return {"rows": len(list_rows(table, DataOptions())[0].rows)}
 
@@ -88,7 +88,7 @@ def rank_vectors(_: Path) -> dict[str, Any]:
     import numpy as np
 
     from diptych.data.dataset import Dataset, Sample
-    from diptych.data.images import Picture
+    from diptych.data.media.images import Picture
     from diptych.evaluation.matching import score_matching
 
     draws = np.random.default_rng(0)

@@ -16,11 +16,11 @@ from PIL import Image, ImageEnhance, ImageOps
 
 from diptych import console
 from diptych.data.dataset import Dataset, Sample
-from diptych.data.images import inspect_picture, open_image
+from diptych.data.media.images import inspect_picture, open_image
 from diptych.files import write_json
 from diptych.methods.clip.config import ClipOptions
-from diptych.workflows.proof import MatchingProof
-from diptych.workflows.sets import sets_of
+from diptych.training.evaluator import MatchingProof
+from diptych.training.splits import sets_of
 
 LABELS = ["cat", "dog"]
 Random = np.random.Generator

@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional as F
 
-from diptych.data.tokenizer import TextRules
+from diptych.data.text.tokenizer import TextRules
 from diptych.methods.caption.decoder import random_weights
 from diptych.methods.caption.folder import decoder_with
 from diptych.methods.caption.shape import CaptionerConfig, SpaceConfig, preset_shape

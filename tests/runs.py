@@ -11,14 +11,14 @@ from safetensors.torch import load_file
 
 import diptych
 from diptych.data.reading import read_dataset
-from diptych.dual.pairs import training_texts
-from diptych.dual.task import DualTask
+from diptych.shared.contrastive.pairs import training_texts
+from diptych.shared.contrastive.task import DualTask
 from diptych.engine.optimizer import Optimizer
 from diptych.engine.passes import Passes
 from diptych.losses.contrastive import Matches
 from diptych.methods.clip.config import ClipOptions
 from diptych.methods.clip.defaults import choose_defaults
-from diptych.methods.clip.start import starting_model
+from diptych.methods.clip.base_model import starting_model
 from diptych.models.encoder import Encoder
 from diptych.models.runtime import choose_runtime
 

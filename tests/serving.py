@@ -8,8 +8,8 @@ from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
 
-from diptych.web.config import ServeOptions
-from diptych.web.serve import bound, server_for
+from diptych.serving.config import ServeOptions
+from diptych.serving.serve import bound, server_for
 from tests.runs import EXACT
 
 

@@ -10,15 +10,15 @@ from safetensors.torch import save_file
 
 import diptych
 from diptych.data import reading
-from diptych.dual.task import DualTask
+from diptych.shared.contrastive.task import DualTask
 from diptych.engine.config import ProcessOptions
 from diptych.engine.feature_cache import FeatureCache
 from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.engine.optimizer import Optimizer
 from diptych.engine.parallel import is_sharded
 from diptych.engine.processes import joined
-from diptych.team import current_team
-from diptych.workflows.caption_proof import vectors_of
+from diptych.distributed import current_team
+from diptych.methods.caption.evaluation import vectors_of
 from tests.runs import dying_after, make_task
 
 

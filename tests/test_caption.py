@@ -15,7 +15,7 @@ from PIL import Image
 import diptych
 from diptych import InputError
 from diptych.cli.main import main
-from diptych.data import images
+from diptych.data.media import images
 from diptych.engine.loop import Loop
 from diptych.methods.caption.vocabulary import text_of
 from diptych.metrics.words import words_of

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from diptych.data.tidying import tidy
+from diptych.data.text.tidying import tidy
 from diptych.methods.caption import space
 from diptych.methods.caption.concepts import mine_concepts
 from diptych.methods.caption.decoder import CachedSteps

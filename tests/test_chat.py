@@ -14,7 +14,7 @@ import diptych
 from diptych.cli.main import main
 from diptych.data.arguments import parts_of_line, text_or_picture
 from diptych.errors import InputError
-from diptych.methods.ground.chatting import _Answer
+from diptych.methods.ground.chat import _Answer
 from diptych.methods.ground.turns import Turn, context_of, turn_of
 from tests.pictures import write_table
 from tests.runs import EXACT

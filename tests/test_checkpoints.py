@@ -162,7 +162,7 @@ def test_a_new_run_takes_siglip_2_and_a_stored_one_keeps_its_model(hf, shapes, t
         return json.loads((tmp_path / out / "run.json").read_text())["resolved"][option]
 
     assert model_of("new", 1) == SIGLIP_2
-    with mock.patch("diptych.workflows.training.DEFAULT_MODEL", SIGLIP):
+    with mock.patch("diptych.training.trainer.DEFAULT_MODEL", SIGLIP):
         model_of("old", 1)
     record = json.loads((tmp_path / "old/run.json").read_text())
     record["asked"][option] = record["resolved"][option] = None  # as the released fusion and ground runs have it

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from diptych.data.mixture import Drawn
-from diptych.dual import task as dual_task
-from diptych.dual.pairs import join_batch
+from diptych.data.sampling.mixture import Drawn
+from diptych.shared.contrastive import task as dual_task
+from diptych.shared.contrastive.pairs import join_batch
 from diptych.engine.passes import Passes
 from diptych.models.runtime import choose_runtime
 from tests.pictures import write_noise_pairs, write_table

@@ -15,8 +15,8 @@ from diptych.cli.main import main
 from diptych.methods.fusion.config import DEFAULT_BERT
 from diptych.methods.ground.config import DEFAULT_LM
 from diptych.models.config import DEFAULT_MODEL
-from diptych.workflows import demo
-from diptych.workflows.emoji import every_method
+from diptych.commands import demo
+from diptych.commands.emoji import every_method
 from tests.pictures import COLOURS, write_table
 from tests.serving import serving
 
@@ -204,7 +204,7 @@ def test_cache(run, hf, shapes, tmp_path):
 def test_the_demo_at_a_tiny_size(run, hf, tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "TRAINING_PICTURES", 24)
     monkeypatch.setattr(demo, "TEST_PICTURES", 20)
-    monkeypatch.setattr("diptych.workflows.training.DEFAULT_MODEL", str(hf["siglip"]))
+    monkeypatch.setattr("diptych.training.trainer.DEFAULT_MODEL", str(hf["siglip"]))
     printed = run("demo", "--out", tmp_path / "demo").out
     assert all(part in printed for part in ("before  after", "Searches among", "report.html", "diptych train clip"))
     result = run("demo", "--out", tmp_path / "demo", "--json")

@@ -7,8 +7,8 @@ import pytest
 
 from diptych import InputError
 from diptych.methods.caption.config import CaptionOptions
-from diptych.workflows.caption_scored import language_among
-from diptych.workflows.caption_sets import read_caption_sets
+from diptych.methods.caption.scored_data import language_among
+from diptych.methods.caption.data import read_caption_sets
 
 ENGLISH, GERMAN = ["A dog, running.", 'The "big" cat'], ["Ein Hund läuft mit dem Ball.", "Die große Katze"]
 

@@ -19,7 +19,7 @@ from PIL import Image, ImageCms, PngImagePlugin
 
 import diptych
 from diptych import InputError
-from diptych.data.images import as_picture, open_image, size_of
+from diptych.data.media.images import as_picture, open_image, size_of
 from diptych.data.media import decoding, memory
 from diptych.engine.feature_cache import FeatureCache
 from diptych.engine.frozen_encoder import FrozenEncoder

@@ -57,7 +57,7 @@ def test_the_documented_commands_and_programs_run(hf, tmp_path, monkeypatch):
     )
     Path("search.toml").write_text(*blocks("toml", [ROOT / "docs/tuning.md"]))
     # The server is built but does not wait for requests, and the hub is not called. Both have tests of their own.
-    with mock.patch("uvicorn.Server.run") as served, mock.patch("diptych.workflows.push.hub_client") as hub:
+    with mock.patch("uvicorn.Server.run") as served, mock.patch("diptych.commands.push.hub_client") as hub:
         hub().HfApi().model_info().siblings = []
         for command in commands:
             short = SHORT * (command[0] == "train" and command[1] != "clip") + ["--port", "0"] * (command[0] == "serve")
@@ -75,7 +75,7 @@ def test_the_commands_for_many_machines_have_valid_options(tmp_path, monkeypatch
     Path("big.toml").write_text('arch = "B/16"')
     lines = "".join(blocks("sh", [ROOT / "docs/scale.md"])).splitlines()
     commands = [shlex.split(line.partition("diptych ")[2]) for line in lines if "diptych " in line]
-    with mock.patch("diptych.workflows.training.run_training", return_value={}) as run:
+    with mock.patch("diptych.training.trainer.run_training", return_value={}) as run:
         assert [main([*command, "--json"]) for command in commands] == [0, 0, 0]
     assert [(call.args[1].arch, call.args[1].processes) for call in run.mock_calls] == [("B/16", n) for n in (8, 1, 1)]
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from diptych import TrainingError
-from diptych.dual.costs import probe_batch
-from diptych.dual.task import DualTask
+from diptych.shared.contrastive.costs import probe_batch
+from diptych.shared.contrastive.task import DualTask
 from diptych.engine import timing
 from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.config import TrainOptions

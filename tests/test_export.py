@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 
 import diptych
-from diptych.data.images import open_image
-from diptych.data.tokenizer import train_tokenizer
+from diptych.data.media.images import open_image
+from diptych.data.text.tokenizer import train_tokenizer
 from diptych.exporters import to_transformers
 from diptych.exporters.onnx_encoder import OnnxEncoder
 from diptych.exporters.to_onnx import read_onnx
@@ -25,7 +25,7 @@ from diptych.models.importers.paired import pair_towers
 from diptych.models.loading import load_pretrained
 from diptych.models.presets import find_preset
 from diptych.models.runtime import choose_runtime
-from diptych.workflows.export import export
+from diptych.commands.export import export
 from tests.checkpoints import WORDS
 from tests.pictures import noise
 from tests.runs import EXACT

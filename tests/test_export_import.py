@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import diptych
 from diptych.models.loading import load_tokenizer
-from diptych.workflows.export import export
+from diptych.commands.export import export
 from tests.pictures import noise
 from tests.runs import EXACT
 

@@ -11,8 +11,8 @@ import torch
 import diptych
 from diptych import InputError, TrainingError
 from diptych.cli.main import main
-from diptych.dual.feeds import Chunk
-from diptych.dual.task import DualTask
+from diptych.shared.contrastive.feeds import Chunk
+from diptych.shared.contrastive.task import DualTask
 from diptych.engine import checkpoints
 from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.feature_cache import FeatureCache

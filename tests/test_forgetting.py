@@ -9,8 +9,8 @@ import torch
 
 import diptych
 from diptych.cli import show
-from diptych.data.near_copies import group_copies
-from diptych.data.sketches import stacked
+from diptych.data.splits.near_copies import group_copies
+from diptych.data.media.sketches import stacked
 from diptych.errors import InputError
 from diptych.exporters.onnx_encoder import OnnxEncoder
 from diptych.forgetting.anchoring import anchor_loss

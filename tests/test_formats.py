@@ -19,10 +19,11 @@ from PIL import Image
 
 import diptych
 from diptych import InputError
-from diptych.data import table_files, text_files
+from diptych.data.writers import tables as table_files
+from diptych.data.text import files as text_files
 from diptych.data.config import DataOptions
-from diptych.data.images import open_image
-from diptych.data.listing import list_rows
+from diptych.data.media.images import open_image
+from diptych.data.sources.listing import list_rows
 from diptych.data.reading import read_dataset
 from diptych.data.tables import workbooks
 from diptych.files import digest

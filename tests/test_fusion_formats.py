@@ -11,8 +11,8 @@ import transformers
 from safetensors.torch import load_file
 
 import diptych
-from diptych.data.cases.reading import Stores, read_cases
-from diptych.data.cases.region_stores import CountRule, RegionStore, RegionStores
+from diptych.methods.fusion.readers.reading import Stores, read_cases
+from diptych.methods.fusion.readers.region_stores import CountRule, RegionStore, RegionStores
 from diptych.data.config import StoreOptions
 from diptych.errors import InputError
 from diptych.methods.fusion.sequences import pack

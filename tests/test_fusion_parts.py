@@ -15,8 +15,8 @@ from torch.nn import functional as F
 
 import diptych
 from diptych.data.dataset import Dataset, Sample
-from diptych.data.images import Picture
-from diptych.data.order import TokenBudget
+from diptych.data.media.images import Picture
+from diptych.data.sampling.order import TokenBudget
 from diptych.engine.passes import Passes
 from diptych.evaluation.reranking import score_shortlists, shortlists, with_logits
 from diptych.evaluation.score_mixing import fitted_weight
@@ -29,7 +29,7 @@ from diptych.methods.fusion.predicting import match_logits, pair_scores
 from diptych.methods.fusion.sequences import pack
 from diptych.methods.fusion.transport import transport_plan
 from diptych.metrics.auroc import Auroc
-from diptych.team import Team
+from diptych.distributed import Team
 from tests.cases import task_of
 from tests.pictures import noise
 from tests.runs import EXACT, gradients_of

@@ -18,12 +18,12 @@ from diptych.data.reading import read_dataset
 from diptych.engine.optimizer import Optimizer
 from diptych.errors import InputError
 from diptych.evaluation.scores import Searches
-from diptych.methods.ground.deciding import calibrated_threshold, threshold_accuracy
+from diptych.methods.ground.decision_head import calibrated_threshold, threshold_accuracy
 from diptych.methods.ground.language import LanguageModel, Reading
 from diptych.methods.ground.losses import generation_losses
 from diptych.methods.ground.packing import packed
 from diptych.methods.ground.sequences import Rows
-from diptych.methods.ground.words import Words
+from diptych.methods.ground.tokenizer import Words
 from diptych.models.runtime import choose_runtime
 from tests.checkpoints import LANGUAGE_MODELS, from_hub
 from tests.grounding import MAPPER, ground, step_of, task_of, three_passes

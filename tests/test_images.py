@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from diptych import InputError
-from diptych.data.images import inspect_picture, open_image
+from diptych.data.media.images import inspect_picture, open_image
 from diptych.data.media import memory
-from diptych.data.preprocess import Augmentation, Preprocess
+from diptych.data.media.preprocess import Augmentation, Preprocess
 from tests.pictures import noise
 
 

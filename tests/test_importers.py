@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import diptych
 from diptych.methods.clip.config import ClipOptions
-from diptych.methods.clip.start import starting_model
+from diptych.methods.clip.base_model import starting_model
 from diptych.models.config import SIGLIP, SIGLIP_2
 from diptych.models.encoder import Encoder
 from diptych.models.importers.paired import pair_towers

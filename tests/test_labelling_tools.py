@@ -8,8 +8,8 @@ import pytest
 import diptych
 from diptych import InputError
 from diptych.cli.main import main
-from diptych.data.cases.reading import Stores, read_cases
-from diptych.data.cases.region_stores import CountRule
+from diptych.methods.fusion.readers.reading import Stores, read_cases
+from diptych.methods.fusion.readers.region_stores import CountRule
 from diptych.data.config import DataOptions, StoreOptions
 from diptych.data.reading import read_dataset
 from tests.pictures import noise, write_table

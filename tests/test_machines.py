@@ -20,7 +20,7 @@ from diptych.engine.cluster import Seat
 from diptych.engine.passes import Passes
 from diptych.models import devices, prepacked
 from diptych.models.runtime import Runtime, choose_runtime
-from diptych.workflows.checkup import comparing, machine
+from diptych.commands.checkup import comparing, machine
 from tests.apple_gpu import apple_gpu
 from tests.cases import fuse
 from tests.grounding import ground

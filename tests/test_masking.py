@@ -4,8 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from diptych.data.tokenizer import train_tokenizer
-from diptych.dual.masking import draw_patches, kept_count, mask_text
+from diptych.data.text.tokenizer import train_tokenizer
+from diptych.shared.contrastive.masking import draw_patches, kept_count, mask_text
 from diptych.models.dual_encoder import DualEncoder
 from diptych.models.image_tower import ImageInput
 from diptych.models.layout import Layout, Tokens

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import f1_score, top_k_accuracy_score
 
 from diptych.data.dataset import Dataset, Sample
-from diptych.data.images import Picture
+from diptych.data.media.images import Picture
 from diptych.evaluation.baseline import CommonestTexts
 from diptych.evaluation.matching import score_matching
 from diptych.metrics.bootstrap import Tally, compare

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 import diptych
-from diptych.data.tokenizer import TextRules, Tokenizer, train_tokenizer
+from diptych.data.text.tokenizer import TextRules, Tokenizer, train_tokenizer
 from diptych.models import runtime
 from diptych.models.dual_encoder import DualEncoder
 from diptych.models.image_tower import sincos_positions

@@ -12,9 +12,9 @@ from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 
 import diptych
 from diptych.cli.main import main
-from diptych.data import near_copies
-from diptych.data.near_copies import Originals, components, group_copies
-from diptych.data.sketches import sketch_of, stacked
+from diptych.data.splits import near_copies
+from diptych.data.splits.near_copies import Originals, components, group_copies
+from diptych.data.media.sketches import sketch_of, stacked
 from tests.pictures import COLOURS, draw, photo, write_table
 
 

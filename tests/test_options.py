@@ -9,7 +9,7 @@ import torch
 
 import diptych
 from diptych import InputError
-from diptych.data.tokenizer import train_tokenizer
+from diptych.data.text.tokenizer import train_tokenizer
 from diptych.engine.recipes import build_options
 from diptych.methods.clip.config import ClipOptions
 from diptych.methods.clip.defaults import choose_defaults

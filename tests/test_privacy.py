@@ -15,7 +15,7 @@ from tests.stored_runs import restore
 
 
 def uploads(model, **options):
-    with mock.patch("diptych.workflows.push.hub_client") as hub:
+    with mock.patch("diptych.commands.push.hub_client") as hub:
         hub().HfApi().model_info().siblings = []
         hub().HfApi().model_info().private = not options.get("public")
         diptych.push(model, "me/model", **options)
@@ -63,7 +63,7 @@ def test_the_card_of_a_model_in_format_1_leaves_without_its_paths(tmp_path):
     ],
 )
 def test_training_text_becomes_public_only_with_consent(shelf, name, holds, capsys):
-    with mock.patch("diptych.workflows.push.hub_client") as hub:
+    with mock.patch("diptych.commands.push.hub_client") as hub:
         assert main(["push", str(shelf / name), "me/model", "--public"]) == 2
         assert "add --share-training-text" in capsys.readouterr().err
         assert main(["push", str(shelf / name), "me/model", "--dry-run"]) == 0

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 import diptych
 from diptych import InputError
-from diptych.data.class_names import read_class_names
+from diptych.data.text.class_names import read_class_names
 from diptych.data.config import DataOptions
-from diptych.data.listing import list_rows
+from diptych.data.sources.listing import list_rows
 from diptych.data.reading import read_dataset
-from diptych.data.templates import LONG, SHORT, fill, resolve_templates
+from diptych.data.text.templates import LONG, SHORT, fill, resolve_templates
 from tests.pictures import noise, write_noise_pairs, write_table
 
 PAIRS = [("0.png", "a café, at night"), ("1.png", "NA"), ("2.png", "007")]

@@ -8,8 +8,8 @@ import pytest
 
 import diptych
 from diptych import InputError
-from diptych.dual.caching import GradualFill
-from diptych.dual.task import DualTask
+from diptych.shared.contrastive.caching import GradualFill
+from diptych.shared.contrastive.task import DualTask
 from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.run_folder import RunFolder
 from tests.checkpoints import edit_json

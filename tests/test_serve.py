@@ -17,7 +17,7 @@ from PIL import Image
 
 import diptych
 from diptych.models.encoder import Encoder
-from diptych.web.worker import Worker
+from diptych.serving.worker import Worker
 from tests.pictures import noise
 from tests.runs import EXACT
 from tests.serving import encoded, serving

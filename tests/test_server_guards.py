@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 
 import diptych
-from diptych.web import uploads
+from diptych.serving import uploads
 from tests.runs import EXACT
 from tests.serving import encoded, serving
 from tests.test_decoding import blank_png

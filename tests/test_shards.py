@@ -19,13 +19,14 @@ from diptych import DiptychError, InputError
 from diptych.cli.main import main
 from diptych.data import reading
 from diptych.data.config import DataOptions
-from diptych.data.mixture import Mixture
-from diptych.data.order import apportion
+from diptych.data.sampling.mixture import Mixture
+from diptych.data.sampling.order import apportion
 from diptych.data.reading import read_dataset
-from diptych.data.shards import archive, lanes, remote
-from diptych.dual.task import DualTask
+from diptych.data.sources import remote
+from diptych.data.shards import archive, lanes
+from diptych.shared.contrastive.task import DualTask
 from diptych.engine.checkpoints import Checkpoints
-from diptych.team import Team
+from diptych.distributed import Team
 from tests.pictures import noise, write_noise_pairs, write_table
 from tests.runs import EXACT, assert_same_weights, dying_after, scores_of, train
 from tests.shards import members_of, png, serving, write_shards, write_tar
@@ -303,7 +304,7 @@ def test_packed_shards_are_resized_counted_and_read_by_webdataset(tmp_path):
 def test_packing_streams_leaves_nothing_half_done_and_overwrites_nothing(tmp_path, monkeypatch):
     folder = write_shards(tmp_path / "s", [20, 20])
     with monkeypatch.context() as patch, pytest.raises(AttributeError):
-        patch.setattr("diptych.workflows.pack.write_manifest", lambda *_: SimpleNamespace().crash)
+        patch.setattr("diptych.commands.pack.write_manifest", lambda *_: SimpleNamespace().crash)
         diptych.pack(folder, out=tmp_path / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["s"]
     diptych.pack(folder, out=tmp_path / "out")

@@ -17,10 +17,10 @@ from diptych.methods.shrink.allocation import block_share, whole_sizes
 from diptych.methods.shrink.fusing import parts_of, with_towers
 from diptych.methods.shrink.one_shot import Surgery
 from diptych.methods.shrink.sizes import Budget, TowerSize
-from diptych.methods.shrink.words import compacted, usual_rank, with_compact_words
+from diptych.methods.shrink.token_embeddings import compacted, usual_rank, with_compact_words
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.folder import save_model
-from diptych.models.foreign import ForeignEncoder
+from diptych.models.transformers_encoder import ForeignEncoder
 from diptych.models.importers.source import Source
 from diptych.models.runtime import choose_runtime
 from tests.runs import EXACT, assert_same_weights, dying_after, metrics_of, scores_of, train, weights_of

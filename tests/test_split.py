@@ -5,14 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from diptych.data.corpus import Corpus, Example
-from diptych.data.corpus_split import hold_out
+from diptych.data.text.corpus import Corpus, Example
+from diptych.data.splits.corpus_holdout import hold_out
 from diptych.data.dataset import Dataset, Sample
-from diptych.data.images import Picture
-from diptych.data.order import Pace, Shuffle
-from diptych.data.split import SPLIT_VERSION
-from diptych.workflows.emoji.pictures import concept_of, list_emoji
-from diptych.workflows.sets import divide
+from diptych.data.media.images import Picture
+from diptych.data.sampling.order import Pace, Shuffle
+from diptych.data.splits.holdout import SPLIT_VERSION
+from diptych.commands.emoji.pictures import concept_of, list_emoji
+from diptych.training.splits import divide
 
 
 def dataset(rows):

@@ -228,7 +228,7 @@ def test_lengths(shapes, tmp_path, length, steps, samples):
 
 
 def test_minutes_become_a_stored_step_count(shapes, tmp_path, monkeypatch):
-    from diptych.dual import costs
+    from diptych.shared.contrastive import costs
 
     monkeypatch.setattr(costs, "seconds_per_step", lambda *_: 60.0)
     assert train(shapes, tmp_path / "run", minutes=10.9)["steps"] == 10

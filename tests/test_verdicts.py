@@ -11,11 +11,11 @@ from PIL import ImageOps
 import diptych
 from benchmarks import verdicts
 from diptych.cli import show
-from diptych.data.seen import Seen
+from diptych.data.splits.seen import Seen
 from diptych.errors import InputError
 from diptych.metrics.bootstrap import Tally, compare
 from diptych.metrics.calibration import best_softmax_scale
-from diptych.workflows.lineage import seen_by
+from diptych.training.lineage import seen_by
 from tests.pictures import photo, write_table
 from tests.runs import EXACT
 
@@ -207,7 +207,7 @@ def test_streamed_copies_of_held_out_pictures_are_left_out_and_the_rest_is_remem
 def test_the_record_is_small_and_stays_at_home(first, album, tmp_path):
     model = Path(first["model"])
     assert len(Seen.read(model).trained.sketches) == 60 and (model / "seen.npz").stat().st_size < 80 * 330
-    with mock.patch("diptych.workflows.push.hub_client") as hub:
+    with mock.patch("diptych.commands.push.hub_client") as hub:
         hub().HfApi().model_info().siblings = []
         assert "seen.npz" not in diptych.push(model, "user/model")["files"]
     assert "seen.npz" not in diptych.export(model, to="transformers", out=tmp_path / "export")["files"]

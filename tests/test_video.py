@@ -9,8 +9,8 @@ from PIL import Image
 
 import diptych
 from diptych import InputError
-from diptych.data import video
-from diptych.data.images import open_frames
+from diptych.data.media import video
+from diptych.data.media.images import open_frames
 from tests.pictures import COLOURS, draw, write_table
 from tests.runs import EXACT, train
 from tests.videos import numbers_of, write_video

@@ -9,35 +9,35 @@ from typing import TYPE_CHECKING, Any
 from diptych.errors import DiptychError, InputError, TrainingError
 
 if TYPE_CHECKING:
-    from diptych.engine.listening import Progress
-    from diptych.methods.caption.captioner import Captioner
+    from diptych.engine.callbacks import Progress
+    from diptych.methods.caption.model import Captioner
     from diptych.methods.fusion.model import Fusion
     from diptych.methods.ground.model import Grounded
     from diptych.models.encoder import Encoder
-    from diptych.web.serve import serve
-    from diptych.workflows.ask import ask
-    from diptych.workflows.blend import blend
-    from diptych.workflows.cache import cache
-    from diptych.workflows.caption import caption
-    from diptych.workflows.chat import chat
-    from diptych.workflows.check import check
-    from diptych.workflows.classify import classify
-    from diptych.workflows.demo import demo
-    from diptych.workflows.doctor import doctor
-    from diptych.workflows.embed import embed
-    from diptych.workflows.evaluate import evaluate
-    from diptych.workflows.export import export
-    from diptych.workflows.index import index
-    from diptych.workflows.loading import load
-    from diptych.workflows.pack import pack
-    from diptych.workflows.push import push
-    from diptych.workflows.search import Searcher, search
-    from diptych.workflows.shrink import shrink
-    from diptych.workflows.train_caption import train_caption
-    from diptych.workflows.train_clip import train_clip
-    from diptych.workflows.train_fusion import train_fusion
-    from diptych.workflows.train_ground import train_ground
-    from diptych.workflows.tune import tune
+    from diptych.serving.serve import serve
+    from diptych.commands.ask import ask
+    from diptych.commands.blend import blend
+    from diptych.commands.cache import cache
+    from diptych.commands.caption import caption
+    from diptych.commands.chat import chat
+    from diptych.commands.check import check
+    from diptych.commands.classify import classify
+    from diptych.commands.demo import demo
+    from diptych.commands.doctor import doctor
+    from diptych.commands.embed import embed
+    from diptych.commands.evaluate import evaluate
+    from diptych.commands.export import export
+    from diptych.commands.index import index
+    from diptych.commands.loading import load
+    from diptych.commands.pack import pack
+    from diptych.commands.push import push
+    from diptych.commands.search import Searcher, search
+    from diptych.methods.shrink.method import shrink
+    from diptych.methods.caption.method import train_caption
+    from diptych.methods.clip.method import train_clip
+    from diptych.methods.fusion.method import train_fusion
+    from diptych.methods.ground.method import train_ground
+    from diptych.commands.tune import tune
 
 __version__ = "0.1.0"
 __all__ = [

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from diptych.team import current_team
+from diptych.distributed import current_team
 
 # Control characters and direction overrides would let a caption or file name redraw the terminal.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

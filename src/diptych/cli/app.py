@@ -9,8 +9,8 @@ import diptych
 _COMMANDS = {
     "Start": {
         "demo": ("training:demo", "Fine-tune SigLIP 2 on emoji in a few minutes, and show the gain."),
-        "check": ("keeping:check", "Show how the data is read, and name what is unusable."),
-        "doctor": ("keeping:doctor", "Try every method on this machine's device, and measure its speed."),
+        "check": ("manage:check", "Show how the data is read, and name what is unusable."),
+        "doctor": ("manage:doctor", "Try every method on this machine's device, and measure its speed."),
     },
     "Train": {
         "train": ("", "Train a model: clip, caption, fusion or ground."),
@@ -19,24 +19,24 @@ _COMMANDS = {
     },
     "Use": {
         "eval": (
-            "using:evaluate",
+            "inference:evaluate",
             "Score a model: recall on captions, accuracy on labels and answers, CIDEr of written captions.",
         ),
-        "embed": ("using:embed", "Write a vector for each picture or text."),
-        "classify": ("using:classify", "Pick a label for each picture, or every label that fits."),
-        "caption": ("using:caption", "Write a caption for each picture or video."),
-        "ask": ("using:ask", "Answer a question about a picture, or every row of a table."),
-        "chat": ("using:chat", "Talk with a grounded model, in texts and pictures."),
-        "index": ("using:index", "Make pictures searchable, with the columns of their table."),
-        "search": ("using:search", "Find pictures in an index, by a text or by a picture."),
-        "serve": ("using:serve", "Show models and indexes on a web page, with a JSON API."),
+        "embed": ("inference:embed", "Write a vector for each picture or text."),
+        "classify": ("inference:classify", "Pick a label for each picture, or every label that fits."),
+        "caption": ("inference:caption", "Write a caption for each picture or video."),
+        "ask": ("inference:ask", "Answer a question about a picture, or every row of a table."),
+        "chat": ("inference:chat", "Talk with a grounded model, in texts and pictures."),
+        "index": ("inference:index", "Make pictures searchable, with the columns of their table."),
+        "search": ("inference:search", "Find pictures in an index, by a text or by a picture."),
+        "serve": ("inference:serve", "Show models and indexes on a web page, with a JSON API."),
     },
     "Keep": {
-        "export": ("keeping:export", "Write a model for Transformers, open_clip or ONNX, and check the copy."),
-        "push": ("keeping:push", "Upload a model to the Hugging Face Hub."),
-        "blend": ("keeping:blend", "Mix a fine-tuned model with its base, to undo some forgetting."),
-        "pack": ("keeping:pack", "Write resized WebDataset shards, which load fast and can be streamed."),
-        "cache": ("keeping:cache", "Show or empty the feature cache."),
+        "export": ("manage:export", "Write a model for Transformers, open_clip or ONNX, and check the copy."),
+        "push": ("manage:push", "Upload a model to the Hugging Face Hub."),
+        "blend": ("manage:blend", "Mix a fine-tuned model with its base, to undo some forgetting."),
+        "pack": ("manage:pack", "Write resized WebDataset shards, which load fast and can be streamed."),
+        "cache": ("manage:cache", "Show or empty the feature cache."),
     },
 }
 _METHODS = {

@@ -7,10 +7,10 @@ from typing import Literal, get_args, get_origin
 from diptych.cli.flags import SECTIONS
 from diptych.exporters.config import ExportOptions
 from diptych.options import Options, flag
-from diptych.tuning.config import TuneOptions
-from diptych.web.config import ServeOptions
-from diptych.workflows import config
-from diptych.workflows.trainers import TRAINERS
+from diptych.hpo.config import TuneOptions
+from diptych.serving.config import ServeOptions
+from diptych.commands import config
+from diptych.commands.trainers import TRAINERS
 
 _COMMANDS: dict[str, type[Options]] = {
     **{trainer.function.replace("_", " "): trainer.options for trainer in TRAINERS.values()},

@@ -15,7 +15,7 @@ from diptych.methods.clip.config import ClipOptions
 from diptych.methods.fusion.config import FusionOptions
 from diptych.methods.ground.config import GroundOptions
 from diptych.methods.shrink.config import ShrinkOptions
-from diptych.tuning.config import TuneOptions
+from diptych.hpo.config import TuneOptions
 
 
 @with_flags(MachineOptions)

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from diptych.data.images import MEDIA_SUFFIXES
+from diptych.data.media.images import MEDIA_SUFFIXES
 from diptych.errors import InputError
 
 _PATH_START = re.compile(r"(\.{1,2}|~)?/\w|\.{1,2}\\|[A-Za-z]:[\\/]")

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from diptych import console
 from diptych.data.dataset import Sample, Skipped, Stream
-from diptych.data.extents import Location
-from diptych.data.images import Picture, UnreadableImageError, fetch_picture, inspect_picture, is_video, sketched
+from diptych.data.media.extents import Location
+from diptych.data.media.images import Picture, UnreadableImageError, fetch_picture, inspect_picture, is_video, sketched
 from diptych.data.media.viewing import Levels
 from diptych.data.rows import Listing, Problem, Row
 from diptych.data.workers import map_ahead
-from diptych.team import current_team
+from diptych.distributed import current_team
 
 _NO_VIDEOS = "a video, and this command takes pictures only"
 _PICTURES_AT_ONCE = 20_000  # between two exchanges with the other processes

@@ -6,8 +6,8 @@ from typing import Annotated, ClassVar
 
 from pydantic import AfterValidator
 
-from diptych.data.text_files import Decoding
-from diptych.data.video import MOST_FRAMES, USUAL_FRAMES
+from diptych.data.text.files import Decoding
+from diptych.data.media.video import MOST_FRAMES, USUAL_FRAMES
 from diptych.options import Names, Options, section
 
 _data = section("Reading data")

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from diptych.data.config import DataOptions
 from diptych.data.details import NO_DETAILS, Details
-from diptych.data.images import Picture
+from diptych.data.media.images import Picture
 from diptych.data.rows import Unused, splits_among
 from diptych.data.shards.listing import Stretch, first_samples
 from diptych.files import digest, digest_all

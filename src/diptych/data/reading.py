@@ -9,14 +9,14 @@ from pathlib import Path
 
 from diptych import console
 from diptych.data.checking import check_listing, inspect_pictures
-from diptych.data.class_names import read_class_names
+from diptych.data.text.class_names import read_class_names
 from diptych.data.config import DataOptions
 from diptych.data.dataset import Dataset, Sample, Skipped, Stream
-from diptych.data.images import MEDIA_SUFFIXES, Picture, UnreadableImageError, inspect_picture
-from diptych.data.listing import list_rows
+from diptych.data.media.images import MEDIA_SUFFIXES, Picture, UnreadableImageError, inspect_picture
+from diptych.data.sources.listing import list_rows
 from diptych.data.rows import ALL_ROLES, Listing
-from diptych.data.sources import Source, name_of
-from diptych.data.walking import describe_unused
+from diptych.data.sources.names import Source, name_of
+from diptych.data.sources.walking import describe_unused
 from diptych.data.workers import default_workers
 from diptych.errors import InputError
 

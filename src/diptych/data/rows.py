@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from diptych.data.details import NO_DETAILS, Details
-from diptych.data.extents import Extent
+from diptych.data.media.extents import Extent
 from diptych.data.tables.table import MAX_CELL_CHARACTERS
 from diptych.errors import InputError
 

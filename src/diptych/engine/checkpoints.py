@@ -20,7 +20,7 @@ from diptych import console
 from diptych.errors import InputError, NewerFormatError
 from diptych.files import checksum, digest, discard, flush, read_versioned, staged, write_json
 from diptych.models.folder import read_weights, write_weights
-from diptych.team import current_team
+from diptych.distributed import current_team
 
 FORMAT_VERSION = 1
 _PARTS = ("weights", "moments", "average")

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator
 
 from diptych.data.config import DataOptions
-from diptych.data.sources import is_hub_dataset, name_of
+from diptych.data.sources.names import is_hub_dataset, name_of
 from diptych.errors import InputError
 from diptych.options import Options, as_list, flag, section
 

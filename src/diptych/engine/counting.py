@@ -8,7 +8,7 @@ from diptych.engine.config import TrainOptions
 from diptych.engine.optimizer import StepResult
 from diptych.errors import InputError, TrainingError
 from diptych.models.runtime import Runtime
-from diptych.team import current_team
+from diptych.distributed import current_team
 
 _SKIPPED_NAMED = 1000
 _FEWEST_SKIPPED_TO_FAIL = 20_000  # so that one lost shard does not end a run

@@ -15,7 +15,7 @@ from diptych.models.dual_encoder import hash_weights
 from diptych.models.layout import Layout, Tokens
 from diptych.models.runner import Loader, TowerRunner
 from diptych.models.runtime import Runtime
-from diptych.models.sending import sent
+from diptych.models.transfer import sent
 from diptych.models.tower import Tower
 
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from diptych import console
 from diptych.allocator import return_freed_memory
-from diptych.data.images import ImageLike, Picture, is_video, open_frames, open_image
+from diptych.data.media.images import ImageLike, Picture, is_video, open_frames, open_image
 from diptych.engine.feature_cache import FeatureCache, Features, FeatureStore
 from diptych.engine.timing import fastest_of
 from diptych.errors import InputError
@@ -16,8 +16,8 @@ from diptych.files import digest
 from diptych.metrics.ranks import Vectors
 from diptych.models.dual_encoder import hash_weights
 from diptych.models.encoder import Encoder
-from diptych.models.foreign import AnyEncoder
-from diptych.team import current_team
+from diptych.models.transformers_encoder import AnyEncoder
+from diptych.distributed import current_team
 
 _ITEMS_AT_ONCE = 64
 _ITEMS_TIMED = {"pictures": 8, "texts": 48}

@@ -18,12 +18,12 @@ from typing import Any
 from filelock import FileLock
 
 from diptych.allocator import keep_freed_memory
-from diptych.data.sources import IN_MEMORY
+from diptych.data.sources.names import IN_MEMORY
 from diptych.data.workers import count_cores
 from diptych.engine.cluster import STORE_VARIABLE, find_seat
 from diptych.engine.config import ProcessOptions
 from diptych.engine.interrupts import handling_signals
-from diptych.engine.listening import Progress, current_listener
+from diptych.engine.callbacks import Progress, current_listener
 from diptych.errors import DiptychError, InputError, LostProcessError, describe_error, rebuild_error
 from diptych.files import read_json, write_json
 

@@ -14,7 +14,7 @@ import numpy as np
 from PIL.Image import Image
 
 from diptych.console import printable
-from diptych.data.sources import without_secrets
+from diptych.data.sources.names import without_secrets
 from diptych.engine.config import TrainOptions
 from diptych.errors import require_extra
 from diptych.files import text_path, write_atomically

@@ -18,7 +18,7 @@ from diptych.engine.checkpoints import Checkpoint, Checkpoints, LoopState
 from diptych.engine.config import TrainOptions
 from diptych.engine.counting import count_step, stop_if_diverged
 from diptych.engine.interrupts import deferred_interrupts
-from diptych.engine.listening import Progress, current_listener
+from diptych.engine.callbacks import Progress, current_listener
 from diptych.engine.logs import MetricsLog, SpeedWindow
 from diptych.engine.memory import ChunkMemoryError, too_large
 from diptych.engine.optimizer import Optimizer, StepResult, WeightAverage
@@ -29,7 +29,7 @@ from diptych.engine.task import Phase, Task, trainable_parameters
 from diptych.errors import DiptychError, InputError
 from diptych.models.dual_encoder import Weights
 from diptych.models.runtime import Runtime
-from diptych.team import current_team
+from diptych.distributed import current_team
 
 _SECONDS_BETWEEN_SAVES = 300
 

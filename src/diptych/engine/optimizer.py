@@ -20,7 +20,7 @@ from diptych.engine.task import Task, trainable_parameters
 from diptych.errors import InputError
 from diptych.models.dual_encoder import Weights
 from diptych.models.runtime import Runtime
-from diptych.team import current_team
+from diptych.distributed import current_team
 
 # Gets a step's loss, and the trained parameters with their gradients, before the update.
 StepWatcher = Callable[[Tensor, Mapping[str, Tensor]], None]

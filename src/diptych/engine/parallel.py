@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from diptych.models.transformer import Transformer
-from diptych.team import current_team
+from diptych.distributed import current_team
 
 
 class GradientAverage:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from diptych.engine.parallel import GradientAverage
 from diptych.models.runtime import Runtime
-from diptych.team import current_team
+from diptych.distributed import current_team
 
 Chunk = TypeVar("Chunk")
 RandomState = tuple[Tensor, Tensor | None]  # the CPU's, and the accelerator's

@@ -18,7 +18,7 @@ from diptych.engine.cluster import Seat, find_seat
 from diptych.engine.config import ProcessOptions
 from diptych.errors import DiptychError, InputError, LostProcessError, first_line
 from diptych.models.runtime import choose_runtime
-from diptych.team import Team, working_in
+from diptych.distributed import Team, working_in
 
 Value = TypeVar("Value")
 _SHORT_MESSAGE = 256  # bytes; nearly all messages then take one exchange

@@ -13,15 +13,15 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from diptych.data.sources import without_secrets
-from diptych.data.templates import from_version_1
+from diptych.data.sources.names import without_secrets
+from diptych.data.text.templates import from_version_1
 from diptych.engine.checkpoints import step_of
 from diptych.engine.config import LENGTHS, TrainOptions
 from diptych.engine.recipes import Config, build_options, recipe_text
 from diptych.errors import InputError
 from diptych.files import PARTIAL_MARK, read_versioned, remove_partials, write_atomically, write_json
 from diptych.options import flag
-from diptych.team import current_team
+from diptych.distributed import current_team
 
 FORMAT_VERSION = 2
 _LOCK_FILE = ".diptych-lock"

@@ -7,7 +7,7 @@ from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.run_folder import RunFolder
 from diptych.errors import InputError
 from diptych.files import checksum, read_versioned, remove_partials, staged, write_json
-from diptych.team import current_team
+from diptych.distributed import current_team
 
 FORMAT_VERSION = 1
 START = "start"  # the stage that holds a run's untrained model

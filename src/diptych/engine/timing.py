@@ -15,7 +15,7 @@ from diptych.engine.task import Task
 from diptych.errors import first_line
 from diptych.models.runtime import Runtime
 from diptych.models.transformer import Transformer
-from diptych.team import current_team
+from diptych.distributed import current_team
 
 DISK_BYTES_PER_SECOND = 300e6
 _SECONDS_OF_TIMING = 1.0

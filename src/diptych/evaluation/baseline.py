@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from diptych.data.images import ImageLike
+from diptych.data.media.images import ImageLike
 from diptych.metrics.ranks import Vectors
 
 _WIDTH = 1024

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from diptych.data.corpus import Corpus
-from diptych.data.images import Picture
+from diptych.data.text.corpus import Corpus
+from diptych.data.media.images import Picture
 from diptych.evaluation.scores import Captioned, Scores
 from diptych.metrics.captions import bleu, cider, mean_tally, rouge_l
 from diptych.metrics.ranks import Vectors

@@ -10,11 +10,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from diptych import console
-from diptych.data.images import ImageLike, open_image
+from diptych.data.media.images import ImageLike, open_image
 from diptych.models import prepacked
 from diptych.models.dual_encoder import count_parameters
 from diptych.models.encoder import Encoder
-from diptych.models.foreign import AnyEncoder
+from diptych.models.transformers_encoder import AnyEncoder
 
 _ROUNDS = 3
 _BYTES_PER_PARAMETER = 4

@@ -5,7 +5,7 @@ import textwrap
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from diptych.data.images import ImageLike, open_image
+from diptych.data.media.images import ImageLike, open_image
 from diptych.evaluation.scores import Scores
 
 _ROWS, _FOUND, _SIDE, _GAP, _TEXT_WIDTH, _LETTERS = 6, 3, 96, 6, 300, 46

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from diptych.data.images import ImageLike, Picture
+from diptych.data.media.images import ImageLike, Picture
 from diptych.evaluation.scores import Embedder
 from diptych.metrics.ranks import Vectors
 

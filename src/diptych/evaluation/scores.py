@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from PIL.Image import Image
 
-from diptych.data.images import ImageLike, Picture
+from diptych.data.media.images import ImageLike, Picture
 from diptych.metrics.bootstrap import Tally
 from diptych.metrics.ranks import Indices, Vectors
 

@@ -5,10 +5,10 @@ from typing import Generic
 
 import numpy as np
 
-from diptych.data.corpus import Corpus
-from diptych.data.seen import Exposure
-from diptych.data.split import FEWEST_TO_JUDGE, FEWEST_UNITS_TO_JUDGE
-from diptych.data.units import Part, rows_of, units_of, with_keys
+from diptych.data.text.corpus import Corpus
+from diptych.data.splits.seen import Exposure
+from diptych.data.splits.holdout import FEWEST_TO_JUDGE, FEWEST_UNITS_TO_JUDGE
+from diptych.data.splits.groups import Part, rows_of, units_of, with_keys
 from diptych.metrics.ranks import Indices
 
 

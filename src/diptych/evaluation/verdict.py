@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from diptych.console import counted
-from diptych.data.split import FEWEST_TO_JUDGE, FEWEST_UNITS_TO_JUDGE
+from diptych.data.splits.holdout import FEWEST_TO_JUDGE, FEWEST_UNITS_TO_JUDGE
 from diptych.evaluation.scores import Scores
 from diptych.evaluation.unseen import Unseen
 from diptych.metrics.bootstrap import Comparison, compare

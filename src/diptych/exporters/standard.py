@@ -2,7 +2,7 @@
 
 import torch
 
-from diptych.data.tokenizer import Tokenizer
+from diptych.data.text.tokenizer import Tokenizer
 from diptych.exporters.padding import pad_tower
 from diptych.exporters.target import refusal
 from diptych.exporters.tokenizer_files import with_last_end_token

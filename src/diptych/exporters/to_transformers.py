@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from PIL import Image
 
-from diptych.data.preprocess import Preprocess
+from diptych.data.media.preprocess import Preprocess
 from diptych.exporters.standard import is_siglip_image, standardise, with_reachable_length
 from diptych.exporters.target import Written, refusal
 from diptych.exporters.tokenizer_files import write_tokenizer

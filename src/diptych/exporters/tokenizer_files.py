@@ -8,7 +8,7 @@ import tokenizers
 import torch
 from torch import Tensor
 
-from diptych.data.tokenizer import Tokenizer
+from diptych.data.text.tokenizer import Tokenizer
 from diptych.files import write_json
 from diptych.models.importers.processors import normalizing_first
 

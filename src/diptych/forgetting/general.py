@@ -4,7 +4,7 @@ from functools import cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from diptych.data.images import Picture, inspect_picture
+from diptych.data.media.images import Picture, inspect_picture
 
 
 class General(NamedTuple):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from diptych import console
 from diptych.data.dataset import Skipped
-from diptych.data.images import Picture, UnreadableImageError, inspect_picture, open_image
+from diptych.data.media.images import Picture, UnreadableImageError, inspect_picture, open_image
 from diptych.data.media.raster import DECODING_VERSION
 from diptych.data.workers import map_ahead
 from diptych.indexing.entries import Entry

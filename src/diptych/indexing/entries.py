@@ -9,21 +9,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from diptych.data.columns import assign_roles
+from diptych.data.tables.columns import assign_roles
 from diptych.data.config import DataOptions
 from diptych.data.dataset import Skipped
-from diptych.data.extents import Extent, Location, Spool
-from diptych.data.images import absolute_name
-from diptych.data.listing import list_rows
+from diptych.data.media.extents import Extent, Location, Spool
+from diptych.data.media.images import absolute_name
+from diptych.data.sources.listing import list_rows
 from diptych.data.media.raster import DECODING_VERSION
-from diptych.data.prose import json_in
+from diptych.data.text.prose import json_in
 from diptych.data.reading import refuse_web_addresses, source_name, warn_of_reading
 from diptych.data.rows import Listing, Problem, Row
-from diptych.data.sources import Source, is_hub_dataset, is_url, name_of
-from diptych.data.table_rows import list_table
+from diptych.data.sources.names import Source, is_hub_dataset, is_url, name_of
+from diptych.data.tables.to_rows import list_table
 from diptych.data.tables.label_studio import plain_cell
 from diptych.data.tables.table import Table
-from diptych.data.walking import unused_kinds
+from diptych.data.sources.walking import unused_kinds
 from diptych.errors import InputError
 from diptych.files import digest
 from diptych.indexing.cells import Typed, type_cells

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from diptych import console
-from diptych.data.images import ImageLike, Picture
+from diptych.data.media.images import ImageLike, Picture
 from diptych.errors import InputError, suggest
 from diptych.files import digest
 from diptych.indexing.cells import texts_in

@@ -10,7 +10,7 @@ from diptych.data.dataset import Skipped
 from diptych.data.media.raster import DECODING_VERSION
 from diptych.data.reading import describe_first_skipped
 from diptych.data.rows import clean
-from diptych.data.sources import IN_MEMORY
+from diptych.data.sources.names import IN_MEMORY
 from diptych.errors import InputError
 from diptych.indexing.embedding import Embed, add_entries
 from diptych.indexing.entries import Entry, Identity, Listed, identity_of, with_types

@@ -15,8 +15,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from diptych.losses.gathering import gather_rows
-from diptych.models.sending import sent
-from diptych.team import current_team
+from diptych.models.transfer import sent
+from diptych.distributed import current_team
 
 _LOGITS_PER_BLOCK = 1 << 23
 # Far below any logit, but finite: a row without negatives must not give NaN.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from diptych.team import current_team
+from diptych.distributed import current_team
 
 _LOGITS_PER_BLOCK = 1 << 23
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from diptych.team import current_team
+from diptych.distributed import current_team
 
 
 def gather_rows(own: Tensor) -> Tensor:

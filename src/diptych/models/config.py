@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from diptych.data.preprocess import Preprocess
-from diptych.data.tokenizer import TextRules
+from diptych.data.media.preprocess import Preprocess
+from diptych.data.text.tokenizer import TextRules
 
 SIGLIP, SIGLIP_2 = "google/siglip-base-patch16-224", "google/siglip2-base-patch16-224"
 DEFAULT_MODEL = SIGLIP_2

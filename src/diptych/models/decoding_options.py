@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from diptych.data.language_names import language_name
+from diptych.data.text.language_names import language_name
 from diptych.errors import InputError
 from diptych.options import Options, section
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from diptych.allocator import page_out
-from diptych.data.templates import SHORT
+from diptych.data.text.templates import SHORT
 from diptych.errors import InputError
 from diptych.files import digest, digest_pieces
 from diptych.models.config import DualEncoderConfig, Loss

@@ -10,11 +10,11 @@ import torch
 from PIL import Image
 
 from diptych import console
-from diptych.data.images import ImageLike, Picture, is_video, open_frames
-from diptych.data.preprocess import Pixels
-from diptych.data.templates import resolve_templates
-from diptych.data.tokenizer import Tokenizer
-from diptych.data.video import USUAL_FRAMES
+from diptych.data.media.images import ImageLike, Picture, is_video, open_frames
+from diptych.data.media.preprocess import Pixels
+from diptych.data.text.templates import resolve_templates
+from diptych.data.text.tokenizer import Tokenizer
+from diptych.data.media.video import USUAL_FRAMES
 from diptych.data.workers import default_workers, map_ahead
 from diptych.errors import InputError
 from diptych.files import digest

@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from diptych import console
-from diptych.data.templates import from_version_1, resolve_templates
-from diptych.data.tokenizer import Tokenizer
-from diptych.data.value_ranges import ValueRange
+from diptych.data.text.templates import from_version_1, resolve_templates
+from diptych.data.text.tokenizer import Tokenizer
+from diptych.data.media.value_ranges import ValueRange
 from diptych.errors import InputError, first_line
 from diptych.files import carry_over, read_versioned, staged, text_path, write_json
 from diptych.models.config import DualEncoderConfig, Shape

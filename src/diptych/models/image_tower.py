@@ -10,7 +10,7 @@ from diptych.models.attention import Attention
 from diptych.models.config import ImageTowerConfig, LayerConfig, TransformerConfig
 from diptych.models.layout import Layout, Tokens
 from diptych.models.mlp import Mlp
-from diptych.models.sending import sent
+from diptych.models.transfer import sent
 from diptych.models.tower import Tower
 
 

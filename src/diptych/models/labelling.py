@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from diptych.data.templates import fill
+from diptych.data.text.templates import fill
 from diptych.errors import InputError
 from diptych.metrics.ranks import Vectors
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from diptych.models import varlen
-from diptych.models.sending import sent
+from diptych.models.transfer import sent
 
 ROWS_ROUNDED_TO = 64
 

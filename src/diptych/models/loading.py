@@ -4,11 +4,11 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from diptych.data.tokenizer import Tokenizer
+from diptych.data.text.tokenizer import Tokenizer
 from diptych.errors import InputError
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.folder import load_model_folder, read_labelling
-from diptych.models.foreign import AnyEncoder, ForeignEncoder, is_foreign
+from diptych.models.transformers_encoder import AnyEncoder, ForeignEncoder, is_foreign
 from diptych.models.hub import CONFIG_FILE, is_in_transformers_form, is_open_clip, locate, locate_rules
 from diptych.models.importers.clip import import_dual_encoder
 from diptych.models.importers.open_clip import import_open_clip, import_open_clip_tokenizer

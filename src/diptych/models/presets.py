@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass, replace
 
-from diptych.data.preprocess import Preprocess
-from diptych.data.tokenizer import Tokenizer
+from diptych.data.media.preprocess import Preprocess
+from diptych.data.text.tokenizer import Tokenizer
 from diptych.errors import InputError, suggest
 from diptych.models.config import (
     DualEncoderConfig,

@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from diptych.console import one_line
-from diptych.data.sources import is_url, name_of, split_cap
+from diptych.data.sources.names import is_url, name_of, split_cap
 from diptych.files import read_json
 from diptych.models.hub import CONFIG_FILE
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from diptych.data.language import is_unreadable
-from diptych.data.tokenizer import Tokenizer
+from diptych.data.text.language import is_unreadable
+from diptych.data.text.tokenizer import Tokenizer
 from diptych.models.config import SIGLIP_2
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from diptych.models.config import TextTowerConfig
 from diptych.models.layout import Layout, Tokens
-from diptych.models.sending import sent
+from diptych.models.transfer import sent
 from diptych.models.tower import Tower
 
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from diptych.data.extents import Extent
-from diptych.data.images import MAX_FILE_BYTES, PICTURE_SUFFIXES
-from diptych.data.sources import is_url, name_of
-from diptych.data.walking import is_wanted
+from diptych.data.media.extents import Extent
+from diptych.data.media.images import MAX_FILE_BYTES, PICTURE_SUFFIXES
+from diptych.data.sources.names import is_url, name_of
+from diptych.data.sources.walking import is_wanted
 from diptych.errors import InputError, first_line
 
 MAX_MEMBERS = 10_000_000
@@ -115,7 +115,7 @@ def _open(shard: str, stack: ExitStack) -> tuple[Any, Path | None]:
     """The tar stream, and its path if a member can be read there later."""
     stream: io.BufferedReader
     if is_url(shard):
-        from diptych.data.shards.remote import RemoteFile
+        from diptych.data.sources.remote import RemoteFile
 
         stream = stack.enter_context(io.BufferedReader(RemoteFile(shard), 1 << 18))
     elif Path(shard).is_file():

@@ -11,11 +11,11 @@ from typing import Any
 from diptych import console
 from diptych.data.media.viewing import Range
 from diptych.data.shards.archive import read_entries
-from diptych.data.sources import Source, is_hub_dataset, is_shard, is_url
+from diptych.data.sources.names import Source, is_hub_dataset, is_shard, is_url
 from diptych.data.workers import map_ahead
 from diptych.errors import InputError
 from diptych.files import check_version
-from diptych.team import current_team
+from diptych.distributed import current_team
 
 FORMAT_VERSION = 1
 MANIFEST = "diptych-shards.json"
@@ -83,7 +83,7 @@ def _read_beside(name: str) -> dict[str, Any]:
     """Nothing if there is no such file, or it is not what its name suggests: the shards can still be counted."""
     try:
         if is_url(name):
-            from diptych.data.shards.remote import RemoteFile
+            from diptych.data.sources.remote import RemoteFile
 
             with io.BufferedReader(RemoteFile(name)) as remote:
                 content = json.loads(remote.read(_MOST_BYTES))

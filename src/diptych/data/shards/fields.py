@@ -3,12 +3,12 @@
 import json
 from typing import Any
 
-from diptych.data.columns import usual_field
+from diptych.data.tables.columns import usual_field
 from diptych.data.config import DataOptions
 from diptych.data.rows import BadCellError, Problem, Row, cell_texts, clean, paired
 from diptych.data.shards.archive import Entry
-from diptych.data.sources import name_of
-from diptych.data.text_files import decode
+from diptych.data.sources.names import name_of
+from diptych.data.text.files import decode
 from diptych.errors import InputError, first_line
 
 ORIGIN = "original_hash"  # of the picture before `pack` resized it, so that leaks can still be found

@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 
 from diptych import console
 from diptych.data.config import DataOptions
-from diptych.data.extents import Spool
+from diptych.data.media.extents import Spool
 from diptych.data.rows import Listing, Problem, Row
 from diptych.data.shards.archive import Entry, NoTarError, read_entries
 from diptych.data.shards.counts import count_by_reading, stated_counts
 from diptych.data.shards.fields import rows_of
-from diptych.data.sources import name_of
+from diptych.data.sources.names import name_of
 from diptych.errors import InputError
 from diptych.files import digest
-from diptych.team import current_team
+from diptych.distributed import current_team
 
 _SHARDS_SAMPLED = 32
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from PIL import Image
 
 from diptych.data.dataset import Sample
-from diptych.data.images import open_image
+from diptych.data.media.images import open_image
 from diptych.data.media.viewing import Range
 from diptych.data.shards.counts import FORMAT_VERSION, MANIFEST, SIZES
 from diptych.data.shards.fields import ORIGIN

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from diptych.data.prose import is_data
+from diptych.data.text.prose import is_data
 from diptych.data.tables.table import Record, Table
 
 _TURNS, _PICTURES = ("conversations", "messages"), ("image", "images")

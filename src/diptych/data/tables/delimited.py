@@ -5,8 +5,8 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from diptych.data.images import MEDIA_SUFFIXES
-from diptych.data.prose import is_data
+from diptych.data.media.images import MEDIA_SUFFIXES
+from diptych.data.text.prose import is_data
 from diptych.data.tables.table import (
     MAX_CELL_CHARACTERS,
     MAX_ROWS_ABOVE_HEADER,
@@ -15,7 +15,7 @@ from diptych.data.tables.table import (
     Table,
     rate_header,
 )
-from diptych.data.text_files import TextFile
+from diptych.data.text.files import TextFile
 from diptych.errors import InputError
 
 _SEPARATORS = {",": "comma", "\t": "tab", ";": "semicolon", "|": "bar"}

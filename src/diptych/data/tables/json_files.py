@@ -7,7 +7,7 @@ from typing import Any
 
 from diptych.data.tables.json_layouts import table_of_document
 from diptych.data.tables.table import Number, Table, table_of_objects
-from diptych.data.text_files import MAX_LINE_CHARACTERS, TextFile
+from diptych.data.text.files import MAX_LINE_CHARACTERS, TextFile
 from diptych.errors import InputError
 
 MAX_KEYS = 1000

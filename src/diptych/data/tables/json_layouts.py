@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from diptych.data.images import MEDIA_SUFFIXES
+from diptych.data.media.images import MEDIA_SUFFIXES
 from diptych.data.rows import SPLITS
 from diptych.data.tables.table import Table, table_of_objects
 from diptych.errors import InputError

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from diptych.data.prose import json_in
+from diptych.data.text.prose import json_in
 from diptych.data.tables.table import Table, table_of_objects
 
 # It puts eight random digits before an upload's name. Without them, this is a path like any other.

@@ -7,7 +7,7 @@ from diptych.data.tables.delimited import read_delimited
 from diptych.data.tables.json_files import JSON_SUFFIXES, read_json_table
 from diptych.data.tables.table import HeaderScore, Table
 from diptych.data.tables.workbooks import read_workbook
-from diptych.data.text_files import Decoding, TextFile
+from diptych.data.text.files import Decoding, TextFile
 from diptych.errors import InputError
 
 _ADVICE = {

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import AfterValidator
 
 from diptych.data.config import MediaOptions
-from diptych.data.language_names import language_name
+from diptych.data.text.language_names import language_name
 from diptych.engine.config import USUAL_MINUTES, Data, TrainOptions, minutes_field
 from diptych.errors import InputError
 from diptych.models.config import DEFAULT_MODEL

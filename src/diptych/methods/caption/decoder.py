@@ -14,7 +14,7 @@ from diptych.models.dropout import dropped
 from diptych.models.dual_encoder import Weights
 from diptych.models.layout import Layout, Tokens
 from diptych.models.linear import NormedLinear
-from diptych.models.sending import sent
+from diptych.models.transfer import sent
 from diptych.models.transformer import Transformer
 
 

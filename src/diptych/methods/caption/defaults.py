@@ -1,10 +1,10 @@
 """The choices that a user leaves open, made from the corpus, the starting point and the machine."""
 
-from diptych.data.corpus import Corpus
+from diptych.data.text.corpus import Corpus
 from diptych.errors import InputError
 from diptych.methods.caption.config import FOR_TEXT, CaptionOptions
 from diptych.methods.caption.shape import PRESETS
-from diptych.methods.caption.start import Start
+from diptych.methods.caption.base_models import Start
 from diptych.models.runtime import Runtime
 
 _ROWS_FOR_PRESET = {"base": 300_000, "medium": 60_000, "small": 0}  # on a GPU

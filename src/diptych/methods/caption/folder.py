@@ -4,17 +4,17 @@ from pathlib import Path
 
 import torch
 
-from diptych.data.tokenizer import Tokenizer
+from diptych.data.text.tokenizer import Tokenizer
 from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.run_folder import RunFolder
 from diptych.engine.stages import START
-from diptych.methods.caption.captioner import CaptionParts
+from diptych.methods.caption.model import CaptionParts
 from diptych.methods.caption.decoder import CaptionDecoder
 from diptych.methods.caption.shape import CaptionerConfig
 from diptych.models.copies import ENCODER, copy_encoder
 from diptych.models.dual_encoder import Weights, filled
 from diptych.models.folder import CAPTIONER, read_config, read_model_weights, writing_model
-from diptych.models.foreign import AnyEncoder
+from diptych.models.transformers_encoder import AnyEncoder
 
 
 def decoder_with(config: CaptionerConfig, weights: Weights, source: object = "the model") -> CaptionDecoder:

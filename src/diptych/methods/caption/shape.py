@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from diptych.data.tokenizer import TextRules
+from diptych.data.text.tokenizer import TextRules
 from diptych.methods.caption.config import Gap
 from diptych.models.config import Shape, TransformerConfig, uniform_layers
 from diptych.models.decoding_options import FramesAs

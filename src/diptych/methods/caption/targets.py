@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diptych.data.corpus import Corpus
-from diptych.data.tidying import tidy
-from diptych.data.tokenizer import Tokenizer
+from diptych.data.text.corpus import Corpus
+from diptych.data.text.tidying import tidy
+from diptych.data.text.tokenizer import Tokenizer
 from diptych.metrics.ranks import Indices
 
 _TEXTS_AT_ONCE = 20_000

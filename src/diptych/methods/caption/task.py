@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from diptych.data.corpus import Corpus, joined
-from diptych.data.order import WeightedRows
+from diptych.data.text.corpus import Corpus, joined
+from diptych.data.sampling.order import WeightedRows
 from diptych.engine.parallel import Sharding
 from diptych.engine.passes import Passes
 from diptych.engine.randomness import generator
@@ -20,7 +20,7 @@ from diptych.methods.caption.space import neighbours_of
 from diptych.methods.caption.targets import Targets
 from diptych.metrics.ranks import Indices
 from diptych.models.runtime import Runtime
-from diptych.team import current_team
+from diptych.distributed import current_team
 
 _NOT_IN_BERT = ("projector", "cross", "prompts", "languages")
 _ROWS_AT_ONCE = 4096

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import regex
 import tokenizers
 
-from diptych.data.tidying import tidy
-from diptych.data.tokenizer import TextRules, Tokenizer
+from diptych.data.text.tidying import tidy
+from diptych.data.text.tokenizer import TextRules, Tokenizer
 
 _MOST_TEXTS = 1_000_000  # that merges are learned from
 _FEWEST_USES = 6  # of a merge

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from diptych.dual.feeds import Chunk, Feed
+from diptych.shared.contrastive.feeds import Chunk, Feed
 from diptych.engine.frozen import CachingRunner
 from diptych.metrics.ranks import Indices
 

@@ -2,8 +2,8 @@
 
 from typing import ClassVar, Literal
 
-from diptych.data.value_ranges import RangeText
-from diptych.dual.config import DualOptions
+from diptych.data.media.value_ranges import RangeText
+from diptych.shared.contrastive.config import DualOptions
 from diptych.errors import InputError
 from diptych.models.config import DEFAULT_MODEL
 from diptych.options import Name, flag, section

@@ -2,9 +2,9 @@
 
 import math
 
-from diptych.dual.chunk_size import fitting_chunk_size
-from diptych.dual.config import Layers
-from diptych.dual.tuning import locked_in_towers
+from diptych.shared.contrastive.chunk_size import fitting_chunk_size
+from diptych.shared.contrastive.config import Layers
+from diptych.shared.contrastive.trainable import locked_in_towers
 from diptych.methods.clip.config import ClipOptions
 from diptych.models.dual_encoder import DualEncoder, count_parameters
 from diptych.models.runtime import Runtime

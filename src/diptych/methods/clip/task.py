@@ -6,8 +6,8 @@ from operator import methodcaller
 
 from torch import Tensor
 
-from diptych.dual.feeds import Chunk
-from diptych.dual.task import UNMASKED, DualBatch, DualTask
+from diptych.shared.contrastive.feeds import Chunk
+from diptych.shared.contrastive.task import UNMASKED, DualBatch, DualTask
 from diptych.engine.passes import Passes
 from diptych.engine.randomness import generator
 from diptych.engine.task import Losses, Phase
@@ -15,7 +15,7 @@ from diptych.forgetting.anchoring import anchor_loss
 from diptych.forgetting.general import general_inputs
 from diptych.methods.clip.anchors import Anchors
 from diptych.methods.clip.config import ClipOptions
-from diptych.models.sending import sent
+from diptych.models.transfer import sent
 
 _FEWEST_ANCHORS, _ROWS_FOR_AN_ANCHOR = 16, 4  # pictures in a step, with twice as many texts
 

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from diptych.methods.fusion.config import FusionOptions
-from diptych.methods.fusion.judging import Judged
+from diptych.methods.fusion.losses import Judged
 from diptych.methods.fusion.network import FusionNetwork, Shifts
 from diptych.methods.fusion.sequences import Packed
-from diptych.models.sending import sent
+from diptych.models.transfer import sent
 
 _SIDES: dict[str, list[tuple[int, ...]]] = {
     "text": [(0,)],

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from diptych.evaluation.answers import Prediction
-from diptych.methods.fusion.material import Material
+from diptych.methods.fusion.dataset import Material
 from diptych.methods.fusion.network import FusionNetwork
 from diptych.methods.fusion.predicting import divided, head_outputs, pair_scores
 from diptych.methods.fusion.vocabulary import Example

@@ -10,14 +10,14 @@ from diptych.engine.randomness import generator
 from diptych.methods.fusion import corruptions
 from diptych.methods.fusion.config import FusionOptions
 from diptych.methods.fusion.corruptions import Draft
-from diptych.methods.fusion.judging import Chunk, Judged, Outputs
-from diptych.methods.fusion.material import Material
+from diptych.methods.fusion.losses import Chunk, Judged, Outputs
+from diptych.methods.fusion.dataset import Material
 from diptych.methods.fusion.network import FusionNetwork, Shifts
 from diptych.methods.fusion.objectives import OBJECTIVES
 from diptych.methods.fusion.region_classes import ClassWords
 from diptych.methods.fusion.regions import view_of
 from diptych.metrics.ranks import Indices
-from diptych.team import Team
+from diptych.distributed import Team
 
 
 @dataclass(frozen=True)

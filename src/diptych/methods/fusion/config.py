@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator
 
-from diptych.data.cases.region_stores import CountRule
+from diptych.methods.fusion.readers.region_stores import CountRule
 from diptych.data.config import StoreOptions
 from diptych.data.details import MOST_BOXES, Task
 from diptych.engine.config import USUAL_MINUTES, TrainOptions, minutes_field

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from diptych.data.dataset import Dataset, Sample
-from diptych.data.language import is_unreadable
+from diptych.data.text.language import is_unreadable
 from diptych.errors import InputError
 from diptych.methods.fusion import corruptions as c
 from diptych.methods.fusion.config import USUAL_QUICK_LIST, USUAL_SHORTLIST, FusionOptions, Mix
-from diptych.methods.fusion.material import Material
+from diptych.methods.fusion.dataset import Material
 from diptych.methods.fusion.objectives import OBJECTIVES, objectives_of
-from diptych.methods.fusion.start import Start
+from diptych.methods.fusion.base_models import Start
 from diptych.methods.fusion.streams import rows_for, token_counts
 from diptych.models.encoder import Encoder
 from diptych.models.runtime import Runtime

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
-from diptych.data.cases.region_stores import Floats
-from diptych.data.images import ImageLike, open_image
+from diptych.methods.fusion.readers.region_stores import Floats
+from diptych.data.media.images import ImageLike, open_image
 from diptych.errors import InputError, first_line
 from diptych.files import digest
 from diptych.models.dual_encoder import hash_weights

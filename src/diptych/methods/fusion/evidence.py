@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from diptych.methods.fusion.sequences import Packed
 from diptych.models.canonical import canonical_maps
 from diptych.models.layout import Layout
-from diptych.models.sending import sent, sent_like
+from diptych.models.transfer import sent, sent_like
 
 _ANSWER_SHARE = 0.5  # of the encoder's own logits; chosen on validation data, as are the others
 _DIRECTIONS, _PAIR_SCALE = 128, 10

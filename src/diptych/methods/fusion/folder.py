@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from diptych.data.tokenizer import Tokenizer
+from diptych.data.text.tokenizer import Tokenizer
 from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.run_folder import RunFolder
 from diptych.engine.stages import START
@@ -17,7 +17,7 @@ from diptych.methods.fusion.shape import FusionConfig
 from diptych.models.copies import ENCODER, copy_encoder, copy_files
 from diptych.models.dual_encoder import Weights, filled
 from diptych.models.folder import FUSION, read_config, read_model_weights, writing_model
-from diptych.models.foreign import AnyEncoder
+from diptych.models.transformers_encoder import AnyEncoder
 
 DETECTOR = "detector"
 

@@ -9,12 +9,12 @@ import numpy as np
 from PIL import Image
 
 from diptych import console
-from diptych.data.cases.cells import boxes_in
-from diptych.data.cases.reading import Stores
-from diptych.data.cases.region_stores import Floats
+from diptych.methods.fusion.readers.cells import boxes_in
+from diptych.methods.fusion.readers.reading import Stores
+from diptych.methods.fusion.readers.region_stores import Floats
 from diptych.data.dataset import Dataset, Sample
 from diptych.data.details import MOST_CHOICES, Details
-from diptych.data.images import ImageLike, Picture, as_picture, is_video
+from diptych.data.media.images import ImageLike, Picture, as_picture, is_video
 from diptych.data.rows import BadCellError, clean
 from diptych.engine.feature_cache import FeatureCache
 from diptych.engine.frozen_encoder import FrozenEncoder
@@ -26,7 +26,7 @@ from diptych.methods.fusion.answering import predict
 from diptych.methods.fusion.config import QuestionOptions
 from diptych.methods.fusion.detector import Detector
 from diptych.methods.fusion.folder import FusionParts
-from diptych.methods.fusion.material import Material
+from diptych.methods.fusion.dataset import Material
 from diptych.methods.fusion.predicting import pair_scores
 from diptych.methods.fusion.regions import EncodedRegions, NoRegions, RegionSource, StoredRegions
 from diptych.methods.fusion.vocabulary import Vocabulary

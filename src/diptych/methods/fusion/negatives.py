@@ -11,10 +11,10 @@ from diptych.engine.randomness import generator
 from diptych.engine.stages import is_whole, kept_stage
 from diptych.methods.fusion.config import FusionOptions
 from diptych.methods.fusion.corruptions import Draft
-from diptych.methods.fusion.material import Material
+from diptych.methods.fusion.dataset import Material
 from diptych.metrics.ranks import Indices, Vectors
 from diptych.models.folder import read_weights, write_weights
-from diptych.team import current_team
+from diptych.distributed import current_team
 
 KINDS = {"text": ("picture",), "image": ("text",), "both": ("picture", "text")}  # of negatives, by their anchor
 Pools = dict[str, Indices]  # by the negatives' kind: [anchors,pool] rows, hardest first, and -1 where there is none

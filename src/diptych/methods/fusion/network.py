@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from diptych.data.cases.graphs import MOST_NODES, Graph
+from diptych.methods.fusion.readers.graphs import MOST_NODES, Graph
 from diptych.methods.fusion.evidence import AnswerEvidence, PairEvidence, TextEvidence
 from diptych.methods.fusion.sequences import Packed
 from diptych.methods.fusion.shape import KNOWLEDGE, REFERENCES, REGION, TYPES, FusionConfig, Head
@@ -12,7 +12,7 @@ from diptych.models.dropout import dropped
 from diptych.models.dual_encoder import Weights
 from diptych.models.layout import Layout, Tokens, rounded_rows
 from diptych.models.linear import NormedLinear
-from diptych.models.sending import sent, sent_like
+from diptych.models.transfer import sent, sent_like
 from diptych.models.transformer import Transformer
 
 Shifts = tuple[Tensor | None, Tensor | None]  # added to the word embeddings [W,D] and to the features [R,F]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from diptych.data.details import Details
 from diptych.methods.fusion import corruptions as c
-from diptych.methods.fusion import judging as j
+from diptych.methods.fusion import losses as j
 from diptych.methods.fusion.config import FusionOptions
 from diptych.methods.fusion.corruptions import Corruption, Draft
 from diptych.methods.fusion.shape import Head

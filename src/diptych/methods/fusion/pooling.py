@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diptych.data.cases.region_stores import Floats
-from diptych.data.images import ImageLike, open_image
+from diptych.methods.fusion.readers.region_stores import Floats
+from diptych.data.media.images import ImageLike, open_image
 from diptych.models.encoder import Encoder
-from diptych.models.foreign import AnyEncoder, ForeignEncoder
+from diptych.models.transformers_encoder import AnyEncoder, ForeignEncoder
 from diptych.models.layout import Layout, Tokens
 
 _BOXES_AT_ONCE = 64

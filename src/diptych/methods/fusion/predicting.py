@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from diptych import console
-from diptych.data.cases.region_stores import Floats
-from diptych.data.order import within
+from diptych.methods.fusion.readers.region_stores import Floats
+from diptych.data.sampling.order import within
 from diptych.losses.gathering import gather_rows
-from diptych.methods.fusion.material import Material
+from diptych.methods.fusion.dataset import Material
 from diptych.methods.fusion.network import FusionNetwork
 from diptych.methods.fusion.sequences import Sequence, pack
 from diptych.methods.fusion.shape import Head
 from diptych.metrics.ranks import Indices
 from diptych.models.runtime import Runtime
-from diptych.team import current_team
+from diptych.distributed import current_team
 
 _TOKENS_AT_ONCE = {"cpu": 2048, "mps": 12_000, "cuda": 50_000}
 _ROWS_AT_ONCE = 512  # whose regions are in memory together

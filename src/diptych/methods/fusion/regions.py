@@ -7,21 +7,21 @@ from dataclasses import replace
 import numpy as np
 
 from diptych import console
-from diptych.data.cases.reading import Stores
-from diptych.data.cases.region_stores import Floats, Regions, RegionStore
+from diptych.methods.fusion.readers.reading import Stores
+from diptych.methods.fusion.readers.region_stores import Floats, Regions, RegionStore
 from diptych.data.dataset import Sample
-from diptych.data.images import size_of
+from diptych.data.media.images import size_of
 from diptych.engine.feature_cache import FeatureCache, Features, FeatureStore
 from diptych.engine.frozen_encoder import FrozenEncoder, share_store
 from diptych.engine.timing import fastest_of
 from diptych.errors import InputError
-from diptych.evaluation.dividing import DividedEmbedder
+from diptych.evaluation.distributed import DividedEmbedder
 from diptych.files import digest
 from diptych.methods.fusion.detector import Detector
 from diptych.methods.fusion.pooling import grid_boxes, pool_boxes
 from diptych.methods.fusion.shape import RegionConfig
 from diptych.models.encoder import Encoder
-from diptych.team import current_team
+from diptych.distributed import current_team
 
 _PICTURES_AT_ONCE, _PICTURES_TIMED = 64, 8
 _BOX_SLACK = 1.05  # of the picture's side

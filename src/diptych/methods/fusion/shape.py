@@ -4,9 +4,9 @@ from typing import Literal
 
 from pydantic import Field
 
-from diptych.data.cases.region_stores import CountRule
+from diptych.methods.fusion.readers.region_stores import CountRule
 from diptych.data.details import Task
-from diptych.data.tokenizer import TextRules
+from diptych.data.text.tokenizer import TextRules
 from diptych.models.config import Shape, TransformerConfig
 
 PRESETS = {"tiny": (2, 64), "small": (4, 256), "base": (12, 768), "large": (24, 1024)}

@@ -6,12 +6,12 @@ from fractions import Fraction
 
 import numpy as np
 
-from diptych.data.cases.graphs import read_graph
-from diptych.data.order import Pace, TokenBudget, WeightedRows, apportion
+from diptych.methods.fusion.readers.graphs import read_graph
+from diptych.data.sampling.order import Pace, TokenBudget, WeightedRows, apportion
 from diptych.errors import InputError
 from diptych.methods.fusion import corruptions
 from diptych.methods.fusion.config import FusionOptions, Mix
-from diptych.methods.fusion.material import Material
+from diptych.methods.fusion.dataset import Material
 from diptych.methods.fusion.objectives import OBJECTIVES
 from diptych.metrics.ranks import Indices
 

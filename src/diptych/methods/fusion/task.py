@@ -15,14 +15,14 @@ from diptych.engine.task import Losses, ParameterRule, Phase, Task
 from diptych.methods.fusion.adversarial import adversarial_loss
 from diptych.methods.fusion.batches import Batch, Batcher, judge
 from diptych.methods.fusion.config import FusionOptions
-from diptych.methods.fusion.judging import Chunk, Judged
+from diptych.methods.fusion.losses import Chunk, Judged
 from diptych.methods.fusion.negatives import Negatives, Pools
 from diptych.methods.fusion.network import FusionNetwork, Shifts
 from diptych.methods.fusion.predicting import match_logits, pair_scores
 from diptych.methods.fusion.streams import Mixture
 from diptych.metrics.ranks import Indices, Vectors
 from diptych.models.runtime import Runtime
-from diptych.team import current_team
+from diptych.distributed import current_team
 
 Step = Callable[[], Batch]  # A batch whose negatives depend on the weights is made only when its turn comes.
 

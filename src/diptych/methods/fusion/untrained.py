@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from diptych.data.cases.graphs import read_graph
+from diptych.methods.fusion.readers.graphs import read_graph
 from diptych.data.dataset import Dataset, Sample
-from diptych.data.tokenizer import Tokenizer, train_tokenizer
+from diptych.data.text.tokenizer import Tokenizer, train_tokenizer
 from diptych.errors import InputError
 from diptych.evaluation.answers import answer_totals
-from diptych.methods.fusion.bases import Base
+from diptych.methods.fusion.backbones import Base
 from diptych.methods.fusion.config import FusionOptions
 from diptych.methods.fusion.evidence import pair_maps
 from diptych.methods.fusion.folder import FusionParts, network_with
@@ -18,7 +18,7 @@ from diptych.methods.fusion.network import random_weights
 from diptych.methods.fusion.objectives import objectives_of
 from diptych.methods.fusion.regions import RegionSource, distinct_views
 from diptych.methods.fusion.shape import REFERENCES, FusionConfig, RegionConfig, WordConfig
-from diptych.methods.fusion.start import Start
+from diptych.methods.fusion.base_models import Start
 from diptych.methods.fusion.vocabulary import written_words
 from diptych.models.dual_encoder import Weights
 

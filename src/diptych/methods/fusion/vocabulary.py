@@ -8,7 +8,7 @@ import numpy as np
 
 from diptych.data.dataset import Sample
 from diptych.data.details import Mention, Text, plain
-from diptych.data.tokenizer import Tokenizer
+from diptych.data.text.tokenizer import Tokenizer
 from diptych.errors import InputError
 from diptych.methods.fusion.sequences import Words
 from diptych.methods.fusion.shape import ANSWER, KNOWLEDGE, RATIONALE, REFERENCES, TEXT, WordConfig

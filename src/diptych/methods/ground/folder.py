@@ -15,7 +15,7 @@ from diptych.methods.ground.shape import ENCODER, LM, PAINTER, ROLES, GroundConf
 from diptych.models.copies import copy_encoder, copy_files
 from diptych.models.dual_encoder import filled
 from diptych.models.folder import GROUNDED, read_config, read_model_weights, writing_model
-from diptych.models.foreign import AnyEncoder
+from diptych.models.transformers_encoder import AnyEncoder
 from diptych.models.hub import is_local, locate
 
 

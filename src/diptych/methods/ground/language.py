@@ -20,7 +20,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from diptych.errors import InputError, first_line
 from diptych.methods.ground.packing import Stage, packed, visible
-from diptych.methods.ground.words import Words
+from diptych.methods.ground.tokenizer import Words
 from diptych.metrics.ranks import Indices
 from diptych.models.copies import files_fingerprint
 from diptych.models.importers.kinds import LANGUAGE
@@ -28,7 +28,7 @@ from diptych.models.importers.source import Source
 from diptych.models.layout import Layout
 from diptych.models.quieting import quietly
 from diptych.models.runtime import Runtime
-from diptych.models.sending import sent
+from diptych.models.transfer import sent
 
 _UNLIMITED = 1 << 20
 _PROBE_LENGTHS, _PROBE_FROZEN = np.array([7, 3, 5]), np.array([4, 0, 2])

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from diptych.losses.tokens import token_losses
 from diptych.methods.ground.language import LanguageModel
 from diptych.methods.ground.sequences import Rows
-from diptych.models.sending import sent
+from diptych.models.transfer import sent
 
 _LABELS_AT_ONCE, _LABELS_ON_A_CPU = 1024, 128
 

@@ -17,16 +17,16 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from diptych import console
-from diptych.data.images import ImageLike, as_picture
-from diptych.data.order import within
-from diptych.data.tidying import tidy
-from diptych.data.video import USUAL_FRAMES
-from diptych.describing import Describer
+from diptych.data.media.images import ImageLike, as_picture
+from diptych.data.sampling.order import within
+from diptych.data.text.tidying import tidy
+from diptych.data.media.video import USUAL_FRAMES
+from diptych.shared.captioning import Describer
 from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.errors import InputError
 from diptych.files import digest
 from diptych.indexing.store import Index
-from diptych.methods.ground.chatting import Conversation, Listener, Reply, reply_to
+from diptych.methods.ground.chat import Conversation, Listener, Reply, reply_to
 from diptych.methods.ground.config import PaintingOptions, ReplyOptions
 from diptych.methods.ground.decoding import CaptionSteps, write_replies
 from diptych.methods.ground.language import LanguageModel

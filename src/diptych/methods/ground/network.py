@@ -10,7 +10,7 @@ from diptych.methods.ground.shape import GroundConfig, HeadConfig, MapperConfig
 from diptych.models.config import TransformerConfig, uniform_layers
 from diptych.models.context import Memory
 from diptych.models.layout import Layout, Tokens
-from diptych.models.sending import sent_like
+from diptych.models.transfer import sent_like
 from diptych.models.transformer import Transformer
 
 _FIRST_SCALE = 1 / 0.07

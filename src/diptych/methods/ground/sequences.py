@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from diptych.data.dataset import Sample
-from diptych.data.tidying import tidy
+from diptych.data.text.tidying import tidy
 from diptych.methods.ground.language import LanguageModel
 from diptych.methods.ground.shape import GroundConfig
-from diptych.models.sending import sent
+from diptych.models.transfer import sent
 
 Ids = list[int]
 CAPTION, TEXT = range(2)  # the kinds of labels: after a picture, and without one

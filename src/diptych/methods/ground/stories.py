@@ -9,7 +9,7 @@ from diptych.errors import InputError
 from diptych.evaluation.scores import Scores, scores_of, tally_hits
 from diptych.methods.ground.config import PaintingOptions
 from diptych.methods.ground.model import Grounded
-from diptych.methods.ground.scoring import score_painting
+from diptych.methods.ground.scores import score_painting
 from diptych.methods.ground.turns import Context, Turn, turn_of
 from diptych.metrics.ranks import best_ranks, numbered
 

@@ -17,7 +17,7 @@ from diptych.models.copies import files_fingerprint
 from diptych.models.importers.source import Source
 from diptych.models.quieting import quietly
 from diptych.models.runtime import Runtime
-from diptych.models.sending import sent
+from diptych.models.transfer import sent
 
 _USUAL_TOKENS = 77
 _TEXTS_AT_ONCE = 32

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from diptych.data.dataset import Dataset, union
-from diptych.data.order import WeightedRows
+from diptych.data.sampling.order import WeightedRows
 from diptych.engine.parallel import Sharding
 from diptych.engine.passes import Passes
 from diptych.engine.randomness import generator
@@ -22,7 +22,7 @@ from diptych.methods.ground.sequences import CAPTION, TEXT, Rows, Script
 from diptych.methods.ground.targets import TargetEncoder
 from diptych.metrics.ranks import Indices, numbered
 from diptych.models.transformer import Transformer
-from diptych.team import current_team
+from diptych.distributed import current_team
 
 # The pictures' vectors are centred, so the bias alone must learn what all prefixes share.
 _RATE_SHARES = {"prefix.bias": 10.0, "prefix.weight": 0.3}

@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from diptych.data.images import ImageLike, Picture, as_picture
-from diptych.data.tidying import tidy
+from diptych.data.media.images import ImageLike, Picture, as_picture
+from diptych.data.text.tidying import tidy
 from diptych.errors import InputError
 from diptych.methods.ground.sequences import Ids, Script
 

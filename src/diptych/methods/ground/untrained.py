@@ -11,7 +11,7 @@ from diptych.methods.ground.model import Grounded
 from diptych.methods.ground.network import GroundNetwork, LinearHead
 from diptych.methods.ground.sequences import Ids
 from diptych.methods.ground.shape import GroundConfig
-from diptych.methods.ground.start import Start
+from diptych.methods.ground.base_models import Start
 from diptych.metrics.ranks import Indices, numbered
 from diptych.models.canonical import canonical_maps
 

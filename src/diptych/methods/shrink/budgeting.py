@@ -14,8 +14,8 @@ from diptych.methods.shrink.fusing import towers_of
 from diptych.methods.shrink.picking import TEXTS_PER_PICTURE
 from diptych.methods.shrink.stages import Stage
 from diptych.models.encoder import Encoder
-from diptych.models.foreign import AnyEncoder
-from diptych.team import current_team
+from diptych.models.transformers_encoder import AnyEncoder
+from diptych.distributed import current_team
 
 FEWEST_PICTURES, MOST_PICTURES = 32, 1024  # for one-shot; their hidden states are all in memory
 _FEWEST_SCORED = 100

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from diptych.dual.config import DualOptions
+from diptych.shared.contrastive.config import DualOptions
 from diptych.engine.config import minutes_field
 from diptych.errors import InputError
 from diptych.options import Name, as_list, flag, section

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from diptych.data.dataset import Dataset
-from diptych.dual.costs import Costs, Scored
-from diptych.dual.task import UNMASKED
+from diptych.shared.contrastive.costs import Costs, Scored
+from diptych.shared.contrastive.task import UNMASKED
 from diptych.engine.task import Phase
 from diptych.methods.shrink.budgeting import Times, seconds_per_item
 from diptych.methods.shrink.task import ShrinkTask
 from diptych.models.dual_encoder import count_parameters
-from diptych.team import current_team
+from diptych.distributed import current_team
 
 
 class ShrinkCosts(Costs):

@@ -1,14 +1,14 @@
 """The choices that a user leaves open, made from the models, the data and the machine."""
 
-from diptych.dual.chunk_size import fitting_chunk_size
+from diptych.shared.contrastive.chunk_size import fitting_chunk_size
 from diptych.errors import InputError
 from diptych.methods.shrink.allocation import block_share, whole_sizes
 from diptych.methods.shrink.config import KEEPS, TOWERS, ShrinkOptions
 from diptych.methods.shrink.gating import TowerLogits
 from diptych.methods.shrink.sizes import TowerSize
 from diptych.methods.shrink.stages import plan_stages, shares_of, sizes_of
-from diptych.methods.shrink.start import Start
-from diptych.methods.shrink.words import compacted, usual_rank
+from diptych.methods.shrink.base_models import Start
+from diptych.methods.shrink.token_embeddings import compacted, usual_rank
 from diptych.models.runtime import Runtime
 
 _LEAST_SHARE_FOR_ONE_SHOT = 0.1  # of the blocks; below it, the embeddings have to get narrower too

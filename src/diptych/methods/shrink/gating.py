@@ -14,7 +14,7 @@ from diptych.models.config import LayerConfig
 from diptych.models.gates import LayerGates, TowerGates
 from diptych.models.runner import TowerRunner
 from diptych.models.runtime import Runtime
-from diptych.models.sending import sent
+from diptych.models.transfer import sent
 from diptych.models.tower import Tower
 
 LARGEST_LOGIT = math.log(100)

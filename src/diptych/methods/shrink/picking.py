@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from diptych.data.dataset import Dataset
-from diptych.dual.pairs import training_texts
+from diptych.shared.contrastive.pairs import training_texts
 from diptych.engine.randomness import generator, seeded
 from diptych.methods.shrink.allocation import allocate, block_share, even_layers, whole_sizes
 from diptych.methods.shrink.config import ShrinkOptions
@@ -18,7 +18,7 @@ from diptych.methods.shrink.inheritance import inherit, inherit_within
 from diptych.methods.shrink.one_shot import Surgery
 from diptych.methods.shrink.sizes import Budget
 from diptych.methods.shrink.stages import Stage, sizes_of
-from diptych.methods.shrink.words import with_compact_words
+from diptych.methods.shrink.token_embeddings import with_compact_words
 from diptych.models.dual_encoder import DualEncoder, Weights
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.runtime import Runtime

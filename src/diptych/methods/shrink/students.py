@@ -7,8 +7,8 @@ resumed run never prunes again what it has pruned.
 from collections.abc import Callable
 from pathlib import Path
 
-from diptych.data.tokenizer import Tokenizer
-from diptych.dual.tuning import merge_adapters, prepare_for_training
+from diptych.data.text.tokenizer import Tokenizer
+from diptych.shared.contrastive.trainable import merge_adapters, prepare_for_training
 from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.run_folder import RunFolder
 from diptych.engine.stages import kept_stage

@@ -12,13 +12,13 @@ from PIL import Image
 from torch import Tensor, nn
 
 from diptych.data.dataset import Dataset
-from diptych.data.images import ImageLike
+from diptych.data.media.images import ImageLike
 from diptych.data.workers import map_ahead
-from diptych.dual.caching import GradualFill
-from diptych.dual.feeds import Chunk
-from diptych.dual.pairs import join_batch
-from diptych.dual.task import DualBatch, DualTask
-from diptych.dual.tuning import merge_adapters
+from diptych.shared.contrastive.caching import GradualFill
+from diptych.shared.contrastive.feeds import Chunk
+from diptych.shared.contrastive.pairs import join_batch
+from diptych.shared.contrastive.task import DualBatch, DualTask
+from diptych.shared.contrastive.trainable import merge_adapters
 from diptych.engine.passes import Passes
 from diptych.engine.randomness import generator
 from diptych.engine.task import Losses, ParameterRule, Phase
@@ -30,13 +30,13 @@ from diptych.methods.shrink.gating import GatedRunner, Gates
 from diptych.methods.shrink.picking import Picker, Student, fused, runtime_of
 from diptych.methods.shrink.plot import draw_structure
 from diptych.methods.shrink.stages import Stage, phases_of, sizes_of
-from diptych.methods.shrink.start import Start
+from diptych.methods.shrink.base_models import Start
 from diptych.methods.shrink.students import Students
 from diptych.metrics.ranks import Vectors
 from diptych.models.dual_encoder import DualEncoder
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.runner import TowerRunner
-from diptych.models.sending import sent
+from diptych.models.transfer import sent
 
 _VALIDATION_COST = 4  # against `train clip`, where the validation set is mostly cached
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from diptych.data.tokenizer import Tokenizer
+from diptych.data.text.tokenizer import Tokenizer
 from diptych.models.config import TransformerConfig
 from diptych.models.dual_encoder import Weights
 from diptych.models.importers.blocks import BlockNames, backbone, block_weights, layer_weights, transformer_config

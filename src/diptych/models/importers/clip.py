@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from diptych.data.preprocess import Preprocess
+from diptych.data.media.preprocess import Preprocess
 from diptych.errors import InputError
 from diptych.models.config import DualEncoderConfig, ImageTowerConfig, TextTowerConfig
 from diptych.models.dual_encoder import DualEncoder, Weights

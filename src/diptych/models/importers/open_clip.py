@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from diptych.data.tokenizer import Tokenizer
+from diptych.data.text.tokenizer import Tokenizer
 from diptych.errors import InputError
 from diptych.models.config import DualEncoderConfig
 from diptych.models.dual_encoder import DualEncoder, Weights

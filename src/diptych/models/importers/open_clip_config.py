@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from diptych.data.preprocess import Fit, Preprocess
-from diptych.data.tokenizer import Tokenizer
+from diptych.data.media.preprocess import Fit, Preprocess
+from diptych.data.text.tokenizer import Tokenizer
 from diptych.models.config import Activation, ImageTowerConfig, TextTowerConfig, TransformerConfig, uniform_layers
 from diptych.models.dual_encoder import Weights
 from diptych.models.presets import CLIP_MEAN, CLIP_STD

@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from diptych.data.preprocess import Preprocess
-from diptych.data.tokenizer import Tokenizer
+from diptych.data.media.preprocess import Preprocess
+from diptych.data.text.tokenizer import Tokenizer
 from diptych.models.config import DualEncoderConfig, ImageTowerConfig, TextTowerConfig
 from diptych.models.dual_encoder import STARTING_LOGITS, DualEncoder, Weights, logit_weights
 from diptych.models.encoder import Pretrained

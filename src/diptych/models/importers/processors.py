@@ -5,8 +5,8 @@ from typing import Any
 
 import sentencepiece
 
-from diptych.data.preprocess import Preprocess
-from diptych.data.tokenizer import TextRules, Tokenizer
+from diptych.data.media.preprocess import Preprocess
+from diptych.data.text.tokenizer import TextRules, Tokenizer
 from diptych.errors import InputError, first_line
 from diptych.models.hub import has_tokenizer, is_open_clip
 from diptych.models.importers.source import Source

@@ -1,0 +1,71 @@
+"""A chat in the terminal."""
+
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from diptych import console
+from diptych.data.arguments import parts_of_line
+from diptych.errors import InputError
+
+_GREETING = "Type texts and the paths of pictures. /reset forgets the conversation, and /quit or Ctrl-D ends it."
+
+
+class Printer:
+    """Prints a reply as it comes."""
+
+    def __init__(self) -> None:
+        self._is_in_line = False
+
+    def __call__(self, part: str | dict[str, Any]) -> None:
+        if isinstance(part, str):
+            print(console.one_line(part), end="", flush=True)
+            self._is_in_line = True
+        else:
+            self._end_line()
+            kind = "generated" if part["generated"] else "found"
+            print(console.one_line(f"[{kind}, {part['score']:.2f}] {part['image']}"), flush=True)
+
+    def finish(self, result: dict[str, Any]) -> None:
+        self._end_line()
+        if "log_likelihood" in result:
+            print(f"Mean log-likelihood: {result['log_likelihood']:.4f}")
+        elif not result["parts"]:
+            console.note("The model had nothing to add. Try a question, --min-length, or --index with --picture force.")
+
+    def _end_line(self) -> None:
+        print(end="\n" * self._is_in_line, flush=True)
+        self._is_in_line = False
+
+
+def converse(model: str, options: dict[str, Any], printer: Printer | None) -> list[dict[str, Any]]:
+    """Replies to each line of the input, until it ends."""
+    from diptych.commands.chat import Session
+    from diptych.commands.config import ChatOptions
+
+    session, turns, is_typed = Session(model, ChatOptions.parse(options)), list[dict[str, Any]](), sys.stdin.isatty()
+    if is_typed:
+        with suppress(ImportError):
+            import readline  # noqa: F401 - gives `input` editing and a history
+        console.note(_GREETING)
+    while True:
+        try:
+            line = input("> " * (is_typed and printer is not None)).strip()
+        except EOFError:
+            return turns
+        if line == "/quit":
+            return turns
+        if line == "/reset":
+            session.conversation.reset()
+        elif line:
+            try:
+                whole = [line] if session.settings.text else [Path(line)] * session.settings.image
+                turns.append(session.say(whole or parts_of_line(line), printer))
+            except InputError as error:
+                if not is_typed:
+                    raise
+                console.warn(str(error))  # A typo should not end the conversation.
+                continue
+            if printer is not None:
+                printer.finish(turns[-1])

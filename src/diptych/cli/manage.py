@@ -1,0 +1,90 @@
+"""The commands that look after data, model folders and the machine."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+import diptych
+from diptych.cli import show
+from diptych.cli.arguments import Json, Model, Sources, print_result
+from diptych.cli.flags import with_flags
+from diptych.data.dataset import Skipped
+from diptych.data.reading import describe_first_skipped
+from diptych.exporters.config import ExportOptions, Target
+from diptych.commands.config import (
+    CheckOptions,
+    DoctorOptions,
+    PackOptions,
+)
+
+
+@with_flags(CheckOptions)
+def check(*data: Sources, as_json: Json = False, **options: Any) -> None:
+    result = diptych.check(data, **options)
+    print_result(result, as_json, show.check)
+    if not result["samples"]:
+        cause = describe_first_skipped([Skipped(**entry) for entry in result["skipped"][:1]])
+        raise diptych.InputError(f"{' + '.join(data)} has no usable row. {cause}")
+
+
+@with_flags(DoctorOptions)
+def doctor(*, as_json: Json = False, **options: Any) -> None:
+    result = diptych.doctor(**options)
+    print_result(result, as_json, show.doctor)
+    if failed := [one["name"] for one in result["checks"] if not one["ok"]]:
+        raise diptych.TrainingError(f"{len(failed)} of the checks failed. Paste the output into a bug report.")
+
+
+@with_flags(PackOptions)
+def pack(
+    *data: Sources, out: Annotated[Path, Parameter(help="A new folder.")], as_json: Json = False, **options: Any
+) -> None:
+    print_result(diptych.pack(data, out=out, **options), as_json, show.packed)
+
+
+def cache(
+    *, clear: Annotated[bool, Parameter(negative=(), help="Delete the cached features.")] = False, as_json: Json = False
+) -> None:
+    print_result(diptych.cache(clear=clear), as_json, show.cache)
+
+
+@with_flags(ExportOptions)
+def export(
+    model: Model,
+    /,
+    *,
+    to: Annotated[Target, Parameter(help="The library or format.")],
+    out: Annotated[Path, Parameter(help="A new folder.")],
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    print_result(diptych.export(model, to=to, out=out, **options), as_json, show.exported)
+
+
+def blend(
+    model: Model,
+    base: Annotated[str, Parameter(help="The model that it was fine-tuned from.")],
+    /,
+    *,
+    out: Annotated[Path, Parameter(help="A new model folder.")],
+    share: Annotated[float, Parameter(help="The base's share of the mix.")] = 0.5,
+    as_json: Json = False,
+) -> None:
+    print_result(diptych.blend(model, base, out=out, share=share), as_json, show.saved_model)
+
+
+def push(
+    model: Annotated[str, Parameter(help="A run folder or a model folder.")],
+    name: Annotated[str, Parameter(help="The repository, as user/model.")],
+    /,
+    *,
+    public: Annotated[bool, Parameter(negative=(), help="Write to a repository that everyone can see.")] = False,
+    share_training_text: Annotated[
+        bool, Parameter(negative=(), help="Let a public model hold words and phrases of its training data.")
+    ] = False,
+    dry_run: Annotated[bool, Parameter(negative=(), help="Show what would leave, and send nothing.")] = False,
+    as_json: Json = False,
+) -> None:
+    result = diptych.push(model, name, public=public, share_training_text=share_training_text, dry_run=dry_run)
+    print_result(result, as_json, show.pushed)

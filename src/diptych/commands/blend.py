@@ -1,0 +1,39 @@
+"""`diptych blend`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from diptych.console import one_line
+from diptych.shared.contrastive.trainable import blend_with_base
+from diptych.errors import InputError
+from diptych.files import refuse_used, staged
+from diptych.models.folder import save_model
+from diptych.models.privacy import card_without_paths
+from diptych.training.lineage import seen_by_all
+from diptych.commands.loading import open_model
+
+
+def blend(
+    model: str | os.PathLike[str], base: str | os.PathLike[str], *, out: str | os.PathLike[str], share: float = 0.5
+) -> dict[str, Any]:
+    """Write a model folder whose weights lie `share` of the way from a fine-tuned model back to its base."""
+    target = Path(os.path.abspath(out))
+    if not 0 <= share <= 1:
+        raise InputError(f"--share is the base's share, from 0 to 1, not {share}.")
+    refuse_used(target)
+    tuned, start = open_model(model), open_model(base)
+    ours, theirs = tuned.model.config, start.model.config
+    same_blocks = (ours.image.transformer, ours.text.transformer) == (theirs.image.transformer, theirs.text.transformer)
+    same_words = ours.text.compact_words == theirs.text.compact_words
+    if not (same_blocks and same_words) or tuned.tokenizer.vocabulary != start.tokenizer.vocabulary:
+        raise InputError(f"{model} was not fine-tuned from {base}: their layers or tokenizers differ.")
+    # The base under the tuned model's image size and text length.
+    resized = start.model.reconfigured(theirs.model_copy(update={"image": ours.image, "text": ours.text}))
+    blend_with_base(tuned.model, resized, share)
+    sources = f"    {1 - share:.0%} {one_line(os.fspath(model))}\n    {share:.0%} {one_line(os.fspath(base))}\n"
+    sources = card_without_paths(sources, [os.fspath(model), os.fspath(base)])
+    with staged(target) as draft:
+        save_model(draft, tuned, f"# A dual encoder blended with Diptych\n\nIts weights are a mix of:\n\n{sources}")
+        seen_by_all([model, base])[0].write(draft)
+    return {"model": os.fspath(out), "share": share}

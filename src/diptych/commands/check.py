@@ -1,0 +1,83 @@
+"""`diptych check`."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from diptych.methods.fusion.readers.reading import Stores, inspect_cases
+from diptych.methods.fusion.readers.region_stores import CountRule
+from diptych.data.statistics import MOST_COMPARED, NAMES_LISTED, Census
+from diptych.data.checking import read_stream
+from diptych.data.dataset import Dataset, Sample
+from diptych.data.splits.parts import part_of, read_part
+from diptych.data.reading import inspect_source
+from diptych.data.sources.names import Source, group_sources
+from diptych.data.text.tokenizer import Tokenizer
+from diptych.data.sources.walking import unused_kinds
+from diptych.data.workers import default_workers
+from diptych.errors import InputError
+from diptych.models.readability import unreadable_language_warning
+from diptych.options import as_list
+from diptych.commands.config import CheckOptions
+
+_CAPTIONS_AT_ONCE = 10_000
+
+
+def check(data: Source | Sequence[Source], **options: Any) -> dict[str, Any]:
+    """Read sources as training would, and return what `diptych check --json` prints."""
+    settings, sources = CheckOptions.parse(options), group_sources(as_list(data))
+    tokenizer = None if settings.model is None else _tokenizer_of(settings.model)
+    settings.require("it belongs to --task", settings.task, "regions", "given_regions")
+    datasets = [_inspect(one, settings, len(sources) > 1) for one in sources]
+    unseen, warnings = list[Sample](), [remark for dataset in datasets for remark in dataset.remarks]
+    for dataset in datasets:
+        try:
+            unseen += [row for row in dataset.samples if row.split in ("val", "test")] if dataset.splits else []
+        except InputError as error:
+            warnings.append(f"Training will refuse this split. {error}")
+    if settings.val is not None:
+        unseen += _validation_part(settings.val, settings).samples
+    census, skipped, cut = Census(unseen), [entry for dataset in datasets for entry in dataset.skipped], 0
+    for dataset in datasets:
+        for sample in dataset.samples:
+            census.add(sample)
+        for found in read_stream(dataset.stream, default_workers(settings.workers)) if dataset.stream else ():
+            if isinstance(found, Sample):
+                census.add(found)
+                cut += tokenizer.encode([found.caption]).truncated if tokenizer else 0
+            else:
+                skipped.append(found)
+    result = {"read_as": " + ".join(dataset.description for dataset in datasets), **census.result()}
+    result |= {"skipped": [asdict(entry) for entry in skipped], "warnings": warnings}
+    result["unused"] = [kind for dataset in datasets for kind in unused_kinds(dataset.unused)]
+    if census.is_partial:
+        warnings.append(f"Only the first {MOST_COMPARED:,} files were searched for near copies.")
+    if settings.group is not None:
+        result["groups"] = census.groups
+    if unseen:
+        result |= {"shared_with_val": len(census.leaks), "leaks": list(census.leaks.values())[:NAMES_LISTED]}
+    if tokenizer is not None:
+        captions = list(dict.fromkeys(row.caption for one in datasets for row in one.samples if row.caption))
+        for start in range(0, len(captions), _CAPTIONS_AT_ONCE):
+            cut += tokenizer.encode(captions[start : start + _CAPTIONS_AT_ONCE]).truncated
+        warning = unreadable_language_warning(captions, tokenizer)
+        result |= {"truncated_captions": cut, "warnings": [*warnings, warning] if warning else warnings}
+    return result
+
+
+def _inspect(source: Source, settings: CheckOptions, secondary: bool) -> Dataset:
+    if settings.task is None:
+        return inspect_source(source, settings, need_text=None, secondary=secondary, streams=True)
+    return inspect_cases(source, settings, settings.task, Stores.of(settings, CountRule()), secondary=secondary)
+
+
+def _validation_part(source: Source, settings: CheckOptions) -> Dataset:
+    if settings.task is None:
+        return read_part(source, settings, "val", "test", need_text=False)
+    return part_of(source, lambda one: _inspect(one, settings, True), "val", "test")
+
+
+def _tokenizer_of(model: str) -> Tokenizer:
+    from diptych.commands.loading import open_model  # Only this needs torch.
+
+    return open_model(model).tokenizer

@@ -1,0 +1,123 @@
+"""The checks: each trial on a device, beside the same on the CPU in fp32."""
+
+import math
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from diptych.engine.run_folder import RunFolder
+from diptych.errors import first_line
+from diptych.models import varlen
+from diptych.models.runtime import Runtime
+from diptych.commands.checkup.trials import Trace, Trial, prepare_trials, trace_of
+
+_WHOLE_BATCH, _CHUNK = 1000, 5
+# Relative errors. A GPU trains fp32 with TF32, and AdamW magnifies the rounding of a gradient near zero.
+_IN_FP32 = {"loss": 0.005, "gradients": 0.05, "update": 0.2}
+_IN_16_BITS = {"loss": 0.05, "gradients": 0.4, "update": 0.6}
+
+
+class NotOfferedError(Exception):
+    """Training does without this on such a machine."""
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    run: Callable[[], tuple[bool, str]]
+
+    def result(self) -> dict[str, Any]:
+        """`ok` is None if the machine does not offer it."""
+        try:
+            is_ok, detail = self.run()
+        except NotOfferedError as error:
+            return {"name": self.name, "ok": None, "detail": str(error)}
+        except Exception as error:  # Whatever breaks is what the doctor is to find.
+            is_ok, detail = False, f"{type(error).__name__}: {first_line(error)} ({_place_of(error)})"
+        return {"name": self.name, "ok": is_ok, "detail": detail}
+
+
+class Checks:
+    def __init__(self, folder: Path, runtime: Runtime, compiles: bool) -> None:
+        self._folder, self._runtime, self._compiles = folder, runtime, compiles
+        self._trials, self._runs = prepare_trials(folder), 0
+        self._reference = cache(self._on_cpu)
+
+    def __iter__(self) -> Iterator[Check]:
+        precision = self._runtime.precision
+        for number, trial in enumerate(self._trials):
+            for own in dict.fromkeys(("fp32", precision)) if trial.is_comparable else [precision]:
+                yield Check(f"{trial.name}, {own}", partial(self._compared, number, own))
+        if precision == "fp32":
+            yield Check("mixed precision", partial(_not_offered, "This device trains in fp32. See --precision."))
+        yield Check("variable-length attention", self._varlen)
+        yield Check(f"compilation, {precision}", self._compiled)
+
+    def _on_cpu(self, number: int) -> Trace:
+        return self._trace(self._trials[number], device="cpu", precision="fp32", chunk_size=_WHOLE_BATCH)
+
+    def _trace(self, trial: Trial, **settings: Any) -> Trace:
+        self._runs += 1
+        return trace_of(trial, self._folder / f"run-{self._runs}", **settings)
+
+    def _compared(self, number: int, precision: str, **settings: Any) -> tuple[bool, str]:
+        """The device works in chunks, so that even a CPU takes another way than its reference."""
+        trial, device = self._trials[number], self._runtime.device.type
+        reference = self._reference(number) if trial.is_comparable else None
+        trace = self._trace(trial, device=device, precision=precision, chunk_size=_CHUNK, **settings)
+        if reference is None:
+            is_finite = all(map(math.isfinite, trace.losses)) and all(one.isfinite().all() for one in trace.gradients)
+            return is_finite, "runs, with finite gradients" if is_finite else "a loss or a gradient is not finite"
+        errors, limits = _errors(trace, reference), _IN_FP32 if precision == "fp32" else _IN_16_BITS
+        over = [f"; {name} may be off by {limit:g}" for name, limit in limits.items() if not errors[name] <= limit]
+        return not over, "off by: " + ", ".join(f"{name} {error:.0e}" for name, error in errors.items()) + "".join(over)
+
+    def _varlen(self) -> tuple[bool, str]:
+        device = self._runtime.device
+        if varlen.is_offered(device):
+            return True, "equals padded attention, in values and gradients"
+        if device.type == "cuda" and sys.platform == "linux" and torch.cuda.get_device_capability() >= (8, 0):
+            return False, "is missing or wrong in this build of torch, so training pads instead"
+        raise NotOfferedError("It takes CUDA from Ampere on. Attention is padded instead.")
+
+    def _compiled(self) -> tuple[bool, str]:
+        if not self._compiles or self._runtime.device.type == "mps":
+            raise NotOfferedError("Runs on MPS do not compile." if self._compiles else "Left out by --no-compile.")
+        outcome = self._compared(0, self._runtime.precision, compile=True)
+        record = RunFolder(self._folder / f"run-{self._runs}").record()
+        if not (record and record.resolved["compile"]):
+            raise NotOfferedError("It fails, as without a C++ compiler or Triton. Training goes on uncompiled.")
+        return outcome
+
+
+def _errors(trace: Trace, reference: Trace) -> dict[str, float]:
+    """The largest of any step."""
+    losses = zip(torch.tensor(trace.losses), torch.tensor(reference.losses), strict=True)
+    update, expected = (one.weights[-1] - one.weights[0] for one in (trace, reference))
+    return {
+        "loss": torch.stack([_error(*pair) for pair in losses]).max().item(),
+        "gradients": torch.stack(list(map(_error, trace.gradients, reference.gradients))).max().item(),
+        "update": _error(update, expected).item(),
+    }
+
+
+def _error(found: Tensor, expected: Tensor) -> Tensor:
+    return (found - expected).norm() / expected.norm()
+
+
+def _not_offered(reason: str) -> tuple[bool, str]:
+    raise NotOfferedError(reason)
+
+
+def _place_of(error: Exception) -> str:
+    """The last line of our own code, without the user's folders."""
+    package = Path(__file__).parents[2]
+    frames = [one for one in traceback.extract_tb(error.__traceback__) if package in Path(one.filename).parents]
+    return f"{Path(frames[-1].filename).relative_to(package).as_posix()}:{frames[-1].lineno}"

@@ -1,0 +1,84 @@
+"""A machine's versions, devices and speed."""
+
+import platform
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from diptych.console import format_bytes
+from diptych.data.reading import read_dataset
+from diptych.data.workers import count_cores
+from diptych.engine.timing import seconds_per_call, seconds_per_step
+from diptych.methods.clip.config import ClipOptions
+from diptych.methods.clip.defaults import choose_defaults
+from diptych.methods.clip.base_model import starting_model
+from diptych.methods.clip.task import ClipTask
+from diptych.models.devices import cuda_obstacle
+from diptych.models.encoder import Encoder
+from diptych.models.runtime import Runtime
+from diptych.commands.checkup.made_up import write_tables
+
+_PACKAGES = "diptych torch triton transformers tokenizers numpy pillow av lancedb diffusers onnxruntime".split()
+_ARCH = "B/32"
+_BATCHES = {"cpu": 8, "mps": 32, "cuda": 256}
+_MATRIX_SIDES = {"cpu": 1024, "mps": 2048, "cuda": 8192}
+
+
+def versions() -> dict[str, str]:
+    found = {"system": platform.platform(), "python": platform.python_version()}
+    for name in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    builds = {"cuda": torch.version.cuda, "rocm": torch.version.hip}
+    return found | {name: version for name, version in builds.items() if version}
+
+
+def devices() -> list[str]:
+    cpu = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    kernels, memory = torch.backends.cpu.get_cpu_capability(), format_bytes(psutil.virtual_memory().total)
+    found = [f"cpu: {cpu}, {count_cores()} cores, {kernels}, {memory}"]
+    for number in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        gpu = torch.cuda.get_device_properties(number)
+        found.append(f"cuda:{number}: {gpu.name}, capability {gpu.major}.{gpu.minor}, {format_bytes(gpu.total_memory)}")
+    return found + ["mps: Apple's GPU"] * torch.backends.mps.is_available()
+
+
+def gpu_check() -> list[dict[str, Any]]:
+    obstacle = cuda_obstacle()
+    return [{"name": "the GPU can be used", "ok": False, "detail": obstacle}] if obstacle else []
+
+
+def measure_speed(folder: Path, runtime: Runtime) -> dict[str, Any]:
+    """Of the device alone, on one batch that is already decoded."""
+    batch_size = _BATCHES[runtime.device.type]
+    captions = write_tables(folder, batch_size, 224)
+    asked = ClipOptions(data=[str(folder / "pairs.csv")], arch=_ARCH, batch_size=batch_size, feature_cache=False)
+    start, dataset = starting_model(asked, captions), read_dataset(folder / "pairs.csv", asked)
+    options = choose_defaults(asked, start.model, batch_size, batch_size, runtime)
+    task = ClipTask(encoder := Encoder(start, runtime), [dataset], [], options)
+    training = seconds_per_step(task, task.batch(0, task.phases(100, 0)[0]), options, runtime)
+    encoder.model.eval().requires_grad_(False)
+    pixels = encoder.image_runner.fetch([None] * batch_size, lambda _: encoder.load_images(dataset.pictures))
+    side = _MATRIX_SIDES[runtime.device.type]
+    matrix = torch.ones(side, side, device=runtime.device, dtype=runtime.dtype) / side
+    with torch.no_grad():
+        embedding = _warm_seconds(lambda: encoder.image_runner.compute(pixels), runtime)
+        product = _warm_seconds(lambda: matrix @ matrix, runtime)
+    return {
+        "arch": _ARCH,
+        "batch_size": batch_size,
+        "trained_pairs_per_second": round(batch_size / training, 2),
+        "embedded_images_per_second": round(batch_size / embedding, 2),
+        "gflops": round(2 * side**3 / product / 1e9, 1),
+    }
+
+
+def _warm_seconds(call: Callable[[], object], runtime: Runtime) -> float:
+    call()
+    runtime.synchronize()
+    return seconds_per_call(call, runtime)

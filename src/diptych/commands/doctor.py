@@ -1,0 +1,46 @@
+"""`diptych doctor`."""
+
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from diptych import console
+from diptych.models.runtime import choose_runtime
+from diptych.commands.checkup import machine
+from diptych.commands.checkup.comparing import Check, Checks
+from diptych.commands.config import DoctorOptions
+
+
+def doctor(**options: Any) -> dict[str, Any]:
+    """Try every method on this machine, beside the CPU in fp32. Returns what `diptych doctor --json` prints."""
+    settings, started = DoctorOptions.parse(options), time.monotonic()
+    runtime = choose_runtime(settings.device, settings.precision)
+    results, speed = machine.gpu_check() if settings.device == "auto" else [], dict[str, Any]()
+    with tempfile.TemporaryDirectory(prefix="diptych-", ignore_cleanup_errors=True) as scratch:
+        folder = Path(scratch)
+
+        def measure() -> tuple[bool, str]:
+            (folder / "speed").mkdir()
+            speed.update(machine.measure_speed(folder / "speed", runtime))
+            return True, f"{speed['arch']} trains and embeds"
+
+        with console.silenced():
+            checks = list(Checks(folder, runtime, settings.compile))
+        checks += [Check("full size", measure)] * settings.speed
+        with console.progress("Checking", len(checks), "checks") as meter:
+            for check in checks:
+                with console.silenced():
+                    results.append(check.result())
+                meter.advance()
+    return {
+        "ok": all(one["ok"] is not False for one in results),
+        "versions": machine.versions(),
+        "devices": machine.devices(),
+        "device": str(runtime.device),
+        "precision": runtime.precision,
+        "checks": [one for one in results if one["ok"] is not None],
+        "not_offered": [{"name": one["name"], "detail": one["detail"]} for one in results if one["ok"] is None],
+        "speed": speed or None,
+        "seconds": round(time.monotonic() - started, 1),
+    }

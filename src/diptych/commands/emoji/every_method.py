@@ -1,0 +1,68 @@
+"""`diptych demo --all`: the other methods, on top of the fine-tuned model."""
+
+from pathlib import Path
+from typing import Any
+
+from diptych import console
+from diptych.methods.fusion.model import Fusion
+from diptych.commands.caption import caption
+from diptych.commands.emoji.pictures import Emoji, first_of
+from diptych.commands.emoji.texts import write_names, write_questions
+from diptych.commands.index import index
+from diptych.commands.loading import load
+from diptych.commands.search import Searcher
+from diptych.methods.shrink.method import shrink
+from diptych.methods.caption.method import train_caption
+from diptych.methods.fusion.method import train_fusion
+from diptych.methods.ground.method import train_ground
+
+NAMES, _EXAMPLES = 1000, 3
+SETTINGS: dict[str, dict[str, Any]] = {
+    "small": {"keep": 0.75, "steps": 0, "calibration": 192},
+    "questions": {"task": "vqa", "bert_layers": 2, "epochs": 10},
+    "captions": {"arch": "small", "epochs": 40, "neighbours": 1, "noise": 0.8},  # One name is no stand-in for another.
+    "chat": {"epochs": 2},
+}
+
+
+def run_every_method(
+    model: Path, data: Path, out: Path, train: list[Emoji], test: list[Emoji], machine: dict[str, Any]
+) -> dict[str, Any]:
+    """Each job is an ordinary run in `out`, so the same command resumes them."""
+    jobs: list[dict[str, Any]] = []
+    shown = {one.name: data / one.picture for one in test[:_EXAMPLES]}
+    pairs, unseen = data / "train.csv", data / "test.csv"
+
+    def run(title: str, name: str, command: Any, *arguments: Any, **options: Any) -> list[str]:
+        """Returns the job's list of examples."""
+        console.note(f"\n{title}")
+        result = command(*arguments, **SETTINGS[name], **options, **machine, holdout=0, out=out / name)
+        jobs.append({"title": title, "result": result, "examples": []})
+        return jobs[-1]["examples"]
+
+    run("Shrinking it", "small", shrink, model, pairs, test=unseen)
+    small = out / "small"  # The other methods look through this one, and share its features.
+
+    asked, held_out = write_questions(data / "questions.csv", train), write_questions(data / "questions.test.csv", test)
+    examples = run("Answering questions", "questions", train_fusion, asked, encoder=small, test=held_out)
+    fusion, question = load(out / "questions", **machine), "What is its main colour?"
+    assert isinstance(fusion, Fusion)
+    for name, picture in shown.items():
+        examples.append(f"{name}: {question} {fusion.ask(picture, question)[0][0]}")
+    del fusion
+
+    names = write_names(data / "names.csv", first_of("train", NAMES))
+    title = "Captions in English and German, learned from names without their pictures"
+    examples = run(title, "captions", train_caption, names, encoder=small, test=unseen, pictures=pairs)
+    written = [caption(out / "captions", list(shown.values()), lang=one, **machine) for one in ("en", "de")]
+    for name, english, german in zip(shown, *(one["captions"] for one in written), strict=True):
+        examples.append(f"{name}: {english['text']} / {german['text']}")
+
+    examples = run("Grounding a language model", "chat", train_ground, pairs, encoder=small, test=unseen)
+    console.note("\nIndexing the unseen emoji")
+    indexes = {model: out / "tuned.index", small: out / "small.index", out / "chat": out / "chat.index"}
+    for one, folder in indexes.items():
+        index(one, unseen, out=folder, **machine)
+    searcher = Searcher(indexes[out / "chat"], **machine)
+    examples += (f"{name} -> {searcher.search(name, top=1)[0]['columns']['caption']}" for name in shown)
+    return {"jobs": jobs, "serve": list(map(str, (*indexes.values(), out / "captions", out / "questions")))}

@@ -1,0 +1,117 @@
+"""`diptych export`."""
+
+import importlib.util
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, get_args
+
+from diptych.errors import InputError, first_line, suggest
+from diptych.exporters.config import ExportOptions, Target
+from diptych.exporters.parity import LEAST_COSINE, LEAST_INT8_COSINE, Reader, measure_parity
+from diptych.exporters.target import EXPORT_TITLE, Written
+from diptych.exporters.to_onnx import read_onnx, require_onnx, write_onnx
+from diptych.exporters.to_open_clip import OpenClipReader, write_open_clip
+from diptych.exporters.to_transformers import TransformersReader, write_transformers
+from diptych.files import refuse_used, staged, text_path
+from diptych.models.dual_encoder import DualEncoder, count_parameters
+from diptych.models.encoder import Encoder, Pretrained
+from diptych.models.folder import LABELS_FILE, write_labelling
+from diptych.commands.loading import open_model
+
+_READERS: dict[str, Callable[[Path], Reader]] = {
+    "transformers": TransformersReader,
+    "open_clip": OpenClipReader,
+    "onnx": read_onnx,
+}
+
+
+def export(
+    model: str | os.PathLike[str] | Encoder, *, to: Target, out: str | os.PathLike[str], **options: Any
+) -> dict[str, Any]:
+    """Write a model for Transformers, open_clip or ONNX, and check that the copy gives the same embeddings."""
+    settings, targets = ExportOptions.parse(options), get_args(Target)
+    if to not in targets:
+        raise InputError(f"Unknown --to '{to}'.{suggest(str(to), targets)} Choose from: {', '.join(targets)}.")
+    settings.require("only --to onnx is quantised", to == "onnx", "int8")
+    folder = Path(out).resolve()
+    refuse_used(folder)
+    if to == "onnx":
+        require_onnx()
+    parts = _on_the_cpu(model) if isinstance(model, Encoder) else open_model(model)
+    writers: dict[str, Callable[[Pretrained, Path], Written]] = {
+        "transformers": write_transformers,
+        "open_clip": write_open_clip,
+        "onnx": partial(write_onnx, int8=settings.int8),
+    }
+    with staged(folder) as draft:
+        draft.mkdir()
+        written = writers[to](parts, text_path(draft))
+        parity, notes = None, list(written.notes)
+        if to != "onnx":
+            write_labelling(draft, parts.model)
+            if value_range := parts.model.config.image.preprocess.value_range:
+                notes.append(
+                    "Scale a picture of over 8 bits first: {:g} is black, and {:g} white.".format(*value_range)
+                )
+        if to == "open_clip" and importlib.util.find_spec("open_clip") is None:
+            notes.append("open_clip is not installed, so parity was not checked.")
+        else:
+            parity = _checked_parity(written.expected, text_path(draft), to, settings.int8)
+        (draft / "README.md").write_text(_card(to, settings.int8, written.usage, parity, notes), encoding="utf-8")
+        sizes = {file.name: file.stat().st_size for file in sorted(draft.iterdir())}
+        refuse_used(folder)  # Exporting takes a while, and `staged` would replace what has appeared since.
+    return {
+        "out": os.fspath(out),
+        "to": to,
+        "files": list(sizes),
+        "bytes": sum(sizes.values()),
+        "parameters": count_parameters(parts.model),
+        "exported_parameters": written.parameters,
+        "parity": parity,
+        "notes": notes,
+    }
+
+
+def _on_the_cpu(encoder: Encoder) -> Pretrained:
+    weights = {name: tensor.cpu() for name, tensor in encoder.model.state_dict().items()}
+    return Pretrained(DualEncoder.with_weights(encoder.model.config, weights), encoder.tokenizer)
+
+
+def _checked_parity(expected: Pretrained, draft: Path, to: str, int8: bool) -> dict[str, float]:
+    advice = "Leave out --int8." if int8 else "Check the model's weights." if to == "onnx" else "Try --to onnx."
+    try:
+        parity = measure_parity(expected, _READERS[to](draft))
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # The target libraries raise many kinds.
+        raise InputError(
+            f"The installed {to} cannot run this export, so nothing was written: {first_line(error)} Upgrade it."
+        ) from error
+    least = LEAST_INT8_COSINE if int8 else LEAST_COSINE
+    for kind, cosine in parity.items():
+        if not cosine >= least:  # NaN fails too
+            raise InputError(
+                f"The {to} export embeds {kind} at a cosine of {cosine:.4f} to this model's, below {least}, "
+                f"so nothing was written. {advice}"
+            )
+    return parity
+
+
+def _card(to: str, int8: bool, usage: str, parity: dict[str, float] | None, notes: list[str]) -> str:
+    facts = list(notes)
+    if to != "onnx":
+        facts.append(
+            f"To label pictures, embed each class name in the `templates` of `{LABELS_FILE}`, take their mean at unit "
+            "length, and multiply the cosines by its `label_scale`."
+        )
+    if parity is not None:
+        facts.append(
+            f"Lowest cosine to the original: {parity['images']:.5f} for images, {parity['texts']:.5f} for texts."
+        )
+    title = f"{EXPORT_TITLE} to {to}{', in int8' if int8 else ''}"
+    listed = "".join(f"- {fact}\n" for fact in facts)
+    return (
+        f"{title}\n\nIt embeds pictures and texts into one space. `FOLDER` is this folder's path.\n\n{usage}\n{listed}"
+    )

@@ -1,0 +1,69 @@
+"""`diptych index`."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from diptych.data.reading import describe_first_skipped, source_name, warn_of_skipped
+from diptych.data.sources.names import Source
+from diptych.data.workers import default_workers
+from diptych.engine.frozen_encoder import fingerprint_of
+from diptych.errors import InputError
+from diptych.indexing.database import import_lancedb
+from diptych.indexing.entries import list_entries, place_of
+from diptych.indexing.manifest import Manifest, is_index
+from diptych.indexing.updating import Update, apply_update
+from diptych.indexing.writing import IndexWriter, held, refuse_foreign
+from diptych.methods.ground.model import Grounded
+from diptych.models.encoder import Encoder
+from diptych.options import as_list
+from diptych.commands.config import IndexOptions
+from diptych.commands.loading import Name, open_embedder
+
+
+def index(
+    model: Name | Encoder | Grounded, data: Source | Sequence[Source] = None, *, out: Name, **options: Any
+) -> dict[str, Any]:
+    """Make a searchable index of pictures, or add to one. Returns what `diptych index --json` prints."""
+    settings, folder, sources = IndexOptions.parse(options), Path(out), as_list(data)
+    settings.require("an index keeps every column", False, "text_column", "label_column", "class_names", "group")
+    settings.require("no data is given", sources, "add")
+    if not sources and not (is_index(folder) and (settings.remove or settings.prune)):
+        raise InputError("Give the pictures to index: folders, tables or shards.")
+    import_lancedb()
+    refuse_foreign(folder)
+    listed = list_entries(sources, settings)
+    name = source_name(sources) if sources else str(folder)
+    if sources and not listed.entries:
+        raise InputError(f"{name} has no usable row. {describe_first_skipped(listed.skipped)}")
+    if is_index(folder) and settings.frames not in (None, frames := Manifest.read(folder).frames):
+        raise InputError(f"{folder} has {frames} frames of each video. For another number, make a new index.")
+    files = [entry.location for entry in listed.entries if isinstance(entry.location, Path)]
+    update = Update(listed, settings.add, list(map(place_of, settings.remove)), settings.prune)
+    return update_index(folder, open_embedder(model, settings, files), update, settings, name)
+
+
+def update_index(
+    folder: Path, embedder: Encoder | Grounded, update: Update, settings: IndexOptions, name: str
+) -> dict[str, Any]:
+    """`name` is that of the data."""
+    new = Manifest(model="", fingerprint=weights_of(embedder), width=embedder.width, frames=embedder.frames)
+    with held(folder):
+        manifest = Manifest.read(folder) if is_index(folder) else new
+        manifest.require(new.fingerprint, folder)
+        if manifest.frames != embedder.frames:
+            embedder = copy.copy(embedder)
+            embedder.frames = manifest.frames
+        writer = IndexWriter(folder, manifest.naming(embedder.origin, folder))
+        changes = apply_update(writer, update, embedder.embed_images, default_workers(settings.workers))
+        if not writer.manifest.is_complete or settings.approximate not in (None, writer.manifest.approximate):
+            writer.finish(settings.approximate)
+    warn_of_skipped(changes.skipped, name)
+    facts = {"columns": list(writer.manifest.columns), "approximate": bool(writer.manifest.clusters)}
+    return {"out": str(folder)} | asdict(changes) | facts | {"unused": update.listed.unused}
+
+
+def weights_of(model: Encoder | Grounded) -> str:
+    return fingerprint_of(model) if isinstance(model, Encoder) else model.fingerprint

@@ -1,0 +1,137 @@
+"""`diptych search`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from diptych import console
+from diptych.data.arguments import text_or_picture
+from diptych.data.media.images import ImageLike, UnreadableImageError, as_picture
+from diptych.engine.config import MachineOptions
+from diptych.errors import InputError
+from diptych.indexing.entries import Listed, entries_of_files, place_of
+from diptych.indexing.store import Hit, Index, Selection
+from diptych.indexing.updating import Update
+from diptych.methods.fusion.config import USUAL_SHORTLIST
+from diptych.methods.fusion.model import Fusion, picture_of
+from diptych.methods.ground.model import Grounded
+from diptych.metrics.ranks import Vectors
+from diptych.models.encoder import Encoder
+from diptych.models.readability import unread_notes
+from diptych.options import as_list
+from diptych.commands.config import IndexOptions, SearchOptions
+from diptych.commands.index import update_index, weights_of
+from diptych.commands.loading import Name, open_embedder, open_loaded
+
+Found = list[dict[str, Any]]
+
+
+class Searcher:
+    """An index with its model, for many searches. `search`, `add` and `remove` are public."""
+
+    def __init__(self, index: Name | Index, model: Name | Encoder | Grounded | None = None, **options: Any) -> None:
+        """`model` is needed only if it has moved. `options` are `device` and `precision`."""
+        self.index = index if isinstance(index, Index) else Index(Path(index))
+        self._machine = MachineOptions.parse(options)
+        manifest, folder = self.index.manifest, self.index.folder
+        if not manifest.is_complete:
+            console.warn(f"{folder} is unfinished. Run `diptych index` again to complete it.")
+        self.model = open_embedder(model or manifest.find_model(folder), self._machine, [])
+        manifest.require(weights_of(self.model), folder)
+        self._rerankers: dict[str, Fusion] = {}
+
+    def search(self, query: ImageLike, **options: Any) -> Found:
+        """A string is always text, so a file is a `Path`. `options` are flags of `diptych search`, such as `top`."""
+        settings = SearchOptions.parse(options)
+        settings.require("the searcher has its model already", False, "model", "device", "precision", "text", "image")
+        return self.find(query, settings)
+
+    def add(self, images: Name | Sequence[Name], columns: Sequence[Mapping[str, Any]] | None = None) -> dict[str, Any]:
+        """Add files, each with its `columns`. Those of a known picture are updated. Returns what `index` does."""
+        listed = entries_of_files(as_list(images), columns)
+        return update_index(self.index.folder, self.model, Update(listed, adds=True), IndexOptions(), "the pictures")
+
+    def remove(self, paths: Name | Sequence[Name], *, prune: bool = False) -> dict[str, Any]:
+        """Hide pictures, those in folders, or those of sources. `prune` erases them. Returns what `index` does."""
+        if not (removed := list(map(place_of, as_list(paths)))):
+            raise InputError("Give the pictures, folders or sources to remove.")
+        update = Update(Listed([]), removed=removed, prunes=prune)
+        return update_index(self.index.folder, self.model, update, IndexOptions(), "the pictures")
+
+    def find(self, query: ImageLike, settings: SearchOptions) -> Found:
+        check_search(query, settings)
+        if isinstance(query, str):
+            for note in unread_notes(self.model, [query], "the query"):
+                console.warn(note)
+            (vector,) = self.model.embed_texts([query])
+        else:
+            (vector,) = self.model.embed_images([as_picture(query)])
+        if settings.rerank is None:
+            return list(map(described, self.index.search(vector, settings.top, selection_of(settings))))
+        if settings.rerank not in self._rerankers:
+            self._rerankers[settings.rerank] = open_loaded(Fusion, settings.rerank, self._machine, [])
+        fusion = self._rerankers[settings.rerank]
+        fusion.require_matching(settings.rerank)
+        return reranked_hits(self.index, vector, str(query), fusion, settings)
+
+
+def reranked_hits(index: Index, vector: Vectors, text: str, fusion: Fusion, settings: SearchOptions) -> Found:
+    config, weight = fusion.network.config, settings.rerank_weight
+    if weight is None and config.rerank_weight is not None:
+        if config.regions.encoder_fingerprint != index.manifest.fingerprint:
+            raise InputError(
+                "The reranker's weight was fitted for another encoder than this index's. Fit one with `diptych eval "
+                "MODEL DATA --rerank RERANKER --val PAIRS`, and give it as --rerank-weight."
+            )
+        if (weight := config.rerank_weight) == 0:
+            console.warn("The reranker won nothing on its validation data, so the order stands. See --rerank-weight.")
+    count = settings.shortlist or max(
+        settings.top, (config.protocol == "rerank" and config.shortlist) or USUAL_SHORTLIST
+    )
+    hits = index.search(vector, max(count, settings.top), selection_of(settings))
+    try:
+        logits = fusion.match([picture_of(hit.picture) for hit in hits[:count]], [text])[:, 0].tolist()
+    except UnreadableImageError as error:
+        raise InputError(f"{error} Run `diptych index` again.") from error
+    if weight is None:
+        console.note("The reranker has no fitted weight, so it ranks alone. See --rerank-weight.")
+    found = [
+        described(replace(hit, score=logit if weight is None else hit.score + weight * logit))
+        | {"cosine": round(hit.score, 6), "logit": round(logit, 6)}
+        for hit, logit in zip(hits[:count], logits, strict=True)
+    ]
+    return [*sorted(found, key=lambda one: -one["score"]), *map(described, hits[count:])][: settings.top]
+
+
+def search(index: Name, query: ImageLike, **options: Any) -> dict[str, Any]:
+    """Find pictures by a text or by a picture. Returns what `diptych search --json` prints."""
+    model = options.pop("model") if isinstance(options.get("model"), Encoder | Grounded) else None
+    settings = SearchOptions.parse(options)
+    query = text_or_picture(query, settings.text, settings.image)
+    check_search(query, settings)
+    store = Index(Path(index))
+    store.sql_for(selection_of(settings))  # A wrong condition should not wait for the model.
+    searcher = Searcher(store, model or settings.model, device=settings.device, precision=settings.precision)
+    return {"hits": searcher.find(query, settings)}
+
+
+def check_search(query: ImageLike, settings: SearchOptions) -> None:
+    settings.require("it belongs to --rerank", settings.rerank, "shortlist", "rerank_weight")
+    settings.require("a reranker needs a text to search by", isinstance(query, str), "rerank")
+    if isinstance(query, str) and not query.strip():
+        raise InputError("The query is empty. Give a text or a picture.")
+
+
+def selection_of(settings: SearchOptions) -> Selection:
+    return Selection(settings.where, settings.min_score, settings.distinct, settings.copies, settings.exact)
+
+
+def described(hit: Hit) -> dict[str, Any]:
+    return {
+        "image": hit.image,
+        "score": round(hit.score, 6),
+        "columns": hit.columns,
+        "id": hit.key,
+        "copies": hit.copies,
+    }

@@ -1,0 +1,47 @@
+"""`diptych tune`."""
+
+import json
+import os
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from diptych.engine.cluster import find_seat
+from diptych.engine.recipes import TUNE_TABLE, read_recipe
+from diptych.errors import InputError, require_extra
+from diptych.options import as_list
+from diptych.hpo.config import TuneOptions
+
+Name = str | os.PathLike[str]
+
+
+def tune(recipe: Name, data: Name | Sequence[Name] | None = None, *, out: Name, **options: Any) -> dict[str, Any]:
+    """Search a recipe's space for the best settings. Returns what `diptych tune --json` prints.
+
+    `data` replaces the recipe's. `options` are the command's flags, such as `trials`; they override its [tune] table.
+    """
+    started, path, flags = time.monotonic(), Path(recipe), TuneOptions.parse(options).given()
+    written = read_recipe(path)
+    if not isinstance(table := written.pop(TUNE_TABLE, None), dict):
+        raise InputError(f"{path} has no [tune] table. Add one with `method`, and the options to try as [tune.space].")
+    space = table.pop("space", None)
+    settings = TuneOptions.parse(TuneOptions.parse(table, f"[tune] of {path}").given() | flags)
+    settings.require("it belongs to --storage", settings.storage, "study")
+    if settings.method is None:
+        raise InputError(f'Say what {path} trains: as method = "clip" (or another) under [tune], or with --method.')
+    if find_seat() is not None:
+        raise InputError("Start each worker of a search by itself. For several GPUs, set `processes` in the recipe.")
+    require_extra("optuna", "tune")
+    from diptych.hpo.folder import SearchFolder
+    from diptych.hpo.study import Study, explained_storage
+    from diptych.commands.trials import Plan, Trials
+
+    plan = Plan(settings.method, path, written, as_list(data), space)
+    common = json.loads(json.dumps(plan.in_common()))
+    folder = SearchFolder(Path(out))
+    with explained_storage(), closing(Study(folder, settings, plan.space, common)) as study:
+        trials = Trials(plan, study, folder, settings)
+        trials.run_all()
+        return trials.result() | {"seconds": round(time.monotonic() - started, 1)}

@@ -1,0 +1,1 @@
+"""From a source's name to its rows: patterns, folders, and where a table's images are."""

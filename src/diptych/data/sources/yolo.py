@@ -1,0 +1,99 @@
+"""YOLO's label files, whose boxes give each picture the classes that it shows."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from diptych.data.rows import SPLITS, clean
+from diptych.data.sources.side_files import SideFiles, probe, read_texts
+from diptych.data.text.files import Decoding, lines_of, read_lines, read_text
+from diptych.errors import InputError, first_line
+
+# A class's number, and then a box or an outline in fractions of the picture.
+_OBJECT = re.compile(r"(\d{1,6})(?:\.0+)?(?:\s+-?(?:[0-2](?:\.\d*)?|\.\d+|\d(?:\.\d*)?e[+-]\d+)){4,}")
+_NAME_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels", "data.yaml", "dataset.yaml", "data.yml")
+_INNER_FOLDERS = {"images", "labels", "obj_train_data", *SPLITS}
+_MAX_YAML_CHARACTERS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Objects:
+    labels: dict[Path, list[str]]  # by picture
+    problems: dict[Path, str]
+    files: list[Path]
+    names_file: Path | None  # Without one, the labels are numbers.
+
+
+def read_objects(pictures: Mapping[Path, Sequence[Path]], beside: SideFiles, decoding: Decoding) -> Objects | None:
+    """None unless the .txt files beside the pictures, or in `labels/` beside `images/`, are YOLO's.
+
+    `pictures` are by folder.
+    """
+    files = beside or _in_labels_folder(pictures)
+    texts = probe(files, decoding)
+    if 2 * sum(_numbers_in(text) is not None for text in texts) <= len(texts):
+        return None
+    read = read_texts(files, decoding)
+    names_files = {folder: _names_file(folder) for folder in {file.parent for file in files.values()}}
+    names = {file: _read_names(file, decoding) for file in set(names_files.values()) if file}
+    labels = {}
+    for picture, text in read.texts.items():
+        numbers, source = _numbers_in(text), names_files[files[picture].parent]
+        if numbers is None:
+            read.problems[picture] = f"{files[picture].name} has a line that is not a class's number and a box"
+        elif names and (unknown := [one for one in numbers if source is None or one not in names[source]]):
+            read.problems[picture] = f"{files[picture].name} has the class {unknown[0]}, which has no name"
+        else:
+            labels[picture] = [names[source][one] if source else one for one in numbers]
+    return Objects(labels, read.problems, [*files.values(), *names], min(names, default=None))
+
+
+def _numbers_in(text: str) -> list[str] | None:
+    found = list(map(_OBJECT.fullmatch, lines_of(text)))
+    return list(dict.fromkeys(str(int(one[1])) for one in found if one)) if all(found) else None
+
+
+def _in_labels_folder(pictures: Mapping[Path, Sequence[Path]]) -> SideFiles:
+    folders = {parent: folder for parent in pictures if (folder := _labels_folder(parent))}
+    files = {one: folder / f"{one.stem}.txt" for parent, folder in folders.items() for one in pictures[parent]}
+    return {picture: file for picture, file in files.items() if os.path.isfile(file)}
+
+
+def _labels_folder(folder: Path) -> Path | None:
+    parts = Path(os.path.abspath(folder)).parts
+    if "images" not in parts:
+        return None
+    last = len(parts) - 1 - parts[::-1].index("images")
+    return labels if (labels := Path(*parts[:last], "labels", *parts[last + 1 :])).is_dir() else None
+
+
+def _names_file(folder: Path) -> Path | None:
+    return next((file for one in _up_to_top(folder) for name in _NAME_FILES if (file := one / name).is_file()), None)
+
+
+def _up_to_top(folder: Path) -> Iterator[Path]:
+    """Of the export. Whatever lies above it belongs to something else."""
+    folder = Path(os.path.abspath(folder))
+    for one in (folder, *folder.parents):
+        yield one
+        if one.name.lower().rstrip("0123456789") not in _INNER_FOLDERS:
+            return
+
+
+def _read_names(path: Path, decoding: Decoding) -> dict[str, str]:
+    decoding = Decoding(decoding.encoding, secondary=True)
+    if path.suffix not in (".yaml", ".yml"):
+        return {str(number): clean(name) for number, name in enumerate(read_lines(path, decoding))}
+    try:
+        # This loader leaves every value a string, "no" and "007" too.
+        names = yaml.load(read_text(path, decoding)[:_MAX_YAML_CHARACTERS], yaml.BaseLoader)["names"]
+        pairs = dict(names if isinstance(names, dict) else enumerate(names))
+    except (yaml.YAMLError, RecursionError, KeyError, TypeError) as error:
+        raise InputError(f"{path} should list the classes under 'names': {first_line(error)}") from error
+    if isinstance(names, str) or not all(isinstance(name, str) for name in pairs.values()):
+        raise InputError(f"{path} should list the classes under 'names', each as a text.")
+    return {str(number): clean(name) for number, name in pairs.items()}

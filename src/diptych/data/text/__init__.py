@@ -1,0 +1,1 @@
+"""Text files, captions, class names and tokenizers."""

@@ -1,0 +1,27 @@
+"""Scoring in a job of several processes: each embeds a part, and all get every vector once."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from diptych.data.media.images import ImageLike
+from diptych.evaluation.scores import Embedder
+from diptych.losses.gathering import gather_rows
+from diptych.metrics.ranks import Vectors
+from diptych.distributed import current_team
+
+
+class DividedEmbedder:
+    def __init__(self, model: Embedder) -> None:
+        self._model = model
+
+    def embed_images(self, images: Iterable[ImageLike]) -> Vectors:
+        return _divide(self._model.embed_images, list(images))
+
+    def embed_texts(self, texts: Iterable[str]) -> Vectors:
+        return _divide(self._model.embed_texts, list(texts))
+
+
+def _divide(embed: Callable[[Any], Vectors], items: Sequence[Any]) -> Vectors:
+    return gather_rows(torch.from_numpy(embed(items[current_team().part(len(items))]))).numpy()

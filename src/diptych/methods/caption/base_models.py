@@ -1,0 +1,194 @@
+"""What a run starts from, and the untrained model that is made of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diptych import console
+from diptych.data.text.corpus import Corpus
+from diptych.data.text.files import read_lines
+from diptych.data.text.tidying import tidy
+from diptych.data.text.tokenizer import Tokenizer
+from diptych.engine.frozen_encoder import FrozenEncoder
+from diptych.errors import InputError
+from diptych.files import digest
+from diptych.methods.caption.model import CaptionParts
+from diptych.methods.caption.concepts import mine_concepts
+from diptych.methods.caption.config import CaptionOptions
+from diptych.methods.caption.decoder import random_weights
+from diptych.methods.caption.folder import decoder_with
+from diptych.methods.caption.shape import CaptionerConfig, SpaceConfig, preset_shape
+from diptych.methods.caption.space import MOST_IN_BANK
+from diptych.methods.caption.targets import Targets
+from diptych.methods.caption.vocabulary import train_vocabulary
+from diptych.models.dual_encoder import Weights, hash_weights
+from diptych.models.importers.bert import Bert, import_bert
+from diptych.models.importers.source import Source
+from diptych.models.loading import load_tokenizer
+
+_MOST_LISTED_CONCEPTS = 100_000
+_MOST_UNKNOWN = 0.02  # of the tokens
+
+
+@dataclass(frozen=True)
+class Start:
+    encoder: FrozenEncoder
+    encoder_name: str  # with its revision, or a path
+    earlier: CaptionParts | None
+    bert: Bert | None
+    tokenizer: Tokenizer | None  # unless one is to be trained
+    listed_concepts: list[str] | None
+
+    @classmethod
+    def load(cls, options: CaptionOptions, encoder: FrozenEncoder, name: str, earlier: CaptionParts | None) -> "Start":
+        bert = None if options.bert is None else _decoder_of_bert(options.bert, options.depth)
+        tokenizer = (own.tokenizer if (own := earlier or bert) else None) or (
+            None if options.tokenizer is None else load_tokenizer(options.tokenizer, 3)
+        )
+        listed = None
+        if options.concept_list is not None:
+            listed = list(dict.fromkeys(map(tidy, read_lines(Path(options.concept_list), options.decoding()))))
+            if not 0 < len(listed) <= _MOST_LISTED_CONCEPTS:
+                raise InputError(f"{options.concept_list} should have from 1 to {_MOST_LISTED_CONCEPTS:,} phrases.")
+        return cls(encoder, name, earlier, bert, tokenizer, listed)
+
+    def fingerprints(self) -> dict[str, str]:
+        weights = self.earlier.decoder.state_dict() if self.earlier else self.bert.weights if self.bert else {}
+        return {
+            "the encoder": self.encoder.fingerprint,
+            "the starting model": hash_weights(dict(weights)),
+            "the tokenizer": digest(self.tokenizer.vocabulary if self.tokenizer else b""),
+            "--concept-list": digest(*self.listed_concepts or ()),
+        }
+
+
+def _decoder_of_bert(name: str, depth: int | None) -> Bert:
+    bert = import_bert(Source.open(name), "--bert").with_one_type()
+    if (depth or 0) > (layers := len(bert.shape.layers)):
+        raise InputError(f"--depth is at most {layers}, which {name} has.")
+    end, words = (bert.tokenizer.rules.end_ids or (0,))[-1], bert.weights["words"]
+    bert.weights["words"] = torch.cat([words, words[end : end + 1]])  # The boundary token starts as the end token.
+    return bert.first_layers(depth or layers)
+
+
+class Draft:
+    """All of the untrained model that needs no vectors, so that a mistake shows before the encoder runs."""
+
+    def __init__(self, start: Start, options: CaptionOptions, corpus: Corpus) -> None:
+        self._start, self._options, self._corpus = start, options, corpus
+        config = start.earlier.decoder.config if start.earlier else None
+        self.languages = tuple(dict.fromkeys([*(config.languages if config else ()), *corpus.languages]))
+        self._max_tokens = config.max_tokens if config else options.max_tokens or 0
+        if start.bert is not None and self._max_tokens >= (positions := len(start.bert.weights["positions"])):
+            raise InputError(f"{options.bert} has {positions} positions. Give a --max-tokens below that.")
+        self.tokenizer = start.tokenizer or train_vocabulary(
+            [tidy(text) for one in corpus.examples for text in one.texts.values()],
+            options.vocab_size or 0,
+            self._max_tokens,
+        )
+        self.targets = Targets(corpus, self.languages, self.tokenizer, self._max_tokens)
+        self.doubts: list[str] = []
+        self._check_spelling()
+        self.new_concepts = self._concepts() if config is None and options.concepts else []
+
+    def _check_spelling(self) -> None:
+        targets = self.targets
+        owners, is_unknown = (
+            targets.languages.repeat(targets.lengths),
+            targets.tokens == self.tokenizer.rules.unknown_id,
+        )
+        for number, language in enumerate(self.languages):
+            if (own := is_unknown[owners == number]).any() and own.mean() > _MOST_UNKNOWN:
+                raise InputError(
+                    f"The vocabulary cannot spell {own.mean():.0%} of the tokens in '{language}'. Start from a model "
+                    "or tokenizer that knows this script, or leave --from, --bert and --tokenizer out."
+                )
+        if is_unknown.any():
+            signs = sorted(set().union(*(text for one in self._corpus.examples for text in one.texts.values())))
+            unknown = self.tokenizer.rules.unknown_id
+            lacking = [sign for sign, ids in zip(signs, self.tokenizer.pieces(signs), strict=True) if unknown in ids]
+            self.doubts.append(
+                f"The vocabulary cannot spell {console.counted(int(is_unknown.sum()), 'token')} of the texts, so they "
+                f"will never be written. It lacks: {' '.join(lacking[:40]) or 'some words'}"
+            )
+
+    def _concepts(self) -> list[str]:
+        corpus, options = self._corpus, self._options
+        texts = [example.sentence for example in corpus.examples]
+        found = self._start.listed_concepts or mine_concepts(texts, options.concept_count or 0, options.concept_kind)
+        if not found:
+            raise InputError(f"No concept was found in {corpus.name}. Give --concept-list, or --concepts 0.")
+        return found
+
+    def build(
+        self, vectors: Tensor, picture_mean: Tensor | None, embed_texts: Callable[[list[str]], Tensor]
+    ) -> CaptionParts:
+        """`vectors` [n,T,E] are of the corpus's inputs. New weights are drawn from torch's generator."""
+        options, earlier, is_text = self._options, self._start.earlier, not self._corpus.has_pictures
+        bank = vectors[:, 0] if is_text else vectors[:0, 0]
+        bank = torch.cat([earlier.decoder.space.bank.cpu(), bank]) if earlier else bank
+        bank = bank[:: 1 + len(bank) // MOST_IN_BANK].half().float() if options.gap == "projection" else bank[:0]
+        config = self._config(len(bank))
+        weights = random_weights(config)
+        inherited = dict(earlier.decoder.state_dict()) if earlier else self._from_bert(config)
+        for name, tensor in inherited.items():
+            if name != "space.bank":
+                weights[name][: len(tensor)] = tensor  # New languages have rows beyond the old ones.
+        weights["space.bank"] = bank
+        if picture_mean is not None:
+            weights["space.image_mean"] = picture_mean
+        if earlier is None:
+            phrases = [options.concept_template.replace("{}", phrase) for phrase in self.new_concepts]
+            concepts = embed_texts(phrases) if phrases else weights["space.concepts"]
+            if options.gap != "none" and (is_text or len(concepts) > 1):
+                weights["space.text_mean"] = (vectors[:, 0] if is_text else concepts).mean(0)
+            weights["space.concepts"] = torch.nn.functional.normalize(concepts - weights["space.text_mean"], dim=1)
+        weights["used_tokens"] = weights["used_tokens"].maximum(
+            torch.from_numpy(self.targets.counts(config.vocab_size) > 0)
+        )
+        if self.tokenizer.rules.unknown_id is not None:
+            weights["used_tokens"][:, self.tokenizer.rules.unknown_id] = 0
+        return CaptionParts(decoder_with(config, weights), self.tokenizer)
+
+    def _from_bert(self, config: CaptionerConfig) -> Weights:
+        if (bert := self._start.bert) is None:
+            return {}
+        return bert.weights | {"positions": bert.weights["positions"][: config.max_tokens + 1]}
+
+    def _config(self, bank_size: int) -> CaptionerConfig:
+        start, options, longest = self._start, self._options, max(1, int(np.max(self.targets.lengths)))
+        assert options.gap is not None and options.frames_as is not None
+        earlier = start.earlier.decoder.config if start.earlier else None
+        space = SpaceConfig(
+            width=start.encoder.width,
+            gap=options.gap,
+            bank_size=bank_size,
+            concepts=earlier.space.concepts if earlier else tuple(self.new_concepts),
+            **{"gap_scale": options.gap_scale} if options.gap_scale else {},
+        )
+        shared = {
+            "encoder": start.encoder_name,
+            "encoder_fingerprint": start.encoder.fingerprint,
+            "languages": self.languages,
+            "frames_as": options.frames_as,
+            "space": space,
+        }
+        if earlier is not None:
+            return earlier.model_copy(update=shared | {"longest_text": max(longest, earlier.longest_text)})
+        shape = start.bert.shape if start.bert else preset_shape(options.arch or "", options.depth)
+        layout = {"causal": True, "input_norm": True, "cross_attention": options.feature_as == "cross-attention"}
+        own = {
+            "transformer": shape.model_copy(update=layout),
+            "rules": self.tokenizer.rules,
+            "vocab_size": len(start.bert.weights["words"]) if start.bert else self.tokenizer.size + 1,
+            "max_tokens": self._max_tokens,
+            "longest_text": longest,
+            "nearest_concepts": min(options.concepts or 0, len(self.new_concepts)),
+            "concepts_in": options.concepts_in or "prefix",
+            "learned_prompts": options.learned_prompts,
+        }
+        return CaptionerConfig.model_validate(shared | own)

@@ -1,0 +1,73 @@
+"""A decoder with its frozen encoder: the object that `diptych.load` returns for a caption model."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+
+import torch
+
+from diptych.data.text.tidying import tidy
+from diptych.data.text.tokenizer import Tokenizer
+from diptych.data.media.video import USUAL_FRAMES
+from diptych.shared.captioning import Describer
+from diptych.engine.frozen_encoder import FrozenEncoder
+from diptych.errors import InputError, suggest
+from diptych.methods.caption.decoder import CachedSteps, CaptionDecoder
+from diptych.methods.caption.vocabulary import text_of
+from diptych.metrics.ranks import Vectors
+from diptych.models.decoding import Rules, Stepper
+from diptych.models.decoding_options import DecodingOptions
+
+
+@dataclass(frozen=True)
+class CaptionParts:
+    decoder: CaptionDecoder
+    tokenizer: Tokenizer
+
+
+class Captioner(Describer):
+    """Writes captions for pictures and videos. `caption` and `languages` are public."""
+
+    def __init__(self, parts: CaptionParts, encoder: FrozenEncoder, frames: int = USUAL_FRAMES) -> None:
+        super().__init__(encoder, frames)
+        self.decoder, self.tokenizer = parts.decoder.to(self.runtime.device), parts.tokenizer
+        self.origin = ""  # the name that it was loaded by
+
+    @property
+    def languages(self) -> list[str]:
+        return list(self.decoder.config.languages)
+
+    @contextmanager
+    def stepping(self, vectors: Vectors, rules: Rules, beams: int, options: DecodingOptions) -> Iterator[Stepper]:
+        decoder, language = self.decoder.eval(), self.languages.index(options.lang or self.languages[0])
+        features = decoder.space.of_pictures(torch.from_numpy(vectors), self._averages(options))
+        # On a CPU, 16 bits would compile a kernel whenever a caption ends.
+        with nullcontext() if features.is_cpu else self.runtime.autocast():
+            yield CachedSteps(decoder, features, language, rules.prompt, beams * rules.max_length)
+
+    def text_of(self, ids: Sequence[int]) -> str:
+        return text_of(ids, self.tokenizer)
+
+    def rules(self, options: DecodingOptions) -> Rules:
+        options.check_decoding()
+        config = self.decoder.config
+        if options.lang not in (None, *config.languages):
+            known, hint = ", ".join(config.languages), suggest(str(options.lang), config.languages)
+            raise InputError(f"This model does not write '{options.lang}'. It knows: {known}.{hint}")
+        self._averages(options)
+        (prompt,) = self.tokenizer.pieces([tidy(options.prompt)])
+        if self.tokenizer.rules.unknown_id in prompt:
+            raise InputError("--prompt has a character that the model's vocabulary lacks. Leave it out.")
+        fewest = max(options.min_length, len(prompt))
+        most = options.max_length or min(config.max_tokens, max(config.longest_text, 2 * fewest))
+        if max(most, fewest) > config.max_tokens:
+            raise InputError(f"This model writes at most {config.max_tokens} tokens. Ask for a shorter text.")
+        if len(prompt) > most:
+            raise InputError(f"--prompt has {len(prompt)} tokens, which is above --max-length.")
+        return Rules(config.boundary, options.min_length, most, options.no_repeat, tuple(prompt))
+
+    def _averages(self, options: DecodingOptions) -> bool:
+        config = self.decoder.config
+        if options.frames_as == "memory" and not config.transformer.cross_attention:
+            raise InputError("--frames-as memory needs cross-attention, and this model reads its feature as a prefix.")
+        return (options.frames_as or config.frames_as) == "mean"

@@ -1,0 +1,58 @@
+"""Scores on sentences alone, and the baselines that a new decoder has to beat."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from diptych.data.text.corpus import Corpus
+from diptych.evaluation.scores import Scores, tally_hits
+from diptych.methods.caption.decoder import CaptionDecoder
+from diptych.methods.caption.space import nearest
+from diptych.methods.caption.targets import Targets
+from diptych.metrics.ranks import Indices
+
+_TEXTS_AT_ONCE = 64
+
+
+@dataclass(frozen=True)
+class Sentences:
+    targets: Targets
+    vectors: Tensor  # [rows,1,E] the encoder's
+
+    @torch.no_grad()
+    def score(self, decoder: CaptionDecoder) -> Scores:
+        """How well each is rebuilt from its own feature, without noise."""
+        losses, hits = [], []
+        for chosen in torch.arange(len(self.targets.rows)).split(_TEXTS_AT_ONCE):
+            features = decoder.space.of_texts(self.vectors[self.targets.rows[chosen.numpy()]])
+            own, logits, true = decoder.eval()(features, *self.targets.padded(chosen.numpy()))
+            losses.append(own.cpu())
+            hits.append((logits.argmax(1) == true).cpu())
+        return self._scores(torch.cat(losses).numpy(), torch.cat(hits).numpy())
+
+    def score_commonest(self, counts: Indices) -> Scores:
+        """Of guessing each token by how often training has it, [languages,V]."""
+        targets = self.targets
+        true = np.insert(targets.tokens, targets.lengths.cumsum(), counts.shape[1] - 1)
+        languages = targets.languages.repeat(targets.lengths + 1)
+        chances = (counts + 1) / (counts + 1).sum(1, keepdims=True)
+        return self._scores(-np.log(chances[languages, true]), counts.argmax(1)[languages] == true)
+
+    def _scores(self, losses: np.ndarray, hits: np.ndarray) -> Scores:
+        owners = self.targets.rows.repeat(self.targets.lengths + 1)
+        tally = tally_hits(hits, owners, len(self.vectors))
+        values = {"token_accuracy": round(tally.score(), 2), "loss": round(float(losses.mean()), 4)}
+        return Scores(values | {"sentences": tally.hits.shape[1]}, {"token_accuracy": tally})
+
+
+def nearest_texts(pictures: Tensor, corpus: Corpus, vectors: Tensor, language: str) -> Iterable[str]:
+    """For each picture [n,T,E], the text of the nearest training sentence or picture. `vectors` are those's."""
+    texts = {one.key: one.texts[language] for one in reversed(corpus.examples) if language in one.texts}
+    keys = list(corpus.inputs)
+    places = [place for place, key in enumerate(keys) if key in texts]
+    among = F.normalize(vectors[places].mean(1), dim=1)
+    return (texts[keys[places[found]]] for found in nearest(pictures.mean(1), among).tolist())

@@ -1,0 +1,106 @@
+"""What a caption run has to say about itself."""
+
+from collections.abc import Sequence
+
+from diptych import console
+from diptych.data.text.corpus import Corpus
+from diptych.data.text.language import is_unreadable
+from diptych.methods.caption.config import CaptionOptions
+from diptych.methods.caption.shape import CaptionerConfig
+from diptych.methods.caption.base_models import Start
+from diptych.methods.caption.task import CaptionTask
+from diptych.models.dual_encoder import count_parameters
+from diptych.models.encoder import Encoder
+from diptych.methods.caption.data import CaptionSets
+from diptych.training.summary import card_of, describe_length, describe_machine, describe_optimiser
+
+_GAPS = {
+    "none": "not corrected",
+    "mean": "each modality's mean is subtracted",
+    "projection": "pictures are projected onto {:,} sentences",
+}
+
+
+def data_plan(options: CaptionOptions, sets: CaptionSets) -> dict[str, str]:
+    """What is known before the encoder runs."""
+    shares = options.weight or [len(source.examples) for source in sets.sources]
+    sources = [
+        f"{console.counted(len(source.examples), 'row')} of {_size(source)} from {source.name}"
+        + f", in {', '.join(source.languages)}"
+        + f" ({share / sum(shares):.0%} of each batch)" * (len(shares) > 1)
+        for source, share in zip(sets.sources, shares, strict=True)
+    ]
+    return {
+        "Start" if options.from_ else "Encoder": str(options.from_ or options.encoder),
+        "Data": "; ".join(sources),
+        "Validation": ", ".join(f"{one.name} ({_size(one)})" for one in sets.val) or "none",
+        "Proof": f"{sets.proof.name} ({_size(sets.proof)})",
+    }
+
+
+def training_plan(task: CaptionTask) -> dict[str, str]:
+    options, config = task.options, task.decoder.config
+    shape = config.transformer
+    parts = [f"the feature by {'cross-attention' if shape.cross_attention else 'prefix'}"]
+    if config.nearest_concepts:
+        place = "prefix and memory" if config.concepts_in == "both" else config.concepts_in
+        parts.append(f"{config.nearest_concepts} of {len(config.space.concepts):,} concepts in the {place}")
+    parts += [f"{options.neighbours} neighbours"] * ((options.neighbours or 1) > 1)
+    parts += [f"noise of length {options.noise:g}"] if options.noise else []
+    return {
+        "Decoder": f"{len(shape.layers)}×{shape.width}{f' from {options.bert}' * bool(options.bert)}, "
+        f"{config.vocab_size:,} tokens, {count_parameters(task.decoder):,} parameters",
+        "Method": "; ".join(parts),
+        "Gap": _GAPS[config.space.gap].format(config.space.bank_size),
+        "Length": describe_length(options, task.order),
+        "Optimiser": describe_optimiser(options),
+        "Machine": describe_machine(options, task.runtime),
+    }
+
+
+def reading_doubts(start: Start, sets: CaptionSets, concepts: Sequence[str]) -> list[str]:
+    encoder = start.encoder.encoder
+    read = [(one.name, list(one.inputs)) for one in sets.sources if not one.has_pictures]
+    return [
+        f"The encoder does not seem to read the language of {name}. Give a table that also has an English column, or "
+        "as --encoder a dual encoder with a multilingual text tower, which `diptych train clip --text-tower` makes."
+        for name, texts in (
+            read
+            or [("the concepts", [*concepts, *(one.sentence for one in sets.train.examples[:200])])] * bool(concepts)
+        )
+        if isinstance(encoder, Encoder) and is_unreadable(texts, encoder.tokenizer)
+    ]
+
+
+def proof_notes(sets: CaptionSets) -> list[str]:
+    notes = []
+    if sets.val and not sets.train.has_pictures:
+        how = "on pairs, by CIDEr" if sets.val[0].has_pictures else "without pairs, by the loss on held-out sentences"
+        notes.append(f"The checkpoint was chosen {how}.")
+    if not sets.proof.has_pictures:
+        notes.append(
+            "No picture was scored: this shows that sentences are rebuilt, not how good the captions are. "
+            "For that, run `diptych eval` on captioned pictures, or give them as --test."
+        )
+    return notes
+
+
+def caption_card(config: CaptionerConfig, facts: dict[str, str], verdict: str, options: CaptionOptions) -> str:
+    place = (
+        "is in `encoder/`"
+        if config.encoder is None
+        else "is fetched from the hub, in the revision that `diptych.json` names"
+    )
+    usage = f"""Its frozen encoder {place}.
+The licences of the encoder and of the data apply to it. The method is MultiCapCLIP (Yang et al., 2023).
+
+```python
+import diptych
+
+captions = diptych.load("path/to/this/folder").caption(["picture.jpg", "clip.mp4"])
+```"""
+    return card_of("A caption model", "image-to-text", verdict, facts, usage, options.places)
+
+
+def _size(part: Corpus) -> str:
+    return console.counted(len(part.inputs), part.unit)

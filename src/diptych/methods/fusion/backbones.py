@@ -1,0 +1,127 @@
+"""What a network starts from: a BERT, a UNITER or UC2 checkpoint, one of our models, or nothing."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from diptych.data.text.tokenizer import Tokenizer
+from diptych.errors import InputError
+from diptych.methods.fusion.config import FusionOptions
+from diptych.methods.fusion.shape import PRESETS, FusionConfig
+from diptych.models.config import TransformerConfig, uniform_layers
+from diptych.models.dual_encoder import Weights
+from diptych.models.hub import locate
+from diptych.models.importers.bert import bert_weights, import_bert
+from diptych.models.importers.blocks import backbone, layer_weights
+from diptych.models.importers.source import Source, read_tensors
+from diptych.models.loading import load_tokenizer
+
+_BERT_EPS, _XLM_R_EPS, _HEAD_WIDTH = 1e-12, 1e-5, 64
+_UNITER_TOKENS, _UC2_TOKENS = 28_996, 250_002
+_OURS = {"head.linear": "heads.words.hidden.linear", "head.norm": "heads.words.hidden.norm"}
+_LAYERS = {
+    "img_embeddings.img_linear": "regions.features.linear",
+    "img_embeddings.img_layer_norm": "regions.features.norm",
+    "img_embeddings.pos_linear": "regions.geometry.linear",
+    "img_embeddings.pos_layer_norm": "regions.geometry.norm",
+    "img_embeddings.LayerNorm": "regions.norm",
+    "feat_regress.net.0": "heads.features.hidden.linear",
+    "feat_regress.net.2": "heads.features.hidden.norm",
+    "itm_output": "heads.match.out",
+    "rank_output": "heads.rank.out",
+    **{
+        f"{theirs}.{number}": f"heads.{ours}.{part}"
+        for theirs, ours in (("region_classifier.net", "classes"), ("vqa_output", "answer"), ("vcr_output", "choice"))
+        for number, part in ((0, "hidden.linear"), (2, "hidden.norm"), (3, "out"))
+    },
+}
+# BERT's own, which are read or tied, and UC2's unused head.
+_ACCOUNTED_FOR = re.compile(
+    r"(embeddings|encoder\.layer|pooler|cls|lm_head|vis_cls|feat_regress)\.|img_embeddings.mask_"
+)
+
+
+@dataclass(frozen=True)
+class Base:
+    shape: TransformerConfig
+    weights: Weights  # under the network's names
+    tokenizer: Tokenizer | None  # unless one is to be trained
+    norm_eps: float  # of the embeddings
+    earlier: FusionConfig | None = None  # if it is one of our models
+    doubts: list[str] = field(default_factory=list)
+
+
+def from_scratch(options: FusionOptions) -> Base:
+    depth, width = PRESETS[options.arch or ""]
+    tokenizer = None if options.tokenizer is None else load_tokenizer(options.tokenizer, 3)
+    width = options.width or width
+    head_width = max(size for size in range(4, min(_HEAD_WIDTH, width // 2) + 1, 4) if width % size == 0)
+    return Base(_shape(options.depth or depth, width, width // head_width, 4 * width), {}, tokenizer, _BERT_EPS)
+
+
+def from_bert(name: str, options: FusionOptions) -> Base:
+    bert = import_bert(Source.open(name), "--bert")
+    layers = bert.shape.layers
+    taken = min(options.depth or len(layers), len(layers)) if options.bert_layers is None else options.bert_layers
+    if taken > min(len(layers), options.depth or taken):
+        raise InputError(f"--bert-layers is at most --depth, and at most the {len(layers)} that {name} has.")
+    shape = bert.shape.model_copy(update={"layers": layers[:1] * (options.depth or taken or len(layers))})
+    return Base(shape, _renamed(bert.first_layers(taken).weights), bert.tokenizer, shape.norm_eps)
+
+
+def from_checkpoint(path: Path, bert: str | None) -> Base:
+    """Such a file has no config, so its shape is read off its weights. `bert` has its tokenizer."""
+    source, read = Source(str(path), path.parent), read_tensors(path)
+    with source.explaining_gaps():
+        inner = read.get("model_state", read)
+        stored = backbone({name.removeprefix("module."): tensor for name, tensor in inner.items()})  # type: ignore[union-attr]
+        is_uc2 = (types := stored.get("embeddings.new_token_type_embeddings.weight")) is not None
+        stored |= {} if types is None else {"embeddings.token_type_embeddings.weight": types}
+        depth = len({name.split(".")[2] for name in stored if name.startswith("encoder.layer.")})
+        weights = _renamed(bert_weights(stored, depth, first_position=2 * is_uc2))
+        for theirs, ours in _LAYERS.items():
+            if theirs.startswith("img_embeddings") or f"{theirs}.weight" in stored:
+                weights |= layer_weights(stored, theirs, ours)
+        if (mask := stored.get("img_embeddings.mask_embedding.weight")) is not None:
+            weights["regions.mask"] = mask[1]
+        if "feat_regress.bias" in stored:
+            weights["heads.features.bias"] = stored["feat_regress.bias"]
+        inputs = weights["regions.features.linear.weight"].shape[1]
+        weights |= {"regions.mean": torch.zeros(inputs), "regions.deviation": torch.ones(inputs)}
+        (words, width), hidden = weights["words"].shape, len(weights["transformer.blocks.0.mlp.up.bias"])
+    usual = "FacebookAI/xlm-roberta-base" if words >= _UC2_TOKENS else "google-bert/bert-base-cased"
+    if bert is None and not any(0 <= words - size < 100 for size in (_UNITER_TOKENS, _UC2_TOKENS)):
+        raise InputError(
+            f"{path} has {words:,} tokens, unlike UNITER and UC2. Name the model of its tokenizer as --bert."
+        )
+    tokenizer = load_tokenizer(bert or usual, 3)
+    if tokenizer.size > words:
+        raise InputError(
+            f"{bert} has {tokenizer.size:,} tokens and {path} only {words:,}. Give the --bert that it started from."
+        )
+    settings = Source(bert or usual, locate(bert or usual, weights=False)).optional_json("config.json")
+    heads = settings.get("num_attention_heads") if settings.get("hidden_size") == width else None
+    unknown = sorted(
+        name for name in stored if not _ACCOUNTED_FOR.match(name) and name.rpartition(".")[0] not in _LAYERS
+    )
+    doubts = [f"{len(unknown)} weights of {path} are unknown and left out, such as {unknown[0]}."] if unknown else []
+    shape = _shape(depth, width, heads or max(1, width // _HEAD_WIDTH), hidden)
+    weights = {name: tensor.float() for name, tensor in weights.items()}
+    return Base(shape, weights, tokenizer, _XLM_R_EPS if is_uc2 else _BERT_EPS, doubts=doubts)
+
+
+def _shape(depth: int, width: int, heads: int, hidden: int) -> TransformerConfig:
+    layers = uniform_layers(depth, heads, hidden)
+    return TransformerConfig(width=width, head_width=width // heads, layers=layers, norm_eps=_BERT_EPS, post_norm=True)
+
+
+def _renamed(weights: Weights) -> Weights:
+    renamed = {}
+    for name, tensor in weights.items():
+        layer, _, part = name.rpartition(".")
+        renamed["heads.words.bias" if name == "word_bias" else f"{_OURS[layer]}.{part}" if layer in _OURS else name] = (
+            tensor
+        )
+    return renamed

@@ -1,0 +1,149 @@
+"""Scoring a fusion run's sets."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from diptych import console
+from diptych.data.dataset import Dataset
+from diptych.data.writers.tables import json_lines
+from diptych.engine.loop import Validation
+from diptych.engine.run_folder import RunFolder
+from diptych.evaluation.answers import commonest
+from diptych.evaluation.distributed import DividedEmbedder
+from diptych.evaluation.reranking import Shortlists, shortlists
+from diptych.evaluation.score_mixing import is_a_gain, likeliest_weight, midpoint, shortlist_loss
+from diptych.evaluation.scores import Scores
+from diptych.evaluation.verdict import Change, judge
+from diptych.files import write_atomically
+from diptych.methods.fusion.batches import Batcher
+from diptych.methods.fusion.calibration import Calibration
+from diptych.methods.fusion.objective_scores import MOST_ROWS, score_objectives
+from diptych.methods.fusion.model import Fusion
+from diptych.methods.fusion.regions import Withheld
+from diptych.methods.fusion.streams import sequences_in
+from diptych.distributed import current_team
+from diptych.training.evaluator import Proof
+from diptych.training.splits import RunSets
+
+_PASSES_IN_A_STEP = 3  # Backward costs twice as much as forward.
+_TRAINING_PICTURES_FITTED_ON = 200
+
+
+class FusionProof(Proof[Dataset]):
+    def __init__(self, sets: RunSets, model: Fusion, batcher: Batcher) -> None:
+        super().__init__(sets, "Lower --lr")
+        self._model, self._batcher, self._options = model, batcher, batcher.options
+        # Training rows flatter a matcher, but the rows that report its gain must choose nothing.
+        self.fitted_on = sets.val[0] if sets.val else sets.train.capped(_TRAINING_PICTURES_FITTED_ON)
+        parts = [*self.parts, self.fitted_on] if self._options.task == "match" else self.parts
+        self._materials = {id(part): model.material(part.samples, batcher.material.source) for part in parts}
+        self._first_stage = model.encoder and DividedEmbedder(model.encoder)
+        self.weight, self.midpoint, self._likeliest = 0.0, 0.0, 0.0  # as last fitted
+        new = model.network.config.new_weights
+        self._knew = (
+            not any(name.startswith(("heads.", "regions.features")) for name in new)
+            and self._options.protocol != "rerank"
+        )
+
+    @property
+    def baseline(self) -> str:
+        if self._knew:
+            return "the model that the run started from"
+        if self._options.task == "match":
+            return "the encoder's own ranking" if self._options.protocol == "rerank" else "a random ranking"
+        guess = {"vqa": "answer", "choice": "place", "classify": "label"}.get(self._model.task, "target")
+        return f"a baseline that always gives the commonest {guess}"
+
+    @property
+    def calibration(self) -> Calibration | None:
+        """Of a matcher, as last fitted."""
+        weight = self.weight if self._options.protocol == "rerank" else None
+        return Calibration(self.midpoint, weight) if self._options.task == "match" else None
+
+    def work(self, part: Dataset) -> float:
+        """Of scoring it, in training rows."""
+        options, material = self._options, self._materials[id(part)]
+        rows: float = min(len(material), MOST_ROWS) * len(options.mixes) or len(material)
+        if options.task == "match":
+            texts, pictures = len(material.text_rows), len(material.picture_rows)
+            rows = min(texts * pictures, (options.shortlist or texts) * (texts + pictures)) / sequences_in(
+                "match", options
+            )
+        return rows / _PASSES_IN_A_STEP / (1 + options.adv_steps if options.adversarial else 1)
+
+    def score(self, part: Dataset) -> Scores:
+        model, material, options = self._model, self._materials[id(part)], self._options
+        if options.task == "pretrain":
+            return score_objectives(
+                model.network, model.runtime, replace(self._batcher, material=material), part.name, False
+            )
+        if options.task != "match":
+            return model.score_answers(part, model.predict(material))
+        lists = model.shortlists(part, material, options.protocol or "full", options.shortlist or 0, self._first_stage)
+        if part is self.fitted_on:
+            self.midpoint = midpoint(lists)
+            self._likeliest = likeliest_weight(lists) if options.protocol == "rerank" else 0.0
+            self.weight = self._likeliest * is_a_gain(lists, self._likeliest)
+        return self._ranked(part, lists, self.weight, self._likeliest)
+
+    def score_baseline(self, part: Dataset) -> Scores:
+        model, options = self._model, self._options
+        if self._knew:
+            return self.score(part)
+        if options.task == "pretrain":
+            batcher = replace(self._batcher, material=self._materials[id(part)])
+            return score_objectives(model.network, model.runtime, batcher, part.name, guesses=True)
+        if options.task != "match":
+            task, shown = model.network.config.task, model.vocabulary.shown
+            return model.score_answers(
+                part, commonest(task, self._sets.train.samples, part.samples, model.answers, shown)
+            )
+        lists, random = (
+            shortlists(part, options.protocol or "full", options.shortlist or 0, self._first_stage),
+            np.random.default_rng(0),
+        )
+        return self._ranked(
+            part, [replace(one, logits=random.random(one.is_true.shape, np.float32)) for one in lists], 0.0, 0.0
+        )
+
+    def validate_into(self, run: RunFolder, step: int) -> Validation:
+        with console.silenced():
+            validation = self.validate()
+
+        def write() -> None:
+            if self.calibration is not None:
+                self.calibration.write(run.calibrations, step)
+            for name, part in zip(validation.scores, self._sets.val, strict=True):
+                lines = json_lines(self.validated[id(part)].predictions)
+                write_atomically(run.predictions / f"{name}-{step:08d}.jsonl", lines)
+
+        current_team().leader_does(write)
+        return validation
+
+    def changes(self) -> list[Change]:
+        """The set that the weight is fitted on goes first."""
+        fitted = {id(self.fitted_on): self.score(self.fitted_on)} if self._options.task == "match" else {}
+        return self.score_result(fitted)
+
+    def without_pictures(self, proof: Change) -> Change | None:
+        """From the model with average features in every region, to the model as it is."""
+        model, part = self._model, self._sets.proof
+        if self._options.blind or self._options.task in ("pretrain", "match"):
+            return None
+        source = Withheld(self._batcher.material.source, model.network.regions.mean.cpu().numpy())
+
+        def withheld(rows: Dataset) -> Scores:
+            return model.score_answers(rows, model.predict(model.material(rows.samples, source)))
+
+        whole = withheld(part), proof.after
+        judged = proof.judged and whole
+        if proof.is_partial and proof.judged and self.reporting:
+            judged = withheld(self.reporting), proof.judged[1]
+        return judge(part.name, whole, proof.unseen, judged)
+
+    def _ranked(self, part: Dataset, lists: list[Shortlists], weight: float, likeliest: float) -> Scores:
+        scores = self._model.score_ranks(part, lists, weight)
+        if self._options.protocol != "rerank":
+            return scores
+        return replace(scores, values=scores.values | {"loss": round(shortlist_loss(lists, likeliest), 4)})

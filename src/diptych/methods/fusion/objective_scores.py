@@ -1,0 +1,87 @@
+"""Pre-training's objectives on rows that it has not seen, always with the same corruptions."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from diptych.errors import InputError
+from diptych.evaluation.scores import Scores, mean_of, scores_of, tally_hits
+from diptych.methods.fusion.batches import Batcher, judge
+from diptych.methods.fusion.network import FusionNetwork
+from diptych.methods.fusion.objectives import OBJECTIVES
+from diptych.methods.fusion.streams import rows_for
+from diptych.metrics.ranks import Indices
+from diptych.models.runtime import Runtime
+from diptych.distributed import Team, current_team
+
+MOST_ROWS = 2000  # for each objective, evenly spaced
+_ROWS_AT_ONCE = 64
+_FIRST_NUMBER = 1 << 31  # of a batch, beyond those of training
+Pick = dict[str, Any]  # row, loss, hit and truth; or a note's name and values
+
+
+def score_objectives(network: FusionNetwork, runtime: Runtime, batcher: Batcher, name: str, guesses: bool) -> Scores:
+    """With `guesses`, of giving each objective's commonest truth every time."""
+    material, was_training = batcher.material, network.training
+    tallies, others, predictions = {}, {}, []
+    network.eval()
+    for objective in dict.fromkeys(mix.name for mix in batcher.options.mixes):
+        rows = rows_for(objective, material, np.arange(len(material)))
+        rows = rows[:: 1 + (len(rows) - 1) // MOST_ROWS or 1]
+        job = partial(_judged, network, runtime, batcher, objective, rows)
+        found = current_team().divide(job, range(0, len(rows), _ROWS_AT_ONCE))
+        if not (picks := [one for one in found if "row" in one]):
+            continue
+        owners, losses, hits = (np.array([one[key] for one in picks]) for key in ("row", "loss", "hit"))
+        metric, hits = OBJECTIVES[objective].metric, _guessed(picks) if guesses else hits
+        tallies[f"{objective}/{metric}"] = tally_hits(hits, material.pictures[owners], len(material.picture_rows))
+        if not guesses:
+            others[f"{objective}/loss"] = round(float(losses.mean()), 4)
+            for note in dict.fromkeys(one["note"] for one in found if one.get("values")):
+                values = [value for one in found if one.get("note") == note for value in one["values"]]
+                others[f"{objective}/{note}"] = round(float(np.mean(values)), 4)
+        predictions += [
+            {"objective": objective, "image": material.samples[one["row"]].picture.source} | one for one in picks
+        ]
+    network.train(was_training)
+    if not tallies:
+        raise InputError(f"No row of {name} has the columns that any --objective needs.")
+    counts = {"images": len(material.picture_rows)}
+    return scores_of({"mean_score": mean_of(tallies.values())} | tallies, others | counts, predictions=predictions)
+
+
+@torch.no_grad()
+def _judged(
+    network: FusionNetwork, runtime: Runtime, batcher: Batcher, objective: str, rows: Indices, starts: Sequence[int]
+) -> list[Pick]:
+    found: list[Pick] = []
+    for start in starts:
+        batch = batcher.batch(objective, rows[start : start + _ROWS_AT_ONCE], _FIRST_NUMBER + start, Team())
+        for chunk in batch.chunks:
+            with runtime.autocast():
+                every = judge(network, objective, chunk, batch.own_counts()[1] / batch.rows)
+            for judged in every:
+                said = None if judged.kind == "vector" else judged.outputs.argmax(1)
+                columns = {
+                    "row": [chunk.drafts[owner].row for owner in judged.owners],
+                    "loss": judged.losses.tolist(),
+                    "hit": judged.hits.float().tolist(),
+                    **{
+                        key: one.tolist()
+                        for key, one in (("answer", said), ("truth", judged.truths))
+                        if one is not None
+                    },
+                }
+                found += (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
+                found += ({"note": note, "values": values.tolist()} for note, values in judged.notes.items())
+    return found
+
+
+def _guessed(picks: Sequence[Pick]) -> np.ndarray:
+    """A constant vector has a cosine near 0 to centred ones, and one of a thousand rivals is hardly ever right."""
+    best = Counter(one["truth"] for one in picks if "truth" in one).most_common(1)
+    return np.array([bool(best) and one.get("truth") == best[0][0] for one in picks], float)

@@ -1,0 +1,149 @@
+"""Reading any source for a fusion model."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from diptych import console
+from diptych.methods.fusion.readers.arrays import is_lmdb
+from diptych.methods.fusion.readers.region_stores import CountRule, RegionStores
+from diptych.methods.fusion.readers.table import list_cases
+from diptych.methods.fusion.readers.text_store import list_text_store
+from diptych.data.checking import check_listing, inspect_pictures
+from diptych.data.text.class_names import read_class_names
+from diptych.data.config import StoreOptions
+from diptych.data.dataset import Dataset, Sample, Skipped
+from diptych.data.details import MOST_BOXES, Task
+from diptych.data.media.images import Picture
+from diptych.data.text.language_names import language_of_file
+from diptych.data.sources.listing import list_rows
+from diptych.data.reading import announced, refuse_web_addresses, source_name, warn_of_lookalikes
+from diptych.data.rows import Listing, Problem, Row
+from diptych.data.sources.names import Source
+from diptych.data.workers import default_workers
+from diptych.errors import InputError
+from diptych.files import digest
+
+_TRUTHS = {"vqa": "answer", "choice": "answer", "classify": "label"}
+
+
+@dataclass(frozen=True)
+class Stores:
+    """Precomputed regions. Without any, the pictures are opened."""
+
+    detected: RegionStores
+    given: RegionStores
+
+    @classmethod
+    def of(cls, options: StoreOptions, rule: CountRule) -> "Stores":
+        return cls(
+            RegionStores(options.regions, rule), RegionStores(options.given_regions, CountRule(fixed=MOST_BOXES))
+        )
+
+    def __bool__(self) -> bool:
+        return bool(self.detected.stores or self.given.stores)
+
+    def picture(self, name: str, given_name: str = "") -> Picture | str:
+        """One that has no content, or the reason why there is none."""
+        keys = []
+        for stores, wanted in ((self.detected, name), (self.given, given_name or name)):
+            if stores.stores and (found := stores.find(wanted)) is None:
+                return "no regions are stored for it"
+            keys += [found[1]] if stores.stores and found else []
+        return Picture(name, b"", digest("stored", keys[0]))
+
+
+def is_text_store(source: Source) -> bool:
+    return isinstance(source, str | os.PathLike) and is_lmdb(Path(source))
+
+
+def read_cases(
+    source: Source,
+    options: StoreOptions,
+    task: Task,
+    stores: Stores,
+    *,
+    needs_truth: bool = True,
+    secondary: bool = False,
+    answers: Sequence[str] = (),
+) -> Dataset:
+    return announced(inspect_cases(source, options, task, stores, needs_truth, secondary, answers))
+
+
+def inspect_cases(
+    source: Source,
+    options: StoreOptions,
+    task: Task,
+    stores: Stores,
+    needs_truth: bool = True,
+    secondary: bool = False,
+    answers: Sequence[str] = (),
+) -> Dataset:
+    """Unusable rows are listed, not raised. `answers` name the targets of a text store that has no list of its own."""
+    name = source_name(source)
+    if is_text_store(source):
+        if not stores:
+            raise InputError(f"{name} is a text store, so it needs its image store. Give that as --regions.")
+        listing = list_text_store(Path(source), task, answers)
+    else:
+        is_stored = (lambda one: isinstance(stores.picture(one), Picture)) if stores else None
+        listing = list_rows(source, options, secondary, tabler=partial(list_cases, task, needs_truth, is_stored))[0]
+    truth = _TRUTHS.get(task) if needs_truth else None
+    for role in filter(None, ("image", "text", "choices" * (task == "choice"), truth)):
+        if role not in listing.roles:
+            raise InputError(f"{name} has no {role} column, which --task {task} needs. {listing.hint}")
+    language = language_of_file(source) if isinstance(source, str | os.PathLike) else None
+    for row in listing.rows:
+        if lack := _lack(row, task, needs_truth):
+            row.content = Problem(lack)
+        row.label = row.label if task == "classify" else ""
+        if language and not row.details.language:
+            row.details = replace(row.details, language=language)
+    labels, names = sorted({row.label for row in listing.rows} - {""}), None
+    if options.class_names is not None and labels:
+        names = read_class_names(options.class_names, set(labels), secondary, options.decoding())
+    results = list(check_listing(listing, name, "", names, _pictures(listing, name, options, stores)))
+    samples = [one for one in results if isinstance(one, Sample)]
+    classes = list(dict.fromkeys(names[one] for one in labels if one in names)) if names else labels
+    if stores and any(one.details.boxes for one in samples):
+        console.warn(f"The boxes of {name} are not used, since the regions are precomputed.")
+    if classes:
+        warn_of_lookalikes(classes, name)
+    skipped = [one for one in results if isinstance(one, Skipped)]
+    return Dataset(name, samples, classes, skipped, listing.description, None, listing.remarks, listing.unused)
+
+
+def _lack(row: Row, task: Task, needs_truth: bool) -> str | None:
+    details = row.details
+    if not row.caption and task != "classify":  # A meme may have no words.
+        return "no text"
+    if task == "choice" and len(details.choices) < 2:
+        return "fewer than two choices"
+    is_chosen = details.choice is not None and (details.rationale is not None or not details.rationales)
+    has_truth = {"vqa": details.answers, "choice": is_chosen, "classify": row.label}.get(task, True)
+    return f"no {_TRUTHS[task]}" if needs_truth and not has_truth else None
+
+
+def _pictures(listing: Listing, name: str, options: StoreOptions, stores: Stores) -> dict[object, Picture | str]:
+    if not stores:
+        refuse_web_addresses(listing, name)
+        return inspect_pictures(listing, default_workers(options.workers), takes_videos=False)
+    found: dict[object, Picture | str] = {}
+    for row in listing.rows:
+        if (key := row.content or row.source) not in found:
+            found[key] = (
+                key.reason if isinstance(key, Problem) else stores.picture(row.source, row.details.given_regions)
+            )
+    firsts: dict[str, str] = {}
+    for one in found.values():
+        if (
+            isinstance(one, Picture)
+            and Path(first := firsts.setdefault(one.key, one.source)).parent != Path(one.source).parent
+        ):
+            raise InputError(
+                f"{name} has both {first} and {one.source}, and the same regions are found for them. "
+                "Store each one's under its whole path."
+            )
+    return found

@@ -1,0 +1,193 @@
+"""A table's rows with their details. The files of VQA v2 and VCR are told by their columns."""
+
+import re
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from diptych.methods.fusion.readers.answers import answer_name, soft_scores
+from diptych.methods.fusion.readers.cells import alignment_in, boxes_in, chosen_places, listed_in, whole_number
+from diptych.methods.fusion.readers.graphs import graph_key
+from diptych.methods.fusion.readers.vcr import list_vcr
+from diptych.methods.fusion.readers.vqa import list_vqa
+from diptych.data.tables.columns import fold, list_columns, usual_field
+from diptych.data.config import DataOptions
+from diptych.data.details import MOST_CHOICES, Details, Task, Text
+from diptych.data.media.extents import Spool
+from diptych.data.text.language_names import language_name
+from diptych.data.rows import BadCellError, Listing, Row, cell_texts, clean
+from diptych.data.tables.to_rows import list_table, one_text
+from diptych.data.tables.table import Table
+from diptych.errors import InputError, suggest
+
+# Per role, patterns of folded names. The first that any column has wins.
+_QUESTIONS = ("question", "query", "hypothesis")
+_ALWAYS = {
+    "id": ("questionid|qid", "id"),
+    "language": ("lang|language",),
+    "knowledge": ("knowledge",),
+    "graph": ("graph",),
+    "boxes": ("boxes|bboxes|box",),
+}
+_BY_TASK: dict[str, dict[str, tuple[str, ...]]] = {
+    "pretrain": {"translation": ("translation",), "alignment": ("alignment",)},
+    "vqa": {"answer": ("answers", r"answer\d*", "labels?")},
+    "choice": {
+        "choices": ("choices|options", r"(choice|option|ending)(\d+|[a-z])", "[a-h]", r"answer(\d+|[a-h])"),
+        "answer": ("answer|correctanswer|correct", "answer(label|idx|index|key)|correctchoiceidx|label"),
+    },
+}
+_SEVERAL = ("answer", "choices")
+
+
+def list_cases(
+    task: Task,
+    needs_truth: bool,
+    is_stored: Callable[[str], bool] | None,
+    table: Table,
+    path: Path | None,
+    options: DataOptions,
+    secondary: bool,
+    wanted: Collection[str],
+    spool: Spool,
+) -> Listing:
+    """`is_stored` tells whether a name has precomputed regions, if those stand in for the pictures."""
+    columns, name = set(table.columns), "the dataset" if path is None else str(path)
+    if path is not None and {"annot_id", "answer_choices", "img_fn"} <= columns:
+        options.require(f"{name} is a VCR file", secondary, "image_column", "text_column", "label_column")
+        return list_vcr(table, path, options, secondary, reads_boxes=is_stored is None)
+    if path is not None and _is_vqa(table, options):
+        options.require(f"{name} is a VQA file", secondary, "text_column", "label_column", "group")
+        return list_vqa(table, path, options, secondary, is_stored)
+    roles = _roles(table, task, options, name, secondary)
+    if not needs_truth:
+        roles.pop("answer", None)
+    if options.text_column is None or (secondary and fold(options.text_column) not in map(fold, columns)):
+        prefers_captions = task in ("pretrain", "match") and usual_field(table.columns, "text")
+        questions = [] if prefers_captions else _matching(table, _QUESTIONS)
+        options = options.replace(text_column=table.columns[questions[0]] if questions else options.text_column)
+    if task != "classify":
+        options, wanted = options.replace(label_column=None), ("image", "text")
+    elif options.label_column is None and not _matching(table, ("labels?|class",)):
+        others = _matching(table, ("goldlabel|answer",))
+        options = options.replace(label_column=table.columns[others[0]] if others else None)
+    if task == "classify" and options.label_column is not None and options.text_column is None:
+        texts = _matching(table, ("captions?", "texts?|sentence", "description|title"))
+        options = options.replace(text_column=table.columns[texts[0]] if texts else None)
+    listing = list_table(table, path, options, secondary, wanted, spool)
+    usual = Details(layout="memes" if {"id", "img", "text"} == columns - {"label"} and task == "classify" else "")
+    details = _details(table, roles, task, name, Path() if path is None else path.parent, usual)
+    firsts: dict[int, Row] = {}
+    for row in listing.rows:
+        row.details, row.label = details[row.line], whole_number(row.label)
+        if (first := firsts.setdefault(row.line, row)).label != row.label:
+            raise InputError(f"{name}, {table.unit} {row.line} has several labels, and a row takes one.")
+        if first is not row and task in ("vqa", "choice"):
+            raise InputError(f"{name}, {table.unit} {row.line} has several questions. Give each its own row.")
+        if row.details.alignment:
+            row.details = _aligned(row.details, row.caption, f"{name}, {table.unit} {row.line}")
+    used = "".join(f"; {role} column '{table.columns[places[0]]}'" for role, places in roles.items())
+    return replace(listing, roles=listing.roles | roles.keys(), description=listing.description + used)
+
+
+def _is_vqa(table: Table, options: DataOptions) -> bool:
+    """A user's own list may have the same ids beside a column of pictures."""
+    others = set(table.columns) - {"image_id"}
+    has_pictures = options.image_column in others or usual_field(others, "image")
+    is_listed = table.description.startswith("the JSON list")
+    return is_listed and {"question_id", "image_id"} <= set(table.columns) and not has_pictures
+
+
+def _matching(table: Table, patterns: Sequence[str]) -> list[int]:
+    found = ([n for n, name in enumerate(table.columns) if re.fullmatch(one, fold(name))] for one in patterns)
+    return next(filter(None, found), [])
+
+
+def _roles(table: Table, task: Task, options: DataOptions, name: str, secondary: bool) -> dict[str, list[int]]:
+    roles = {role: _matching(table, patterns) for role, patterns in (_ALWAYS | _BY_TASK.get(task, {})).items()}
+    if "answer" in roles and (named := options.label_column) is not None:
+        if not (places := _matching(table, [re.escape(fold(named))])) and not secondary:
+            hint = list_columns(table.columns) + suggest(named, table.columns)
+            raise InputError(f"{name} has no column '{named}' (--label-column). {hint}")
+        roles["answer"] = places or roles["answer"]
+    for role, places in roles.items():
+        if len(places) > 1 and (role not in _SEVERAL or (task, role) == ("choice", "answer")):
+            names = ", ".join(repr(table.columns[place]) for place in places)
+            raise InputError(f"{name} has several possible {role} columns: {names}. Rename all but one.")
+    if len(choices := roles.get("choices", [])) > 1:
+        choices.sort(key=lambda place: (len(table.columns[place]), fold(table.columns[place])))
+        # After a gap, a letter is something else, such as h for the height.
+        letters = [fold(table.columns[place]) for place in choices]
+        roles["choices"] = [one for n, one in enumerate(choices) if len(letters[n]) > 1 or letters[n] == chr(97 + n)]
+    return {role: places for role, places in roles.items() if places}
+
+
+def _details(
+    table: Table, roles: dict[str, list[int]], task: Task, name: str, folder: Path, usual: Details
+) -> dict[int, Details]:
+    """By the record's number."""
+    places = [place for own in roles.values() for place in own]
+    found, answers, key_of = {}, [], cache(graph_key)
+    for line, values in table.select(places or [0]):
+        by_place = dict(zip(places, values, strict=False))
+        cells = {role: [by_place[place] for place in own] for role, own in roles.items()}
+        try:
+            found[line] = details = _of_cells(cells, usual)
+            votes = [text for cell in cells.get("answer", ()) for text in listed_in(cell) if text]
+            if task == "vqa":
+                found[line] = details = replace(details, answers=soft_scores(list(map(answer_name, votes))))
+            elif task == "choice":
+                answers.append(clean(one_text(votes)))
+            if graph := _text(cells, "graph"):
+                found[line] = replace(details, graph=folder / graph, graph_key=key_of(folder / graph))
+        except BadCellError as error:
+            raise InputError(f"{name}, {table.unit} {line} {error}.") from error
+    if task != "choice" or "choices" not in roles:
+        return found
+    first = 0 if re.search(r"\D0$", table.columns[roles["choices"][0]]) else None
+    try:
+        choices = [[str(text[0]) for text in one.choices] for one in found.values()]
+        are_places = any(fold(table.columns[place]).endswith(("idx", "index")) for place in roles.get("answer", ()))
+        chosen = chosen_places(answers, choices, first, are_places)
+    except BadCellError as error:
+        raise InputError(f"{name} {error}.") from error
+    if -1 in chosen:
+        line, answer = list(found)[chosen.index(-1)], answers[chosen.index(-1)]
+        raise InputError(f"{name}, {table.unit} {line} has the answer '{answer[:80]}', which is none of its choices.")
+    return {line: replace(one, choice=place) for (line, one), place in zip(found.items(), chosen, strict=True)}
+
+
+def _of_cells(cells: dict[str, list[Any]], usual: Details) -> Details:
+    choices = [clean(text) for cell in cells.get("choices", ()) for text in listed_in(cell)]
+    while choices and not choices[-1]:
+        choices.pop()
+    if "" in choices or len(choices) > MOST_CHOICES:
+        raise BadCellError(f"has an empty choice before its last, or over the limit of {MOST_CHOICES:,}")
+    knowledge = " ".join(cell_texts(cells["knowledge"][0])) if "knowledge" in cells else ""
+    return replace(
+        usual,
+        id=_text(cells, "id"),
+        language=language_name(_text(cells, "language")),
+        choices=tuple((text,) for text in choices),
+        translation=_whole(_text(cells, "translation")),
+        alignment=alignment_in(_text(cells, "alignment")),
+        knowledge=_whole(clean(knowledge)),
+        boxes=boxes_in(cells["boxes"][0]) if "boxes" in cells else (),
+    )
+
+
+def _aligned(details: Details, caption: str, place: str) -> Details:
+    words, translated = caption.split(), [word for part in details.translation for word in str(part).split()]
+    if any(first >= len(words) or second >= len(translated) for first, second in details.alignment):
+        raise InputError(f"{place} has an alignment that points past the last word. It counts words from 0.")
+    return replace(details, text=tuple(words), translation=tuple(translated))
+
+
+def _text(cells: dict[str, list[Any]], role: str) -> str:
+    return clean(one_text(cells[role][0])) if role in cells else ""
+
+
+def _whole(text: str) -> Text:
+    return (text,) if text else ()

@@ -1,0 +1,133 @@
+"""Running a trained fusion model over a table: reading it, scoring it, and reranking for a dual encoder."""
+
+from collections.abc import Callable
+from typing import Any
+
+from diptych import console
+from diptych.methods.fusion.readers.reading import Stores, read_cases
+from diptych.data.config import StoreOptions
+from diptych.data.dataset import Dataset
+from diptych.data.splits.parts import part_of
+from diptych.data.splits.seen import Seen, Traces
+from diptych.data.sources.names import Source
+from diptych.data.splits.holdout import FEWEST_PER_SIDE
+from diptych.engine.feature_cache import FeatureCache
+from diptych.engine.frozen_encoder import FrozenEncoder
+from diptych.errors import InputError
+from diptych.evaluation.distributed import DividedEmbedder
+from diptych.evaluation.reranking import Protocol, Shortlists
+from diptych.evaluation.score_mixing import fitted_weight
+from diptych.methods.fusion.config import USUAL_QUICK_LIST, USUAL_SHORTLIST
+from diptych.methods.fusion.dataset import Material
+from diptych.methods.fusion.model import Fusion
+from diptych.methods.fusion.base_models import check_text_store
+from diptych.models.encoder import Encoder
+from diptych.commands.config import EvalOptions
+
+FUSION_ONLY = ("regions", "given_regions", "shortlist", "rerank_weight", "val")
+
+
+def stores_for(model: Fusion, settings: StoreOptions) -> Stores:
+    stores = Stores.of(settings, model.network.config.regions.rule)
+    model.regions(stores)  # A wrong kind of regions should not wait for the table.
+    return stores
+
+
+def read_for(
+    model: Fusion,
+    source: Source,
+    settings: StoreOptions,
+    stores: Stores,
+    needs_truth: bool = True,
+    secondary: bool = False,
+) -> Dataset:
+    task = "match" if model.task == "pretrain" else model.network.config.task
+    settings.require("the model has no labels", task != "match", "label_column")
+    settings.require("the model is no classifier", task == "classify", "class_names")
+    check_text_store(source, model.vocabulary.tokenizer)
+    answers = model.answers if task == "vqa" else []
+    return read_cases(source, settings, task, stores, needs_truth=needs_truth, secondary=secondary, answers=answers)
+
+
+def material_for(model: Fusion, dataset: Dataset, stores: Stores) -> Material:
+    source = model.regions(stores, FeatureCache())
+    source.prepare(dataset.samples)
+    material = model.material(dataset.samples, source)
+    model.warn_of_rows(material, dataset.name)
+    return material
+
+
+def score_fusion(
+    model: Fusion, encoder: Encoder | None, data: Source, choose: Callable[[Dataset], Dataset], settings: EvalOptions
+) -> dict[str, Any]:
+    """Alone, or as the reranker of an `encoder`. `choose` picks the part to score."""
+    matches = encoder is not None or model.task in ("match", "pretrain")
+    settings.require("this model does not rank", matches, "protocol", "shortlist", "rerank_weight", "val")
+    settings.require("--rerank ranks the encoder's best", encoder is None or settings.protocol == "rerank", "protocol")
+    if matches:
+        model.require_matching(settings.rerank or "The model")
+    stores = stores_for(model, settings)
+    if encoder is not None and stores:
+        raise InputError("A dual encoder needs pictures, and this reranker takes precomputed regions. Score it alone.")
+    if not matches:
+        dataset = choose(read_for(model, data, settings, stores))
+        return model.score_answers(dataset, model.predict(material_for(model, dataset, stores))).values
+    if settings.protocol == "own-image":
+        raise InputError("--protocol own-image belongs to a dual encoder. A fusion model takes rerank, quick or full.")
+    if settings.protocol == "rerank" and model.encoder is None:
+        raise InputError("--protocol rerank needs pictures for an encoder, not stored regions.")
+    usual: Protocol = "rerank" if encoder or settings.val else model.network.config.protocol or "quick"
+    protocol = usual if settings.protocol == "any-match" else settings.protocol
+    settings.require("nothing is reranked", protocol == "rerank" and model.encoder, "rerank_weight", "val")
+    settings.require("--rerank-weight is given", settings.rerank_weight is None, "val")
+    settings.require("--protocol full ranks all", protocol != "full", "shortlist")
+    return _score_ranking(model, encoder, choose(read_for(model, data, settings, stores)), stores, protocol, settings)
+
+
+def _score_ranking(
+    model: Fusion, encoder: Encoder | None, dataset: Dataset, stores: Stores, protocol: Protocol, settings: EvalOptions
+) -> dict[str, Any]:
+    trained, first = (
+        model.network.config.shortlist if protocol == model.network.config.protocol else None,
+        model.encoder,
+    )
+    count = settings.shortlist or trained or (USUAL_SHORTLIST if protocol == "rerank" else USUAL_QUICK_LIST)
+    if encoder is not None and (other := FrozenEncoder(encoder, FeatureCache())).fingerprint != (
+        first and first.fingerprint
+    ):
+        first = other
+
+    def lists_of(part: Dataset) -> list[Shortlists]:
+        return model.shortlists(
+            part, material_for(model, part, stores), protocol, count, first and DividedEmbedder(first)
+        )
+
+    if protocol != "rerank":
+        return model.score_ranks(dataset, lists_of(dataset), 0.0).values | {"protocol": protocol}
+    weight = model.network.config.rerank_weight if settings.rerank_weight is None else settings.rerank_weight
+    if settings.val is not None:
+        val = part_of(
+            settings.val, lambda source: read_for(model, source, settings, stores, secondary=True), "val", "test"
+        )
+        shared = Seen(Traces.of(dataset.samples, settings.group)).find(val.samples, settings.group).trained
+        if len(shared) > len(val.pictures) - FEWEST_PER_SIDE:
+            raise InputError(
+                f"The weight cannot be fitted on the rows that score it. Give --val apart from {dataset.name}."
+            )
+        if shared:
+            console.warn(f"Left {console.counted(len(shared), 'picture')} of {dataset.name} out of --val.")
+        val = val.where(lambda sample: sample.key not in shared)
+        weight = fitted_weight(lists_of(val))
+    elif weight is None:
+        raise InputError("This model has no fitted weight for reranking. Give pairs to fit it on as --val.")
+    elif first is not model.encoder and settings.rerank_weight is None:
+        raise InputError(
+            "The reranker's weight was fitted for another encoder. Fit it anew with --val, or give --rerank-weight."
+        )
+    lists = lists_of(dataset)
+    alone = model.score_ranks(dataset, lists, 0.0).values
+    return model.score_ranks(dataset, lists, weight).values | {
+        "protocol": protocol,
+        "rerank_weight": weight,
+        "first_stage": alone,
+    }

@@ -1,0 +1,162 @@
+"""What a run loads before it trains, and the shape and settings that follow from that."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from diptych import console
+from diptych.data.dataset import Dataset
+from diptych.methods.ground.decision_files import Decision, read_decisions
+from diptych.data.text.tidying import tidy
+from diptych.engine.feature_cache import FeatureCache
+from diptych.engine.frozen_encoder import FrozenEncoder
+from diptych.errors import InputError
+from diptych.files import digest
+from diptych.methods.ground.config import DEFAULT_LM, OF_A_MAPPER, OF_GENERATION, OF_RETRIEVAL, GroundOptions
+from diptych.methods.ground.language import LanguageModel
+from diptych.methods.ground.network import GroundNetwork
+from diptych.methods.ground.painter import condition_width, import_diffusers, locate_painter
+from diptych.methods.ground.shape import ENCODER, LM, PAINTER, TARGET_ENCODER, GroundConfig, HeadConfig, MapperConfig
+from diptych.methods.ground.targets import TargetEncoder
+from diptych.models.config import DEFAULT_MODEL
+from diptych.models.dual_encoder import hash_weights
+from diptych.models.hub import pinned
+from diptych.models.runtime import Runtime
+
+_USUAL_IMG_TOKENS, _USUAL_FIT_ROWS = 8, 6000
+_FIT_ROWS_A_MINUTE = 200  # a tenth of a slow CPU's time
+_TEXTS_MEASURED = 20_000
+_BYTES_FOR_ACTIVATIONS = 0.4  # of the memory
+
+
+@dataclass(frozen=True)
+class Start:
+    names: dict[str, str]  # of the frozen models, by role
+    lm: LanguageModel
+    encoder: FrozenEncoder
+    target: TargetEncoder | None
+    earlier: GroundNetwork | None
+    decisions: Sequence[Decision]
+
+    @classmethod
+    def load(
+        cls,
+        options: GroundOptions,
+        earlier: GroundNetwork | None,
+        runtime: Runtime,
+        open_encoder: Callable[[str], FrozenEncoder],
+    ) -> "Start":
+        decisions = [] if options.decisions is None else read_decisions(options.decisions, options.decoding())
+        if options.painted:
+            import_diffusers()  # A missing package should not wait for the first validation.
+        if earlier is not None and earlier.config.has_decision_head and not decisions:
+            console.warn("Training outdates the model's decision head. To fit it again, give --decisions.")
+        asked = {LM: options.lm or DEFAULT_LM, ENCODER: options.encoder or DEFAULT_MODEL}
+        given = {PAINTER: options.painter, TARGET_ENCODER: options.target_encoder}
+        names = {
+            role: pinned(name, locate_painter(name, whole=False) if role == PAINTER else None)
+            for role, name in (earlier.config.frozen if earlier else asked | given).items()
+            if name is not None
+        }
+        target = open_target(names, runtime, FeatureCache() if options.feature_cache else None)
+        if target is not None and PAINTER in names and (width := condition_width(names[PAINTER])) != target.width:
+            raise InputError(f"The painter reads vectors of width {width}, and the text encoder's have {target.width}.")
+        return cls(names, LanguageModel(names[LM], runtime), open_encoder(names[ENCODER]), target, earlier, decisions)
+
+    def fingerprints(self) -> dict[str, str]:
+        return {
+            "the language model": self.lm.fingerprint,
+            "the encoder": self.encoder.fingerprint,
+            "the target encoder": self.target.fingerprint if self.target else "",
+            "the starting model": hash_weights(self.earlier.state_dict()) if self.earlier else "",
+            "--decisions": digest(repr(self.decisions)),
+        }
+
+    def shape(self, options: GroundOptions, train: Dataset) -> tuple[GroundConfig, float]:
+        """With the share of the captions that are cut."""
+        captions = train.captions[:: 1 + len(train.samples) // _TEXTS_MEASURED]
+        lengths = list(map(len, self.lm.words.ids(list(map(tidy, captions)))))
+        longest = max(1, min(options.max_tokens, max(lengths)), self.earlier.config.longest_text if self.earlier else 1)
+        config = (self.earlier.config if self.earlier else self._new_shape(options)).model_copy(
+            update={"frozen": self.names, "max_tokens": options.max_tokens, "longest_text": longest}
+        )
+        fixed = len(self.lm.words.ids([config.prompt])[0]) + max(config.visual_tokens, config.img_tokens) + 1
+        if options.max_tokens > (most := self.lm.positions // (2 if options.join_chance else 1) - fixed):
+            raise InputError(
+                f"The language model has {self.lm.positions} positions, so --max-tokens is at most {most}."
+            )
+        _refuse_unused(options, config)
+        return config, sum(length > options.max_tokens for length in lengths) / len(lengths)
+
+    def _new_shape(self, options: GroundOptions) -> GroundConfig:
+        count, target = options.img_tokens, self.target
+        if count is None:
+            count = _USUAL_IMG_TOKENS if target or options.retrieval_head == "mapper" else 1
+        retrieval = HeadConfig(kind=options.retrieval_head, tokens=1, width=options.embed_width) if count else None
+        generation = None
+        if target is not None:
+            most = target.tokens if options.generation_head == "mapper" else min(count, target.tokens)
+            if (options.target_tokens or 0) > most:
+                bound = "the text encoder's" if most == target.tokens else "for a linear head --img-tokens"
+                raise InputError(f"--target-tokens is at most {most}: {bound}.")
+            generation = HeadConfig(
+                kind=options.generation_head, tokens=options.target_tokens or most, width=target.width
+            )
+        has_mapper = any(head and head.kind == "mapper" for head in (retrieval, generation))
+        mapper = MapperConfig(width=options.mapper_width, depth=options.mapper_depth, heads=options.mapper_heads)
+        return GroundConfig(
+            frozen={},
+            encoder_fingerprint=self.encoder.fingerprint,
+            lm_width=self.lm.width,
+            is_tied=self.lm.is_tied,
+            picture_width=self.encoder.width,
+            visual_tokens=options.visual_tokens,
+            img_tokens=count,
+            retrieval=retrieval,
+            generation=generation,
+            painter_tokens=target.tokens if target else 0,
+            mapper=mapper if has_mapper else None,
+            prompt=options.prompt,
+            caption_end=options.caption_end,
+            max_tokens=options.max_tokens,
+            longest_text=1,
+        )
+
+
+def open_target(names: dict[str, str], runtime: Runtime, cache: FeatureCache | None) -> TargetEncoder | None:
+    name = names.get(TARGET_ENCODER) or names.get(PAINTER)
+    return None if name is None else TargetEncoder(name, TARGET_ENCODER not in names, runtime, cache)
+
+
+def choose_defaults(options: GroundOptions, config: GroundConfig, lm: LanguageModel, rows: int) -> GroundOptions:
+    """Everything but the length, and how much is encoded."""
+    layers = getattr(lm.model.config.get_text_config(), "num_hidden_layers", 32)
+    tokens = config.longest_text + config.visual_tokens + config.img_tokens
+    row_bytes = tokens * (100 * lm.width * layers + 24 * lm.size)
+    if config.mapper is not None:
+        row_bytes += 100 * config.mapper.width * config.mapper.depth * (config.painter_tokens + 2 * config.img_tokens)
+    return options.with_defaults(
+        batch_size=max(2, min(rows // 4, 128 if lm.device.type == "cuda" and rows > 100_000 else 32)),
+        lr=2e-4 if options.from_ else 1e-3,
+        weight_decay=0.01,
+        fit_rows=None
+        if options.from_
+        else min(rows, _USUAL_FIT_ROWS, 1 + int(_FIT_ROWS_A_MINUTE * (options.minutes or 1e6))),
+        chunk_size=max(2, min(4096, int(_BYTES_FOR_ACTIVATIONS * lm.runtime.memory() / row_bytes))),
+    )
+
+
+def default_epochs(steps_per_epoch: int) -> float:
+    return min(50.0, max(2.0, 400 / steps_per_epoch))
+
+
+def _refuse_unused(options: GroundOptions, config: GroundConfig) -> None:
+    options.require("there are no IMG tokens", config.retrieval, *OF_RETRIEVAL)
+    options.require("--retrieval-weight is 0", options.retrieval_weight, "extra_negatives")
+    options.require("there is no --painter or --target-encoder", config.generation, *OF_GENERATION)
+    options.require("there is no --painter", PAINTER in config.frozen, "decisions", "painted")
+    options.require("neither head is a mapper", config.mapper, *OF_A_MAPPER, "dropout", "strategy")
+    options.require("it acts on a mapper, and neither head is one", config.mapper, "activation_checkpointing")
+    options.require("only a mapper is compiled", config.mapper or not options.compile, "compile")
+    weights = options.retrieval_weight * bool(config.retrieval), options.generation_weight * bool(config.generation)
+    if not (options.caption_weight or any(weights)):
+        raise InputError("Every loss has the weight 0, so nothing would be learned.")

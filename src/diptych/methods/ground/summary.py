@@ -1,0 +1,64 @@
+"""What a grounding run has to say about itself."""
+
+from diptych import console
+from diptych.methods.ground.config import GroundOptions
+from diptych.methods.ground.shape import GroundConfig, HeadConfig
+from diptych.methods.ground.task import GroundTask
+from diptych.models.dual_encoder import count_parameters
+from diptych.models.hub import unpinned
+from diptych.training.splits import RunSets
+from diptych.training.summary import card_of, describe_length, describe_machine, describe_optimiser, describe_sets
+
+_ROLES = {"lm": "Language", "encoder": "Encoder", "painter": "Painter", "target_encoder": "Target"}
+
+
+def data_plan(options: GroundOptions, config: GroundConfig, sets: RunSets) -> dict[str, str]:
+    """What is known before the encoder runs."""
+    frozen = {_ROLES[role]: f"{unpinned(name)}, frozen" for role, name in config.frozen.items()}
+    return ({"Start": options.from_} if options.from_ else {}) | frozen | describe_sets(sets, options.weight)
+
+
+def training_plan(task: GroundTask) -> dict[str, str]:
+    options, config = task.options, task.network.config
+    parts = [f"a prefix of {config.visual_tokens}", console.counted(config.img_tokens, "IMG token")]
+    parts += [
+        _head(name, one) for name, one in (("retrieval", config.retrieval), ("generation", config.generation)) if one
+    ]
+    weights = {
+        "caption": options.caption_weight,
+        "retrieval": options.retrieval_weight * bool(config.retrieval),
+        "generation": options.generation_weight * bool(config.generation),
+    }
+    return {
+        "Trained": f"{', '.join(parts)}; {count_parameters(task.network):,} parameters",
+        "Objective": ", ".join(name + f" × {weight:g}" * (weight != 1) for name, weight in weights.items() if weight)
+        + f"; rows are joined in {options.join_chance:.0%} of the batches" * bool(options.join_chance),
+        "Length": describe_length(options, task.order),
+        "Optimiser": describe_optimiser(options),
+        "Machine": describe_machine(options, task.runtime),
+    }
+
+
+def ground_card(config: GroundConfig, facts: dict[str, str], verdict: str, options: GroundOptions) -> str:
+    call = (
+        'chat([Path("picture.jpg"), "a text"], index="path/to/an/index")'
+        if config.img_tokens
+        else 'caption([Path("picture.jpg")])'
+    )
+    usage = f"""The frozen models are copied into this folder, or named with their revisions in `diptych.json`.
+Their licences and that of the data apply to it. The method is GILL (Koh et al., 2023).
+
+```python
+from pathlib import Path
+
+import diptych
+
+diptych.load("path/to/this/folder").{call}
+```"""
+    places = [*options.places, *filter(None, config.frozen.values())]
+    return card_of("A grounded language model", "image-text-to-text", verdict, facts, usage, places)
+
+
+def _head(name: str, head: HeadConfig) -> str:
+    size = f"{head.tokens}×{head.width}" if head.tokens > 1 else str(head.width)
+    return f"a {'linear head' if head.kind == 'linear' else 'mapper'} to {size} for {name}"

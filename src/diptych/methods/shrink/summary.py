@@ -1,0 +1,106 @@
+"""What only a `shrink` run has to say about itself."""
+
+from typing import Any
+
+from diptych import console
+from diptych.evaluation.verdict import Change
+from diptych.methods.shrink.config import TOWERS
+from diptych.methods.shrink.stages import shares_of
+from diptych.methods.shrink.task import ShrinkTask
+from diptych.metrics.titles import TITLES
+from diptych.models.dual_encoder import count_parameters
+from diptych.training.splits import RunSets
+from diptych.training.summary import describe_temperature, plan_of
+
+
+def shrink_plan(task: ShrinkTask, sets: RunSets) -> dict[str, str]:
+    options = task.options
+    sources = [
+        f"the {name} tower of {options.source_of(name)}" for name in TOWERS if options.source_of(name) != options.model
+    ]
+    sizes = [
+        f"{share:.0%} of the {' and '.join(names)} tower{'s' * (len(names) > 1)}"
+        for names, share in shares_of(options).items()
+    ]
+    sizes += [
+        f"the {name} tower {width} wide, with {console.counted(depth, 'layer')}"
+        for name, (width, depth) in task.stages[-1].shapes.items()
+    ]
+    pick = str(options.pick)
+    if options.calibration is not None:
+        pick += f", from {min(options.calibration, len(sets.train.pictures)):,} pictures"
+    if options.has_gates:
+        steps = ", ".join(map(str, options.prune_step))
+        pick += f"; {steps} steps with gates on {', '.join(options.gate)}, at a rate of {options.gate_lr:g}"
+    if options.word_rank:
+        pick += f"; rare words at rank {options.word_rank}"
+    if options.stages > 1:
+        pick += f"; {options.stages} stages, of {options.stage_steps:,} steps before the last"
+    rest = plan_of(task, sets, _objective(task))
+    if not options.steps:
+        rest = {name: rest[name] for name in ("Data", "Proof", "Machine")} | {"Training": "none"}
+    return {
+        "Model": f"{options.model}" + (f", with {' and '.join(sources)}" if sources else ""),
+        "Teacher": f"{options.teacher or options.model}",
+        "Size": "; ".join(sizes),
+        "Pick": pick,
+    } | rest
+
+
+def shrink_doubts(task: ShrinkTask, sets: RunSets) -> list[str]:
+    options = task.options
+    if options.lock == "text" and not sets.train.has_captions and options.text_keep is None:
+        console.note("The data has no captions, so only the image tower is shrunk and counted.")
+    if options.lock is None and not sets.train.has_captions:
+        return ["The text tower is shrunk on class names alone, so it will read little else."]
+    return []
+
+
+def size_notes(task: ShrinkTask) -> list[str]:
+    sizes, notes = {name: count_parameters(getattr(task.model, name)) for name in TOWERS}, []
+    for budget in task.stages[-1].budgets:
+        if abs(budget.current(sizes) / budget.parameters - 1) > 0.01:
+            notes.append(
+                f"The {' and '.join(budget.towers)} parameters came to {budget.current(sizes) / budget.original:.1%}, "
+                f"not {budget.parameters / budget.original:.1%}: the parts that could be dropped allow nothing nearer."
+            )
+    return notes
+
+
+def shrink_result(task: ShrinkTask, change: Change, footprints: dict[str, dict[str, float]]) -> dict[str, Any]:
+    before, after, score = footprints["before"], footprints["after"], change.fairest[1].headline
+    verdict = (
+        f"The model has {after['parameters'] / before['parameters']:.0%} of its parameters, and embeds pictures "
+        f"{after['images_per_second'] / before['images_per_second']:.1f} and texts "
+        f"{after['texts_per_second'] / before['texts_per_second']:.1f} times as fast."
+    )
+    if change.outcome in ("too_few", "not_held_out"):
+        verdict += f" {change.verdict}"
+    elif score != "teacher_cosine" and change.judged and change.judged[0].values[score] > 0:
+        kept = change.judged[1].values[score] / change.judged[0].values[score]
+        verdict += f" On this data, it keeps {kept:.1%} of its {TITLES[score].lower()}. {change.unseen.caveat}".rstrip()
+    shapes = {name: getattr(task.model.config, name).transformer for name in TOWERS}
+    return {
+        "verdict": f"{verdict} {change.numbers}".rstrip(),
+        "parameters_before": before["parameters"],
+        "parameters_after": after["parameters"],
+        "footprint": footprints,
+        "structure": {
+            name: {
+                "width": shape.width,
+                "heads": [one.heads for one in shape.layers],
+                "units": [one.mlp_width for one in shape.layers],
+            }
+            for name, shape in shapes.items()
+        },
+    }
+
+
+def _objective(task: ShrinkTask) -> str:
+    options, terms = task.options, []
+    if options.distill_weight and options.alpha is not None:
+        weights = options.distill_weight * options.alpha, options.distill_weight * (1 - options.alpha)
+        names = "affinity mimicking", f"{options.loss} loss"
+        terms = [f"{weight:g} × {name}" for weight, name in zip(weights, names, strict=True) if weight]
+    matching = [f"{options.match:g} × embedding matching"] if options.match else []
+    return " + ".join(terms + matching) + (f", {describe_temperature(task)}" if terms else "")

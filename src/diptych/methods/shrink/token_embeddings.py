@@ -1,0 +1,59 @@
+"""A smaller word table that still has every word, after adaptive inputs (Baevski and Auli, 2019)."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from diptych.data.text.tokenizer import Tokenizer
+from diptych.methods.shrink.allocation import block_share, whole_sizes
+from diptych.methods.shrink.fusing import TowerParts
+from diptych.methods.shrink.sizes import Budget, TowerSize
+from diptych.models.config import CompactWords, TextTowerConfig
+
+_EXACT_SHARE = 1 / 8  # of the vocabulary
+_LOWEST_RANK = 1 / 4  # of the width
+_SHARE_FOR_BLOCKS = 0.6  # Below it, they need the parameters more than rare words do.
+_MOST_IN_CODES = 1 / 4  # of a budget, since gates cannot narrow them
+_LEAST_SAVING = 0.05  # of the table
+_MOST_TEXTS = 200_000  # that are counted
+
+
+def usual_rank(config: TextTowerConfig, sizes: Mapping[str, TowerSize], first: Budget, last: Budget) -> int:
+    """What spares the blocks in a deep cut, as far as the first stage goes; 0 if the table is to stay whole."""
+    width, coded = config.transformer.width, config.vocab_size - _exact_count(config)
+    blocks = last.current({name: one.blocks(one.shape.width, one.shape.layers) for name, one in sizes.items()})
+    wanted = min(
+        (_SHARE_FOR_BLOCKS - block_share(last, sizes)) * blocks, first.current(whole_sizes(sizes)) - first.parameters
+    )
+    if config.compact_words or wanted < _LEAST_SAVING * config.vocab_size * width:
+        return 0
+    lowest = min(round(_LOWEST_RANK * width), int(_MOST_IN_CODES * last.parameters / coded))
+    return max(1, lowest, math.ceil((coded * width - wanted) / (coded + width)))
+
+
+def compacted(config: TextTowerConfig, rank: int, exact: Sequence[int] | None = None) -> TextTowerConfig:
+    """Without `exact`, for its size alone."""
+    compact = CompactWords(rank=rank, exact=tuple(exact or range(_exact_count(config))))
+    return config.model_copy(update={"compact_words": compact})
+
+
+def with_compact_words(parts: TowerParts, rank: int, tokenizer: Tokenizer, texts: Sequence[str]) -> TowerParts:
+    """The commonest words of `texts` keep their rows. All others keep their leading principal components."""
+    config, table = parts.config, parts.weights["words"].cpu()
+    assert isinstance(config, TextTowerConfig)
+    exact = _exact_count(config)
+    counted = tokenizer.encode(texts[:: 1 + len(texts) // _MOST_TEXTS]).ids
+    counts = Counter(token for ids in counted for token in ids)
+    counts[config.rules.pad_id] += len(counted)
+    # Vocabularies tend to begin with their commonest words, so those fill the places that are left.
+    order = sorted(range(config.vocab_size), key=lambda token: -counts[token])
+    kept, others = sorted(order[:exact]), table[sorted(order[exact:])]
+    basis = torch.linalg.eigh(others.T @ others).eigenvectors[:, -rank:]  # [D,R]
+    weights = parts.weights | {"words": table[kept], "word_codes": others @ basis, "word_basis": basis.T}
+    return TowerParts(compacted(config, rank, kept), weights)
+
+
+def _exact_count(config: TextTowerConfig) -> int:
+    return max(1, round(_EXACT_SHARE * config.vocab_size))

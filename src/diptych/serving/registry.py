@@ -1,0 +1,135 @@
+"""The models and indexes that a server was given, by name, and what each can do."""
+
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from diptych import console
+from diptych.engine.config import MachineOptions
+from diptych.errors import InputError, suggest
+from diptych.indexing.manifest import Manifest, is_index
+from diptych.indexing.store import Index
+from diptych.methods.caption.model import Captioner
+from diptych.methods.fusion.model import Fusion
+from diptych.methods.ground.model import Grounded
+from diptych.models.encoder import Encoder
+from diptych.models.hub import is_local, pinned, unpinned
+from diptych.models.loading import our_folder
+from diptych.serving.errors import NotFoundError
+from diptych.commands.index import weights_of
+from diptych.commands.loading import Model, load
+
+Verb = Literal["embed", "classify", "caption", "ask", "chat", "rerank"]
+
+
+@dataclass
+class ServedModel:
+    name: str
+    given: str
+    model: Model
+    verbs: list[Verb]
+
+
+@dataclass
+class ServedIndex:
+    name: str
+    store: Index
+    embedder: ServedModel
+
+
+class Shelf:
+    """An index brings its model along."""
+
+    def __init__(self, names: Sequence[str], machine: MachineOptions) -> None:
+        self.models: dict[str, ServedModel] = {}
+        self.indexes: dict[str, ServedIndex] = {}
+        self._machine, self._by_place = machine, dict[str, ServedModel]()
+        for name in names:
+            if not is_index(Path(name)):
+                self._add_model(name)
+        for folder in dict.fromkeys(Path(os.path.abspath(name)) for name in names if is_index(Path(name))):
+            self._add_index(folder)
+
+    def model(self, name: str | None, verb: Verb) -> ServedModel:
+        """Without a name, the only one that can."""
+        able = {own: one for own, one in self.models.items() if verb in one.verbs}
+        aliases = [own for own, one in able.items() if name == one.given and name not in able]
+        return able[_chosen(aliases[0] if aliases else name, able, f"model that can {verb}")]
+
+    def index(self, name: str | None) -> ServedIndex:
+        return self.indexes[_chosen(name, self.indexes, "index")]
+
+    def _add_model(self, given: str) -> ServedModel:
+        folder = Path(given).expanduser()
+        place = os.path.realpath(our_folder(folder) or folder) if is_local(given) else pinned(given)
+        if place not in self._by_place:
+            console.note(f"Loading {given}.")
+            model = load(
+                os.path.abspath(folder) if is_local(given) else given,
+                device=self._machine.device,
+                precision=self._machine.precision,
+                workers=0,
+            )
+            if not isinstance(model, Encoder) and model.encoder is not None:
+                for side in model.encoder.sides:
+                    side.store = None  # Nothing of an upload stays on the disk.
+            if not (verbs := _verbs(model)):
+                raise InputError(f"{given} cannot be served: it takes precomputed regions, or has no task yet.")
+            name = _free(_short_name(given), self.models)
+            self.models[name] = self._by_place[place] = ServedModel(name, given, model, verbs)
+        return self._by_place[place]
+
+    def _add_index(self, folder: Path) -> None:
+        manifest = Manifest.read(folder)
+        if not manifest.is_complete:
+            console.warn(f"{folder} is unfinished. Run `diptych index` again to complete it.")
+        # A model that has moved is found among the given ones.
+        fitting = (one for one in self.models.values() if _weights(one) == manifest.fingerprint)
+        embedder = next(fitting, None) or self._add_model(manifest.find_model(folder, "Serve it beside the index."))
+        name = _free(_short_name(str(folder)), self.indexes)
+        manifest.require(_weights(embedder), folder)
+        self.indexes[name] = ServedIndex(name, Index(folder), embedder)
+
+
+def _verbs(model: Model) -> list[Verb]:
+    if isinstance(model, Encoder):
+        return ["embed", "classify"]
+    if isinstance(model, Captioner):
+        return ["caption"]
+    if isinstance(model, Grounded):
+        return ["caption", "ask", "chat", "embed"] if model.network.config.retrieval else ["caption", "ask", "chat"]
+    assert isinstance(model, Fusion)
+    if model.network.config.regions.source == "stored" or (model.task == "pretrain" and not model.can_match):
+        return []
+    return ["ask", "rerank"] if model.can_match else ["ask"]
+
+
+def _weights(served: ServedModel) -> str:
+    model = served.model
+    return weights_of(model) if "embed" in served.verbs and isinstance(model, Encoder | Grounded) else ""
+
+
+def _short_name(given: str) -> str:
+    if not is_local(given):
+        return unpinned(given)
+    path = Path(os.path.abspath(Path(given).expanduser()))
+    return console.one_line((path.parent.name if path.name == "model" else path.name) or "model")
+
+
+def _free(name: str, taken: Collection[str]) -> str:
+    return next(own for number in range(len(taken) + 1) if (own := name + f"-{number + 1}" * bool(number)) not in taken)
+
+
+def _chosen(name: str | None, known: Collection[str], what: str) -> str:
+    if name is not None and name in known:
+        return name
+    if not known:
+        raise NotFoundError(f"This server has no {what}.")
+    if name is not None:
+        hint = suggest(name[:200], known)
+        raise NotFoundError(f"'{name[:100]}' is no {what} here. There is: {', '.join(known)}.{hint}")
+    if len(known) > 1:
+        raise InputError(f"Name the {what}: {', '.join(known)}.")
+    return next(iter(known))

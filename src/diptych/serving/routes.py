@@ -1,0 +1,195 @@
+"""The routes."""
+
+import base64
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.resources import files
+from typing import Annotated, Any
+
+from fastapi import APIRouter, FastAPI, Query, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import Response, StreamingResponse
+from starlette.exceptions import HTTPException
+
+import diptych
+from diptych.errors import InputError
+from diptych.methods.caption.model import Captioner
+from diptych.methods.fusion.model import Fusion
+from diptych.methods.ground.model import Grounded
+from diptych.serving import schemas
+from diptych.serving.chats import Chats
+from diptych.serving.config import ServeOptions
+from diptych.serving.guard import Guard
+from diptych.serving.errors import NotFoundError, refusal
+from diptych.serving.service import Service, as_unicode, cut_notes
+from diptych.serving.registry import ServedModel, Shelf
+from diptych.commands.loading import kind_of_model
+
+_MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_REFUSALS: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": schemas.Refusal, "description": "400 bad input, 401 no token, 404, 413 too large, 429 queue full"}
+}
+
+
+def build_app(shelf: Shelf, options: ServeOptions) -> FastAPI:
+    service = Service(shelf, options.batch_size)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        yield
+        service.close()
+
+    # FastAPI's own pages of documentation load their scripts from other sites.
+    app = FastAPI(title="Diptych", version=diptych.__version__, docs_url=None, redoc_url=None, lifespan=lifespan)
+    app.add_middleware(Guard, options=options)
+    for kind in (InputError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, _explain)
+    app.include_router(_page())
+    app.include_router(_api(service, options), prefix="/api", responses=_REFUSALS)
+    app.include_router(_openai(service), prefix="/v1", responses=_REFUSALS)
+    return app
+
+
+def _page() -> APIRouter:
+    router = APIRouter()
+    contents = {file.name: file.read_bytes() for file in files("diptych.serving").joinpath("static").iterdir()}
+
+    @router.get("/", include_in_schema=False)
+    async def page() -> Response:
+        return await static("index.html")
+
+    @router.get("/static/{name}", include_in_schema=False)
+    async def static(name: str) -> Response:
+        if name not in contents:
+            raise NotFoundError("The page has no such file.")
+        return Response(contents[name], media_type=_MEDIA_TYPES.get(name.rpartition(".")[2]))
+
+    @router.head("/health", include_in_schema=False)
+    @router.get("/health")
+    async def health() -> dict[str, str]:
+        """Answers while the models are busy, and needs no token."""
+        return {"status": "ok"}
+
+    return router
+
+
+def _api(service: Service, options: ServeOptions) -> APIRouter:
+    router, shelf, chats = APIRouter(), service.shelf, Chats(service)
+
+    @router.get("/models")
+    def models() -> schemas.Catalogue:
+        """What is served, and what each model can do."""
+        indexes = [
+            schemas.IndexInfo(
+                name=name, model=one.embedder.name, rows=len(one.store), columns=as_unicode(one.store.manifest.columns)
+            )
+            for name, one in shelf.indexes.items()
+        ]
+        described = list(map(_described, shelf.models.values()))
+        return schemas.Catalogue(models=described, indexes=indexes, max_upload=options.max_upload)
+
+    @router.post("/embed")
+    async def embed(request: schemas.EmbedRequest) -> schemas.Vectors:
+        """Unit vectors of texts and pictures."""
+        return await service.embed(request)
+
+    @router.post("/search")
+    async def search(request: schemas.SearchRequest) -> schemas.Hits:
+        """Find pictures by a text or by a picture."""
+        return await service.search(request)
+
+    @router.get("/picture", response_class=Response, responses={200: {"content": {"image/jpeg": {}}}})
+    async def picture(
+        id: Annotated[str, Query(pattern=schemas.ID_PATTERN)],
+        index: str | None = None,
+        size: Annotated[int, Query(ge=16, le=2048, description="Of the longer side.")] = 384,
+    ) -> Response:
+        """An indexed picture as a JPEG."""
+        content = await service.thumbnail(schemas.Indexed(index=index, id=id), size)
+        return Response(content, media_type="image/jpeg", headers={"Cache-Control": "private, max-age=3600"})
+
+    @router.post("/classify")
+    async def classify(request: schemas.ClassifyRequest) -> schemas.Labels:
+        """Each label's score for a picture."""
+        return await service.classify(request)
+
+    @router.post("/caption")
+    async def caption(request: schemas.CaptionRequest) -> schemas.Caption:
+        """Describe a picture."""
+        return await service.caption(request)
+
+    @router.post("/ask")
+    async def ask(request: schemas.AskRequest) -> schemas.Answers:
+        """Answer a question about a picture."""
+        return await service.ask(request)
+
+    @router.post("/chat", response_model=schemas.Reply, response_model_exclude_none=True)
+    async def chat(request: schemas.ChatRequest) -> schemas.Reply | Response:
+        """Reply to a conversation of texts and pictures."""
+        if request.stream:
+            return StreamingResponse(await chats.stream(request), media_type="application/x-ndjson")
+        return await chats.reply(request)
+
+    return router
+
+
+def _openai(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/models")
+    async def embedding_models() -> dict[str, Any]:
+        """The models that embed, in OpenAI's form."""
+        names = [name for name, one in service.shelf.models.items() if "embed" in one.verbs]
+        return {
+            "object": "list",
+            "data": [{"id": one, "object": "model", "created": 0, "owned_by": "you"} for one in names],
+        }
+
+    @router.post("/embeddings")
+    async def embeddings(request: schemas.EmbeddingsRequest) -> schemas.Embeddings:
+        """Unit vectors of texts, in OpenAI's form."""
+        served = service.shelf.model(request.model, "embed")
+        if request.dimensions not in (None, width := getattr(served.model, "width", None)):
+            raise InputError(f"This model's vectors have {width} dimensions, and cannot be shortened.")
+        texts = await service.embed_texts(served, [request.input] if isinstance(request.input, str) else request.input)
+        is_packed, tokens = request.encoding_format == "base64", sum(one.tokens for one in texts)
+        vectors = [
+            base64.b64encode(one.vector.astype("<f4").tobytes()).decode() if is_packed else one.vector.tolist()
+            for one in texts
+        ]
+        data = [schemas.Embedding(index=place, embedding=vector) for place, vector in enumerate(vectors)]
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return schemas.Embeddings(model=served.name, data=data, usage=usage, notes=cut_notes(texts))
+
+    return router
+
+
+def _described(served: ServedModel) -> schemas.ModelInfo:
+    model = served.model
+    return schemas.ModelInfo(
+        name=served.name,
+        kind=kind_of_model(model),
+        verbs=served.verbs,
+        languages=model.languages if isinstance(model, Captioner) else [],
+        task=model.task if isinstance(model, Fusion) else None,
+        paints=isinstance(model, Grounded) and model.painter is not None,
+    )
+
+
+async def _explain(_: Request, error: Exception) -> Response:
+    if isinstance(error, InputError):
+        return refusal(404 if isinstance(error, NotFoundError) else 400, str(error))
+    if isinstance(error, HTTPException):
+        return refusal(error.status_code, f"{error.detail}.", error.headers)
+    if not isinstance(error, RequestValidationError):
+        return refusal(500, "The server failed. Its log has the cause.")
+    # Of a union's complaints, the deepest is about the member that was meant. The input is never repeated.
+    problem = max(error.errors(), key=lambda one: len(one["loc"]))
+    if problem["type"] == "json_invalid" or problem["loc"] == ("body",):
+        return refusal(400, "The body must be a JSON object, sent as application/json.")
+    place = ".".join(
+        str(one)
+        for one in problem["loc"][1:]
+        if isinstance(one, int) or (one.isidentifier() and one.islower() and one != "str")
+    )
+    return refusal(400, f"{place[:200] or 'The body'}: {problem['msg']}.")

@@ -1,0 +1,195 @@
+"""The bodies of requests and responses. The OpenAPI description is made from them."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from diptych.serving.errors import without_paths
+from diptych.serving.registry import Verb
+
+MOST_TEXTS, MOST_PICTURES, MOST_CHARACTERS = 2048, 256, 100_000
+ID_PATTERN = "^[0-9a-f]{32}$"
+Text = Annotated[str, Field(min_length=1, max_length=MOST_CHARACTERS)]
+Short = Annotated[str, Field(max_length=1000)]
+ModelName = Annotated[Short | None, Field(description="Not needed if only one model can do this.")]
+IndexName = Annotated[Short | None, Field(description="Not needed if there is only one index.")]
+Notes = Annotated[
+    list[Annotated[str, AfterValidator(without_paths)]], Field(description="Warnings, such as that a text was cut.")
+]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class Indexed(Body):
+    """A picture that a search has found."""
+
+    index: IndexName = None
+    id: str = Field(pattern=ID_PATTERN)
+
+
+Image = Annotated[str | Indexed, Field(description="A file in base64 or as a data URL, or an indexed picture.")]
+
+
+class EmbedRequest(Body):
+    model: ModelName = None
+    texts: list[Text] = Field([], max_length=MOST_TEXTS)
+    images: list[Image] = Field([], max_length=MOST_PICTURES)
+
+
+class SearchRequest(Body):
+    index: IndexName = None
+    text: Text | None = None
+    image: Image | None = None
+    top: int = Field(10, ge=1, le=200)
+    where: list[Short] = Field([], max_length=100, description="Conditions such as year>=2020.")
+    min_score: float | None = Field(None, ge=-1, le=1, description="Least cosine of a hit.")
+    distinct: Short | None = Field(None, description="A column, each of whose values gets one hit.")
+    copies: bool = Field(False, description="Give each copy of a picture a hit of its own.")
+    rerank: Short | None = Field(None, description="A served fusion model that reorders the best.")
+    rerank_weight: float | None = Field(None, ge=0, description="Of its logit. Default: as fitted in training.")
+
+
+class ClassifyRequest(Body):
+    model: ModelName = None
+    image: Image
+    labels: list[Short] = Field(max_length=1000)
+    multi_label: bool = False
+
+
+class CaptionRequest(Body):
+    model: ModelName = None
+    image: Image
+    lang: Short | None = None
+
+
+class AskRequest(Body):
+    model: ModelName = None
+    image: Image
+    text: str = Field(max_length=MOST_CHARACTERS)
+    choices: list[Short] = Field([], max_length=100)
+    top: int = Field(5, ge=1, le=100)
+
+
+class TextPart(Body):
+    text: Text
+
+
+class ImagePart(Body):
+    image: Image
+    score: float | None = Field(None, description="Of a picture in a reply: how well it fits.")
+
+
+class ChatMessage(Body):
+    role: Literal["user", "model"] = "user"
+    parts: list[TextPart | ImagePart] = Field(max_length=100)
+
+
+class ChatRequest(Body):
+    model: ModelName = None
+    index: Short | None = Field(None, description="An index of this model, in which it finds pictures.")
+    messages: list[ChatMessage] = Field(min_length=1, max_length=1000, description="All so far, the user's last.")
+    picture: Literal["auto", "force", "forbid"] = "auto"
+    max_length: int = Field(48, ge=0, le=512)
+    stream: bool = Field(False, description="Answer in JSON Lines: each part as it comes, then the whole reply.")
+
+
+class EmbeddingsRequest(Body):
+    """OpenAI's form."""
+
+    model: ModelName = None
+    input: Text | Annotated[list[Text], Field(min_length=1, max_length=MOST_TEXTS)]
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: int | None = Field(None, description="Must be the model's own width.")
+    user: str | None = Field(None, description="OpenAI's clients may send it. It is not kept.")
+
+
+class ModelInfo(BaseModel):
+    name: str
+    kind: str
+    verbs: list[Verb]
+    languages: list[str]
+    task: str | None
+    paints: bool
+
+
+class IndexInfo(BaseModel):
+    name: str
+    model: str
+    rows: int
+    columns: list[str]
+
+
+class Catalogue(BaseModel):
+    models: list[ModelInfo]
+    indexes: list[IndexInfo]
+    max_upload: float = Field(description="Megabytes.")
+
+
+class Vectors(BaseModel):
+    texts: list[list[float]]
+    images: list[list[float]]
+    notes: Notes
+
+
+class Hit(BaseModel):
+    image: str = Field(description="Its path or name.")
+    id: str
+    score: float
+    columns: dict[str, Any]
+    copies: list[str] = Field(description="Other paths with the same content.")
+
+
+class Hits(BaseModel):
+    index: str
+    hits: list[Hit]
+    notes: Notes
+
+
+class Labels(BaseModel):
+    scores: dict[str, float] = Field(description="From 0 to 1, best first.")
+    notes: Notes
+
+
+class Caption(BaseModel):
+    text: str
+
+
+class Answer(BaseModel):
+    answer: str
+    confidence: float
+
+
+class Answers(Answer):
+    answers: list[Answer]
+    notes: Notes
+
+
+class Reply(BaseModel):
+    text: str
+    parts: list[TextPart | ImagePart]
+    notes: Notes
+
+
+class Embedding(BaseModel):
+    object: Literal["embedding"] = "embedding"
+    index: int
+    embedding: list[float] | str
+
+
+class Embeddings(BaseModel):
+    object: Literal["list"] = "list"
+    model: str
+    data: list[Embedding]
+    usage: dict[str, int]
+    notes: Notes
+
+
+class Problem(BaseModel):
+    message: str
+    type: str
+
+
+class Refusal(BaseModel):
+    error: Problem

@@ -1,0 +1,1 @@
+"""The trainer, and all that it does for any method."""

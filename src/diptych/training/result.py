@@ -1,0 +1,79 @@
+"""The result of a training run, as `--json` prints it and `result.json` stores it."""
+
+import time
+from dataclasses import asdict
+from typing import Any
+
+from PIL.Image import Image
+
+from diptych.engine.checkpoints import LoopState
+from diptych.engine.run_folder import RunFolder
+from diptych.evaluation.verdict import Change
+from diptych.training.report.examples import best_and_worst
+from diptych.training.report.page import write_report
+from diptych.training.splits import Sets
+
+
+def training_result(
+    changes: list[Change], sets: Sets[Any], baseline: str, notes: list[str], state: LoopState
+) -> dict[str, Any]:
+    """`changes` has one entry for each of `sets.scored`."""
+    by_set = {id(dataset): _describe(change) for dataset, change in zip(sets.scored, changes, strict=True)}
+    best, worst = best_and_worst(*(scores.searches for scores in changes[0].fairest))
+    return _describe(changes[0]) | {
+        "verdict": changes[0].summary,
+        "drift": None,
+        "baseline": baseline,
+        "val": [by_set[id(dataset)] for dataset in sets.val],
+        "watch": [by_set[id(dataset)] for dataset in sets.watch],
+        "notes": notes,
+        "searches": [
+            {"text": one.text, "image": one.wanted.source, "rank_before": one.rank_before, "rank_after": one.rank_after}
+            for one in (*best[:3], *worst[:1])
+        ],
+        "steps": state.step,
+        "samples": state.samples,
+        "best_step": state.best_step or state.step,
+        "skipped_steps": state.skipped_steps,
+        "skipped": [asdict(entry) for dataset in sets.skipped.values() for entry in dataset.skipped]
+        + state.first_skipped,
+        "skipped_rows": sum(len(dataset.skipped) for dataset in sets.skipped.values()) + state.skipped_rows,
+    }
+
+
+def write_outcome(
+    run: RunFolder,
+    result: dict[str, Any],
+    changes: list[Change],
+    facts: dict[str, str],
+    sets: Sets[Any],
+    began: float,
+    structure: Image | None = None,
+) -> dict[str, Any]:
+    """The model's record, the report, and then the result, which marks the run as finished.
+
+    `began` is by `time.monotonic`.
+    """
+    sets.seen.write(run.model)
+    write_report(run, result, changes, facts, sets, structure)
+    places = {"model": str(run.model), "report": str(run.report)}
+    return run.write_result(result | {"seconds": round(time.monotonic() - began, 1)} | places)
+
+
+def _describe(change: Change) -> dict[str, Any]:
+    unseen = change.unseen
+    return {
+        "data": change.name,
+        "before": change.before.values,
+        "after": change.after.values,
+        "gain": {name: asdict(comparison.gain) for name, comparison in change.comparisons.items()},
+        "outcome": change.outcome,
+        "unseen": {
+            "count": unseen.count,
+            "groups": unseen.groups,
+            "trained": unseen.trained,
+            "validated": unseen.validated,
+            "before": change.judged and change.judged[0].values,
+            "after": change.judged and change.judged[1].values,
+        },
+    }

@@ -24,7 +24,7 @@ from diptych.methods.caption.vocabulary import train_vocabulary
 from diptych.models.decoding import Rules, beam_search
 from diptych.models.runtime import Runtime, choose_runtime
 
-WIDTH, BEAMS, LENGTH, NO_REPEAT, PICTURES = 768, 3, 14, 4, 128
+WIDTH, BEAMS, LENGTH, NO_REPEAT, IMAGES = 768, 3, 14, 4, 128
 
 
 class Contest:
@@ -85,14 +85,14 @@ class Contest:
     @torch.no_grad()
     def search(self, is_ours: bool, runtime: Runtime, turn: int) -> int:
         """Every caption has the same length, so that both do the same work."""
-        features = torch.randn(PICTURES, 1, WIDTH, device=self.device)
+        features = torch.randn(IMAGES, 1, WIDTH, device=self.device)
         with nullcontext() if is_ours and features.is_cpu else runtime.autocast():  # as `Captioner` does
             if is_ours:
                 steps = CachedSteps(self.ours.eval(), features, 0, (), BEAMS * LENGTH)
                 beam_search(steps, Rules(self.end, LENGTH, LENGTH, NO_REPEAT), BEAMS, 1.0)
             else:
                 self.bert.eval().generate(
-                    torch.full((PICTURES, 1), self.end, device=self.device),
+                    torch.full((IMAGES, 1), self.end, device=self.device),
                     encoder_hidden_states=self.projector(features),
                     cache=transformers.EncoderDecoderCache(transformers.DynamicCache(), transformers.DynamicCache()),
                     num_beams=BEAMS,
@@ -102,7 +102,7 @@ class Contest:
                     eos_token_id=self.end,
                     pad_token_id=0,
                 )
-        return PICTURES
+        return IMAGES
 
     def _berts_loss(self, features: torch.Tensor, ids: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
         """Padded to the batch's longest, with no mask, which a causal model does not need."""

@@ -42,7 +42,7 @@ class Jobs:
         self._languages("zh", "parallel.en-zh.tsv")
 
     def ablation(self) -> None:
-        """On the English half of the Chinese table, whose vectors the `chinese` job has left in the cache."""
+        """On the English half of the Chinese table, whose embeddings the `chinese` job has left in the cache."""
         common = "parallel.en-zh.tsv", "--lang", "en", "--test", self.folder / "test.csv"
         for number, (title, parts) in enumerate(ABLATIONS.items()):
             off = [word for flag, value in OFF.items() if flag not in parts for word in (flag, value)]

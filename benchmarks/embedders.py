@@ -1,4 +1,4 @@
-"""Embedding from files and strings to unit vectors: Diptych's Python API beside Transformers'.
+"""Embedding from files and strings to unit embeddings: Diptych's Python API beside Transformers'.
 
 Run as a program, this is one contender. It embeds the same items again and again.
 """
@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import transformers
 from measuring import best_attention
-from peak import caption_flops, picture_flops
+from peak import caption_flops, image_flops
 from PIL import Image
 from turns import Contender, race
 
@@ -31,7 +31,7 @@ def race_photos(pairs: list[tuple[Path, str]], folder: Path, runtime: Runtime, r
         "Transformers, eager attention, compiled": ["--batch", batch, "--attention", "eager", "--compiled"],
     }
     contenders = _contenders("images", SIGLIP, photos, peers, folder, runtime)
-    most = peak / picture_flops(16, 196, has_class_token=False)
+    most = peak / image_flops(16, 196, has_class_token=False)
     race("Embedding with SigLIP; photos", contenders, len(photos), 1, rounds, most)
 
 
@@ -99,8 +99,8 @@ def _with_transformers(arguments: argparse.Namespace) -> Callable[[list[str]], o
             lengths = dict(zip(items, map(len, processor.tokenizer(items).input_ids), strict=True))
             items = sorted(items, key=lengths.get)
         parts = [items[start : start + arguments.batch] for start in range(0, len(items), arguments.batch)]
-        vectors = [features(**inputs.to(runtime.device)).pooler_output for inputs in each(prepare, parts)]
-        return torch.nn.functional.normalize(torch.cat(vectors).float()).cpu()
+        embeddings = [features(**inputs.to(runtime.device)).pooler_output for inputs in each(prepare, parts)]
+        return torch.nn.functional.normalize(torch.cat(embeddings).float()).cpu()
 
     return embed
 

@@ -1,4 +1,4 @@
-"""Two dual encoders embed the same picture files and captions, in turns. Prints Markdown."""
+"""Two dual encoders embed the same image files and captions, in turns. Prints Markdown."""
 
 import argparse
 import csv
@@ -23,9 +23,9 @@ def main() -> None:
     with arguments.table.open(encoding="utf-8", newline="") as file:
         rows = list(csv.DictReader(file))
     models = diptych.load(arguments.before), diptych.load(arguments.after)
-    pictures = list(dict.fromkeys(arguments.table.parent / row["image"] for row in rows))[:16]
+    images = list(dict.fromkeys(arguments.table.parent / row["image"] for row in rows))[:16]
     print("||Before, a second|After|Ratio|\n|-|-|-|-|")
-    for verb, items in (("embed_images", pictures), ("embed_texts", [row["caption"] for row in rows[:25]])):
+    for verb, items in (("embed_images", images), ("embed_texts", [row["caption"] for row in rows[:25]])):
         speeds: list[list[float]] = [[], []]
         for turn in range(arguments.rounds + 1):
             for model, own in zip(models, speeds, strict=True):

@@ -24,7 +24,7 @@ from diptych.evaluation.matching import score_matching
 from diptych.models.config import SIGLIP, SIGLIP_2
 
 MODELS = (SIGLIP, SIGLIP_2)
-ROUNDS, PICTURES_TIMED, TEXTS_TIMED = 5, 8, 24
+ROUNDS, IMAGES_TIMED, TEXTS_TIMED = 5, 8, 24
 
 
 def first_captions(path: Path) -> Dataset:
@@ -42,7 +42,7 @@ def quality(data: Path, part: str) -> None:
     sets |= {
         name: (read_dataset(data / f"{stem}.labels.csv", DataOptions()), "top1") for name, stem in labelled.items()
     }
-    print(f"||{'|'.join(f'{name} ({len(one.pictures):,})' for name, (one, _) in sets.items())}|\n|-|{'-|' * len(sets)}")
+    print(f"||{'|'.join(f'{name} ({len(one.images):,})' for name, (one, _) in sets.items())}|\n|-|{'-|' * len(sets)}")
     for model in MODELS:
         encoder = FrozenEncoder(diptych.load(model), FeatureCache())
         scores = (score_matching(encoder, one, SHORT, "any-match").values[metric] for one, metric in sets.values())
@@ -51,22 +51,22 @@ def quality(data: Path, part: str) -> None:
 
 def inputs(data: Path) -> tuple[list[str], list[str]]:
     dataset = read_dataset(data / "flickr8k/val.csv", DataOptions())
-    return [one.name for one in dataset.pictures[:PICTURES_TIMED]], dataset.captions[:TEXTS_TIMED]
+    return [one.name for one in dataset.images[:IMAGES_TIMED]], dataset.captions[:TEXTS_TIMED]
 
 
 def cost(data: Path) -> None:
     """The speeds are taken in turns. Each peak of memory is of a process that loads the model and embeds once."""
-    encoders, (pictures, texts) = [diptych.load(model) for model in MODELS], inputs(data)
+    encoders, (images, texts) = [diptych.load(model) for model in MODELS], inputs(data)
     speeds = [([], []) for _ in MODELS]
     for _ in range(ROUNDS + 1):
         for encoder, own in zip(encoders, speeds, strict=True):
             for embed, items, found in zip(
-                (encoder.embed_images, encoder.embed_texts), (pictures, texts), own, strict=True
+                (encoder.embed_images, encoder.embed_texts), (images, texts), own, strict=True
             ):
                 began = time.perf_counter()
                 embed(items)
                 found.append(len(items) / (time.perf_counter() - began))
-    print("||Pictures a second|Texts a second|Seconds to load|Memory, GB|\n|-|-|-|-|-|")
+    print("||Images a second|Texts a second|Seconds to load|Memory, GB|\n|-|-|-|-|-|")
     for model, own in zip(MODELS, speeds, strict=True):
         alone = python(__file__, "once", data, "--model", model)
         medians = "|".join(f"{statistics.median(found[1:]):.1f}" for found in own)
@@ -74,11 +74,11 @@ def cost(data: Path) -> None:
 
 
 def once(data: Path, model: str) -> None:
-    (pictures, texts), began = inputs(data), time.perf_counter()
+    (images, texts), began = inputs(data), time.perf_counter()
     encoder = diptych.load(model)
     print(json.dumps({"seconds": time.perf_counter() - began}))
     frozen = FrozenEncoder(encoder, None)  # which hashes the weights, as an index or a run does
-    frozen.embed_images(pictures)
+    frozen.embed_images(images)
     frozen.embed_texts(texts)
 
 

@@ -15,6 +15,7 @@ import torch
 from sentence_transformers import SentenceTransformer
 
 import diptych
+from diptych.commands.export import export
 from diptych.data.config import DataOptions
 from diptych.data.dataset import Dataset
 from diptych.data.media.images import open_image
@@ -23,7 +24,6 @@ from diptych.evaluation.retrieval import score_retrieval
 from diptych.exporters.to_onnx import read_onnx
 from diptych.exporters.to_open_clip import OpenClipReader
 from diptych.exporters.to_transformers import TransformersReader
-from diptych.commands.export import export
 
 
 class SentenceTransformersReader:
@@ -32,7 +32,7 @@ class SentenceTransformersReader:
 
 
 class Batched:
-    """Gives any model the same decoded pictures in batches of the same size, and returns unit rows."""
+    """Gives any model the same decoded images in batches of the same size, and returns unit rows."""
 
     def __init__(self, model: Any, batch: int) -> None:
         self.model, self.batch = model, batch
@@ -44,10 +44,10 @@ class Batched:
         return self._embed(self.model.embed_texts, texts)
 
     def _embed(self, embed: Callable[[Sequence[Any]], np.ndarray], items: Sequence[Any]) -> np.ndarray:
-        vectors = np.concatenate(
+        embeddings = np.concatenate(
             [embed(items[start : start + self.batch]) for start in range(0, len(items), self.batch)]
         )
-        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+        return embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True)
 
 
 # A row's title: the target, whether in int8, and what opens it.
@@ -65,7 +65,7 @@ def print_parity(
 ) -> dict[str, tuple[Batched, int]]:
     """Returns the ONNX models, each with its bytes."""
     expected = {kind: getattr(ours, f"embed_{kind}")(items) for kind, items in samples.items()}
-    print(f"Cosine to Diptych in fp32, on {len(samples['images'])} pictures and {len(samples['texts'])} captions:\n")
+    print(f"Cosine to Diptych in fp32, on {len(samples['images'])} images and {len(samples['texts'])} captions:\n")
     print("|Through|Images, lowest|Images, mean|Texts, lowest|Texts, mean|\n|-|-|-|-|-|")
     results, graphs = {}, {}
     for title, (to, int8, reader) in EXPORTS.items():
@@ -95,22 +95,22 @@ def rates(models: dict[str, Batched], kind: str, items: list[Any], rounds: int) 
 
 
 def recall(model: Batched, dataset: Dataset) -> float:
-    scores = score_retrieval(model, dataset, model.embed_images(dataset.pictures), "any-match")
+    scores = score_retrieval(model, dataset, model.embed_images(dataset.images), "any-match")
     return scores.values["text_to_image_r1"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("table", help="pictures and captions, such as Flickr8k's test set")
-    parser.add_argument("--sample", type=int, default=32, help="pictures, and captions, for parity and speed")
+    parser.add_argument("table", help="images and captions, such as Flickr8k's test set")
+    parser.add_argument("--sample", type=int, default=32, help="images, and captions, for parity and speed")
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     dataset = read_dataset(arguments.table, DataOptions())
     captions = list(dict.fromkeys(sample.caption for sample in dataset.samples if sample.caption))
-    pictures = [open_image(picture) for picture in dataset.pictures[: arguments.sample]]
-    samples = {"images": pictures, "texts": captions[: arguments.sample]}
+    image_refs = [open_image(image) for image in dataset.images[: arguments.sample]]
+    samples = {"images": image_refs, "texts": captions[: arguments.sample]}
     ours = Batched(diptych.load(arguments.model, device="cpu", precision="fp32"), arguments.batch)
     our_bytes = sum(parameter.nbytes for parameter in ours.model.model.parameters())
     entries = {"Diptych fp32": (ours, our_bytes)}
@@ -122,7 +122,7 @@ def main() -> None:
         images, texts = (rates(models, kind, items, arguments.rounds) for kind, items in samples.items())
         print(
             f"\nOn the CPU with {torch.get_num_threads()} threads, in batches of {arguments.batch}, best of "
-            f"{arguments.rounds}. Recall is among {len(dataset.pictures):,} pictures.\n"
+            f"{arguments.rounds}. Recall is among {len(dataset.images):,} images.\n"
         )
         print("|Model|Bytes|Images/s|Texts/s|Text-to-image R@1|\n|-|-|-|-|-|")
         for title, (model, size) in entries.items():

@@ -23,23 +23,23 @@ def measure(name: str, labelled: Dataset) -> tuple[float, Probed]:
     encoder.image_runner = CachingRunner(image, encoder.runtime, image.depth, FeatureCache())
     encoder.text_runner = CachingRunner(text, encoder.runtime, text.depth - 1, FeatureCache())
     texts = [*general.texts, *(fill(SHORT[0], label) for label in labelled.classes)]
-    encoder.image_runner.will_recur = {picture.key for picture in (*general.pictures, *labelled.pictures)}
+    encoder.image_runner.will_recur = {image_ref.key for image_ref in (*general.images, *labelled.images)}
     encoder.text_runner.will_recur = set(map(text_key, encoder.tokenize(texts)))
     return score_matching(encoder, labelled, SHORT).values["top1"], probe(encoder)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("labels", help="a table of pictures and class names")
+    parser.add_argument("labels", help="a table of images and class names")
     parser.add_argument("models", nargs="+", help="made from --base")
     parser.add_argument("--base", default=SIGLIP)
     parser.add_argument(
-        "--every", type=int, default=1, help="score the last of every so many pictures, among all classes"
+        "--every", type=int, default=1, help="score the last of every so many images, among all classes"
     )
     arguments = parser.parse_args()
     whole = read_dataset(arguments.labels, DataOptions())
-    kept = whole.pictures[arguments.every - 1 :: arguments.every]
-    labelled = whole.with_pictures((picture.key for picture in kept), whole.name)
+    kept = whole.images[arguments.every - 1 :: arguments.every]
+    labelled = whole.with_images((image.key for image in kept), whole.name)
     base, before = measure(arguments.base, labelled)
     print(f"|Model|Top-1|Lost|Drift|Flagged|\n|-|-|-|-|-|\n|{arguments.base}|{base:.1f}||||")
     for name in arguments.models:

@@ -55,7 +55,7 @@ class Jobs:
             ]
             csv.writer(file).writerows([("image", "caption"), *statements])
         for seed in SEEDS:
-            # The same pictures are held out in every run, since the split goes by their content.
+            # The same images are held out in every run, since the split goes by their content.
             self._train(f"pretrained-{seed}", self.out / "statements.csv", "pretrain", *SMALL, "--seed", seed)
             ways = {
                 "Plain": SMALL,
@@ -70,7 +70,7 @@ class Jobs:
             print(f"|{title}, mean and deviation||{statistics.mean(own):.1f} ± {statistics.stdev(own):.1f}|||")
 
     def _with_and_without(self, task: str, prefix: str) -> None:
-        for title, flags in (("With pictures", ()), ("Blind", ("--blind",))):
+        for title, flags in (("With images", ()), ("Blind", ("--blind",))):
             name = f"{prefix}{task}{''.join(flags)}"
             run = self._train(name, f"{prefix}train.csv", task, "--test", self.folder / f"{prefix}test.csv", *flags)
             self._row(title, run, "accuracy")
@@ -85,13 +85,13 @@ class Jobs:
             return [[row[column] for row in rows] for column in ("text", "label", "image")]
 
         steps = [
-            ("words", feature_extraction.text.TfidfVectorizer()),
+            ("words", feature_extraction.text.TfidfEmbeddingizer()),
             ("model", linear_model.LogisticRegression(max_iter=2000)),
         ]
         grid = {"words__ngram_range": [(1, 1), (1, 2)], "model__C": [0.3, 1, 3, 10]}
-        texts, labels, pictures = read("train")
+        texts, labels, images = read("train")
         search = model_selection.GridSearchCV(pipeline.Pipeline(steps), grid, cv=model_selection.GroupKFold(5))
-        return 100 * search.fit(texts, labels, groups=pictures).score(*read("test")[:2])
+        return 100 * search.fit(texts, labels, groups=images).score(*read("test")[:2])
 
     def _train(self, name: str, table: str | Path, task: str, *flags: object) -> dict[str, Any]:
         return diptych(
@@ -116,4 +116,4 @@ class Jobs:
 
 
 if __name__ == "__main__":
-    run_job(Jobs, __doc__, "||Before|After (gain's 95% interval)|Pictures withheld|Run|\n|-|-|-|-|-|")
+    run_job(Jobs, __doc__, "||Before|After (gain's 95% interval)|Images withheld|Run|\n|-|-|-|-|-|")

@@ -53,13 +53,13 @@ class Jobs:
         if not (painter := self.out / "painter").exists():
             print(f"|The painter alone: {train_painter(painter):.0%} in the right colour|")
         self._train("shapes", "--painter", painter, "--painted", 12, "--paint-steps", 10, "--guidance", 2)
-        model, asked = load(self.out / "shapes"), [(colour, shape) for colour in COLOURS for shape in SHAPES]
+        model, requested = load(self.out / "shapes"), [(colour, shape) for colour in COLOURS for shape in SHAPES]
         options = {"picture": "force", "max_length": 0, "candidates": 1, "paint_steps": 10, "guidance": 2}
         right = [
             colour_of(reply.pictures[0].open()) == colour
             for seed in SEEDS
             for (colour, _), reply in zip(
-                asked, model.chat_batch([f"a {c} {s}" for c, s in asked], seed=seed, **options), strict=True
+                requested, model.chat_batch([f"a {c} {s}" for c, s in requested], seed=seed, **options), strict=True
             )
         ]
         print(f"|Through the language model: {sum(right)} of {len(right)} in the right colour|")

@@ -20,21 +20,20 @@ from torch.nn import functional as F
 
 from diptych.allocator import keep_freed_memory
 from diptych.data.media.images import open_image
-from diptych.data.sampling.order import WeightedRows
 from diptych.data.reading import read_dataset
+from diptych.data.sampling.order import WeightedRows
 from diptych.data.text.tidying import tidy
 from diptych.engine.optimizer import Optimizer
 from diptych.engine.task import Phase
+from diptych.methods.ground.base_models import BaseModels, choose_defaults
 from diptych.methods.ground.config import DEFAULT_LM, GroundOptions
 from diptych.methods.ground.losses import generation_losses
 from diptych.methods.ground.network import GroundNetwork
 from diptych.methods.ground.sequences import Script
-from diptych.methods.ground.base_models import Start, choose_defaults
 from diptych.methods.ground.task import GroundTask
 from diptych.models.config import SIGLIP
 from diptych.models.hub import locate
 from diptych.models.runtime import Runtime, choose_runtime
-from diptych.commands.loading import open_frozen
 
 IMG_TOKENS, VISUAL_TOKENS, TARGET_TOKENS, RETRIEVAL_WIDTH = 8, 4, 8, 256
 TARGET = "sentence-transformers/all-MiniLM-L6-v2"
@@ -56,11 +55,15 @@ class Contest:
 
     @cached_property
     def ours(self) -> Optimizer:
-        start = Start.load(self.options, None, self.runtime, lambda name: open_frozen(name, self.runtime, None))
+        start = BaseModels.load(
+            self.options, None, self.runtime, lambda name: MODELS.frozen_encoder(name, LoadSettings(self.runtime))
+        )
         config = start.shape(self.options, self.pairs)[0]
         options = choose_defaults(self.options, config, start.lm, len(self.pairs.samples))
-        vectors = torch.from_numpy(start.encoder.embed_images(self.pairs.pictures))
-        task = GroundTask(GroundNetwork(config), Script(config, start.lm), start.target, [self.pairs], vectors, options)
+        embeddings = torch.from_numpy(start.encoder.embed_images(self.pairs.images))
+        task = GroundTask(
+            GroundNetwork(config), Script(config, start.lm), start.target, [self.pairs], embeddings, options
+        )
         start.encoder.release()  # as in a run
         return Optimizer(task, options, self.runtime)
 
@@ -73,7 +76,7 @@ class Contest:
             return self.ours.step(self.ours.task.batch(turn, Phase("main", 0, 1, 0)), 1e-3).samples
         order = WeightedRows([len(self.pairs.samples)], [], self.options.batch_size, 0)
         rows = [self.pairs.samples[row] for row in order.rows_at(turn)]
-        self.plain.step([open_image(row.picture) for row in rows], [tidy(row.caption) for row in rows])
+        self.plain.step([open_image(row.image) for row in rows], [tidy(row.caption) for row in rows])
         return len(rows)
 
 
@@ -97,7 +100,7 @@ class Plain:
         )
         self.optimizer = torch.optim.AdamW([*self.heads.parameters(), self.scale, self.table.weight], fused=True)
 
-    def step(self, pictures: list, captions: list[str]) -> None:
+    def step(self, images: list, captions: list[str]) -> None:
         device, count, (prefix, picture_head, query_head, target_head) = self.runtime.device, len(captions), self.heads
         rows = [
             torch.tensor([self.tokenizer.bos_token_id, *ids, *self.img]) for ids in self.tokenizer(captions).input_ids
@@ -107,7 +110,7 @@ class Plain:
         labels = ids.where(ids <= self.img[0], -100)
         with self.runtime.autocast():
             with torch.no_grad():
-                seen = self.vision(self.processor(pictures, return_tensors="pt").pixel_values.to(device)).pooler_output
+                seen = self.vision(self.processor(images, return_tensors="pt").pixel_values.to(device)).pooler_output
             inputs = torch.cat([prefix(seen).view(count, VISUAL_TOKENS, -1), self.table(ids.clamp(min=0))], dim=1)
             self.lm(
                 inputs_embeds=inputs, labels=F.pad(labels, (VISUAL_TOKENS, 0), value=-100), use_cache=False
@@ -137,7 +140,7 @@ def _held(runtime: Runtime) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", type=Path, help="a table of pictures and captions")
+    parser.add_argument("table", type=Path, help="a table of images and captions")
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--alone", choices=["ours", "plain"], help=argparse.SUPPRESS)

@@ -1,4 +1,4 @@
-"""Approximate search beside the exact scan, on real picture vectors that are mixed and jittered into a large index.
+"""Approximate search beside the exact scan, on real image embeddings that are mixed and jittered into a large index.
 
 The queries are real captions. The two searches take turns. Prints Markdown.
 """
@@ -24,7 +24,7 @@ from diptych.indexing.writing import IndexWriter
 from diptych.models.config import SIGLIP
 
 BLOCK, TOP = 50_000, 10
-MOST_MIXED, JITTER = 0.5, 0.2  # a second picture's share, and the noise's norm
+MOST_MIXED, JITTER = 0.5, 0.2  # a second image's share, and the noise's norm
 
 
 def fill(folder: Path, real: np.ndarray, rows: int) -> float:
@@ -39,15 +39,15 @@ def fill(folder: Path, real: np.ndarray, rows: int) -> float:
             real[random.integers(len(real), size=(2, count))],
             MOST_MIXED * random.random((count, 1), np.float32),
         )
-        vectors = (
+        embeddings = (
             first
             + share * (second - first)
             + JITTER * random.standard_normal(first.shape, np.float32) / real.shape[1] ** 0.5
         )
-        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+        embeddings /= np.linalg.norm(embeddings, axis=1, keepdims=True)
         names = map(str, range(start, start + count))
         index.add(
-            [(Entry("", name, b"", "", {}), Embedded(name, one)) for name, one in zip(names, vectors, strict=True)]
+            [(Entry("", name, b"", "", {}), Embedded(name, one)) for name, one in zip(names, embeddings, strict=True)]
         )
     began = time.perf_counter()
     index.finish(None)
@@ -56,8 +56,8 @@ def fill(folder: Path, real: np.ndarray, rows: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pictures", type=Path, help="a table of pictures")
-    parser.add_argument("queries", type=Path, help="a table of other pictures' captions")
+    parser.add_argument("pictures", type=Path, help="a table of images")
+    parser.add_argument("queries", type=Path, help="a table of other images' captions")
     parser.add_argument("out", type=Path, help="a folder for the index, which takes 4 GB")
     parser.add_argument("--rows", type=int, default=10**6)
     parser.add_argument("--most-pictures", type=int)
@@ -66,7 +66,7 @@ def main() -> None:
     encoder = FrozenEncoder(diptych.load(SIGLIP), FeatureCache())
     if not is_index(arguments.out):
         real = encoder.embed_images(
-            read_dataset(arguments.pictures, DataOptions()).capped(arguments.most_pictures).pictures
+            read_dataset(arguments.pictures, DataOptions()).capped(arguments.most_images).images
         )
         refuse_used(arguments.out)
         arguments.out.mkdir(parents=True, exist_ok=True)

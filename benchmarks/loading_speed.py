@@ -18,7 +18,7 @@ from measuring import ratio_of
 from open_clip_train.data import CsvDataset
 from PIL import Image
 
-from diptych.data.media.images import inspect_picture
+from diptych.data.media.images import inspect_image
 from diptych.data.media.preprocess import Augmentation, Preprocess
 
 SIDE, ROUNDS = 224, 7
@@ -38,12 +38,12 @@ def write_large(photos: list[Path], folder: Path, count: int) -> list[Path]:
 
 def ours(paths: list[Path], crops: bool) -> Callable[[], object]:
     """With the check that each file still has the content that was first read."""
-    pictures, rules = [inspect_picture(path.name, path) for path in paths], Preprocess(size=SIDE)
+    images, rules = [inspect_image(path.name, path) for path in paths], Preprocess(size=SIDE)
     cropped = partial(rules.augmented_pixels, augmentation=Augmentation(0.9), random=np.random.default_rng(0))
 
     def load() -> None:
-        for start in range(0, len(pictures), 16):
-            pixels = np.stack([(cropped if crops else rules.pixels)(one) for one in pictures[start : start + 16]])
+        for start in range(0, len(images), 16):
+            pixels = np.stack([(cropped if crops else rules.pixels)(one) for one in images[start : start + 16]])
             # The tower does this itself, on its device.
             torch.addcmul(torch.tensor(-1.0), torch.from_numpy(pixels).float(), torch.tensor(2 / 255))
 
@@ -65,7 +65,7 @@ def main() -> None:
     torch.set_num_threads(1)
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    print("|Pictures|Crop|Diptych, a second|open_clip, a second|Ratio (lowest to highest round)|\n|-|-|-|-|-|")
+    print("|Images|Crop|Diptych, a second|open_clip, a second|Ratio (lowest to highest round)|\n|-|-|-|-|-|")
     with tempfile.TemporaryDirectory() as scratch:
         sets = {"224 pixels": photos, "12 megapixels": write_large(photos, Path(scratch), 8)}
         for (name, paths), crops in itertools.product(sets.items(), (False, True)):

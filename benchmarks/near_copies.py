@@ -13,9 +13,9 @@ from PIL import Image, ImageEnhance, ImageOps
 
 from diptych.data.config import DataOptions
 from diptych.data.media.images import open_image
-from diptych.data.splits.near_copies import group_copies
-from diptych.data.reading import read_pictures
 from diptych.data.media.sketches import sketch_of, stacked
+from diptych.data.reading import read_images
+from diptych.data.splits.near_copies import group_copies
 
 COPIES = 100
 
@@ -39,17 +39,17 @@ CHANGES = {
 
 
 def quality(folders: list[Path]) -> None:
-    print(f"|Data|Pictures|In groups|Largest group|{'|'.join(CHANGES)}|\n|-|-|-|-|{'-|' * len(CHANGES)}")
+    print(f"|Data|Images|In groups|Largest group|{'|'.join(CHANGES)}|\n|-|-|-|-|{'-|' * len(CHANGES)}")
     for folder in folders:
-        pictures = read_pictures([folder], DataOptions())[0]
-        sketches = [picture.sketch for picture in pictures]
+        images = read_images([folder], DataOptions())[0]
+        sketches = [image.sketch for image in images]
         sizes = np.bincount(group_copies(stacked(sketches)).groups)
-        chosen = np.random.default_rng(0).choice(len(pictures), COPIES, replace=False)
-        cells = [f"{len(pictures):,}", sizes[sizes > 1].sum(), sizes.max()]
+        chosen = np.random.default_rng(0).choice(len(images), COPIES, replace=False)
+        cells = [f"{len(images):,}", sizes[sizes > 1].sum(), sizes.max()]
         for change in CHANGES.values():
-            copies = [sketch_of(change(open_image(pictures[place]))) for place in chosen]
+            copies = [sketch_of(change(open_image(images[place]))) for place in chosen]
             groups = group_copies(stacked(sketches + copies)).groups
-            cells.append((groups[chosen] == groups[len(pictures) :]).sum())
+            cells.append((groups[chosen] == groups[len(images) :]).sum())
         print(f"|{folder}|{'|'.join(map(str, cells))}|", flush=True)
 
 

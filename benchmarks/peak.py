@@ -40,7 +40,7 @@ def peak_flops(runtime: Runtime, seconds: float = 10) -> float:
     return best
 
 
-def picture_flops(patch: int, patches: int, has_class_token: bool) -> float:
+def image_flops(patch: int, patches: int, has_class_token: bool) -> float:
     """One pass of a ViT-B. The last block computes a class token alone, which is next to nothing."""
     blocks = _block_flops(patches + has_class_token, 768, causal=False) * (12 - has_class_token)
     return patch_flops(patch, patches) + blocks

@@ -24,20 +24,20 @@ class Scoring(transformers.TrainerCallback):
 
     def __init__(self, model: st.SentenceTransformer, table: Path, in_bf16: bool) -> None:
         self.model, self.in_bf16, (paths, labels) = model, in_bf16, read(table, "label")
-        self.pictures, self.names = [Image.open(path).convert("RGB") for path in paths], sorted(set(labels))
+        self.images, self.names = [Image.open(path).convert("RGB") for path in paths], sorted(set(labels))
         self.truth = torch.tensor(list(map(self.names.index, labels)))
 
     def on_step_end(self, args: object, state: transformers.TrainerState, control: object, **_: object) -> None:
         if state.global_step % SCORE_EVERY:
             return
         print(json.dumps({"kind": "scoring"}))
-        classes = sum(self._vectors([one.format(name) for name in self.names]) for one in SHORT)
-        found = (self._vectors(self.pictures) @ torch.nn.functional.normalize(classes).T).argmax(1)
+        classes = sum(self._embeddings([one.format(name) for name in self.names]) for one in SHORT)
+        found = (self._embeddings(self.images) @ torch.nn.functional.normalize(classes).T).argmax(1)
         top1 = 100 * (found == self.truth).float().mean().item()
         print(json.dumps({"kind": "val", "step": state.global_step, "top1": top1}))
         self.model.train()
 
-    def _vectors(self, items: list[object]) -> torch.Tensor:
+    def _embeddings(self, items: list[object]) -> torch.Tensor:
         with torch.autocast(self.model.device.type, torch.bfloat16, self.in_bf16):
             return (
                 self.model.encode(items, batch_size=8, convert_to_tensor=True, normalize_embeddings=True).float().cpu()
@@ -78,7 +78,7 @@ def main() -> None:
         lock_below(model[0].auto_model, arguments.layers)
         both_ways = {"directions": ("query_to_doc", "doc_to_query"), "partition_mode": "per_direction"}
         loss = MultipleNegativesRankingLoss(model, scale=50, **both_ways)
-    pictures, captions = read(arguments.table, "caption")
+    images, captions = read(arguments.table, "caption")
     settings = st.SentenceTransformerTrainingArguments(
         arguments.out,
         num_train_epochs=arguments.epochs,
@@ -96,7 +96,7 @@ def main() -> None:
         report_to="none",
         disable_tqdm=True,
     )
-    data = datasets.Dataset.from_dict({"caption": captions, "image": pictures})
+    data = datasets.Dataset.from_dict({"caption": captions, "image": images})
     callbacks = [Scoring(model, arguments.val, in_bf16)] if arguments.val else []
     st.SentenceTransformerTrainer(model, settings, data, loss=loss, callbacks=callbacks).train()
     model[0].auto_model.save_pretrained(arguments.out)

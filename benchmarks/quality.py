@@ -70,7 +70,7 @@ def main() -> None:
     parser.add_argument("job", choices=jobs)
     parser.add_argument("folder", type=Path, nargs="?", help="RSICD for fine-tuning, Flickr8k for untuned and masking")
     parser.add_argument("--minutes", type=float, default=5, help="of each masking run")
-    parser.add_argument("--watch", type=Path, help="labelled pictures, such as ImageNet's, for fine-tuning to forget")
+    parser.add_argument("--watch", type=Path, help="labelled images, such as ImageNet's, for fine-tuning to forget")
     parser.add_argument("--keep", type=Path, help="a new folder in which to keep the runs")
     arguments = parser.parse_args()
     if arguments.folder is None and arguments.job != "demo":

@@ -15,7 +15,7 @@ from unittest import mock
 from measuring import diptych, python
 
 WORDS = "a the red blue small old dog cat child boat runs sits near under field street water with and of".split()
-TABLE_ROWS, VECTORS, VECTOR_WIDTH = 1_000_000, 100_000, 768
+TABLE_ROWS, EMBEDDINGS, EMBEDDING_WIDTH = 1_000_000, 100_000, 768
 SHARD_SAMPLES, FEWER_SHARDS = 2000, 20
 
 
@@ -35,7 +35,7 @@ def write_shards(folder: Path) -> dict[str, Any]:
         blots.resize((96, 96)).save(encoded := io.BytesIO(), "JPEG")
         return encoded.getvalue()
 
-    # A decoder ignores what follows a JPEG's end, and it makes every picture's content its own.
+    # A decoder ignores what follows a JPEG's end, and it makes every image's content its own.
     pool = [jpeg(seed) for seed in range(1000)]
     texts = enumerate(captions(10 * FEWER_SHARDS * SHARD_SAMPLES))
     samples = ({"jpg": pool[number % 1000] + b"%d" % number, "txt": text.encode()} for number, text in texts)
@@ -84,34 +84,34 @@ def tables(folder: Path) -> None:
         print(f"|{suffix}|{60 * result['minutes']:.1f}|{1000 * result['gigabytes']:.0f} MB|", flush=True)
 
 
-def rank_vectors(_: Path) -> dict[str, Any]:
+def rank_embeddings(_: Path) -> dict[str, Any]:
     import numpy as np
 
     from diptych.data.dataset import Dataset, Sample
-    from diptych.data.media.images import Picture
+    from diptych.data.media.images import ImageRef
     from diptych.evaluation.matching import score_matching
 
     draws = np.random.default_rng(0)
-    pictures, texts = (draws.standard_normal((VECTORS, VECTOR_WIDTH), dtype=np.float32) for _ in range(2))
-    for start in range(0, VECTORS, 1000):
-        texts[start : start + 1000] += 0.15 * pictures[start : start + 1000]
-    for vectors in (pictures, texts):
-        vectors /= np.sqrt(np.einsum("ne,ne->n", vectors, vectors))[:, None]
-    model = mock.Mock(embed_images=lambda _: pictures, embed_texts=lambda _: texts)
-    rows = [Sample(Picture(str(number), b"", str(number)), text) for number, text in enumerate(captions(VECTORS))]
+    images, texts = (draws.standard_normal((EMBEDDINGS, EMBEDDING_WIDTH), dtype=np.float32) for _ in range(2))
+    for start in range(0, EMBEDDINGS, 1000):
+        texts[start : start + 1000] += 0.15 * images[start : start + 1000]
+    for embeddings in (images, texts):
+        embeddings /= np.sqrt(np.einsum("ne,ne->n", embeddings, embeddings))[:, None]
+    model = mock.Mock(embed_images=lambda _: images, embed_texts=lambda _: texts)
+    rows = [Sample(ImageRef(str(number), b"", str(number)), text) for number, text in enumerate(captions(EMBEDDINGS))]
     began = time.perf_counter()
     return score_matching(model, Dataset("made up", rows), []).values | {"seconds": time.perf_counter() - began}
 
 
 def recall(folder: Path) -> None:
     result = python(__file__, "rank_vectors", folder)
-    print(f"{result['texts']:,} texts against {result['images']:,} pictures and back, at width {VECTOR_WIDTH}:")
+    print(f"{result['texts']:,} texts against {result['images']:,} images and back, at width {EMBEDDING_WIDTH}:")
     print(f"{result['seconds']:.0f} seconds, {result['gigabytes']:.2f} GB, mean recall {result['mean_recall']:.1f}")
 
 
 def main() -> None:
     jobs = {job.__name__: job for job in (streaming, tables, recall)}
-    parts = {part.__name__: part for part in (write_shards, write_tables, open_table, rank_vectors)}
+    parts = {part.__name__: part for part in (write_shards, write_tables, open_table, rank_embeddings)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs | parts, metavar="|".join(jobs))
     parser.add_argument("path", type=Path, nargs="?", help=argparse.SUPPRESS)

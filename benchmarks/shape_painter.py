@@ -21,7 +21,7 @@ COLOURS = {
     "purple": (150, 50, 180),
 }
 SHAPES = ("disc", "square")
-CAPTIONS = ("a {} {}", "the {} {}", "a picture of a {} {}", "one {} {} on white")
+CAPTIONS = ("a {} {}", "the {} {}", "an image of a {} {}", "one {} {} on white")
 SIDE, WIDTH, TOKENS, BATCH = 16, 32, 32, 24
 
 
@@ -33,7 +33,7 @@ def drawn(colour: str, shape: str, random: np.random.Generator) -> Image.Image:
 
 
 def colour_of(image: Image.Image) -> str:
-    """The one nearest to the middle of the picture, which may also be white."""
+    """The one nearest to the middle of the image, which may also be white."""
     middle, palette = np.median(np.asarray(image, float)[6:10, 6:10], axis=(0, 1)), COLOURS | {"white": (255,) * 3}
     return min(palette, key=lambda name: np.linalg.norm(middle - palette[name]))
 
@@ -51,15 +51,15 @@ def write_shapes(folder: Path) -> None:
 
 
 def train_painter(folder: Path) -> float:
-    """Returns the share of its pictures that have the colour which its own text encoder was asked for."""
+    """Returns the share of its images that have the colour which its own text encoder was asked for."""
     torch.manual_seed(0)
     pipeline, random = _untrained(), np.random.default_rng(1)
     vae, unet, scheduler = pipeline.vae, pipeline.unet, pipeline.scheduler
 
     def batch() -> tuple[torch.Tensor, list[str]]:
-        asked = [(random.choice(list(COLOURS)), random.choice(SHAPES)) for _ in range(BATCH)]
-        pixels = torch.from_numpy(np.stack([drawn(*one, random) for one in asked])).permute(0, 3, 1, 2) / 127.5 - 1
-        return pixels, [str(random.choice(CAPTIONS)).format(*one) * (random.random() > 0.1) for one in asked]
+        requested = [(random.choice(list(COLOURS)), random.choice(SHAPES)) for _ in range(BATCH)]
+        pixels = torch.from_numpy(np.stack([drawn(*one, random) for one in requested])).permute(0, 3, 1, 2) / 127.5 - 1
+        return pixels, [str(random.choice(CAPTIONS)).format(*one) * (random.random() > 0.1) for one in requested]
 
     def reconstruction() -> torch.Tensor:
         pixels = batch()[0]
@@ -80,11 +80,11 @@ def train_painter(folder: Path) -> float:
     vae.register_to_config(scaling_factor=1 / vae.encode(batch()[0]).latent_dist.mode().std().item())
     _fit([*unet.parameters(), *pipeline.text_encoder.parameters()], denoising, 1500)
     pipeline.save_pretrained(folder)
-    asked = [(colour, shape) for colour in COLOURS for shape in SHAPES] * 5
-    pictures = pipeline(
-        [f"a {colour} {shape}" for colour, shape in asked], num_inference_steps=10, guidance_scale=2
+    requested = [(colour, shape) for colour in COLOURS for shape in SHAPES] * 5
+    images = pipeline(
+        [f"a {colour} {shape}" for colour, shape in requested], num_inference_steps=10, guidance_scale=2
     ).images
-    return float(np.mean([colour_of(image) == colour for image, (colour, _) in zip(pictures, asked, strict=True)]))
+    return float(np.mean([colour_of(image) == colour for image, (colour, _) in zip(images, requested, strict=True)]))
 
 
 def _untrained() -> diffusers.StableDiffusionPipeline:

@@ -16,8 +16,8 @@ BASE = "google/siglip-base-patch16-224"
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--labels", help="labelled pictures of other things, such as ImageNet's, to show forgetting")
-    parser.add_argument("--val", default="val.csv", help="in the folder; val.csv:100 takes 100 pictures")
+    parser.add_argument("--labels", help="labelled images of other things, such as ImageNet's, to show forgetting")
+    parser.add_argument("--val", default="val.csv", help="in the folder; val.csv:100 takes 100 images")
     parser.add_argument("--test", help="in the folder, such as test.csv")
     parser.add_argument("--out", type=Path, help="a new folder in which to keep the run")
     arguments, flags = parser.parse_known_args()

@@ -43,9 +43,9 @@ def main() -> None:
     parser.add_argument("--pictures", type=int, default=250)
     arguments = parser.parse_args()
     dataset = read_dataset(arguments.table, DataOptions()).capped(arguments.pictures)
-    said = [" ".join(row.caption for row in dataset.samples if row.key == one.key).lower() for one in dataset.pictures]
+    said = [" ".join(row.caption for row in dataset.samples if row.key == one.key).lower() for one in dataset.images]
     true = np.array([[bool(re.search(rf"\b({words})\b", text)) for words in WORDS.values()] for text in said])
-    scores = diptych.load(arguments.model).classify(dataset.pictures, list(WORDS), multi_label=True)
+    scores = diptych.load(arguments.model).classify(dataset.images, list(WORDS), multi_label=True)
     given = np.array([[one[label] >= 0.5 for label in WORDS] for one in scores])
     print("|Label|Photos|Given|Right|\n|-|-|-|-|")
     for label, truths, answers in zip(WORDS, true.T, given.T, strict=True):

@@ -7,7 +7,7 @@ import json
 import tarfile
 from pathlib import Path
 
-from peak import caption_flops, patch_flops, picture_flops
+from peak import caption_flops, image_flops, patch_flops
 from PIL import Image
 from transformers import AutoTokenizer
 from turns import Contender, ending, race
@@ -56,7 +56,7 @@ class Training:
         race(f"Training B/32, batch {batch}; pairs", contenders, batch, 1, rounds, peak / self._flops(0), warm_up=1)
 
     def largest_batch(self) -> None:
-        """What grows with the batch is its pictures and its logits, so thin towers show it in minutes."""
+        """What grows with the batch is its images and its logits, so thin towers show it in minutes."""
         thin = [f"--{tower}-{size}" for tower in ("image", "text") for size in ("width", "depth")]
         thin = [f"{flag}={THIN_WIDTH if 'width' in flag else THIN_DEPTH}" for flag in thin]
         for batch in (LARGEST_TRIED // 4, LARGEST_TRIED // 2, LARGEST_TRIED):
@@ -72,7 +72,7 @@ class Training:
 
     def _flops(self, mask: float) -> float:
         patches = int(49 * (1 - mask))
-        forward = picture_flops(32, patches, has_class_token=True) + self._caption_flops
+        forward = image_flops(32, patches, has_class_token=True) + self._caption_flops
         return 3 * forward - patch_flops(32, patches)  # Pixels need no gradient.
 
     def _ours(self, name: str, batch: int, *flags: object) -> Contender:
@@ -108,7 +108,7 @@ class Training:
         return self.folder / f"run-{self._runs}"
 
     def _write_pairs(self, pairs: list[tuple[Path, str]]) -> list[str]:
-        """As a table and as a shard. Diptych embeds a repeated picture once, so each is made to differ."""
+        """As a table and as a shard. Diptych embeds a repeated image once, so each is made to differ."""
         rows, seen = [], dict[Path, int]()
         with tarfile.open(self.folder / "pairs.tar", "w") as shard:
             for number in range(LARGEST_TRIED):

@@ -14,29 +14,29 @@ from diptych.models.runtime import Runtime
 
 PEER, PEER_PROGRAM = "sentence-transformers", Path(__file__).with_name("peer_tuning.py")
 RECIPE = Path(__file__).parents[1] / "recipes/clip-laptop.toml"
-GOAL, SECONDS_IN_A_TURN, PICTURES_SCORED = 80, 10, 300
+GOAL, SECONDS_IN_A_TURN, IMAGES_SCORED = 80, 10, 300
 MOST_TIMES_AS_LONG = 3  # as Diptych, after which the peer is stopped
 
 
-def top_layers(data: Path, folder: Path, runtime: Runtime, pictures: int) -> None:
-    """Five epochs with the same layers, loss and rate, on one caption for each picture."""
+def top_layers(data: Path, folder: Path, runtime: Runtime, images: int) -> None:
+    """Five epochs with the same layers, loss and rate, on one caption for each image."""
     with (data / "train.csv").open(encoding="utf-8", newline="") as file:
         rows = list({(data / row["image"]).resolve(): row["caption"] for row in csv.DictReader(file)}.items())
     with (table := folder / "aerial.csv").open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows([("image", "caption"), *rows[:: max(1, len(rows) // pictures)][:pictures]])
+        csv.writer(file).writerows([("image", "caption"), *rows[:: max(1, len(rows) // images)][:images]])
     shared = [table, "--layers", 2, "--epochs", 5, "--batch-size", 50, "--lr", 1e-4, "--precision", runtime.precision]
     runs = folder / "top-ours", folder / "top-theirs"
     at_the_end = ["--val", f"{data / 'val.csv'}:10", "--val-every", 10**6]  # so that both keep their last step
     commands = ["-m", "diptych", "train", "clip", *shared, "--from", SIGLIP, *at_the_end], [PEER_PROGRAM, *shared]
     contenders = _contenders(commands, runs)
     _in_turns(contenders, lambda one: one.has_ended, folder / "top-cache")
-    recalls = [diptych("eval", run, f"{data / 'test.csv'}:{PICTURES_SCORED}")["mean_recall"] for run in runs]
+    recalls = [diptych("eval", run, f"{data / 'test.csv'}:{IMAGES_SCORED}")["mean_recall"] for run in runs]
     notes = [f"mean recall {recall:.1f}" for recall in recalls]
-    _print(f"Five epochs of the top two layers, {pictures} pairs", contenders, [one.clock for one in contenders], notes)
+    _print(f"Five epochs of the top two layers, {images} pairs", contenders, [one.clock for one in contenders], notes)
 
 
 def time_to_score(data: Path, folder: Path, runtime: Runtime) -> None:
-    """Until top-1 on the validation pictures first reaches the goal. Only the peer's scoring is off the clock.
+    """Until top-1 on the validation images first reaches the goal. Only the peer's scoring is off the clock.
 
     Diptych is scored after each step of 250 rows, and the peer after every 128 rows.
     """

@@ -4,8 +4,6 @@ So all see the same state of the machine, and each has a clock and a peak of mem
 """
 
 import contextlib
-import os
-import signal
 import statistics
 import subprocess
 import sys
@@ -52,7 +50,7 @@ class Contender:
             with self.output.open("wb") as output:
                 command = [sys.executable, "-u", *map(str, self.command)]
                 self._process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
-        os.killpg(self._process.pid, signal.SIGCONT)
+        self._to_all(psutil.Process.resume)
         watched, log = psutil.Process(self._process.pid), self.log or self.output
         while not (self.has_ended or is_done() or self.peak_bytes > self.most_bytes):
             self._gpu_bytes = _used_on_gpu() - of_others
@@ -65,7 +63,7 @@ class Contender:
             self.clock = time.perf_counter() - began
             self.heard += [(self.clock, line) for line in lines[len(self.heard) :]]
         if not self.has_ended:
-            os.killpg(self._process.pid, signal.SIGSTOP)
+            self._to_all(psutil.Process.suspend)
         elif self._process.returncode:
             sys.exit(f"{self.name} failed:\n{self.output.read_text()[-3000:]}")
 
@@ -83,8 +81,15 @@ class Contender:
 
     def end(self) -> None:
         if self._process is not None and not self.has_ended:
-            os.killpg(self._process.pid, signal.SIGKILL)
+            self._to_all(psutil.Process.kill)
             self._process.wait()
+
+    def _to_all(self, action: Callable[[psutil.Process], None]) -> None:
+        """To its process and those that it has started."""
+        own = psutil.Process(self._process.pid)
+        for process in (own, *own.children(recursive=True)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                action(process)
 
 
 def _used_on_gpu() -> int:

@@ -16,35 +16,39 @@ from PIL import Image, ImageEnhance, ImageOps
 
 from diptych import console
 from diptych.data.dataset import Dataset, Sample
-from diptych.data.media.images import inspect_picture, open_image
+from diptych.data.media.images import inspect_image, open_image
 from diptych.files import write_json
 from diptych.methods.clip.config import ClipOptions
-from diptych.training.evaluator import MatchingProof
-from diptych.training.splits import sets_of
+from diptych.shared.contrastive.evaluator import MatchingEvaluator
+from diptych.training.splits import splits_of
 
 LABELS = ["cat", "dog"]
 Random = np.random.Generator
 
 
 class Memoriser:
-    """Gives a picture the label of the likest that it was trained on, mirrored or not."""
+    """Gives an image the label of the likest that it was trained on, mirrored or not."""
 
     def __init__(self, samples: list[Sample]) -> None:
         self.samples = samples
 
     def embed_images(self, images: Iterable) -> np.ndarray:
-        known, asked = _features(one.picture for one in self.samples), _features(images)
-        likeness = np.maximum(*(np.tensordot(one, known, ((1, 2, 3),) * 2) for one in (asked, asked[:, :, ::-1])))
-        vectors = self.embed_texts(self.samples[place].label for place in likeness.argmax(1))
-        vectors[:, -1] = np.linspace(0, 1, len(vectors))  # No text has any, but one label for all is then no collapse.
-        return vectors
+        known, requested = _features(one.image for one in self.samples), _features(images)
+        likeness = np.maximum(
+            *(np.tensordot(one, known, ((1, 2, 3),) * 2) for one in (requested, requested[:, :, ::-1]))
+        )
+        embeddings = self.embed_texts(self.samples[place].label for place in likeness.argmax(1))
+        embeddings[:, -1] = np.linspace(
+            0, 1, len(embeddings)
+        )  # No text has any, but one label for all is then no collapse.
+        return embeddings
 
     def embed_texts(self, texts: Iterable[str]) -> np.ndarray:
         return np.eye(len(LABELS) + 1, dtype=np.float32)[[LABELS.index(text) for text in texts]]
 
 
-def _features(pictures: Iterable) -> np.ndarray:
-    cells = np.array([np.asarray(open_image(one).resize((6, 6)), np.float32) for one in pictures])
+def _features(images: Iterable) -> np.ndarray:
+    cells = np.array([np.asarray(open_image(one).resize((6, 6)), np.float32) for one in images])
     cells -= cells.mean((1, 2, 3), keepdims=True)
     return cells / np.sqrt((cells**2).sum((1, 2, 3), keepdims=True))
 
@@ -64,7 +68,7 @@ def altered(image: Image.Image, random: Random) -> Image.Image:
 
 def sample(image: Image.Image, label: str, group: str = "") -> Sample:
     image.save(content := io.BytesIO(), "JPEG", quality=90)
-    return Sample(inspect_picture("", content.getvalue()), label=label, group=group)
+    return Sample(inspect_image("", content.getvalue()), label=label, group=group)
 
 
 def random_rows(random: Random, count: int) -> list[Sample]:
@@ -75,12 +79,12 @@ def run(random: Random, rows: list[Sample], test: list[Sample] | None = None, **
     """The outcome, and the record that the run's model would have."""
     earlier = settings.pop("earlier", [])
     options = ClipOptions.parse(settings | ({"test": "test"} if test else {}))
-    sets = sets_of(options, [Dataset("data", rows, LABELS)], lambda _: Dataset("test", test or [], LABELS))
+    sets = splits_of(options, [Dataset("data", rows, LABELS)], lambda _: Dataset("test", test or [], LABELS))
     model = Memoriser(random_rows(random, 20))
-    proof = MatchingProof(sets, model, ["{}"])
-    proof.score_start()
+    reported = MatchingEvaluator(sets, model, ["{}"])
+    reported.score_before()
     model.samples = sets.train.samples + earlier
-    return proof.score_result()[0].outcome, sets
+    return reported.score_result()[0].outcome, sets
 
 
 def plain(random: Random) -> str:
@@ -103,7 +107,7 @@ def groups(random: Random) -> str:
 
 def overlapping_test(random: Random) -> str:
     rows = random_rows(random, 120)
-    copies = [sample(altered(open_image(one.picture), random), one.label) for one in rows[40:80]]
+    copies = [sample(altered(open_image(one.image), random), one.label) for one in rows[40:80]]
     return run(random, rows, rows[:40] + copies + random_rows(random, 60))[0]
 
 

@@ -18,7 +18,7 @@ NAMES = [*COLOURS, *SHAPES]
 GERMAN = dict(zip(NAMES, "rot grün blau gelb schwarz lila Scheibe Balken".split(), strict=True))
 
 
-def pictures_of(folder, part):
+def images_of(folder, part):
     """Each as its path in a table, its colour and its shape."""
     return [(f"images/{file.name}", *file.name.split("-")[1:3]) for file in sorted(folder.glob(f"images/{part}-*"))]
 
@@ -46,7 +46,7 @@ def write_cases(folder, shapes):
     write_table(folder / "classes.csv", GERMAN.items(), ("en", "de"))
     for part in ("train", "val", "test"):
         tables = {task: [] for task in ("vqa", "choice", "classify", "match", "pretrain")}
-        for number, (image, colour, shape) in enumerate(pictures_of(folder, part)):
+        for number, (image, colour, shape) in enumerate(images_of(folder, part)):
             np.savez(folder / "regions" / f"{image[7:-4]}.npz", **regions_of(colour, shape, random))
             wrong = colours[(colours.index(colour) + 1 + number % 5) % 6]
             tables["vqa"] += [(image, "what colour is that", colour), (image, "a disc or a bar", shape)]
@@ -150,7 +150,7 @@ def write_vcr(folder, part, labelled=True):
     records, colours = [], list(COLOURS)
     boxes = {"boxes": [[6, 2, 42, 38, 0.9], [0, 0, 5, 5, 0.8]], "width": 48, "height": 40}
     (folder / "images" / "boxes.json").write_text(json.dumps(boxes))
-    for number, (image, colour, shape) in enumerate(pictures_of(folder, part)):
+    for number, (image, colour, shape) in enumerate(images_of(folder, part)):
         answers = [one for one in colours if one != colour][:3]
         answers.insert(number % 4, colour)
         reasons = ["that", "photo", SHAPES[shape == "disc"]]

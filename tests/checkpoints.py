@@ -99,7 +99,7 @@ def _vit(transformers, folder):
 
 
 def _dinov2(transformers, folder, swiglu=False):
-    # As in the real ones, the positions are stored for a larger picture than the processor gives.
+    # As in the real ones, the positions are stored for a larger image than the processor gives.
     settings = {name: value for name, value in VISION.items() if name != "intermediate_size"} | {"image_size": 56}
     model = transformers.Dinov2Model(transformers.Dinov2Config(**settings, use_swiglu_ffn=swiglu))
     return model, transformers.BitImageProcessorPil(size={"shortest_edge": 36}, crop_size={"height": 32, "width": 32})

@@ -40,9 +40,9 @@ def three_passes(task, rows, encoder, size):
     network, lm, config = task.network, task.script.lm, task.network.config
     network.zero_grad()
     start, (prompt,), img = lm.words.start, lm.words.ids([config.prompt]), lm.size
-    vectors = torch.from_numpy(encoder.embed_images([row.picture for row in rows])).half().float()
-    vectors = F.normalize(vectors, dim=1)
-    prefixes = network.inputs(vectors)[config.img_tokens :].view(len(rows), config.visual_tokens, -1)
+    embeddings = torch.from_numpy(encoder.embed_images([row.image for row in rows])).half().float()
+    embeddings = F.normalize(embeddings, dim=1)
+    prefixes = network.inputs(embeddings)[config.img_tokens :].view(len(rows), config.visual_tokens, -1)
     groups = [range(first, min(first + size, len(rows))) for first in range(0, len(rows), size)]
 
     def run(pieces):
@@ -78,7 +78,7 @@ def three_passes(task, rows, encoder, size):
             pieces += [(start * first, start * first), (prompt, [-100] * len(prompt)), (ids, ids)]
         captions.append(run([*pieces, ([0], [img])])[0])
     (first, states), (second, again) = text_pass(), text_pass()
-    logits = network.log_scale.exp() * network.picture_vectors(vectors) @ network.queries(states).T
+    logits = network.log_scale.exp() * network.image_embeddings(embeddings) @ network.queries(states).T
     diagonal, targets = torch.arange(len(rows)), task.target.of([row.caption for row in rows])
     terms = {
         "caption": torch.cat(captions).mean(),

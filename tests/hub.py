@@ -21,9 +21,9 @@ class Handler(BaseHTTPRequestHandler):
         if self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self.answer({"error": "Invalid credentials"}, 401)
         if parts == ["api", "repos", "create"]:
-            asked = json.loads(body)
-            name = f"{asked.get('organization') or 'me'}/{asked['name']}"
-            is_private = asked.get("private") or asked.get("visibility") == "private"
+            requested = json.loads(body)
+            name = f"{requested.get('organization') or 'me'}/{requested['name']}"
+            is_private = requested.get("private") or requested.get("visibility") == "private"
             self.server.repositories.setdefault(name, {"files": {}, "private": is_private})
             return self.answer({"url": f"{self.server.url}/{name}"})
         if parts[-1] == "validate-yaml":

@@ -62,8 +62,8 @@ def write_shapes(folder):
 
 
 def write_noise_pairs(folder, count):
-    """A table of `count` different pictures, each with a caption of its own."""
+    """A table of `count` different images, each with a caption of its own."""
     folder.mkdir(exist_ok=True)
     for number in range(count):
         noise(number).save(folder / f"{number}.png")
-    return write_table(folder / "pairs.csv", [(f"{number}.png", f"picture number {number}") for number in range(count)])
+    return write_table(folder / "pairs.csv", [(f"{number}.png", f"image number {number}") for number in range(count)])

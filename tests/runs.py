@@ -11,16 +11,16 @@ from safetensors.torch import load_file
 
 import diptych
 from diptych.data.reading import read_dataset
-from diptych.shared.contrastive.pairs import training_texts
-from diptych.shared.contrastive.task import DualTask
 from diptych.engine.optimizer import Optimizer
 from diptych.engine.passes import Passes
 from diptych.losses.contrastive import Matches
+from diptych.methods.clip.base_model import base_model
 from diptych.methods.clip.config import ClipOptions
 from diptych.methods.clip.defaults import choose_defaults
-from diptych.methods.clip.base_model import starting_model
 from diptych.models.encoder import Encoder
 from diptych.models.runtime import choose_runtime
+from diptych.shared.contrastive.pairs import training_texts
+from diptych.shared.contrastive.task import DualTask
 
 EXACT = {"device": "cpu", "precision": "fp32"}
 
@@ -69,11 +69,14 @@ def dying_after(steps):
 
 
 def make_task(table, **options):
-    asked = ClipOptions.parse({"data": table} | EXACT | options)
-    dataset, runtime = read_dataset(table, asked, streams=True), choose_runtime(asked.device, asked.precision)
+    requested = ClipOptions.parse({"data": table} | EXACT | options)
+    dataset, runtime = (
+        read_dataset(table, requested, streams=True),
+        choose_runtime(requested.device, requested.precision),
+    )
     templates = ["a {}", "the {}"]
-    start = starting_model(asked, training_texts(dataset, templates))
-    resolved = choose_defaults(asked, start.model, len(dataset.samples), len(dataset.pictures), runtime)
+    start = base_model(requested, training_texts(dataset, templates))
+    resolved = choose_defaults(requested, start.model, len(dataset.samples), len(dataset.images), runtime)
     return DualTask(Encoder(start, runtime), [dataset], templates, resolved)
 
 
@@ -90,6 +93,6 @@ def gradients_of(module):
 
 
 def diagonal(size):
-    """Each picture matches the text in its own place, and no other."""
+    """Each image matches the text in its own place, and no other."""
     pairs = torch.arange(size)[:, None].expand(size, 2)
     return Matches(pairs, pairs)

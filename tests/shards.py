@@ -31,7 +31,7 @@ def members_of(numbers):
 
 
 def write_shards(folder, sizes):
-    """Samples numbered from 0, each with a picture and a caption of its own."""
+    """Samples numbered from 0, each with an image and a caption of its own."""
     folder.mkdir(exist_ok=True)
     for place, size in enumerate(sizes):
         write_tar(folder / f"{place:02}.tar", members_of(range(sum(sizes[:place]), sum(sizes[:place]) + size)))

@@ -10,15 +10,15 @@ from safetensors.torch import save_file
 
 import diptych
 from diptych.data import reading
-from diptych.shared.contrastive.task import DualTask
+from diptych.distributed import current_world
 from diptych.engine.config import ProcessOptions
 from diptych.engine.feature_cache import FeatureCache
 from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.engine.optimizer import Optimizer
 from diptych.engine.parallel import is_sharded
 from diptych.engine.processes import joined
-from diptych.distributed import current_team
-from diptych.methods.caption.evaluation import vectors_of
+from diptych.shared.contrastive.task import DualTask
+from diptych.shared.frozen_embeddings import embeddings_of
 from tests.runs import dying_after, make_task
 
 
@@ -43,7 +43,7 @@ def everything(steps, runs, scored, folder, processes):
     with joined(ProcessOptions(processes=processes)), mock.patch.object(reading, "HELD_SAMPLES", 12):
         for name, options in steps.items():
             tensors, results[name] = first_step(options)
-            save_file(tensors, f"{folder}/{name}-{current_team().rank}.safetensors")
+            save_file(tensors, f"{folder}/{name}-{current_world().rank}.safetensors")
         for name, options in runs:
             command = diptych.shrink if "model" in options else diptych.train_clip
             if (deaths := options.pop("dies_after", None)) is None:
@@ -52,8 +52,8 @@ def everything(steps, runs, scored, folder, processes):
                 with dying_after(deaths):
                     command(out=f"{folder}/{name}", **options)
         frozen, texts = FrozenEncoder(diptych.load(scored[0]), FeatureCache()), ["a shared bar", "a shared disc"]
-        vectors_of(texts, frozen, 1)
-        results["cached"] = current_team().gather([frozen.texts.has(text) for text in texts])
+        embeddings_of(texts, frozen, 1)
+        results["cached"] = current_world().gather([frozen.texts.has(text) for text in texts])
         return results | {"scored": diptych.evaluate(*scored, precision="fp32")}
 
 

@@ -17,9 +17,9 @@ pytestmark = pytest.mark.skipif(DEVICE is None, reason="This machine has no CUDA
 
 @pytest.mark.parametrize("family", ["clip", "siglip"])
 def test_embeddings_equal_the_cpus(hf, shapes, family):
-    pictures, texts = sorted((shapes / "images").iterdir())[:9], ["a", "a red disc"]
+    images, texts = sorted((shapes / "images").iterdir())[:9], ["a", "a red disc"]
     cpu, device = diptych.load(hf[family], **EXACT), diptych.load(hf[family], device=DEVICE, precision="fp32")
-    np.testing.assert_allclose(device.embed_images(pictures), cpu.embed_images(pictures), atol=1e-3)
+    np.testing.assert_allclose(device.embed_images(images), cpu.embed_images(images), atol=1e-3)
     np.testing.assert_allclose(device.embed_texts(texts), cpu.embed_texts(texts), atol=1e-3)
 
 

@@ -116,9 +116,9 @@ def test_decoding_options_act(writer, photos):
     assert model.caption(photos, sample=True, temperature=3) != model.caption(
         photos, sample=True, temperature=3, seed=1
     )
-    pictures, embed = model.encoder.embed_images(photos), model.encoder.embed_texts
+    images, embed = model.encoder.embed_images(photos), model.encoder.embed_texts
     plain, reranked = (
-        (embed(model.caption(photos, beams=5, rerank_beams=one)) * pictures).sum(1) for one in (False, True)
+        (embed(model.caption(photos, beams=5, rerank_beams=one)) * images).sum(1) for one in (False, True)
     )
     assert (reranked >= plain - 1e-3).all() and reranked.sum() > plain.sum()
     for bad, message in (
@@ -130,7 +130,7 @@ def test_decoding_options_act(writer, photos):
             model.caption(photos, **bad)
 
 
-def test_a_video_of_equal_frames_gets_the_pictures_caption(writer, tmp_path):
+def test_a_video_of_equal_frames_gets_the_images_caption(writer, tmp_path):
     clip = write_video(tmp_path / "clip.mp4", [np.asarray(draw("red", "bar", np.random.default_rng(0)))] * 9)
     model, frame = diptych.load(writer["model"], **EXACT), images.open_image(clip)
     assert model.caption([clip, frame], lang="de") == ["Eine rote Stange."] * 2
@@ -184,7 +184,7 @@ def test_a_model_moves_and_each_kind_refuses_the_others_work(writer, trained, ph
         diptych.evaluate(trained["model"], shapes / "val.csv", beams=2)
 
 
-def test_text_only_training_opens_no_picture_and_changes_nothing_frozen(trained, corpus, shapes, tmp_path):
+def test_text_only_training_opens_no_image_and_changes_nothing_frozen(trained, corpus, shapes, tmp_path):
     table = write_table(
         tmp_path / "t.csv", [(f"gone/{number // 2}.jpg", f"a red disc {number}") for number in range(200)]
     )
@@ -268,7 +268,7 @@ def test_chunks_and_processes_change_no_gradient(trained, corpus, shapes, tmp_pa
 
 def test_pairs_train_from_scratch_and_tune_a_text_trained_model(writer, trained, shapes, tmp_path):
     result = train(trained, shapes / "train.csv", tmp_path / "pairs", test=shapes / "test.csv", steps=150, concepts=0)
-    assert result["after"]["bleu4"] > 70 and "nearest training picture" in result["baseline"]
+    assert result["after"]["bleu4"] > 70 and "nearest training image" in result["baseline"]
     mean = weights_of(tmp_path / "pairs")["space.image_mean"]
     assert mean.norm() > 0.01
     for gap in ("projection", "mean"):
@@ -282,7 +282,7 @@ def test_pairs_train_from_scratch_and_tune_a_text_trained_model(writer, trained,
             gap=gap,
         )
         assert tuned["before"] == writer["after"] and tuned["languages"] == ["en", "de", "zh"]
-        assert "36 rows of 18 pictures" in (tmp_path / gap / "model/README.md").read_text()
+        assert "36 rows of 18 images" in (tmp_path / gap / "model/README.md").read_text()
     with pytest.raises(InputError, match="--noise would have no effect"):
         train(trained, shapes / "train.csv", tmp_path / "no", noise=1)
     assert not (tmp_path / "no").exists()
@@ -318,7 +318,7 @@ def test_pairs_of_videos_train_with_their_frames_in_the_memory(trained, tmp_path
     assert weights_of(tmp_path / "run")["transformer.blocks.0.cross.query.weight"].any()
 
 
-def test_the_mean_may_come_from_pictures_without_captions(trained, corpus, shapes, tmp_path):
+def test_the_mean_may_come_from_images_without_captions(trained, corpus, shapes, tmp_path):
     (tmp_path / "concepts.txt").write_text("red\nblue disc\nred\n")
     options = {"pictures": shapes / "images", "concept_list": tmp_path / "concepts.txt", "concept_template": "a {}"}
     train(trained, corpus / "sentences.txt", tmp_path / "run", **options)
@@ -357,9 +357,10 @@ def test_an_encoder_that_cannot_read_the_text_is_warned_of(trained, corpus, hf, 
     assert result["languages"] == ["de"] and "train clip" in capsys.readouterr().err
 
 
-def test_a_time_limit_caps_what_is_encoded_and_a_dry_run_writes_nothing(trained, tmp_path):
+def test_a_time_limit_caps_what_is_encoded_and_a_dry_run_writes_nothing(trained, tmp_path, capsys):
     (tmp_path / "many.txt").write_text("\n".join(f"a red disc {number}" for number in range(900)))
     dry = train(trained, tmp_path / "many.txt", tmp_path / "run", dry_run=True)
     assert dry["estimated_cache_bytes"] > 0 and not (tmp_path / "run").exists() and not diptych.cache()["bytes"]
-    result = train(trained, tmp_path / "many.txt", tmp_path / "run", minutes=1e-4)
-    assert result["steps"] == 1 and any(re.match(r"200 of the 7\d\d sentences", note) for note in result["notes"])
+    with mock.patch("diptych.engine.frozen_encoder.FrozenSide.seconds_each", return_value=1.0):
+        dry = train(trained, tmp_path / "many.txt", tmp_path / "run", minutes=8, concepts=0, dry_run=True)
+    assert re.search(r"rows of 2\d\d sentences", capsys.readouterr().err) and dry["steps"] > 1

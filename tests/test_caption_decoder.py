@@ -112,7 +112,7 @@ def test_the_first_loss_is_near_that_of_guessing():
 
 
 @pytest.mark.parametrize("layout", ["lone", "memory", "both"])
-def test_frames_have_no_order_and_equal_ones_are_one_picture(layout):
+def test_frames_have_no_order_and_equal_ones_are_one_image(layout):
     decoder, frames = make_decoder(**LAYOUTS[layout]), unit(1, 8)
     for first, second in ((frames, frames.flip(1)), (frames[:, :1], frames[:, :1].expand(-1, 8, -1))):
         torch.testing.assert_close(
@@ -206,7 +206,7 @@ def test_concepts_neighbours_and_the_projection_equal_brute_force(monkeypatch):
     assert own.nearest_concepts(own.concepts[:, None], 1)[:, 0].equal(own.concepts)
     mix = sum(math.exp(7 * float(frames[8, 1] @ row)) * row for row in own.bank)
     centred = mix / mix.norm() - own.text_mean
-    torch.testing.assert_close(own.of_pictures(frames, averaged=False)[8, 1], centred / centred.norm())
+    torch.testing.assert_close(own.of_images(frames, averaged=False)[8, 1], centred / centred.norm())
     assert space.neighbours_of(own.bank, 4, "cpu").equal((own.bank @ own.bank.T).argsort(1, descending=True)[:, :4])
     assert space.neighbours_of(own.bank[[0, 0, 0]], 9, "cpu")[:, 0].tolist() == [0, 1, 2]
     monkeypatch.setattr(space, "_SEARCHED_TOGETHER", 16)

@@ -13,14 +13,14 @@ from diptych.metrics.captions import bleu, cider, rouge_l
 from diptych.metrics.words import words_of
 
 WORDS = st.sampled_from("a dog cat runs on grass".split())
-PICTURES = st.tuples(
+IMAGES = st.tuples(
     st.lists(WORDS, max_size=9), st.lists(st.lists(WORDS, min_size=1, max_size=12), min_size=1, max_size=4)
 )
 
 
-@given(st.lists(PICTURES, min_size=1, max_size=8))
-def test_the_scores_equal_cocos(pictures):
-    captions, references = zip(*pictures, strict=True)
+@given(st.lists(IMAGES, min_size=1, max_size=8))
+def test_the_scores_equal_cocos(images):
+    captions, references = zip(*images, strict=True)
     theirs = {place: list(map(" ".join, own)) for place, own in enumerate(references)}
     ours = {place: [" ".join(one)] for place, one in enumerate(captions)}
     expected = Bleu(4).compute_score(theirs, ours, verbose=0)[0]

@@ -12,7 +12,7 @@ import torch
 
 import diptych
 from diptych.cli.main import main
-from diptych.data.arguments import parts_of_line, text_or_picture
+from diptych.data.arguments import parts_of_line, text_or_image
 from diptych.errors import InputError
 from diptych.methods.ground.chat import _Answer
 from diptych.methods.ground.turns import Turn, context_of, turn_of
@@ -57,14 +57,14 @@ def test_a_batch_equals_single_calls_with_and_without_the_cache(options, model, 
 
 @pytest.mark.parametrize("options", [{}, {"beams": 1}, {"sample": True}, {"prompt": "a photo", "min_length": 4}])
 def test_captions_do_not_depend_on_the_batch_or_the_cache(options, model, shapes, monkeypatch):
-    pictures = sorted((shapes / "images").glob("val-*-0.png"))[:5]
-    together = model.caption(pictures, **options)
+    images = sorted((shapes / "images").glob("val-*-0.png"))[:5]
+    together = model.caption(images, **options)
     assert all(text.startswith(options.get("prompt", "")) for text in together) and any(together)
     monkeypatch.setattr(model.script.lm, "caches", False)
-    assert together == [model.caption([one], **options)[0] for one in pictures]
+    assert together == [model.caption([one], **options)[0] for one in images]
 
 
-def test_a_picture_can_be_forced_forbidden_and_boosted(model, index):
+def test_an_image_can_be_forced_forbidden_and_boosted(model, index):
     def count(**options):
         return len(model.chat("a photo of", index, **options).pictures)
 
@@ -75,7 +75,7 @@ def test_a_picture_can_be_forced_forbidden_and_boosted(model, index):
     assert model.chat("a photo of", index, boost=1e12, min_length=9, **found).text
 
 
-def test_a_forced_picture_is_the_best_of_a_search_and_none_comes_twice(model, index, shapes):
+def test_a_forced_image_is_the_best_of_a_search_and_none_comes_twice(model, index, shapes):
     conversation = model.conversation(index, picture="force", max_length=0, source="retrieve", where="label=red")
     hits = diptych.search(index, "a red bar", model=model, where="label=red")["hits"]
     (first,) = conversation.say("a red bar").pictures
@@ -84,10 +84,10 @@ def test_a_forced_picture_is_the_best_of_a_search_and_none_comes_twice(model, in
     own = Path(hits[1]["image"])
     later = [one.source for _ in range(6) for one in conversation.say([own, "a red bar"]).pictures]
     assert len({first.source, str(own), *later}) == 2 + len(later) == 6
-    assert "no picture left" in conversation.say("more").notes[0]
+    assert "no image left" in conversation.say("more").notes[0]
 
 
-def test_the_best_of_several_generated_pictures_is_shown(model, index):
+def test_the_best_of_several_generated_images_is_shown(model, index):
     options = {"picture": "force", "max_length": 0, "paint_steps": 2}
     scores = [model.chat("a red bar", candidates=count, **options).pictures[0].score for count in (1, 6)]
     (shown,) = model.chat("a red bar", index, source="generate", candidates=6, **options).pictures
@@ -97,7 +97,7 @@ def test_the_best_of_several_generated_pictures_is_shown(model, index):
     )
 
 
-def test_a_blacked_out_picture_is_never_shown_without_a_word(model, monkeypatch):
+def test_a_blacked_out_image_is_never_shown_without_a_word(model, monkeypatch):
     pipeline, options = model.painter._pipeline, {"picture": "force", "max_length": 0, "paint_steps": 2}
 
     def checking(flags):
@@ -125,11 +125,11 @@ def test_streamed_pieces_add_up_to_the_reply(model, index):
 
 
 def test_the_history_is_laid_out_as_in_training_and_cut_with_a_notice(model, red):
-    script, picture = model.script, turn_of([red], model.look)
-    assert context_of(script, [picture], 99).ids == script.opening(0)
+    script, image = model.script, turn_of([red], model.look)
+    assert context_of(script, [image], 99).ids == script.opening(0)
     words = script.lm.words.ids(["a bar", " that is", "\nQ: is?\nA:", "<s>"])
     turns = [turn_of([red, "a  bar"], model.look), Turn(["that is"], "model"), turn_of("is?", model.look)]
-    assert context_of(script, turns, 99).ids == [*script.picture(0), 0, *words[0], *words[1], *words[2]]
+    assert context_of(script, turns, 99).ids == [*script.image(0), 0, *words[0], *words[1], *words[2]]
     assert context_of(script, turns, len(words[2]) + 1).ids == [0, *words[2]] and 0 not in words[3]
     assert "left out" in model.chat("a red bar " * 200, picture="forbid").notes[0]
     with pytest.raises(InputError, match="no room"):
@@ -180,14 +180,12 @@ def test_arguments_are_told_apart(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("a b.jpg", "dog"):
         Path(name).touch()
-    assert [text_or_picture(one) for one in ("a b.jpg", "dog", "black/white")] == [
+    assert [text_or_image(one) for one in ("a b.jpg", "dog", "black/white")] == [
         Path("a b.jpg"),
         "dog",
         "black/white",
     ]
-    assert text_or_picture("a b.jpg", is_text=True) == "a b.jpg" and text_or_picture("dog", is_image=True) == Path(
-        "dog"
-    )
+    assert text_or_image("a b.jpg", is_text=True) == "a b.jpg" and text_or_image("dog", is_image=True) == Path("dog")
     assert parts_of_line("it's a\\ b.jpg, no: a\\ b.jpg isn't") == [
         "it's",
         Path("a b.jpg"),
@@ -197,11 +195,11 @@ def test_arguments_are_told_apart(tmp_path, monkeypatch):
     ]
     assert parts_of_line("what is ('a b.jpg')?") == ["what is (", Path("a b.jpg"), ")?"]
     for missing in ("b.jpg", "./photos/b"):
-        with pytest.raises(InputError, match="no picture at"):
-            text_or_picture(missing)
+        with pytest.raises(InputError, match="no image at"):
+            text_or_image(missing)
 
 
-def test_a_long_message_keeps_its_picture_and_fills_the_room(model, red):
+def test_a_long_message_keeps_its_image_and_fills_the_room(model, red):
     long = "a red bar " * 100
     for message in ([red, long], [long, red], [long, "what?"]):
         context = context_of(model.script, [turn_of(message, model.look)], 40)
@@ -217,7 +215,7 @@ def test_choices_come_from_a_table_too_and_survive_a_long_question(model, red, t
     assert diptych.ask(model, table)["predictions"][0]["answer"] == model.ask(red, "what?", ["one", "two"])[0][0]
 
 
-def test_a_question_gets_a_word_before_its_picture(model, index):
+def test_a_question_gets_a_word_before_its_image(model, index):
     with mock.patch.object(_Answer, "finish", lambda _, draft: draft):
-        told, asked = model.chat_batch(["a red bar", "a red bar?"], index, boost=1e12, source="retrieve")
-    assert [(len(one.texts[0]), len(one.blocks)) for one in (told, asked)] == [(0, 1), (1, 1)]
+        told, requested = model.chat_batch(["a red bar", "a red bar?"], index, boost=1e12, source="retrieve")
+    assert [(len(one.texts[0]), len(one.blocks)) for one in (told, requested)] == [(0, 1), (1, 1)]

@@ -91,6 +91,7 @@ USES = {
     [
         *((use, "idefics3", "a vision-language model that writes text") for use in USES),
         ("load", "llama", "a language model.*train ground --lm"),
+        ("lm", "bert", "a text encoder"),
         ("load", "detr", "an object detector"),
         ("load", "siglip2", "NaFlex"),
         ("from_", "chinese_clip", "a dual encoder .*frozen --encoder"),
@@ -171,14 +172,14 @@ def test_a_new_run_takes_siglip_2_and_a_stored_one_keeps_its_model(hf, shapes, t
 
 
 def test_search_and_classify_say_what_the_model_cannot_read(hf, shapes, tmp_path, capsys):
-    model, picture = diptych.load(hf["siglip"], **EXACT), next((shapes / "images").iterdir())
-    diptych.index(model, picture, out=tmp_path / "index")
+    model, image = diptych.load(hf["siglip"], **EXACT), next((shapes / "images").iterdir())
+    diptych.index(model, image, out=tmp_path / "index")
     for texts, warns in (
         (["a red disc", "a blue bar"], False),
         (["musta koira juoksee", "kissa nukkuu sohvalla"], True),
     ):
         capsys.readouterr()
         diptych.search(tmp_path / "index", texts[0], model=model)
-        diptych.classify(model, picture, labels=texts)
+        diptych.classify(model, image, labels=texts)
         printed = capsys.readouterr().err
         assert ["cannot read the query" in printed, "cannot read the labels" in printed] == [warns, warns]

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from diptych.data.sampling.mixture import Drawn
-from diptych.shared.contrastive import task as dual_task
-from diptych.shared.contrastive.pairs import join_batch
 from diptych.engine.passes import Passes
 from diptych.models.runtime import choose_runtime
+from diptych.shared.contrastive import task as dual_task
+from diptych.shared.contrastive.pairs import join_batch
 from tests.pictures import write_noise_pairs, write_table
 from tests.runs import EXACT, gradients_of, loss_and_gradients, make_task
 
@@ -68,13 +68,13 @@ def test_a_step_may_have_several_backward_passes():
 
 
 def matches_of(task, rows, random):
-    """The batch's pairs and known matches, as picture names and token ids."""
+    """The batch's pairs and known matches, as image names and token ids."""
     samples = [task.order.held[row] for row in rows]
     chosen = task.pairs.select(Drawn(samples, list(range(len(rows))), []), random)
-    places = (torch.arange(len(items))[:, None] for items in (chosen.pictures, chosen.texts))
-    pictures, texts, matches = join_batch(chosen, *places)
+    places = (torch.arange(len(items))[:, None] for items in (chosen.images, chosen.texts))
+    images, texts, matches = join_batch(chosen, *places)
     return [
-        sorted((chosen.pictures[pictures[picture]].source, chosen.texts[texts[text]]) for picture, text in links)
+        sorted((chosen.images[images[image]].source, chosen.texts[texts[text]]) for image, text in links)
         for links in (matches.pairs, matches.known)
     ]
 

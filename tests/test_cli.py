@@ -12,11 +12,11 @@ import pytest
 
 import diptych
 from diptych.cli.main import main
+from diptych.commands import demo
+from diptych.commands.emoji import every_method
 from diptych.methods.fusion.config import DEFAULT_BERT
 from diptych.methods.ground.config import DEFAULT_LM
 from diptych.models.config import DEFAULT_MODEL
-from diptych.commands import demo
-from diptych.commands.emoji import every_method
 from tests.pictures import COLOURS, write_table
 from tests.serving import serving
 
@@ -40,7 +40,7 @@ def test_help_and_check_need_no_torch(shapes):
         [sys.executable, "-c", script, shapes / "val.csv"], capture_output=True, text=True, check=True
     )
     assert "--save-every" in done.stdout
-    assert "48 rows, 24 distinct pictures" in done.stdout
+    assert "48 rows, 24 distinct images" in done.stdout
 
 
 def test_training_flags_and_output(run, shapes, tmp_path):
@@ -55,8 +55,8 @@ def test_training_flags_and_output(run, shapes, tmp_path):
     result = run(*command, "--json")
     assert result["seconds"] > 0
     assert {"text_to_image_r1", "image_to_text_r10"} < result["before"].keys() == result["after"].keys()
-    asked = json.loads((tmp_path / "run/run.json").read_text())["asked"]
-    assert [asked[name] for name in ("arch", "steps", "epochs", "flip", "betas", "seed")] == [
+    requested = json.loads((tmp_path / "run/run.json").read_text())["asked"]
+    assert [requested[name] for name in ("arch", "steps", "epochs", "flip", "betas", "seed")] == [
         "tiny",
         4,
         None,
@@ -104,7 +104,7 @@ def test_eval(run, trained, shapes):
     assert labelled.keys() == {"top1", "top5", "classes", "images", "skipped", "left_out", "seen", "notes"}
 
 
-def test_embed_keeps_sources_and_vectors_aligned(run, trained, shapes, tmp_path):
+def test_embed_keeps_sources_and_embeddings_aligned(run, trained, shapes, tmp_path):
     good = [f"images/test-{colour}-bar-0.png" for colour in COLOURS]
     rows = [(name, f"text {number % 3}") for number, name in enumerate([good[0], "gone.png", *good])]
     table, model = write_table(tmp_path / "t.csv", rows), diptych.load(trained["model"])
@@ -131,11 +131,11 @@ def test_embed_replaces_only_its_own_files(run, trained, tmp_path, name):
 
 
 def test_classify(run, trained, shapes):
-    pictures = [shapes / f"images/test-{colour}-disc-0.png" for colour in ("red", "blue")]
+    images = [shapes / f"images/test-{colour}-disc-0.png" for colour in ("red", "blue")]
     command = [
         "classify",
         trained["model"],
-        *pictures,
+        *images,
         "--templates",
         "a {} disc",
         "--templates",
@@ -149,17 +149,17 @@ def test_classify(run, trained, shapes):
 
 
 def test_classify_goes_on_past_a_damaged_file(run, trained, shapes, tmp_path):
-    (tmp_path / "bad.png").write_text("no picture")
-    pictures = [tmp_path / "bad.png", shapes / "images/test-red-disc-0.png"]
-    result = run("classify", trained["model"], *pictures, "--labels", "red,blue", "--json")
-    assert [result[key][0]["source"] for key in ("skipped", "predictions")] == list(map(str, pictures))
+    (tmp_path / "bad.png").write_text("no image")
+    images = [tmp_path / "bad.png", shapes / "images/test-red-disc-0.png"]
+    result = run("classify", trained["model"], *images, "--labels", "red,blue", "--json")
+    assert [result[key][0]["source"] for key in ("skipped", "predictions")] == list(map(str, images))
 
 
 def test_users_text_stays_text_in_the_terminal_and_the_report(run, shapes, tmp_path):
     hostile = "<script>alert(1)</script>{{7*7}}\x1b[2J"
     data = shutil.copytree(shapes, tmp_path / "<b>data")
     rows = [(f"images/train-{colour}-bar-0.png", f"{colour} {hostile}") for colour in COLOURS]
-    table = write_table(data / "t.csv", [*rows, (hostile, "a missing picture")])
+    table = write_table(data / "t.csv", [*rows, (hostile, "a missing image")])
     printed = run("train", "clip", table, "--arch", "tiny", "--steps", 2, "--out", tmp_path / "run")
     assert "\x1b" not in printed.out + printed.err + run("check", table).out
     page = (tmp_path / "run/report.html").read_text()
@@ -202,8 +202,8 @@ def test_cache(run, hf, shapes, tmp_path):
 
 
 def test_the_demo_at_a_tiny_size(run, hf, tmp_path, monkeypatch):
-    monkeypatch.setattr(demo, "TRAINING_PICTURES", 24)
-    monkeypatch.setattr(demo, "TEST_PICTURES", 20)
+    monkeypatch.setattr(demo, "TRAINING_IMAGES", 24)
+    monkeypatch.setattr(demo, "TEST_IMAGES", 20)
     monkeypatch.setattr("diptych.training.trainer.DEFAULT_MODEL", str(hf["siglip"]))
     printed = run("demo", "--out", tmp_path / "demo").out
     assert all(part in printed for part in ("before  after", "Searches among", "report.html", "diptych train clip"))
@@ -215,8 +215,8 @@ def test_the_whole_demo_ends_with_a_command_that_serves_it(run, hf, tmp_path, mo
     monkeypatch.chdir(tmp_path)
     for name, family in ((DEFAULT_MODEL, "siglip"), (DEFAULT_BERT, "bert"), (DEFAULT_LM, "llama")):
         shutil.copytree(hf[family], name)  # A folder of that name comes before the hub.
-    monkeypatch.setattr(demo, "TRAINING_PICTURES", 12)
-    monkeypatch.setattr(demo, "TEST_PICTURES", 6)
+    monkeypatch.setattr(demo, "TRAINING_IMAGES", 12)
+    monkeypatch.setattr(demo, "TEST_IMAGES", 6)
     monkeypatch.setattr(every_method, "NAMES", 20)
     for job, short in (
         ("questions", {"epochs": 1}),

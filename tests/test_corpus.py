@@ -7,15 +7,15 @@ import pytest
 
 from diptych import InputError
 from diptych.methods.caption.config import CaptionOptions
+from diptych.methods.caption.data import read_caption_splits
 from diptych.methods.caption.scored_data import language_among
-from diptych.methods.caption.data import read_caption_sets
 
 ENGLISH, GERMAN = ["A dog, running.", 'The "big" cat'], ["Ein Hund läuft mit dem Ball.", "Die große Katze"]
 
 
 def read(path, content, **options):
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_caption_sets(CaptionOptions.parse({"data": path, "holdout": 0} | options), None)
+    return read_caption_splits(CaptionOptions.parse({"data": path, "holdout": 0} | options), None)
 
 
 def rows(sets):
@@ -64,8 +64,8 @@ def test_a_plain_column_beside_a_translation_is_a_language_too(tmp_path):
 
 
 def test_pairs_may_have_a_column_for_each_language(shapes, tmp_path):
-    pictures = sorted((shapes / "images").iterdir())[:10]
-    lines = ["image,en,de", *(f"{path},a disc {path.stem},eine Scheibe" for path in pictures)]
+    images = sorted((shapes / "images").iterdir())[:10]
+    lines = ["image,en,de", *(f"{path},a disc {path.stem},eine Scheibe" for path in images)]
     sets = read(tmp_path / "a.csv", "\n".join(lines), holdout=0.2, test=tmp_path / "a.csv")
     assert [len(source.examples) for source in sets.sources] == [8, 8] and sets.train.languages == ["en", "de"]
     assert sets.val[0].languages == sets.proof.languages == ["en"] and not sets.val[0].inputs.keys() & sets.train.inputs

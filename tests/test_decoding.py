@@ -19,8 +19,8 @@ from PIL import Image, ImageCms, PngImagePlugin
 
 import diptych
 from diptych import InputError
-from diptych.data.media.images import as_picture, open_image, size_of
 from diptych.data.media import decoding, memory
+from diptych.data.media.images import as_image_ref, open_image, size_of
 from diptych.engine.feature_cache import FeatureCache
 from diptych.engine.frozen_encoder import FrozenEncoder
 from tests.pictures import noise, photo, write_table
@@ -137,11 +137,11 @@ def test_only_affected_images_miss_the_cache(trained, tmp_path):
     for name, profile in (profiles | {"damaged": b"junk" * 50, "wide": with_swapped_primaries()}).items():
         photo(0).save(tmp_path / f"{name}.png", icc_profile=profile)
     Image.fromarray(grey(51561, 52151, np.uint16)).save(tmp_path / "deep.png")
-    pictures = [as_picture(tmp_path / f"{name}.png") for name in ("none", "srgb", "damaged", "wide", "deep")]
+    images = [as_image_ref(tmp_path / f"{name}.png") for name in ("none", "srgb", "damaged", "wide", "deep")]
     encoder = FrozenEncoder(diptych.load(trained["model"], **EXACT), FeatureCache())
     stale = np.eye(encoder.width, dtype=np.float16)[:1]
-    encoder.pictures.store.add({picture.key: stale for picture in pictures})
-    assert (encoder.embed_images(pictures)[:, 0] == 1).tolist() == [True, True, True, False, False]
+    encoder.images.store.add({image.key: stale for image in images})
+    assert (encoder.embed_images(images)[:, 0] == 1).tolist() == [True, True, True, False, False]
 
 
 def encoded(image, kind, **settings):
@@ -183,7 +183,7 @@ def test_a_jpeg_may_lack_its_end_marker_but_nothing_else(tmp_path, settings):
     ):
         path.write_bytes(whole[:end])
         with pytest.raises(InputError, match="truncated"):
-            as_picture(path)
+            as_image_ref(path)
 
 
 def write_dng(path):
@@ -245,12 +245,12 @@ def blank_png(width, height):
 
 def test_a_200_megapixel_photo_is_taken_and_a_larger_claim_is_refused(tmp_path):
     Image.new("L", (16320, 12240), 90).save(tmp_path / "phone.jpg")
-    picture = as_picture(tmp_path / "phone.jpg")
-    assert size_of(picture) == (16320, 12240)
-    assert open_image(picture).size == (4080, 3060) and open_image(picture, 448).getpixel((5, 5)) == (90, 90, 90)
+    image = as_image_ref(tmp_path / "phone.jpg")
+    assert size_of(image) == (16320, 12240)
+    assert open_image(image).size == (4080, 3060) and open_image(image, 448).getpixel((5, 5)) == (90, 90, 90)
     (tmp_path / "bomb.png").write_bytes(blank_png(17000, 17000))
     with pytest.raises(InputError, match="over the limit of 260,000,000 pixels"):
-        as_picture(tmp_path / "bomb.png")
+        as_image_ref(tmp_path / "bomb.png")
 
 
 def test_large_images_take_turns():
@@ -289,7 +289,7 @@ def test_training_fits_one_scale_and_every_use_follows_it(shapes, tmp_path, caps
     model, hot = diptych.load(run, **EXACT), tmp_path / "1.png"
     by_hand = np.rint((np.asarray(Image.open(hot)).clip(low, high) - low) * (255 / (high - low))).astype(np.uint8)
     (expected,) = model.embed_images([Image.fromarray(by_hand)])
-    for form in (hot, Image.open(hot), as_picture(Image.open(hot))):
+    for form in (hot, Image.open(hot), as_image_ref(Image.open(hot))):
         np.testing.assert_allclose(model.embed_images([form])[0], expected, atol=1e-5)
     assert diptych.load(run / "checkpoints/step-00000040").model.config.image.preprocess.value_range == (low, high)
     train(shapes, run, data=table, val=[], steps=41)
@@ -371,7 +371,7 @@ def test_a_tiff_with_a_deep_palette(tmp_path):
     assert (seen(path) == COLOURED).all()
 
 
-def test_a_shared_range_ignores_a_stray_picture_and_survives_pack(tmp_path):
+def test_a_shared_range_ignores_a_stray_image_and_survives_pack(tmp_path):
     for number in range(12):
         values = (29_000 + 40 * number + 300 * np.random.default_rng(number).random((48, 48))).astype(np.uint16)
         values[:3, :3] = values[:3, :3] if number else 50_000

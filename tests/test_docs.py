@@ -10,7 +10,9 @@ from unittest import mock
 
 import pytest
 
-from diptych.cli import reference
+import diptych
+from diptych import methods
+from diptych.cli import app, reference
 from diptych.cli.main import main
 from diptych.methods.fusion.config import DEFAULT_BERT
 from diptych.methods.ground.config import DEFAULT_LM
@@ -75,27 +77,35 @@ def test_the_commands_for_many_machines_have_valid_options(tmp_path, monkeypatch
     Path("big.toml").write_text('arch = "B/16"')
     lines = "".join(blocks("sh", [ROOT / "docs/scale.md"])).splitlines()
     commands = [shlex.split(line.partition("diptych ")[2]) for line in lines if "diptych " in line]
-    with mock.patch("diptych.training.trainer.run_training", return_value={}) as run:
+    run = mock.Mock(return_value={})
+    with mock.patch("diptych.training.trainer.run_training", run), mock.patch("diptych.commands.train.launch", run):
         assert [main([*command, "--json"]) for command in commands] == [0, 0, 0]
     assert [(call.args[1].arch, call.args[1].processes) for call in run.mock_calls] == [("B/16", n) for n in (8, 1, 1)]
 
 
 def test_the_worked_example_adds_a_method(shapes, trained, tmp_path, monkeypatch):
-    (program,) = blocks("python", [ROOT / "docs/architecture.md"])
+    line, *files = blocks("python", [ROOT / "docs/architecture.md"])
+    (folder := tmp_path / "methods/adapter").mkdir(parents=True)
+    for name, program in zip(("config", "model", "method"), files, strict=True):
+        (folder / f"{name}.py").write_text(program)
+    monkeypatch.setattr(methods, "__path__", [*methods.__path__, str(folder.parent)])
+    monkeypatch.setitem(methods.METHODS, "adapter", eval(line, vars(methods).copy()))
+    monkeypatch.setattr("diptych.cli.main.app", app._build())
     monkeypatch.chdir(tmp_path)
     shutil.copytree(trained["model"], DEFAULT_MODEL)
     with (shapes / "train.csv").open() as file:  # Names that the encoder cannot know.
         rows = [(shapes / row["image"], row["image"].split("-")[1][::-1]) for row in csv.DictReader(file)]
     write_table("labels.csv", dict(rows).items(), ("image", "label"))
-    exec(program, example := {})
-    train = partial(example["train_adapter"], "labels.csv", steps=40, val_every=10, lr=0.03)
+    assert main(["train", "adapter", "labels.csv", "--out", "runs/adapter"]) == 0
+    assert "--encoder" in reference.pages()["train-adapter.md"]
+    train = partial(diptych.train_adapter, "labels.csv", steps=40, val_every=10, lr=0.03)
     result = train(out="whole")
     assert result["after"]["top1"] >= max(90, result["before"]["top1"] + 30)
     with pytest.raises(KeyError):
         train(out="broken", on_validation=mock.Mock(side_effect=KeyError))
     assert train(out="broken")["after"] == result["after"]
     assert len({Path(run, "model/adapter.safetensors").read_bytes() for run in ("whole", "broken")}) == 1
-    assert "zero-shot labels" in Path("runs/adapter/report.html").read_text("utf-8")
+    assert "the model before training" in Path("runs/adapter/report.html").read_text("utf-8")
 
 
 def test_the_option_reference_is_current():

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 import diptych
 from diptych import InputError
 from diptych.cli.main import main
-from diptych.data.text import files as text_files
 from diptych.data.config import DataOptions
+from diptych.data.reading import read_dataset
+from diptych.data.sources.listing import list_rows
+from diptych.data.text import files as text_files
 from diptych.data.text.corpus_files import CorpusFile
 from diptych.methods.ground.decision_files import read_decisions
-from diptych.data.sources.listing import list_rows
-from diptych.data.reading import read_dataset
 from tests.pictures import write_noise_pairs
 
 CAPTIONS = {

@@ -10,15 +10,14 @@ import pytest
 import torch
 
 from diptych import TrainingError
-from diptych.shared.contrastive.costs import probe_batch
-from diptych.shared.contrastive.task import DualTask
 from diptych.engine import timing
 from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.config import TrainOptions
 from diptych.engine.loop import Loop, Validation
-from diptych.engine.schedule import rate_share
+from diptych.engine.schedule import lr_factor
 from diptych.engine.task import Losses, Phase, Task
 from diptych.models.runtime import choose_runtime
+from diptych.shared.contrastive.task import DualTask
 from tests.runs import dying_after, loss_and_gradients, make_task, metrics_of, train
 
 
@@ -42,7 +41,7 @@ class Regression(Task):
 def run(task, folder, goals=None, **settings):
     options = TrainOptions(**{"steps": 10, "warmup_steps": 0, "lr": 0.1, "precision": "fp32"} | settings)
     scores = iter(goals or [])
-    validate = goals and (lambda: Validation({}, next(scores), "scored"))
+    validate = goals and (lambda _: Validation({}, next(scores), "scored"))
     return Loop(task, options, choose_runtime("cpu", options.precision), folder, validate, time.monotonic()).run()
 
 
@@ -76,7 +75,7 @@ def test_the_loop_is_plain_adamw_with_clipping(tmp_path):
     ],
 )
 def test_schedules(settings, expected):
-    shares = [rate_share(step, Phase("later", 10, 16, 2), TrainOptions(**settings)) for step in range(10, 16)]
+    shares = [lr_factor(step, Phase("later", 10, 16, 2), TrainOptions(**settings)) for step in range(10, 16)]
     assert shares == pytest.approx(expected, abs=1e-4)
 
 
@@ -166,7 +165,7 @@ def test_collapsed_embeddings_are_no_success(shapes, tmp_path, monkeypatch, has_
         task.model.image.final_norm.bias.fill_(1)
 
     monkeypatch.setattr(DualTask, "after_update", collapse)
-    with pytest.raises(TrainingError, match="picture embeddings have collapsed"):
+    with pytest.raises(TrainingError, match="image embeddings have collapsed"):
         train(shapes, tmp_path / "run", **{} if has_validation else {"val": [], "holdout": 0})
     assert not (tmp_path / "run/model").exists()
 
@@ -184,9 +183,7 @@ def test_compiled_blocks_give_the_same_gradients(shapes, monkeypatch):
     )
     task = make_task(shapes / "train.csv", arch="tiny", batch_size=8, mask=0.5, lock="text")
     eager = loss_and_gradients(task, step=1)
-    assert timing.try_compiling(
-        task, probe_batch(task, task.phases(9, 0)[0]), task.options, task.encoder.runtime, False
-    )
+    assert timing.try_compiling(task, task.batch(0, task.phases(9, 0)[0]), task.options, task.encoder.runtime, False)
     torch.testing.assert_close(loss_and_gradients(task, step=1), eager, atol=1e-5, rtol=1e-4)
 
 

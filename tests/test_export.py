@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 
 import diptych
+from diptych.commands.export import export
 from diptych.data.media.images import open_image
 from diptych.data.text.tokenizer import train_tokenizer
 from diptych.exporters import to_transformers
@@ -25,13 +26,12 @@ from diptych.models.importers.paired import pair_towers
 from diptych.models.loading import load_pretrained
 from diptych.models.presets import find_preset
 from diptych.models.runtime import choose_runtime
-from diptych.commands.export import export
 from tests.checkpoints import WORDS
 from tests.pictures import noise
 from tests.runs import EXACT
 
 TEXTS = ["a red disc", "A photo of a Bar, that is BLUE <end> </s>.", "", "a green bar " * 30]
-PICTURES = [noise(1, (48, 40)), noise(2, (33, 71)), noise(3)]
+IMAGES = [noise(1, (48, 40)), noise(2, (33, 71)), noise(3)]
 HAS_OPEN_CLIP = importlib.util.find_spec("open_clip") is not None
 PRUNED = (
     LayerConfig(heads=3, mlp_width=17),
@@ -66,7 +66,7 @@ def build(hf, base, max_length=None, tokenizer=None, **changes):
     return Encoder(Pretrained(model, tokenizer), choose_runtime(**EXACT), workers=0)
 
 
-def pictures_by(**rules):
+def images_by(**rules):
     return {"image": {"preprocess": rules}}
 
 
@@ -82,17 +82,17 @@ MODELS = {
     "siglip2": ("siglip2", {}, BOTH),
     "scratch": ("tiny", {"loss": "sigmoid"}, BOTH),
     "borrowed-tokenizer": ("tiny", {"tokenizer": "siglip"}, BOTH),
-    "short-text": ("clip", {"max_length": 9, **pictures_by(fit="squash", resample="bilinear")}, BOTH),
-    "padded-clip": ("tiny", pictures_by(fit="pad"), BOTH),
-    "padded-siglip": ("siglip", pictures_by(fit="pad", size=36), BOTH),
-    "cropped": ("siglip", pictures_by(fit="crop", crop_share=0.875), ("transformers",)),
-    "lanczos": ("clip", pictures_by(resample="lanczos"), ("transformers",)),
+    "short-text": ("clip", {"max_length": 9, **images_by(fit="squash", resample="bilinear")}, BOTH),
+    "padded-clip": ("tiny", images_by(fit="pad"), BOTH),
+    "padded-siglip": ("siglip", images_by(fit="pad", size=36), BOTH),
+    "cropped": ("siglip", images_by(fit="crop", crop_share=0.875), ("transformers",)),
+    "lanczos": ("clip", images_by(resample="lanczos"), ("transformers",)),
     "relu": ("clip", {"text": {"transformer": {"activation": "relu"}}}, ("transformers",)),
     "layer-scale": ("clip", {"image": {"transformer": {"layer_scale": True}}}, BOTH),
     "flip": ("flip-tiny", {}, ("open_clip",)),
     "mean-text": ("tiny", {"text": {"pooling": "mean"}}, NEITHER),
     "vit+bert": ("vit+bert", {"text": {"transformer": {"layers": PRUNED}}}, NEITHER),
-    "dinov2+xlm-roberta": ("dinov2-swiglu+xlm-roberta", pictures_by(resample="nearest"), NEITHER),
+    "dinov2+xlm-roberta": ("dinov2-swiglu+xlm-roberta", images_by(resample="nearest"), NEITHER),
     "pruned-siglip": ("siglip", {"image": narrowed(21, pooler_width=32), "text": narrowed(19)}, BOTH),
     "pruned-clip": ("clip", {"image": narrowed(30), "text": narrowed(27)}, BOTH),
     "odd-clip": ("clip", {"image": narrowed(23)}, NEITHER),
@@ -105,7 +105,7 @@ def model_named(hf, name):
 
 
 def assert_same_embeddings(ours, theirs, texts=TEXTS):
-    np.testing.assert_allclose(theirs.embed_images(PICTURES), ours.embed_images(PICTURES), atol=2e-5)
+    np.testing.assert_allclose(theirs.embed_images(IMAGES), ours.embed_images(IMAGES), atol=2e-5)
     np.testing.assert_allclose(theirs.embed_texts(texts), ours.embed_texts(texts), atol=2e-5)
 
 
@@ -152,7 +152,7 @@ def test_int8_is_smaller_close_and_independent_of_the_batch(hf, tmp_path, name):
         onnx.checker.check_model(tmp_path / "int8" / file, full_check=True)
         assert (tmp_path / "int8" / file).stat().st_size < (tmp_path / "fp32" / file).stat().st_size
     theirs = read_onnx(tmp_path / "int8")
-    np.testing.assert_allclose(theirs.embed_images(PICTURES)[:1], theirs.embed_images(PICTURES[:1]), atol=1e-5)
+    np.testing.assert_allclose(theirs.embed_images(IMAGES)[:1], theirs.embed_images(IMAGES[:1]), atol=1e-5)
 
 
 def test_large_onnx_weights_go_beside_the_graph(hf, tmp_path, monkeypatch):
@@ -176,7 +176,7 @@ def test_the_readme_s_program_runs(hf, tmp_path, monkeypatch, capsys, to):
     if to == "open_clip" and not HAS_OPEN_CLIP:
         pytest.skip("open_clip is not installed")
     monkeypatch.chdir(tmp_path)
-    PICTURES[0].save("photo.jpg")
+    IMAGES[0].save("photo.jpg")
     result = export(hf["siglip"], to=to, out="out")
     assert json.loads(json.dumps(result))["files"] == sorted(file.name for file in (tmp_path / "out").iterdir())
     program = 'FOLDER = "out"\n' + re.findall("```python\n(.*?)```", (tmp_path / "out/README.md").read_text(), re.S)[0]
@@ -196,7 +196,7 @@ def test_sentence_transformers_agrees(hf, tmp_path, family):
     library = pytest.importorskip("sentence_transformers")
     export(hf[family], to="transformers", out=tmp_path / "out")
     ours, theirs = diptych.load(hf[family], **EXACT), library.SentenceTransformer(str(tmp_path / "out"), device="cpu")
-    for inputs, embed in ((PICTURES, ours.embed_images), (TEXTS, ours.embed_texts), (["a"], ours.embed_texts)):
+    for inputs, embed in ((IMAGES, ours.embed_images), (TEXTS, ours.embed_texts), (["a"], ours.embed_texts)):
         assert (theirs.encode(inputs, normalize_embeddings=True) * embed(inputs)).sum(1).min() > 0.999
 
 

@@ -10,13 +10,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import diptych
-from diptych.models.loading import load_tokenizer
 from diptych.commands.export import export
+from diptych.models.loading import load_tokenizer
 from tests.pictures import noise
 from tests.runs import EXACT
 
 TEXTS = ["a red disc", "  A photo_of a   Bar that is BLUE. ", "a green bar " * 30]
-PICTURES = [noise(1, (48, 32)), noise(2, (64, 80))]
+IMAGES = [noise(1, (48, 32)), noise(2, (64, 80))]
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,7 @@ def edit(folder, part, **changes):
 
 def embeddings(model):
     opened = diptych.load(model, **EXACT)
-    return np.concatenate([opened.embed_images(PICTURES), opened.embed_texts(TEXTS)])
+    return np.concatenate([opened.embed_images(IMAGES), opened.embed_texts(TEXTS)])
 
 
 def test_the_original_layout_loads_from_a_torch_file(hf, folder):
@@ -135,7 +135,7 @@ def test_models_that_open_clip_makes_give_its_embeddings(hf, tmp_path, family, p
     weights = {key: tensor + 0.1 * torch.randn_like(tensor) for key, tensor in model.eval().state_dict().items()}
     model.load_state_dict(weights)
     save_file(weights, tmp_path / "out/open_clip_model.safetensors")
-    images = model.encode_image(torch.stack([preprocess(picture) for picture in PICTURES]), normalize=True)
+    images = model.encode_image(torch.stack([preprocess(image) for image in IMAGES]), normalize=True)
     texts = model.encode_text(open_clip.get_tokenizer(name)(TEXTS), normalize=True)
     np.testing.assert_allclose(embeddings(tmp_path / "out"), torch.cat([images, texts]), atol=2e-5)
 

@@ -11,12 +11,12 @@ import torch
 import diptych
 from diptych import InputError, TrainingError
 from diptych.cli.main import main
-from diptych.shared.contrastive.feeds import Chunk
-from diptych.shared.contrastive.task import DualTask
 from diptych.engine import checkpoints
 from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.feature_cache import FeatureCache
 from diptych.files import digest
+from diptych.shared.contrastive.feeds import Chunk
+from diptych.shared.contrastive.task import DualTask
 from tests.pictures import noise
 from tests.runs import assert_same_weights, dying_after, metrics_of, scores_of, train, weights_of
 
@@ -113,7 +113,7 @@ def test_running_out_of_memory_shrinks_the_chunk_and_goes_on(shapes, tmp_path, m
         train(shapes, tmp_path / "hopeless")
 
 
-def test_a_picture_that_vanishes_ends_the_run_saved(shapes, tmp_path, monkeypatch):
+def test_an_image_that_vanishes_ends_the_run_saved(shapes, tmp_path, monkeypatch):
     data = shutil.copytree(shapes, tmp_path / "data")
     train(data, tmp_path / "unbroken", val_every=6)
     with monkeypatch.context() as patch, pytest.raises(InputError, match="file not found"):
@@ -147,7 +147,7 @@ def test_writers_that_share_a_store_never_mix_their_entries():
     assert all(np.array_equal(store.get(digest(str(number))), values(number)) for number in range(30))
 
 
-def test_a_changed_picture_misses_the_cache(shapes, hf, tmp_path, monkeypatch):
+def test_a_changed_image_misses_the_cache(shapes, hf, tmp_path, monkeypatch):
     data, options = shutil.copytree(shapes, tmp_path / "data"), {"from_": hf["siglip"], "layers": 0, "epochs": 2}
     train(data, tmp_path / "first", **options)
     noise(0).save(data / "images/train-red-disc-0.png")

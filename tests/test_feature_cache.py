@@ -70,7 +70,7 @@ def test_cached_steps_equal_live_ones_and_the_plain_tower(shapes, hf, family, op
     live, cached = loss_and_gradients(task()), task()
     fill(cached, 100, until=0)
     with monkeypatch.context() as patch:
-        patch.setattr(ImageTower, "embed", None)  # No picture may be computed now.
+        patch.setattr(ImageTower, "embed", None)  # No image may be computed now.
         torch.testing.assert_close(loss_and_gradients(cached), live, atol=1e-4, rtol=1e-3)
     plain = task()
     for feed in plain.feeds:
@@ -121,21 +121,21 @@ def test_a_full_cache_stops_growing_and_changes_nothing(shapes, hf, tmp_path, mo
     [({}, 9, 72), ({}, 1, 1), ({"mask": 0.5}, 90, 0), ({"flip": True}, 90, 0), ({"text_mask": 0.5}, 90, 72)],
     ids=str,
 )
-def test_only_pictures_that_recur_unchanged_are_stored(shapes, hf, options, steps, stored):
+def test_only_images_that_recur_unchanged_are_stored(shapes, hf, options, steps, stored):
     task = make_task(shapes / "train.csv", from_=hf["clip"], layers=1, batch_size=16, **EXACT, **options)
     fill(task, steps, until=task.phases(steps, 0)[0].stop - 1)
     if steps == 1:  # those drawn twice in the one batch
-        stored = 16 - len(task.batch(0, task.phases(1, 0)[0]).selection.pictures)
-    assert sum(picture.key in task.feeds[0].runner.store for picture in task.inventory.pictures) == stored
+        stored = 16 - len(task.batch(0, task.phases(1, 0)[0]).selection.images)
+    assert sum(image.key in task.feeds[0].runner.store for image in task.inventory.images) == stored
 
 
 def test_the_cache_is_filled_just_ahead_of_the_steps(shapes, hf):
     task = make_task(shapes / "train.csv", from_=hf["clip"], layers=1, batch_size=16)
     assert fill(task, 90, until=1) == 2
     phase, store = task.phases(90, 0)[0], task.feeds[0].runner.store
-    used = {picture.key for step in range(2) for picture in task.batch(step, phase).selection.pictures}
-    assert {picture.key for picture in task.inventory.pictures if picture.key in store} == used
-    assert len(used) < len(task.inventory.pictures) and task.prepare(20, phase) == 90
+    used = {image.key for step in range(2) for image in task.batch(step, phase).selection.images}
+    assert {image.key for image in task.inventory.images if image.key in store} == used
+    assert len(used) < len(task.inventory.images) and task.prepare(20, phase) == 90
 
 
 def test_a_warm_cache_lets_the_steps_load_ahead_from_the_start(shapes, hf):
@@ -149,7 +149,7 @@ def test_the_fill_tells_its_progress_across_the_steps(shapes, hf, tmp_path, monk
     monkeypatch.setattr(console, "_SECONDS_BETWEEN_LINES", 0)
     train(shapes, tmp_path / "run", from_=hf["clip"], layers=1, epochs=2)
     told = capsys.readouterr().err
-    assert told.index("Training: 2/") < told.index("Caching frozen features: 72/72 pictures")
+    assert told.index("Training: 2/") < told.index("Caching frozen features: 72/72 images")
 
 
 @pytest.mark.parametrize("is_cleared", [False, True])

@@ -9,8 +9,8 @@ import torch
 
 import diptych
 from diptych.cli import show
-from diptych.data.splits.near_copies import group_copies
 from diptych.data.media.sketches import stacked
+from diptych.data.splits.near_copies import group_copies
 from diptych.errors import InputError
 from diptych.exporters.onnx_encoder import OnnxEncoder
 from diptych.forgetting.anchoring import anchor_loss
@@ -24,26 +24,26 @@ from tests.serving import encoded, serving
 from tests.test_importers import SIGLIP, from_hub
 
 
-def vectors(count, seed, width=32):
+def embeddings(count, seed, width=32):
     rows = np.random.default_rng(seed).standard_normal((count, width), np.float32)
     return rows / np.linalg.norm(rows, axis=1, keepdims=True)
 
 
 def test_what_anchors_never_measures_and_every_photo_has_its_credit():
     anchors, probe = general_inputs("anchors"), general_inputs("probe")
-    pictures = anchors.pictures + probe.pictures
-    assert len(set(group_copies(stacked([one.sketch for one in pictures])).groups)) == len(pictures) == 64
+    images = anchors.images + probe.images
+    assert len(set(group_copies(stacked([one.sketch for one in images])).groups)) == len(images) == 64
     assert not set(anchors.texts) & set(probe.texts)
-    credits = (pictures[0].location.parents[1] / "CREDITS.md").read_text("utf-8")
-    assert all(f"`{one.location.parent.name}/{one.source}`" in credits for one in pictures)
+    credits = (images[0].location.parents[1] / "CREDITS.md").read_text("utf-8")
+    assert all(f"`{one.location.parent.name}/{one.source}`" in credits for one in images)
 
 
 def test_drift_is_one_minus_the_correlation_among_the_best_texts_in_any_space():
-    before = Probed(vectors(32, 0), vectors(64, 1))
-    turn = np.linalg.qr(vectors(32, 2))[0]
-    assert drift(before, Probed(before.pictures @ turn, before.texts @ turn), "")["value"] == 0
-    after = Probed(before.pictures + 0.3 * vectors(32, 3), before.texts)
-    old, new = (one.pictures @ one.texts.T for one in (before, after))
+    before = Probed(embeddings(32, 0), embeddings(64, 1))
+    turn = np.linalg.qr(embeddings(32, 2))[0]
+    assert drift(before, Probed(before.images @ turn, before.texts @ turn), "")["value"] == 0
+    after = Probed(before.images + 0.3 * embeddings(32, 3), before.texts)
+    old, new = (one.images @ one.texts.T for one in (before, after))
     plain = [np.corrcoef(a[np.argsort(a)[-8:]], b[np.argsort(a)[-8:]])[0, 1] for a, b in zip(old, new, strict=True)]
     found = drift(before, after, "Advice.")
     assert found["value"] == pytest.approx(100 * (1 - np.mean(plain)), abs=0.06)
@@ -51,10 +51,10 @@ def test_drift_is_one_minus_the_correlation_among_the_best_texts_in_any_space():
 
 
 def test_the_anchor_loss_leaves_a_common_shift_and_spread_of_the_texts_free():
-    pictures, texts = (torch.from_numpy(vectors(count, count)) for count in (8, 16))
-    assert anchor_loss((pictures, 3 * texts + texts[0]), (pictures, texts)).item() == pytest.approx(0, abs=1e-6)
-    assert anchor_loss((pictures, texts.roll(1, 0)), (pictures, texts)).item() > 0.4
-    assert anchor_loss((pictures.roll(1, 0), texts), (pictures, texts)).item() > 1
+    images, texts = (torch.from_numpy(embeddings(count, count)) for count in (8, 16))
+    assert anchor_loss((images, 3 * texts + texts[0]), (images, texts)).item() == pytest.approx(0, abs=1e-6)
+    assert anchor_loss((images, texts.roll(1, 0)), (images, texts)).item() > 0.4
+    assert anchor_loss((images.roll(1, 0), texts), (images, texts)).item() > 1
 
 
 @pytest.mark.parametrize("tuned", [{"layers": 0, "text_layers": 1}, {"layers": "all"}, {"lora": 4}], ids=str)
@@ -112,23 +112,23 @@ def test_a_whole_blend_is_the_base_again(trained, shapes, tmp_path):
 def test_a_runs_templates_are_used_wherever_its_model_labels(hf, shapes, tmp_path):
     own, labels, run = ["a {} disc", "{} bar"], ["red", "light_blue"], tmp_path / "run"
     train(shapes, run, from_=hf["clip"], templates=own, steps=1)
-    noise(0).save(picture := tmp_path / "picture.png")
+    noise(0).save(image := tmp_path / "picture.png")
     model = diptych.load(run, **EXACT)
-    (expected,) = model.classify([picture], labels, templates=own)
-    assert expected != pytest.approx(model.classify([picture], labels, templates="short")[0], abs=1e-3)
-    assert model.classify([picture], labels) == [expected]
-    assert diptych.classify(run, picture, labels=labels, **EXACT)["predictions"][0]["scores"] == expected
+    (expected,) = model.classify([image], labels, templates=own)
+    assert expected != pytest.approx(model.classify([image], labels, templates="short")[0], abs=1e-3)
+    assert model.classify([image], labels) == [expected]
+    assert diptych.classify(run, image, labels=labels, **EXACT)["predictions"][0]["scores"] == expected
     scores = [diptych.evaluate(run, shapes / "labels.csv", **EXACT, **more) for more in ({}, {"templates": own})]
     assert scores[0] == scores[1]
     with serving(run) as api:
-        served = api("/api/classify", {"image": encoded(picture), "labels": labels})["scores"]
+        served = api("/api/classify", {"image": encoded(image), "labels": labels})["scores"]
     assert served == pytest.approx(expected, abs=1e-4)
     diptych.export(run, to="onnx", out=tmp_path / "onnx")
     exported = OnnxEncoder(tmp_path / "onnx").classify([noise(0)], labels)[0]
     assert exported == pytest.approx([expected[label] for label in labels], abs=1e-3)
     diptych.export(run, to="transformers", out=tmp_path / "hf")
     assert json.loads((tmp_path / "hf/diptych-labels.json").read_text())["templates"] == own
-    assert diptych.load(tmp_path / "hf", **EXACT).classify([picture], labels) == [pytest.approx(expected, abs=1e-4)]
+    assert diptych.load(tmp_path / "hf", **EXACT).classify([image], labels) == [pytest.approx(expected, abs=1e-4)]
     diptych.shrink(run, shapes / "train.csv", keep=0.9, steps=0, out=tmp_path / "small")
     assert diptych.load(tmp_path / "small").model.templates == own
     assert diptych.load(hf["clip"]).model.templates == ["a photo of a {}."]
@@ -137,7 +137,7 @@ def test_a_runs_templates_are_used_wherever_its_model_labels(hf, shapes, tmp_pat
 def test_a_kind_takes_its_members_score_and_a_member_yields_to_a_better_one():
     nouns = np.eye(len(NOUNS), dtype=np.float32)
     named = dict(zip(NOUNS, nouns, strict=True))
-    background = 0.03 * vectors(1, 0, len(NOUNS))[0] * len(NOUNS) ** 0.5
+    background = 0.03 * embeddings(1, 0, len(NOUNS))[0] * len(NOUNS) ** 0.5
     child_and_dog = background + 0.2 * named["child"] + 0.3 * named["dog"] + 0.12 * named["cat"]
     classes = np.stack([named[name] for name in ("person", "dog", "cat", "vehicle")])
     person, dog, cat, vehicle = tag_scores(child_and_dog[None], classes, nouns)[0]
@@ -147,7 +147,7 @@ def test_a_kind_takes_its_members_score_and_a_member_yields_to_a_better_one():
 @pytest.mark.hub
 def test_real_photos_get_their_subjects_and_not_their_relatives():
     model = diptych.load(from_hub(SIGLIP), **EXACT)
-    photos = {one.source: one for one in general_inputs("probe").pictures}
+    photos = {one.source: one for one in general_inputs("probe").images}
     dog, person = model.classify(
         [photos["dog.webp"], photos["photographer.webp"]], ["dog", "cat", "person"], multi_label=True
     )

@@ -19,13 +19,13 @@ from PIL import Image
 
 import diptych
 from diptych import InputError
-from diptych.data.writers import tables as table_files
-from diptych.data.text import files as text_files
 from diptych.data.config import DataOptions
 from diptych.data.media.images import open_image
-from diptych.data.sources.listing import list_rows
 from diptych.data.reading import read_dataset
+from diptych.data.sources.listing import list_rows
 from diptych.data.tables import workbooks
+from diptych.data.text import files as text_files
+from diptych.data.writers import tables as table_files
 from diptych.files import digest
 from tests.pictures import noise, write_noise_pairs, write_table
 from tests.runs import assert_same_weights, scores_of, train
@@ -48,7 +48,7 @@ def folder(tmp_path):
 def pairs_of(source, **options):
     dataset = read_dataset(source, DataOptions(**options))
     assert dataset.skipped == []
-    return [(sample.picture.key, sample.caption) for sample in dataset.samples]
+    return [(sample.image.key, sample.caption) for sample in dataset.samples]
 
 
 def expected(folder):
@@ -123,7 +123,7 @@ def test_parquet(folder, kind):
 
 
 def test_a_workbook_with_a_title_a_number_format_and_other_sheets(folder):
-    rows = [["Our pictures"], [], ["Image", "Caption"], *ROWS[:2], [], ["1.png", 7], ROWS[3]]
+    rows = [["Our images"], [], ["Image", "Caption"], *ROWS[:2], [], ["1.png", 7], ROWS[3]]
     book = write_workbook(folder / "t.xlsx", {"Notes": [["by us"]], "Data": rows})
     book["Data"]["B7"].number_format = "000"
     book.save(folder / "t.xlsx")
@@ -145,9 +145,9 @@ def test_a_workbook_that_unpacks_to_too_much_is_refused(folder, monkeypatch):
 
 def hub_dataset(folder):
     images = [{"bytes": (folder / image).read_bytes(), "path": None} for image, _ in ROWS]
-    features = {"picture x": datasets.Image(), "text": datasets.Value("string")}
+    features = {"image x": datasets.Image(), "text": datasets.Value("string")}
     features["label"] = datasets.ClassLabel(names=["cat", "dog"])
-    columns = {"picture x": images, "text": [text for _, text in ROWS], "label": [1, 1, 0, -1]}
+    columns = {"image x": images, "text": [text for _, text in ROWS], "label": [1, 1, 0, -1]}
     return datasets.Dataset.from_dict(columns, datasets.Features(features))
 
 
@@ -183,7 +183,7 @@ def test_a_folder_of_the_hubs_parquet_files_keeps_its_splits(folder, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("table", "pictures", "written"),
+    ("table", "images", "written"),
     [
         ("t.csv", "images", "{}"),
         ("annotations/captions_train2017.csv", "train2017", "{}"),
@@ -193,16 +193,16 @@ def test_a_folder_of_the_hubs_parquet_files_keeps_its_splits(folder, tmp_path):
         ("t.csv", "photos", "C:\\Users\\me\\photos\\{}"),
     ],
 )
-def test_pictures_in_an_obvious_place_are_found(folder, tmp_path, table, pictures, written):
+def test_images_in_an_obvious_place_are_found(folder, tmp_path, table, images, written):
     root = tmp_path / "elsewhere"
-    shutil.copytree(folder, root / pictures)
+    shutil.copytree(folder, root / images)
     (root / table).parent.mkdir(exist_ok=True)
     write_table(root / table, [(written.format(image), caption) for image, caption in ROWS])
     assert pairs_of(root / table) == expected(folder)
-    assert "pictures in" in diptych.check(root / table)["read_as"]
+    assert "images in" in diptych.check(root / table)["read_as"]
 
 
-def test_pictures_of_the_same_name_elsewhere_are_not_taken_for_them(folder, tmp_path):
+def test_images_of_the_same_name_elsewhere_are_not_taken_for_them(folder, tmp_path):
     for name in ("train", "val", "small", "large"):
         write_noise_pairs(folder / name, 3).unlink()
     noise(99).save(folder / "val/0.png")
@@ -219,12 +219,12 @@ def test_pictures_of_the_same_name_elsewhere_are_not_taken_for_them(folder, tmp_
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIC"])
-def test_every_kind_of_picture_in_a_folder(tmp_path, kind):
+def test_every_kind_of_image_in_a_folder(tmp_path, kind):
     image, path = Image.new("RGB", (64, 48), (200, 40, 40)), tmp_path / f"a.{kind}"
     pillow_heif.from_pillow(image).save(path) if kind == "HEIC" else image.save(path, kind)
     (tmp_path / f"a.{kind}.TXT").write_text("red")
     (sample,) = read_dataset(tmp_path, DataOptions()).samples
-    decoded = open_image(sample.picture, smallest_side=100)
+    decoded = open_image(sample.image, smallest_side=100)
     assert (sample.caption, decoded.size) == ("red", (64, 48))
     assert decoded.getpixel((9, 9)) == pytest.approx((200, 40, 40), abs=4)
 
@@ -241,7 +241,7 @@ def test_coco_names_what_has_no_partner(folder):
     document = {"images": COCO["images"], "annotations": [*COCO["annotations"][:3], {"image_id": 7, "caption": "x"}]}
     (folder / "coco.json").write_text(json.dumps(document))
     reasons = [entry["reason"] for entry in diptych.check(folder / "coco.json")["skipped"]]
-    assert reasons == ["no picture is named (item 4)", "no caption (item 5)"]
+    assert reasons == ["no image is named (item 4)", "no caption (item 5)"]
 
 
 def test_a_sources_own_split_decides_what_trains_chooses_and_proves(shapes, tmp_path, capsys):

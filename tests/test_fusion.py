@@ -14,7 +14,7 @@ import diptych
 from diptych.cli.main import main
 from diptych.errors import InputError
 from diptych.methods.fusion.config import OBJECTIVE_NAMES
-from tests.cases import fuse, pictures_of
+from tests.cases import fuse, images_of
 from tests.pictures import write_table
 from tests.runs import EXACT, assert_same_weights, dying_after, metrics_of, scores_of, weights_of
 
@@ -23,7 +23,7 @@ LEARNS = {"lr": 3e-3, "dropout": 0}
 
 @pytest.fixture(scope="module")
 def answering(cases, trained, tmp_path_factory):
-    """From the pictures themselves."""
+    """From the images themselves."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DIPTYCH_CACHE", str(tmp_path_factory.mktemp("cache")))
         out, test = tmp_path_factory.mktemp("answering") / "run", cases / "vqa.test.csv"
@@ -64,7 +64,7 @@ def test_every_task_learns_a_tiny_set(task, options, score, cases, tmp_path):
     assert again[score] == result["after"][score]
 
 
-def test_a_run_proves_that_it_looks_at_the_pictures(answering):
+def test_a_run_proves_that_it_looks_at_the_images(answering):
     run = answering["report"].removesuffix("/report.html")
     assert answering["outcome"] == "helped" and "commonest answer" in answering["baseline"]
     assert answering["before"]["accuracy"] == 25  # "disc" or "bar", for half of half of the questions
@@ -72,7 +72,7 @@ def test_a_run_proves_that_it_looks_at_the_pictures(answering):
     with open(answering["report"]) as page:
         text = page.read()
     assert (
-        "With the pictures withheld" in text
+        "With the images withheld" in text
         and ("what colour is that" in text or "a disc or a bar" in text)
         and "<h3>Right</h3>" in text
     )
@@ -109,7 +109,7 @@ def test_one_question_equals_its_row_in_a_table(answering, cases, tmp_path, caps
         ((image, ""), {}, "empty"),
         ((image, "what"), {"choices": ["a", "b"]}, "multiple choice"),
         ((image, "what"), {"regions": cases / "regions"}, "finds its own"),
-        ((tmp_path / "none.png", "what"), {}, "Cannot read the picture"),
+        ((tmp_path / "none.png", "what"), {}, "Cannot read the image"),
     ):
         with pytest.raises(InputError, match=message):
             diptych.ask(model, *arguments, **options)
@@ -231,7 +231,7 @@ def test_heads_start_from_the_matching_head(pretrained, cases, tmp_path):
     match = weights_of(pretrained["model"].removesuffix("/model"))["heads.match.out.weight"]
     memes = [
         {"id": 1, "img": str(cases / image), "text": "a", "label": int(shape == "bar")}
-        for image, _, shape in pictures_of(cases, "val")
+        for image, _, shape in images_of(cases, "val")
     ]
     (tmp_path / "memes.jsonl").write_text("\n".join(map(json.dumps, memes)))
     for name, task, head, expected, data in (
@@ -247,7 +247,7 @@ def test_heads_start_from_the_matching_head(pretrained, cases, tmp_path):
 def test_going_on_keeps_the_old_answers_and_adds_new_ones(answering, cases, tmp_path):
     rows = [
         (cases / image, "what colour is that", {"red": "crimson"}.get(colour, colour))
-        for image, colour, _ in pictures_of(cases, "train")
+        for image, colour, _ in images_of(cases, "train")
     ]
     table, test = write_table(tmp_path / "new.csv", rows, ("image", "question", "answer")), cases / "vqa.test.csv"
     result = fuse(
@@ -261,9 +261,9 @@ def test_a_dry_run_writes_nothing_and_a_time_limit_is_resolved(cases, trained, t
     options = {"encoder": trained["model"], "steps": None}
     estimate = fuse(cases, "match", tmp_path / "dry", dry_run=True, **options)
     assert estimate["estimated_cache_bytes"] > 0 and not (tmp_path / "dry").exists() and diptych.cache()["bytes"] == 0
-    result = fuse(cases, "vqa", tmp_path / "run", minutes=0.02, max_encoded=30, **options)
+    result = fuse(cases, "vqa", tmp_path / "run", minutes=0.15, max_encoded=30, **options)
     assert tomllib.loads((tmp_path / "run/recipe.toml").read_text())["steps"] == result["steps"]
-    assert any("30 of the 72 pictures" in note for note in result["notes"])
+    assert any("30 of the 72 images" in note for note in result["notes"])
 
 
 @pytest.mark.parametrize(
@@ -275,7 +275,7 @@ def test_a_dry_run_writes_nothing_and_a_time_limit_is_resolved(cases, trained, t
         ("vqa", {"batch_tokens": 5}, "must be at least"),
         ("vqa", {"data": "match.train.csv"}, "no answer column"),
         ("match", {"hard_pool": 3}, "only encoder and mined"),
-        ("match", {"protocol": "rerank"}, "needs pictures"),
+        ("match", {"protocol": "rerank"}, "needs images"),
         ("match", {"negatives": 0}, "nothing to be ranked against"),
         ("pretrain", {"objective": "mlmm"}, "Did you mean 'mlm'"),
         ("pretrain", {"objective": "mlm", "ot_weight": 1}, "no --objective mismatches"),

@@ -11,12 +11,12 @@ import transformers
 from safetensors.torch import load_file
 
 import diptych
-from diptych.methods.fusion.readers.reading import Stores, read_cases
-from diptych.methods.fusion.readers.region_stores import CountRule, RegionStore, RegionStores
 from diptych.data.config import StoreOptions
 from diptych.errors import InputError
+from diptych.methods.fusion.readers.reading import Stores, read_cases
+from diptych.methods.fusion.readers.region_stores import CountRule, RegionStore, RegionStores
 from diptych.methods.fusion.sequences import pack
-from tests.cases import fuse, pictures_of, task_of, write_image_store, write_lines, write_text_store, write_vcr
+from tests.cases import fuse, images_of, task_of, write_image_store, write_lines, write_text_store, write_vcr
 from tests.checkpoints import WORDS
 from tests.pictures import COLOURS, write_table
 from tests.runs import EXACT, weights_of
@@ -40,11 +40,11 @@ def ids_of(text):
 
 
 def test_vqa_files_in_and_a_submission_out(folder, hf):
-    pictures = pictures_of(folder, "test")
-    for number, (image, _, _) in enumerate(pictures):
+    images = images_of(folder, "test")
+    for number, (image, _, _) in enumerate(images):
         shutil.copy(folder / image, folder / f"COCO_val2014_{number:012}.jpg")
-    questions = [{"question_id": 1000 - n, "image_id": n, "question": "What is that?"} for n in range(len(pictures))]
-    votes = [[colour.upper() + "."] * 5 + [f"a {shape}"] * 3 + ["Two", "2"] for _, colour, shape in pictures]
+    questions = [{"question_id": 1000 - n, "image_id": n, "question": "What is that?"} for n in range(len(images))]
+    votes = [[colour.upper() + "."] * 5 + [f"a {shape}"] * 3 + ["Two", "2"] for _, colour, shape in images]
     annotations = [
         one | {"answers": [{"answer": vote} for vote in own]} for one, own in zip(questions, votes, strict=True)
     ]
@@ -69,7 +69,7 @@ def test_memes_in_and_their_csv_out_in_the_files_order(folder, trained):
         rows = [
             {"id": 900 - number, "img": image, "text": "a photo" * (number > 0)}
             | ({"label": int(colour == "red")} if labelled else {})
-            for number, (image, colour, _) in enumerate(pictures_of(folder, part))
+            for number, (image, colour, _) in enumerate(images_of(folder, part))
         ]
         return write_lines(folder / f"{part}.jsonl", rows)
 
@@ -84,7 +84,7 @@ def test_memes_in_and_their_csv_out_in_the_files_order(folder, trained):
         np.mean(
             [
                 (row["label"] == "1") == (one[1] == "red")
-                for row, one in zip(rows, pictures_of(folder, "test"), strict=True)
+                for row, one in zip(rows, images_of(folder, "test"), strict=True)
             ]
         )
         > 0.9
@@ -195,7 +195,7 @@ def test_vqa_finds_its_part_of_coco(images, cases, tmp_path):
     )
 
 
-def test_two_pictures_do_not_share_stored_regions(cases, tmp_path):
+def test_two_images_do_not_share_stored_regions(cases, tmp_path):
     (tmp_path / "store/cats").mkdir(parents=True)
     shutil.copy(cases / "regions/val-red-bar-0.npz", tmp_path / "store/cats/001.npz")
     table = write_table(tmp_path / "pairs.csv", [("cats/001.jpg", "a cat"), ("dogs/001.jpg", "a dog")])
@@ -250,14 +250,14 @@ def test_damaged_stores_are_named(cases, tmp_path):
 
 
 def test_text_stores_equal_their_table(cases, hf, tmp_path):
-    pictures, colours = pictures_of(cases, "val"), list(COLOURS)
+    images, colours = images_of(cases, "val"), list(COLOURS)
     records = {
         str(number): {
             "input_ids": ids_of("that is"),
             "img_fname": f"{image[7:-4]}.npz",
             "target": {"labels": [colours.index(colour)], "scores": [1.0]},
         }
-        for number, (image, colour, _) in enumerate(pictures)
+        for number, (image, colour, _) in enumerate(images)
     }
     store, regions = (
         write_text_store(tmp_path / "text", records, hf["bert"]),
@@ -266,7 +266,7 @@ def test_text_stores_equal_their_table(cases, hf, tmp_path):
     (store / "ans2label.json").write_text(json.dumps({name: place for place, name in enumerate(colours)}))
     table = write_table(
         tmp_path / "same.csv",
-        [(image, "that is", colour) for image, colour, _ in pictures],
+        [(image, "that is", colour) for image, colour, _ in images],
         ("image", "question", "answer"),
     )
     stored = fuse(cases, "vqa", tmp_path / "stored", data=store, val=store, regions=regions, bert=None)
@@ -280,7 +280,7 @@ def test_text_stores_equal_their_table(cases, hf, tmp_path):
 def test_stores_of_vcr_translations_and_soft_labels(cases, hf, tmp_path):
     vcr, translated, given, soft = {}, {}, shutil.copytree(cases / "regions", tmp_path / "given"), tmp_path / "soft"
     soft.mkdir()
-    for image, colour, shape in pictures_of(cases, "val"):
+    for image, colour, shape in images_of(cases, "val"):
         name, both = f"{image[7:-4]}.npz", ids_of(f"{colour} {shape}")
         options = [ids_of("disc"), [*ids_of("bar"), 20]]
         vcr[name] = {
@@ -328,7 +328,7 @@ def test_stores_of_vcr_translations_and_soft_labels(cases, hf, tmp_path):
 
 
 def test_own_boxes_and_classes_found_zero_shot(folder, trained):
-    rows = [(image, f"a {colour} {shape}", "[[6, 2, 42, 38]]") for image, colour, shape in pictures_of(folder, "val")]
+    rows = [(image, f"a {colour} {shape}", "[[6, 2, 42, 38]]") for image, colour, shape in images_of(folder, "val")]
     (folder / "names.txt").write_text("\n".join(f"{colour} {shape}" for colour in COLOURS for shape in ("disc", "bar")))
     options = {
         "data": write_table(folder / "boxes.csv", rows, ("image", "caption", "boxes")),

@@ -15,8 +15,9 @@ from torch.nn import functional as F
 
 import diptych
 from diptych.data.dataset import Dataset, Sample
-from diptych.data.media.images import Picture
+from diptych.data.media.images import ImageRef
 from diptych.data.sampling.order import TokenBudget
+from diptych.distributed import World
 from diptych.engine.passes import Passes
 from diptych.evaluation.reranking import score_shortlists, shortlists, with_logits
 from diptych.evaluation.score_mixing import fitted_weight
@@ -29,7 +30,6 @@ from diptych.methods.fusion.predicting import match_logits, pair_scores
 from diptych.methods.fusion.sequences import pack
 from diptych.methods.fusion.transport import transport_plan
 from diptych.metrics.auroc import Auroc
-from diptych.distributed import Team
 from tests.cases import task_of
 from tests.pictures import noise
 from tests.runs import EXACT, gradients_of
@@ -37,7 +37,7 @@ from tests.runs import EXACT, gradients_of
 
 def drafts_of(task, objective, rounds=1):
     rows = np.arange(len(task.batcher.material))
-    batches = [task.batcher.batch(objective, rows, number, Team()) for number in range(rounds)]
+    batches = [task.batcher.batch(objective, rows, number, World()) for number in range(rounds)]
     return [draft for batch in batches for chunk in batch.chunks for draft in chunk.drafts]
 
 
@@ -190,19 +190,19 @@ def test_online_negatives_are_the_hardest_by_pair_by_pair_scores(cases):
     material, arguments = task.batcher.material, (task.network, task.runtime, task.batcher.material)
     for draft in task.batch(0, None)().chunks[0].drafts:
         hardest = []
-        for kind, rows in (("picture", material.picture_rows), ("text", material.text_rows)):
+        for kind, rows in (("picture", material.image_rows), ("text", material.text_rows)):
             pairs = [(draft.row, row)[:: 1 if kind == "picture" else -1] for row in rows]
             scores = [
-                match_logits(*arguments, [text], [picture]).item()
-                for text, picture in pairs
-                if not material.are_true(text, picture)
+                match_logits(*arguments, [text], [image]).item()
+                for text, image in pairs
+                if not material.are_true(text, image)
             ]
             hardest += sorted(scores, reverse=True)[:2]
         chosen = task.network.head("rank", task.network(pack(draft.sequences[1:]), True))[:, 0]
         assert chosen.tolist() == pytest.approx(hardest, abs=1e-6)
-    texts, pictures = np.array([0, 1, 30, 0]), np.array([5, 5, 9, 5])
+    texts, images = np.array([0, 1, 30, 0]), np.array([5, 5, 9, 5])
     np.testing.assert_allclose(
-        pair_scores(*arguments, texts, pictures), match_logits(*arguments, texts, pictures), atol=1e-6
+        pair_scores(*arguments, texts, images), match_logits(*arguments, texts, images), atol=1e-6
     )
 
 
@@ -258,17 +258,19 @@ def test_auroc_equals_scikit_learns_with_ties_and_weights(seed, classes):
 
 class FirstStage:
     def __init__(self, seed):
-        self.vectors = F.normalize(torch.randn(2, 30, 3, generator=torch.Generator().manual_seed(seed)), dim=2).numpy()
+        self.embeddings = F.normalize(
+            torch.randn(2, 30, 3, generator=torch.Generator().manual_seed(seed)), dim=2
+        ).numpy()
 
     def embed_images(self, images):
-        return self.vectors[0, [int(one.key) for one in images]]
+        return self.embeddings[0, [int(one.key) for one in images]]
 
     def embed_texts(self, texts):
-        return self.vectors[1, list(map(int, texts))]
+        return self.embeddings[1, list(map(int, texts))]
 
 
 def numbered_pairs(links):
-    return Dataset("pairs", [Sample(Picture(str(picture), b"", str(picture)), str(text)) for text, picture in links])
+    return Dataset("pairs", [Sample(ImageRef(str(image), b"", str(image)), str(text)) for text, image in links])
 
 
 @given(
@@ -277,17 +279,20 @@ def numbered_pairs(links):
     st.sampled_from(["full", "rerank"]),
 )
 def test_recall_equals_brute_force(links, seed, protocol):
-    dataset, stage, (texts, pictures) = numbered_pairs(links), FirstStage(seed), np.array(links).T
-    logits, cosines = np.random.default_rng(seed).random((30, 30), np.float32), stage.vectors[1] @ stage.vectors[0].T
+    dataset, stage, (texts, images) = numbered_pairs(links), FirstStage(seed), np.array(links).T
+    logits, cosines = (
+        np.random.default_rng(seed).random((30, 30), np.float32),
+        stage.embeddings[1] @ stage.embeddings[0].T,
+    )
     lists = with_logits(
-        shortlists(dataset, protocol, 4, stage), lambda rows, others: logits[texts[rows], pictures[others]], protocol
+        shortlists(dataset, protocol, 4, stage), lambda rows, others: logits[texts[rows], images[others]], protocol
     )
     values = score_shortlists(dataset, lists, 2.0).values
     for way, step in (("text_to_image", 1), ("image_to_text", -1)):
         ranks = []
-        for query in set((texts, pictures)[::step][0]):
+        for query in set((texts, images)[::step][0]):
             pairs = sorted(
-                {(query, one)[::step] for one in (pictures, texts)[::step][0]}, key=lambda pair: -cosines[pair]
+                {(query, one)[::step] for one in (images, texts)[::step][0]}, key=lambda pair: -cosines[pair]
             )
             if protocol == "full":
                 pairs.sort(key=lambda pair: -logits[pair])
@@ -298,26 +303,22 @@ def test_recall_equals_brute_force(links, seed, protocol):
             assert values[f"{way}_r{depth}"] == pytest.approx(100 * np.mean(np.array(ranks) <= depth), abs=0.01)
 
 
-def test_a_useless_reranker_gets_no_weight_and_quick_lists_one_true_picture():
+def test_a_useless_reranker_gets_no_weight_and_quick_lists_one_true_image():
     dataset = numbered_pairs([(number, number) for number in range(30)])
     lists = shortlists(dataset, "rerank", 10, FirstStage(0))
-    assert (
-        fitted_weight(with_logits(lists, lambda texts, pictures: (texts == pictures).astype(np.float32), "rerank")) > 0
-    )
-    assert (
-        fitted_weight(with_logits(lists, lambda texts, pictures: (texts != pictures).astype(np.float32), "rerank")) == 0
-    )
+    assert fitted_weight(with_logits(lists, lambda texts, images: (texts == images).astype(np.float32), "rerank")) > 0
+    assert fitted_weight(with_logits(lists, lambda texts, images: (texts != images).astype(np.float32), "rerank")) == 0
     quick = shortlists(dataset, "quick", 4, None)[0]
     assert quick.candidates[28].tolist() == [28, 29, 0, 1] and quick.is_true.sum(1).tolist() == [1] * 30
 
 
 @pytest.mark.parametrize("family", ["siglip", "clip"])
 def test_a_box_is_pooled_from_its_own_patches(family, hf):
-    encoder, picture = diptych.load(hf[family], **EXACT), noise(0)
+    encoder, image = diptych.load(hf[family], **EXACT), noise(0)
     assert patches_in(grid_boxes(2), 4).sum(1).tolist() == [16, 4, 4, 4, 4]
     assert patches_in(np.array([[0.26, 0.01, 0.3, 0.02]], np.float32), 4).nonzero().tolist() == [[0, 1]]
-    together, alone = pool_boxes(encoder, [picture, picture], [grid_boxes(2), grid_boxes(2)[[0, 3]]])
-    np.testing.assert_allclose(together[0], encoder.embed_images([picture])[0], atol=1e-5)
+    together, alone = pool_boxes(encoder, [image, image], [grid_boxes(2), grid_boxes(2)[[0, 3]]])
+    np.testing.assert_allclose(together[0], encoder.embed_images([image])[0], atol=1e-5)
     np.testing.assert_allclose(together[3], alone[1], atol=1e-5)
     assert not np.allclose(together[3], together[2], atol=1e-3)
 
@@ -355,11 +356,11 @@ def test_evidence_is_the_encoders_own_view_of_each_row(task, cases, trained):
 def test_pair_maps_find_what_the_two_sides_share():
     torch.manual_seed(0)
     shared, turn = torch.randn(2100, 8), torch.linalg.qr(torch.randn(16, 16))[0]
-    texts, pictures = (torch.cat([shared, 2 * torch.randn(2100, 8)], dim=1) + gap for gap in (3, -3))
-    sides = torch.stack([texts, pictures @ turn])
+    texts, images = (torch.cat([shared, 2 * torch.randn(2100, 8)], dim=1) + gap for gap in (3, -3))
+    sides = torch.stack([texts, images @ turn])
     means, maps = pair_maps(sides[:, 100:], 2000)
-    texts, pictures = torch.nn.functional.normalize((sides[:, :100] - means[:, None]) @ maps, dim=2)
-    assert ((texts @ pictures.T).argmax(1) == torch.arange(100)).all()
+    texts, images = torch.nn.functional.normalize((sides[:, :100] - means[:, None]) @ maps, dim=2)
+    assert ((texts @ images.T).argmax(1) == torch.arange(100)).all()
     assert all(one.isfinite().all() for one in pair_maps(torch.ones(2, 1, 16), 1))
 
 
@@ -368,8 +369,8 @@ def test_a_matcher_starts_from_the_agreement_of_its_training_pairs(cases, traine
     network, material = made.network.eval(), made.batcher.material
     rows = np.arange(len(material))
 
-    def added(pictures):
-        packed = pack(material.pairs(rows, pictures))
+    def added(images):
+        packed = pack(material.pairs(rows, images))
         return network.pair_evidence(packed.features, packed).mean()
 
     assert added(rows) > added(np.random.default_rng(0).permutation(rows)) + 1

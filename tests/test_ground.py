@@ -147,7 +147,7 @@ def test_the_losses_have_their_known_values(shapes, start, distinct):
 def test_a_true_pair_is_no_negative(shapes, start):
     task, samples = task_of(shapes, **start), read_dataset(shapes / "train.csv", DataOptions()).samples
     batch = task.batch(0, None)
-    assert len(batch.pictures) == len(samples) // 2  # The extra negatives are all the other pictures.
+    assert len(batch.images) == len(samples) // 2  # The extra negatives are all the other images.
     assert batch.matches.known[:, 1].bincount().tolist() == [6] * 12
 
 
@@ -163,7 +163,7 @@ def test_a_run_learns_every_job_and_shows_it(grounded, shapes):
     again = scores_of(run, shapes / "test.csv", painted=2, paint_steps=2)
     assert {name: again[name] for name in after} == pytest.approx(after, abs=1e-3)
     report = Path(grounded["report"]).read_text()
-    assert all(heading in report for heading in ("Generated pictures", "Example searches", "Example captions"))
+    assert all(heading in report for heading in ("Generated images", "Example searches", "Example captions"))
     assert [one.step for one in EventAccumulator(str(run / "tensorboard")).Reload().Images("examples")] == [100, 200]
 
 
@@ -174,7 +174,7 @@ def test_a_tiny_set_is_learned_whole(shapes, start, distinct, tmp_path):
     assert result["after"]["text_to_image_r1"] == result["after"]["image_to_text_r1"] == 100
 
 
-def test_fitted_heads_find_pictures_before_any_step(shapes, hf, trained, tmp_path):
+def test_fitted_heads_find_images_before_any_step(shapes, hf, trained, tmp_path):
     options = {"lm": hf["llama"], "encoder": trained["model"], "steps": 1, "lr": 1e-9}
     fitted, random = (ground(shapes, tmp_path / str(rows), **options, fit_rows=rows)["after"] for rows in (144, 0))
     assert fitted["text_to_image_r1"] > random["text_to_image_r1"] + 25
@@ -186,9 +186,9 @@ def test_the_prefix_starts_as_a_guess_of_the_caption_and_img0_as_its_end(shapes,
     fitted, random = (task_of(shapes, **options, fit_rows=rows) for rows in (144, 0))
     assert step_of(fitted)[0]["img_token"] < step_of(random)[0]["img_token"]
     lm, colours = fitted.script.lm, list(COLOURS)
-    pictures = [shapes / f"images/test-{colour}-bar-0.png" for colour in colours]
-    vectors = torch.from_numpy(diptych.load(trained["model"]).embed_images(pictures))
-    prefixes = fitted.network.inputs(vectors)[1:].view(len(colours), tokens, -1).detach() * lm.input_scale
+    images = [shapes / f"images/test-{colour}-bar-0.png" for colour in colours]
+    embeddings = torch.from_numpy(diptych.load(trained["model"]).embed_images(images))
+    prefixes = fitted.network.inputs(embeddings)[1:].view(len(colours), tokens, -1).detach() * lm.input_scale
     if tokens > 1:
         torch.testing.assert_close(prefixes[0, 0], lm.embed(torch.tensor(lm.words.line_break)))
     words = lm.embed(torch.tensor([ids[0] for ids in lm.words.ids([f" {colour}" for colour in colours])]))
@@ -219,8 +219,8 @@ def test_the_model_folder_is_complete_and_can_be_gone_on_from(grounded, shapes, 
     assert json.loads((moved / "diptych.json").read_text())["config"]["frozen"] == dict.fromkeys(
         ["lm", "encoder", "painter"]
     )
-    pictures = [shapes / f"images/val-red-{shape}-0.png" for shape in SHAPES]
-    assert diptych.load(moved, **EXACT).caption(pictures) == diptych.load(grounded["model"], **EXACT).caption(pictures)
+    images = [shapes / f"images/val-red-{shape}-0.png" for shape in SHAPES]
+    assert diptych.load(moved, **EXACT).caption(images) == diptych.load(grounded["model"], **EXACT).caption(images)
     prompts = [
         (f"a {colour} {shape}", "retrieve" if shape == "bar" else "generate") for colour in COLOURS for shape in SHAPES
     ]
@@ -245,9 +245,9 @@ def test_no_img_tokens_give_a_plain_captioner(shapes, start, tmp_path):
     assert ground(shapes, None, **start, dry_run=True)["estimated_cache_bytes"] > 0
 
 
-def test_the_threshold_parts_present_from_absent_pictures():
-    texts, pictures = np.eye(3, dtype=np.float32), np.eye(3, dtype=np.float32) * 0.6 + 0.2
-    searches = Searches([], pictures, [], texts, np.array([[0, 0], [1, 1], [2, 2]]), np.ones(3, int))
+def test_the_threshold_parts_present_from_absent_images():
+    texts, images = np.eye(3, dtype=np.float32), np.eye(3, dtype=np.float32) * 0.6 + 0.2
+    searches = Searches([], images, [], texts, np.array([[0, 0], [1, 1], [2, 2]]), np.ones(3, int))
     assert calibrated_threshold(searches) == 0.5
     assert [threshold_accuracy(searches, threshold) for threshold in (0.5, 0.9)] == [100, 50]
 

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from diptych import InputError
-from diptych.data.media.images import inspect_picture, open_image
 from diptych.data.media import memory
+from diptych.data.media.images import inspect_image, open_image
 from diptych.data.media.preprocess import Augmentation, Preprocess
 from tests.pictures import noise
 
@@ -65,7 +65,7 @@ def test_unusable_files_name_their_cause(tmp_path, monkeypatch):
     ):
         (tmp_path / "bad.jpg").write_bytes(content)
         with pytest.raises(InputError, match=cause):
-            inspect_picture("bad.jpg", tmp_path / "bad.jpg")
+            inspect_image("bad.jpg", tmp_path / "bad.jpg")
     monkeypatch.setattr(memory, "MAX_PIXELS", 1000)
     with pytest.raises(InputError, match="limit of 1,000 pixels"):
         open_image(tmp_path / "whole.jpg")
@@ -73,10 +73,10 @@ def test_unusable_files_name_their_cause(tmp_path, monkeypatch):
 
 def test_a_file_that_changes_after_its_check_is_noticed(tmp_path):
     noise(0).save(tmp_path / "a.png")
-    picture = inspect_picture("a.png", tmp_path / "a.png")
+    image = inspect_image("a.png", tmp_path / "a.png")
     noise(1).save(tmp_path / "a.png")
     with pytest.raises(InputError, match="changed"):
-        open_image(picture)
+        open_image(image)
 
 
 def test_crop_pad_and_squash():

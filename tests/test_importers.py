@@ -1,4 +1,4 @@
-"""Imported models give what Transformers gives, from raw pictures and text."""
+"""Imported models give what Transformers gives, from raw images and text."""
 
 import pickle
 import shutil
@@ -10,8 +10,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import diptych
+from diptych.methods.clip.base_model import base_model
 from diptych.methods.clip.config import ClipOptions
-from diptych.methods.clip.base_model import starting_model
 from diptych.models.config import SIGLIP, SIGLIP_2
 from diptych.models.encoder import Encoder
 from diptych.models.importers.paired import pair_towers
@@ -25,13 +25,13 @@ from tests.pictures import noise
 from tests.runs import EXACT
 
 TEXTS = ["a red disc", "A photo of a bar that is BLUE.", "a", "a green bar " * 30]
-PICTURES = [noise(1, (48, 40)), noise(2, (33, 71)), noise(3)]
+IMAGES = [noise(1, (48, 40)), noise(2, (33, 71)), noise(3)]
 PROCESSORS = {"clip": "CLIP", "siglip": "Siglip", "siglip2": "Siglip", "vit": "ViT", "dinov2": "Bit"}
 
 
 def pixel_values(folder, family, **settings):
     processor = getattr(transformers, f"{PROCESSORS[family.split('-')[0]]}ImageProcessorPil").from_pretrained(folder)
-    return processor(PICTURES, return_tensors="pt", **settings)["pixel_values"]
+    return processor(IMAGES, return_tensors="pt", **settings)["pixel_values"]
 
 
 @torch.no_grad()
@@ -45,7 +45,7 @@ def assert_matches_transformers(folder, family, texts=TEXTS):
         return_tensors="pt",
     )
     expected = theirs(input_ids=tokens["input_ids"], pixel_values=pixel_values(folder, family))
-    images, texts = ours.embed_images(PICTURES), ours.embed_texts(texts)
+    images, texts = ours.embed_images(IMAGES), ours.embed_texts(texts)
     np.testing.assert_allclose(images, expected.image_embeds, atol=1e-5)
     np.testing.assert_allclose(texts, expected.text_embeds, atol=1e-5)
     scale, bias = ours.model()
@@ -86,6 +86,10 @@ def multilingual():
         (["Egy fekete kutya fut a hóban."], True),
         (["Siyah bir köpek karda koşuyor."], True),
         (["Černý pes běží sněhem."], True),
+        (["siyah köpek"], True),
+        (["kedi", "köpek", "kuş"], True),
+        (["kiwi", "mango", "papaya", "banana"], False),
+        (["lasagna", "risotto", "tiramisu", "gnocchi"], False),
         (["Passer domesticus", "Turdus merula", "Erithacus rubecula"], False),
         (["有两只狗在雪地上奔跑。"], True),
         (["Собака бежит по снегу."], True),
@@ -106,7 +110,7 @@ def test_paired_towers_match(hf, image, text):
         return torch.nn.functional.normalize(tower.projection(pooled))
 
     hidden = transformers.AutoModel.from_pretrained(hf[image])(pixel_values(hf[image], image)).last_hidden_state
-    np.testing.assert_allclose(ours.embed_images(PICTURES), projected(ours.model.image, hidden[:, 0]), atol=1e-5)
+    np.testing.assert_allclose(ours.embed_images(IMAGES), projected(ours.model.image, hidden[:, 0]), atol=1e-5)
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(hf[text])
     tokens = tokenizer(TEXTS, padding=True, truncation=True, max_length=40, return_tensors="pt")
@@ -118,13 +122,13 @@ def test_paired_towers_match(hf, image, text):
 @pytest.mark.parametrize("family", ["clip", "siglip"])
 @torch.no_grad()
 def test_another_image_size_resamples_positions_as_transformers_does(hf, family):
-    start = starting_model(ClipOptions(from_=hf[family], image_size=48), [])
+    start = base_model(ClipOptions(from_=hf[family], image_size=48), [])
     square = {"height": 48, "width": 48}
     sizes = {"size": {"shortest_edge": 48}, "crop_size": square} if family == "clip" else {"size": square}
     pixels = pixel_values(hf[family], family, **sizes)
     theirs = transformers.AutoModel.from_pretrained(hf[family])
     expected = theirs(input_ids=torch.tensor([[5, 1]]), pixel_values=pixels, interpolate_pos_encoding=True).image_embeds
-    np.testing.assert_allclose(Encoder(start, choose_runtime(**EXACT)).embed_images(PICTURES), expected, atol=1e-5)
+    np.testing.assert_allclose(Encoder(start, choose_runtime(**EXACT)).embed_images(IMAGES), expected, atol=1e-5)
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import diptych
 from diptych.cli.main import main
 from diptych.data.config import DataOptions
-from diptych.data.reading import read_pictures
+from diptych.data.reading import read_images
 from diptych.errors import InputError
 from diptych.indexing.entries import Entry
 from diptych.indexing.manifest import MANIFEST_FILE, Manifest
@@ -68,10 +68,13 @@ def counts(result):
 def test_a_search_is_the_models_own_ranking(model, trained, photos, tmp_path, capsys):
     assert main(["index", trained["model"], str(photos), "--out", str(tmp_path / "index"), "--precision", "fp32"]) == 0
     files = sorted(photos.iterdir())
-    for query, vector in (("a red bar", model.embed_texts(["a red bar"])), (files[3], model.embed_images([files[3]]))):
+    for query, embedding in (
+        ("a red bar", model.embed_texts(["a red bar"])),
+        (files[3], model.embed_images([files[3]])),
+    ):
         capsys.readouterr()
         assert main(["search", str(tmp_path / "index"), str(query), "--top", "4", "--precision", "fp32", "--json"]) == 0
-        hits, scores = json.loads(capsys.readouterr().out)["hits"], model.embed_images(files) @ vector[0]
+        hits, scores = json.loads(capsys.readouterr().out)["hits"], model.embed_images(files) @ embedding[0]
         assert [hit["image"] for hit in hits] == [str(files[place]) for place in np.argsort(-scores)[:4]]
         np.testing.assert_allclose([hit["score"] for hit in hits], np.sort(scores)[::-1][:4], atol=1e-5)
 
@@ -105,7 +108,7 @@ def test_an_interrupted_run_goes_on(model, photos, tmp_path, capsys):
         real(self, rows)
 
     with (
-        mock.patch("diptych.indexing.embedding._PICTURES_AT_ONCE", 4),
+        mock.patch("diptych.indexing.embedding._IMAGES_AT_ONCE", 4),
         mock.patch.object(IndexWriter, "add", add),
         pytest.raises(SystemExit),
     ):
@@ -161,7 +164,7 @@ def test_a_wrong_condition_is_explained(where, message, catalogue):
         catalogue.search("red", where=where)
 
 
-def test_rows_of_one_picture_are_one_hit_and_columns_can_change(model, shapes, tmp_path):
+def test_rows_of_one_image_are_one_hit_and_columns_can_change(model, shapes, tmp_path):
     table = shutil.copy(shapes / "test.csv", tmp_path / "table.csv")
     assert counts(diptych.index(model, table, out=tmp_path / "index", images=shapes)) == [36, 36, 0, 0, 36]
     hits = diptych.search(tmp_path / "index", "a red bar", model=model, where="caption~photo")["hits"]
@@ -193,11 +196,11 @@ def test_another_model_and_foreign_folders_are_refused(model, trained, photos, s
         diptych.search(index, "a bar")
 
 
-def test_a_fusion_model_reranks_pictures_that_were_inside_a_table(model, trained, photos, cases, tmp_path):
+def test_a_fusion_model_reranks_images_that_were_inside_a_table(model, trained, photos, cases, tmp_path):
     files = sorted(photos.iterdir())
-    pictures = [{"bytes": file.read_bytes(), "path": file.name} for file in files]
+    images = [{"bytes": file.read_bytes(), "path": file.name} for file in files]
     pq.write_table(
-        pa.table({"image": pictures, "tags": [file.stem.split("-")[1:3] for file in files]}),
+        pa.table({"image": images, "tags": [file.stem.split("-")[1:3] for file in files]}),
         table := tmp_path / "all.parquet",
     )
     diptych.index(model, table, out=tmp_path / "index")
@@ -216,19 +219,19 @@ def test_a_fusion_model_reranks_pictures_that_were_inside_a_table(model, trained
 
 def test_a_clustered_index_finds_the_exact_best_and_takes_new_rows(tmp_path):
     random = np.random.default_rng(0)
-    vectors = (
+    embeddings = (
         random.standard_normal((40, 16))[random.integers(40, size=20_001)] + random.normal(0, 0.3, (20_001, 16))
     ).astype("f")
-    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
-    rows = [(Entry("all", str(n), b"", "", {}), Embedded(str(n), one)) for n, one in enumerate(vectors)]
+    embeddings /= np.linalg.norm(embeddings, axis=1, keepdims=True)
+    rows = [(Entry("all", str(n), b"", "", {}), Embedded(str(n), one)) for n, one in enumerate(embeddings)]
     index = IndexWriter(tmp_path, Manifest(model="m", fingerprint="f", width=16, frames=1))
     for part, approximate in ((rows[:-1], True), (rows[-1:], None)):
         index.add(part)
         index.finish(approximate)
     assert (index.manifest.clusters, index.manifest.clustered_at) == (20, 20_000)
-    for query in vectors[-5:]:
+    for query in embeddings[-5:]:
         assert [int(hit.image) for hit in Index(tmp_path).search(query, 10, Selection())] == np.argsort(
-            -vectors @ query
+            -embeddings @ query
         )[:10].tolist()
 
 
@@ -245,7 +248,7 @@ def test_a_tilde_is_the_home_folder(model, photos, tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(photos.parent))
     first, *others = sorted(photos.rglob("*.png"))
     assert diptych.index(model, f"~/{photos.name}", out=tmp_path / "index")["rows"] == 1 + len(others)
-    pictures, _ = read_pictures([f"~/{first.relative_to(photos.parent).as_posix()}"], DataOptions())
-    assert [picture.location for picture in pictures] == [first]
+    images, _ = read_images([f"~/{first.relative_to(photos.parent).as_posix()}"], DataOptions())
+    assert [image.location for image in images] == [first]
     first.unlink()
     assert diptych.index(model, f"~/{photos.name}", out=tmp_path / "index")["rows"] == len(others)

@@ -30,7 +30,7 @@ def model(trained):
 
 
 class Shop:
-    """Twelve pictures, tables about them, and one index."""
+    """Twelve images, tables about them, and one index."""
 
     def __init__(self, model, folder):
         self.model, self.folder, self.out = model, folder, folder / "index"
@@ -93,7 +93,7 @@ def test_an_unmounted_share_is_hidden_and_comes_back_at_no_cost(shop, tmp_path, 
     assert counted(diptych.index(shop.model, share.parent, out=shop.out)) == {"hidden": 10}
     assert sorted(shop.prices()) == [0, 1] and len(searcher.index) == 2
     assert main(["index", shop.model.origin, str(share.parent), "--out", str(shop.out), "--precision", "fp32"]) == 0
-    assert "Hidden but kept: 10 pictures" in capsys.readouterr().out
+    assert "Hidden but kept: 10 images" in capsys.readouterr().out
     away.replace(share)
     assert counted(diptych.index(shop.model, share.parent, out=shop.out)) == {"restored": 10}
     assert len(shop.hits()) == 12 and searcher.index.lookup(key)
@@ -101,8 +101,8 @@ def test_an_unmounted_share_is_hidden_and_comes_back_at_no_cost(shop, tmp_path, 
 
 def test_what_is_pruned_is_gone_from_the_disk(shop):
     shop.index("all.csv", {number: f"secret-{number}-" for number in range(12)}, approximate=True)
-    vector = shop.model.embed_images([shop.folder / "11.png"])[0]
-    stored = lancedb.connect(shop.out).open_table("pictures").search(vector).limit(1).to_list()[0]
+    embedding = shop.model.embed_images([shop.folder / "11.png"])[0]
+    stored = lancedb.connect(shop.out).open_table("pictures").search(embedding).limit(1).to_list()[0]
     traces = b"secret-11-", b"/11.png", stored["key"].encode(), np.array(stored["vector"], np.float32).tobytes()
     assert all(trace in shop.bytes_on_disk() for trace in traces)
     searcher, kept = diptych.Searcher(shop.out, shop.model), {number: f"secret-{number}-" for number in range(11)}
@@ -125,7 +125,7 @@ def test_python_adds_and_removes_entries(shop):
     assert counted(searcher.add(shop.folder / "2.png")) == {"restored": 1}
     assert counted(searcher.remove([shop.folder / "all.csv"], prune=True)) == {"removed": 2}
     for mistake in (lambda: searcher.remove(shop.folder / "9.png"), lambda: searcher.add(shop.folder / "gone.png")):
-        with pytest.raises(InputError, match=r"no picture, folder or source|file not found"):
+        with pytest.raises(InputError, match=r"no image, folder or source|file not found"):
             mistake()
     searcher.add(shop.folder / "3.png")
     with mock.patch.object(IndexWriter, "_rewrite", side_effect=SystemExit), pytest.raises(SystemExit):
@@ -191,7 +191,7 @@ def test_a_full_disk_never_wedges_an_index(shop, step, capsys):
 
 
 def as_format_1(folder, sources):
-    """Its vectors become wrong, which shows the ones that are made anew."""
+    """Its embeddings become wrong, which shows the ones that are made anew."""
     database = lancedb.connect(folder)
     rows = database.open_table("pictures").to_arrow()
     rows = rows.drop_columns([name for name in rows.schema.names if name.startswith("form_")])

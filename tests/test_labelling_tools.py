@@ -8,17 +8,17 @@ import pytest
 import diptych
 from diptych import InputError
 from diptych.cli.main import main
-from diptych.methods.fusion.readers.reading import Stores, read_cases
-from diptych.methods.fusion.readers.region_stores import CountRule
 from diptych.data.config import DataOptions, StoreOptions
 from diptych.data.reading import read_dataset
+from diptych.methods.fusion.readers.reading import Stores, read_cases
+from diptych.methods.fusion.readers.region_stores import CountRule
 from tests.pictures import noise, write_table
 
 BOX = "0.5 0.5 0.25 0.25"
 
 
 def lay_out(folder, files):
-    """A picture for each None, and JSON for what is no text."""
+    """An image for each None, and JSON for what is no text."""
     for number, (name, content) in enumerate(files.items()):
         (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
         if content is None:
@@ -30,7 +30,7 @@ def lay_out(folder, files):
 
 def rows_of(source, **options):
     samples = read_dataset(source, DataOptions(**options)).samples
-    return sorted((row.picture.location.stem, row.caption or row.label, *filter(None, [row.split])) for row in samples)
+    return sorted((row.image.location.stem, row.caption or row.label, *filter(None, [row.split])) for row in samples)
 
 
 def unused_in(source):
@@ -38,7 +38,7 @@ def unused_in(source):
 
 
 @pytest.mark.parametrize(
-    ("pictures", "labels", "names"),
+    ("images", "labels", "names"),
     [
         ("{}", "{}", {"classes.txt": "disc\nno\n"}),
         ("images/{}", "labels/{}", {"classes.txt": "disc\nno\n", "notes.json": {}}),
@@ -47,15 +47,15 @@ def unused_in(source):
         ("{1}/images/{0}", "{1}/labels/{0}", {"data.yaml": "nc: 2\nnames: ['disc', 'no']"}),
     ],
 )
-def test_yolo_gives_labels_and_never_captions(tmp_path, pictures, labels, names):
+def test_yolo_gives_labels_and_never_captions(tmp_path, images, labels, names):
     files, objects = (
         dict(names),
         {"a": f"0 {BOX}\n1 {BOX}\n0 {BOX}", "b": f"1 {BOX} 0.1 1e-05", "c": "", "d": f"7 {BOX}"},
     )
     for name, text in objects.items():
         split = "valid" if name == "b" else "train"
-        files |= {pictures.format(f"{name}.jpg", split): None, labels.format(f"{name}.txt", split): text}
-    train, val = (["train"], ["val"]) if "{1}" in pictures else ([], [])
+        files |= {images.format(f"{name}.jpg", split): None, labels.format(f"{name}.txt", split): text}
+    train, val = (["train"], ["val"]) if "{1}" in images else ([], [])
     assert rows_of(lay_out(tmp_path, files)) == [("a", "disc", *train), ("a", "no", *train), ("b", "no", *val)]
     result = diptych.check(tmp_path)
     assert [one["reason"] for one in result["skipped"]] == ["no label", "d.txt has the class 7, which has no name"]
@@ -133,7 +133,7 @@ LLAVA = [{"from": who, "value": text} for turn in TURNS for who, text in zip(("h
 MESSAGES = [{"role": "system", "content": "Be brief."}]
 MESSAGES += [{"role": {"human": "user", "gpt": "assistant"}[one["from"]], "content": one["value"]} for one in LLAVA]
 IN_PARTS = [{"role": one["role"], "content": [{"type": "text", "text": one["content"]}]} for one in MESSAGES]
-WITH_PICTURE = [*IN_PARTS[:1], {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.jpg"}}]}]
+WITH_IMAGE = [*IN_PARTS[:1], {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.jpg"}}]}]
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ WITH_PICTURE = [*IN_PARTS[:1], {"role": "user", "content": [{"type": "image_url"
     [
         ("chat.json", {"id": "7", "image": "a.jpg", "conversations": LLAVA}),
         ("chat.jsonl", {"images": ["images/a.jpg"], "messages": MESSAGES}),
-        ("chat.json", {"messages": [*WITH_PICTURE, *IN_PARTS[1:]]}),
+        ("chat.json", {"messages": [*WITH_IMAGE, *IN_PARTS[1:]]}),
         ("chat.parquet", {"images": ["a.jpg"], "messages": IN_PARTS}),
     ],
 )
@@ -157,12 +157,12 @@ def test_conversations_give_questions_with_answers_or_captions(tmp_path, name, i
     ]
 
 
-def test_a_conversation_about_several_pictures_is_counted(tmp_path):
+def test_a_conversation_about_several_images_is_counted(tmp_path):
     items = [{"image": ["a.jpg"] * count, "conversations": LLAVA[:2]} for count in (1, 2)]
     result = diptych.check(lay_out(tmp_path, {"a.jpg": None, "chat.json": items}) / "chat.json")
     assert (result["samples"], result["warnings"]) == (
         1,
-        ["Left out 1 of the conversations, since each is about several pictures."],
+        ["Left out 1 of the conversations, since each is about several images."],
     )
 
 
@@ -212,7 +212,7 @@ def test_every_file_is_used_or_counted_in_every_command(trained, tmp_path, capsy
     assert unused_in(folder) == expected
     assert len(diptych.index(trained["model"], folder, out=tmp_path / "index")["unused"]) == 3
     assert main(["embed", trained["model"], str(folder), "--out", str(tmp_path / "a.npy")]) == 0
-    assert capsys.readouterr().err.count("2 pictures (2.png, ...), 1 video (clip.mov), 2 .xyz files") == 2
+    assert capsys.readouterr().err.count("2 images (2.png, ...), 1 video (clip.mov), 2 .xyz files") == 2
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from tests.runs import train
 from tests.shards import members_of, write_shards, write_tar
 
 
-def write_pictures(folder, names):
+def write_images(folder, names):
     for number, name in enumerate(names):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         noise(number).save(folder / name)
@@ -29,17 +29,17 @@ def captions(path):
 
 @pytest.mark.parametrize("wrapper", ["", "archive/pets/"])
 def test_split_folders_never_become_the_classes(tmp_path, wrapper):
-    write_pictures(tmp_path, [f"{wrapper}{split}/{pet}/1.png" for split in ("train", "val") for pet in ("cat", "dog")])
+    write_images(tmp_path, [f"{wrapper}{split}/{pet}/1.png" for split in ("train", "val") for pet in ("cat", "dog")])
     (tmp_path / wrapper / "annotations").mkdir()
     result = diptych.check(tmp_path)
     assert (result["labels"], result["splits"]) == ({"cat": 2, "dog": 2}, {"train": 2, "val": 2})
-    write_pictures(tmp_path, [f"{wrapper}unsorted/1.png"])
+    write_images(tmp_path, [f"{wrapper}unsorted/1.png"])
     with pytest.raises(InputError, match="but also 'unsorted'"):
         diptych.check(tmp_path)
 
 
 def test_splits_in_the_names_of_files_are_followed_or_refused(tmp_path):
-    write_pictures(tmp_path, ["pictures/0.png"])
+    write_images(tmp_path, ["pictures/0.png"])
     for folder, names in {"two": ["cats_train", "cats_test"], "three": ["train-0", "test-0", "unsupervised-0"]}.items():
         (tmp_path / folder).mkdir()
         for name in names:
@@ -56,17 +56,17 @@ def test_splits_in_the_names_of_files_are_followed_or_refused(tmp_path):
 
 
 def test_one_metadata_file_above_the_splits(tmp_path):
-    write_pictures(tmp_path, names := ["train/0.png", "train/1.png", "test/0.png"])
+    write_images(tmp_path, names := ["train/0.png", "train/1.png", "test/0.png"])
     write_table(tmp_path / "metadata.csv", zip(names, "abc", strict=True))
     assert diptych.check(tmp_path)["splits"] == {"train": 2, "test": 1}
 
 
 def test_a_stray_note_does_not_turn_classes_into_captions(tmp_path):
-    write_pictures(tmp_path, [f"{pet}/{number}.png" for pet in ("cat", "dog") for number in range(3)])
+    write_images(tmp_path, [f"{pet}/{number}.png" for pet in ("cat", "dog") for number in range(3)])
     (tmp_path / "cat/0.txt").write_text("blurred\nretake")
     result = diptych.check(tmp_path)
     assert (result["labels"], result["captions"]) == ({"cat": 3, "dog": 3}, 0)
-    assert "Only 1 of the 6 pictures" in result["warnings"][0]
+    assert "Only 1 of the 6 images" in result["warnings"][0]
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_a_stray_note_does_not_turn_classes_into_captions(tmp_path):
     ],
 )
 def test_captions_are_whole_or_the_table_is_refused(tmp_path, content, expected):
-    write_pictures(tmp_path, ["0.png"])
+    write_images(tmp_path, ["0.png"])
     (tmp_path / "pairs.csv").write_text(content, encoding="utf-8")
     if isinstance(expected, list):
         assert captions(tmp_path / "pairs.csv") == expected
@@ -91,7 +91,7 @@ def test_captions_are_whole_or_the_table_is_refused(tmp_path, content, expected)
 
 
 def test_a_line_break_in_a_workbook_still_parts_two_words(tmp_path):
-    write_pictures(tmp_path, ["0.png"])
+    write_images(tmp_path, ["0.png"])
     book = openpyxl.Workbook()
     for row in (("image", "caption"), ("0.png", "one_x000D_two_x000D_\nthree")):
         book.active.append(row)
@@ -117,8 +117,8 @@ def test_a_rewritten_shard_is_refused_on_resuming(shapes, tmp_path, monkeypatch)
         train(shapes, tmp_path / "run", data=shards, steps=2)
 
 
-def test_check_says_where_the_captions_or_the_pictures_may_be(tmp_path, capsys):
-    write_pictures(tmp_path, ["coco/train2017/0.png"])
+def test_check_says_where_the_captions_or_the_images_may_be(tmp_path, capsys):
+    write_images(tmp_path, ["coco/train2017/0.png"])
     (tmp_path / "coco/annotations").mkdir()
     coco = {"images": [{"id": 1, "file_name": "0.png"}], "annotations": [{"image_id": 1, "caption": "a"}]}
     for name in ("captions_train2017", "instances_train2017", "captions_test2017"):

@@ -29,7 +29,7 @@ def table_of(path, sources):
 
 def found(table, secondary=False, **options):
     dataset = read_dataset(table, DataOptions(**options), secondary=secondary)
-    return [sample.picture.location for sample in dataset.samples]
+    return [sample.image.location for sample in dataset.samples]
 
 
 def commands(table, trained, tmp_path):
@@ -54,7 +54,7 @@ def test_an_unplugged_drive_is_not_replaced_and_the_advice_works(trained, tmp_pa
     assert found(table, images=folder) == [other / name for name in NAMES]
 
 
-def test_every_command_says_where_it_takes_the_pictures_from(trained, tmp_path, capsys):
+def test_every_command_says_where_it_takes_the_images_from(trained, tmp_path, capsys):
     table, images = table_of(tmp_path / "set/t.csv", NAMES), fill(tmp_path / "set/images")
     for command in commands(table, trained, tmp_path):
         assert main(list(map(str, command))) == 0
@@ -112,7 +112,7 @@ def test_a_name_without_its_extension_is_not_completed_by_a_mask(tmp_path):
         found(table)
 
 
-def test_a_second_table_with_a_folder_of_its_name_is_not_given_the_training_pictures(tmp_path):
+def test_a_second_table_with_a_folder_of_its_name_is_not_given_the_training_images(tmp_path):
     fill(tmp_path / "train"), fill(tmp_path / "holdout")
     with pytest.raises(InputError, match="may be other files"):
         found(table_of(tmp_path / "holdout.csv", NAMES), secondary=True, images=tmp_path / "train")

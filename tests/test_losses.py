@@ -11,9 +11,9 @@ from tests.runs import diagonal
 
 
 def leaves(images, texts):
-    vectors = [F.normalize(torch.randn(count, 6, dtype=torch.double)) for count in (images, texts)]
+    embeddings = [F.normalize(torch.randn(count, 6, dtype=torch.double)) for count in (images, texts)]
     scalars = [torch.tensor([value], dtype=torch.double) for value in (4.0, -1.5)]
-    return [tensor.requires_grad_() for tensor in (*vectors, *scalars)]
+    return [tensor.requires_grad_() for tensor in (*embeddings, *scalars)]
 
 
 def assert_same(fast, reference, inputs):

@@ -15,12 +15,13 @@ import transformers
 import diptych
 from diptych import InputError
 from diptych.cli.main import main
+from diptych.commands.checkup import comparing, machine
 from diptych.engine import processes
 from diptych.engine.cluster import Seat
 from diptych.engine.passes import Passes
 from diptych.models import devices, prepacked
 from diptych.models.runtime import Runtime, choose_runtime
-from diptych.commands.checkup import comparing, machine
+from diptych.training.trial import Trial
 from tests.apple_gpu import apple_gpu
 from tests.cases import fuse
 from tests.grounding import ground
@@ -184,7 +185,7 @@ def test_doctor_passes_on_an_apple_gpu_without_a_download(capsys, monkeypatch):
 
 def test_doctor_finds_a_wrong_gradient_and_a_crash(capsys, monkeypatch):
     prepare = comparing.prepare_trials
-    crash = comparing.Trial("crash", lambda **_: 1 / 0, {}, is_comparable=False)
+    crash = "clip", Trial("crash", {"data": "absent.csv", "arch": "tiny"}, is_comparable=False)
     monkeypatch.setattr(comparing, "prepare_trials", lambda folder: [prepare(folder)[0], crash])
     in_chunks = Passes.in_chunks
     monkeypatch.setattr(
@@ -192,22 +193,40 @@ def test_doctor_finds_a_wrong_gradient_and_a_crash(capsys, monkeypatch):
     )
     assert main(["doctor", "--device", "cpu", "--precision", "fp32", "--no-compile", "--no-speed"]) == 1
     failed = [line for line in capsys.readouterr().out.splitlines() if line.startswith("FAILED")]
-    assert len(failed) == 2 and "gradients may be off by" in failed[0] and "ZeroDivisionError" in failed[1]
+    assert (
+        len(failed) == 2 and "gradients may be off by" in failed[0] and "no file or folder at absent.csv" in failed[1]
+    )
+
+
+@pytest.mark.parametrize(("error", "code"), [("CUDA error: illegal memory access", 1), ("InvalidCxxCompiler: none", 0)])
+def test_doctor_tells_a_missing_compiler_from_a_broken_one(capsys, monkeypatch, error, code):
+    prepare = comparing.prepare_trials
+    monkeypatch.setattr(comparing, "prepare_trials", lambda folder: prepare(folder)[:1])
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: mock.Mock(side_effect=RuntimeError(error)))
+    assert main(["doctor", "--device", "cpu", "--precision", "fp32", "--no-speed"]) == code
+    assert error in capsys.readouterr().out
+
+
+def test_doctor_reports_the_versions_even_if_nothing_works(capsys, monkeypatch):
+    monkeypatch.setattr(comparing, "prepare_trials", mock.Mock(side_effect=ImportError("a broken package")))
+    assert main(["doctor", "--no-speed"]) == 1
+    printed = capsys.readouterr().out
+    assert "a broken package" in printed and "torch 2." in printed
 
 
 def test_every_model_is_used_on_an_apple_gpu(shapes, cases, hf, trained, tmp_path):
-    pictures, alone = sorted((shapes / "images").iterdir())[:3], {"device": "mps", "workers": 0}
+    images, alone = sorted((shapes / "images").iterdir())[:3], {"device": "mps", "workers": 0}
     encoder = {"encoder": trained["model"], **alone}
-    expected = diptych.load(trained["model"], **EXACT).embed_images(pictures)
+    expected = diptych.load(trained["model"], **EXACT).embed_images(images)
     with apple_gpu():
-        np.testing.assert_allclose(diptych.load(trained["model"], **alone).embed_images(pictures), expected, atol=1e-5)
+        np.testing.assert_allclose(diptych.load(trained["model"], **alone).embed_images(images), expected, atol=1e-5)
         train(shapes, tmp_path / "clip", from_=hf["siglip"], layers=1, ema=0.9, **alone)
-        diptych.classify(tmp_path / "clip", pictures, labels="a,b", multi_label=True, **alone)
+        diptych.classify(tmp_path / "clip", images, labels="a,b", multi_label=True, **alone)
         diptych.train_caption(shapes / "train.csv", out=tmp_path / "caption", arch="tiny", steps=2, **encoder)
-        diptych.caption(tmp_path / "caption", pictures, **alone)
+        diptych.caption(tmp_path / "caption", images, **alone)
         for task in ("choice", "classify", "pretrain"):
             fuse(cases, task, tmp_path / task, steps=2, **alone)
         fuse(cases, "vqa", tmp_path / "vqa", adversarial="both", **encoder)
-        assert diptych.ask(tmp_path / "vqa", pictures[0], "what colour is that", **alone)
+        assert diptych.ask(tmp_path / "vqa", images[0], "what colour is that", **alone)
         ground(shapes, tmp_path / "ground", lm=hf["llama"], steps=2, **encoder)
-        assert "text" in diptych.chat(tmp_path / "ground", [pictures[0], "what is it"], device="mps")
+        assert "text" in diptych.chat(tmp_path / "ground", [images[0], "what is it"], device="mps")

@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from diptych.data.text.tokenizer import train_tokenizer
-from diptych.shared.contrastive.masking import draw_patches, kept_count, mask_text
 from diptych.models.dual_encoder import DualEncoder
 from diptych.models.image_tower import ImageInput
 from diptych.models.layout import Layout, Tokens
 from diptych.models.presets import PRESETS
 from diptych.models.text_tower import TextInput
+from diptych.shared.contrastive.masking import draw_patches, kept_count, mask_text
 
 TOKENIZER = train_tokenizer(["some words"], 300, 16)
 
@@ -25,7 +25,7 @@ def test_counts():
     assert (kept_count(4, 0.999), kept_count(20, 0.9), kept_count(49, 0)) == (1, 2, 49)
 
 
-def test_patches_are_distinct_uniform_and_differ_by_picture():
+def test_patches_are_distinct_uniform_and_differ_by_image():
     kept = draw_patches(np.random.default_rng(0), 2000, 196, 0.75)
     assert all(len(set(row)) == 49 for row in kept.tolist())
     assert len(set(map(tuple, kept.tolist()))) == 2000
@@ -35,11 +35,11 @@ def test_patches_are_distinct_uniform_and_differ_by_picture():
 def test_dropped_pixels_affect_nothing_and_order_is_irrelevant(model):
     pixels = (255 * torch.rand(2, 32, 32, 3)).requires_grad_()
     kept = draw_patches(np.random.default_rng(0), 2, 16, 0.5)
-    vectors = model.image(ImageInput(pixels, kept)).hidden
-    vectors.backward(torch.randn_like(vectors))
+    embeddings = model.image(ImageInput(pixels, kept)).hidden
+    embeddings.backward(torch.randn_like(embeddings))
     touched = pixels.grad.view(2, 4, 8, 4, 24).abs().sum((2, 4)).flatten(1) > 0
     assert torch.equal(touched, torch.zeros(2, 16, dtype=torch.bool).scatter(1, kept, True))
-    torch.testing.assert_close(model.image(ImageInput(pixels, kept.flip(1))).hidden, vectors)
+    torch.testing.assert_close(model.image(ImageInput(pixels, kept.flip(1))).hidden, embeddings)
 
 
 def test_picking_before_or_after_the_embedding_agrees(model):

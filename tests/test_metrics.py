@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import f1_score, top_k_accuracy_score
 
 from diptych.data.dataset import Dataset, Sample
-from diptych.data.media.images import Picture
+from diptych.data.media.images import ImageRef
 from diptych.evaluation.baseline import CommonestTexts
 from diptych.evaluation.matching import score_matching
 from diptych.metrics.bootstrap import Tally, compare
@@ -14,21 +14,21 @@ from diptych.metrics.ranks import best_ranks
 
 
 class Lookup:
-    """A model whose vectors are given."""
+    """A model whose embeddings are given."""
 
-    def __init__(self, **vectors):
-        self.vectors = vectors
+    def __init__(self, **embeddings):
+        self.embeddings = embeddings
 
     def embed_texts(self, texts):
-        rows = np.array([self.vectors[text] for text in texts], dtype=np.float32)
+        rows = np.array([self.embeddings[text] for text in texts], dtype=np.float32)
         return rows / np.linalg.norm(rows, axis=1, keepdims=True)
 
-    def embed_images(self, pictures):
-        return self.embed_texts(picture.key for picture in pictures)
+    def embed_images(self, images):
+        return self.embed_texts(image.key for image in images)
 
 
 def dataset(rows, field="caption", classes=()):
-    return Dataset("set", [Sample(Picture(key, None, key), **{field: text}) for key, text in rows], list(classes))
+    return Dataset("set", [Sample(ImageRef(key, None, key), **{field: text}) for key, text in rows], list(classes))
 
 
 @given(seed=st.integers(0, 10**6), block_rows=st.sampled_from([None, 1, 4]))
@@ -44,8 +44,8 @@ def test_ranks_equal_brute_force_with_ties_counted_against(seed, block_rows):
 
 @pytest.mark.parametrize("value", [1.0, np.nan])
 def test_a_useless_model_ranks_last(value):
-    vectors = np.full((12, 4), value, dtype=np.float32)
-    assert set(best_ranks(vectors, vectors, np.stack([np.arange(12)] * 2, axis=1))) == {12}
+    embeddings = np.full((12, 4), value, dtype=np.float32)
+    assert set(best_ranks(embeddings, embeddings, np.stack([np.arange(12)] * 2, axis=1))) == {12}
 
 
 def test_the_two_protocols_differ_on_shared_captions():
@@ -57,7 +57,7 @@ def test_the_two_protocols_differ_on_shared_captions():
     assert (own["text_to_image_mean_rank"], own["image_to_text_median_rank"]) == (1.33, 2)
 
 
-def test_zero_shot_equals_scikit_learn_and_counts_each_picture_once():
+def test_zero_shot_equals_scikit_learn_and_counts_each_image_once():
     random = np.random.default_rng(0)
     classes, truth = [f"c{number}" for number in range(9)], random.integers(9, size=60)
     names = [*(f"p{number}" for number in range(60)), *classes, *(f"a {name}" for name in classes)]

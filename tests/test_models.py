@@ -60,15 +60,15 @@ def test_special_tokens_in_a_caption_stay_text(tokenizer):
     assert roomy.encode(["a <end> disc"]).ids[0].count(2) == 1
 
 
-def test_vectors_are_unit_rows_and_a_batch_equals_single_calls(trained, shapes):
+def test_embeddings_are_unit_rows_and_a_batch_equals_single_calls(trained, shapes):
     model = diptych.load(trained["model"], **EXACT)
     paths = sorted((shapes / "images").iterdir())[:150]
     texts = ["a red disc", "", "a photo of a bar that is blue.", "A RED DISC", "ünïcode 🙂"]
     for embed, items in ((model.embed_images, paths), (model.embed_texts, texts)):
-        vectors = embed(items)
-        assert (vectors.dtype, vectors.shape, embed([]).shape) == (np.float32, (len(items), 64), (0, 64))
-        np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), 1, atol=1e-6)
-        np.testing.assert_allclose(vectors, np.concatenate([embed([item]) for item in items]), atol=1e-5)
+        embeddings = embed(items)
+        assert (embeddings.dtype, embeddings.shape, embed([]).shape) == (np.float32, (len(items), 64), (0, 64))
+        np.testing.assert_allclose(np.linalg.norm(embeddings, axis=1), 1, atol=1e-6)
+        np.testing.assert_allclose(embeddings, np.concatenate([embed([item]) for item in items]), atol=1e-5)
     np.testing.assert_allclose(model.embed_images([Image.open(paths[0])]), model.embed_images([str(paths[0])]))
 
 
@@ -88,11 +88,11 @@ def test_misuse_of_the_verbs_is_explained(trained):
 
 
 def test_pick_one_scores_compete_and_multi_label_scores_do_not(trained, shapes):
-    model, picture = diptych.load(trained["model"], **EXACT), [shapes / "images/test-red-disc-0.png"]
-    (scores,) = model.classify(picture, list(COLOURS), templates="a {} disc")
+    model, image = diptych.load(trained["model"], **EXACT), [shapes / "images/test-red-disc-0.png"]
+    (scores,) = model.classify(image, list(COLOURS), templates="a {} disc")
     assert next(iter(scores)) == "red"
     assert sum(scores.values()) == pytest.approx(1)
-    (alone,), (together,) = (model.classify(picture, labels, multi_label=True) for labels in (["red"], list(COLOURS)))
+    (alone,), (together,) = (model.classify(image, labels, multi_label=True) for labels in (["red"], list(COLOURS)))
     assert alone["red"] == pytest.approx(together["red"], abs=1e-5)
 
 

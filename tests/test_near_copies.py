@@ -1,4 +1,4 @@
-"""Near copies are found, and pictures that merely look alike are not taken for them."""
+"""Near copies are found, and images that merely look alike are not taken for them."""
 
 import io
 from collections import Counter
@@ -12,9 +12,9 @@ from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 
 import diptych
 from diptych.cli.main import main
+from diptych.data.media.sketches import sketch_of, stacked
 from diptych.data.splits import near_copies
 from diptych.data.splits.near_copies import Originals, components, group_copies
-from diptych.data.media.sketches import sketch_of, stacked
 from tests.pictures import COLOURS, draw, photo, write_table
 
 
@@ -99,7 +99,7 @@ def test_one_shape_in_many_colours_is_a_crowd_however_few_they_are():
     assert len(sizes(groups_of(sketches(draw(colour, "disc", random) for colour in [*COLOURS] * 3)))) >= 16
 
 
-def test_one_product_in_two_colours_is_two_pictures():
+def test_one_product_in_two_colours_is_two_images():
     discs = [draw(colour, "disc", np.random.default_rng(0)) for colour in ("red", "blue", "green")]
     assert sizes(groups_of(sketches(discs))) == [1, 1, 1]
     assert sizes(groups_of(sketches(Image.new("RGB", (9, 9), (grey,) * 3) for grey in (0, 90, 255)))) == [1, 1, 1]

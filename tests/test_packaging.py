@@ -86,12 +86,12 @@ def test_bash_completes_commands_and_flags(capsys, tmp_path):
 PUSH_AND_LOAD = """
 import sys, diptych, pytest
 from PIL import Image
-picture, (shapes, writer, talker) = Image.new("RGB", (32, 32), "red"), sys.argv[1:]
+image, (shapes, writer, talker) = Image.new("RGB", (32, 32), "red"), sys.argv[1:]
 assert diptych.push(talker, "me/model")["private"]
-assert diptych.load("me/model").caption([picture]) == diptych.load(talker).caption([picture])
+assert diptych.load("me/model").caption([image]) == diptych.load(talker).caption([image])
 pushed = diptych.push(writer, "me/model")
 assert pushed["left_out"] == ["secrets.json", "seen.npz"]
-assert diptych.load("me/model@" + pushed["revision"]).caption([picture]) == diptych.load(writer).caption([picture])
+assert diptych.load("me/model@" + pushed["revision"]).caption([image]) == diptych.load(writer).caption([image])
 assert not diptych.push(shapes, "open", public=True, share_training_text=True)["private"]
 with pytest.raises(diptych.InputError, match="is public, so nothing was sent"):
     diptych.push(writer, "me/open")
@@ -106,7 +106,7 @@ with pytest.raises(diptych.InputError, match="write access"):
     diptych.push(shapes, "me/other")
 print("pushed", flush=True)
 input()
-assert diptych.load("me/model@" + pushed["revision"]).caption([picture])
+assert diptych.load("me/model@" + pushed["revision"]).caption([image])
 """
 
 

@@ -58,7 +58,7 @@ def fits_its_width(page):
 @pytest.mark.parametrize("width", [1100, 360])
 def test_search_side_by_side_and_more_like_this(browser, api, shapes, width):
     with opened(browser, api, width) as page:
-        page.get_by_label("Describe a picture").fill("a red bar")
+        page.get_by_label("Describe an image").fill("a red bar")
         page.keyboard.press("Enter")
         first = api("/api/search", {"index": "shapes.index", "text": "a red bar"})["hits"][0]
         expect(page.locator(".hits li").first).to_contain_text(first["columns"]["caption"])
@@ -108,7 +108,7 @@ def test_every_other_job_by_keyboard_on_a_phone(browser, api, shapes):
         expect(panel.locator(".bars span").first).to_have_text(expected)
 
         panel = next_tab("Chat")
-        panel.get_by_label("Pictures in replies").select_option("force")
+        panel.get_by_label("Images in replies").select_option("force")
         for turns, text in enumerate(("a red bar", "a blue disc"), 1):
             panel.get_by_label("Message").press_sequentially(f"{text}\n")
             expect(panel.locator(".model img")).to_have_count(turns)
@@ -129,7 +129,7 @@ def test_a_token_is_asked_for_and_users_text_stays_text(browser, shelf, tmp_path
         page.get_by_label("token").fill("sesame")
         page.keyboard.press("Enter")
         expect(page.get_by_role("tab")).to_have_text(["Search", "Classify"])
-        page.get_by_label("Describe a picture").press_sequentially("a\n")
+        page.get_by_label("Describe an image").press_sequentially("a\n")
         expect(page.locator(".hits p")).to_contain_text(markup)
         expect(page.locator(".hits img")).not_to_have_js_property("naturalWidth", 0)
         page.get_by_role("button", name="Use in the other tabs").click()

@@ -71,16 +71,16 @@ def test_a_matrix_that_is_packed_in_each_step(frozen, gated):
 
 
 @pytest.mark.parametrize("family", ["clip", "siglip"])
-def test_a_loaded_model_gives_the_same_vectors_and_counts_the_same_flops(hf, shapes, family):
-    found, pictures = [], sorted((shapes / "images").iterdir())[:3]
+def test_a_loaded_model_gives_the_same_embeddings_and_counts_the_same_flops(hf, shapes, family):
+    found, images = [], sorted((shapes / "images").iterdir())[:3]
     for precision in ("fp32", "bf16"):
         model = diptych.load(hf[family], device="cpu", precision=precision)
         with (
             torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
             FlopCounterMode(display=False, custom_mapping=prepacked.flop_rules()) as counter,
         ):
-            vectors = model.embed_images(pictures)
-        found.append((vectors, model.embed_texts(["a", "a red disc"]), counter.get_total_flops()))
+            embeddings = model.embed_images(images)
+        found.append((embeddings, model.embed_texts(["a", "a red disc"]), counter.get_total_flops()))
     assert model.model.image.transformer.blocks[0].mlp.up.weight in prepacked._packs
     torch.testing.assert_close(found[1][:2], found[0][:2], atol=0.03, rtol=0)
     assert found[1][2] == found[0][2]

@@ -30,7 +30,7 @@ def test_no_model_folder_holds_a_local_path(shelf, trained, shapes, hf, tmp_path
     for model in (shelf / "shapes", shelf / "talker", tmp_path / "blended", *(run / "model" for run in runs)):
         for file in filter(lambda one: one.is_file(), model.rglob("*")):
             assert tmp_path_factory.getbasetemp().name.encode() not in file.read_bytes(), file
-    assert "rows of 72 pictures from train.csv" in (shelf / "shapes/README.md").read_text()
+    assert "rows of 72 images from train.csv" in (shelf / "shapes/README.md").read_text()
 
 
 def test_a_card_keeps_the_last_part_of_each_path_and_names_on_the_hub(tmp_path, monkeypatch):

@@ -57,7 +57,7 @@ def settings(shapes, hf, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def team(settings, shapes, trained, tmp_path_factory):
+def world(settings, shapes, trained, tmp_path_factory):
     """The folder and the results of one job of two processes."""
     folder, (steps, runs) = tmp_path_factory.mktemp("team"), settings
     with (
@@ -89,8 +89,8 @@ def assert_close_weights(first, second):
 
 @pytest.mark.parametrize("name", STEPS)
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_gradients_and_logged_values_equal_one_processs(team, settings, name, strategy):
-    folder, results = team
+def test_gradients_and_logged_values_equal_one_processs(world, settings, name, strategy):
+    folder, results = world
     alone, _ = team_jobs.first_step(settings[0][name])
     for rank in range(2):
         together = load_file(folder / f"{name}-{strategy}-{rank}.safetensors")
@@ -99,8 +99,8 @@ def test_gradients_and_logged_values_equal_one_processs(team, settings, name, st
 
 
 @pytest.mark.parametrize("name", ["mixed", "tuned", "sparse", "shrunk"])
-def test_whole_runs_equal_one_processs(team, settings, tmp_path, name):
-    folder, results = team
+def test_whole_runs_equal_one_processs(world, settings, tmp_path, name):
+    folder, results = world
     alone = (diptych.shrink if name == "shrunk" else diptych.train_clip)(out=tmp_path / "alone", **settings[1][name])
     for strategy in STRATEGIES:
         together, run = results[f"{name}-{strategy}"], folder / f"{name}-{strategy}"
@@ -112,30 +112,30 @@ def test_whole_runs_equal_one_processs(team, settings, tmp_path, name):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_a_resumed_job_ends_with_the_same_bits(team, strategy):
-    assert_same_weights(team[0] / f"resumed-{strategy}", team[0] / f"mixed-{strategy}")
+def test_a_resumed_job_ends_with_the_same_bits(world, strategy):
+    assert_same_weights(world[0] / f"resumed-{strategy}", world[0] / f"mixed-{strategy}")
 
 
-def test_a_run_resumes_on_another_number_of_processes(team, settings):
-    folder, _ = team
+def test_a_run_resumes_on_another_number_of_processes(world, settings):
+    folder, _ = world
     assert len(list((folder / "fsdp-then-one/checkpoints/step-00000004").glob("moments-*"))) == 2
     diptych.train_clip(out=folder / "fsdp-then-one", **settings[1]["mixed"])
     for name in ("fsdp-then-one", "one-then-fsdp"):
         assert_close_weights(folder / name, folder / "mixed-ddp")
 
 
-def test_a_sharded_checkpoint_opens_in_one_process(team):
-    folder, results = team
+def test_a_sharded_checkpoint_opens_in_one_process(world):
+    folder, results = world
     opened = diptych.load(folder / f"mixed-fsdp/checkpoints/step-{results['mixed-fsdp']['best_step']:08d}", **EXACT)
     torch.testing.assert_close(opened.model.state_dict(), weights_of(folder / "mixed-fsdp"), atol=0, rtol=0)
 
 
-def test_each_process_finds_what_the_other_has_embedded(team):
-    assert team[1]["cached"] == [[True, True], [True, True]]
+def test_each_process_finds_what_the_other_has_embedded(world):
+    assert world[1]["cached"] == [[True, True], [True, True]]
 
 
-def test_evaluation_counts_each_picture_once(team, trained):
-    assert team[1]["scored"].items() >= trained["unseen"]["after"].items()
+def test_evaluation_counts_each_image_once(world, trained):
+    assert world[1]["scored"].items() >= trained["unseen"]["after"].items()
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from diptych.losses.contrastive import softmax_loss
 from diptych.losses.distillation import affinity_loss, matching_loss
 from diptych.methods.shrink import surgeon
 from diptych.methods.shrink.allocation import Curve, allocate
-from diptych.methods.shrink.branches import branches_of, first_tokens, vectors_from
+from diptych.methods.shrink.branches import branches_of, embeddings_from, first_tokens
 from diptych.methods.shrink.fusing import fuse, parts_of, towers_of, with_towers, without_layer_scale
 from diptych.methods.shrink.gating import Gates, TowerLogits, open_chance, sampled
 from diptych.methods.shrink.inheritance import chosen_layers, inherit, inherit_within
@@ -107,7 +107,7 @@ def test_open_gates_and_single_branches_reproduce_the_tower(model, name):
     tokens = first_tokens(tower, inputs, CPU)
     for branch in branches_of(tower, CPU):
         tokens = branch(tokens)
-    torch.testing.assert_close(vectors_from(tower, tokens, CPU), tower(inputs).hidden)
+    torch.testing.assert_close(embeddings_from(tower, tokens, CPU), tower(inputs).hidden)
     torch.testing.assert_close(tower(inputs, gates=gates_for(tower, torch.ones)).hidden, tower(inputs).hidden)
 
 

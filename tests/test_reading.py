@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 import diptych
 from diptych import InputError
-from diptych.data.text.class_names import read_class_names
 from diptych.data.config import DataOptions
-from diptych.data.sources.listing import list_rows
 from diptych.data.reading import read_dataset
+from diptych.data.sources.listing import list_rows
+from diptych.data.text.class_names import read_class_names
 from diptych.data.text.templates import LONG, SHORT, fill, resolve_templates
 from tests.pictures import noise, write_noise_pairs, write_table
 
@@ -34,7 +34,7 @@ def read(folder, content, name="table.csv", **options):
 
 
 def pairs_of(dataset):
-    return [(sample.picture.location.name, sample.caption) for sample in dataset.samples]
+    return [(sample.image.location.name, sample.caption) for sample in dataset.samples]
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def pairs_of(dataset):
         "image;caption\n0.png;a café, at night\n1.png;NA\n2.png;007",
         "sep=;\nImage;Caption;\n0.png;a café, at night;\n;;\n1.png;NA;\n2.png;007;\n",
         "File Name\tDescription\n0.png\ta café, at night\n1.png\tNA\n2.png\t007\n",
-        "My pictures, 2026\n\n" + CLEAN + "\n\n",
+        "My images, 2026\n\n" + CLEAN + "\n\n",
         'id, caption , image\n1, "a cafe\u0301, at night", .\\0.png\n2, NA ,1.png \n3,007,./2.png',
         CLEAN.replace("2.png", "image,caption\n2.png"),
         JSON_LINES,
@@ -111,7 +111,7 @@ def test_bad_tables_name_the_cause(folder, content, message):
         read(folder, content)
 
 
-def test_columns_and_the_picture_folder_can_be_named(folder):
+def test_columns_and_the_image_folder_can_be_named(folder):
     (folder / "tables").mkdir()
     dataset = read(
         folder, "pic,words\n0.png,a cat", "tables/t.csv", image_column="pic", text_column="Words", images=folder
@@ -201,10 +201,10 @@ def test_templates(tmp_path):
         resolve_templates("no placeholder")
 
 
-def test_a_second_table_uses_its_own_pictures_and_says_which_column(folder, capsys):
+def test_a_second_table_uses_its_own_images_and_says_which_column(folder, capsys):
     table = write_noise_pairs(folder / "other", 2)
     dataset = read_dataset(table, DataOptions(images=folder, text_column="caption_de"), secondary=True)
-    assert dataset.samples[0].picture.location == folder / "other/0.png"
+    assert dataset.samples[0].image.location == folder / "other/0.png"
     assert "no column 'caption_de', so its 'caption' is used" in capsys.readouterr().err
 
 
@@ -212,7 +212,7 @@ def test_the_folders_of_a_split_are_no_classes(tmp_path):
     for number, name in enumerate(["train/cat", "train/dog", "val/cat"]):
         (tmp_path / name).mkdir(parents=True)
         noise(number).save(tmp_path / name / "a.png")
-    found = [(row.picture.source, row.label, row.split) for row in read_dataset(tmp_path, DataOptions()).samples]
+    found = [(row.image.source, row.label, row.split) for row in read_dataset(tmp_path, DataOptions()).samples]
     assert found == [
         ("train/cat/a.png", "cat", "train"),
         ("train/dog/a.png", "dog", "train"),
@@ -223,7 +223,7 @@ def test_the_folders_of_a_split_are_no_classes(tmp_path):
 def test_columns_that_are_not_needed_are_not_ambiguous(folder):
     dataset = read(folder, "file,title,description,kind\n0.png,photo,text,7\n1.png,a,b,8", label_column="kind")
     assert [(sample.caption, sample.label) for sample in dataset.samples] == [("", "7"), ("", "8")]
-    assert len(read_dataset(folder / "table.csv", DataOptions(), need_text=False).pictures) == 2
+    assert len(read_dataset(folder / "table.csv", DataOptions(), need_text=False).images) == 2
 
 
 @pytest.mark.parametrize(

@@ -108,10 +108,10 @@ def test_checkpoints_open_after_the_project_has_moved(shapes, cases, hf, trained
 @pytest.mark.parametrize("name", ["writer/model", "vqa/model", "talker"])
 def test_a_model_whose_hub_encoder_is_gone_takes_a_copy(shelf, shapes, hf, tmp_path, name):
     def use(**options):
-        noise(0).save(picture := tmp_path / "a.png")
+        noise(0).save(image := tmp_path / "a.png")
         if "vqa" in name:
-            return diptych.ask(model, picture, "what", **EXACT, **options)
-        return diptych.caption(model, picture, **EXACT, **options)
+            return diptych.ask(model, image, "what", **EXACT, **options)
+        return diptych.caption(model, image, **EXACT, **options)
 
     model = shutil.copytree(shelf / name, tmp_path / "model")
     expected, described = use(), json.loads((model / "diptych.json").read_text())
@@ -170,7 +170,7 @@ def test_one_long_name_does_not_stop_the_side_files(shelf, tmp_path):
     assert [Path(one["source"]).name for one in result["skipped"]] == names[1:3]
 
 
-def test_embed_classify_and_search_name_a_picture_alike(trained, tmp_path, monkeypatch):
+def test_embed_classify_and_search_name_an_image_alike(trained, tmp_path, monkeypatch):
     write_noise_pairs(tmp_path / "photos", 3)
     (tmp_path / "tables").mkdir()
     monkeypatch.chdir(tmp_path)

@@ -8,10 +8,10 @@ import pytest
 
 import diptych
 from diptych import InputError
-from diptych.shared.contrastive.caching import GradualFill
-from diptych.shared.contrastive.task import DualTask
 from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.run_folder import RunFolder
+from diptych.shared.contrastive.caching import GradualFill
+from diptych.shared.contrastive.task import DualTask
 from tests.checkpoints import edit_json
 from tests.runs import EXACT, assert_same_weights, dying_after, metrics_of, train
 

@@ -56,7 +56,7 @@ def test_it_says_what_its_models_can_do(api):
     assert api.send("/docs")[0] == 404
 
 
-def test_the_openai_client_gets_the_models_vectors(api, shelf):
+def test_the_openai_client_gets_the_models_embeddings(api, shelf):
     expected = diptych.load(shelf / "shapes", **EXACT).embed_texts(TEXTS)
     local = openai.DefaultHttpxClient(trust_env=False)
     with openai.OpenAI(base_url=f"{api.url}/v1", api_key="none", max_retries=0, http_client=local) as client:
@@ -75,8 +75,8 @@ def test_the_openai_client_gets_the_models_vectors(api, shelf):
 
 def test_each_route_equals_its_python_call(api, shelf, photo):
     image, model = encoded(photo), diptych.load(shelf / "shapes", **EXACT)
-    vectors = api("/api/embed", {"model": "shapes", "images": [f"data:image/png;base64,{image}"], "texts": ["a"]})
-    np.testing.assert_allclose(vectors["images"], model.embed_images([photo]), atol=1e-5)
+    embeddings = api("/api/embed", {"model": "shapes", "images": [f"data:image/png;base64,{image}"], "texts": ["a"]})
+    np.testing.assert_allclose(embeddings["images"], model.embed_images([photo]), atol=1e-5)
     for several in (False, True):
         scores = api("/api/classify", {"image": image, "labels": TEXTS, "multi_label": several})["scores"]
         (expected,) = model.classify([photo], TEXTS, multi_label=several)
@@ -138,7 +138,7 @@ def test_a_chat_of_two_turns_equals_a_conversation(api, shelf, photo):
             "/api/search",
             {"index": "shapes.index", "image": {"index": "shapes.index", "id": "0" * 32}},
             404,
-            "no picture",
+            "no image",
         ),
         ("/api/search", b"{", 400, "JSON"),
         ("/api/search", b"[" * 100_000, 400, "body"),
@@ -206,17 +206,17 @@ def test_waiting_requests_are_batched_and_the_queue_is_bounded(shelf):
     expected = diptych.load(shelf / "shapes", **EXACT).embed_texts(texts)
     with serving(shelf / "shapes", max_queue=6) as api, mock.patch.object(Encoder, "embed_texts", held):
         with ThreadPoolExecutor(9) as pool:
-            asked = [pool.submit(api.send, "/v1/embeddings", {"input": texts[0]})]
+            requested = [pool.submit(api.send, "/v1/embeddings", {"input": texts[0]})]
             wait_until(lambda: sizes)
-            asked += [pool.submit(api.send, "/v1/embeddings", {"input": text}) for text in texts[1:]]
-            wait_until(lambda: sum(one.done() for one in asked) == 3)
+            requested += [pool.submit(api.send, "/v1/embeddings", {"input": text}) for text in texts[1:]]
+            wait_until(lambda: sum(one.done() for one in requested) == 3)
             assert api("/health")
             gate.set()
-        answers = [one.result() for one in asked]
+        answers = [one.result() for one in requested]
         assert sorted(status for status, _, _ in answers) == [200] * 6 + [429] * 3 and sizes == [1, 5]
-        for (status, headers, content), vector in zip(answers, expected, strict=True):
+        for (status, headers, content), embedding in zip(answers, expected, strict=True):
             if status == 200:
-                np.testing.assert_allclose(json.loads(content)["data"][0]["embedding"], vector, atol=1e-5)
+                np.testing.assert_allclose(json.loads(content)["data"][0]["embedding"], embedding, atol=1e-5)
             assert status == 200 or headers["retry-after"] == "1"
 
         gate.clear()  # A client that leaves gives its place up, and its text is never embedded.

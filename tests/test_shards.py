@@ -19,14 +19,14 @@ from diptych import DiptychError, InputError
 from diptych.cli.main import main
 from diptych.data import reading
 from diptych.data.config import DataOptions
+from diptych.data.reading import read_dataset
 from diptych.data.sampling.mixture import Mixture
 from diptych.data.sampling.order import apportion
-from diptych.data.reading import read_dataset
-from diptych.data.sources import remote
 from diptych.data.shards import archive, lanes
-from diptych.shared.contrastive.task import DualTask
+from diptych.data.sources import remote
+from diptych.distributed import World
 from diptych.engine.checkpoints import Checkpoints
-from diptych.distributed import Team
+from diptych.shared.contrastive.task import DualTask
 from tests.pictures import noise, write_noise_pairs, write_table
 from tests.runs import EXACT, assert_same_weights, dying_after, scores_of, train
 from tests.shards import members_of, png, serving, write_shards, write_tar
@@ -48,13 +48,13 @@ def mixture_of(*sources, batch_size=8, weights=()):
 
 
 def seat(rank, size):
-    team = Team()
-    team.rank, team.size = rank, size
-    return team
+    world = World()
+    world.rank, world.size = rank, size
+    return world
 
 
-def drawn_at(mixture, step, team=None, workers=0):
-    return [sample.caption for sample in mixture.draw(step, team or Team(), workers).samples]
+def drawn_at(mixture, step, world=None, workers=0):
+    return [sample.caption for sample in mixture.draw(step, world or World(), workers).samples]
 
 
 def numbered(count):
@@ -134,7 +134,7 @@ def test_fields_come_from_members_or_from_json(tmp_path):
     members += [("b/x.png", png(2)), ("b/x.txt", "café".encode("cp1252")), ("b/x.cls", b"3"), ("b/x.pkl", b"cos\n")]
     shard = write_tar(tmp_path / "0.tar", members)
     samples = read_dataset(shard, DataOptions(group="patient", encoding="cp1252")).samples
-    found = [(row.picture.source, row.caption, row.label, row.group) for row in samples]
+    found = [(row.image.source, row.caption, row.label, row.group) for row in samples]
     assert found[::2] == [("0.tar/a/x.jpg", "one", "cat", "7"), ("0.tar/b/x.png", "café", "3", "")]
     assert "its .txt, line 1 is not valid utf-8" in read_dataset(shard, DataOptions()).skipped[0].reason
     assert captions_of(shard, text_column="de")[0] == "eins"
@@ -273,7 +273,7 @@ def test_streamed_rows_that_are_broken_or_held_out_are_not_trained_on(tmp_path, 
     seen, losses = Counter(), DualTask.losses
 
     def watched(task, batch, passes):
-        seen.update(picture.key for picture in batch.selection.pictures)
+        seen.update(image.key for image in batch.selection.images)
         return losses(task, batch, passes)
 
     monkeypatch.setattr(DualTask, "losses", watched)
@@ -316,7 +316,7 @@ def test_packing_streams_leaves_nothing_half_done_and_overwrites_nothing(tmp_pat
         captions_of(tmp_path / "out")
 
 
-def test_packing_turns_a_picture_upright(tmp_path):
+def test_packing_turns_an_image_upright(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
     noise(0, (40, 20)).save(tmp_path / "a.jpg", exif=exif)

@@ -20,13 +20,19 @@ from diptych.methods.shrink.sizes import Budget, TowerSize
 from diptych.methods.shrink.token_embeddings import compacted, usual_rank, with_compact_words
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.folder import save_model
-from diptych.models.transformers_encoder import ForeignEncoder
 from diptych.models.importers.source import Source
 from diptych.models.runtime import choose_runtime
+from diptych.models.transformers_encoder import TransformersEncoder
 from tests.runs import EXACT, assert_same_weights, dying_after, metrics_of, scores_of, train, weights_of
 
 STAGED = {"stages": 2, "steps": 10, "save_every": 1, "keep_checkpoints": 0, "keep": 0.6, "prune_step": 3}
-OPEN_ENDED = {"steps": None, "batch_size": None, "minutes": 0.001}
+OPEN_ENDED = {"steps": None, "batch_size": None}
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """On a CPU, a run without a length only prunes a large model."""
+    monkeypatch.setattr("diptych.methods.shrink.data._SMALL_MODEL", 0)
 
 
 def shrink(model, shapes, out, **options):
@@ -48,10 +54,10 @@ def assert_same_tower(run, model, tower):
 
 
 @pytest.fixture
-def pictures(shapes, tmp_path):
+def images(shapes, tmp_path):
     (tmp_path / "pictures").mkdir()
     for number, path in enumerate(sorted(shapes.rglob("*.png"))):
-        shutil.copy(path, tmp_path / f"pictures/{number}.png")
+        shutil.copy(path, tmp_path / f"images/{number}.png")
     return tmp_path / "pictures"
 
 
@@ -69,7 +75,7 @@ def test_each_way_gives_the_size_and_keeps_what_was_learned(trained, shapes, tmp
 def test_the_command_prunes_without_a_step_and_the_result_is_a_model_like_any(trained, shapes, tmp_path, capsys):
     command = ["shrink", trained["model"], str(shapes / "train.csv"), "--out", str(tmp_path / "half"), "--steps", "0"]
     assert main([*command, "--image-keep", "0.4", "--text-keep", "0.8"]) == 0
-    assert "GFLOP for a picture" in capsys.readouterr().out
+    assert "GFLOP for an image" in capsys.readouterr().out
     whole = trained["model"].removesuffix("model")
     for tower, share in (("image", 0.4), ("text", 0.8)):
         assert size_of(tmp_path / "half", tower) == pytest.approx(share * size_of(whole, tower), rel=0.01)
@@ -138,8 +144,8 @@ def test_gates_follow_the_ramp_and_the_log_shows_it(hf, shapes, tmp_path):
     assert len(EventAccumulator(str(tmp_path / "tensorboard")).Reload().Images("structure")) >= 3
 
 
-def test_pictures_alone_shrink_the_image_tower(trained, shapes, pictures, tmp_path):
-    result = shrink(trained["model"], shapes, tmp_path / "run", data=pictures, val=None, steps=20, pick="manual")
+def test_images_alone_shrink_the_image_tower(trained, shapes, images, tmp_path):
+    result = shrink(trained["model"], shapes, tmp_path / "run", data=images, val=None, steps=20, pick="manual")
     assert result["before"]["teacher_cosine"] == 100 > result["after"]["teacher_cosine"]
     assert result["val"][0]["after"]["matching_loss"] < result["untrained"]["matching_loss"]
     before, after = result["footprint"].values()
@@ -148,19 +154,19 @@ def test_pictures_alone_shrink_the_image_tower(trained, shapes, pictures, tmp_pa
 
 
 def test_the_teacher_is_asked_once_for_each_input_and_never_changes(hf, shapes, tmp_path, monkeypatch):
-    asked, real = [], Encoder.embed_images
+    requested, real = [], Encoder.embed_images
 
     def counting(self, images):
         if not any(parameter.requires_grad for parameter in self.model.parameters()):
-            asked.extend(image.key for image in images if hasattr(image, "key"))
+            requested.extend(image.key for image in images if hasattr(image, "key"))
         return real(self, images)
 
     monkeypatch.setattr(Encoder, "embed_images", counting)
     options = {"pick": "manual", "steps": 20, "lock": "text", "val": None, "holdout": 0}
     shrink(hf["siglip"], shapes, tmp_path / "first", **options)
-    assert len(asked) == len(set(asked)) == 72 + 32  # with the probe's
+    assert len(requested) == len(set(requested)) == 72 + 32  # with the probe's
     shrink(hf["siglip"], shapes, tmp_path / "second", **options)
-    assert len(asked) == 72 + 32
+    assert len(requested) == 72 + 32
     assert_same_weights(tmp_path / "first", tmp_path / "second")
     shrink(hf["siglip"], shapes, tmp_path / "live", feature_cache=False, **options)
     torch.testing.assert_close(weights_of(tmp_path / "live"), weights_of(tmp_path / "first"), atol=2e-3, rtol=0)
@@ -195,26 +201,26 @@ def test_each_tower_may_have_its_own_source_and_precision(hf, shapes, tmp_path):
 
 
 def test_any_transformers_model_can_teach(hf, shapes, tmp_path):
-    picture, texts = [next(shapes.rglob("*.png"))], ["a red circle", "A blue square that is large"]
+    image, texts = [next(shapes.rglob("*.png"))], ["a red circle", "A blue square that is large"]
     theirs, ours = (
-        ForeignEncoder(Source.open(str(hf["siglip"])), choose_runtime(**EXACT)),
+        TransformersEncoder(Source.open(str(hf["siglip"])), choose_runtime(**EXACT)),
         diptych.load(hf["siglip"], **EXACT),
     )
-    np.testing.assert_allclose(theirs.embed_images(picture), ours.embed_images(picture), atol=1e-4)
+    np.testing.assert_allclose(theirs.embed_images(image), ours.embed_images(image), atol=1e-4)
     np.testing.assert_allclose(theirs.embed_texts(texts), ours.embed_texts(texts), atol=1e-4)
     result = shrink(hf["clip"], shapes, tmp_path / "run", teacher=hf["chinese-clip"], flip=True, steps=12, lr=1e-3)
     losses = [row["loss_affinity"] for row in metrics_of(tmp_path / "run")]
     assert losses[-1] < losses[0] and result["footprint"]["teacher"]["image_flops"] > 0
 
 
-def test_a_dry_run_writes_nothing_and_minutes_fix_the_steps(hf, shapes, tmp_path):
+def test_a_dry_run_writes_nothing_and_every_stage_gets_its_steps(hf, shapes, tmp_path):
     result = shrink(hf["siglip"], shapes, tmp_path / "dry", dry_run=True, stages=2, pick="one-shot+gates", steps=8)
     assert (result["steps"], (tmp_path / "dry").exists()) == (8, False) and result["estimated_seconds"] > 0
-    result = shrink(hf["siglip"], shapes, tmp_path / "run", steps=None, minutes=0.001, pick="gates", stages=2)
+    result = shrink(hf["siglip"], shapes, tmp_path / "run", steps=None, samples=2, pick="gates", stages=2)
     assert result["steps"] == json.loads((tmp_path / "run/run.json").read_text())["resolved"]["steps"] == 4
 
 
-def test_a_short_time_only_prunes_and_its_recipe_repeats_that(hf, shapes, tmp_path):
+def test_a_large_model_is_only_pruned_and_its_recipe_repeats_that(large, hf, shapes, tmp_path):
     assert shrink(hf["siglip"], shapes, None, dry_run=True, **OPEN_ENDED)["steps"] == 0
     result = shrink(
         hf["siglip"],
@@ -236,8 +242,8 @@ def test_a_short_time_only_prunes_and_its_recipe_repeats_that(hf, shapes, tmp_pa
         shrink(hf["siglip"], shapes, tmp_path / "gates", pick="gates", prune_step=3000, **OPEN_ENDED)
 
 
-def test_another_teacher_is_learned_from_however_short_the_time(hf, shapes, pictures, tmp_path):
-    options = {"teacher": hf["clip"], "teacher_tower": "text", "data": pictures, "val": None}
+def test_another_teacher_is_learned_from_however_large_the_model(large, hf, shapes, images, tmp_path):
+    options = {"teacher": hf["clip"], "teacher_tower": "text", "data": images, "val": None}
     assert shrink(hf["siglip"], shapes, tmp_path / "run", **options | OPEN_ENDED)["steps"] > 0
 
 
@@ -268,9 +274,9 @@ def test_a_student_that_learns_its_temperature_starts_at_its_teachers(hf, shapes
         ({"data": "pictures", "teacher": "clip"}, "--teacher-tower text"),
     ],
 )
-def test_what_cannot_work_is_refused_before_anything_is_written(hf, shapes, pictures, tmp_path, options, message):
+def test_what_cannot_work_is_refused_before_anything_is_written(hf, shapes, images, tmp_path, options, message):
     named = {"teacher": hf[options["teacher"]]} if "teacher" in options else {}
-    named |= {"data": pictures} if "data" in options else {}
+    named |= {"data": images} if "data" in options else {}
     with pytest.raises(InputError, match=message):
         shrink(hf["siglip"], shapes, tmp_path / "run", **options | named)
     assert not (tmp_path / "run").exists()

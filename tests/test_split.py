@@ -5,18 +5,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from diptych.data.text.corpus import Corpus, Example
-from diptych.data.splits.corpus_holdout import hold_out
-from diptych.data.dataset import Dataset, Sample
-from diptych.data.media.images import Picture
-from diptych.data.sampling.order import Pace, Shuffle
-from diptych.data.splits.holdout import SPLIT_VERSION
 from diptych.commands.emoji.pictures import concept_of, list_emoji
+from diptych.data.dataset import Dataset, Sample
+from diptych.data.media.images import ImageRef
+from diptych.data.sampling.order import Pace, Shuffle
+from diptych.data.splits.corpus_holdout import hold_out
+from diptych.data.splits.holdout import SPLIT_VERSION
+from diptych.data.text.corpus import Corpus, Example
 from diptych.training.splits import divide
 
 
 def dataset(rows):
-    return Dataset("set", [Sample(Picture("", None, f"key{key}"), "text", group=group) for key, group in rows])
+    return Dataset("set", [Sample(ImageRef("", None, f"key{key}"), "text", group=group) for key, group in rows])
 
 
 def split_dataset(whole, share=None):
@@ -28,11 +28,11 @@ def parts_of(split):
 
 
 def keys_of(split):
-    return [{picture.key for picture in part.pictures} for part in parts_of(split)]
+    return [{image.key for image in part.images} for part in parts_of(split)]
 
 
 @given(st.lists(st.tuples(st.integers(0, 300), st.sampled_from(["", *map(str, range(150))])), min_size=1, max_size=200))
-def test_no_picture_or_group_is_on_two_sides_and_order_is_irrelevant(rows):
+def test_no_image_or_group_is_on_two_sides_and_order_is_irrelevant(rows):
     split = split_dataset(dataset(rows), 0.4)
     assert sum(len(part.samples) for part in parts_of(split)) == len(rows)
     assert sum(map(len, keys_of(split))) == len({key for key, _ in rows})
@@ -42,15 +42,15 @@ def test_no_picture_or_group_is_on_two_sides_and_order_is_irrelevant(rows):
 
 
 @pytest.mark.parametrize(
-    ("pictures", "sizes"),
+    ("images", "sizes"),
     [(3, [3]), (6, [4, 2]), (50, [40, 10]), (200, [160, 20, 20]), (500, [404, 44, 52]), (20_000, [18_046, 954, 1000])],
 )
-def test_sizes(pictures, sizes):
-    assert list(map(len, keys_of(split_dataset(dataset((key, "") for key in range(pictures)))))) == sizes
+def test_sizes(images, sizes):
+    assert list(map(len, keys_of(split_dataset(dataset((key, "") for key in range(images)))))) == sizes
 
 
 @given(first=st.integers(0, 10**6), count=st.integers(100, 1200), added=st.integers(1, 100), size=st.integers(1, 3))
-def test_new_rows_move_no_picture_between_validation_and_test(first, count, added, size):
+def test_new_rows_move_no_image_between_validation_and_test(first, count, added, size):
     rows = [(key, str(key // size)) for key in range(first, first + count + added)]
     (train, val, test), (new_train, new_val, new_test) = (
         keys_of(split_dataset(dataset(one))) for one in (rows[:count], rows)

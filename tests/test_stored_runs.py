@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import diptych
-from diptych.data.text.corpus import Corpus, Example
 from diptych.data.splits.corpus_holdout import hold_out
+from diptych.data.text.corpus import Corpus, Example
 from diptych.engine.run_folder import RunFolder
 from diptych.errors import InputError
 from tests.pictures import noise

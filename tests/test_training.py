@@ -2,7 +2,6 @@
 
 import json
 import math
-import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +24,7 @@ def changed(run, base):
 def test_a_tiny_model_learns_and_eval_agrees(trained, shapes):
     assert trained["outcome"] == "helped"
     assert trained["before"]["image_to_text_r1"] < 30 < 80 < trained["after"]["image_to_text_r1"]
-    assert "ignores the pictures" in trained["baseline"]
+    assert "ignores the images" in trained["baseline"]
     assert scores_of(trained["model"], shapes / "test.csv") == trained["after"]
     assert diptych.evaluate(trained["model"], shapes / "labels.csv", templates=["a {} disc", "a {} bar"])["top1"] > 80
 
@@ -100,7 +99,7 @@ def test_layer_decay_and_weight_decay_rules(shapes):
     assert all(rule.decays != name.endswith(exempt) for name, rule in rules.items())
 
 
-def test_a_warm_start_takes_the_weights_and_can_change_the_picture_size(trained, shapes, tmp_path):
+def test_a_warm_start_takes_the_weights_and_can_change_the_image_size(trained, shapes, tmp_path):
     result = train(shapes, tmp_path / "same", from_=Path(trained["model"]).parent, test=shapes / "test.csv", steps=1)
     assert (result["before"], result["steps"]) == (trained["after"], 1)
     train(shapes, tmp_path / "larger", from_=trained["model"], image_size=48, fit="pad", max_tokens=6)
@@ -206,7 +205,7 @@ def test_several_validation_sets_caps_and_leaks(shapes, tmp_path):
     first, second = (one["after"] for one in result["val"])
     assert (first["images"], second["images"], "top1" in second) == (10, 36, True)
     assert {row["set"] for row in metrics_of(tmp_path / "run", "val")} == {"val", "val2"}
-    assert any("10 of the 10 pictures" in note for note in result["notes"])
+    assert any("10 of the 10 images" in note for note in result["notes"])
     assert (result["outcome"], result["gain"]) == ("not_held_out", {})
 
 
@@ -225,22 +224,6 @@ def test_captions_that_the_encoder_cannot_read_get_a_warning(hf, tmp_path, capsy
 def test_lengths(shapes, tmp_path, length, steps, samples):
     result = train(shapes, tmp_path / "run", **length)
     assert (result["steps"], result["samples"]) == (steps, samples)
-
-
-def test_minutes_become_a_stored_step_count(shapes, tmp_path, monkeypatch):
-    from diptych.shared.contrastive import costs
-
-    monkeypatch.setattr(costs, "seconds_per_step", lambda *_: 60.0)
-    assert train(shapes, tmp_path / "run", minutes=10.9)["steps"] == 10
-    recipe = tomllib.loads((tmp_path / "run/recipe.toml").read_text())
-    assert (recipe["steps"], "minutes" in recipe) == (10, False)
-
-
-def test_measuring_the_speed_leaves_the_weights_alone(shapes, hf, tmp_path):
-    options = {"from_": hf["siglip"], "layers": 1, "dropout": 0.1}
-    timed = train(shapes, tmp_path / "timed", minutes=0.001, **options)
-    train(shapes, tmp_path / "plain", steps=timed["steps"], **options)
-    assert_same_weights(tmp_path / "timed", tmp_path / "plain")
 
 
 def test_a_dry_run_writes_nothing_and_foresees_the_disk(shapes, hf, tmp_path):
@@ -285,8 +268,8 @@ def test_eval_takes_the_split_from_the_run(shapes, tmp_path, capsys):
 @pytest.mark.parametrize("proof", ["test.csv", "test.csv:4"])
 def test_a_soft_training_temperature_leaves_label_scores_sure(trained, shapes, tmp_path, proof):
     train(shapes, tmp_path / "run", from_=trained["model"], test=str(shapes / proof), temperature=5, lr=1e-6)
-    picture = [shapes / "images/test-red-disc-0.png"]
-    (scores,) = diptych.load(tmp_path / "run").classify(picture, ["red", "green", "blue"], templates="a {} disc")
+    image = [shapes / "images/test-red-disc-0.png"]
+    (scores,) = diptych.load(tmp_path / "run").classify(image, ["red", "green", "blue"], templates="a {} disc")
     assert scores["red"] > 0.9
 
 

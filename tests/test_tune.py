@@ -17,12 +17,12 @@ from optuna.storages import RDBStorage
 import diptych
 from diptych.cli.main import main
 from diptych.engine.loop import Loop
-from diptych.methods.clip.config import ClipOptions
-from diptych.models.encoder import Encoder
 from diptych.hpo.config import TuneOptions
 from diptych.hpo.folder import SearchFolder
 from diptych.hpo.space import Space
 from diptych.hpo.study import Study
+from diptych.methods.clip.config import ClipOptions
+from diptych.models.encoder import Encoder
 from tests.cases import usual_options
 from tests.runs import EXACT, assert_same_weights, metrics_of, scores_of, train
 

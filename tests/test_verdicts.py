@@ -80,8 +80,8 @@ def test_a_test_set_that_overlaps_is_scored_whole_and_judged_on_the_rest(album, 
     alone = diptych.train_clip(data, test=clean, holdout=0, out=tmp_path / "clean", **TINY)
     assert (result["after"]["images"], result["unseen"]["trained"], result["samples"]) == (50, 20, alone["samples"])
     assert (result["gain"], result["unseen"]["after"]) == (alone["gain"], alone["after"])
-    assert "on the 30 unseen of 50 pictures" in result["verdict"]
-    assert "On its unseen part, 30 pictures" in show.training(result)
+    assert "on the 30 unseen of 50 images" in result["verdict"]
+    assert "On its unseen part, 30 images" in show.training(result)
     assert "the other 30 alone" in Path(result["report"]).read_text()
 
 
@@ -91,7 +91,7 @@ def test_the_data_as_its_own_test_set_proves_nothing(album, tmp_path):
     assert "prove nothing" in show.training(result) and "gain " not in show.training(result).partition("Before")[0]
 
 
-def test_a_group_that_was_trained_on_gives_its_other_pictures_away(album, tmp_path):
+def test_a_group_that_was_trained_on_gives_its_other_images_away(album, tmp_path):
     data, test = (table(album, numbers, patient=lambda n: n // 2 % 40) for numbers in (range(40), range(40, 120)))
     result = diptych.train_clip(data, test=test, group="patient", holdout=0, out=tmp_path / "a", **TINY)
     assert [result["unseen"][name] for name in ("trained", "count", "groups")] == [40, 40, 20]
@@ -181,7 +181,7 @@ def test_a_default_run_after_one_with_a_test_set_proves_nothing_on_that_table(al
     assert (result["outcome"], result["unseen"]["trained"]) == ("not_held_out", result["after"]["images"])
 
 
-def test_a_captioner_has_seen_the_pictures_whose_captions_it_has_read(first, album, tmp_path):
+def test_a_captioner_has_seen_the_images_whose_captions_it_has_read(first, album, tmp_path):
     (tmp_path / "text.txt").write_text("\n".join(f"Photo  {number}" for number in range(120, 150)))
     settings = {"encoder": first["model"], "holdout": 0, "out": tmp_path / "run", **TINY}
     result = diptych.train_caption(tmp_path / "text.txt", test=table(album, range(120, 180)), **settings)
@@ -189,7 +189,7 @@ def test_a_captioner_has_seen_the_pictures_whose_captions_it_has_read(first, alb
     assert diptych.evaluate(tmp_path / "run", table(album, range(120, 180)), **EXACT)["left_out"] == 30
 
 
-def test_streamed_copies_of_held_out_pictures_are_left_out_and_the_rest_is_remembered(album, tmp_path):
+def test_streamed_copies_of_held_out_images_are_left_out_and_the_rest_is_remembered(album, tmp_path):
     rows = [(f"{n}.png", f"photo {n}") for n in range(60)] + [(f"{n}-copy.jpg", f"photo {n}") for n in range(100, 120)]
     diptych.pack(write_table(album / "packed.csv", rows), out=tmp_path / "shards", shard_size=10)
     test = table(album, range(100, 160))
@@ -236,8 +236,8 @@ def test_a_split_column_is_obeyed_or_refused(cell, named, first, album, tmp_path
 
 def test_a_few_examples_that_are_all_right_do_not_make_scores_certain():
     classes, links = np.eye(5, dtype=np.float32), np.arange(5)[:, None].repeat(2, 1)
-    pictures = 0.2 * classes
-    scale = best_softmax_scale(pictures, classes, links)
+    images = 0.2 * classes
+    scale = best_softmax_scale(images, classes, links)
     assert np.exp(0.2 * scale) / (np.exp(0.2 * scale) + 4) == pytest.approx(6 / 7, abs=0.04)
 
 

@@ -87,7 +87,7 @@ def test_dual_encoders_take_videos_and_their_training_refuses_them(trained, shap
     assert diptych.embed(model, tmp_path / "clips", out=tmp_path / "v.npy")["count"] == len(COLOURS)
     with pytest.raises(InputError, match="--frames would have no effect"):
         diptych.evaluate(model, shapes / "val.csv", frames=2)
-    with pytest.raises(InputError, match="takes pictures only"):
+    with pytest.raises(InputError, match="takes images only"):
         train(shapes, tmp_path / "run", data=table)
     photos = shutil.copytree(shapes / "images", tmp_path / "photos")
     shutil.copy(clips[0], photos)

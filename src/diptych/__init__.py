@@ -1,20 +1,15 @@
-"""Diptych trains, scores and runs vision-language models on your own pictures and text.
+"""Diptych trains, scores and runs vision-language models on your own images and text.
 
 The names in `__all__` are the public API. Every other module may change between releases.
 """
 
 import importlib
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from diptych.errors import DiptychError, InputError, TrainingError
 
 if TYPE_CHECKING:
-    from diptych.engine.callbacks import Progress
-    from diptych.methods.caption.model import Captioner
-    from diptych.methods.fusion.model import Fusion
-    from diptych.methods.ground.model import Grounded
-    from diptych.models.encoder import Encoder
-    from diptych.serving.serve import serve
     from diptych.commands.ask import ask
     from diptych.commands.blend import blend
     from diptych.commands.cache import cache
@@ -32,12 +27,14 @@ if TYPE_CHECKING:
     from diptych.commands.pack import pack
     from diptych.commands.push import push
     from diptych.commands.search import Searcher, search
-    from diptych.methods.shrink.method import shrink
-    from diptych.methods.caption.method import train_caption
-    from diptych.methods.clip.method import train_clip
-    from diptych.methods.fusion.method import train_fusion
-    from diptych.methods.ground.method import train_ground
+    from diptych.commands.train import shrink, train_caption, train_clip, train_fusion, train_ground
     from diptych.commands.tune import tune
+    from diptych.engine.callbacks import Progress
+    from diptych.methods.caption.model import Captioner
+    from diptych.methods.fusion.model import Fusion
+    from diptych.methods.ground.model import Grounded
+    from diptych.models.encoder import Encoder
+    from diptych.serving.serve import serve
 
 __version__ = "0.1.0"
 __all__ = [
@@ -76,22 +73,26 @@ __all__ = [
     "tune",
 ]
 _HOMES = {
-    "Captioner": "methods.caption.captioner",
+    "Captioner": "methods.caption.model",
     "Encoder": "models.encoder",
     "Fusion": "methods.fusion.model",
     "Grounded": "methods.ground.model",
-    "Progress": "engine.listening",
-    "Searcher": "workflows.search",
-    "load": "workflows.loading",
-    "serve": "web.serve",
+    "Progress": "engine.callbacks",
+    "Searcher": "commands.search",
+    "load": "commands.loading",
+    "serve": "serving.serve",
+    **dict.fromkeys(("shrink", "train_caption", "train_clip", "train_fusion", "train_ground"), "commands.train"),
 }
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, since torch takes seconds and `--help` should not.
+    method = name.removeprefix("train_")
+    if name not in __all__ and method != name and method in importlib.import_module("diptych.methods").METHODS:
+        return partial(importlib.import_module("diptych.commands.train").train, method)
     if name not in __all__:
         raise AttributeError(f"module 'diptych' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"diptych.{_HOMES.get(name, f'workflows.{name}')}"), name)
+    return getattr(importlib.import_module(f"diptych.{_HOMES.get(name, f'commands.{name}')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from diptych.distributed import current_team
+from diptych.distributed import current_world
 
 # Control characters and direction overrides would let a caption or file name redraw the terminal.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -37,7 +37,7 @@ def note(text: str) -> None:
 def warn(text: str) -> None:
     if (warnings := _collected.get()) is not None:
         warnings.append(text)
-    elif current_team().leads and not _silenced.get():
+    elif current_world().is_main and not _silenced.get():
         print(f"Warning: {printable(text)}", file=sys.stderr, flush=True)
 
 
@@ -130,7 +130,7 @@ def progress(title: str, total: int, unit: str, done: int = 0) -> Iterator[Meter
 
 
 def _quiet() -> bool:
-    return os.environ.get("DIPTYCH_QUIET", "") not in ("", "0") or not current_team().leads or _silenced.get()
+    return os.environ.get("DIPTYCH_QUIET", "") not in ("", "0") or not current_world().is_main or _silenced.get()
 
 
 _terminal = Console(stderr=True)

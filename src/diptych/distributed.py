@@ -14,11 +14,11 @@ Item = TypeVar("Item")
 Value = TypeVar("Value")
 
 
-class Team:
+class World:
     rank, size = 0, 1
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         """The first process alone prints, and writes what the team has in common."""
         return self.rank == 0
 
@@ -33,7 +33,7 @@ class Team:
         """This process's stretch of `count` things."""
         return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
-    def each_does(self, job: Callable[[], Value]) -> list[Value]:
+    def on_all_ranks(self, job: Callable[[], Value]) -> list[Value]:
         """Run a job that can fail in some processes only. If it does, it fails in all of them."""
         if self.size == 1:
             return [job()]
@@ -48,26 +48,26 @@ class Team:
                 raise rebuild_error(one["error"])
         return [one["value"] for one in outcomes]
 
-    def leader_does(self, job: Callable[[], Value]) -> Value:
-        results: list[Any] = self.each_does(lambda: job() if self.leads else None)
+    def on_main_process(self, job: Callable[[], Value]) -> Value:
+        results: list[Any] = self.on_all_ranks(lambda: job() if self.is_main else None)
         return results[0]
 
     def divide(self, job: Callable[[Sequence[Item]], list[Value]], items: Sequence[Item]) -> list[Value]:
         """`job(items)`, of which each process does a part."""
-        return [result for part in self.each_does(lambda: job(items[self.part(len(items))])) for result in part]
+        return [result for part in self.on_all_ranks(lambda: job(items[self.part(len(items))])) for result in part]
 
 
-_teams = [Team()]
+_worlds = [World()]
 
 
-def current_team() -> Team:
-    return _teams[-1]
+def current_world() -> World:
+    return _worlds[-1]
 
 
 @contextmanager
-def working_in(team: Team) -> Iterator[None]:
-    _teams.append(team)
+def using_world(world: World) -> Iterator[None]:
+    _worlds.append(world)
     try:
         yield
     finally:
-        _teams.pop()
+        _worlds.pop()

@@ -5,6 +5,7 @@ from typing import Literal
 from cyclopts import App, Group, Parameter
 
 import diptych
+from diptych.methods import METHODS
 
 _COMMANDS = {
     "Start": {
@@ -13,8 +14,8 @@ _COMMANDS = {
         "doctor": ("manage:doctor", "Try every method on this machine's device, and measure its speed."),
     },
     "Train": {
-        "train": ("", "Train a model: clip, caption, fusion or ground."),
-        "shrink": ("training:shrink", "Make a model smaller and faster, and measure what that costs."),
+        "train": ("", f"Train a model: {', '.join(name for name, entry in METHODS.items() if not entry.takes_model)}."),
+        **{name: (f"training:{name}", entry.help) for name, entry in METHODS.items() if entry.takes_model},
         "tune": ("training:tune", "Search for a recipe's best settings."),
     },
     "Use": {
@@ -22,13 +23,13 @@ _COMMANDS = {
             "inference:evaluate",
             "Score a model: recall on captions, accuracy on labels and answers, CIDEr of written captions.",
         ),
-        "embed": ("inference:embed", "Write a vector for each picture or text."),
-        "classify": ("inference:classify", "Pick a label for each picture, or every label that fits."),
-        "caption": ("inference:caption", "Write a caption for each picture or video."),
-        "ask": ("inference:ask", "Answer a question about a picture, or every row of a table."),
-        "chat": ("inference:chat", "Talk with a grounded model, in texts and pictures."),
-        "index": ("inference:index", "Make pictures searchable, with the columns of their table."),
-        "search": ("inference:search", "Find pictures in an index, by a text or by a picture."),
+        "embed": ("inference:embed", "Write an embedding for each image or text."),
+        "classify": ("inference:classify", "Pick a label for each image, or every label that fits."),
+        "caption": ("inference:caption", "Write a caption for each image or video."),
+        "ask": ("inference:ask", "Answer a question about an image, or every row of a table."),
+        "chat": ("inference:chat", "Talk with a grounded model, in texts and images."),
+        "index": ("inference:index", "Make images searchable, with the columns of their table."),
+        "search": ("inference:search", "Find images in an index, by a text or by an image."),
         "serve": ("inference:serve", "Show models and indexes on a web page, with a JSON API."),
     },
     "Keep": {
@@ -39,12 +40,6 @@ _COMMANDS = {
         "cache": ("manage:cache", "Show or empty the feature cache."),
     },
 }
-_METHODS = {
-    "clip": "Train or fine-tune CLIP or SigLIP, and measure whether it helped.",
-    "caption": "Train a captioner for pictures and videos, from text alone or from pairs.",
-    "fusion": "Train a model that reads a picture and a text together: to answer, choose, classify or rerank.",
-    "ground": "Teach a frozen language model to read pictures, and to answer with found or generated ones.",
-}
 
 
 def completion(shell: Literal["bash", "zsh", "fish", "powershell"], /) -> None:
@@ -54,7 +49,7 @@ def completion(shell: Literal["bash", "zsh", "fish", "powershell"], /) -> None:
 def _build() -> App:
     root = App(
         name="diptych",
-        help="Train, shrink and serve vision-language models on your own pictures and text.",
+        help="Train, shrink and serve vision-language models on your own images and text.",
         version=diptych.__version__,
         help_format="plaintext",
         result_action="return_value",
@@ -69,8 +64,9 @@ def _build() -> App:
                 root.command(f"diptych.cli.{home}", name=name, help=summary, group=group, sort_key=place)
             else:
                 root.command(App(name=name, help=summary, group=group, sort_key=place, group_commands="Methods"))
-    for name, summary in _METHODS.items():
-        root["train"].command(f"diptych.cli.training:train_{name}", name=name, help=summary)
+    for name, entry in METHODS.items():
+        if not entry.takes_model:
+            root["train"].command(f"diptych.cli.training:{name}", name=name, help=entry.help)
     root.command(completion, help="Print a script for your shell that completes commands and flags.")
     return root
 

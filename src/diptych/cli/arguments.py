@@ -17,8 +17,8 @@ Json = Annotated[bool, Parameter(name="--json", negative=(), help="Print the res
 
 
 def print_result(
-    result: dict[str, Any], as_json: bool, describe: Callable[[dict[str, Any]], str], has_team: bool = False
+    result: dict[str, Any], as_json: bool, describe: Callable[[dict[str, Any]], str], is_distributed: bool = False
 ) -> None:
-    if has_team and (seat := find_seat()) is not None and seat.rank > 0:
+    if is_distributed and (seat := find_seat()) is not None and seat.rank > 0:
         return
     print(json.dumps(result) if as_json else describe(result))

@@ -9,7 +9,7 @@ from diptych import console
 from diptych.data.arguments import parts_of_line
 from diptych.errors import InputError
 
-_GREETING = "Type texts and the paths of pictures. /reset forgets the conversation, and /quit or Ctrl-D ends it."
+_GREETING = "Type texts and the paths of images. /reset forgets the conversation, and /quit or Ctrl-D ends it."
 
 
 class Printer:

@@ -11,28 +11,28 @@ from diptych.cli import chat as talking
 from diptych.cli import show
 from diptych.cli.arguments import Data, Json, Model, Sources, print_result
 from diptych.cli.flags import with_flags
-from diptych.serving.config import ServeOptions
 from diptych.commands.config import (
+    AnyEvalOptions,
     AskOptions,
     CaptioningOptions,
     ChatOptions,
     ClassifyOptions,
     EmbedOptions,
-    EvalOptions,
     IndexOptions,
     SearchOptions,
 )
+from diptych.serving.config import ServeOptions
 
 
-@with_flags(EvalOptions)
+@with_flags(AnyEvalOptions)
 def evaluate(model: Model, data: Data, /, *, as_json: Json = False, **options: Any) -> None:
-    print_result(diptych.evaluate(model, data, **options), as_json, show.scores, has_team=True)
+    print_result(diptych.evaluate(model, data, **options), as_json, show.scores, is_distributed=True)
 
 
 @with_flags(EmbedOptions)
 def embed(
     model: Model,
-    data: Annotated[str, Parameter(help="A table, a folder, a picture, or a .txt file of texts.")],
+    data: Annotated[str, Parameter(help="A table, a folder, an image, or a .txt file of texts.")],
     /,
     *,
     out: Annotated[Path, Parameter(help="A .parquet or .npy file.")],
@@ -46,7 +46,7 @@ def embed(
 def classify(
     model: Model,
     /,
-    *image: Annotated[str, Parameter(help="Pictures, videos, folders or tables.")],
+    *image: Annotated[str, Parameter(help="Images, videos, folders or tables.")],
     labels: Annotated[str, Parameter(help="Names separated by commas, or a .txt file with one on each line.")],
     as_json: Json = False,
     **options: Any,
@@ -68,7 +68,7 @@ def classify(
 def caption(
     model: Model,
     /,
-    *file: Annotated[str, Parameter(help="Pictures, videos, folders or tables.")],
+    *file: Annotated[str, Parameter(help="Images, videos, folders or tables.")],
     as_json: Json = False,
     **options: Any,
 ) -> None:
@@ -78,8 +78,8 @@ def caption(
 @with_flags(AskOptions)
 def ask(
     model: Model,
-    data: Annotated[str, Parameter(help="A picture, or a table of pictures and texts.")],
-    text: Annotated[str | None, Parameter(help="The question or text for one picture.")] = None,
+    data: Annotated[str, Parameter(help="An image, or a table of images and texts.")],
+    text: Annotated[str | None, Parameter(help="The question or text for one image.")] = None,
     /,
     *,
     as_json: Json = False,
@@ -92,7 +92,7 @@ def ask(
 def chat(
     model: Model,
     /,
-    *message: Annotated[str, Parameter(help="Texts and pictures, in order. Without any, the chat is interactive.")],
+    *message: Annotated[str, Parameter(help="Texts and images, in order. Without any, the chat is interactive.")],
     as_json: Json = False,
     **options: Any,
 ) -> None:
@@ -123,7 +123,7 @@ def index(
 @with_flags(SearchOptions)
 def search(
     index: Annotated[Path, Parameter(help="A folder that `diptych index` wrote.")],
-    query: Annotated[str, Parameter(help="A text, or a picture.")],
+    query: Annotated[str, Parameter(help="A text, or an image.")],
     /,
     *,
     as_json: Json = False,

@@ -9,14 +9,14 @@ import diptych
 from diptych.cli import show
 from diptych.cli.arguments import Json, Model, Sources, print_result
 from diptych.cli.flags import with_flags
-from diptych.data.dataset import Skipped
-from diptych.data.reading import describe_first_skipped
-from diptych.exporters.config import ExportOptions, Target
 from diptych.commands.config import (
     CheckOptions,
     DoctorOptions,
     PackOptions,
 )
+from diptych.data.dataset import Skipped
+from diptych.data.reading import describe_first_skipped
+from diptych.exporters.config import ExportOptions, Target
 
 
 @with_flags(CheckOptions)

@@ -5,19 +5,19 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 from diptych.cli.flags import SECTIONS
-from diptych.exporters.config import ExportOptions
-from diptych.options import Options, flag
-from diptych.hpo.config import TuneOptions
-from diptych.serving.config import ServeOptions
 from diptych.commands import config
-from diptych.commands.trainers import TRAINERS
+from diptych.exporters.config import ExportOptions
+from diptych.hpo.config import TuneOptions
+from diptych.methods import METHODS
+from diptych.options import Options, flag
+from diptych.serving.config import ServeOptions
 
-_COMMANDS: dict[str, type[Options]] = {
-    **{trainer.function.replace("_", " "): trainer.options for trainer in TRAINERS.values()},
+_OTHER_COMMANDS: dict[str, type[Options]] = {
     "tune": TuneOptions,
     "check": config.CheckOptions,
+    "doctor": config.DoctorOptions,
     "pack": config.PackOptions,
-    "eval": config.EvalOptions,
+    "eval": config.AnyEvalOptions,
     "embed": config.EmbedOptions,
     "classify": config.ClassifyOptions,
     "caption": config.CaptioningOptions,
@@ -31,7 +31,8 @@ _COMMANDS: dict[str, type[Options]] = {
 
 
 def pages() -> dict[str, str]:
-    names = {command: f"{command.replace(' ', '-')}.md" for command in _COMMANDS}
+    commands = {entry.command: entry.options for entry in METHODS.values()} | _OTHER_COMMANDS
+    names = {command: f"{command.replace(' ', '-')}.md" for command in commands}
     contents = [
         "# Options",
         "",
@@ -40,7 +41,7 @@ def pages() -> dict[str, str]:
         "",
         *(f"- [`diptych {command}`]({name})" for command, name in names.items()),
     ]
-    return {"README.md": "\n".join(contents) + "\n"} | {names[one]: _page(one, own) for one, own in _COMMANDS.items()}
+    return {"README.md": "\n".join(contents) + "\n"} | {names[one]: _page(one, own) for one, own in commands.items()}
 
 
 def _page(command: str, options: type[Options]) -> str:

@@ -84,10 +84,10 @@ def pushed(result: Result) -> str:
 
 def demo(result: Result) -> str:
     searched = result.get("unseen", {}).get("after") or result["after"]
-    lines = [f"Searches among {searched['images']} unseen emoji, with the right picture's rank:"]
+    lines = [f"Searches among {searched['images']} unseen emoji, with the right image's rank:"]
     for search in result["searches"]:
         lines.append(f"  {search['rank_before']:>3} -> {search['rank_after']:<3} {one_line(search['text'])}")
-    own_data = "Try it on your own pictures, with a table of image and caption columns:"
+    own_data = "Try it on your own images, with a table of image and caption columns:"
     lines += ["", training(result), "", own_data, f"  {_command()} train clip pairs.csv --out runs/mine"]
     for job in result.get("jobs", ()):
         lines += ["", f"{job['title']} ({one_line(job['result']['report'])})", f"  {job['result']['verdict']}"]
@@ -130,7 +130,7 @@ def answers(result: Result) -> str:
 def check(result: Result) -> str:
     lines = [
         f"Read as   {result['read_as']}",
-        f"Usable    {counted(result['samples'], 'row')}, {counted(result['images'], 'distinct picture')}",
+        f"Usable    {counted(result['samples'], 'row')}, {counted(result['images'], 'distinct image')}",
     ]
     if splits := result["splits"]:
         lines.append("Splits    " + ", ".join(f"{name} ({count:,})" for name, count in splits.items()))
@@ -145,10 +145,10 @@ def check(result: Result) -> str:
         for group in groups[:_NAMES_SHOWN]:
             lines.append(f"  {' ~ '.join(group[:_COPIES_SHOWN])}" + (" ~ ..." if len(group) > _COPIES_SHOWN else ""))
     if result["duplicate_rows"]:
-        lines.append(f"Repeats   {counted(result['duplicate_rows'], 'row')} with the same picture and text as another")
+        lines.append(f"Repeats   {counted(result['duplicate_rows'], 'row')} with the same image and text as another")
     if words := result.get("caption_words"):
         lines.append(
-            f"Captions  {result['captions']:,} distinct, {result['shared_captions']:,} of them on several pictures; "
+            f"Captions  {result['captions']:,} distinct, {result['shared_captions']:,} of them on several images; "
             f"{words['min']} to {words['max']} words, median {words['median']:g}"
         )
     if labels := result["labels"]:
@@ -159,7 +159,7 @@ def check(result: Result) -> str:
     if "truncated_captions" in result:
         lines.append(f"Too long  {counted(result['truncated_captions'], 'caption')}, which the model would cut")
     if "shared_with_val" in result:
-        lines.append(f"Leaks     {counted(result['shared_with_val'], 'picture')} also in the validation data")
+        lines.append(f"Leaks     {counted(result['shared_with_val'], 'image')} also in the validation data")
         lines += [f"  {source}" for source in result["leaks"][:_NAMES_SHOWN]]
     if unused := result["unused"]:
         lines.append(f"Not used  {counted(sum(kind['count'] for kind in unused), 'file')}")
@@ -167,7 +167,7 @@ def check(result: Result) -> str:
             names = ", ".join(kind["sources"][:_NAMES_SHOWN]) + (", ..." if kind["count"] > _NAMES_SHOWN else "")
             lines.append(f"  {counted(kind['count'], kind['kind'])}: {names}")
     lines.append(f"Skipped   {counted(len(result['skipped']), 'row')}")
-    reasons: dict[tuple[str, str], list[str]] = {}  # a picture's rows differ only in the line that they name
+    reasons: dict[tuple[str, str], list[str]] = {}  # an image's rows differ only in the line that they name
     for entry in result["skipped"]:
         reasons.setdefault((entry["source"], entry["reason"].partition(" (")[0]), []).append(entry["reason"])
     for (source, _), (first, *others) in reasons.items():
@@ -190,8 +190,8 @@ def cache(result: Result) -> str:
 
 
 def embedding(result: Result) -> str:
-    vectors = counted(result["count"], f"{result['kind']} vector")
-    return one_line(f"Wrote {vectors} of width {result['width']} to {' and '.join(result['files'])}.")
+    embeddings = counted(result["count"], f"{result['kind']} vector")
+    return one_line(f"Wrote {embeddings} of width {result['width']} to {' and '.join(result['files'])}.")
 
 
 def prediction(one: Result) -> str:
@@ -209,9 +209,9 @@ def captions(result: Result) -> str:
 def indexed(result: Result) -> str:
     kinds = ("added", "changed", "updated", "restored", "removed")
     changes = ", ".join(f"{result[kind]:,} {kind}" for kind in kinds if result[kind])
-    lines = [f"{result['out']} has {counted(result['images'], 'picture')}: {changes or 'none is new'}."]
+    lines = [f"{result['out']} has {counted(result['images'], 'image')}: {changes or 'none is new'}."]
     if result["hidden"]:
-        hidden = counted(result["hidden"], "picture")
+        hidden = counted(result["hidden"], "image")
         lines.append(f"Hidden but kept: {hidden} that the data lacks, or that you removed. --prune erases them.")
     lines += [f"Skipped {counted(len(result['skipped']), 'row')}."] * bool(result["skipped"])
     lines += [f"Columns for --where: {', '.join(result['columns'])}"] * bool(result["columns"])
@@ -226,13 +226,13 @@ def hits(result: Result) -> str:
         lines += (f"{'=':>7}  {copy}" for copy in hit["copies"][:_COPIES_SHOWN])
         if len(hit["copies"]) > _COPIES_SHOWN:
             lines.append(f"{'=':>7}  {len(hit['copies']) - _COPIES_SHOWN:,} more")
-    return "\n".join(map(one_line, lines)) or "No picture passes the conditions."
+    return "\n".join(map(one_line, lines)) or "No image passes the conditions."
 
 
 def exported(result: Result) -> str:
     lines = [f"Wrote {counted(len(result['files']), 'file')} ({format_bytes(result['bytes'])}) to {result['out']}."]
     if parity := result["parity"]:
-        lines.append(f"Lowest cosine to ours: {parity['images']:.5f} for pictures, {parity['texts']:.5f} for texts.")
+        lines.append(f"Lowest cosine to ours: {parity['images']:.5f} for images, {parity['texts']:.5f} for texts.")
     return "\n".join(map(one_line, [*lines, *(f"Note: {note}" for note in result["notes"])]))
 
 

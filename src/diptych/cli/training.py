@@ -1,5 +1,6 @@
 """The commands that train."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,15 +8,12 @@ from cyclopts import Parameter
 
 import diptych
 from diptych.cli import show
-from diptych.cli.arguments import Json, Recipe, Sources, print_result
+from diptych.cli.arguments import Json, Recipe, print_result
 from diptych.cli.flags import with_flags
+from diptych.commands.train import train
 from diptych.engine.config import MachineOptions
-from diptych.methods.caption.config import CaptionOptions
-from diptych.methods.clip.config import ClipOptions
-from diptych.methods.fusion.config import FusionOptions
-from diptych.methods.ground.config import GroundOptions
-from diptych.methods.shrink.config import ShrinkOptions
 from diptych.hpo.config import TuneOptions
+from diptych.methods import METHODS
 
 
 @with_flags(MachineOptions)
@@ -31,51 +29,30 @@ def demo(
     print_result(diptych.demo(out, all=every, **options), as_json, show.demo)
 
 
-@with_flags(ClipOptions)
-def train_clip(
-    *data: Sources,
-    recipe: Recipe = None,
-    as_json: Json = False,
-    **options: Any,
-) -> None:
-    print_result(diptych.train_clip(data or None, recipe=recipe, **options), as_json, show.training, has_team=True)
+def __getattr__(name: str) -> Callable[..., None]:
+    """The command of a registered method, by that method's name."""
+    if name not in METHODS:
+        raise AttributeError(name)
+    entry = METHODS[name]
 
+    def on_data(*data: str, recipe: Recipe = None, as_json: Json = False, **options: Any) -> None:
+        result = train(name, data or None, recipe=recipe, **options)
+        print_result(result, as_json, show.training, is_distributed=True)
 
-@with_flags(CaptionOptions)
-def train_caption(
-    *data: Annotated[str, Parameter(help="A sentence on each line, a column for each language, or pairs.")],
-    recipe: Recipe = None,
-    as_json: Json = False,
-    **options: Any,
-) -> None:
-    print_result(diptych.train_caption(data or None, recipe=recipe, **options), as_json, show.training, has_team=True)
+    def on_model(
+        model: Annotated[str | None, Parameter(help="A run folder, a model folder or a hub name.")] = None,
+        /,
+        *data: str,
+        recipe: Recipe = None,
+        as_json: Json = False,
+        **options: Any,
+    ) -> None:
+        given = {} if model is None else {"model": model}
+        on_data(*data, recipe=recipe, as_json=as_json, **given, **options)
 
-
-@with_flags(FusionOptions)
-def train_fusion(
-    *data: Annotated[str, Parameter(help="Tables, the files of VQA, VCR or Hateful Memes, or text stores.")],
-    recipe: Recipe = None,
-    as_json: Json = False,
-    **options: Any,
-) -> None:
-    print_result(diptych.train_fusion(data or None, recipe=recipe, **options), as_json, show.training, has_team=True)
-
-
-@with_flags(GroundOptions)
-def train_ground(*data: Sources, recipe: Recipe = None, as_json: Json = False, **options: Any) -> None:
-    print_result(diptych.train_ground(data or None, recipe=recipe, **options), as_json, show.training, has_team=True)
-
-
-@with_flags(ShrinkOptions)
-def shrink(
-    model: Annotated[str | None, Parameter(help="A run folder, a model folder or a hub name.")] = None,
-    /,
-    *data: Sources,
-    recipe: Recipe = None,
-    as_json: Json = False,
-    **options: Any,
-) -> None:
-    print_result(diptych.shrink(model, data or None, recipe=recipe, **options), as_json, show.training, has_team=True)
+    command = on_model if entry.takes_model else on_data
+    command.__annotations__["data"] = Annotated[str, Parameter(help=entry.data_help)]
+    return with_flags(entry.options)(command)
 
 
 @with_flags(TuneOptions)

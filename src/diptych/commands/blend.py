@@ -4,14 +4,14 @@ import os
 from pathlib import Path
 from typing import Any
 
+from diptych.commands.loading import MODELS
 from diptych.console import one_line
-from diptych.shared.contrastive.trainable import blend_with_base
 from diptych.errors import InputError
 from diptych.files import refuse_used, staged
 from diptych.models.folder import save_model
 from diptych.models.privacy import card_without_paths
+from diptych.shared.contrastive.trainable import blend_with_base
 from diptych.training.lineage import seen_by_all
-from diptych.commands.loading import open_model
 
 
 def blend(
@@ -22,7 +22,7 @@ def blend(
     if not 0 <= share <= 1:
         raise InputError(f"--share is the base's share, from 0 to 1, not {share}.")
     refuse_used(target)
-    tuned, start = open_model(model), open_model(base)
+    tuned, start = MODELS.dual_encoder(model), MODELS.dual_encoder(base)
     ours, theirs = tuned.model.config, start.model.config
     same_blocks = (ours.image.transformer, ours.text.transformer) == (theirs.image.transformer, theirs.text.transformer)
     same_words = ours.text.compact_words == theirs.text.compact_words

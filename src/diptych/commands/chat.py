@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from diptych import console
-from diptych.data.arguments import text_or_picture
+from diptych.commands.config import ChatOptions
+from diptych.commands.loading import MODELS
+from diptych.data.arguments import text_or_image
 from diptych.errors import InputError
 from diptych.files import digest, write_new
 from diptych.indexing.store import Index
@@ -14,45 +16,44 @@ from diptych.methods.ground.chat import Conversation, Shown
 from diptych.methods.ground.config import ReplyOptions
 from diptych.methods.ground.model import Grounded
 from diptych.methods.ground.turns import Message
-from diptych.commands.config import ChatOptions
-from diptych.commands.loading import Name, open_loaded
+from diptych.training.lineage import Name
 
-Part = str | dict[str, Any]  # a piece of text, or a picture as in the result
+Part = str | dict[str, Any]  # a piece of text, or an image as in the result
 
 
 class Session:
-    """A conversation whose generated pictures go to files."""
+    """A conversation whose generated images go to files."""
 
     def __init__(self, model: Name | Grounded, settings: ChatOptions) -> None:
         settings.check_reply()
         settings.require("--score writes no reply", not settings.score, *ReplyOptions.model_fields, "index", "out")
         self.settings, index = settings, None if settings.index is None else Index(settings.index)
-        self.conversation = Conversation(open_loaded(Grounded, model, settings, []), index, settings)
-        settings.require("no picture can be generated", self.conversation.paints, "out")
+        self.conversation = Conversation(MODELS.open(Grounded, model, settings, []), index, settings)
+        settings.require("no image can be generated", self.conversation.paints, "out")
 
     def say(self, message: Message, on_part: Callable[[Part], None] | None = None) -> dict[str, Any]:
         if self.settings.score:
             return {"log_likelihood": round(self.conversation.model.log_likelihood(message), 4)}
-        pictures = []
+        images = []
 
         def hear(part: str | Shown) -> None:
             if isinstance(part, Shown):
-                pictures.append(self._described(part))
+                images.append(self._described(part))
             if on_part is not None:
-                on_part(part if isinstance(part, str) else pictures[-1])
+                on_part(part if isinstance(part, str) else images[-1])
 
-        reply, described = self.conversation.say(message, hear), iter(pictures)
+        reply, described = self.conversation.say(message, hear), iter(images)
         for note in reply.notes:
             console.warn(note)
         parts = [{"text": part} if isinstance(part, str) else next(described) for part in reply.parts]
-        return {"text": reply.text, "images": pictures, "parts": parts, "notes": reply.notes}
+        return {"text": reply.text, "images": images, "parts": parts, "notes": reply.notes}
 
     def _described(self, shown: Shown) -> dict[str, Any]:
         image = shown.source or str(self._saved(shown))
         return {"image": image, "score": round(shown.score, 6), "generated": not shown.source, "columns": shown.columns}
 
     def _saved(self, shown: Shown) -> Path:
-        """It is named by its content, so a file of that name is the same picture."""
+        """It is named by its content, so a file of that name is the same image."""
         shown.open().save(content := io.BytesIO(), "PNG")
         write_new(path := self.settings.out / f"{digest(content.getvalue())[:16]}.png", content.getvalue())
         return path
@@ -61,12 +62,12 @@ class Session:
 def chat(
     model: Name | Grounded, message: Message, on_part: Callable[[Part], None] | None = None, **options: Any
 ) -> dict[str, Any]:
-    """Reply to a message of texts and pictures. Returns what `diptych chat --json` prints.
+    """Reply to a message of texts and images. Returns what `diptych chat --json` prints.
 
-    `on_part` gets each piece of text and each picture as soon as it is there.
+    `on_part` gets each piece of text and each image as soon as it is there.
     """
     settings = ChatOptions.parse(options)
     items = [message] if isinstance(message, str) or not isinstance(message, Sequence) else message
-    if not (parts := [text_or_picture(item, settings.text, settings.image) for item in items]):
-        raise InputError("The message is empty. Give a text or a picture.")
+    if not (parts := [text_or_image(item, settings.text, settings.image) for item in items]):
+        raise InputError("The message is empty. Give a text or an image.")
     return Session(model, settings).say(parts, on_part)

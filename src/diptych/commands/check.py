@@ -4,21 +4,21 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from diptych.methods.fusion.readers.reading import Stores, inspect_cases
-from diptych.methods.fusion.readers.region_stores import CountRule
-from diptych.data.statistics import MOST_COMPARED, NAMES_LISTED, Census
+from diptych.commands.config import CheckOptions
 from diptych.data.checking import read_stream
 from diptych.data.dataset import Dataset, Sample
-from diptych.data.splits.parts import part_of, read_part
 from diptych.data.reading import inspect_source
 from diptych.data.sources.names import Source, group_sources
-from diptych.data.text.tokenizer import Tokenizer
 from diptych.data.sources.walking import unused_kinds
+from diptych.data.splits.parts import part_of, read_part
+from diptych.data.statistics import MOST_COMPARED, NAMES_LISTED, DataStatistics
+from diptych.data.text.tokenizer import Tokenizer
 from diptych.data.workers import default_workers
 from diptych.errors import InputError
+from diptych.methods.fusion.readers.reading import Stores, inspect_cases
+from diptych.methods.fusion.readers.region_stores import CountRule
 from diptych.models.readability import unreadable_language_warning
 from diptych.options import as_list
-from diptych.commands.config import CheckOptions
 
 _CAPTIONS_AT_ONCE = 10_000
 
@@ -37,25 +37,25 @@ def check(data: Source | Sequence[Source], **options: Any) -> dict[str, Any]:
             warnings.append(f"Training will refuse this split. {error}")
     if settings.val is not None:
         unseen += _validation_part(settings.val, settings).samples
-    census, skipped, cut = Census(unseen), [entry for dataset in datasets for entry in dataset.skipped], 0
+    statistics, skipped, cut = DataStatistics(unseen), [entry for dataset in datasets for entry in dataset.skipped], 0
     for dataset in datasets:
         for sample in dataset.samples:
-            census.add(sample)
+            statistics.add(sample)
         for found in read_stream(dataset.stream, default_workers(settings.workers)) if dataset.stream else ():
             if isinstance(found, Sample):
-                census.add(found)
+                statistics.add(found)
                 cut += tokenizer.encode([found.caption]).truncated if tokenizer else 0
             else:
                 skipped.append(found)
-    result = {"read_as": " + ".join(dataset.description for dataset in datasets), **census.result()}
+    result = {"read_as": " + ".join(dataset.description for dataset in datasets), **statistics.result()}
     result |= {"skipped": [asdict(entry) for entry in skipped], "warnings": warnings}
     result["unused"] = [kind for dataset in datasets for kind in unused_kinds(dataset.unused)]
-    if census.is_partial:
+    if statistics.is_partial:
         warnings.append(f"Only the first {MOST_COMPARED:,} files were searched for near copies.")
     if settings.group is not None:
-        result["groups"] = census.groups
+        result["groups"] = statistics.groups
     if unseen:
-        result |= {"shared_with_val": len(census.leaks), "leaks": list(census.leaks.values())[:NAMES_LISTED]}
+        result |= {"shared_with_val": len(statistics.leaks), "leaks": list(statistics.leaks.values())[:NAMES_LISTED]}
     if tokenizer is not None:
         captions = list(dict.fromkeys(row.caption for one in datasets for row in one.samples if row.caption))
         for start in range(0, len(captions), _CAPTIONS_AT_ONCE):
@@ -78,6 +78,6 @@ def _validation_part(source: Source, settings: CheckOptions) -> Dataset:
 
 
 def _tokenizer_of(model: str) -> Tokenizer:
-    from diptych.commands.loading import open_model  # Only this needs torch.
+    from diptych.commands.loading import MODELS  # Only this needs torch.
 
-    return open_model(model).tokenizer
+    return MODELS.dual_encoder(model).tokenizer

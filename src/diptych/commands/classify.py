@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from diptych.data.media.images import Picture
-from diptych.data.reading import read_dataset, read_pictures
+from diptych.commands.config import ClassifyOptions
+from diptych.commands.loading import MODELS
+from diptych.data.media.images import ImageRef
+from diptych.data.reading import read_dataset, read_images
 from diptych.data.sources.names import Source
 from diptych.data.text.files import read_lines
 from diptych.errors import InputError
@@ -19,8 +21,6 @@ from diptych.metrics.calibration import best_f1_threshold
 from diptych.models.encoder import Encoder
 from diptych.models.labelling import check_labels
 from diptych.options import as_list
-from diptych.commands.config import ClassifyOptions
-from diptych.commands.loading import open_loaded
 
 PathLike = str | os.PathLike[str]
 
@@ -28,7 +28,7 @@ PathLike = str | os.PathLike[str]
 def classify(
     model: PathLike | Encoder, images: Source | Sequence[Source], *, labels: str | Sequence[str], **options: Any
 ) -> dict[str, Any]:
-    """Label pictures, given as files, folders or tables. Returns what `diptych classify --json` prints.
+    """Label images, given as files, folders or tables. Returns what `diptych classify --json` prints.
 
     `labels` is a list, names separated by commas, or a .txt file with one on each line.
     """
@@ -39,7 +39,7 @@ def classify(
 def classify_lazily(
     model: PathLike | Encoder, images: Source | Sequence[Source], labels: str | Sequence[str], options: dict[str, Any]
 ) -> dict[str, Any]:
-    """Its predictions are made as they are read, since a thousand scores for each picture would fill the memory."""
+    """Its predictions are made as they are read, since a thousand scores for each image would fill the memory."""
     settings = ClassifyOptions.parse(options)
     names = _label_names(labels, settings)
     settings.require("it belongs to --multi-label", settings.multi_label, "calibrate")
@@ -48,19 +48,19 @@ def classify_lazily(
     settings.require("labelling uses no captions or groups", False, "text_column", "group")
     check_labels(names, settings.multi_label)
     unlabelled = settings.replace(label_column=None, label_level=None, class_names=None)
-    pictures, skipped = read_pictures(as_list(images), unlabelled)
-    encoder = open_loaded(Encoder, model, settings, pictures)
+    image_refs, skipped = read_images(as_list(images), unlabelled)
+    encoder = MODELS.open(Encoder, model, settings, image_refs)
     thresholds = _thresholds(encoder, names, settings)
 
-    def predict(picture: Picture, scores: dict[str, float]) -> dict[str, Any]:
+    def predict(image: ImageRef, scores: dict[str, float]) -> dict[str, Any]:
         passed = [label for label, score in scores.items() if score >= thresholds[label]]
         chosen = passed if settings.multi_label else passed[:1]
         if settings.top is not None:
             scores = {label: scores[label] for label in (*islice(scores, settings.top), *chosen)}
-        return picture.names | {"label": chosen[0] if chosen else None, "labels": chosen, "scores": scores}
+        return image.names | {"label": chosen[0] if chosen else None, "labels": chosen, "scores": scores}
 
     predictions = map(
-        predict, pictures, encoder.classify_each(pictures, names, settings.multi_label, settings.templates)
+        predict, image_refs, encoder.classify_each(image_refs, names, settings.multi_label, settings.templates)
     )
     return {"predictions": predictions, "thresholds": thresholds, "skipped": [asdict(entry) for entry in skipped]}
 
@@ -80,14 +80,12 @@ def _thresholds(encoder: Encoder, names: list[str], settings: ClassifyOptions) -
         usual = 0.5 if settings.multi_label else 0.0
         return dict.fromkeys(names, usual if settings.threshold is None else settings.threshold)
     dataset = read_dataset(settings.calibrate, settings)
-    true = {(sample.picture.key, sample.label) for sample in dataset.samples}
-    is_true = np.array([[(picture.key, name) in true for name in names] for picture in dataset.pictures])
+    true = {(sample.image.key, sample.label) for sample in dataset.samples}
+    is_true = np.array([[(image.key, name) in true for name in names] for image in dataset.images])
     for name, column in zip(names, is_true.T, strict=True):
         if column.all() or not column.any():
-            raise InputError(
-                f"To fit a threshold for '{name}', {settings.calibrate} needs pictures with and without it."
-            )
+            raise InputError(f"To fit a threshold for '{name}', {settings.calibrate} needs images with and without it.")
     scores = np.empty(is_true.shape)
-    for row, scored in enumerate(encoder.classify_each(dataset.pictures, names, True, settings.templates)):
+    for row, scored in enumerate(encoder.classify_each(dataset.images, names, True, settings.templates)):
         scores[row] = [scored[name] for name in names]
     return dict(zip(names, map(best_f1_threshold, scores.T, is_true.T), strict=True))

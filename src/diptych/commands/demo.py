@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from diptych import console
+from diptych.commands.emoji.every_method import run_every_method
+from diptych.commands.emoji.pictures import CREDIT, first_of, write_table
+from diptych.commands.train import train_clip
 from diptych.engine.config import MachineOptions
 from diptych.errors import InputError
 from diptych.files import write_atomically
 from diptych.indexing.database import import_lancedb
-from diptych.commands.emoji.every_method import run_every_method
-from diptych.commands.emoji.pictures import CREDIT, first_of, write_table
-from diptych.methods.clip.method import train_clip
 
-TRAINING_PICTURES, TEST_PICTURES = 350, 200
+TRAINING_IMAGES, TEST_IMAGES = 350, 200
 _CREDIT_FILE = "CREDIT.txt"
 
 
@@ -30,10 +30,10 @@ def demo(out: str | os.PathLike[str] = "runs/demo", *, all: bool = False, **opti
     data = run.with_name(f"{run.absolute().name}-data") if run.name else run.absolute().with_name("demo-data")
     credit = data / _CREDIT_FILE
     if data.exists() and not (credit.is_file() and credit.read_text(encoding="utf-8").strip() == CREDIT):
-        raise InputError(f"The demo draws its pictures into {data}, which is in use. Give another --out.")
-    console.note(f"Drawing {TRAINING_PICTURES + TEST_PICTURES} emoji into {data}. {CREDIT}")
+        raise InputError(f"The demo draws its images into {data}, which is in use. Give another --out.")
+    console.note(f"Drawing {TRAINING_IMAGES + TEST_IMAGES} emoji into {data}. {CREDIT}")
     write_atomically(credit, f"{CREDIT}\n".encode())
-    train, test = write_table(data, "train", TRAINING_PICTURES), write_table(data, "test", TEST_PICTURES)
+    train, test = write_table(data, "train", TRAINING_IMAGES), write_table(data, "test", TEST_IMAGES)
     drawing = time.monotonic() - started
     # The demo keeps the last checkpoint, since a validation set would take a quarter of its time. The
     # defaults that it runs on were chosen with the emoji set's `val` concepts, never with its `test` ones.
@@ -43,7 +43,7 @@ def demo(out: str | os.PathLike[str] = "runs/demo", *, all: bool = False, **opti
     if not all:
         return result
     machine = {name: options[name] for name in options.keys() & MachineOptions.model_fields}
-    parts = first_of("train", TRAINING_PICTURES), first_of("test", TEST_PICTURES)
+    parts = first_of("train", TRAINING_IMAGES), first_of("test", TEST_IMAGES)
     model, others = run if run.name else run.absolute(), data.with_name(f"{data.name.removesuffix('-data')}-all")
     result |= run_every_method(model, data, others, *parts, machine)
     return result | {"seconds": round(result["seconds"] + sum(job["result"]["seconds"] for job in result["jobs"]), 1)}

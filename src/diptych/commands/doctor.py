@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from diptych import console
-from diptych.models.runtime import choose_runtime
 from diptych.commands.checkup import machine
 from diptych.commands.checkup.comparing import Check, Checks
 from diptych.commands.config import DoctorOptions
+from diptych.models.runtime import choose_runtime
 
 
 def doctor(**options: Any) -> dict[str, Any]:
@@ -25,8 +25,14 @@ def doctor(**options: Any) -> dict[str, Any]:
             speed.update(machine.measure_speed(folder / "speed", runtime))
             return True, f"{speed['arch']} trains and embeds"
 
+        checks: list[Check] = []
+
+        def prepare() -> tuple[bool, str]:
+            checks.extend(Checks(folder, runtime, settings.compile))
+            return True, "made-up data, a tiny encoder and a tiny language model"
+
         with console.silenced():
-            checks = list(Checks(folder, runtime, settings.compile))
+            results.append(Check("set-up", prepare).result())
         checks += [Check("full size", measure)] * settings.speed
         with console.progress("Checking", len(checks), "checks") as meter:
             for check in checks:

@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from diptych import console
-from diptych.data.dataset import Skipped
-from diptych.data.sources.listing import list_rows
-from diptych.data.reading import read_dataset, warn_of_reading, warn_of_skipped
-from diptych.data.sources.names import Source, name_of
-from diptych.data.text.files import read_lines
-from diptych.data.writers.embeddings import check_target, write_vectors
-from diptych.errors import InputError
-from diptych.methods.ground.model import Grounded
-from diptych.metrics.ranks import Vectors
-from diptych.models.encoder import Encoder
 from diptych.commands.config import EmbedOptions
 from diptych.commands.loading import open_embedder
+from diptych.data.dataset import Skipped
+from diptych.data.reading import read_dataset, warn_of_reading, warn_of_skipped
+from diptych.data.sources.listing import list_rows
+from diptych.data.sources.names import Source, name_of
+from diptych.data.text.files import read_lines
+from diptych.data.writers.embeddings import check_target, write_embeddings
+from diptych.errors import InputError
+from diptych.methods.ground.model import Grounded
+from diptych.metrics.ranks import Embeddings
+from diptych.models.encoder import Encoder
 
 _ROWS_AT_ONCE = 8192
 
@@ -30,28 +30,28 @@ def embed(
     out: str | os.PathLike[str],
     **options: Any,
 ) -> dict[str, Any]:
-    """Write a vector for each distinct picture or text to Parquet, or to `.npy` with a list of the sources."""
+    """Write an embedding for each distinct image or text to Parquet, or to `.npy` with a list of the sources."""
     settings, source, target = EmbedOptions.parse(options), data, Path(out)
     if settings.text and settings.image:
         raise InputError("Give --text or --image, not both. Run the command once for each.")
     settings.require("embedding uses no labels or groups", False, "label_column", "class_names", "group", "label_level")
     check_target(target)
     is_lines = _is_lines(source) and not settings.image and settings.text_column is None
-    is_text = settings.text or is_lines or not (settings.image or _has_pictures(source, settings))
+    is_text = settings.text or is_lines or not (settings.image or _has_images(source, settings))
     items: Sequence[Any]
     if is_text:
         items, skipped = _read_texts(source, settings, is_lines)
         names = {"source": items}
     else:
         dataset = read_dataset(source, settings, need_text=False)
-        # Embedded pictures may share a name.
-        items = list({(row.picture.source, row.picture.key): row.picture for row in dataset.samples}.values())
+        # Embedded images may share a name.
+        items = list({(row.image.source, row.image.key): row.image for row in dataset.samples}.values())
         names = {"source": [one.source for one in items], "image": [one.image for one in items]}
         names["id"], skipped = [one.key for one in items], dataset.skipped
     encoder = open_embedder(model, settings, [] if is_text else items)
     kind, width = "text" if is_text else "image", encoder.width
     blocks = _in_blocks(encoder.embed_texts if is_text else encoder.embed_images, items)
-    files = write_vectors(target, names, blocks, width, kind)
+    files = write_embeddings(target, names, blocks, width, kind)
     return {
         "out": str(target),
         "files": [str(file) for file in files],
@@ -67,8 +67,8 @@ def _is_lines(source: Source) -> bool:
     return name.endswith(".txt") and not name.endswith("token.txt")
 
 
-def _has_pictures(source: Source, settings: EmbedOptions) -> bool:
-    """If the source has no text either, the message about pictures is the more helpful one."""
+def _has_images(source: Source, settings: EmbedOptions) -> bool:
+    """If the source has no text either, the message about images is the more helpful one."""
     return any(
         (role in list_rows(source, settings, wanted=[role], most=100)[0].roles) == present
         for role, present in (("image", True), ("text", False))
@@ -93,7 +93,7 @@ def _read_texts(source: Source, settings: EmbedOptions, is_lines: bool) -> tuple
     return list(dict.fromkeys(texts)), skipped
 
 
-def _in_blocks(embed_block: Callable[[Any], Vectors], items: Sequence[Any]) -> Iterator[Vectors]:
+def _in_blocks(embed_block: Callable[[Any], Embeddings], items: Sequence[Any]) -> Iterator[Embeddings]:
     for start in range(0, len(items), _ROWS_AT_ONCE):
         if len(items) > _ROWS_AT_ONCE:
             console.note(f"Rows {start + 1:,} to {min(start + _ROWS_AT_ONCE, len(items)):,} of {len(items):,}")

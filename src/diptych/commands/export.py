@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
+from diptych.commands.loading import MODELS
 from diptych.errors import InputError, first_line, suggest
 from diptych.exporters.config import ExportOptions, Target
 from diptych.exporters.parity import LEAST_COSINE, LEAST_INT8_COSINE, Reader, measure_parity
@@ -18,7 +19,6 @@ from diptych.files import refuse_used, staged, text_path
 from diptych.models.dual_encoder import DualEncoder, count_parameters
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.folder import LABELS_FILE, write_labelling
-from diptych.commands.loading import open_model
 
 _READERS: dict[str, Callable[[Path], Reader]] = {
     "transformers": TransformersReader,
@@ -39,7 +39,7 @@ def export(
     refuse_used(folder)
     if to == "onnx":
         require_onnx()
-    parts = _on_the_cpu(model) if isinstance(model, Encoder) else open_model(model)
+    parts = _on_the_cpu(model) if isinstance(model, Encoder) else MODELS.dual_encoder(model)
     writers: dict[str, Callable[[Pretrained, Path], Written]] = {
         "transformers": write_transformers,
         "open_clip": write_open_clip,
@@ -52,9 +52,7 @@ def export(
         if to != "onnx":
             write_labelling(draft, parts.model)
             if value_range := parts.model.config.image.preprocess.value_range:
-                notes.append(
-                    "Scale a picture of over 8 bits first: {:g} is black, and {:g} white.".format(*value_range)
-                )
+                notes.append("Scale an image of over 8 bits first: {:g} is black, and {:g} white.".format(*value_range))
         if to == "open_clip" and importlib.util.find_spec("open_clip") is None:
             notes.append("open_clip is not installed, so parity was not checked.")
         else:
@@ -103,7 +101,7 @@ def _card(to: str, int8: bool, usage: str, parity: dict[str, float] | None, note
     facts = list(notes)
     if to != "onnx":
         facts.append(
-            f"To label pictures, embed each class name in the `templates` of `{LABELS_FILE}`, take their mean at unit "
+            f"To label images, embed each class name in the `templates` of `{LABELS_FILE}`, take their mean at unit "
             "length, and multiply the cosines by its `label_scale`."
         )
     if parity is not None:
@@ -112,6 +110,4 @@ def _card(to: str, int8: bool, usage: str, parity: dict[str, float] | None, note
         )
     title = f"{EXPORT_TITLE} to {to}{', in int8' if int8 else ''}"
     listed = "".join(f"- {fact}\n" for fact in facts)
-    return (
-        f"{title}\n\nIt embeds pictures and texts into one space. `FOLDER` is this folder's path.\n\n{usage}\n{listed}"
-    )
+    return f"{title}\n\nIt embeds images and texts into one space. `FOLDER` is this folder's path.\n\n{usage}\n{listed}"

@@ -6,6 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from diptych.commands.config import IndexOptions
+from diptych.commands.loading import open_embedder
 from diptych.data.reading import describe_first_skipped, source_name, warn_of_skipped
 from diptych.data.sources.names import Source
 from diptych.data.workers import default_workers
@@ -19,19 +21,18 @@ from diptych.indexing.writing import IndexWriter, held, refuse_foreign
 from diptych.methods.ground.model import Grounded
 from diptych.models.encoder import Encoder
 from diptych.options import as_list
-from diptych.commands.config import IndexOptions
-from diptych.commands.loading import Name, open_embedder
+from diptych.training.lineage import Name
 
 
 def index(
     model: Name | Encoder | Grounded, data: Source | Sequence[Source] = None, *, out: Name, **options: Any
 ) -> dict[str, Any]:
-    """Make a searchable index of pictures, or add to one. Returns what `diptych index --json` prints."""
+    """Make a searchable index of images, or add to one. Returns what `diptych index --json` prints."""
     settings, folder, sources = IndexOptions.parse(options), Path(out), as_list(data)
     settings.require("an index keeps every column", False, "text_column", "label_column", "class_names", "group")
     settings.require("no data is given", sources, "add")
     if not sources and not (is_index(folder) and (settings.remove or settings.prune)):
-        raise InputError("Give the pictures to index: folders, tables or shards.")
+        raise InputError("Give the images to index: folders, tables or shards.")
     import_lancedb()
     refuse_foreign(folder)
     listed = list_entries(sources, settings)

@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 
 from diptych import console
+from diptych.commands.config import PackOptions
 from diptych.data.checking import read_stream
 from diptych.data.dataset import Dataset, Sample, Skipped, union
 from diptych.data.media.extents import Spool
+from diptych.data.media.value_ranges import fit_range, parse_range
 from diptych.data.media.viewing import Range
 from diptych.data.reading import inspect_source, refuse_empty, warn_of_reading, warn_of_skipped
 from diptych.data.shards.writing import members_of, resized_jpeg, write_manifest, write_shards
 from diptych.data.sources.names import Source, group_sources
 from diptych.data.splits.holdout import own_part
-from diptych.data.media.value_ranges import fit_range, parse_range
 from diptych.data.workers import default_workers, map_ahead
 from diptych.errors import InputError
 from diptych.files import refuse_used, staged
 from diptych.options import as_list
-from diptych.commands.config import PackOptions
 
 
 def pack(data: Source | Sequence[Source], *, out: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
@@ -38,11 +38,9 @@ def pack(data: Source | Sequence[Source], *, out: str | os.PathLike[str], **opti
     skipped = [entry for whole in wholes for entry in whole.skipped]
     parts = [_part(whole, settings) for whole in wholes]
     classes = {name: number for number, name in enumerate(union(parts).classes)}
-    value_range = (
-        fit_range(union(parts).pictures) if settings.value_range is None else parse_range(settings.value_range)
-    )
+    value_range = fit_range(union(parts).images) if settings.value_range is None else parse_range(settings.value_range)
     if value_range is not None:
-        console.note("Pictures of over 8 bits are scaled from {:g} for black to {:g} for white.".format(*value_range))
+        console.note("Images of over 8 bits are scaled from {:g} for black to {:g} for white.".format(*value_range))
     with staged(target) as draft:
         draft.mkdir()
         resized = _resized(parts, settings, value_range, skipped)
@@ -90,14 +88,14 @@ def _resized(
                 skipped.append(one)
 
     workers, samples, spool = default_workers(settings.workers), union(parts).samples, Spool()
-    # A picture with several captions is resized once, and waits on disk for its rows.
-    distinct, stored = {sample.picture.key: sample for sample in samples}, {}
-    with console.progress("Resizing", len(distinct), "pictures") as meter:
+    # An image with several captions is resized once, and waits on disk for its rows.
+    distinct, stored = {sample.image.key: sample for sample in samples}, {}
+    with console.progress("Resizing", len(distinct), "images") as meter:
         for sample, jpeg in map_ahead(resize, distinct.values(), workers):
-            stored[sample.picture.key] = spool.add(jpeg)
+            stored[sample.image.key] = spool.add(jpeg)
             meter.advance()
     for row in np.random.default_rng(settings.seed).permutation(len(samples)):
-        yield samples[row], stored[samples[row].picture.key].read()
+        yield samples[row], stored[samples[row].image.key].read()
     for part in parts:
         if part.stream is not None:
             yield from map_ahead(resize, usable(read_stream(part.stream, workers)), workers)

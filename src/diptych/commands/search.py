@@ -6,23 +6,24 @@ from pathlib import Path
 from typing import Any
 
 from diptych import console
-from diptych.data.arguments import text_or_picture
-from diptych.data.media.images import ImageLike, UnreadableImageError, as_picture
+from diptych.commands.config import IndexOptions, SearchOptions
+from diptych.commands.index import update_index, weights_of
+from diptych.commands.loading import MODELS, open_embedder
+from diptych.data.arguments import text_or_image
+from diptych.data.media.images import ImageLike, UnreadableImageError, as_image_ref
 from diptych.engine.config import MachineOptions
 from diptych.errors import InputError
 from diptych.indexing.entries import Listed, entries_of_files, place_of
 from diptych.indexing.store import Hit, Index, Selection
 from diptych.indexing.updating import Update
 from diptych.methods.fusion.config import USUAL_SHORTLIST
-from diptych.methods.fusion.model import Fusion, picture_of
+from diptych.methods.fusion.model import Fusion, image_ref_of
 from diptych.methods.ground.model import Grounded
-from diptych.metrics.ranks import Vectors
+from diptych.metrics.ranks import Embeddings
 from diptych.models.encoder import Encoder
 from diptych.models.readability import unread_notes
 from diptych.options import as_list
-from diptych.commands.config import IndexOptions, SearchOptions
-from diptych.commands.index import update_index, weights_of
-from diptych.commands.loading import Name, open_embedder, open_loaded
+from diptych.training.lineage import Name
 
 Found = list[dict[str, Any]]
 
@@ -48,35 +49,35 @@ class Searcher:
         return self.find(query, settings)
 
     def add(self, images: Name | Sequence[Name], columns: Sequence[Mapping[str, Any]] | None = None) -> dict[str, Any]:
-        """Add files, each with its `columns`. Those of a known picture are updated. Returns what `index` does."""
+        """Add files, each with its `columns`. Those of a known image are updated. Returns what `index` does."""
         listed = entries_of_files(as_list(images), columns)
-        return update_index(self.index.folder, self.model, Update(listed, adds=True), IndexOptions(), "the pictures")
+        return update_index(self.index.folder, self.model, Update(listed, adds=True), IndexOptions(), "the images")
 
     def remove(self, paths: Name | Sequence[Name], *, prune: bool = False) -> dict[str, Any]:
-        """Hide pictures, those in folders, or those of sources. `prune` erases them. Returns what `index` does."""
+        """Hide images, those in folders, or those of sources. `prune` erases them. Returns what `index` does."""
         if not (removed := list(map(place_of, as_list(paths)))):
-            raise InputError("Give the pictures, folders or sources to remove.")
+            raise InputError("Give the images, folders or sources to remove.")
         update = Update(Listed([]), removed=removed, prunes=prune)
-        return update_index(self.index.folder, self.model, update, IndexOptions(), "the pictures")
+        return update_index(self.index.folder, self.model, update, IndexOptions(), "the images")
 
     def find(self, query: ImageLike, settings: SearchOptions) -> Found:
         check_search(query, settings)
         if isinstance(query, str):
             for note in unread_notes(self.model, [query], "the query"):
                 console.warn(note)
-            (vector,) = self.model.embed_texts([query])
+            (embedding,) = self.model.embed_texts([query])
         else:
-            (vector,) = self.model.embed_images([as_picture(query)])
+            (embedding,) = self.model.embed_images([as_image_ref(query)])
         if settings.rerank is None:
-            return list(map(described, self.index.search(vector, settings.top, selection_of(settings))))
+            return list(map(described, self.index.search(embedding, settings.top, selection_of(settings))))
         if settings.rerank not in self._rerankers:
-            self._rerankers[settings.rerank] = open_loaded(Fusion, settings.rerank, self._machine, [])
+            self._rerankers[settings.rerank] = MODELS.open(Fusion, settings.rerank, self._machine, [])
         fusion = self._rerankers[settings.rerank]
         fusion.require_matching(settings.rerank)
-        return reranked_hits(self.index, vector, str(query), fusion, settings)
+        return reranked_hits(self.index, embedding, str(query), fusion, settings)
 
 
-def reranked_hits(index: Index, vector: Vectors, text: str, fusion: Fusion, settings: SearchOptions) -> Found:
+def reranked_hits(index: Index, embedding: Embeddings, text: str, fusion: Fusion, settings: SearchOptions) -> Found:
     config, weight = fusion.network.config, settings.rerank_weight
     if weight is None and config.rerank_weight is not None:
         if config.regions.encoder_fingerprint != index.manifest.fingerprint:
@@ -89,9 +90,9 @@ def reranked_hits(index: Index, vector: Vectors, text: str, fusion: Fusion, sett
     count = settings.shortlist or max(
         settings.top, (config.protocol == "rerank" and config.shortlist) or USUAL_SHORTLIST
     )
-    hits = index.search(vector, max(count, settings.top), selection_of(settings))
+    hits = index.search(embedding, max(count, settings.top), selection_of(settings))
     try:
-        logits = fusion.match([picture_of(hit.picture) for hit in hits[:count]], [text])[:, 0].tolist()
+        logits = fusion.match([image_ref_of(hit.content) for hit in hits[:count]], [text])[:, 0].tolist()
     except UnreadableImageError as error:
         raise InputError(f"{error} Run `diptych index` again.") from error
     if weight is None:
@@ -105,10 +106,10 @@ def reranked_hits(index: Index, vector: Vectors, text: str, fusion: Fusion, sett
 
 
 def search(index: Name, query: ImageLike, **options: Any) -> dict[str, Any]:
-    """Find pictures by a text or by a picture. Returns what `diptych search --json` prints."""
+    """Find images by a text or by an image. Returns what `diptych search --json` prints."""
     model = options.pop("model") if isinstance(options.get("model"), Encoder | Grounded) else None
     settings = SearchOptions.parse(options)
-    query = text_or_picture(query, settings.text, settings.image)
+    query = text_or_image(query, settings.text, settings.image)
     check_search(query, settings)
     store = Index(Path(index))
     store.sql_for(selection_of(settings))  # A wrong condition should not wait for the model.
@@ -120,7 +121,7 @@ def check_search(query: ImageLike, settings: SearchOptions) -> None:
     settings.require("it belongs to --rerank", settings.rerank, "shortlist", "rerank_weight")
     settings.require("a reranker needs a text to search by", isinstance(query, str), "rerank")
     if isinstance(query, str) and not query.strip():
-        raise InputError("The query is empty. Give a text or a picture.")
+        raise InputError("The query is empty. Give a text or an image.")
 
 
 def selection_of(settings: SearchOptions) -> Selection:

@@ -11,23 +11,25 @@ from typing import Any
 from optuna.trial import FrozenTrial, Trial, TrialState
 
 from diptych import console
-from diptych.data.writers.tables import delimited
+from diptych.commands.train import train
 from diptych.data.text.templates import from_version_1
-from diptych.shared.contrastive.config import DualOptions
+from diptych.data.writers.tables import delimited
+from diptych.engine.callbacks import Progress
 from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.config import TrainOptions
-from diptych.engine.callbacks import Progress
 from diptych.engine.recipes import as_written, laid_over
 from diptych.engine.run_folder import RunFolder
 from diptych.errors import InputError, LostProcessError, TrainingError, suggest
 from diptych.evaluation.scores import headline_of
 from diptych.files import discard, write_atomically
-from diptych.metrics.titles import is_lower_better, titled
 from diptych.hpo.config import TuneOptions
 from diptych.hpo.folder import SearchFolder
 from diptych.hpo.space import Space
 from diptych.hpo.study import Study
-from diptych.commands.trainers import TRAINERS
+from diptych.methods import METHODS
+from diptych.metrics.titles import is_lower_better, titled
+from diptych.models.config import SIGLIP
+from diptych.shared.contrastive.config import DualOptions
 
 _STATES = {"COMPLETE": "finished", "PRUNED": "stopped early", "FAIL": "failed"}
 _MOST_REFUSALS_IN_A_ROW, _MOST_DEATHS = 3, 2
@@ -45,7 +47,7 @@ class Plan:
     """A recipe with its space."""
 
     def __init__(self, method: str, path: Path, written: Mapping[str, Any], data: Sequence[str], space: object) -> None:
-        self.method, self._path, self._kind = method, path, TRAINERS[method].options
+        self.method, self._path, self._kind = method, path, METHODS[method].options
         self._base = as_written(self._kind, written, path) | ({"data": list(data)} if data else {})
         self.space = Space(space, self._kind, str(path))
         base = self._kind.parse(self._base)
@@ -63,10 +65,12 @@ class Plan:
         return given | spaces | {"method": self.method}
 
     def options(self, settings: Mapping[str, Any], run: RunFolder, version: int) -> TrainOptions:
-        """A search in format `version` 1 keeps its split and its templates, so that all its trials compare."""
+        """A search in format `version` 1 keeps its split, templates and model, so that all its trials compare."""
         options = laid_over(self._kind, as_written(self._kind, settings, self._path) | {"out": run.path}, self._base)
         if version == 1 and isinstance(options, DualOptions):
             options = options.replace(templates=from_version_1(options.templates))
+        if version == 1 and (option := options.open_model_option):
+            options = options.replace(**{option: SIGLIP})
         return options.replace(split_version=1, label_level=1) if version == 1 else options
 
 
@@ -145,7 +149,7 @@ class Trials:
             if math.isfinite(value := self._value(progress.scores)) and self._study.falls_behind(trial, share, value):
                 raise _FellBehindError(f"Behind the median after step {progress.step:,} of {progress.steps:,}.")
 
-        result = TRAINERS[self._plan.method].command()(**options.given(), on_validation=hear)
+        result = train(self._plan.method, **options.given(), on_validation=hear)
         self._require_same_data(run)
         return self._value(result["val"][0]["after"])
 

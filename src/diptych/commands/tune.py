@@ -11,8 +11,9 @@ from typing import Any
 from diptych.engine.cluster import find_seat
 from diptych.engine.recipes import TUNE_TABLE, read_recipe
 from diptych.errors import InputError, require_extra
-from diptych.options import as_list
 from diptych.hpo.config import TuneOptions
+from diptych.methods import METHODS
+from diptych.options import as_list
 
 Name = str | os.PathLike[str]
 
@@ -31,12 +32,14 @@ def tune(recipe: Name, data: Name | Sequence[Name] | None = None, *, out: Name, 
     settings.require("it belongs to --storage", settings.storage, "study")
     if settings.method is None:
         raise InputError(f'Say what {path} trains: as method = "clip" (or another) under [tune], or with --method.')
+    if settings.method not in METHODS:
+        raise InputError(f"--method cannot be '{settings.method}'. Choose from: {', '.join(METHODS)}.")
     if find_seat() is not None:
         raise InputError("Start each worker of a search by itself. For several GPUs, set `processes` in the recipe.")
     require_extra("optuna", "tune")
+    from diptych.commands.trials import Plan, Trials
     from diptych.hpo.folder import SearchFolder
     from diptych.hpo.study import Study, explained_storage
-    from diptych.commands.trials import Plan, Trials
 
     plan = Plan(settings.method, path, written, as_list(data), space)
     common = json.loads(json.dumps(plan.in_common()))

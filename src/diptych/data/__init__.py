@@ -1,1 +1,1 @@
-"""Readers that turn files into one sample type, and the preparation of pictures and text."""
+"""Readers that turn files into one sample type, and the preparation of images and text."""

@@ -1,4 +1,4 @@
-"""Telling a picture's path from a text. What looks like a missing file is an error, not a query."""
+"""Telling an image's path from a text. What looks like a missing file is an error, not a query."""
 
 import os
 import re
@@ -13,8 +13,8 @@ _PATH_START = re.compile(r"(\.{1,2}|~)?/\w|\.{1,2}\\|[A-Za-z]:[\\/]")
 _WORDS = re.compile(r"""(?<!\S)\(?(?:'([^']+)'|"([^"]+)"|((?:\\ |\S)+?))(?=[.,;:!?)。，？！]{0,9}(?!\S))""")
 
 
-def text_or_picture(argument: Any, is_text: bool = False, is_image: bool = False) -> Any:
-    """A string that names a picture becomes a `Path`. Other types stay as they are."""
+def text_or_image(argument: Any, is_text: bool = False, is_image: bool = False) -> Any:
+    """A string that names an image becomes a `Path`. Other types stay as they are."""
     if is_text and is_image:
         raise InputError("Give --text or --image, not both.")
     if is_text and not isinstance(argument, str):
@@ -26,19 +26,19 @@ def text_or_picture(argument: Any, is_text: bool = False, is_image: bool = False
     if is_image or (os.path.isfile(path) and (has_suffix or "." in argument or "/" in argument)):
         return Path(path)
     if argument.startswith(("http://", "https://")) and has_suffix:
-        raise InputError(f"Diptych downloads no pictures. Save {argument[:200]} first.")
+        raise InputError(f"Diptych downloads no images. Save {argument[:200]} first.")
     if has_suffix or (_PATH_START.match(argument) and not re.search(r"\s", argument)):
-        raise InputError(f"There is no picture at {argument[:200]}. If that is meant as text, add --text.")
+        raise InputError(f"There is no image at {argument[:200]}. If that is meant as text, add --text.")
     return argument
 
 
 def parts_of_line(line: str) -> list[str | Path]:
-    """A typed line's texts, with the pictures that it names between them."""
+    """A typed line's texts, with the images that it names between them."""
     parts: list[str | Path] = []
     done = 0
     for found in _WORDS.finditer(line):
         word = found[1] or found[2] or found[3].replace("\\ ", " ")
         if word.lower().endswith(MEDIA_SUFFIXES):
-            parts += [line[done : found.start() + found[0].startswith("(")].strip(), text_or_picture(word)]
+            parts += [line[done : found.start() + found[0].startswith("(")].strip(), text_or_image(word)]
             done = found.end()
     return [part for part in (*parts, line[done:].strip()) if part != ""]

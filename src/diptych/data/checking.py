@@ -1,4 +1,4 @@
-"""From rows to samples: each picture is decoded once, and an unusable row is named."""
+"""From rows to samples: each image is decoded once, and an unusable row is named."""
 
 import base64
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,25 +8,25 @@ from pathlib import Path
 from diptych import console
 from diptych.data.dataset import Sample, Skipped, Stream
 from diptych.data.media.extents import Location
-from diptych.data.media.images import Picture, UnreadableImageError, fetch_picture, inspect_picture, is_video, sketched
+from diptych.data.media.images import ImageRef, UnreadableImageError, fetch_image, inspect_image, is_video, sketched
 from diptych.data.media.viewing import Levels
 from diptych.data.rows import Listing, Problem, Row
 from diptych.data.workers import map_ahead
-from diptych.distributed import current_team
+from diptych.distributed import current_world
 
-_NO_VIDEOS = "a video, and this command takes pictures only"
-_PICTURES_AT_ONCE = 20_000  # between two exchanges with the other processes
+_NO_VIDEOS = "a video, and this command takes images only"
+_IMAGES_AT_ONCE = 20_000  # between two exchanges with the other processes
 
-Decode = Callable[[Picture], object]  # raises UnreadableImageError
-# What processes exchange: why there is no picture; or its path, if that was looked up, and what decoding has told.
+Decode = Callable[[ImageRef], object]  # raises UnreadableImageError
+# What processes exchange: why there is no image; or its path, if that was looked up, and what decoding has told.
 _Inspected = str | tuple[str | None, str, str, Levels | None, int]
 
 
 def check_listing(
-    listing: Listing, name: str, needs: str, names: Mapping[str, str] | None, pictures: Mapping[object, Picture | str]
+    listing: Listing, name: str, needs: str, names: Mapping[str, str] | None, images: Mapping[object, ImageRef | str]
 ) -> Iterator[Sample | Skipped]:
     for row in listing.rows:
-        yield _judged(row, pictures[row.content or row.source], needs, names, listing.place_of(row), name)
+        yield _judged(row, images[row.content or row.source], needs, names, listing.place_of(row), name)
 
 
 def check_streamed(row: Row, stream: Stream, decode: Decode | None = None) -> Sample | Skipped | None:
@@ -34,13 +34,13 @@ def check_streamed(row: Row, stream: Stream, decode: Decode | None = None) -> Sa
     try:
         if row.content is None or isinstance(row.content, Problem):
             return _judged(row, row.content.reason if row.content else "", stream.needs, stream.names)
-        judged = _judged(row, fetch_picture(row.source, row.content), stream.needs, stream.names)
+        judged = _judged(row, fetch_image(row.source, row.content), stream.needs, stream.names)
         if isinstance(judged, Sample):
-            judged = replace(judged, picture=sketched(judged.picture))
+            judged = replace(judged, image=sketched(judged.image))
             if not stream.keeps(judged):
                 return None
             if decode is not None:
-                decode(judged.picture)
+                decode(judged.image)
     except UnreadableImageError as error:
         return Skipped(row.source, error.reason)
     return judged
@@ -56,20 +56,20 @@ def read_stream(stream: Stream, workers: int) -> Iterator[Sample | Skipped]:
 
 
 def _judged(
-    row: Row, picture: Picture | str, needs: str, names: Mapping[str, str] | None, place: str = "", name: str = ""
+    row: Row, image: ImageRef | str, needs: str, names: Mapping[str, str] | None, place: str = "", name: str = ""
 ) -> Sample | Skipped:
-    if isinstance(picture, str):
-        return Skipped(row.source or name, picture + place)
+    if isinstance(image, str):
+        return Skipped(row.source or name, image + place)
     if needs and not (row.caption or row.label):
         return Skipped(row.source, f"no {needs}{place}")
     if row.label and names is not None and row.label not in names:
         return Skipped(row.source, f"--class-names has no name for its label '{row.label}'")
     label = row.label and (names[row.label] if names else row.label)
-    return Sample(picture, row.caption, label, row.group, row.split, row.origin, row.details)
+    return Sample(image, row.caption, label, row.group, row.split, row.origin, row.details)
 
 
-def inspect_pictures(listing: Listing, workers: int, takes_videos: bool) -> dict[object, Picture | str]:
-    """By a row's content, or else its source: its picture, or the reason why there is none."""
+def inspect_images(listing: Listing, workers: int, takes_videos: bool) -> dict[object, ImageRef | str]:
+    """By a row's content, or else its source: its image, or the reason why there is none."""
     first_rows: dict[object, Row] = {}
     for row in listing.rows:
         first_rows.setdefault(row.content or row.source, row)
@@ -81,32 +81,32 @@ def inspect_pictures(listing: Listing, workers: int, takes_videos: bool) -> dict
         if is_video(location) and not takes_videos:
             return _NO_VIDEOS
         try:
-            picture = inspect_picture(row.source, location)
+            image = inspect_image(row.source, location)
         except UnreadableImageError as error:
             return error.reason
-        path, sketch = str(location) if row.content is None else None, base64.b64encode(picture.sketch).decode()
-        return path, picture.key, sketch, picture.levels, picture.decoding
+        path, sketch = str(location) if row.content is None else None, base64.b64encode(image.sketch).decode()
+        return path, image.key, sketch, image.levels, image.decoding
 
     def inspect_all(rows: Sequence[Row]) -> list[_Inspected]:
         results = []
         for result in map_ahead(inspect, rows, workers):
             results.append(result)
-            meter.advance(team.size)
+            meter.advance(world.size)
         return results
 
-    team, pending = current_team(), list(first_rows.values())
-    pictures: dict[object, Picture | str] = {}
-    with console.progress("Checking pictures", len(pending), "files") as meter:
-        for start in range(0, len(pending), _PICTURES_AT_ONCE):
-            rows = pending[start : start + _PICTURES_AT_ONCE]
-            for row, inspected in zip(rows, team.divide(inspect_all, rows), strict=True):
-                pictures[row.content or row.source] = _picture_of(row, inspected)
-    return pictures
+    world, pending = current_world(), list(first_rows.values())
+    images: dict[object, ImageRef | str] = {}
+    with console.progress("Checking images", len(pending), "files") as meter:
+        for start in range(0, len(pending), _IMAGES_AT_ONCE):
+            rows = pending[start : start + _IMAGES_AT_ONCE]
+            for row, inspected in zip(rows, world.divide(inspect_all, rows), strict=True):
+                images[row.content or row.source] = _image_ref_of(row, inspected)
+    return images
 
 
-def _picture_of(row: Row, inspected: _Inspected) -> Picture | str:
+def _image_ref_of(row: Row, inspected: _Inspected) -> ImageRef | str:
     if isinstance(inspected, str):
         return inspected
     path, key, sketch, levels, decoding = inspected
     location: Location = Path(path) if path is not None else row.content  # type: ignore[assignment]
-    return Picture(row.source, location, key, base64.b64decode(sketch), levels and Levels(*levels), decoding)
+    return ImageRef(row.source, location, key, base64.b64decode(sketch), levels and Levels(*levels), decoding)

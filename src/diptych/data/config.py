@@ -6,8 +6,8 @@ from typing import Annotated, ClassVar
 
 from pydantic import AfterValidator
 
-from diptych.data.text.files import Decoding
 from diptych.data.media.video import MOST_FRAMES, USUAL_FRAMES
+from diptych.data.text.files import Decoding
 from diptych.options import Names, Options, section
 
 _data = section("Reading data")
@@ -24,7 +24,7 @@ def _codec_name(encoding: str) -> str:
 class DataOptions(Options):
     TAKES_VIDEOS: ClassVar[bool] = False
 
-    image_column: str | None = _data(None, "Column with the picture's path. Default: found by its name.")
+    image_column: str | None = _data(None, "Column with the image's path. Default: found by its name.")
     text_column: str | None = _data(None, "Column with the caption. Default: found by its name.")
     label_column: str | None = _data(None, "Column with the class. Default: found by its name.")
     label_level: int | None = _data(
@@ -37,7 +37,7 @@ class DataOptions(Options):
         None, "Encoding of the data's text files, such as cp1250 or shift_jis. Default: detected."
     )
     class_names: Path | None = _data(None, "File that gives a name to each label, such as 'n01440764 tench'.")
-    workers: int | None = _data(None, "Threads that decode pictures. Default: by the machine.", ge=0, le=256)
+    workers: int | None = _data(None, "Threads that decode images. Default: by the machine.", ge=0, le=256)
 
     def decoding(self, secondary: bool = True) -> Decoding:
         return Decoding(self.encoding, secondary)
@@ -57,6 +57,6 @@ class StoreOptions(DataOptions):
     """Of the commands that take a fusion model's data."""
 
     regions: Names = section("Regions")(
-        [], "Precomputed regions in place of pictures: an image LMDB or a folder of .npz files; may repeat."
+        [], "Precomputed regions in place of images: an image LMDB or a folder of .npz files; may repeat."
     )
     given_regions: Names = section("Regions")([], "The same for VCR's given boxes, which come first.")

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from diptych.data.config import DataOptions
 from diptych.data.details import NO_DETAILS, Details
-from diptych.data.media.images import Picture
+from diptych.data.media.images import ImageRef
 from diptych.data.rows import Unused, splits_among
 from diptych.data.shards.listing import Stretch, first_samples
 from diptych.files import digest, digest_all
@@ -16,24 +16,24 @@ from diptych.files import digest, digest_all
 class Sample:
     """An empty string stands for a missing value."""
 
-    picture: Picture
+    image: ImageRef
     caption: str = ""
     label: str = ""
     group: str = ""
     split: str = ""  # train, val or test, where the source says
-    origin: str = ""  # the key of the picture that `pack` made this one from
+    origin: str = ""  # the key of the image that `pack` made this one from
     details: Details = NO_DETAILS
 
     @property
     def key(self) -> str:
-        return self.picture.key
+        return self.image.key
 
     @property
     def sketch(self) -> bytes:
-        return self.picture.sketch
+        return self.image.sketch
 
     def is_among(self, keys: Container[str]) -> bool:
-        return self.picture.key in keys or self.origin in keys
+        return self.image.key in keys or self.origin in keys
 
 
 @dataclass(frozen=True)
@@ -69,26 +69,26 @@ class Dataset:
 
     @cached_property
     def first_rows(self) -> list[Sample]:
-        """One for each picture."""
+        """One for each image."""
         first: dict[str, Sample] = {}
         for sample in self.samples:
-            first.setdefault(sample.picture.key, sample)
+            first.setdefault(sample.image.key, sample)
         return list(first.values())
 
     @cached_property
-    def pictures(self) -> list[Picture]:
+    def images(self) -> list[ImageRef]:
         """Distinct by content, in order of first use."""
-        return [sample.picture for sample in self.first_rows]
+        return [sample.image for sample in self.first_rows]
 
     @cached_property
     def places(self) -> dict[str, int]:
-        """Of each picture among `pictures`, by its key."""
-        return {picture.key: number for number, picture in enumerate(self.pictures)}
+        """Of each image among `images`, by its key."""
+        return {image.key: number for number, image in enumerate(self.images)}
 
     @cached_property
     def keys(self) -> set[str]:
-        """Of its pictures, and of those that they were resized from."""
-        return {key for sample in self.samples for key in (sample.picture.key, sample.origin) if key}
+        """Of its images, and of those that they were resized from."""
+        return {key for sample in self.samples for key in (sample.image.key, sample.origin) if key}
 
     @property
     def captions(self) -> list[str]:
@@ -105,12 +105,12 @@ class Dataset:
     @cached_property
     def splits(self) -> set[str]:
         """The parts into which the source itself is divided."""
-        return splits_among(((sample.split, sample.picture.source) for sample in self.samples), self.name)
+        return splits_among(((sample.split, sample.image.source) for sample in self.samples), self.name)
 
     @cached_property
     def fingerprint(self) -> str:
         """Changes with the content, but not when the files move."""
-        cells = (cell for row in self.samples for cell in (row.picture.key, row.caption, row.label, row.group))
+        cells = (cell for row in self.samples for cell in (row.image.key, row.caption, row.label, row.group))
         counts = (
             [*map(str, map(len, self.stream.stretches)), *first_samples(self.stream.stretches)] if self.stream else []
         )
@@ -125,16 +125,16 @@ class Dataset:
             stream = replace(stream, keeps=lambda sample: kept(sample) and keeps(sample))
         return replace(self, name=name or self.name, samples=list(filter(keeps, self.samples)), stream=stream)
 
-    def with_pictures(self, keys: Iterable[str], name: str) -> "Dataset":
+    def with_images(self, keys: Iterable[str], name: str) -> "Dataset":
         wanted = set(keys)
-        return Dataset(name, [sample for sample in self.samples if sample.picture.key in wanted], self.classes)
+        return Dataset(name, [sample for sample in self.samples if sample.image.key in wanted], self.classes)
 
-    def capped(self, most_pictures: int | None) -> "Dataset":
+    def capped(self, most_images: int | None) -> "Dataset":
         """A fixed pseudo-random part, since a table's first rows are often of one kind."""
-        if most_pictures is None or len(self.pictures) <= most_pictures:
+        if most_images is None or len(self.images) <= most_images:
             return self
-        keys = sorted((picture.key for picture in self.pictures), key=lambda key: digest("cap", key))
-        return replace(self.with_pictures(keys[:most_pictures], self.name), skipped=self.skipped)
+        keys = sorted((image.key for image in self.images), key=lambda key: digest("cap", key))
+        return replace(self.with_images(keys[:most_images], self.name), skipped=self.skipped)
 
 
 def union(datasets: Sequence[Dataset]) -> Dataset:

@@ -1,4 +1,4 @@
-"""What a row for a fusion model has beside its picture, text and label."""
+"""What a row for a fusion model has beside its image, text and label."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Literal
 
 Task = Literal["pretrain", "match", "vqa", "choice", "classify"]
 Layout = Literal["", "vqa", "vcr", "memes"]  # a benchmark's files, which have a submission format
-Box = tuple[float, ...]  # left, top, right, bottom: in pixels, or as shares of the picture if none is above 1
+Box = tuple[float, ...]  # left, top, right, bottom: in pixels, or as shares of the image if none is above 1
 MOST_BOXES, MOST_CHOICES = 1000, 1000
 
 
@@ -38,7 +38,7 @@ class Details:
     graph_key: str = ""  # of the file's content
     graph: Path | None = field(default=None, repr=False)
     boxes: tuple[Box, ...] = ()
-    given_regions: str = ""  # their name in a store, if it is not the picture's
+    given_regions: str = ""  # their name in a store, if it is not the image's
 
 
 NO_DETAILS = Details()

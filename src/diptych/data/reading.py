@@ -8,15 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from diptych import console
-from diptych.data.checking import check_listing, inspect_pictures
-from diptych.data.text.class_names import read_class_names
+from diptych.data.checking import check_listing, inspect_images
 from diptych.data.config import DataOptions
 from diptych.data.dataset import Dataset, Sample, Skipped, Stream
-from diptych.data.media.images import MEDIA_SUFFIXES, Picture, UnreadableImageError, inspect_picture
-from diptych.data.sources.listing import list_rows
+from diptych.data.media.images import MEDIA_SUFFIXES, ImageRef, UnreadableImageError, inspect_image
 from diptych.data.rows import ALL_ROLES, Listing
+from diptych.data.sources.listing import list_rows
 from diptych.data.sources.names import Source, name_of
 from diptych.data.sources.walking import describe_unused
+from diptych.data.text.class_names import read_class_names
 from diptych.data.workers import default_workers
 from diptych.errors import InputError
 
@@ -62,16 +62,16 @@ def warn_of_reading(read: Listing | Dataset, source: str) -> None:
         console.warn(describe_unused(read.unused, source))
 
 
-def read_pictures(sources: Sequence[Source], options: DataOptions) -> tuple[list[Picture], list[Skipped]]:
+def read_images(sources: Sequence[Source], options: DataOptions) -> tuple[list[ImageRef], list[Skipped]]:
     """Those of a command's arguments, each once: files, folders or tables."""
-    pictures: dict[tuple[str, str], Picture] = {}
+    images: dict[tuple[str, str], ImageRef] = {}
     skipped = []
     for source in sources:
         path = Path(os.path.expanduser(name_of(source)))
         if path.suffix.lower() in MEDIA_SUFFIXES and not os.path.isdir(path) and "*" not in str(path):
             try:
-                picture = inspect_picture(str(path), path)
-                pictures[picture.name, picture.key] = picture
+                image = inspect_image(str(path), path)
+                images[image.name, image.key] = image
             except UnreadableImageError as error:
                 # One damaged file among a shell's `*.jpg` should not stop the rest. A missing one is a typo.
                 if not os.path.exists(path) or len(sources) == 1:
@@ -80,11 +80,11 @@ def read_pictures(sources: Sequence[Source], options: DataOptions) -> tuple[list
                 warn_of_skipped(skipped[-1:], "the arguments")
         else:
             dataset = read_dataset(source, options, need_text=False)
-            pictures |= {(row.picture.name, row.picture.key): row.picture for row in dataset.samples}
+            images |= {(row.image.name, row.image.key): row.image for row in dataset.samples}
             skipped += dataset.skipped
-    if not pictures:
-        raise InputError("Give at least one readable picture, video, folder or table.")
-    return list(pictures.values()), skipped
+    if not images:
+        raise InputError("Give at least one readable image, video, folder or table.")
+    return list(images.values()), skipped
 
 
 def refuse_empty(dataset: Dataset) -> None:
@@ -101,7 +101,7 @@ def inspect_source(
     streams: bool = False,
     most_rows: int | None = None,
 ) -> Dataset:
-    """Read a source and decode each of its pictures once. Unusable rows are listed, not raised.
+    """Read a source and decode each of its images once. Unusable rows are listed, not raised.
 
     If `need_text` is None, a row needs a caption or label where the source has any.
     """
@@ -112,7 +112,7 @@ def inspect_source(
         listing = replace(listing, rows=listing.rows[:: 1 + len(listing.rows) // most_rows])
     has_text = bool(listing.roles & {"text", "label"})
     if "image" not in listing.roles:
-        raise InputError(f"{name} has no column of pictures. {listing.hint}")
+        raise InputError(f"{name} has no column of images. {listing.hint}")
     refuse_web_addresses(listing, name)
     if need_text and not has_text:
         raise InputError(f"{name} has no captions or labels. {listing.hint}")
@@ -129,8 +129,8 @@ def inspect_source(
         )
     samples: list[Sample] = []
     skipped: list[Skipped] = []
-    pictures = inspect_pictures(listing, default_workers(options.workers), options.TAKES_VIDEOS)
-    for result in check_listing(listing, name, needs, names, pictures):
+    images = inspect_images(listing, default_workers(options.workers), options.TAKES_VIDEOS)
+    for result in check_listing(listing, name, needs, names, images):
         if isinstance(result, Sample):
             samples.append(result)
         else:
@@ -150,7 +150,7 @@ def describe_first_skipped(skipped: Sequence[Skipped]) -> str:
         return "It has only a header."
     cause = f"The first is {console.one_line(skipped[0].source)}: {skipped[0].reason}."
     if "not found" in skipped[0].reason:
-        cause += " Paths are relative to the table; pass --images if the pictures are elsewhere."
+        cause += " Paths are relative to the table; pass --images if the images are elsewhere."
     return cause
 
 
@@ -167,7 +167,7 @@ def refuse_web_addresses(listing: Listing, name: str) -> None:
     probes = [row for row in listing.rows[:: max(1, len(listing.rows) // _ROWS_PROBED)] if row.source]
     if probes and all(row.content is None and row.source.startswith(("http://", "https://")) for row in probes):
         raise InputError(
-            f"{name} lists web addresses, and Diptych downloads no pictures. Fetch them with img2dataset "
+            f"{name} lists web addresses, and Diptych downloads no images. Fetch them with img2dataset "
             "(--output_format webdataset), and pass its folder."
         )
 

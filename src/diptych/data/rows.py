@@ -1,4 +1,4 @@
-"""Any source as rows of picture, caption and label, before any picture is opened."""
+"""Any source as rows of image, caption and label, before any image is opened."""
 
 import ast
 import re
@@ -27,7 +27,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 @dataclass(frozen=True, slots=True)
 class Problem:
-    """Stands in for the picture of a row that is known to be unusable."""
+    """Stands in for the image of a row that is known to be unusable."""
 
     reason: str
 
@@ -36,25 +36,25 @@ class Problem:
 class Row:
     """An empty string stands for a missing value."""
 
-    source: str  # the picture as the user wrote it
+    source: str  # the image as the user wrote it
     caption: str = ""
     label: str = ""
     group: str = ""
     split: str = ""  # train, val or test, where the source says
     line: int = 0
     content: Path | Extent | bytes | Problem | None = None  # None if `source` is still to be looked for
-    origin: str = ""  # the key of the picture that `pack` made this one from
+    origin: str = ""  # the key of the image that `pack` made this one from
     details: Details = NO_DETAILS
     cells: Mapping[str, Any] | None = None  # of all the other columns, for an index
 
     @property
     def lack(self) -> str:
-        """Why there is no picture to open, where the row alone shows that."""
+        """Why there is no image to open, where the row alone shows that."""
         if isinstance(self.content, Problem):
             return self.content.reason
         if self.content is None and self.source.startswith(("http://", "https://")):
-            return "a web address; download the pictures first, for example with img2dataset"
-        return "no picture is named" if self.content is None and not self.source else ""
+            return "a web address; download the images first, for example with img2dataset"
+        return "no image is named" if self.content is None and not self.source else ""
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Listing:
     locate: Callable[[str], Path] = Path
     unit: str = "line"  # what `Row.line` counts
     remarks: list[str] = field(default_factory=list)  # what was inferred, which every command says
-    files: list[Path] = field(default_factory=list)  # that were read, apart from the pictures
+    files: list[Path] = field(default_factory=list)  # that were read, apart from the images
     unused: Unused = field(default_factory=dict)
 
     def place_of(self, row: Row) -> str:
@@ -88,7 +88,7 @@ def splits_in(name: str) -> set[str]:
 
 
 def splits_among(rows: Iterable[tuple[str, str]], name: str) -> set[str]:
-    """From each row's split and its picture or sentence. One part alone is no division."""
+    """From each row's split and its image or sentence. One part alone is no division."""
     examples = {split: example for split, example in rows if split}
     if len(examples) > 1 and (odd := sorted(examples.keys() - SPLITS.values())):
         value = "blank" if odd[0] == BLANK_SPLIT else f"'{odd[0][:40]}'"

@@ -9,26 +9,26 @@ from typing import Any
 import numpy as np
 
 from diptych.data.dataset import Sample
-from diptych.data.media.images import Picture
-from diptych.data.splits.near_copies import group_copies
-from diptych.data.rows import BLANK_SPLIT
+from diptych.data.media.images import ImageRef
 from diptych.data.media.sketches import stacked
+from diptych.data.rows import BLANK_SPLIT
 from diptych.data.splits.groups import sketches_of
+from diptych.data.splits.near_copies import group_copies
 
 NAMES_LISTED = 100
 MOST_COMPARED = 1_000_000  # files
 _NAMES_REMEMBERED = 20_000
 
 
-class Census:
+class DataStatistics:
     def __init__(self, unseen: Sequence[Sample]) -> None:
         """`unseen` are the samples that should not be trained on."""
         self._unseen = {key for sample in unseen for key in (sample.key, sample.origin) if key}
         self._unseen_sketches = list(sketches_of(unseen).values())
-        self._files: dict[tuple[str, str], Picture] = {}  # by name and key, without their content
+        self._files: dict[tuple[str, str], ImageRef] = {}  # by name and key, without their content
         self._trained: set[str] = set()  # their keys, where they are for training
         self.is_partial = False  # whether there were more files than are compared
-        self._pictures, self._texts, self._names = array("q"), array("q"), array("q")
+        self._images, self._texts, self._names = array("q"), array("q"), array("q")
         self._words: Counter[int] = Counter()
         self._labels: Counter[str] = Counter()
         self._splits: Counter[str] = Counter()
@@ -38,9 +38,9 @@ class Census:
         self.leaks: dict[str, str] = {}  # a name for each key
 
     def add(self, sample: Sample) -> None:
-        picture = sample.picture
-        self._pictures.append(hash(picture.key))
-        self._names.append(hash(("" if sample.origin else picture.name, picture.key)))
+        image = sample.image
+        self._images.append(hash(image.key))
+        self._names.append(hash(("" if sample.origin else image.name, image.key)))
         # The lowest bit tells a caption from a label.
         self._texts.append(hash(sample.caption) | 1 if sample.caption else hash(sample.label) & ~1)
         if sample.caption:
@@ -50,23 +50,23 @@ class Census:
         if sample.group:
             self._groups.add(hash(sample.group))
         if sample.is_among(self._unseen) and sample.split in ("", "train"):
-            self.leaks.setdefault(picture.key, picture.source)
+            self.leaks.setdefault(image.key, image.source)
         self._keep_sketch(sample)
         if sample.origin:
-            return  # `pack` writes a picture once for each of its captions.
+            return  # `pack` writes an image once for each of its captions.
         if len(self._first_names) < _NAMES_REMEMBERED:
-            self._first_names.setdefault(picture.key, picture.name)
-        if len(self._copies) < NAMES_LISTED and self._first_names.get(picture.key, picture.name) != picture.name:
-            self._copies[picture.name] = self._first_names[picture.key]
+            self._first_names.setdefault(image.key, image.name)
+        if len(self._copies) < NAMES_LISTED and self._first_names.get(image.key, image.name) != image.name:
+            self._copies[image.name] = self._first_names[image.key]
 
     def _keep_sketch(self, sample: Sample) -> None:
-        picture = sample.picture
-        file = "" if sample.origin else picture.name, picture.key
+        image = sample.image
+        file = "" if sample.origin else image.name, image.key
         if len(self._files) >= MOST_COMPARED and file not in self._files:
             self.is_partial = True
-        elif picture.sketch:
-            self._files.setdefault(file, Picture(picture.name, b"", picture.key, picture.sketch))
-            self._trained.update([picture.key] if self._unseen and sample.split in ("", "train") else [])
+        elif image.sketch:
+            self._files.setdefault(file, ImageRef(image.name, b"", image.key, image.sketch))
+            self._trained.update([image.key] if self._unseen and sample.split in ("", "train") else [])
 
     def near_duplicates(self) -> list[list[str]]:
         """Groups of files, the largest first. Those in the training data that copy an unseen one join the `leaks`."""
@@ -84,17 +84,17 @@ class Census:
         return len(self._groups)
 
     def result(self) -> dict[str, Any]:
-        pictures, texts, names = (np.frombuffer(one, np.int64) for one in (self._pictures, self._texts, self._names))
-        pairs = np.unique(np.stack([texts, pictures], axis=1), axis=0)
+        image_refs, texts, names = (np.frombuffer(one, np.int64) for one in (self._images, self._texts, self._names))
+        pairs = np.unique(np.stack([texts, image_refs], axis=1), axis=0)
         owners = np.unique(pairs[pairs[:, 0] & 1 == 1, 0], return_counts=True)[1]
-        images = len(np.unique(pictures))
+        images = len(np.unique(image_refs))
         result: dict[str, Any] = {
-            "samples": len(pictures),
+            "samples": len(image_refs),
             "images": images,
             "duplicate_images": len(np.unique(names)) - images,
             "copies": [{"source": source, "same_as": first} for source, first in self._copies.items()],
             "near_duplicates": self.near_duplicates(),
-            "duplicate_rows": len(pictures) - len(pairs),
+            "duplicate_rows": len(image_refs) - len(pairs),
             "captions": len(owners),
             "shared_captions": int((owners > 1).sum()),
             "labels": {label: count for label, count in self._labels.most_common() if label},

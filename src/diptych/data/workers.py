@@ -1,4 +1,4 @@
-"""Background threads that decode pictures and prepare batches.
+"""Background threads that decode images and prepare batches.
 
 Pillow releases the interpreter lock while it decodes and resizes. Threads therefore use several
 cores, and unlike processes they copy no batch and need no `__main__` guard in the user's script.
@@ -23,8 +23,8 @@ def count_neighbours() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def default_workers(asked: int | None = None) -> int:
-    return min(max(1, count_cores() // count_neighbours()), 16) if asked is None else asked
+def default_workers(requested: int | None = None) -> int:
+    return min(max(1, count_cores() // count_neighbours()), 16) if requested is None else requested
 
 
 def map_ahead(

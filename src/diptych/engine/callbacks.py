@@ -23,12 +23,12 @@ OnValidation = Callable[[Progress], object]
 _listener = ContextVar[OnValidation | None]("listener", default=None)
 
 
-def current_listener() -> OnValidation | None:
+def current_callback() -> OnValidation | None:
     return _listener.get()
 
 
 @contextmanager
-def listening(listener: OnValidation | None) -> Iterator[None]:
+def calling_back(listener: OnValidation | None) -> Iterator[None]:
     token = _listener.set(listener)
     try:
         yield

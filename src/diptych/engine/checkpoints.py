@@ -17,12 +17,12 @@ import torch
 from torch import Tensor, nn
 
 from diptych import console
+from diptych.distributed import current_world
 from diptych.errors import InputError, NewerFormatError
 from diptych.files import checksum, digest, discard, flush, read_versioned, staged, write_json
 from diptych.models.folder import read_weights, write_weights
-from diptych.distributed import current_team
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _PARTS = ("weights", "moments", "average")
 _FOLDER_NAME = re.compile(r"step-(\d+)")
 _FILE_NAME = re.compile(r"(weights|moments|average)-\d+\.safetensors")
@@ -42,6 +42,7 @@ class LoopState:
     collapse: str | None = None  # what the latest validation found
     scaler: dict[str, Any] = field(default_factory=dict)
     skipped_rows: int = 0  # of streamed data
+    plan: list[int] = field(default_factory=list)  # where each phase ends, once the clock has moved them
     first_skipped: list[dict[str, str]] = field(default_factory=list)
 
 
@@ -71,14 +72,14 @@ class Checkpoints:
         return sorted(step for path in self.folder.glob("step-*") if (step := step_of(path)) is not None)
 
     def save(self, checkpoint: Checkpoint) -> None:
-        team, step = current_team(), checkpoint.state.step
+        world, step = current_world(), checkpoint.state.step
 
         def begin() -> str:
             draft.mkdir()
             return draft.relative_to(self.folder).as_posix()
 
         def write_own() -> dict[str, str]:
-            parts = {f"{part}-{team.rank:05d}.safetensors": getattr(checkpoint, part) for part in _PARTS}
+            parts = {f"{part}-{world.rank:05d}.safetensors": getattr(checkpoint, part) for part in _PARTS}
             for file, tensors in filter(lambda part: part[1], parts.items()):
                 write_weights(folder / file, tensors)
                 flush(folder / file)
@@ -88,14 +89,14 @@ class Checkpoints:
             content = {"state": asdict(checkpoint.state), "files": files}
             write_json(draft / "state.json", {"format_version": FORMAT_VERSION, **content, "seal": _seal(content)})
 
-        with staged(self.path_of(step)) if team.leads else nullcontext(Path()) as draft:
-            folder = self.folder / team.leader_does(begin)
-            files = {file: sum_ for written in team.each_does(write_own) for file, sum_ in written.items()}
-            team.leader_does(finish)
-        team.leader_does(lambda: self._prune(step))
+        with staged(self.path_of(step)) if world.is_main else nullcontext(Path()) as draft:
+            folder = self.folder / world.on_main_process(begin)
+            files = {file: sum_ for written in world.on_all_ranks(write_own) for file, sum_ in written.items()}
+            world.on_main_process(finish)
+        world.on_main_process(lambda: self._prune(step))
 
     def load(self, step: int) -> Checkpoint:
-        current_team().leader_does(lambda: self._verify(step))
+        current_world().on_main_process(lambda: self._verify(step))
         return self._open(step)
 
     def progress(self) -> LoopState:
@@ -115,7 +116,7 @@ class Checkpoints:
                     return step, best in (None, step) or self._is_whole(best, "The best is chosen among the rest.")
             return None
 
-        if (chosen := current_team().leader_does(choose)) is None:
+        if (chosen := current_world().on_main_process(choose)) is None:
             return None
         checkpoint = self._open(chosen[0])
         if not chosen[1]:

@@ -11,7 +11,6 @@ from diptych.data.sources.names import is_hub_dataset, name_of
 from diptych.errors import InputError
 from diptych.options import Options, as_list, flag, section
 
-USUAL_MINUTES = 30  # on a CPU, for a method that trains over cached features
 LENGTHS = ("steps", "epochs", "samples", "minutes")
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -27,16 +26,11 @@ Data = Annotated[
 ]
 DataList = Annotated[list[Data], BeforeValidator(as_list)]
 
-_proof = section("Proof")
+_evaluation = section("Evaluation")
 _length = section("Length")
 _optimizer = section("Optimiser")
 _machine = section("Machine")
 _logs = section("Logs and checkpoints")
-
-
-def minutes_field(usual: int | None = None) -> Any:
-    default = "" if usual is None else f" Default on a CPU: at most {usual}."
-    return _length(None, f"Time for the whole run, caching and scoring included.{default}", gt=0, le=1e6)
 
 
 class MachineOptions(Options):
@@ -75,28 +69,32 @@ class TrainOptions(ProcessOptions, DataOptions):
     dry_run: bool = section("Run")(False, "Estimate time, memory and disk, and write nothing.")
     seed: int = section("Run")(0, "Seed of the initial weights, the order and all random draws.", ge=0, lt=2**32)
 
-    val: DataList = _proof(
-        [], "Validation data; may repeat, and the first chooses the checkpoint. PATH:500 caps it at 500 pictures."
+    val: DataList = _evaluation(
+        [], "Validation data; may repeat, and the first chooses the checkpoint. PATH:500 caps it at 500 images."
     )
-    test: Data | None = _proof(
+    test: Data | None = _evaluation(
         None, "Data on which the gain is reported. Default: a held-out part, or half of the first --val."
     )
-    watch: DataList = _proof([], "Other data, scored before and after, to show what training made the model forget.")
-    holdout: float | None = _proof(
-        None, "Share of the pictures held out when there is no --val. Default: 0.2, up to 2,000.", ge=0, le=0.9
+    watch: DataList = _evaluation(
+        [], "Other data, scored before and after, to show what training made the model forget."
     )
-    split_version: int | None = _proof(
+    holdout: float | None = _evaluation(
+        None, "Share of the images held out when there is no --val. Default: 0.2, up to 2,000.", ge=0, le=0.9
+    )
+    split_version: int | None = _evaluation(
         None, "The rule that divides the data. 1 repeats the split of runs in format 1. Default: 2.", ge=1, le=2
     )
-    val_every: int | None = _proof(None, "Steps between validations. Default: up to 10 in a run.", ge=1)
-    patience: int | None = _proof(None, "Stop after this many validations without a better score.", ge=1)
+    val_every: int | None = _evaluation(None, "Steps between validations. Default: up to 10 in a run.", ge=1)
+    patience: int | None = _evaluation(None, "Stop after this many validations without a better score.", ge=1)
 
     steps: int | None = _length(None, "Optimiser steps.", ge=1, le=10**9)
     epochs: float | None = _length(
         None, "Visits to each row; fractions too. Default: by the data's size.", gt=0, le=1e6
     )
     samples: int | None = _length(None, "Rows seen in all.", ge=1, le=10**12)
-    minutes: float | None = minutes_field()
+    minutes: float | None = _length(
+        None, "Wall-clock budget for the whole run, including caching and evaluation.", gt=0, le=1e6
+    )
 
     batch_size: int | None = _optimizer(None, "Rows in a step. Default: by the data's size.", ge=1)
     accumulate: int = _optimizer(1, "Batches joined into one step. They share their negatives.", ge=1)
@@ -147,6 +145,15 @@ class TrainOptions(ProcessOptions, DataOptions):
         """At most, at the end of a run."""
         every = min(self.save_every or steps, self.val_every or steps)
         return min(self.keep_checkpoints + 1 if self.keep_checkpoints else steps, -(-steps // every))
+
+    @property
+    def open_model_option(self) -> str | None:
+        """The option that takes the default model, if the run needs a model and names none."""
+        return None
+
+    @property
+    def has_length(self) -> bool:
+        return any(getattr(self, name) is not None for name in LENGTHS)
 
     def check_weights(self, sources: int) -> None:
         if self.weight and len(self.weight) != sources:

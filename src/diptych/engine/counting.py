@@ -3,12 +3,12 @@
 from dataclasses import asdict
 
 from diptych import console
+from diptych.distributed import current_world
 from diptych.engine.checkpoints import LoopState
 from diptych.engine.config import TrainOptions
 from diptych.engine.optimizer import StepResult
 from diptych.errors import InputError, TrainingError
 from diptych.models.runtime import Runtime
-from diptych.distributed import current_team
 
 _SKIPPED_NAMED = 1000
 _FEWEST_SKIPPED_TO_FAIL = 20_000  # so that one lost shard does not end a run
@@ -19,7 +19,7 @@ def count_step(state: LoopState, result: StepResult) -> None:
     state.samples += result.samples
     state.skipped_steps += not result.applied
     state.bad_in_a_row = 0 if result.applied else state.bad_in_a_row + 1
-    skipped = [entry for part in current_team().gather(list(map(asdict, result.skipped))) for entry in part]
+    skipped = [entry for part in current_world().gather(list(map(asdict, result.skipped))) for entry in part]
     if skipped and not state.skipped_rows:
         first = console.one_line(f"{skipped[0]['source']}: {skipped[0]['reason']}")
         console.warn(f"skipping {first}. Any further rows are counted, and named in the result.")

@@ -15,8 +15,8 @@ from diptych.models.dual_encoder import hash_weights
 from diptych.models.layout import Layout, Tokens
 from diptych.models.runner import Loader, TowerRunner
 from diptych.models.runtime import Runtime
-from diptych.models.transfer import sent
 from diptych.models.tower import Tower
+from diptych.models.transfer import to_device
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class CachingRunner(TowerRunner):
 
     def compute(self, fetched: Fetched) -> Tensor:
         features = self.complete(fetched)
-        hidden = sent(torch.from_numpy(np.concatenate(features)), self.runtime.device).float()  # [N,D]
+        hidden = to_device(torch.from_numpy(np.concatenate(features)), self.runtime.device).float()  # [N,D]
         if self.locked > self.tower.depth:
             return torch.nn.functional.normalize(hidden, dim=1)  # Rounding has moved them off unit length.
         layout = Layout.of_lengths(torch.tensor([len(values) for values in features]), self.runtime.device)

@@ -1,4 +1,4 @@
-"""A whole frozen encoder. Its vectors go through the feature cache, and live ones get the same rounding."""
+"""A whole frozen encoder. Its embeddings go through the feature cache, and live ones get the same rounding."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -8,29 +8,30 @@ from numpy.typing import NDArray
 
 from diptych import console
 from diptych.allocator import return_freed_memory
-from diptych.data.media.images import ImageLike, Picture, is_video, open_frames, open_image
+from diptych.data.media.images import ImageLike, ImageRef, is_video, open_frames, open_image
+from diptych.distributed import current_world
 from diptych.engine.feature_cache import FeatureCache, Features, FeatureStore
 from diptych.engine.timing import fastest_of
 from diptych.errors import InputError
 from diptych.files import digest
-from diptych.metrics.ranks import Vectors
+from diptych.metrics.ranks import Embeddings
 from diptych.models.dual_encoder import hash_weights
 from diptych.models.encoder import Encoder
 from diptych.models.transformers_encoder import AnyEncoder
-from diptych.distributed import current_team
 
 _ITEMS_AT_ONCE = 64
 _ITEMS_TIMED = {"pictures": 8, "texts": 48}
 
 
 class FrozenSide:
-    """The pictures or the texts of a frozen encoder."""
+    """The images or the texts of a frozen encoder."""
 
-    def __init__(self, unit: str, embed: Callable[[Any], Vectors], width: int, store: FeatureStore | None) -> None:
+    def __init__(self, unit: str, embed: Callable[[Any], Embeddings], width: int, store: FeatureStore | None) -> None:
         self.unit, self.store, self._embed, self._width = unit, store, embed, width
+        self._seconds_each: float | None = None
 
-    def key(self, item: Picture | str) -> str:
-        return item.cache_key if isinstance(item, Picture) else digest(item)
+    def key(self, item: ImageRef | str) -> str:
+        return item.cache_key if isinstance(item, ImageRef) else digest(item)
 
     def batches(self, items: Sequence[Any]) -> list[slice]:
         return [slice(start, start + _ITEMS_AT_ONCE) for start in range(0, len(items), _ITEMS_AT_ONCE)]
@@ -38,43 +39,45 @@ class FrozenSide:
     def fill_cache(self, batches: Sequence[Sequence[Any]], advance: Callable[[int], None]) -> None:
         for batch in batches:
             if self.store is not None and not self.store.is_full:
-                self.vectors(batch, stores=True)
+                self.embeddings(batch, stores=True)
                 advance(len(batch))
 
-    def has(self, item: Picture | str, frames: int = 1) -> bool:
+    def has(self, item: ImageRef | str, frames: int = 1) -> bool:
         return self.store is not None and self._entry(item, frames) in self.store
 
-    def scored(self, items: Sequence[Any]) -> Vectors:
+    def scored(self, items: Sequence[Any]) -> Embeddings:
         return self.by_frame(items, 1)[:, 0]
 
-    def by_frame(self, items: Sequence[Any], frames: int) -> Vectors:
-        """[n,frames,E], of which a picture or a text fills all alike."""
-        vectors = np.empty((len(items), frames, self._width), np.float32)
+    def by_frame(self, items: Sequence[Any], frames: int) -> Embeddings:
+        """[n,frames,E], of which an image or a text fills all alike."""
+        embeddings = np.empty((len(items), frames, self._width), np.float32)
         with console.progress("Embedding", len(items), self.unit) as meter:
             for batch in self.batches(items):
                 for place, values in enumerate(self._features(items[batch], frames, stores=True), batch.start):
-                    vectors[place] = _unit(values)
+                    embeddings[place] = _unit(values)
                 meter.advance(len(items[batch]))
-        return vectors
+        return embeddings
 
-    def vectors(self, items: Sequence[Any], stores: bool = False) -> Vectors:
+    def embeddings(self, items: Sequence[Any], stores: bool = False) -> Embeddings:
         return _unit(np.concatenate(self._features(items, 1, stores)))
 
-    def live(self, items: Sequence[Any]) -> Vectors:
-        """For augmented pictures, which never come again."""
+    def live(self, items: Sequence[Any]) -> Embeddings:
+        """For augmented images, which never come again."""
         return _unit(self._rounded(items))
 
     def seconds_each(self, items: Sequence[Any]) -> float:
-        """For a text, a picture or a frame, from a short measurement on some of these."""
-        most = _ITEMS_TIMED[self.unit]
-        timed = list(dict.fromkeys(items[:: max(1, len(items) // most)][:most]))
-        timed = [open_image(one) if self.unit != "texts" and is_video(one) else one for one in timed]
-        return fastest_of(2, lambda: self.live(timed)) / len(timed)
+        """For a text, an image or a frame, from a short measurement on some of these."""
+        if self._seconds_each is None:
+            most = _ITEMS_TIMED[self.unit]
+            timed = list(dict.fromkeys(items[:: max(1, len(items) // most)][:most]))
+            timed = [open_image(item) if self.unit != "texts" and is_video(item) else item for item in timed]
+            self._seconds_each = fastest_of(2, lambda: self.live(timed)) / len(timed)
+        return self._seconds_each
 
     def seconds_for(self, items: Sequence[Any]) -> float:
         """For the team to embed those that are not cached."""
         missing = [one for one in dict.fromkeys(items) if not self.has(one)]
-        return len(missing) * self.seconds_each(missing) / current_team().size if missing else 0.0
+        return len(missing) * self.seconds_each(missing) / current_world().size if missing else 0.0
 
     def _entry(self, item: Any, frames: int) -> str | None:
         """None for a path or a PIL image, whose content is not known."""
@@ -82,7 +85,7 @@ class FrozenSide:
             return digest(item)
         return (
             None
-            if not isinstance(item, Picture)
+            if not isinstance(item, ImageRef)
             else digest(item.key, str(frames))
             if item.is_video
             else item.cache_key
@@ -104,10 +107,10 @@ class FrozenSide:
 
     def _rounded(self, items: Sequence[Any]) -> Features:
         with console.silenced():
-            vectors = self._embed(items) if items else np.zeros((0, self._width), np.float32)
-        if not np.isfinite(vectors).all():
-            raise InputError("The frozen model's vectors are not numbers. Run it in fp32 precision.")
-        return vectors.astype(np.float16)
+            embeddings = self._embed(items) if items else np.zeros((0, self._width), np.float32)
+        if not np.isfinite(embeddings).all():
+            raise InputError("The frozen model's embeddings are not numbers. Run it in fp32 precision.")
+        return embeddings.astype(np.float16)
 
 
 class FrozenEncoder:
@@ -125,11 +128,11 @@ class FrozenEncoder:
             self.width, self.scale, self.image_size = encoder.width, encoder.scale, None
             self.fingerprint = encoder.fingerprint
 
-        def side(unit: str, embed: Callable[[Any], Vectors]) -> FrozenSide:
+        def side(unit: str, embed: Callable[[Any], Embeddings]) -> FrozenSide:
             name = digest(self.fingerprint, unit, encoder.runtime.precision, "float16")
             return FrozenSide(unit, embed, self.width, cache.store(name) if cache else None)
 
-        self.pictures, self.texts = self.sides = (
+        self.images, self.texts = self.sides = (
             side("pictures", lambda items: self.encoder.embed_images(items)),
             side("texts", lambda items: self.encoder.embed_texts(items)),
         )
@@ -149,28 +152,28 @@ class FrozenEncoder:
             self._encoder = None
             return_freed_memory()
 
-    def embed_images(self, images: Iterable[ImageLike]) -> Vectors:
-        return self.pictures.scored(list(images))
+    def embed_images(self, images: Iterable[ImageLike]) -> Embeddings:
+        return self.images.scored(list(images))
 
-    def embed_texts(self, texts: Iterable[str]) -> Vectors:
+    def embed_texts(self, texts: Iterable[str]) -> Embeddings:
         return self.texts.scored(list(texts))
 
 
 def fingerprint_of(encoder: Encoder) -> str:
-    # Without defaults, a field that a later release adds changes nothing. Templates change no vector.
+    # Without defaults, a field that a later release adds changes nothing. Templates change no embedding.
     config = encoder.model.config.model_dump_json(exclude_defaults=True, exclude={"templates"})
     return digest(hash_weights(encoder.model.state_dict()), config, encoder.tokenizer.vocabulary)
 
 
-def _unit(rounded: NDArray[np.float16]) -> Vectors:
-    vectors = rounded.astype(np.float32)
-    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+def _unit(rounded: NDArray[np.float16]) -> Embeddings:
+    embeddings = rounded.astype(np.float32)
+    return embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True)
 
 
 def share_store(store: FeatureStore | None) -> None:
     """Let every process see what the others have stored."""
-    team = current_team()
-    if team.size > 1 and store is not None:
-        team.wait()
+    world = current_world()
+    if world.size > 1 and store is not None:
+        world.wait()
         store.refresh()
-        team.wait()
+        world.wait()

@@ -27,16 +27,16 @@ def handling_signals(handle: Callable[[int], None]) -> Iterator[None]:
 @contextmanager
 def deferred_interrupts() -> Iterator[threading.Event]:
     """The event is set by the first signal. A later Ctrl-C interrupts at once."""
-    asked, first = threading.Event(), 0.0
+    requested, first = threading.Event(), 0.0
 
     def handle(number: int) -> None:
         nonlocal first
-        if not asked.is_set():
+        if not requested.is_set():
             first = time.monotonic()
-            asked.set()
+            requested.set()
             console.note("Saving after this step. Press Ctrl-C again to stop without saving.")
         elif number == signal.SIGINT and time.monotonic() - first > _SECONDS_OF_ECHO:
             raise KeyboardInterrupt
 
     with handling_signals(handle):
-        yield asked
+        yield requested

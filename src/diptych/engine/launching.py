@@ -20,10 +20,10 @@ from filelock import FileLock
 from diptych.allocator import keep_freed_memory
 from diptych.data.sources.names import IN_MEMORY
 from diptych.data.workers import count_cores
+from diptych.engine.callbacks import Progress, current_callback
 from diptych.engine.cluster import STORE_VARIABLE, find_seat
 from diptych.engine.config import ProcessOptions
 from diptych.engine.interrupts import handling_signals
-from diptych.engine.callbacks import Progress, current_listener
 from diptych.errors import DiptychError, InputError, LostProcessError, describe_error, rebuild_error
 from diptych.files import read_json, write_json
 
@@ -42,7 +42,7 @@ def launch(command: Callable[..., dict[str, Any]], options: ProcessOptions, /, *
     if IN_MEMORY in json.dumps(arguments):
         raise InputError("A dataset in memory cannot be handed to other processes. Save it with to_parquet first.")
     place = {"module": command.__module__, "name": command.__name__}
-    job = json.dumps(place | {"arguments": arguments, "is_heard": current_listener() is not None})
+    job = json.dumps(place | {"arguments": arguments, "is_heard": current_callback() is not None})
     children: list[subprocess.Popen[bytes]] = []
     stopping = threading.Event()
 
@@ -83,7 +83,7 @@ def _start(folder: Path, rank: int, size: int) -> subprocess.Popen[bytes]:
 
 
 def _wait(children: Sequence[subprocess.Popen[bytes]], folder: Path) -> list[int | None]:
-    deadline, listener, told = None, current_listener(), folder / _PROGRESS_FILE
+    deadline, listener, told = None, current_callback(), folder / _PROGRESS_FILE
     while None in (codes := [child.poll() for child in children]):
         if listener is not None and told.exists():
             progress = read_json(told)

@@ -14,24 +14,26 @@ from torch import Tensor
 
 from diptych import console
 from diptych.data.workers import map_ahead
+from diptych.distributed import current_world
+from diptych.engine.callbacks import Progress, current_callback
 from diptych.engine.checkpoints import Checkpoint, Checkpoints, LoopState
 from diptych.engine.config import TrainOptions
 from diptych.engine.counting import count_step, stop_if_diverged
 from diptych.engine.interrupts import deferred_interrupts
-from diptych.engine.callbacks import Progress, current_listener
 from diptych.engine.logs import MetricsLog, SpeedWindow
 from diptych.engine.memory import ChunkMemoryError, too_large
 from diptych.engine.optimizer import Optimizer, StepResult, WeightAverage
+from diptych.engine.pacing import Pacer, ending_at, with_stops
 from diptych.engine.parallel import is_sharded, own_slice, slice_like
 from diptych.engine.randomness import seeded
-from diptych.engine.schedule import rate_share
+from diptych.engine.schedule import lr_factor
 from diptych.engine.task import Phase, Task, trainable_parameters
 from diptych.errors import DiptychError, InputError
 from diptych.models.dual_encoder import Weights
 from diptych.models.runtime import Runtime
-from diptych.distributed import current_team
 
 _SECONDS_BETWEEN_SAVES = 300
+_MANY_STEPS = 10**6
 
 
 @dataclass(frozen=True)
@@ -52,14 +54,23 @@ class Loop:
         options: TrainOptions,
         runtime: Runtime,
         folder: Path,
-        validate: Callable[[], Validation] | None,
+        validate: Callable[[int], Validation] | None,
         started: float,
+        pacer: Pacer | None = None,
     ) -> None:
-        self.task, self.options, self.runtime, self.folder, self.validate = task, options, runtime, folder, validate
+        """`validate` gets the step. With a `pacer`, `options.steps` changes as the run goes."""
+        self.task = task
+        self.options = options
+        self.runtime = runtime
+        self.folder = folder
+        self.validate = validate
+        self._pacer = pacer
+        self._phases: list[Phase] = []
+        self._last_save = time.monotonic()
         self.checkpoints = Checkpoints(folder, options.keep_checkpoints)
-        self.state, self._team = LoopState(), current_team()
+        self.state, self._world = LoopState(), current_world()
         self._log: MetricsLog | None = None
-        self._listener = current_listener()
+        self._listener = current_callback()
         self._started = started  # by time.monotonic; moves back by the time of earlier sittings
         self._average: WeightAverage | None = None
         self._last_replacement = -1  # The run cannot stop early before its model has its last shape.
@@ -75,20 +86,38 @@ class Loop:
             self.state = resumed.state
             self._started -= self.state.seconds
             console.note(f"Resuming after step {self.state.step:,} of {self.options.steps:,}.")
-        if self._team.leads:
+        if self._world.is_main:
             self._log = MetricsLog(self.folder, self.state.step if resumed else None, self.options)
         with closing(self._log) if self._log else nullcontext():
             if resumed is None and before is not None:
                 self._log_validation(before)
-            self._run_phases(self.task.phases(self.options.steps, self.options.warmup_steps), resumed)
+            self._phases = self._planned_phases(self.options.steps, self.options.warmup_steps)
+            if self._pacer is not None:
+                self._pacer.start(self._phases, self.state.step, self._elapsed())
+            self._run_phases(resumed)
         self._load_chosen()
         return self.state
 
-    def _run_phases(self, phases: list[Phase], resumed: Checkpoint | None) -> None:
+    def _planned_phases(self, steps: int, warmup_steps: int) -> list[Phase]:
+        """A checkpoint's plan holds unless the run has been given another length."""
+        plan = self.state.plan
+        if not plan or (plan[-1] != steps and self._pacer is None):
+            self.state.plan = []
+            return self.task.phases(steps, warmup_steps)
+        phases = self.task.phases(steps, warmup_steps)
+        if len(phases) < len(plan):  # A very short run has no closing phase, but this one began longer.
+            phases = self.task.phases(_MANY_STEPS, warmup_steps)
+        return ending_at(with_stops(phases[: len(plan)], plan), self.state.step, steps)
+
+    def _elapsed(self) -> float:
+        return time.monotonic() - self._started
+
+    def _run_phases(self, resumed: Checkpoint | None) -> None:
         """A resumed run enters its finished phases too, so that the model has the shape that was saved."""
         state, is_loaded = self.state, resumed is None
-        self._last_replacement = max((phase.start for phase in phases if phase.replaces_model), default=-1)
-        for phase in phases:
+        self._last_replacement = max((phase.start for phase in self._phases if phase.replaces_model), default=-1)
+        for number in range(len(self._phases)):
+            phase = self._phases[number]  # The pacer may have moved it.
             if is_loaded and self._out_of_patience():
                 break
             self._enter(phase)
@@ -100,6 +129,9 @@ class Loop:
                 optimizer = self._start_optimizer(phase, None if is_replaced else resumed)
                 resumed = None
                 self._train(phase, optimizer)
+                while state.step < self._phases[number].stop and not self._out_of_patience():
+                    self.task.begin_phase(self._phases[number], state.step)
+                    self._train(self._phases[number], optimizer)
                 del optimizer  # Its moments would sit beside the next phase's.
 
     def _enter(self, phase: Phase) -> None:
@@ -133,13 +165,14 @@ class Loop:
         return optimizer
 
     def _train(self, phase: Phase, optimizer: Optimizer) -> None:
-        options, state = self.options, self.state
-        assert options.steps is not None
+        """Until the phase ends, the run stops early, or the plan changes."""
+        state = self.state
+        assert self.options.steps is not None
         title = "Training" if phase.name == "main" else f"Training, {phase.name}"
         self.task.prepare(state.step, phase)  # This one may be long, and an interrupt has nothing to wait for yet.
-        speed, last_save = SpeedWindow(), time.monotonic()
+        speed = SpeedWindow()
         with (
-            console.progress(title, options.steps, "steps", state.step) as meter,
+            console.progress(title, self.options.steps, "steps", state.step) as meter,
             closing(self._steps(phase, optimizer, speed, meter)) as results,
             deferred_interrupts() as interrupted,
         ):
@@ -147,28 +180,49 @@ class Loop:
                 count_step(state, result)
                 if result.applied and self._average is not None:
                     self._average.update(state.step - state.skipped_steps)
-                last, ends_phase = state.step == options.steps, state.step == phase.stop
-                if ends_phase or state.step == 1 or not result.applied or state.step % (options.log_every or 1) == 0:
+                is_replanned = self._keep_pace()
+                ends_phase = any(state.step == planned.stop for planned in self._phases)
+                is_logged = state.step == 1 or state.step % (self.options.log_every or 1) == 0
+                if ends_phase or is_logged or not result.applied:
                     self._log_step(result, speed, ends_phase)
                 meter.advance(1, f"loss {result.values['loss']:.3f}")
-                stop_if_diverged(state, options, self.runtime)
-                is_due = last or state.step % (options.val_every or options.steps) == 0
-                validation = self._validate(self.validate) if self.validate is not None and is_due else None
-                is_heard = validation is not None and self._listener is not None
-                finished = last or self._out_of_patience()
-                # Clocks and signals differ between processes, and all must save together.
-                own = time.monotonic() - last_save > _SECONDS_BETWEEN_SAVES, interrupted.is_set()
-                late, stopping = map(any, zip(*self._team.gather(own), strict=True))
-                due = state.step % options.save_every == 0 if options.save_every else late
-                if due or finished or ends_phase or state.best_step == state.step or stopping or is_heard:
-                    self._save(optimizer)
-                    last_save = time.monotonic()
-                if validation is not None and is_heard:
-                    self._team.leader_does(partial(self._tell, validation))
-                if stopping:
-                    raise KeyboardInterrupt
-                if finished:
+                stop_if_diverged(state, self.options, self.runtime)
+                self._validate_and_save(optimizer, ends_phase, interrupted.is_set)
+                if is_replanned or self._out_of_patience():
                     return
+
+    def _keep_pace(self) -> bool:
+        """Returns whether the plan has changed."""
+        pacer, step = self._pacer, self.state.step
+        if pacer is None or not any(self._world.gather(pacer.is_due(step, self._elapsed()))):
+            return False
+        phases = pacer.replanned(self._phases, step, self._elapsed())
+        if phases == self._phases:
+            return False
+        self._phases = phases
+        self.state.plan = [phase.stop for phase in phases]
+        self.options = self.options.replace(steps=phases[-1].stop)
+        return True
+
+    def _validate_and_save(self, optimizer: Optimizer, ends_phase: bool, is_interrupted: Callable[[], bool]) -> None:
+        options, state = self.options, self.state
+        is_last = state.step == options.steps
+        validation = None
+        if self.validate is not None and (is_last or (options.val_every and state.step % options.val_every == 0)):
+            validation = self._validate(self.validate)
+        calls_back = validation is not None and self._listener is not None
+        # Clocks and signals differ between processes, and all must save together.
+        own = time.monotonic() - self._last_save > _SECONDS_BETWEEN_SAVES, is_interrupted()
+        is_late, is_stopping = map(any, zip(*self._world.gather(own), strict=True))
+        is_due = state.step % options.save_every == 0 if options.save_every else is_late
+        is_best = state.best_step == state.step
+        if is_due or ends_phase or is_best or is_stopping or calls_back or self._out_of_patience():
+            self._save(optimizer)
+            self._last_save = time.monotonic()
+        if validation is not None and calls_back:
+            self._world.on_main_process(partial(self._tell, validation))
+        if is_stopping:
+            raise KeyboardInterrupt
 
     def _steps(
         self, phase: Phase, optimizer: Optimizer, speed: SpeedWindow, meter: console.Meter
@@ -189,10 +243,10 @@ class Loop:
                         batch = self._next_batch(batches)
                     waited = time.monotonic() - began
                     try:
-                        with seeded(self.runtime.device, options.seed, "step", step, self._team.rank):
-                            result = optimizer.step(batch, options.lr * rate_share(step, phase, options))
+                        with seeded(self.runtime.device, options.seed, "step", step, self._world.rank):
+                            result = optimizer.step(batch, options.lr * lr_factor(step, phase, options))
                     except ChunkMemoryError:
-                        if self._team.size > 1:
+                        if self._world.size > 1:
                             raise  # The others are already waiting inside the pass.
                         self._shrink_chunks(batch, phase)
                         break
@@ -203,7 +257,7 @@ class Loop:
 
     def _next_batch(self, batches: Generator[Any, None, None]) -> Any:
         loaded: list[Any] = []
-        self._team.each_does(lambda: loaded.append(next(batches)))
+        self._world.on_all_ranks(lambda: loaded.append(next(batches)))
         return loaded[0]
 
     @contextmanager
@@ -220,9 +274,12 @@ class Loop:
             raise too_large()
         console.warn(f"Out of memory. Going on with --chunk-size {size}, which gives the same gradients.")
 
-    def _validate(self, validate: Callable[[], Validation]) -> Validation:
-        with self._average.applied() if self._average else nullcontext():
-            validation = validate()
+    def _validate(self, validate: Callable[[int], Validation]) -> Validation:
+        began = time.monotonic()
+        with self._average.applied() if self._average else nullcontext(), self.task.sharding.whole():
+            validation = validate(self.state.step)
+        if self._pacer is not None:
+            self._pacer.validated(time.monotonic() - began)
         self._log_validation(validation)
         state, best = self.state, self.state.best_score
         state.collapse = validation.collapse
@@ -258,7 +315,8 @@ class Loop:
         return {
             name: tensor
             for name, tensor in tensors.items()
-            if self._team.leads or (tensor.ndim and is_sharded(self.task.module.get_parameter(name.partition("/")[0])))
+            if self._world.is_main
+            or (tensor.ndim and is_sharded(self.task.module.get_parameter(name.partition("/")[0])))
         }
 
     def _load_chosen(self) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, distributed
 
 from diptych.data.dataset import Skipped
+from diptych.distributed import current_world
 from diptych.engine.config import TrainOptions
 from diptych.engine.memory import explaining_memory
 from diptych.engine.parallel import GradientAverage, is_sharded, own_slice, slice_like
@@ -20,7 +21,6 @@ from diptych.engine.task import Task, trainable_parameters
 from diptych.errors import InputError
 from diptych.models.dual_encoder import Weights
 from diptych.models.runtime import Runtime
-from diptych.distributed import current_team
 
 # Gets a step's loss, and the trained parameters with their gradients, before the update.
 StepWatcher = Callable[[Tensor, Mapping[str, Tensor]], None]
@@ -80,11 +80,11 @@ class Optimizer:
             watcher(total, self._slices)
         logged = {"loss": total} | losses.diagnostics | {f"loss_{name}": term for name, term in losses.terms.items()}
         numbers = torch.stack([value.detach().float().reshape(()) for value in logged.values()])
-        if (team := current_team()).size > 1:
+        if (world := current_world()).size > 1:
             distributed.all_reduce(numbers)
         self._update(lr, norm, numbers[0].isfinite() & norm.isfinite())
         # The step's one read from the device, after all of its passes and its update have been queued.
-        read = torch.cat([numbers / team.size, norm[None]]).tolist()
+        read = torch.cat([numbers / world.size, norm[None]]).tolist()
         values = dict(zip([*logged, "gradient_norm"], read, strict=True))
         applied = math.isfinite(values["loss"]) and math.isfinite(values["gradient_norm"])
         if applied:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from diptych.distributed import current_world
 from diptych.models.transformer import Transformer
-from diptych.distributed import current_team
 
 
 class GradientAverage:
@@ -22,7 +22,7 @@ class GradientAverage:
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
         replicated = [parameter for parameter in parameters if not is_sharded(parameter)]
         self._ddp = None
-        if replicated and current_team().size > 1:
+        if replicated and current_world().size > 1:
             self._ddp = DistributedDataParallel(_Holder(replicated), find_unused_parameters=True)
 
     def in_last_pass(self, output: Tensor) -> Tensor:
@@ -51,6 +51,10 @@ class Sharding:
             for name, child in parent.named_children():
                 if isinstance(child, Transformer) and _trains(child):
                     self._twins.append((parent, name, child, _shard(child, device)))
+
+    @classmethod
+    def none(cls) -> "Sharding":
+        return cls(nn.Module(), torch.device("cpu"), enabled=False)
 
     @property
     def is_active(self) -> bool:
@@ -86,9 +90,9 @@ def slice_like(whole: Tensor, parameter: Tensor) -> Tensor:
     """This process's part of a whole tensor that belongs to `parameter`."""
     if not is_sharded(parameter) or whole.ndim == 0:
         return whole
-    team = current_team()
-    rows = -(-len(whole) // team.size)
-    return whole[team.rank * rows : (team.rank + 1) * rows]
+    world = current_world()
+    rows = -(-len(whole) // world.size)
+    return whole[world.rank * rows : (world.rank + 1) * rows]
 
 
 def _shard(transformer: Transformer, device: torch.device) -> Transformer:
@@ -97,7 +101,7 @@ def _shard(transformer: Transformer, device: torch.device) -> Transformer:
     from torch.distributed.fsdp import fully_shard
 
     plain = copy.deepcopy(transformer, {id(parameter): parameter for parameter in transformer.parameters()})
-    mesh = init_device_mesh(device.type, (current_team().size,))
+    mesh = init_device_mesh(device.type, (current_world().size,))
     for block in filter(_trains, transformer.blocks):
         fully_shard(block, mesh=mesh, reshard_after_forward=True)
     # The root holds nothing itself. It lets the blocks share buffers and fetch ahead.

@@ -9,9 +9,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from diptych.distributed import current_world
 from diptych.engine.parallel import GradientAverage
 from diptych.models.runtime import Runtime
-from diptych.distributed import current_team
 
 Chunk = TypeVar("Chunk")
 RandomState = tuple[Tensor, Tensor | None]  # the CPU's, and the accelerator's
@@ -36,7 +36,7 @@ class Passes:
         slice of the gradient through. Pass `trains=False` if `compute` has nothing to learn.
         """
         # Processes exchange weights and gradients during their passes, so each must make as many.
-        idle = max(current_team().gather(len(chunks))) - len(chunks)
+        idle = max(current_world().gather(len(chunks))) - len(chunks)
         outputs = []
         for chunk in [*[chunks[0]] * idle, *chunks[:-1]]:
             state = self._random_state()

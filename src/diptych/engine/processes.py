@@ -14,18 +14,18 @@ from typing import TypeVar
 import torch
 from torch import distributed
 
+from diptych.distributed import World, using_world
 from diptych.engine.cluster import Seat, find_seat
 from diptych.engine.config import ProcessOptions
 from diptych.errors import DiptychError, InputError, LostProcessError, first_line
 from diptych.models.runtime import choose_runtime
-from diptych.distributed import Team, working_in
 
 Value = TypeVar("Value")
 _SHORT_MESSAGE = 256  # bytes; nearly all messages then take one exchange
 _SIGNS_OF_LOSS = ("gloo", "nccl", "connection", "timed out", "timeout")
 
 
-class ProcessTeam(Team):
+class TorchWorld(World):
     def __init__(self) -> None:
         self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
         self._group = _group_for_messages(distributed.group.WORLD)
@@ -73,7 +73,7 @@ def joined(options: ProcessOptions) -> Iterator[None]:
             _connect(seat, kind, timedelta(minutes=options.timeout))
         elif not _serves(kind):
             raise InputError(f"This script's process group, {distributed.get_backend()}, cannot train on the {kind}.")
-        with working_in(ProcessTeam()):
+        with using_world(TorchWorld()):
             yield
     except RuntimeError as error:
         is_lost = isinstance(error, distributed.DistError) or any(sign in str(error).lower() for sign in _SIGNS_OF_LOSS)

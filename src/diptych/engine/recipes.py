@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import tomli_w
 import yaml
 
-from diptych.data.sources.patterns import exists_here
 from diptych.data.sources.names import without_secrets
+from diptych.data.sources.patterns import exists_here
 from diptych.data.text.files import read_text
 from diptych.engine.config import TrainOptions
 from diptych.errors import InputError

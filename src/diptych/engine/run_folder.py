@@ -7,7 +7,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,13 @@ from filelock import FileLock, Timeout
 
 from diptych.data.sources.names import without_secrets
 from diptych.data.text.templates import from_version_1
+from diptych.distributed import current_world
 from diptych.engine.checkpoints import step_of
 from diptych.engine.config import LENGTHS, TrainOptions
 from diptych.engine.recipes import Config, build_options, recipe_text
 from diptych.errors import InputError
 from diptych.files import PARTIAL_MARK, read_versioned, remove_partials, write_atomically, write_json
 from diptych.options import flag
-from diptych.distributed import current_team
 
 FORMAT_VERSION = 2
 _LOCK_FILE = ".diptych-lock"
@@ -33,9 +33,12 @@ _PACKAGES = ("diptych", "torch", "transformers", "tokenizers", "safetensors", "n
 @dataclass(frozen=True)
 class RunRecord:
     method: str
-    asked: dict[str, Any]  # the options as given
+    requested: dict[str, Any]  # the options as given
     resolved: dict[str, Any]  # with every automatic choice made
     inputs: dict[str, str]  # content hashes of the data and the starting model
+
+    def as_stored(self) -> dict[str, Any]:
+        return {"method": self.method, "asked": self.requested, "resolved": self.resolved, "inputs": self.inputs}
 
 
 class RunFolder:
@@ -44,8 +47,6 @@ class RunFolder:
         self.model, self.report = path / "model", path / "report.html"
         self.recipe, self.tokenizer = path / "recipe.toml", path / "tokenizer"  # the latter, if the run trains one
         self.stages = path / "stages"  # what a run makes once, such as its untrained model
-        self.predictions = path / "predictions"  # of a fusion model, at each validation
-        self.calibrations = path / "calibrations"  # of a matcher, at each validation
         self._record, self.result_file = path / "run.json", path / "result.json"
 
     def check_ours(self) -> None:
@@ -60,7 +61,7 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """Hold the folder against other runs. If the run never starts, no folder is left behind."""
         with ExitStack() as stack:
-            current_team().leader_does(lambda: stack.enter_context(self._held()))
+            current_world().on_main_process(lambda: stack.enter_context(self._held()))
             yield
 
     def check_shared(self) -> None:
@@ -77,7 +78,7 @@ class RunFolder:
                     raise InputError(f"{platform.node()} does not see {path}. Put --out on a disk that all share.")
                 time.sleep(1)
 
-        current_team().each_does(look)
+        current_world().on_all_ranks(look)
 
     @contextmanager
     def _held(self) -> Iterator[None]:
@@ -111,16 +112,20 @@ class RunFolder:
         except KeyError as error:
             raise InputError(f"{self._record} is not the record of a Diptych run. Give a new --out.") from error
 
-    def write_record(self, method: str, asked: TrainOptions, resolved: TrainOptions, inputs: dict[str, str]) -> None:
+    def write_record(
+        self, method: str, requested: TrainOptions, resolved: TrainOptions, inputs: dict[str, str]
+    ) -> None:
         """Also withdraws an earlier result, since the run is about to go on."""
-        given = asked.as_json()
+        given = requested.as_json()
         if (earlier := self.record()) is not None:
             # The first command stays the run's own, even after its resolved recipe was used in its place.
             length = {name: given[name] for name in LENGTHS if resolved.steps != earlier.resolved["steps"]}
-            given = earlier.asked | length
+            given = earlier.requested | length
         record = RunRecord(method, without_secrets(given), without_secrets(resolved.as_json()), inputs)
         self.result_file.unlink(missing_ok=True)
-        write_json(self._record, {"format_version": FORMAT_VERSION, **asdict(record), "environment": _environment()})
+        write_json(
+            self._record, {"format_version": FORMAT_VERSION, **record.as_stored(), "environment": _environment()}
+        )
         write_atomically(self.recipe, recipe_text(resolved).encode())
 
     def result(self) -> dict[str, Any] | None:
@@ -136,13 +141,13 @@ class RunFolder:
         write_json(self.result_file, result)
         return result
 
-    def refuse_changes(self, record: RunRecord, method: str, asked: TrainOptions, inputs: dict[str, str]) -> None:
+    def refuse_changes(self, record: RunRecord, method: str, requested: TrainOptions, inputs: dict[str, str]) -> None:
         """`inputs` may be a part of the recorded ones, so that a changed option is refused before any loading."""
         differences = [] if record.method == method else [f"it trains '{record.method}', not '{method}'"]
-        exempt = {*asked.HOW_TO_RUN, *asked.SOURCES, *LENGTHS}
-        for name, value in asked.as_json(exclude=exempt).items():
+        exempt = {*requested.HOW_TO_RUN, *requested.SOURCES, *LENGTHS}
+        for name, value in requested.as_json(exclude=exempt).items():
             # An option that a later release added had its default. The run's own recipe is no change either.
-            earlier = record.asked.get(name, type(asked).model_fields[name].default)
+            earlier = record.requested.get(name, type(requested).model_fields[name].default)
             if value not in (earlier, record.resolved.get(name, earlier)):
                 differences.append(f"{flag(name)} was {_shown(earlier)} and is now {_shown(value)}")
         differences += [f"{name} has changed" for name, key in inputs.items() if record.inputs.get(name, key) != key]

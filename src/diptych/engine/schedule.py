@@ -6,7 +6,7 @@ from diptych.engine.config import TrainOptions
 from diptych.engine.task import Phase
 
 
-def rate_share(step: int, phase: Phase, options: TrainOptions) -> float:
+def lr_factor(step: int, phase: Phase, options: TrainOptions) -> float:
     """The share of the peak rate for the update that follows `step` finished steps. It is never zero."""
     done, length = step - phase.start, phase.stop - phase.start
     warmup = min(phase.warmup_steps, length)

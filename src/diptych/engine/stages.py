@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from diptych.distributed import current_world
 from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.run_folder import RunFolder
 from diptych.errors import InputError
 from diptych.files import checksum, read_versioned, remove_partials, staged, write_json
-from diptych.distributed import current_team
 
 FORMAT_VERSION = 1
 START = "start"  # the stage that holds a run's untrained model
@@ -28,7 +28,7 @@ def kept_stage(folder: Path, write: Callable[[Path], None] | None) -> Path:
             sums = {file.name: checksum(file) for file in draft.iterdir()}
             write_json(draft / _SUMS_FILE, {"format_version": FORMAT_VERSION, "files": sums})
 
-    current_team().leader_does(provide)
+    current_world().on_main_process(provide)
     RunFolder.wait_for(folder)
     return folder
 

@@ -2,14 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from PIL.Image import Image
 from torch import Tensor, nn
 
 from diptych.data.dataset import Skipped
+from diptych.data.sampling.order import Pace
+from diptych.engine.parallel import Sharding
 from diptych.engine.passes import Passes
+from diptych.models.runtime import Runtime
 
 Batch = TypeVar("Batch")
 
@@ -53,6 +57,10 @@ class Task(ABC, Generic[Batch]):
     """
 
     module: nn.Module
+    options: Any  # the run's, as resolved
+    runtime: Runtime
+    order: Pace
+    sharding: Sharding = Sharding.none()
 
     def phases(self, steps: int, warmup_steps: int) -> list[Phase]:
         return [Phase("main", 0, steps, warmup_steps)]
@@ -85,8 +93,12 @@ class Task(ABC, Generic[Batch]):
     def parameter_rule(self, name: str, parameter: nn.Parameter) -> ParameterRule:
         return ParameterRule(decays=parameter.ndim > 1)
 
+    def rehearsing(self) -> AbstractContextManager[None]:
+        """Around steps that are only timed, in which a task may leave out work that has lasting effects."""
+        return nullcontext()
+
     def plots(self) -> dict[str, Image]:
-        """Pictures of the state of training, for TensorBoard and Weights & Biases."""
+        """Images of the state of training, for TensorBoard and Weights & Biases."""
         return {}
 
     def after_update(self) -> None:

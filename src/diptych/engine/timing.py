@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from diptych import console
+from diptych.distributed import current_world
 from diptych.engine.config import TrainOptions
 from diptych.engine.optimizer import Optimizer
 from diptych.engine.randomness import seeded
@@ -15,7 +16,6 @@ from diptych.engine.task import Task
 from diptych.errors import first_line
 from diptych.models.runtime import Runtime
 from diptych.models.transformer import Transformer
-from diptych.distributed import current_team
 
 DISK_BYTES_PER_SECOND = 300e6
 _SECONDS_OF_TIMING = 1.0
@@ -35,7 +35,7 @@ def seconds_per_call(call: Callable[[], object], runtime: Runtime) -> float:
         began = time.monotonic()
         call()
         runtime.synchronize()
-        times.append(max(current_team().gather(time.monotonic() - began)))  # so that all make as many calls
+        times.append(max(current_world().gather(time.monotonic() - began)))  # so that all make as many calls
     return statistics.median(times)
 
 
@@ -54,8 +54,13 @@ def seconds_per_fresh_step(task: Task[Any], batches: Iterator[Any], options: Tra
         while len(times) < 2 or (sum(times[1:]) < _SECONDS_OF_FRESH_STEPS and len(times) < _FRESH_STEPS):
             began = time.monotonic()
             optimizer.step(next(batches), lr=0.0)
-            times.append(max(current_team().gather(time.monotonic() - began)))
+            times.append(max(current_world().gather(time.monotonic() - began)))
     return statistics.mean(times[max(1, len(times) // 4) :])
+
+
+def has_blocks(task: Task[Any]) -> bool:
+    """Only those of our own transformer are compiled."""
+    return any(isinstance(module, Transformer) for module in task.module.modules())
 
 
 def try_compiling(task: Task[Any], batch: Any, options: TrainOptions, runtime: Runtime, must_pay: bool) -> bool:

@@ -10,7 +10,7 @@ from diptych.data.dataset import Dataset, Sample
 from diptych.data.details import Task, Text
 from diptych.evaluation.scores import Answered, Scores, scores_of, tally_hits
 from diptych.metrics.auroc import Auroc
-from diptych.metrics.ranks import Vectors
+from diptych.metrics.ranks import Embeddings
 
 _MOST_CLASSES_FOR_AUROC = 20
 Shown = Callable[[Text], str]  # A store's texts are tokens.
@@ -19,8 +19,8 @@ Shown = Callable[[Text], str]  # A store's texts are tokens.
 @dataclass(frozen=True)
 class Prediction:
     best: list[tuple[str, float]]  # answers with their confidence
-    chances: Vectors = field(default_factory=lambda: np.zeros(0, np.float32))  # of every label or choice
-    rationales: dict[int, Vectors] = field(default_factory=dict)  # their chances after each choice that was tried
+    chances: Embeddings = field(default_factory=lambda: np.zeros(0, np.float32))  # of every label or choice
+    rationales: dict[int, Embeddings] = field(default_factory=dict)  # their chances after each choice that was tried
 
     @property
     def choice(self) -> int:
@@ -74,7 +74,7 @@ def score_answers(
     """An answer earns its soft score. One that is not among the model's `answers` can earn nothing."""
     samples, place = dataset.samples, dataset.places
     owners, pairs = (
-        np.array([place[sample.picture.key] for sample in samples]),
+        np.array([place[sample.image.key] for sample in samples]),
         list(zip(samples, predictions, strict=True)),
     )
     counts = {"rows": len(samples), "images": len(place)}
@@ -97,7 +97,7 @@ def score_answers(
     if len(answers) <= _MOST_CLASSES_FOR_AUROC and len(np.unique(labels[labels >= 0])) > 1:
         tallies["auroc"] = Auroc.of(np.stack([one.chances for one in predictions]), labels, owners)
     answered = [
-        Answered(sample.picture, shown(sample.details.text or (sample.caption,)), *one.best[0], truth, float(hit))
+        Answered(sample.image, shown(sample.details.text or (sample.caption,)), *one.best[0], truth, float(hit))
         for (sample, one), truth, hit in zip(pairs, truths, hits, strict=True)
     ]
     return scores_of(tallies, counts, answers=answered, predictions=list(map(_row, samples, answered)))
@@ -106,4 +106,4 @@ def score_answers(
 def _row(sample: Sample, one: Answered) -> dict[str, object]:
     named = {"id": sample.details.id} if sample.details.id else {}
     said = {"answer": one.answer, "confidence": round(one.confidence, 4), "truth": one.truth, "score": one.score}
-    return {**named, "image": one.picture.source, "text": one.text, **said}
+    return {**named, "image": one.image.source, "text": one.text, **said}

@@ -1,4 +1,4 @@
-"""Scoring in a job of several processes: each embeds a part, and all get every vector once."""
+"""Scoring in a job of several processes: each embeds a part, and all get every embedding once."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -6,22 +6,22 @@ from typing import Any
 import torch
 
 from diptych.data.media.images import ImageLike
+from diptych.distributed import current_world
 from diptych.evaluation.scores import Embedder
 from diptych.losses.gathering import gather_rows
-from diptych.metrics.ranks import Vectors
-from diptych.distributed import current_team
+from diptych.metrics.ranks import Embeddings
 
 
-class DividedEmbedder:
+class DistributedEmbedder:
     def __init__(self, model: Embedder) -> None:
         self._model = model
 
-    def embed_images(self, images: Iterable[ImageLike]) -> Vectors:
+    def embed_images(self, images: Iterable[ImageLike]) -> Embeddings:
         return _divide(self._model.embed_images, list(images))
 
-    def embed_texts(self, texts: Iterable[str]) -> Vectors:
+    def embed_texts(self, texts: Iterable[str]) -> Embeddings:
         return _divide(self._model.embed_texts, list(texts))
 
 
-def _divide(embed: Callable[[Any], Vectors], items: Sequence[Any]) -> Vectors:
-    return gather_rows(torch.from_numpy(embed(items[current_team().part(len(items))]))).numpy()
+def _divide(embed: Callable[[Any], Embeddings], items: Sequence[Any]) -> Embeddings:
+    return gather_rows(torch.from_numpy(embed(items[current_world().part(len(items))]))).numpy()

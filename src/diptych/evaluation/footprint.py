@@ -21,10 +21,10 @@ _BYTES_PER_PARAMETER = 4
 
 
 def measure_footprints(
-    models: Mapping[str, AnyEncoder], pictures: Sequence[ImageLike], texts: Sequence[str]
+    models: Mapping[str, AnyEncoder], images: Sequence[ImageLike], texts: Sequence[str]
 ) -> dict[str, dict[str, float]]:
     """The models take turns, so that all meet the same state of the machine. Decoding is left out."""
-    inputs: dict[str, Sequence[Any]] = {"image": [open_image(one, 512) for one in pictures], "text": texts}
+    inputs: dict[str, Sequence[Any]] = {"image": [open_image(one, 512) for one in images], "text": texts}
     jobs: dict[tuple[str, str], Callable[[Any], object]] = {
         (name, kind): model.embed_images if kind == "image" else model.embed_texts
         for kind in inputs

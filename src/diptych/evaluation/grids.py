@@ -1,4 +1,4 @@
-"""A set's examples as one picture, for TensorBoard."""
+"""A set's examples as one image, for TensorBoard."""
 
 import textwrap
 
@@ -12,23 +12,23 @@ _ROWS, _FOUND, _SIDE, _GAP, _TEXT_WIDTH, _LETTERS = 6, 3, 96, 6, 300, 46
 
 
 def example_grid(scores: Scores) -> Image.Image:
-    """In each row: a picture, its own and the written caption, what its own finds, and what is generated from that."""
-    painted, searches = {one.picture.key: one.image for one in scores.paintings}, scores.searches
-    shown = [one for one in scores.captions if one.picture.key in painted] or list(scores.captions)
+    """In each row: an image, its own and the written caption, what its own finds, and what is generated from that."""
+    painted, searches = {one.image.key: one.generated for one in scores.paintings}, scores.searches
+    shown = [one for one in scores.captions if one.image.key in painted] or list(scores.captions)
     shown, places = shown[:: max(1, len(shown) // _ROWS)][:_ROWS], {text: n for n, text in enumerate(searches.texts)}
     step, font = _SIDE + _GAP, ImageFont.load_default(12)
     grid = Image.new(
         "RGB", (_TEXT_WIDTH + step * (1 + _FOUND * bool(places) + bool(painted)), step * len(shown)), "white"
     )
     for row, one in enumerate(shown):
-        pictures: list[ImageLike] = []
+        images: list[ImageLike] = []
         if places:
-            best = np.argsort(-searches.picture_vectors @ searches.text_vectors[places[one.references[0]]])
-            pictures = [searches.pictures[place] for place in best[:_FOUND]]
-        pictures += [painted[one.picture.key]] if painted else []
+            best = np.argsort(-searches.image_embeddings @ searches.text_embeddings[places[one.references[0]]])
+            images = [searches.images[place] for place in best[:_FOUND]]
+        images += [painted[one.image.key]] if painted else []
         lefts = [0, *range(step + _TEXT_WIDTH, grid.width, step)]
-        for left, picture in zip(lefts, [one.picture, *pictures], strict=False):
-            grid.paste(ImageOps.pad(open_image(picture, _SIDE), (_SIDE, _SIDE), color="white"), (left, row * step))
+        for left, image in zip(lefts, [one.image, *images], strict=False):
+            grid.paste(ImageOps.pad(open_image(image, _SIDE), (_SIDE, _SIDE), color="white"), (left, row * step))
         texts = f"Given: {one.references[0]}", f"Written: {one.text}"
         lines = [line for text in texts for line in textwrap.wrap(text[:300], _LETTERS, max_lines=3)]
         ImageDraw.Draw(grid).multiline_text((step, row * step), "\n".join(lines), "black", font)

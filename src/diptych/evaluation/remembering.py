@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from diptych.data.media.images import ImageLike, Picture
+from diptych.data.media.images import ImageLike, ImageRef
 from diptych.evaluation.scores import Embedder
-from diptych.metrics.ranks import Vectors
+from diptych.metrics.ranks import Embeddings
 
 
 class RememberingEmbedder:
@@ -15,22 +15,22 @@ class RememberingEmbedder:
 
     def __init__(self, model: Embedder) -> None:
         self._model = model
-        self._pictures: dict[object, Vectors] = {}
-        self._texts: dict[object, Vectors] = {}
+        self._images: dict[object, Embeddings] = {}
+        self._texts: dict[object, Embeddings] = {}
 
-    def embed_images(self, images: Iterable[ImageLike]) -> Vectors:
+    def embed_images(self, images: Iterable[ImageLike]) -> Embeddings:
         items = list(images)
-        keys = [item.key if isinstance(item, Picture) else object() for item in items]
-        return _embedded(self._model.embed_images, items, keys, self._pictures)
+        keys = [item.key if isinstance(item, ImageRef) else object() for item in items]
+        return _embedded(self._model.embed_images, items, keys, self._images)
 
-    def embed_texts(self, texts: Iterable[str]) -> Vectors:
+    def embed_texts(self, texts: Iterable[str]) -> Embeddings:
         items = list(texts)
         return _embedded(self._model.embed_texts, items, items, self._texts)
 
 
 def _embedded(
-    embed: Callable[[Any], Vectors], items: Sequence[Any], keys: Sequence[object], known: dict[object, Vectors]
-) -> Vectors:
+    embed: Callable[[Any], Embeddings], items: Sequence[Any], keys: Sequence[object], known: dict[object, Embeddings]
+) -> Embeddings:
     if new := {key: item for key, item in zip(keys, items, strict=True) if key not in known}:
         known.update(zip(new, embed(list(new.values())), strict=True))
     return np.stack([known[key] for key in keys])

@@ -1,6 +1,6 @@
-"""Recall of a model that reads a text and a picture together, and so can rank only a few for each query.
+"""Recall of a model that reads a text and an image together, and so can rank only a few for each query.
 
-Shapes: Q queries with K candidates each. Texts and pictures are named by a row that has them.
+Shapes: Q queries with K candidates each. Texts and images are named by a row that has them.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from diptych.data.dataset import Dataset, Sample
 from diptych.evaluation.scores import NO_SEARCHES, Embedder, Scores, mean_of, scores_of, tally_hits
-from diptych.metrics.ranks import TIE_TOLERANCE, Indices, Vectors, best_ranks, numbered
+from diptych.metrics.ranks import TIE_TOLERANCE, Embeddings, Indices, best_ranks, numbered
 
 Protocol = Literal["rerank", "quick", "full"]
-PairScores = Callable[[Indices, Indices], Vectors]  # of the texts of some rows with the pictures of others
+PairScores = Callable[[Indices, Indices], Embeddings]  # of the texts of some rows with the images of others
 _WAYS = ("text_to_image", "image_to_text")
 _PAIRS_AT_ONCE = 1 << 22
 
@@ -30,11 +30,11 @@ class Shortlists:
     queries: Indices  # [Q] rows
     candidates: Indices  # [Q,K] rows
     is_true: NDArray[np.bool_]  # [Q,K]
-    cosines: Vectors | None = None  # [Q,K] of the first stage
+    cosines: Embeddings | None = None  # [Q,K] of the first stage
     first_ranks: Indices | None = None  # [Q] among all, which stand if no true candidate is listed
-    logits: Vectors | None = None  # [Q,K]
+    logits: Embeddings | None = None  # [Q,K]
 
-    def scores(self, weight: float) -> Vectors:
+    def scores(self, weight: float) -> Embeddings:
         if self.logits is None or self.cosines is None:
             return np.asarray(self.logits if self.cosines is None else self.cosines)
         return np.asarray(self.cosines + np.float32(weight) * self.logits)
@@ -58,17 +58,17 @@ def shortlists(dataset: Dataset, protocol: Protocol, count: int, first_stage: Em
     for language, rows in languages.items():
         samples = [dataset.samples[row] for row in rows]
         texts, of_text = _distinct(rows, [sample.caption for sample in samples])
-        pictures, of_picture = _distinct(rows, [sample.picture.key for sample in samples])
-        links = np.unique(np.stack([of_text, of_picture], axis=1), axis=0)
-        vectors = []
+        images, of_image = _distinct(rows, [sample.image.key for sample in samples])
+        links = np.unique(np.stack([of_text, of_image], axis=1), axis=0)
+        embeddings = []
         if protocol == "rerank" and first_stage is not None:
-            vectors.append(first_stage.embed_texts([dataset.samples[row].caption for row in texts]))
-            vectors.append(first_stage.embed_images([dataset.samples[row].picture for row in pictures]))
+            embeddings.append(first_stage.embed_texts([dataset.samples[row].caption for row in texts]))
+            embeddings.append(first_stage.embed_images([dataset.samples[row].image for row in images]))
         for way, step in zip(_WAYS, (1, -1), strict=True):
-            (queries, among), own = (texts, pictures)[::step], links[:, ::step]
+            (queries, among), own = (texts, images)[::step], links[:, ::step]
             cosines, ranks = None, None
-            if vectors:
-                asking, answering = vectors[::step]
+            if embeddings:
+                asking, answering = embeddings[::step]
                 cosines, places = _nearest(asking, answering, min(count, len(among)))
                 ranks = best_ranks(asking, answering, own)
             elif protocol == "quick":
@@ -82,20 +82,20 @@ def shortlists(dataset: Dataset, protocol: Protocol, count: int, first_stage: Em
 
 def with_logits(lists: Sequence[Shortlists], score: PairScores, protocol: Protocol) -> list[Shortlists]:
     scored = []
-    for by_text, by_picture in zip(lists[::2], lists[1::2], strict=True):
+    for by_text, by_image in zip(lists[::2], lists[1::2], strict=True):
         if protocol == "full":
             step, texts = max(1, _PAIRS_AT_ONCE // len(by_text.queries)), by_text.queries
-            blocks = (by_picture.queries[start : start + step] for start in range(0, len(by_picture.queries), step))
+            blocks = (by_image.queries[start : start + step] for start in range(0, len(by_image.queries), step))
             second = np.concatenate([score(np.tile(texts, len(one)), one.repeat(len(texts))) for one in blocks])
             first = second.reshape(-1, len(texts)).T
         else:
             # In one call, so that a pair which both directions list is read once.
-            texts = np.append(by_text.queries.repeat(by_text.candidates.shape[1]), by_picture.candidates)
-            pictures = np.append(by_text.candidates, by_picture.queries.repeat(by_picture.candidates.shape[1]))
-            first, second = np.split(score(texts, pictures), [by_text.candidates.size])
+            texts = np.append(by_text.queries.repeat(by_text.candidates.shape[1]), by_image.candidates)
+            images = np.append(by_text.candidates, by_image.queries.repeat(by_image.candidates.shape[1]))
+            first, second = np.split(score(texts, images), [by_text.candidates.size])
         scored += [
             replace(one, logits=own.reshape(one.candidates.shape))
-            for one, own in ((by_text, first), (by_picture, second))
+            for one, own in ((by_text, first), (by_image, second))
         ]
     return scored
 
@@ -108,7 +108,7 @@ def score_shortlists(
 ) -> Scores:
     """With several languages, each is scored apart, and the plain names hold their mean."""
     place = dataset.places
-    owners = np.array([place[sample.picture.key] for sample in dataset.samples])
+    owners = np.array([place[sample.image.key] for sample in dataset.samples])
     ranks, languages = [one.ranks(weight) for one in lists], list(dict.fromkeys(one.language for one in lists))
     each = {
         (one.language, one.way, depth): tally_hits(own <= depth, owners[one.queries], len(place))
@@ -128,15 +128,13 @@ def score_shortlists(
         [(query[one.caption], owner) for one, owner in zip(samples, owners, strict=True) if one.caption in query]
     )
     texts = [shown(samples[row]) for row in first.queries]
-    searches = replace(
-        NO_SEARCHES, pictures=dataset.pictures, texts=texts, links=links, ranks=ranks[0], best=owners[best]
-    )
+    searches = replace(NO_SEARCHES, images=dataset.images, texts=texts, links=links, ranks=ranks[0], best=owners[best])
     rows = [
         {
             "text": shown(samples[row]),
-            "image": samples[row].picture.source,
+            "image": samples[row].image.source,
             "rank": int(rank),
-            "found": samples[found].picture.source,
+            "found": samples[found].image.source,
         }
         for one, own in zip(lists[::2], ranks[::2], strict=True)
         for row, rank, found in zip(
@@ -152,7 +150,7 @@ def _distinct(rows: Sequence[int], keys: Sequence[str]) -> tuple[Indices, Indice
     return np.array(rows)[np.unique(places, return_index=True)[1]], places
 
 
-def _nearest(asking: Vectors, answering: Vectors, count: int) -> tuple[Vectors, Indices]:
+def _nearest(asking: Embeddings, answering: Embeddings, count: int) -> tuple[Embeddings, Indices]:
     queries, among = torch.from_numpy(asking), torch.from_numpy(answering)
     found = [(block @ among.T).topk(count, dim=1) for block in queries.split(max(1, _PAIRS_AT_ONCE // len(among)))]
     return torch.cat([one.values for one in found]).numpy(), torch.cat([one.indices for one in found]).numpy()

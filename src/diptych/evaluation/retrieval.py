@@ -6,42 +6,42 @@ import numpy as np
 
 from diptych.data.dataset import Dataset
 from diptych.evaluation.scores import Choices, Embedder, Scores, Searches, mean_of, tally_hits
-from diptych.metrics.ranks import Vectors, best_ranks
+from diptych.metrics.ranks import Embeddings, best_ranks
 
 Protocol = Literal["any-match", "own-image"]
 
 
-def score_retrieval(model: Embedder, dataset: Dataset, pictures: Vectors, protocol: Protocol) -> Scores:
+def score_retrieval(model: Embedder, dataset: Dataset, images: Embeddings, protocol: Protocol) -> Scores:
     """`any-match` ranks distinct texts, and any true pair is a hit.
 
-    `own-image` is the papers' protocol: every row is a text of its own, true of its own picture alone.
+    `own-image` is the papers' protocol: every row is a text of its own, true of its own image alone.
     """
     place = dataset.places
-    rows = [(sample.caption, place[sample.picture.key]) for sample in dataset.samples if sample.caption]
+    rows = [(sample.caption, place[sample.image.key]) for sample in dataset.samples if sample.caption]
     if protocol == "own-image":
         texts = [caption for caption, _ in rows]
-        links = np.array([(number, picture) for number, (_, picture) in enumerate(rows)])
+        links = np.array([(number, image) for number, (_, image) in enumerate(rows)])
     else:
         texts = list(dict.fromkeys(caption for caption, _ in rows))
         text_place = {text: number for number, text in enumerate(texts)}
-        links = np.array([(text_place[caption], picture) for caption, picture in dict.fromkeys(rows)])
-    vectors = model.embed_texts(texts)
-    # For the bootstrap, a text that several pictures share goes with the first of them.
+        links = np.array([(text_place[caption], image) for caption, image in dict.fromkeys(rows)])
+    embeddings = model.embed_texts(texts)
+    # For the bootstrap, a text that several images share goes with the first of them.
     text_owners = links[np.unique(links[:, 0], return_index=True)[1], 1]
     captioned, queries = np.unique(links[:, 1], return_inverse=True)
-    text_ranks = best_ranks(vectors, pictures, links)
-    picture_ranks = best_ranks(pictures[captioned], vectors, np.stack([queries, links[:, 0]], axis=1))
+    text_ranks = best_ranks(embeddings, images, links)
+    image_ranks = best_ranks(images[captioned], embeddings, np.stack([queries, links[:, 0]], axis=1))
 
     values, tallies = {}, {}
-    for way, ranks, owners in (("text_to_image", text_ranks, text_owners), ("image_to_text", picture_ranks, captioned)):
+    for way, ranks, owners in (("text_to_image", text_ranks, text_owners), ("image_to_text", image_ranks, captioned)):
         for depth in (1, 5, 10):
-            tallies[f"{way}_r{depth}"] = tally_hits(ranks <= depth, owners, len(pictures))
+            tallies[f"{way}_r{depth}"] = tally_hits(ranks <= depth, owners, len(images))
             values[f"{way}_r{depth}"] = tallies[f"{way}_r{depth}"].score()
         values |= {f"{way}_mean_rank": float(ranks.mean()), f"{way}_median_rank": float(np.median(ranks))}
     mean = mean_of(tallies.values())
     return Scores(
         {"mean_recall": mean.score(), **values, "texts": len(texts)},
         {"mean_recall": mean, **tallies},
-        Searches(dataset.pictures, pictures, texts, vectors, links, text_ranks),
-        choices=Choices(pictures, vectors, links[:, ::-1]),
+        Searches(dataset.images, images, texts, embeddings, links, text_ranks),
+        choices=Choices(images, embeddings, links[:, ::-1]),
     )

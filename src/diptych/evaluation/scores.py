@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from PIL.Image import Image
 
-from diptych.data.media.images import ImageLike, Picture
+from diptych.data.media.images import ImageLike, ImageRef
 from diptych.metrics.bootstrap import Tally
-from diptych.metrics.ranks import Indices, Vectors
+from diptych.metrics.ranks import Embeddings, Indices
 
 _HEADLINES = (
     "mean_r1 mean_recall top1 teacher_cosine cider token_accuracy mean_score joint_accuracy auroc accuracy".split()
@@ -17,39 +17,39 @@ _HEADLINES = (
 
 
 class Embedder(Protocol):
-    def embed_images(self, images: Iterable[ImageLike]) -> Vectors: ...
+    def embed_images(self, images: Iterable[ImageLike]) -> Embeddings: ...
 
-    def embed_texts(self, texts: Iterable[str]) -> Vectors: ...
+    def embed_texts(self, texts: Iterable[str]) -> Embeddings: ...
 
 
 @dataclass(frozen=True)
 class Searches:
-    """Each text of a set as a query against its pictures: what the report's examples are drawn from."""
+    """Each text of a set as a query against its images: what the report's examples are drawn from."""
 
-    pictures: list[Picture]
-    picture_vectors: Vectors
+    images: list[ImageRef]
+    image_embeddings: Embeddings
     texts: list[str]
-    text_vectors: Vectors
-    links: Indices  # [L,2] a text and one of its pictures
-    ranks: Indices  # of each text's first true picture
-    best: Indices | None = None  # [texts,k] the pictures found first, if it is not by the vectors
+    text_embeddings: Embeddings
+    links: Indices  # [L,2] a text and one of its images
+    ranks: Indices  # of each text's first true image
+    best: Indices | None = None  # [texts,k] the images found first, if it is not by the embeddings
 
 
-_NO_VECTORS, _NO_LINKS = np.zeros((0, 0), np.float32), np.zeros((0, 2), np.int64)
-NO_SEARCHES = Searches([], _NO_VECTORS, [], _NO_VECTORS, _NO_LINKS, _NO_LINKS[:, 0])
+_NO_EMBEDDINGS, _NO_LINKS = np.zeros((0, 0), np.float32), np.zeros((0, 2), np.int64)
+NO_SEARCHES = Searches([], _NO_EMBEDDINGS, [], _NO_EMBEDDINGS, _NO_LINKS, _NO_LINKS[:, 0])
 
 
 class Choices(NamedTuple):
-    """Each picture picks among class names or captions: what a model's label scale is fitted on."""
+    """Each image picks among class names or captions: what a model's label scale is fitted on."""
 
-    pictures: Vectors
-    texts: Vectors
-    links: Indices  # [L,2] a picture and one of its texts
+    images: Embeddings
+    texts: Embeddings
+    links: Indices  # [L,2] an image and one of its texts
 
 
 @dataclass(frozen=True)
 class Captioned:
-    picture: Picture
+    image: ImageRef
     text: str
     references: list[str]
     cider: float
@@ -57,7 +57,7 @@ class Captioned:
 
 @dataclass(frozen=True)
 class Answered:
-    picture: Picture
+    image: ImageRef
     text: str
     answer: str
     confidence: float
@@ -67,10 +67,10 @@ class Answered:
 
 @dataclass(frozen=True)
 class Painted:
-    picture: Picture
+    image: ImageRef
     text: str
-    image: Image  # generated from the text
-    cosine: float  # to the picture, by the encoder
+    generated: Image  # from the text
+    cosine: float  # to the image, by the encoder
 
 
 @dataclass(frozen=True)
@@ -122,9 +122,9 @@ def scores_of(tallies: dict[str, Tally], others: Mapping[str, float], **examples
     )
 
 
-def tally_hits(hits: np.ndarray, owners: Indices, pictures: int) -> Tally:
-    """`owners` gives the picture that each query belongs to."""
+def tally_hits(hits: np.ndarray, owners: Indices, images: int) -> Tally:
+    """`owners` gives the image that each query belongs to."""
     return Tally(
-        np.bincount(owners, weights=hits, minlength=pictures)[None].astype(np.float64),
-        np.bincount(owners, minlength=pictures)[None].astype(np.float64),
+        np.bincount(owners, weights=hits, minlength=images)[None].astype(np.float64),
+        np.bincount(owners, minlength=images)[None].astype(np.float64),
     )

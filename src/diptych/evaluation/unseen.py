@@ -5,16 +5,16 @@ from typing import Generic
 
 import numpy as np
 
-from diptych.data.text.corpus import Corpus
-from diptych.data.splits.seen import Exposure
-from diptych.data.splits.holdout import FEWEST_TO_JUDGE, FEWEST_UNITS_TO_JUDGE
 from diptych.data.splits.groups import Part, rows_of, units_of, with_keys
+from diptych.data.splits.holdout import FEWEST_TO_JUDGE, FEWEST_UNITS_TO_JUDGE
+from diptych.data.splits.seen import Exposure
+from diptych.data.text.corpus import Corpus
 from diptych.metrics.ranks import Indices
 
 
 @dataclass(frozen=True)
 class Unseen(Generic[Part]):
-    """Counts are of pictures, or of sentences."""
+    """Counts are of images, or of sentences."""
 
     part: Part | None  # the set itself if nothing of it was seen; None if too little is left to score
     units: Indices  # of each entry of the part's tallies
@@ -31,8 +31,8 @@ class Unseen(Generic[Part]):
         left = keys - trained - validated
         part = whole if left == keys else with_keys(whole, left, f"the unseen part of {whole.name}")
         names = units_of(rows_of(part), exposure.copies)
-        # A picture has one entry in a tally, and a sentence has one for each of its rows.
-        is_text = isinstance(whole, Corpus) and not whole.has_pictures
+        # An image has one entry in a tally, and a sentence has one for each of its rows.
+        is_text = isinstance(whole, Corpus) and not whole.has_images
         entries = [names[row.key] for row in rows_of(part)] if is_text else list(names.values())
         units = np.unique(np.array(entries, object), return_inverse=True)[1]
         is_scored = part is whole or _suffice(len(left), units)
@@ -51,7 +51,7 @@ class Unseen(Generic[Part]):
 
 
 def describe_doubt(count: int, name: str) -> str:
-    return f"In {name}, {count:,} pictures look much like training pictures. If they are copies, give them a --group."
+    return f"In {name}, {count:,} images look much like training images. If they are copies, give them a --group."
 
 
 def _suffice(count: int, units: Indices) -> bool:

@@ -1,4 +1,4 @@
-"""Embeds pictures and texts with an ONNX export of Diptych's. Each export has a copy of this program.
+"""Embeds images and texts with an ONNX export of Diptych's. Each export has a copy of this program.
 
 It needs numpy, pillow and onnxruntime, and either tokenizers or sentencepiece, but neither Diptych nor torch.
 """

@@ -1,4 +1,4 @@
-"""Whether an export gives our embeddings, from raw pictures and text through its own files."""
+"""Whether an export gives our embeddings, from raw images and text through its own files."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
-from diptych.metrics.ranks import Vectors
+from diptych.metrics.ranks import Embeddings
 from diptych.models.encoder import Pretrained
 from diptych.models.image_tower import ImageInput
 from diptych.models.text_tower import TextInput
@@ -18,40 +18,40 @@ LEAST_COSINE, LEAST_INT8_COSINE = 0.999, 0.95
 class Reader(Protocol):
     """An export, opened as its users would open it."""
 
-    def embed_images(self, images: Sequence[Image.Image]) -> Vectors: ...
+    def embed_images(self, images: Sequence[Image.Image]) -> Embeddings: ...
 
-    def embed_texts(self, texts: Sequence[str]) -> Vectors: ...
+    def embed_texts(self, texts: Sequence[str]) -> Embeddings: ...
 
 
 @torch.no_grad()
 def measure_parity(parts: Pretrained, reader: Reader) -> dict[str, float]:
     """The lowest cosines, with the inputs taken one by one and as one batch."""
     model, config = parts.model, parts.model.config
-    pictures, texts = awkward_pictures(config.image.preprocess.size), awkward_texts(config.text.positions)
-    pixels = np.stack([config.image.preprocess.pixels(picture) for picture in pictures])
+    images, texts = awkward_images(config.image.preprocess.size), awkward_texts(config.text.positions)
+    pixels = np.stack([config.image.preprocess.pixels(image) for image in images])
     our_images = model.image(ImageInput(torch.from_numpy(pixels))).hidden.numpy()
     our_texts = model.text(TextInput.of_ids(parts.tokenizer.encode(texts).ids, config.text)).hidden.numpy()
     return {
-        "images": _lowest_cosine(our_images, reader.embed_images, pictures),
+        "images": _lowest_cosine(our_images, reader.embed_images, images),
         "texts": _lowest_cosine(our_texts, reader.embed_texts, texts),
     }
 
 
-def awkward_pictures(size: int) -> list[Image.Image]:
+def awkward_images(size: int) -> list[Image.Image]:
     """Wide, tall, small and grey, with edges that show a wrong crop or filter.
 
     Resized to `size`, each sticks out by an even number of pixels, since libraries split an odd one differently.
     """
     random, extra = np.random.default_rng(0), 2 * max(1, size // 5)
-    pictures = []
+    images = []
     for width, height in ((3 * (size + extra), 3 * size), (2 * size, 2 * (size + 2 * extra)), (size // 2 + 1,) * 2):
         colours = random.integers(0, 256, (3, 4, 3), dtype=np.uint8)
-        picture = Image.fromarray(colours).resize((width, height), Image.Resampling.BICUBIC)
+        image = Image.fromarray(colours).resize((width, height), Image.Resampling.BICUBIC)
         for _ in range(6):
             centre, colour = random.uniform(0, (width, height)).tolist(), tuple(random.integers(0, 256, 3).tolist())
-            ImageDraw.Draw(picture).circle(centre, random.uniform(0.05, 0.25) * width, colour)
-        pictures.append(picture)
-    return [*pictures, pictures[0].convert("L")]
+            ImageDraw.Draw(image).circle(centre, random.uniform(0.05, 0.25) * width, colour)
+        images.append(image)
+    return [*images, images[0].convert("L")]
 
 
 def awkward_texts(positions: int) -> list[str]:
@@ -64,7 +64,7 @@ def awkward_texts(positions: int) -> list[str]:
     ]
 
 
-def _lowest_cosine(ours: Vectors, embed: Callable[[Sequence[Any]], Vectors], inputs: Sequence[Any]) -> float:
+def _lowest_cosine(ours: Embeddings, embed: Callable[[Sequence[Any]], Embeddings], inputs: Sequence[Any]) -> float:
     theirs = np.stack([np.concatenate([embed([item]) for item in inputs]), embed(inputs)]).astype(float)  # [2,B,D]
     cosines = (theirs * ours).sum(2) / np.linalg.norm(theirs, axis=2) / np.linalg.norm(ours.astype(float), axis=1)
     return round(float(cosines.min()), 7)

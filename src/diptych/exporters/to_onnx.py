@@ -1,4 +1,4 @@
-"""A graph for each tower, with the rules for pictures and text and a small program that applies them."""
+"""A graph for each tower, with the rules for images and text and a small program that applies them."""
 
 import inspect
 import os
@@ -31,7 +31,7 @@ print(model.classify([Image.open("photo.jpg")], ["cat", "dog"]))  # with the mod
 |`image.onnx`|`pixels`: uint8 RGB, [batch, {size}, {size}, 3], not normalised|
 |`text.onnx`|{text_inputs}|
 
-Both give `embeddings`: float32 unit rows, [batch, {width}]. `{rules}` has the rules for pictures and text.
+Both give `embeddings`: float32 unit rows, [batch, {width}]. `{rules}` has the rules for images and text.
 """
 
 

@@ -13,7 +13,7 @@ from diptych.exporters.standard import is_siglip_image, standardise, with_reacha
 from diptych.exporters.target import Written, refusal
 from diptych.exporters.tokenizer_files import write_tokenizer
 from diptych.files import write_json
-from diptych.metrics.ranks import Vectors
+from diptych.metrics.ranks import Embeddings
 from diptych.models.config import DualEncoderConfig, ImageTowerConfig, TextTowerConfig, TransformerConfig
 from diptych.models.dual_encoder import DualEncoder, Weights, count_parameters
 from diptych.models.encoder import Pretrained
@@ -59,7 +59,7 @@ def write_open_clip(parts: Pretrained, folder: Path) -> Written:
     write_weights(folder / OPEN_CLIP_WEIGHTS, weights)
     write_tokenizer(folder, plain.tokenizer, masks_padding=not config.text.attends_to_padding)
     if config.image.preprocess.fit == "crop":
-        notes.append("open_clip rounds the central crop differently, so for some shapes of picture it is a pixel off.")
+        notes.append("open_clip rounds the central crop differently, so for some shapes of image it is a pixel off.")
     return Written(expected, count_parameters(plain.model), _USAGE, [*length_notes, *notes])
 
 
@@ -71,11 +71,11 @@ class OpenClipReader:
         self.model.eval()
 
     @torch.no_grad()
-    def embed_images(self, images: Sequence[Image.Image]) -> Vectors:
+    def embed_images(self, images: Sequence[Image.Image]) -> Embeddings:
         return self.model.encode_image(torch.stack([self.preprocess(image) for image in images])).numpy()
 
     @torch.no_grad()
-    def embed_texts(self, texts: Sequence[str]) -> Vectors:
+    def embed_texts(self, texts: Sequence[str]) -> Embeddings:
         return self.model.encode_text(self.tokenizer(list(texts))).numpy()
 
 
@@ -99,9 +99,9 @@ def _refuse_other_towers(config: DualEncoderConfig) -> None:
 
 def _preprocess_config(rules: Preprocess) -> dict[str, Any]:
     if rules.fit == "crop" and rules.crop_share != 1:
-        raise refusal(_LIBRARY, f"it keeps only {rules.crop_share:.0%} of a picture's short side")
+        raise refusal(_LIBRARY, f"it keeps only {rules.crop_share:.0%} of an image's short side")
     if rules.resample not in ("bilinear", "bicubic"):
-        raise refusal(_LIBRARY, f"it resizes pictures with the {rules.resample} filter")
+        raise refusal(_LIBRARY, f"it resizes images with the {rules.resample} filter")
     mode = next(theirs for theirs, ours in FITS.items() if ours == rules.fit)
     settings = {"mean": rules.mean, "std": rules.std, "interpolation": rules.resample, "resize_mode": mode}
     return settings | ({"fill_color": WHITE} if rules.fit == "pad" else {})

@@ -14,7 +14,7 @@ from diptych.exporters.target import Written, refusal
 from diptych.exporters.tokenizer_files import write_tokenizer
 from diptych.exporters.transformers_weights import transformers_weights
 from diptych.files import write_json
-from diptych.metrics.ranks import Vectors
+from diptych.metrics.ranks import Embeddings
 from diptych.models.config import DualEncoderConfig, TransformerConfig
 from diptych.models.dual_encoder import count_parameters
 from diptych.models.encoder import Pretrained
@@ -75,12 +75,12 @@ class TransformersReader:
             )
 
     @torch.no_grad()
-    def embed_images(self, images: Sequence[Image.Image]) -> Vectors:
+    def embed_images(self, images: Sequence[Image.Image]) -> Embeddings:
         inputs = self.processor(images=list(images), return_tensors="pt")
         return self.model.get_image_features(**inputs).pooler_output.numpy()
 
     @torch.no_grad()
-    def embed_texts(self, texts: Sequence[str]) -> Vectors:
+    def embed_texts(self, texts: Sequence[str]) -> Embeddings:
         inputs = self.processor(text=list(texts), padding="max_length", truncation=True, return_tensors="pt")
         return self.model.get_text_features(**inputs).pooler_output.numpy()
 

@@ -1,25 +1,25 @@
-"""The loss that holds a model to what its base made of general inputs. Shapes: I pictures, T texts, width E."""
+"""The loss that holds a model to what its base made of general inputs. Shapes: I images, T texts, width E."""
 
 from torch import Tensor
 from torch.nn import functional as F
 
 Sides = tuple[Tensor, Tensor]  # [I,E] and [T,E]
-# Beside the pictures' term. Held more firmly, class names no longer follow the captions that use them.
+# Beside the images' term. Held more firmly, class names no longer follow the captions that use them.
 _TEXT_WEIGHT = _CROSS_WEIGHT = 0.3
 
 
 def anchor_loss(ours: Sides, base: Sides) -> Tensor:
     """Of how the inputs differ from each other, within each tower and between the two.
 
-    A soft temperature makes a model shift and spread all its vectors. That changes no ranking, so it is left free.
+    A soft temperature makes a model shift and spread all its embeddings. That changes no ranking, so it is left free.
     """
-    pictures, texts = (_disagreement(_centred(own), _centred(other)) for own, other in zip(ours, base, strict=True))
+    images, texts = (_disagreement(_centred(own), _centred(other)) for own, other in zip(ours, base, strict=True))
     cross = _disagreement(ours[0] @ _centred(ours[1]).T, base[0] @ _centred(base[1]).T)  # of [I,T]
-    return pictures + _TEXT_WEIGHT * texts + _CROSS_WEIGHT * cross
+    return images + _TEXT_WEIGHT * texts + _CROSS_WEIGHT * cross
 
 
-def _centred(vectors: Tensor) -> Tensor:
-    return vectors - vectors.mean(0)
+def _centred(embeddings: Tensor) -> Tensor:
+    return embeddings - embeddings.mean(0)
 
 
 def _disagreement(first: Tensor, second: Tensor) -> Tensor:

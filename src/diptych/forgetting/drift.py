@@ -7,26 +7,26 @@ import numpy as np
 from diptych import console
 from diptych.evaluation.scores import Embedder
 from diptych.forgetting.general import general_inputs
-from diptych.metrics.ranks import Vectors
+from diptych.metrics.ranks import Embeddings
 
 LIMIT = 4.5  # between the drifts of models that lost 3 points of ImageNet top-1, and 10
 _RIVALS = 8  # the texts that come near to winning a photo
 
 
 class Probed(NamedTuple):
-    pictures: Vectors
-    texts: Vectors
+    images: Embeddings
+    texts: Embeddings
 
 
 def probe(model: Embedder) -> Probed:
     general = general_inputs("probe")
     with console.collected():  # That a text of ours is too long for the model is nothing to warn of.
-        return Probed(model.embed_images(general.pictures), model.embed_texts(general.texts))
+        return Probed(model.embed_images(general.images), model.embed_texts(general.texts))
 
 
 def drift(before: Probed, after: Probed, advice: str) -> dict[str, Any]:
     """As a result has it. It compares cosines, so the two models need not share a space."""
-    old, new = (one.pictures @ one.texts.T for one in (before, after))  # [pictures,texts]
+    old, new = (one.images @ one.texts.T for one in (before, after))  # [images,texts]
     rivals = np.argsort(-old, axis=1)[:, :_RIVALS]
     old, new = (_standardised(np.take_along_axis(cosines, rivals, axis=1)) for cosines in (old, new))
     value = round(50 * float(((old - new) ** 2).sum(1).mean()), 1)  # 100 × (1 − the correlation)
@@ -38,7 +38,7 @@ def drift(before: Probed, after: Probed, advice: str) -> dict[str, Any]:
     return {"value": value, "limit": LIMIT, "forgot": forgot, "summary": summary}
 
 
-def _standardised(cosines: Vectors) -> Vectors:
+def _standardised(cosines: Embeddings) -> Embeddings:
     """A row's level and scale change no ranking."""
     centred = cosines - cosines.mean(1, keepdims=True)
     return np.asarray(centred / (np.linalg.norm(centred, axis=1, keepdims=True) + 1e-12))

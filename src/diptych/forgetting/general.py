@@ -4,16 +4,16 @@ from functools import cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from diptych.data.media.images import Picture, inspect_picture
+from diptych.data.media.images import ImageRef, inspect_image
 
 
 class General(NamedTuple):
-    pictures: list[Picture]
+    images: list[ImageRef]
     texts: list[str]
 
 
 @cache
 def general_inputs(purpose: Literal["anchors", "probe"]) -> General:
     folder = Path(__file__).with_name("inputs") / purpose
-    pictures = [inspect_picture(path.name, path) for path in sorted(folder.glob("*.webp"))]
-    return General(pictures, (folder / "texts.txt").read_text(encoding="utf-8").splitlines())
+    images = [inspect_image(path.name, path) for path in sorted(folder.glob("*.webp"))]
+    return General(images, (folder / "texts.txt").read_text(encoding="utf-8").splitlines())

@@ -4,12 +4,11 @@ from typing import Literal
 
 from diptych.options import Options, section
 
-Method = Literal["clip", "shrink", "caption", "fusion", "ground"]
 _search, _workers = section("Parameter search"), section("Several machines")
 
 
 class TuneOptions(Options):
-    method: Method | None = _search(None, "What the recipe trains.")
+    method: str | None = _search(None, "The method that the recipe trains: shrink, or a name after `diptych train`.")
     trials: int = _search(20, "In all, of every worker. Raise it to go on with a finished search.", ge=1, le=100_000)
     metric: str | None = _search(None, "The validation score that decides. Default: the one of a run's verdict.")
     sampler: Literal["tpe", "random"] = _search("tpe", "tpe learns from earlier trials.")

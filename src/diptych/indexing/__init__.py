@@ -1,1 +1,1 @@
-"""The vector index."""
+"""The embedding index."""

@@ -1,4 +1,4 @@
-"""A source's rows as entries of an index, with all of the user's columns. No picture is opened."""
+"""A source's rows as entries of an index, with all of the user's columns. No image is opened."""
 
 import json
 import os
@@ -9,33 +9,33 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from diptych.data.tables.columns import assign_roles
 from diptych.data.config import DataOptions
 from diptych.data.dataset import Skipped
 from diptych.data.media.extents import Extent, Location, Spool
 from diptych.data.media.images import absolute_name
-from diptych.data.sources.listing import list_rows
 from diptych.data.media.raster import DECODING_VERSION
-from diptych.data.text.prose import json_in
 from diptych.data.reading import refuse_web_addresses, source_name, warn_of_reading
 from diptych.data.rows import Listing, Problem, Row
+from diptych.data.sources.listing import list_rows
 from diptych.data.sources.names import Source, is_hub_dataset, is_url, name_of
-from diptych.data.tables.to_rows import list_table
+from diptych.data.sources.walking import unused_kinds
+from diptych.data.tables.columns import assign_roles
 from diptych.data.tables.label_studio import plain_cell
 from diptych.data.tables.table import Table
-from diptych.data.sources.walking import unused_kinds
+from diptych.data.tables.to_rows import list_table
+from diptych.data.text.prose import json_in
 from diptych.errors import InputError
 from diptych.files import digest
 from diptych.indexing.cells import Typed, type_cells
 
 MOST_COLUMNS = 1000
-Identity = tuple[str, str]  # of a picture
+Identity = tuple[str, str]  # of an image
 
 
 @dataclass(frozen=True)
 class Entry:
     source: str
-    image: str  # an absolute path, or the name of a picture inside a table or a shard
+    image: str  # an absolute path, or the name of an image inside a table or a shard
     location: Location
     stamp: str  # changes whenever the content may have
     cells: Mapping[str, Any]
@@ -71,7 +71,7 @@ def list_entries(sources: Sequence[Source], options: DataOptions) -> Listed:
         name = source_name(source)
         listing = list_rows(source, options, len(sources) > 1, ("image",), tabler=_with_cells)[0]
         if "image" not in listing.roles:
-            raise InputError(f"{name} has no column of pictures. {listing.hint}")
+            raise InputError(f"{name} has no column of images. {listing.hint}")
         refuse_web_addresses(listing, name)
         warn_of_reading(listing, name)
         listed.unused += unused_kinds(listing.unused)
@@ -87,12 +87,12 @@ def entries_of_files(files: Sequence[str], columns: Sequence[Mapping[str, Any]] 
     """For Python's callers. Each file is a source of its own, as on the command line."""
     cells = [{}] * len(files) if columns is None else [columns] if isinstance(columns, Mapping) else columns
     if not files or len(cells) != len(files) or not all(isinstance(one, Mapping) for one in cells):
-        raise InputError("Give the paths of pictures and, if they have columns, a dict for each.")
+        raise InputError("Give the paths of images and, if they have columns, a dict for each.")
     listed = Listed(list(map(place_of, files)))
     for place, own in zip(listed.sources, cells, strict=True):
         entry = _entry(place, Row(place, content=Path(place), cells=_plain(dict(own))), Path)
         if isinstance(entry, str):
-            raise InputError(f"Cannot read the picture {place}: {entry}.")
+            raise InputError(f"Cannot read the image {place}: {entry}.")
         listed.entries.append(entry)
     return listed
 
@@ -140,10 +140,10 @@ def _with_cells(
     listing = list_table(table, path, options, secondary, wanted, spool)
     if "image" not in listing.roles:
         return listing
-    image = assign_roles(table.columns, options, str(path), secondary, wanted, table.pictures)["image"]
-    places = [place for place, name in enumerate(table.columns) if place != image and name not in table.pictures]
+    image = assign_roles(table.columns, options, str(path), secondary, wanted, table.images)["image"]
+    places = [place for place, name in enumerate(table.columns) if place != image and name not in table.images]
     names = list(_distinct([table.columns[place] for place in places]))
-    # With the picture's column, the same records count as empty as in the listing.
+    # With the image's column, the same records count as empty as in the listing.
     for row, (_, cells) in zip(listing.rows, table.select([image, *places]), strict=True):
         row.cells = {name: _plain(_unwrapped(cell)) for name, cell in zip(names, cells[1:], strict=True)}
     return listing

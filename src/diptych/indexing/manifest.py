@@ -62,8 +62,8 @@ class Manifest(BaseModel):
     def require(self, fingerprint: str, folder: Path) -> None:
         if fingerprint != self.fingerprint:
             raise InputError(
-                f"{folder} was made with other weights (those that {self.model} had then), and vectors of two models "
-                "cannot be compared. Use that model, or make a new index with this one."
+                f"{folder} was made with other weights (those that {self.model} had then), and two models' "
+                "embeddings cannot be compared. Use that model, or make a new index with this one."
             )
 
 

@@ -14,7 +14,7 @@ from diptych.indexing.cells import Typed, texts_in, type_cells
 from diptych.indexing.entries import Entry
 from diptych.indexing.filters import StoredNames
 from diptych.indexing.manifest import Manifest
-from diptych.metrics.ranks import Vectors
+from diptych.metrics.ranks import Embeddings
 
 UNKNOWN_SOURCE = ""
 ROWS_AT_ONCE = 8192
@@ -23,12 +23,12 @@ ROWS_AT_ONCE = 8192
 @dataclass(frozen=True)
 class Embedded:
     key: str
-    vector: Vectors
+    embedding: Embeddings
     copy: bytes | None = None
 
 
 def schema_of(width: int, columns: Sequence[str] = ()) -> pa.Schema:
-    """A file's name need not be text. `decoding` is the version under which the vector is known to be right."""
+    """A file's name need not be text. `decoding` is the version under which the embedding is known to be right."""
     own = [("vector", pa.list_(pa.float32(), width)), ("image", pa.binary()), ("copy", pa.binary())]
     own += [(name, pa.string()) for name in ("id", "stamp", "key", "cells")]
     own += [("source", pa.binary()), ("run", pa.int64()), ("decoding", pa.int64()), ("hidden", pa.bool_())]
@@ -46,9 +46,9 @@ def is_of_format_1(schema: pa.Schema) -> bool:
 
 def table_of(rows: Sequence[tuple[Entry, Embedded]], schema: pa.Schema, manifest: Manifest) -> pa.Table:
     entries = [entry for entry, _ in rows]
-    vectors = np.stack([one.vector for _, one in rows]).astype(np.float32, copy=False)
+    embeddings = np.stack([one.embedding for _, one in rows]).astype(np.float32, copy=False)
     values: dict[str, Any] = {
-        "vector": pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1]),
+        "vector": pa.FixedSizeListArray.from_arrays(embeddings.ravel(), embeddings.shape[1]),
         "image": [os.fsencode(entry.image) for entry in entries],
         "copy": [one.copy for _, one in rows],
         "id": [entry.id for entry in entries],

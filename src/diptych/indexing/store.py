@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from diptych import console
-from diptych.data.media.images import ImageLike, Picture
+from diptych.data.media.images import ImageLike, ImageRef
 from diptych.errors import InputError, suggest
 from diptych.files import digest
 from diptych.indexing.cells import texts_in
@@ -20,7 +20,7 @@ from diptych.indexing.database import TABLE, connect, explained, forms_in
 from diptych.indexing.filters import as_sql
 from diptych.indexing.manifest import MANIFEST_FILE, Manifest
 from diptych.indexing.schema import from_format_1, is_of_format_1
-from diptych.metrics.ranks import Vectors
+from diptych.metrics.ranks import Embeddings
 
 FEWEST_FOR_CLUSTERS = 100_000  # rows; fewer are scanned in a tenth of a second
 _SHARE_PROBED, _FEWEST_PROBED, _REFINED = 0.05, 16, 100
@@ -34,12 +34,12 @@ class Hit:
     score: float
     key: str  # of its content, when it was indexed
     columns: dict[str, Any]
-    copy: bytes | None = field(repr=False)  # of a picture that is no file of its own
+    copy: bytes | None = field(repr=False)  # of an image that is no file of its own
     copies: list[str] = field(default_factory=list)  # other files with the same content
 
     @property
-    def picture(self) -> ImageLike:
-        return Path(self.image) if self.copy is None else Picture(self.image, self.copy, digest(self.copy))
+    def content(self) -> ImageLike:
+        return Path(self.image) if self.copy is None else ImageRef(self.image, self.copy, digest(self.copy))
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Selection:
     where: Sequence[str] = ()
     min_score: float | None = None
     distinct: str | None = None  # a column, each of whose values gets one hit
-    copies: bool = False  # whether each copy of a picture is a hit of its own
+    copies: bool = False  # whether each copy of an image is a hit of its own
     exact: bool = False
 
 
@@ -86,9 +86,9 @@ class Index:
         return self._shown(as_sql(selection.where, {one: self.manifest.forms.get(one, ()) for one in columns}))
 
     def search(
-        self, vector: Vectors, top: int, selection: Selection, skips: Callable[[Hit], bool] = lambda _: False
+        self, embedding: Embeddings, top: int, selection: Selection, skips: Callable[[Hit], bool] = lambda _: False
     ) -> list[Hit]:
-        """The best pictures, each once, with the columns of its newest row that passes."""
+        """The best images, each once, with the columns of its newest row that passes."""
         self.refresh()
         sql, limit = self.sql_for(selection), top + 1
         with explained(self.folder, self.manifest):
@@ -96,7 +96,7 @@ class Index:
             is_narrow = bool(selection.where and self.manifest.clusters) and self._is_narrow(sql)
             exact = selection.exact or not self.manifest.clusters or is_narrow
             while True:
-                found = self._nearest(vector, limit, sql, exact)
+                found = self._nearest(embedding, limit, sql, exact)
                 least = -np.inf if selection.min_score is None else selection.min_score
                 hits = _merged([hit for hit in found if hit.score >= least and not skips(hit)], selection)
                 # The last hit's other rows and copies have the same score, so one lower shows that all are there.
@@ -104,8 +104,8 @@ class Index:
                     return hits[:top]
                 limit *= max(2, min(16, 2 * top // max(len(hits), 1)))
 
-    def lookup(self, key: str) -> tuple[list[Hit], Vectors] | None:
-        """Some of the rows that have this content, and its vector."""
+    def lookup(self, key: str) -> tuple[list[Hit], Embeddings] | None:
+        """Some of the rows that have this content, and its embedding."""
         self.refresh()
         with explained(self.folder, self.manifest):
             query = self._table.search().where(self._shown(f"key = '{bytes.fromhex(key).hex()}'"))
@@ -129,9 +129,9 @@ class Index:
     def _is_narrow(self, sql: str | None) -> bool:
         return bool(self._table.count_rows(sql) < max(FEWEST_FOR_CLUSTERS, 2 * _SHARE_PROBED * len(self)))
 
-    def _nearest(self, vector: Vectors, limit: int, sql: str | None, exact: bool) -> list[Hit]:
+    def _nearest(self, embedding: Embeddings, limit: int, sql: str | None, exact: bool) -> list[Hit]:
         table = self._table
-        query = table.search(vector, vector_column_name="vector").distance_type("dot").limit(limit)
+        query = table.search(embedding, vector_column_name="vector").distance_type("dot").limit(limit)
         query = query if sql is None else query.where(sql, prefilter=True)
         if exact:
             query = query.bypass_vector_index()

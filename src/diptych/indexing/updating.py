@@ -22,13 +22,13 @@ from diptych.indexing.writing import IndexWriter, Stored
 class Update:
     listed: Listed
     adds: bool = False  # whether the entries are changes, and not all that their sources have
-    removed: Sequence[str] = ()  # absolute paths of pictures, folders or sources
+    removed: Sequence[str] = ()  # absolute paths of images, folders or sources
     prunes: bool = False
 
 
 @dataclass
 class Changes:
-    """In pictures, but for `rows`."""
+    """In images, but for `rows`."""
 
     images: int
     rows: int
@@ -59,7 +59,7 @@ def apply_update(index: IndexWriter, update: Update, embed: Embed, workers: int)
     added = add_entries(index, new, before, embed, workers)
     given = [entry for entry in entries if entry.id in known or entry.id in added.keys]
     if entries and not given:
-        raise InputError(f"The data has no readable picture. {describe_first_skipped(added.skipped)}")
+        raise InputError(f"The data has no readable image. {describe_first_skipped(added.skipped)}")
 
     former = set(index.manifest.sources)
     # Datasets in memory cannot be told apart, so none is ever given again.
@@ -78,32 +78,32 @@ def apply_update(index: IndexWriter, update: Update, embed: Embed, workers: int)
         index.change(sources=tuple(sorted(former - whole)))
 
     shown = [row for row in index.listed() if not row.hidden]
-    earlier = {_picture(row): row.key for row in before}
+    earlier = {_image(row): row.key for row in before}
     kept = {(row.image, row.stamp) for row in before if row.decoding == DECODING_VERSION and not row.hidden}
-    now = {_picture(entry): added.keys[entry.id] for entry in new if entry.id in added.keys}
+    now = {_image(entry): added.keys[entry.id] for entry in new if entry.id in added.keys}
     return Changes(
-        images=len(set(map(_picture, shown))),
+        images=len(set(map(_image, shown))),
         rows=len(shown),
         added=len(now.keys() - earlier.keys()),
-        changed=sum(earlier.get(picture, key) != key for picture, key in now.items()),
-        updated=len({_picture(entry) for entry in new if (entry.image, entry.stamp) in kept}),
-        restored=len(set(map(_picture, shown)) & earlier.keys() - {_picture(row) for row in before if not row.hidden}),
-        hidden=len({_picture(known[one]) for one in hidden - erased}),
-        removed=len({_picture(known[one]) for one in erased}),
+        changed=sum(earlier.get(image, key) != key for image, key in now.items()),
+        updated=len({_image(entry) for entry in new if (entry.image, entry.stamp) in kept}),
+        restored=len(set(map(_image, shown)) & earlier.keys() - {_image(row) for row in before if not row.hidden}),
+        hidden=len({_image(known[one]) for one in hidden - erased}),
+        removed=len({_image(known[one]) for one in erased}),
         embedded=added.embedded,
         skipped=[*update.listed.skipped, *added.skipped],
     )
 
 
-def _picture(row: Stored | Entry) -> Identity:
+def _image(row: Stored | Entry) -> Identity:
     return identity_of(row.image, row.stamp)
 
 
 def _replaced(stored: Iterable[Stored], given: Sequence[Entry], former: Collection[str]) -> set[str]:
-    """The ids of rows whose source now has other rows for their picture."""
-    ids, pictures = {entry.id for entry in given}, {(entry.source, _picture(entry)) for entry in given}
-    pictures |= {(UNKNOWN_SOURCE, _picture(entry)) for entry in given if entry.source in former}
-    return {row.id for row in stored if row.id not in ids and (row.source, _picture(row)) in pictures}
+    """The ids of rows whose source now has other rows for their image."""
+    ids, images = {entry.id for entry in given}, {(entry.source, _image(entry)) for entry in given}
+    images |= {(UNKNOWN_SOURCE, _image(entry)) for entry in given if entry.source in former}
+    return {row.id for row in stored if row.id not in ids and (row.source, _image(row)) in images}
 
 
 def _with_classes_kept(index: IndexWriter, entries: Sequence[Entry], stored: Sequence[Stored]) -> list[Entry]:
@@ -124,23 +124,23 @@ def _with_classes_kept(index: IndexWriter, entries: Sequence[Entry], stored: Seq
 
 def _as_changes(index: IndexWriter, entries: Sequence[Entry], stored: Sequence[Stored]) -> list[Entry]:
     """A single row for a file that a source has in a single row changes that row's cells. Any other is added."""
-    counts = Counter(map(_picture, entries))
-    singles = {_picture(one) for one in entries if counts[_picture(one)] == 1 and isinstance(one.location, Path)}
-    rows = [row for row in stored if _picture(row) in singles and not row.hidden]
+    counts = Counter(map(_image, entries))
+    singles = {_image(one) for one in entries if counts[_image(one)] == 1 and isinstance(one.location, Path)}
+    rows = [row for row in stored if _image(row) in singles and not row.hidden]
     sizes, targets = Counter((row.source, row.image) for row in rows), defaultdict(list)
     for row in rows:
         if sizes[row.source, row.image] == 1:
-            targets[_picture(row)].append(row)
+            targets[_image(row)].append(row)
     cells = index.cells_at([row.place for own in targets.values() for row in own])
     changes = []
     for entry in entries:
-        own = targets.get(_picture(entry), ())
+        own = targets.get(_image(entry), ())
         changes += [replace(entry, source=row.source, cells={**cells[row.id], **entry.cells}) for row in own] or [entry]
     return with_types(changes, index.manifest.forms)
 
 
 def _under(paths: Sequence[str], stored: Sequence[Stored], index: IndexWriter) -> set[str]:
-    """The ids of the rows whose picture or source is one of the paths, or lies below one."""
+    """The ids of the rows whose image or source is one of the paths, or lies below one."""
     wanted, ids, met = set(paths), set[str](), set[str]()
     for row in stored if wanted else ():
         if found := wanted.intersection((row.source, row.image, *_folders_above(row.image))):
@@ -151,9 +151,9 @@ def _under(paths: Sequence[str], stored: Sequence[Stored], index: IndexWriter) -
         if missing[0] in index.manifest.sources:
             raise InputError(
                 f"{index.folder} is from a release that did not record which rows {missing[0]} gave. Remove their "
-                "pictures by their folder, or index the remaining sources into a new folder."
+                "images by their folder, or index the remaining sources into a new folder."
             )
-        raise InputError(f"{index.folder} has no picture, folder or source {missing[0]}, so nothing was changed.")
+        raise InputError(f"{index.folder} has no image, folder or source {missing[0]}, so nothing was changed.")
     return ids
 
 

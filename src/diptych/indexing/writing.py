@@ -37,7 +37,7 @@ _KEPT_FOR_READERS = timedelta(minutes=10)  # Another process may still be readin
 
 
 class Stored(NamedTuple):
-    """A row without its vector and its cells."""
+    """A row without its embedding and its cells."""
 
     id: str
     source: str
@@ -171,7 +171,7 @@ class IndexWriter:
     def _cluster(self, rows: int) -> None:
         from lancedb.index import BTree, IvfSq
 
-        console.note(f"Clustering {rows:,} vectors for approximate search.")
+        console.note(f"Clustering {rows:,} embeddings for approximate search.")
         clusters = max(1, min(rows // _ROWS_IN_A_CLUSTER, 2 * math.isqrt(rows)))
         config = IvfSq("dot", num_partitions=clusters, max_iterations=10, sample_rate=64)
         self._table.create_index("vector", config=config)
@@ -198,5 +198,5 @@ def _among(column: str, hashes: Collection[str]) -> Iterator[str]:
 
 def _embedded_in(query: Any) -> dict[str, Embedded]:
     rows = query.select(["key", "vector", "copy"]).to_arrow()
-    vectors = rows["vector"].combine_chunks().flatten().to_numpy().reshape(len(rows), -1)
-    return {one.key: one for one in map(Embedded, rows["key"].to_pylist(), vectors, rows["copy"].to_pylist())}
+    embeddings = rows["vector"].combine_chunks().flatten().to_numpy().reshape(len(rows), -1)
+    return {one.key: one for one in map(Embedded, rows["key"].to_pylist(), embeddings, rows["copy"].to_pylist())}

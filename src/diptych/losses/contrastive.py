@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from diptych.distributed import current_world
 from diptych.losses.gathering import gather_rows
-from diptych.models.transfer import sent
-from diptych.distributed import current_team
+from diptych.models.transfer import to_device
 
 _LOGITS_PER_BLOCK = 1 << 23
 # Far below any logit, but finite: a row without negatives must not give NaN.
@@ -57,7 +57,7 @@ def softmax_loss(
         hardest.append(row_maxima)
         per_text = torch.logaddexp(per_text, columns)
     per_text = gather_rows(per_text[None]).logsumexp(0)
-    image_of, text_of = sent(matches.pairs, images.device).unbind(1)
+    image_of, text_of = to_device(matches.pairs, images.device).unbind(1)
     true = _pair_logits(scaled, texts, matches.pairs)  # [P]
     image_side = F.softplus(torch.cat(per_image).index_select(0, image_of) - true)
     text_side = F.softplus(per_text.index_select(0, text_of) - true)
@@ -78,18 +78,18 @@ def sigmoid_loss(
     wrong, hardest = zip(*_over_blocks(block_terms, scaled, texts, matches, block_rows), strict=True)
     true = _pair_logits(scaled, texts, matches.pairs) + bias  # [P]
     loss = (torch.stack(wrong).sum() + F.softplus(-true).sum()) * weight
-    return Contrast(loss, (true > torch.cat(hardest)[sent(matches.pairs[:, 0], images.device)]).sum() * weight)
+    return Contrast(loss, (true > torch.cat(hardest)[to_device(matches.pairs[:, 0], images.device)]).sum() * weight)
 
 
 def _own_rows(images: Tensor, matches: Matches) -> tuple[Tensor, Matches, float]:
     """This process's images with their matches, and the weight of a pair in its loss."""
-    team = current_team()
-    own = team.part(len(images))
+    world = current_world()
+    own = world.part(len(images))
     pairs, known = (
         links[(links[:, 0] >= own.start) & (links[:, 0] < own.stop)] - torch.tensor([own.start, 0])
         for links in (matches.pairs, matches.known)
     )
-    return images[own], Matches(pairs, known), team.size / len(matches.pairs)
+    return images[own], Matches(pairs, known), world.size / len(matches.pairs)
 
 
 def _over_blocks(
@@ -101,12 +101,14 @@ def _over_blocks(
 ) -> Iterator[tuple[Tensor, ...]]:
     block_rows = block_rows or max(1, _LOGITS_PER_BLOCK // len(texts))
     if block_rows >= len(images):
-        yield terms(images, sent(matches.known, images.device), texts)
+        yield terms(images, to_device(matches.known, images.device), texts)
         return
     for number, rows in enumerate(images.split(block_rows)):
         known = matches.known[matches.known[:, 0] // block_rows == number] - torch.tensor([number * block_rows, 0])
         # The block's logits are dropped here and computed again in the backward pass.
-        yield checkpoint(terms, rows, sent(known, images.device), texts, use_reentrant=False, preserve_rng_state=False)
+        yield checkpoint(
+            terms, rows, to_device(known, images.device), texts, use_reentrant=False, preserve_rng_state=False
+        )
 
 
 def _without(logits: Tensor, known: Tensor) -> Tensor:
@@ -115,5 +117,5 @@ def _without(logits: Tensor, known: Tensor) -> Tensor:
 
 def _pair_logits(images: Tensor, texts: Tensor, pairs: Tensor) -> Tensor:
     # Unlike indexing with brackets, index_select has a repeatable backward pass on a CPU.
-    image_of, text_of = sent(pairs, images.device).unbind(1)
+    image_of, text_of = to_device(pairs, images.device).unbind(1)
     return (images.index_select(0, image_of) * texts.index_select(0, text_of)).sum(1)

@@ -1,4 +1,4 @@
-"""Losses against a teacher's unit vectors. Shapes: I images, T texts, E and F the two embedding widths.
+"""Losses against a teacher's unit embeddings. Shapes: I images, T texts, E and F the two embedding widths.
 
 As with the contrastive losses, each process is given the whole batch, and the mean of what they return is its loss.
 """
@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from diptych.distributed import current_team
+from diptych.distributed import current_world
 
 _LOGITS_PER_BLOCK = 1 << 23
 
-Sides = tuple[Tensor, Tensor]  # the images' vectors and the texts'
+Sides = tuple[Tensor, Tensor]  # the images' embeddings and the texts'
 
 
 def affinity_loss(
@@ -23,19 +23,19 @@ def affinity_loss(
         wanted = (teacher_rows @ teacher_columns.T).softmax(1)  # [block,columns]
         return -(wanted * (rows @ columns.T).log_softmax(1)).sum()
 
-    team, terms = current_team(), []
+    world, terms = current_world(), []
     for (rows, columns), (teacher_rows, teacher_columns) in ((student, teacher), (student[::-1], teacher[::-1])):
-        own, size = team.part(len(rows)), block_rows or max(1, _LOGITS_PER_BLOCK // len(columns))
+        own, size = world.part(len(rows)), block_rows or max(1, _LOGITS_PER_BLOCK // len(columns))
         blocks = zip((rows[own] * scale).split(size), (teacher_rows[own] * teacher_scale).split(size), strict=True)
         for block, teacher_block in blocks:
             arguments = block, columns, teacher_block, teacher_columns
             # A block's logits are dropped here and computed again in the backward pass.
             is_whole = own.stop - own.start <= size
             loss = block_loss(*arguments) if is_whole else checkpoint(block_loss, *arguments, use_reentrant=False)
-            terms.append(loss * team.size / len(rows))
+            terms.append(loss * world.size / len(rows))
     return torch.stack(terms).sum() / 2
 
 
 def matching_loss(student: Tensor, teacher: Tensor) -> Tensor:
-    """One minus the mean cosine of each vector to the teacher's, which needs one space for both."""
+    """One minus the mean cosine of each embedding to the teacher's, which needs one space for both."""
     return (student - teacher).square().sum(1).mean() / 2

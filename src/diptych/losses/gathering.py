@@ -5,20 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from diptych.distributed import current_team
+from diptych.distributed import current_world
 
 
 def gather_rows(own: Tensor) -> Tensor:
     """[n,...] -> [all n,...], by rank. A row's gradient is the sum over every process's use of it."""
-    return own if current_team().size == 1 else _Gather.apply(own)  # type: ignore[no-untyped-call]
+    return own if current_world().size == 1 else _Gather.apply(own)  # type: ignore[no-untyped-call]
 
 
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, own: Tensor) -> Tensor:
-        team = current_team()
-        counts = team.gather(len(own))
-        context.rows = slice(sum(counts[: team.rank]), sum(counts[: team.rank + 1]))
+        world = current_world()
+        counts = world.gather(len(own))
+        context.rows = slice(sum(counts[: world.rank]), sum(counts[: world.rank + 1]))
         padded = own.new_zeros(max(*counts, 1), *own.shape[1:])
         padded[: len(own)] = own
         parts = [torch.empty_like(padded) for _ in counts]

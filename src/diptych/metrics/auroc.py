@@ -1,4 +1,4 @@
-"""The area under the ROC curve, with weights on the pictures so that it can be bootstrapped."""
+"""The area under the ROC curve, with weights on the images so that it can be bootstrapped."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ class Auroc(Tally):
 
     chances: NDArray[np.floating]  # [rows,classes]
     truths: Indices  # [rows]
-    owners: Indices  # [rows] their pictures
+    owners: Indices  # [rows] their images
 
     @classmethod
     def of(cls, chances: NDArray[np.floating], truths: Indices, owners: Indices) -> "Auroc":

@@ -12,9 +12,9 @@ _DRAWS_PER_BLOCK = 1 << 22
 
 @dataclass(frozen=True)
 class Tally:
-    """For each picture, how many queries belong to it and how many of those were hits.
+    """For each image, how many queries belong to it and how many of those were hits.
 
-    Arrays are [parts, pictures]. The score is the mean of the parts' hit rates, in percent.
+    Arrays are [parts, images]. The score is the mean of the parts' hit rates, in percent.
     """
 
     hits: NDArray[np.float64]
@@ -24,7 +24,7 @@ class Tally:
         return float(self.weighted_scores(np.ones((1, self.hits.shape[1])))[0])
 
     def weighted_scores(self, weights: NDArray[np.float64]) -> NDArray[np.float64]:
-        """[draws, pictures] -> [draws]"""
+        """[draws, images] -> [draws]"""
         rates = (weights @ self.hits.T) / np.maximum(weights @ self.queries.T, 1e-12)
         return np.asarray(100 * rates.mean(axis=1))
 
@@ -46,7 +46,7 @@ class Comparison:
 
 
 def compare(before: Tally, after: Tally, units: NDArray[np.int64]) -> Comparison:
-    """`units` numbers each picture's unit, from 0. The pictures of a unit are drawn together.
+    """`units` numbers each image's unit, from 0. The images of a unit are drawn together.
 
     Both models see the same draws, so what is hard for both cancels out of the gain.
     """

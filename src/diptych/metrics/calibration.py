@@ -3,13 +3,13 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from diptych.metrics.ranks import Indices, Vectors
+from diptych.metrics.ranks import Embeddings, Indices
 
 _SCALES = np.geomspace(2, 128, 25)
 _SCORES_FITTED = 4_000_000
 
 
-def best_softmax_scale(queries: Vectors, candidates: Vectors, links: Indices) -> float:
+def best_softmax_scale(queries: Embeddings, candidates: Embeddings, links: Indices) -> float:
     """The scale of the cosines under which the queries' true candidates are likeliest. `links` is [L,2]."""
     chosen = np.unique(links[:, 0])
     chosen = chosen[:: -(-len(chosen) * len(candidates) // _SCORES_FITTED)]
@@ -20,12 +20,12 @@ def best_softmax_scale(queries: Vectors, candidates: Vectors, links: Indices) ->
     is_true[np.searchsorted(chosen, links[:, 0]), links[:, 1]] = True
 
     # A few examples that are all right prove no certainty, so the target is (n + 1) / (n + 2) (Platt, 1999).
-    doubt = 1 / (len(chosen) + 2)
+    warning = 1 / (len(chosen) + 2)
 
     def loss(scale: float) -> float:
         weights = np.exp(np.float32(scale) * scores)
         right, wrong = (np.log((weights * side).sum(1) / weights.sum(1) + 1e-30) for side in (is_true, ~is_true))
-        return -float(((1 - doubt) * right + doubt * wrong).mean())
+        return -float(((1 - warning) * right + warning * wrong).mean())
 
     return float(min(_SCALES, key=loss))
 

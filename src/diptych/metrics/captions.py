@@ -1,6 +1,6 @@
 """BLEU (Papineni et al., 2002), ROUGE-L (Lin, 2004) and CIDEr-D (Vedantam et al., 2015), as COCO computes them.
 
-Each takes one caption for each picture and that picture's references, all as lists of words.
+Each takes one caption for each image and that image's references, all as lists of words.
 """
 
 import math
@@ -59,15 +59,15 @@ def rouge_l(captions: Sequence[Words], references: Sequence[Sequence[Words]]) ->
 
 
 def cider(captions: Sequence[Words], references: Sequence[Sequence[Words]]) -> Tally:
-    """An n-gram weighs by how few of these pictures' references have it, so a set of one picture scores 0."""
+    """An n-gram weighs by how few of these images' references have it, so a set of one image scores 0."""
     scores = np.zeros(len(captions))
     for order in _ORDERS:
         grams = [[_grams(truth, order) for truth in truths] for truths in references]
-        pictures_with = Counter(gram for own in grams for gram in set().union(*own))
+        images_with = Counter(gram for own in grams for gram in set().union(*own))
         for place, caption in enumerate(captions):
-            ours = _weighted(_grams(caption, order), pictures_with, len(captions))
+            ours = _weighted(_grams(caption, order), images_with, len(captions))
             for truth, counts in zip(references[place], grams[place], strict=True):
-                theirs = _weighted(counts, pictures_with, len(captions))
+                theirs = _weighted(counts, images_with, len(captions))
                 overlap = sum(min(ours[gram], theirs[gram]) * theirs[gram] for gram in ours.keys() & theirs.keys())
                 cosine = overlap / (math.hypot(*ours.values()) * math.hypot(*theirs.values()) or 1)
                 longer = max(len(caption), 1) - max(len(truth), 1)
@@ -79,8 +79,8 @@ def _grams(words: Words, order: int) -> Grams:
     return Counter(zip(*(words[start:] for start in range(order)), strict=False))
 
 
-def _weighted(grams: Grams, pictures_with: Grams, pictures: int) -> dict[tuple[str, ...], float]:
-    return {gram: count * math.log(pictures / max(1, pictures_with[gram])) for gram, count in grams.items()}
+def _weighted(grams: Grams, images_with: Grams, images: int) -> dict[tuple[str, ...], float]:
+    return {gram: count * math.log(images / max(1, images_with[gram])) for gram, count in grams.items()}
 
 
 def _longest_shared(first: Words, second: Words) -> int:

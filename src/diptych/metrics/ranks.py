@@ -5,15 +5,15 @@ from collections.abc import Hashable, Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-Vectors = NDArray[np.float32]
+Embeddings = NDArray[np.float32]
 Indices = NDArray[np.int64]
 
-# Equal vectors can score a last bit apart, depending on where they sit in a matrix product.
+# Equal embeddings can score a last bit apart, depending on where they sit in a matrix product.
 TIE_TOLERANCE = 1e-6
 _SCORES_PER_BLOCK = 1 << 25
 
 
-def best_ranks(queries: Vectors, candidates: Vectors, links: Indices, block_rows: int | None = None) -> Indices:
+def best_ranks(queries: Embeddings, candidates: Embeddings, links: Indices, block_rows: int | None = None) -> Indices:
     """The rank, from 1, of each query's best true candidate. A tie with a wrong one counts against it.
 
     `links` is [L,2]: a query and one of its true candidates. Every query needs at least one.

@@ -44,11 +44,11 @@ _FOOTPRINT = {  # with the unit that each is shown in
     "image_parameters": ("In the image tower", 1e6),
     "text_parameters": ("In the text tower", 1e6),
     "bytes": ("Weights (MB)", 1e6),
-    "image_flops": ("GFLOP for a picture", 1e9),
+    "image_flops": ("GFLOP for an image", 1e9),
     "text_flops": ("GFLOP for a text", 1e9),
-    "image_latency_ms": ("One picture (ms)", 1),
+    "image_latency_ms": ("One image (ms)", 1),
     "text_latency_ms": ("One text (ms)", 1),
-    "images_per_second": ("Pictures a second", 1),
+    "images_per_second": ("Images a second", 1),
     "texts_per_second": ("Texts a second", 1),
 }
 

@@ -10,15 +10,15 @@ import torch
 from PIL import Image
 
 from diptych import console
-from diptych.data.media.images import ImageLike, Picture, is_video, open_frames
+from diptych.data.media.images import ImageLike, ImageRef, is_video, open_frames
 from diptych.data.media.preprocess import Pixels
+from diptych.data.media.video import USUAL_FRAMES
 from diptych.data.text.templates import resolve_templates
 from diptych.data.text.tokenizer import Tokenizer
-from diptych.data.media.video import USUAL_FRAMES
 from diptych.data.workers import default_workers, map_ahead
 from diptych.errors import InputError
 from diptych.files import digest
-from diptych.metrics.ranks import Vectors
+from diptych.metrics.ranks import Embeddings
 from diptych.models.dual_encoder import DualEncoder
 from diptych.models.image_tower import ImageInput
 from diptych.models.labelling import check_labels, embed_classes, label_scores
@@ -30,6 +30,7 @@ from diptych.models.text_tower import TextInput
 
 Item = TypeVar("Item")
 TokenIds = tuple[int, ...]
+DUAL_ENCODER = "dual_encoder"  # the kind that its folder names
 
 # On a CPU, a batch is fastest while its activations stay in the cache.
 _TOKENS_PER_BATCH = {"cpu": 1600, "mps": 12_000, "cuda": 50_000}
@@ -45,10 +46,12 @@ class Pretrained:
 
 
 class Encoder:
-    """Embeds pictures and texts into one space, and labels pictures.
+    """Embeds images and texts into one space, and labels images.
 
     The public methods are `embed_images`, `embed_texts` and `classify`.
     """
+
+    KIND = DUAL_ENCODER
 
     def __init__(self, parts: Pretrained, runtime: Runtime, workers: int | None = None) -> None:
         self.model, self.tokenizer, self.runtime = parts.model.to(runtime.device), parts.tokenizer, runtime
@@ -62,27 +65,27 @@ class Encoder:
     def width(self) -> int:
         return self.model.config.embed_width
 
-    def embed_images(self, images: Iterable[ImageLike]) -> Vectors:
+    def embed_images(self, images: Iterable[ImageLike]) -> Embeddings:
         """Unit float32 rows, one for each path or PIL image. A video gives the mean of its frames."""
         items = _as_items(images)
         if not any(clips := list(map(is_video, items))):
-            return self._embed_pictures(items)
-        vectors = np.empty((len(items), self.model.config.embed_width), np.float32)
+            return self._embed_images(items)
+        embeddings = np.empty((len(items), self.model.config.embed_width), np.float32)
         stills = np.flatnonzero(np.logical_not(clips))
-        vectors[stills] = self._embed_pictures([items[place] for place in stills])
+        embeddings[stills] = self._embed_images([items[place] for place in stills])
         with console.progress("Embedding", sum(clips), "videos") as meter:
             for place in np.flatnonzero(clips):
                 with console.silenced():
-                    mean = self._embed_pictures(open_frames(items[place], self.frames)).mean(0)
-                vectors[place] = mean / np.linalg.norm(mean)
+                    mean = self._embed_images(open_frames(items[place], self.frames)).mean(0)
+                embeddings[place] = mean / np.linalg.norm(mean)
                 meter.advance()
-        return vectors
+        return embeddings
 
-    def _embed_pictures(self, items: Sequence[ImageLike]) -> Vectors:
-        keys = [item.cache_key if isinstance(item, Picture) else None for item in items]
+    def _embed_images(self, items: Sequence[ImageLike]) -> Embeddings:
+        keys = [item.cache_key if isinstance(item, ImageRef) else None for item in items]
         return self._embed(self.image_runner, items, keys, self.load_images, self.image_batches(len(items)), "pictures")
 
-    def embed_texts(self, texts: Iterable[str]) -> Vectors:
+    def embed_texts(self, texts: Iterable[str]) -> Embeddings:
         """Unit float32 rows, one for each string."""
         if isinstance(texts, str):
             raise InputError("embed_texts takes a list. For one text, pass [text].")
@@ -90,9 +93,11 @@ class Encoder:
         # Texts with the same tokens are computed once, and texts of like length together.
         distinct = sorted(dict.fromkeys(ids), key=len)
         keys = [text_key(row) for row in distinct]
-        vectors = self._embed(self.text_runner, distinct, keys, self.load_texts, self.text_batches(distinct), "texts")
+        embeddings = self._embed(
+            self.text_runner, distinct, keys, self.load_texts, self.text_batches(distinct), "texts"
+        )
         place = {row: number for number, row in enumerate(distinct)}
-        return vectors[[place[row] for row in ids]]
+        return embeddings[[place[row] for row in ids]]
 
     def classify(
         self,
@@ -102,7 +107,7 @@ class Encoder:
         multi_label: bool = False,
         templates: str | Sequence[str] | None = None,
     ) -> list[dict[str, float]]:
-        """For each picture, every label's score from 0 to 1, best first.
+        """For each image, every label's score from 0 to 1, best first.
 
         Scores sum to 1, unless `multi_label` is set: then each label is judged on its own.
         Without `templates`, the model's own are used.
@@ -116,7 +121,7 @@ class Encoder:
         multi_label: bool,
         templates: str | Sequence[str] | None,
     ) -> Iterator[dict[str, float]]:
-        """A few pictures at a time, so that memory does not grow with their number."""
+        """A few images at a time, so that memory does not grow with their number."""
         check_labels(labels, multi_label)
         for note in unread_notes(self, labels, "the labels"):
             console.warn(note)
@@ -124,15 +129,15 @@ class Encoder:
         sentences = resolve_templates(templates) if templates else self.model.templates
         classes = embed_classes(self.embed_texts, labels, sentences)
         nouns = embed_classes(self.embed_texts, NOUNS, sentences) if multi_label else None
-        with console.progress("Classifying", len(items), "pictures") as meter:
+        with console.progress("Classifying", len(items), "images") as meter:
             for start in range(0, len(items), _CLASSIFIED_AT_ONCE):
                 with console.silenced():
-                    pictures = self.embed_images(items[start : start + _CLASSIFIED_AT_ONCE])
+                    image_refs = self.embed_images(items[start : start + _CLASSIFIED_AT_ONCE])
                 if nouns is None:
-                    scores = label_scores(pictures, classes, self.model.label_scale)
+                    scores = label_scores(image_refs, classes, self.model.label_scale)
                 else:
-                    scores = tag_scores(pictures, classes, nouns)
-                meter.advance(len(pictures))
+                    scores = tag_scores(image_refs, classes, nouns)
+                meter.advance(len(image_refs))
                 for row in scores:
                     order = np.argsort(-row, kind="stable")
                     yield dict(zip((labels[place] for place in order.tolist()), row[order].tolist(), strict=True))
@@ -194,23 +199,23 @@ class Encoder:
         load: Callable[[Sequence[Item]], Any],
         batches: list[slice],
         unit: str,
-    ) -> Vectors:
+    ) -> Embeddings:
         def fetch(batch: slice) -> Any:
             return runner.fetch(keys[batch], lambda places: load([items[batch.start + place] for place in places]))
 
         self.model.eval()
-        vectors = np.empty((len(items), self.model.config.embed_width), dtype=np.float32)
+        embeddings = np.empty((len(items), self.model.config.embed_width), dtype=np.float32)
         fetched = map_ahead(fetch, batches, int(self.workers > 0 and len(batches) > 1), ahead=2)
         with console.progress("Embedding", len(items), unit) as meter:
             for batch, inputs in zip(batches, fetched, strict=True):
-                vectors[batch] = runner.compute(inputs).cpu().numpy()
+                embeddings[batch] = runner.compute(inputs).cpu().numpy()
                 meter.advance(batch.stop - batch.start)
-        return vectors
+        return embeddings
 
 
 def _as_items(images: Iterable[ImageLike]) -> list[ImageLike]:
     if isinstance(images, str | os.PathLike | Image.Image):
-        raise InputError("This takes a list of pictures. For one, pass [picture].")
+        raise InputError("This takes a list of images. For one, pass [image].")
     return list(images)
 
 

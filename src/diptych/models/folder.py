@@ -13,25 +13,18 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from diptych import console
+from diptych.data.media.value_ranges import ValueRange
 from diptych.data.text.templates import from_version_1, resolve_templates
 from diptych.data.text.tokenizer import Tokenizer
-from diptych.data.media.value_ranges import ValueRange
 from diptych.errors import InputError, first_line
 from diptych.files import carry_over, read_versioned, staged, text_path, write_json
 from diptych.models.config import DualEncoderConfig, Shape
 from diptych.models.dual_encoder import DualEncoder, Weights
-from diptych.models.encoder import Pretrained
+from diptych.models.encoder import DUAL_ENCODER, Pretrained
 from diptych.models.hub import CONFIG_FILE
 
 FORMAT_VERSION = 2
 WEIGHTS_FILE = "model.safetensors"
-DUAL_ENCODER, CAPTIONER, FUSION, GROUNDED = "dual_encoder", "captioner", "fusion", "grounded"
-_KINDS = {
-    DUAL_ENCODER: "a dual encoder",
-    CAPTIONER: "a caption model",
-    FUSION: "a fusion model",
-    GROUNDED: "a grounded model",
-}
 Config = TypeVar("Config", bound=Shape)
 LABELS_FILE, _LABELS_VERSION = "diptych-labels.json", 1
 
@@ -104,19 +97,15 @@ def read_labelling(folder: Path) -> dict[str, Any]:
 
 def kind_of(folder: Path) -> str:
     kind = read_versioned(folder / CONFIG_FILE, FORMAT_VERSION).get("kind")
-    if not isinstance(kind, str) or kind not in _KINDS:
-        raise InputError(f"{folder / CONFIG_FILE} describes a model of kind {kind!r}. Upgrade Diptych to load it.")
+    if not isinstance(kind, str):
+        raise InputError(f"{folder / CONFIG_FILE} is damaged: it names no kind of model.")
     return kind
-
-
-def wrong_kind(name: object, found: str, *wanted: str) -> InputError:
-    return InputError(f"{name} is {_KINDS[found]}, and this needs {' or '.join(_KINDS[one] for one in wanted)}.")
 
 
 def read_config(folder: Path, kind: str, shape: type[Config]) -> Config:
     path = folder / CONFIG_FILE
     if (found := kind_of(folder)) != kind:
-        raise wrong_kind(folder, found, kind)
+        raise InputError(f"{folder} holds a model of the kind '{found}', and this needs '{kind}'.")
     try:
         return shape.model_validate(read_versioned(path, FORMAT_VERSION).get("config"))
     except ValidationError as error:

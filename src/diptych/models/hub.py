@@ -152,7 +152,7 @@ def _download(name: str, is_enough: Callable[[Path], bool], weights: bool) -> Pa
     console.note(f"Downloading {name}." if weights else f"Looking for {name} on the hub.")
     with _explained(name):
         folder = _fetch(name, _SMALL_FILES)
-        if (folder / "modules.json").is_file():
+        if (folder / "modules.json").is_file() and _INNER_CLIP.encode() in (folder / "modules.json").read_bytes():
             folder = _fetch(name, [f"{_INNER_CLIP}/{pattern}" for pattern in _SMALL_FILES])
         if weights and (folder / CONFIG_FILE).is_file():
             # The frozen models come before the model's own weights, which so mark a whole download.
@@ -210,12 +210,12 @@ def _has_words(folder: Path) -> bool:
 
 
 def _has_rules(folder: Path) -> bool:
-    """Another program may have fetched the weights alone, and left the rules for pictures and text behind."""
+    """Another program may have fetched the weights alone, and left the rules for images and text behind."""
     if (folder / CONFIG_FILE).is_file():
         return True
     if is_open_clip(folder):
         return has_tokenizer(folder)
     config = _transformers_config(folder)
     sees, reads = config.keys() & {"vision_config", "patch_size"}, "patch_size" not in config
-    has_picture_rules = any(folder.glob("*processor_config.json"))
-    return bool(config) and (has_picture_rules or not sees) and (has_tokenizer(folder) or not reads)
+    has_image_rules = any(folder.glob("*processor_config.json"))
+    return bool(config) and (has_image_rules or not sees) and (has_tokenizer(folder) or not reads)

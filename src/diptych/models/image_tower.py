@@ -1,4 +1,4 @@
-"""The vision transformer. Shapes: B pictures of S x S pixels, P patches, K kept patches, width D."""
+"""The vision transformer. Shapes: B images of S x S pixels, P patches, K kept patches, width D."""
 
 from dataclasses import dataclass
 
@@ -10,8 +10,8 @@ from diptych.models.attention import Attention
 from diptych.models.config import ImageTowerConfig, LayerConfig, TransformerConfig
 from diptych.models.layout import Layout, Tokens
 from diptych.models.mlp import Mlp
-from diptych.models.transfer import sent
 from diptych.models.tower import Tower
+from diptych.models.transfer import to_device
 
 
 @dataclass(frozen=True)
@@ -51,14 +51,14 @@ class ImageTower(Tower[ImageInput]):
 
     def embed(self, inputs: ImageInput) -> Tokens:
         grid, side, device = self.config.grid, self.config.patch_size, self.device
-        pixels = sent(inputs.pixels, device)[:, : grid * side, : grid * side]
+        pixels = to_device(inputs.pixels, device)[:, : grid * side, : grid * side]
         batch = len(pixels)
         patches = pixels.reshape(batch, grid, side, grid, 3 * side).transpose(2, 3).reshape(batch * grid**2, -1)
         width = self.config.transformer.width
         positions = sincos_positions(grid, width, device) if self.positions is None else self.positions  # [P,D]
         if inputs.kept is not None:
             # Dropped patches are never converted, normalised or projected.
-            kept = sent(inputs.kept, device)
+            kept = to_device(inputs.kept, device)
             patches = patches.index_select(0, (kept + grid**2 * torch.arange(batch, device=device)[:, None]).flatten())
             positions = F.embedding(kept, positions)  # [B,K,D]
         hidden = self.patches(self._normalise(patches)).unflatten(0, (batch, -1)) + positions  # [B,K,D]
@@ -72,7 +72,7 @@ class ImageTower(Tower[ImageInput]):
     def _normalise(self, patches: Tensor) -> Tensor:
         rules, dtype = self.config.preprocess, self.patches.weight.dtype
         values = torch.tensor([rules.mean, rules.std], dtype=dtype).repeat(1, self.config.patch_size**2)
-        mean, std = sent(values, patches.device)
+        mean, std = to_device(values, patches.device)
         return torch.addcmul(-mean / std, patches.to(dtype), 1 / (255 * std))
 
 
@@ -89,5 +89,5 @@ def resample_positions(positions: Tensor, grid: int) -> Tensor:
     old = round(len(positions) ** 0.5)
     if old == grid:
         return positions
-    picture = positions.T.reshape(1, -1, old, old)
-    return F.interpolate(picture, (grid, grid), mode="bicubic", align_corners=False).flatten(2)[0].T.contiguous()
+    image = positions.T.reshape(1, -1, old, old)
+    return F.interpolate(image, (grid, grid), mode="bicubic", align_corners=False).flatten(2)[0].T.contiguous()

@@ -1,4 +1,4 @@
-"""Zero-shot labels: class vectors from names, and scores from cosines."""
+"""Zero-shot labels: class embeddings from names, and scores from cosines."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from diptych.data.text.templates import fill
 from diptych.errors import InputError
-from diptych.metrics.ranks import Vectors
+from diptych.metrics.ranks import Embeddings
 
 _TEXTS_AT_ONCE = 50_000
 
@@ -22,19 +22,21 @@ def check_labels(labels: Sequence[str], multi_label: bool) -> None:
 
 
 def embed_classes(
-    embed_texts: Callable[[list[str]], Vectors], names: Sequence[str], templates: Sequence[str]
-) -> Vectors:
+    embed_texts: Callable[[list[str]], Embeddings], names: Sequence[str], templates: Sequence[str]
+) -> Embeddings:
     """[classes,E]: the mean of each name's sentences, at unit length."""
     means = []
     step = max(1, _TEXTS_AT_ONCE // len(templates))
     for start in range(0, len(names), step):
-        vectors = embed_texts([fill(template, name) for name in names[start : start + step] for template in templates])
-        means.append(vectors.reshape(-1, len(templates), vectors.shape[1]).mean(axis=1))
+        embeddings = embed_texts(
+            [fill(template, name) for name in names[start : start + step] for template in templates]
+        )
+        means.append(embeddings.reshape(-1, len(templates), embeddings.shape[1]).mean(axis=1))
     classes = np.concatenate(means)
     return np.asarray(classes / np.linalg.norm(classes, axis=1, keepdims=True), dtype=np.float32)
 
 
-def label_scores(pictures: Vectors, classes: Vectors, scale: float) -> NDArray[np.float64]:
-    """[pictures,classes]: a softmax over the classes."""
-    logits = scale * (pictures @ classes.T).astype(np.float64)
+def label_scores(images: Embeddings, classes: Embeddings, scale: float) -> NDArray[np.float64]:
+    """[images,classes]: a softmax over the classes."""
+    logits = scale * (images @ classes.T).astype(np.float64)
     return np.asarray(np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)))

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from diptych.models import varlen
-from diptych.models.transfer import sent
+from diptych.models.transfer import to_device
 
 ROWS_ROUNDED_TO = 64
 
@@ -40,7 +40,7 @@ class Layout:
             return cls(len(lengths), longest)
         real = torch.arange(longest) < lengths[:, None]
         places = real.flatten().nonzero().squeeze(1)
-        real, places, ends = (sent(part, device) for part in (real, places, lengths.cumsum(0)))
+        real, places, ends = (to_device(part, device) for part in (real, places, lengths.cumsum(0)))
         bounds = F.pad(ends, (1, 0)).int() if varlen.is_offered(device) else None
         return cls(len(lengths), longest, real, places, ends, bounds)
 

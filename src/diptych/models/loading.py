@@ -8,13 +8,13 @@ from diptych.data.text.tokenizer import Tokenizer
 from diptych.errors import InputError
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.folder import load_model_folder, read_labelling
-from diptych.models.transformers_encoder import AnyEncoder, ForeignEncoder, is_foreign
 from diptych.models.hub import CONFIG_FILE, is_in_transformers_form, is_open_clip, locate, locate_rules
 from diptych.models.importers.clip import import_dual_encoder
 from diptych.models.importers.open_clip import import_open_clip, import_open_clip_tokenizer
 from diptych.models.importers.processors import import_tokenizer
 from diptych.models.importers.source import Source
 from diptych.models.runtime import Runtime
+from diptych.models.transformers_encoder import AnyEncoder, TransformersEncoder, needs_transformers
 
 # Opens a model by its name. The one that commands pass also knows the checkpoints of every method.
 Opener = Callable[[str], Pretrained]
@@ -41,8 +41,8 @@ def load_pretrained(model: str | os.PathLike[str]) -> Pretrained:
 def load_any_encoder(name: str, runtime: Runtime, workers: int | None, open_model: Opener) -> AnyEncoder:
     """For a model that stays frozen, and so may be of a family without an importer."""
     source = Source.open(name)
-    is_ours = is_open_clip(source.folder) or not is_foreign(source)
-    return Encoder(open_model(name), runtime, workers) if is_ours else ForeignEncoder(source, runtime)
+    is_ours = is_open_clip(source.folder) or not needs_transformers(source)
+    return Encoder(open_model(name), runtime, workers) if is_ours else TransformersEncoder(source, runtime)
 
 
 def load_tokenizer(name: str, max_length: int) -> Tokenizer:

@@ -25,6 +25,6 @@ class TowerRunner:
         return load(range(len(keys)))
 
     def compute(self, fetched: Any) -> Tensor:
-        """Unit vectors, [B,E]."""
+        """Unit embeddings, [B,E]."""
         with self.runtime.autocast():
             return self.tower(fetched).hidden

@@ -7,7 +7,7 @@ true one-word labels far less than a half. The constants were chosen on Flickr8k
 import numpy as np
 from numpy.typing import NDArray
 
-from diptych.metrics.ranks import Vectors
+from diptych.metrics.ranks import Embeddings
 
 _KINDS = {
     "person": "man woman child baby crowd",
@@ -33,16 +33,16 @@ _KIN = {
 }
 
 _SYNONYM, _RELATED = 0.7, 0.4  # cosines between names, without what all names share
-_BAR, _SLOPE = 2.0, 2.0  # in deviations of a picture's cosines
+_BAR, _SLOPE = 2.0, 2.0  # in deviations of an image's cosines
 _RIVALRY = 0.5
 _BONUS_FOR_PEOPLE = 0.75  # A photo is known by what its people do, so they stand out less than any other kind.
 
 
-def tag_scores(pictures: Vectors, classes: Vectors, nouns: Vectors) -> NDArray[np.float64]:
-    """[pictures,classes] from 0 to 1. `nouns` are the vectors of `NOUNS`. No class affects another's score."""
-    cosines = (pictures @ nouns.T).astype(np.float64)
+def tag_scores(images: Embeddings, classes: Embeddings, nouns: Embeddings) -> NDArray[np.float64]:
+    """[images,classes] from 0 to 1. `nouns` are the embeddings of `NOUNS`. No class affects another's score."""
+    cosines = (images @ nouns.T).astype(np.float64)
     mean, deviation = cosines.mean(1, keepdims=True), cosines.std(1, keepdims=True) + 1e-9
-    standing, known = (pictures @ classes.T - mean) / deviation, (cosines - mean) / deviation
+    standing, known = (images @ classes.T - mean) / deviation, (cosines - mean) / deviation
     names, others = (_unit(one - nouns.mean(0)) for one in (classes, nouns))
     for label, likeness in enumerate(names @ others.T):
         nearest = NOUNS[likeness.argmax()]
@@ -58,5 +58,5 @@ def tag_scores(pictures: Vectors, classes: Vectors, nouns: Vectors) -> NDArray[n
     return np.asarray(np.exp(-np.logaddexp(0, _SLOPE * (_BAR - standing))))
 
 
-def _unit(vectors: Vectors) -> Vectors:
-    return np.asarray(vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-12))
+def _unit(embeddings: Embeddings) -> Embeddings:
+    return np.asarray(embeddings / (np.linalg.norm(embeddings, axis=1, keepdims=True) + 1e-12))

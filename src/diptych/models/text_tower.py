@@ -10,8 +10,8 @@ from torch.nn import functional as F
 
 from diptych.models.config import TextTowerConfig
 from diptych.models.layout import Layout, Tokens
-from diptych.models.transfer import sent
 from diptych.models.tower import Tower
+from diptych.models.transfer import to_device
 
 
 @dataclass(frozen=True)
@@ -53,13 +53,13 @@ class TextTower(Tower[TextInput]):
     def look_up(self, ids: Tensor) -> Tensor:
         """[N] on the CPU -> [N,D]"""
         if self.config.compact_words is None:
-            return F.embedding(sent(ids, self.device), self.words)
-        places, exact = sent(self.word_places[ids], self.device), len(self.words)
+            return F.embedding(to_device(ids, self.device), self.words)
+        places, exact = to_device(self.word_places[ids], self.device), len(self.words)
         coded = F.embedding((places - exact).clamp(min=0), self.word_codes) @ self.word_basis
         return torch.where(places[:, None] < exact, F.embedding(places.clamp(max=exact - 1), self.words), coded)
 
     def embed(self, inputs: TextInput) -> Tokens:
         real = torch.arange(inputs.ids.shape[1]) < inputs.lengths[:, None]
-        positions = sent(inputs.positions[real], self.device)  # [N]
+        positions = to_device(inputs.positions[real], self.device)  # [N]
         hidden = self.look_up(inputs.ids[real]) + F.embedding(positions, self.positions)  # [N,D]
         return Tokens(hidden, Layout.of_lengths(inputs.lengths, self.device))

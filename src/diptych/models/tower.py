@@ -51,7 +51,7 @@ class Tower(nn.Module, ABC, Generic[Input]):
     def forward(
         self, inputs: Input | Tokens, start: int = 0, stop: int | None = None, gates: TowerGates | None = None
     ) -> Tokens:
-        """Run stages `start` to `stop`. After the head, each sequence is one unit fp32 vector."""
+        """Run stages `start` to `stop`. After the head, each sequence is one unit fp32 embedding."""
         stop = self.depth + 1 if stop is None else stop
         channels = gates.hidden if gates else None
         if isinstance(inputs, Tokens):
@@ -65,8 +65,8 @@ class Tower(nn.Module, ABC, Generic[Input]):
         tokens = self.transformer(tokens, start, stop, self.pooled_token, gates)
         if start <= self.depth < stop:
             pooled = self.projection(self.pool(gated_norm(self.final_norm, tokens.hidden, channels), tokens.layout))
-            vectors = F.normalize(pooled.to(tokens.hidden.dtype), dim=1)
-            tokens = Tokens(vectors, Layout(len(vectors), 1))
+            embeddings = F.normalize(pooled.to(tokens.hidden.dtype), dim=1)
+            tokens = Tokens(embeddings, Layout(len(embeddings), 1))
         return tokens
 
     def stage_of(self, parameter_name: str) -> int:

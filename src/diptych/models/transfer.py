@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-def sent(tensor: Tensor, device: torch.device) -> Tensor:
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """A plain copy to a GPU waits for all the work that is queued there. One from pinned memory joins the queue."""
     if tensor.dtype == torch.float64 and device.type != "cpu":
         tensor = tensor.float()  # numpy's default, which an Apple GPU refuses
@@ -15,6 +15,6 @@ def sent(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=True)
 
 
-def sent_like(tensor: Tensor, other: Tensor) -> Tensor:
+def to_device_like(tensor: Tensor, other: Tensor) -> Tensor:
     """With the device and the type of `other`."""
-    return sent(tensor, other.device).to(other.dtype)
+    return to_device(tensor, other.device).to(other.dtype)

@@ -11,19 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diptych.data.media.images import ImageLike, Picture, as_picture
+from diptych.data.media.images import ImageLike, ImageRef, as_image_ref
 from diptych.errors import InputError
 from diptych.methods.ground.chat import Conversation, Listener, Shown, reply_to
 from diptych.methods.ground.config import ReplyOptions
 from diptych.methods.ground.model import Grounded
 from diptych.methods.ground.turns import Turn, turn_of
 from diptych.serving import schemas
-from diptych.serving.images import data_url
 from diptych.serving.errors import error_body
+from diptych.serving.images import data_url
 from diptych.serving.service import Service, as_unicode
 
 Part = schemas.TextPart | schemas.ImagePart
-_VECTORS_KEPT = 1024
+_EMBEDDINGS_KEPT = 1024
 
 
 class _ClientLeftError(Exception):
@@ -33,7 +33,7 @@ class _ClientLeftError(Exception):
 class Chats:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._seen = OrderedDict[tuple[int, str], Tensor]()  # so that a turn does not encode the earlier pictures again
+        self._seen = OrderedDict[tuple[int, str], Tensor]()  # so that a turn does not encode the earlier images again
 
     async def reply(self, request: schemas.ChatRequest) -> schemas.Reply:
         return await (await self._prepared(request))(None)
@@ -72,13 +72,13 @@ class Chats:
         if messages[-1].role != "user":
             raise InputError("The last message must be the user's.")
         if any(
-            not any(getattr(part, "text", "a picture").strip() for part in one.parts)
+            not any(getattr(part, "text", "an image").strip() for part in one.parts)
             for one in messages
             if one.role == "user"
         ):
-            raise InputError("A message is empty. Give a text or a picture.")
-        if sum(isinstance(part, schemas.ImagePart) for one in messages for part in one.parts) > schemas.MOST_PICTURES:
-            raise InputError(f"A conversation has at most {schemas.MOST_PICTURES} pictures.")
+            raise InputError("A message is empty. Give a text or an image.")
+        if sum(isinstance(part, schemas.ImagePart) for one in messages for part in one.parts) > schemas.MOST_IMAGES:
+            raise InputError(f"A conversation has at most {schemas.MOST_IMAGES} images.")
         index = None if request.index is None else service.shelf.index(request.index).store
         options = ReplyOptions.parse({"picture": request.picture, "max_length": request.max_length})
         if (
@@ -88,10 +88,7 @@ class Chats:
             raise InputError(f"The index '{request.index}' was made with other weights than this model's.")
         conversation, _ = await service.worker.alone(lambda: Conversation(model, index, options))
         said = [
-            [
-                part.text if isinstance(part, schemas.TextPart) else await service.picture(part.image)
-                for part in one.parts
-            ]
+            [part.text if isinstance(part, schemas.TextPart) else await service.image(part.image) for part in one.parts]
             for one in messages
         ]
 
@@ -107,22 +104,22 @@ class Chats:
 
         return answer
 
-    def _turn(self, model: Grounded, role: str, parts: list[str | Picture]) -> Turn:
+    def _turn(self, model: Grounded, role: str, parts: list[str | ImageRef]) -> Turn:
         if role == "model" and not parts:
             return Turn([], "model")
-        turn = turn_of(parts, lambda pictures: self._look(model, pictures))
+        turn = turn_of(parts, lambda images: self._look(model, images))
         return replace(turn, role="model") if role == "model" else turn
 
-    def _look(self, model: Grounded, pictures: list[ImageLike]) -> Tensor:
-        vectors = []
-        for picture in map(as_picture, pictures):
-            if (key := (id(model), picture.key)) not in self._seen:
-                self._seen[key] = model.look([picture])[0]
+    def _look(self, model: Grounded, images: list[ImageLike]) -> Tensor:
+        embeddings = []
+        for image in map(as_image_ref, images):
+            if (key := (id(model), image.key)) not in self._seen:
+                self._seen[key] = model.look([image])[0]
             self._seen.move_to_end(key)
-            vectors.append(self._seen[key])
-        while len(self._seen) > _VECTORS_KEPT:
+            embeddings.append(self._seen[key])
+        while len(self._seen) > _EMBEDDINGS_KEPT:
             self._seen.popitem(last=False)
-        return torch.stack(vectors) if vectors else torch.zeros(0)
+        return torch.stack(embeddings) if embeddings else torch.zeros(0)
 
 
 def _part(part: str | Shown, request: schemas.ChatRequest) -> Part:

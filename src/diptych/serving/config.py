@@ -20,7 +20,7 @@ class ServeOptions(MachineOptions):
 
     max_queue: int = _limits(64, "Requests in hand at once. Further ones get 429.", ge=1, le=10_000)
     max_upload: float = _limits(32.0, "Megabytes in a request. A larger one gets 413.", gt=0, le=1000)
-    batch_size: int = _limits(32, "Most texts or pictures that a model takes at once.", ge=1, le=4096)
+    batch_size: int = _limits(32, "Most texts or images that a model takes at once.", ge=1, le=4096)
 
     def with_token(self) -> "ServeOptions":
         token = os.environ.get(TOKEN_VARIABLE) or None if self.token is None else self.token

@@ -16,7 +16,7 @@ _PATH = re.compile(r"(?<![\w.:/])/[^\s/]+/|\b[A-Za-z]:[\\/][^\s/]|\\\\\w|\.lance
 
 
 class NotFoundError(InputError):
-    """No model, index or picture has that name."""
+    """No model, index or image has that name."""
 
 
 def without_paths(message: str) -> str:

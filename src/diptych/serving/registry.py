@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Literal
 
 from diptych import console
+from diptych.commands.index import weights_of
+from diptych.commands.loading import Model, load
 from diptych.engine.config import MachineOptions
 from diptych.errors import InputError, suggest
 from diptych.indexing.manifest import Manifest, is_index
@@ -18,8 +20,6 @@ from diptych.models.encoder import Encoder
 from diptych.models.hub import is_local, pinned, unpinned
 from diptych.models.loading import our_folder
 from diptych.serving.errors import NotFoundError
-from diptych.commands.index import weights_of
-from diptych.commands.loading import Model, load
 
 Verb = Literal["embed", "classify", "caption", "ask", "chat", "rerank"]
 
@@ -39,7 +39,7 @@ class ServedIndex:
     embedder: ServedModel
 
 
-class Shelf:
+class ModelRegistry:
     """An index brings its model along."""
 
     def __init__(self, names: Sequence[str], machine: MachineOptions) -> None:

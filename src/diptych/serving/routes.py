@@ -12,6 +12,7 @@ from fastapi.responses import Response, StreamingResponse
 from starlette.exceptions import HTTPException
 
 import diptych
+from diptych.commands.loading import MODELS
 from diptych.errors import InputError
 from diptych.methods.caption.model import Captioner
 from diptych.methods.fusion.model import Fusion
@@ -19,11 +20,10 @@ from diptych.methods.ground.model import Grounded
 from diptych.serving import schemas
 from diptych.serving.chats import Chats
 from diptych.serving.config import ServeOptions
-from diptych.serving.guard import Guard
 from diptych.serving.errors import NotFoundError, refusal
+from diptych.serving.guard import Guard
+from diptych.serving.registry import ModelRegistry, ServedModel
 from diptych.serving.service import Service, as_unicode, cut_notes
-from diptych.serving.registry import ServedModel, Shelf
-from diptych.commands.loading import kind_of_model
 
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _REFUSALS: dict[int | str, dict[str, Any]] = {
@@ -31,7 +31,7 @@ _REFUSALS: dict[int | str, dict[str, Any]] = {
 }
 
 
-def build_app(shelf: Shelf, options: ServeOptions) -> FastAPI:
+def build_app(shelf: ModelRegistry, options: ServeOptions) -> FastAPI:
     service = Service(shelf, options.batch_size)
 
     @asynccontextmanager
@@ -90,42 +90,42 @@ def _api(service: Service, options: ServeOptions) -> APIRouter:
 
     @router.post("/embed")
     async def embed(request: schemas.EmbedRequest) -> schemas.Vectors:
-        """Unit vectors of texts and pictures."""
+        """Unit embeddings of texts and images."""
         return await service.embed(request)
 
     @router.post("/search")
     async def search(request: schemas.SearchRequest) -> schemas.Hits:
-        """Find pictures by a text or by a picture."""
+        """Find images by a text or by an image."""
         return await service.search(request)
 
     @router.get("/picture", response_class=Response, responses={200: {"content": {"image/jpeg": {}}}})
-    async def picture(
+    async def image(
         id: Annotated[str, Query(pattern=schemas.ID_PATTERN)],
         index: str | None = None,
         size: Annotated[int, Query(ge=16, le=2048, description="Of the longer side.")] = 384,
     ) -> Response:
-        """An indexed picture as a JPEG."""
+        """An indexed image as a JPEG."""
         content = await service.thumbnail(schemas.Indexed(index=index, id=id), size)
         return Response(content, media_type="image/jpeg", headers={"Cache-Control": "private, max-age=3600"})
 
     @router.post("/classify")
     async def classify(request: schemas.ClassifyRequest) -> schemas.Labels:
-        """Each label's score for a picture."""
+        """Each label's score for an image."""
         return await service.classify(request)
 
     @router.post("/caption")
     async def caption(request: schemas.CaptionRequest) -> schemas.Caption:
-        """Describe a picture."""
+        """Describe an image."""
         return await service.caption(request)
 
     @router.post("/ask")
     async def ask(request: schemas.AskRequest) -> schemas.Answers:
-        """Answer a question about a picture."""
+        """Answer a question about an image."""
         return await service.ask(request)
 
     @router.post("/chat", response_model=schemas.Reply, response_model_exclude_none=True)
     async def chat(request: schemas.ChatRequest) -> schemas.Reply | Response:
-        """Reply to a conversation of texts and pictures."""
+        """Reply to a conversation of texts and images."""
         if request.stream:
             return StreamingResponse(await chats.stream(request), media_type="application/x-ndjson")
         return await chats.reply(request)
@@ -147,17 +147,17 @@ def _openai(service: Service) -> APIRouter:
 
     @router.post("/embeddings")
     async def embeddings(request: schemas.EmbeddingsRequest) -> schemas.Embeddings:
-        """Unit vectors of texts, in OpenAI's form."""
+        """Unit embeddings of texts, in OpenAI's form."""
         served = service.shelf.model(request.model, "embed")
         if request.dimensions not in (None, width := getattr(served.model, "width", None)):
-            raise InputError(f"This model's vectors have {width} dimensions, and cannot be shortened.")
+            raise InputError(f"This model's embeddings have {width} dimensions, and cannot be shortened.")
         texts = await service.embed_texts(served, [request.input] if isinstance(request.input, str) else request.input)
         is_packed, tokens = request.encoding_format == "base64", sum(one.tokens for one in texts)
-        vectors = [
-            base64.b64encode(one.vector.astype("<f4").tobytes()).decode() if is_packed else one.vector.tolist()
+        embeddings = [
+            base64.b64encode(one.embedding.astype("<f4").tobytes()).decode() if is_packed else one.embedding.tolist()
             for one in texts
         ]
-        data = [schemas.Embedding(index=place, embedding=vector) for place, vector in enumerate(vectors)]
+        data = [schemas.Embedding(index=place, embedding=embedding) for place, embedding in enumerate(embeddings)]
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return schemas.Embeddings(model=served.name, data=data, usage=usage, notes=cut_notes(texts))
 
@@ -168,7 +168,7 @@ def _described(served: ServedModel) -> schemas.ModelInfo:
     model = served.model
     return schemas.ModelInfo(
         name=served.name,
-        kind=kind_of_model(model),
+        kind=MODELS.kind_of(model),
         verbs=served.verbs,
         languages=model.languages if isinstance(model, Captioner) else [],
         task=model.task if isinstance(model, Fusion) else None,

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from diptych.serving.errors import without_paths
 from diptych.serving.registry import Verb
 
-MOST_TEXTS, MOST_PICTURES, MOST_CHARACTERS = 2048, 256, 100_000
+MOST_TEXTS, MOST_IMAGES, MOST_CHARACTERS = 2048, 256, 100_000
 ID_PATTERN = "^[0-9a-f]{32}$"
 Text = Annotated[str, Field(min_length=1, max_length=MOST_CHARACTERS)]
 Short = Annotated[str, Field(max_length=1000)]
@@ -23,19 +23,19 @@ class Body(BaseModel):
 
 
 class Indexed(Body):
-    """A picture that a search has found."""
+    """An image that a search has found."""
 
     index: IndexName = None
     id: str = Field(pattern=ID_PATTERN)
 
 
-Image = Annotated[str | Indexed, Field(description="A file in base64 or as a data URL, or an indexed picture.")]
+Image = Annotated[str | Indexed, Field(description="A file in base64 or as a data URL, or an indexed image.")]
 
 
 class EmbedRequest(Body):
     model: ModelName = None
     texts: list[Text] = Field([], max_length=MOST_TEXTS)
-    images: list[Image] = Field([], max_length=MOST_PICTURES)
+    images: list[Image] = Field([], max_length=MOST_IMAGES)
 
 
 class SearchRequest(Body):
@@ -46,7 +46,7 @@ class SearchRequest(Body):
     where: list[Short] = Field([], max_length=100, description="Conditions such as year>=2020.")
     min_score: float | None = Field(None, ge=-1, le=1, description="Least cosine of a hit.")
     distinct: Short | None = Field(None, description="A column, each of whose values gets one hit.")
-    copies: bool = Field(False, description="Give each copy of a picture a hit of its own.")
+    copies: bool = Field(False, description="Give each copy of an image a hit of its own.")
     rerank: Short | None = Field(None, description="A served fusion model that reorders the best.")
     rerank_weight: float | None = Field(None, ge=0, description="Of its logit. Default: as fitted in training.")
 
@@ -78,7 +78,7 @@ class TextPart(Body):
 
 class ImagePart(Body):
     image: Image
-    score: float | None = Field(None, description="Of a picture in a reply: how well it fits.")
+    score: float | None = Field(None, description="Of an image in a reply: how well it fits.")
 
 
 class ChatMessage(Body):
@@ -88,7 +88,7 @@ class ChatMessage(Body):
 
 class ChatRequest(Body):
     model: ModelName = None
-    index: Short | None = Field(None, description="An index of this model, in which it finds pictures.")
+    index: Short | None = Field(None, description="An index of this model, in which it finds images.")
     messages: list[ChatMessage] = Field(min_length=1, max_length=1000, description="All so far, the user's last.")
     picture: Literal["auto", "force", "forbid"] = "auto"
     max_length: int = Field(48, ge=0, le=512)

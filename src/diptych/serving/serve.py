@@ -30,7 +30,7 @@ def serve(models: str | os.PathLike[str] | Sequence[str | os.PathLike[str]], **o
         host, port = listener.getsockname()[:2]
         if not is_loopback(host):
             console.warn(
-                "The token and the pictures travel unencrypted. Beyond a trusted network, put a TLS proxy first."
+                "The token and the images travel unencrypted. Beyond a trusted network, put a TLS proxy first."
             )
         host = "localhost" if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
         print(f"Serving at http://{host}:{port}", flush=True)
@@ -57,11 +57,11 @@ def bound(settings: ServeOptions) -> socket.socket:
 def server_for(names: Sequence[str], settings: ServeOptions) -> "Server":
     import uvicorn
 
+    from diptych.serving.registry import ModelRegistry
     from diptych.serving.routes import build_app
-    from diptych.serving.registry import Shelf
 
     config = uvicorn.Config(
-        build_app(Shelf(names, settings), settings),
+        build_app(ModelRegistry(names, settings), settings),
         log_level="warning",
         access_log=False,
         server_header=False,

@@ -12,24 +12,24 @@ from typing import Any, TypeVar
 import numpy as np
 from starlette.exceptions import HTTPException
 
-from diptych.data.media.images import Picture
+from diptych.commands.config import SearchOptions
+from diptych.commands.search import Found, check_search, described, reranked_hits, selection_of
+from diptych.data.media.images import ImageRef
 from diptych.data.text.templates import fill
 from diptych.errors import InputError
 from diptych.methods.caption.model import Captioner
 from diptych.methods.fusion.model import Fusion
 from diptych.methods.ground.model import Grounded
-from diptych.metrics.ranks import Vectors
+from diptych.metrics.ranks import Embeddings
 from diptych.models.decoding_options import DecodingOptions
 from diptych.models.encoder import Encoder
 from diptych.models.labelling import check_labels, embed_classes, label_scores
 from diptych.models.readability import unread_notes
 from diptych.models.tagging import NOUNS, tag_scores
 from diptych.serving import schemas
-from diptych.serving.images import picture_in, thumbnail
-from diptych.serving.registry import ServedIndex, ServedModel, Shelf
+from diptych.serving.images import image_in, thumbnail
+from diptych.serving.registry import ModelRegistry, ServedIndex, ServedModel
 from diptych.serving.worker import Worker
-from diptych.commands.config import SearchOptions
-from diptych.commands.search import Found, check_search, described, reranked_hits, selection_of
 
 Value = TypeVar("Value")
 _READERS, _DRAWERS, _MOST_THUMBNAILS, _LABEL_LISTS_KEPT = 4, 2, 256, 16
@@ -37,16 +37,16 @@ _READERS, _DRAWERS, _MOST_THUMBNAILS, _LABEL_LISTS_KEPT = 4, 2, 256, 16
 
 @dataclass(frozen=True)
 class EmbeddedText:
-    vector: Vectors
+    embedding: Embeddings
     tokens: int
     is_cut: bool
 
 
 class Service:
-    def __init__(self, shelf: Shelf, batch_size: int) -> None:
+    def __init__(self, shelf: ModelRegistry, batch_size: int) -> None:
         self.shelf, self.worker, self._readers = shelf, Worker(batch_size), ThreadPoolExecutor(_READERS)
         self._drawers, self._thumbnails = ThreadPoolExecutor(_DRAWERS), 0
-        self._label_lists = OrderedDict[tuple[str, ...], tuple[Vectors, list[str]]]()
+        self._label_lists = OrderedDict[tuple[str, ...], tuple[Embeddings, list[str]]]()
 
     def close(self) -> None:
         self._readers.shutdown(cancel_futures=True)
@@ -56,18 +56,16 @@ class Service:
     async def read(self, function: Callable[..., Value], *arguments: Any) -> Value:
         return await asyncio.wrap_future(self._readers.submit(function, *arguments))
 
-    async def picture(self, image: str | schemas.Indexed) -> Picture:
-        return await self.read(picture_in, image, self.shelf)
+    async def image(self, image: str | schemas.Indexed) -> ImageRef:
+        return await self.read(image_in, image, self.shelf)
 
     async def thumbnail(self, image: schemas.Indexed, side: int) -> bytes:
         """A page asks for dozens at once, so they wait apart from the searches."""
         if self._thumbnails >= _MOST_THUMBNAILS:
-            raise HTTPException(429, "Too many pictures are waiting. Try again shortly", {"Retry-After": "1"})
+            raise HTTPException(429, "Too many images are waiting. Try again shortly", {"Retry-After": "1"})
         self._thumbnails += 1
         try:
-            return await asyncio.wrap_future(
-                self._drawers.submit(lambda: thumbnail(picture_in(image, self.shelf), side))
-            )
+            return await asyncio.wrap_future(self._drawers.submit(lambda: thumbnail(image_in(image, self.shelf), side)))
         finally:
             self._thumbnails -= 1
 
@@ -77,17 +75,19 @@ class Service:
     async def _unread(self, served: ServedModel, texts: Sequence[str], what: str) -> list[str]:
         return await asyncio.to_thread(unread_notes, served.model, texts, what)
 
-    async def embed_images(self, served: ServedModel, images: Sequence[str | schemas.Indexed]) -> list[Vectors]:
-        pictures, model = [await self.picture(image) for image in images], _embedder(served)
-        return await self.worker.batched((served.name, "pictures"), lambda own: list(model.embed_images(own)), pictures)
+    async def embed_images(self, served: ServedModel, images: Sequence[str | schemas.Indexed]) -> list[Embeddings]:
+        image_refs, model = [await self.image(image) for image in images], _embedder(served)
+        return await self.worker.batched(
+            (served.name, "pictures"), lambda own: list(model.embed_images(own)), image_refs
+        )
 
     async def embed(self, request: schemas.EmbedRequest) -> schemas.Vectors:
         served = self.shelf.model(request.model, "embed")
         if not request.texts and not request.images:
             raise InputError("Give texts, images or both.")
         texts, images = await self.embed_texts(served, request.texts), await self.embed_images(served, request.images)
-        vectors = [one.vector.tolist() for one in texts]
-        return schemas.Vectors(texts=vectors, images=[one.tolist() for one in images], notes=cut_notes(texts))
+        embeddings = [one.embedding.tolist() for one in texts]
+        return schemas.Vectors(texts=embeddings, images=[one.tolist() for one in images], notes=cut_notes(texts))
 
     async def search(self, request: schemas.SearchRequest) -> schemas.Hits:
         served, notes = self.shelf.index(request.index), list[str]()
@@ -95,23 +95,23 @@ class Service:
         if request.text is not None and request.image is None:
             check_search(request.text, settings)
             (text,) = await self.embed_texts(served.embedder, [request.text])
-            vector, notes = (
-                text.vector,
+            embedding, notes = (
+                text.embedding,
                 cut_notes([text]) + await self._unread(served.embedder, [request.text], "the query"),
             )
         elif request.image is not None and request.text is None:
             settings.require("a reranker needs a text to search by", False, "rerank")
-            vector = await self._picture_vector(served, request.image)
+            embedding = await self._image_embedding(served, request.image)
         else:
             raise InputError("Give either a text or an image to search by.")
         index = served.store
         if request.rerank is None:
-            hits = await self.read(index.search, vector, settings.top, selection_of(settings))
+            hits = await self.read(index.search, embedding, settings.top, selection_of(settings))
             found: Found = list(map(described, hits))
         else:
             fusion = self.shelf.model(request.rerank, "rerank").model
             assert isinstance(fusion, Fusion)
-            reranking = partial(reranked_hits, index, vector, str(request.text), fusion, settings)
+            reranking = partial(reranked_hits, index, embedding, str(request.text), fusion, settings)
             found, warnings = await self.worker.alone(reranking)
             notes += warnings
         return schemas.Hits(index=served.name, hits=as_unicode(found), notes=notes)
@@ -121,12 +121,12 @@ class Service:
         check_labels(labels, request.multi_label)
         model = served.model
         assert isinstance(model, Encoder)
-        (vector,) = await self.embed_images(served, [request.image])
+        (embedding,) = await self.embed_images(served, [request.image])
         classes, notes = await self._classes(served, labels)
         if request.multi_label:
-            scores = tag_scores(vector[None], classes, (await self._classes(served, NOUNS))[0])[0].tolist()
+            scores = tag_scores(embedding[None], classes, (await self._classes(served, NOUNS))[0])[0].tolist()
         else:
-            scores = label_scores(vector[None], classes, model.model.label_scale)[0].tolist()
+            scores = label_scores(embedding[None], classes, model.model.label_scale)[0].tolist()
         return schemas.Labels(
             scores=dict(sorted(zip(labels, scores, strict=True), key=lambda one: -one[1])), notes=notes
         )
@@ -135,35 +135,35 @@ class Service:
         served, options = self.shelf.model(request.model, "caption"), DecodingOptions.parse({"lang": request.lang})
         model = served.model
         assert isinstance(model, Captioner | Grounded)
-        write, picture = partial(model.captions_of, options=options), await self.picture(request.image)
-        return schemas.Caption(text=(await self.worker.batched((served.name, options), write, [picture]))[0])
+        write, image = partial(model.captions_of, options=options), await self.image(request.image)
+        return schemas.Caption(text=(await self.worker.batched((served.name, options), write, [image]))[0])
 
     async def ask(self, request: schemas.AskRequest) -> schemas.Answers:
-        model, picture = self.shelf.model(request.model, "ask").model, await self.picture(request.image)
+        model, image = self.shelf.model(request.model, "ask").model, await self.image(request.image)
         assert isinstance(model, Fusion | Grounded)
         options: dict[str, Any] = {"top": request.top} if isinstance(model, Fusion) else {}
         best, notes = await self.worker.alone(
-            lambda: model.ask(picture, request.text, choices=request.choices, **options)
+            lambda: model.ask(image, request.text, choices=request.choices, **options)
         )
         answers = [schemas.Answer(answer=answer, confidence=confidence) for answer, confidence in best[: request.top]]
         return schemas.Answers(**answers[0].model_dump(), answers=answers, notes=notes)
 
-    async def _classes(self, served: ServedModel, labels: Sequence[str]) -> tuple[Vectors, list[str]]:
-        """With their notes. Users try many pictures on one list."""
+    async def _classes(self, served: ServedModel, labels: Sequence[str]) -> tuple[Embeddings, list[str]]:
+        """With their notes. Users try many images on one list."""
         assert isinstance(served.model, Encoder)
         key, templates = (served.name, *labels), served.model.model.templates
         if (found := self._label_lists.pop(key, None)) is None:
             sentences = [fill(template, label) for label in labels for template in templates]
             texts = dict(zip(sentences, embedded := await self.embed_texts(served, sentences), strict=True))
-            classes = embed_classes(lambda own: np.stack([texts[one].vector for one in own]), labels, templates)
+            classes = embed_classes(lambda own: np.stack([texts[one].embedding for one in own]), labels, templates)
             found = classes, cut_notes(embedded) + await self._unread(served, labels, "the labels")
         self._label_lists[key] = found
         while len(self._label_lists) > _LABEL_LISTS_KEPT:
             self._label_lists.popitem(last=False)
         return found
 
-    async def _picture_vector(self, served: ServedIndex, image: str | schemas.Indexed) -> Vectors:
-        """An id stands for the content, so any index that has the picture has its vector."""
+    async def _image_embedding(self, served: ServedIndex, image: str | schemas.Indexed) -> Embeddings:
+        """An id stands for the content, so any index that has the image has its embedding."""
         if isinstance(image, schemas.Indexed):
             self.shelf.index(image.index or served.name)
             if found := await self.read(served.store.lookup, image.id):
@@ -188,4 +188,6 @@ def _embedder(served: ServedModel) -> Encoder | Grounded:
 
 def _embed_texts(model: Encoder | Grounded, texts: Sequence[str]) -> list[EmbeddedText]:
     rows = zip(model.embed_texts(texts), model.count_tokens(texts), strict=True)
-    return [EmbeddedText(vector, min(count, model.most_tokens), count > model.most_tokens) for vector, count in rows]
+    return [
+        EmbeddedText(embedding, min(count, model.most_tokens), count > model.most_tokens) for embedding, count in rows
+    ]

@@ -12,22 +12,22 @@ from PIL import Image
 from torch import Tensor
 
 from diptych import console
-from diptych.data.media.images import ImageLike, as_picture, is_video, open_image
+from diptych.data.media.images import ImageLike, as_image_ref, is_video, open_image
 from diptych.data.text.language import is_unreadable
 from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.engine.randomness import generator
 from diptych.errors import InputError
 from diptych.files import digest
-from diptych.metrics.ranks import Vectors
+from diptych.metrics.ranks import Embeddings
 from diptych.models.decoding import Rules, Stepper, beam_search, sample
 from diptych.models.decoding_options import DecodingOptions
 from diptych.models.encoder import Encoder
 
 _USUAL_BEAMS = 3
-_PICTURES_AT_ONCE = 4096
+_IMAGES_AT_ONCE = 4096
 
 
-class Describer(ABC):
+class CaptioningModel(ABC):
     beams_at_once = 384
 
     def __init__(self, encoder: FrozenEncoder, frames: int) -> None:
@@ -39,9 +39,9 @@ class Describer(ABC):
 
     @abstractmethod
     def stepping(
-        self, vectors: Vectors, rules: Rules, beams: int, options: DecodingOptions
+        self, embeddings: Embeddings, rules: Rules, beams: int, options: DecodingOptions
     ) -> AbstractContextManager[Stepper]:
-        """From the encoder's vectors, [B,T,E]."""
+        """From the encoder's embeddings, [B,T,E]."""
 
     @abstractmethod
     def text_of(self, ids: Sequence[int]) -> str: ...
@@ -49,17 +49,17 @@ class Describer(ABC):
     def caption(self, images: Iterable[ImageLike], **options: Any) -> list[str]:
         """One for each path or PIL image. `options` are the decoding flags of `diptych caption`, such as `beams`."""
         if isinstance(images, str | os.PathLike | Image.Image):
-            raise InputError("caption takes a list. For one picture, pass [picture].")
+            raise InputError("caption takes a list. For one image, pass [image].")
         return self.captions_of(list(images), DecodingOptions.parse(options))
 
     def captions_of(self, items: Sequence[ImageLike], options: DecodingOptions) -> list[str]:
         self.rules(options)  # A wrong option should not wait for the encoder.
-        blocks = (items[start : start + _PICTURES_AT_ONCE] for start in range(0, len(items), _PICTURES_AT_ONCE))
+        blocks = (items[start : start + _IMAGES_AT_ONCE] for start in range(0, len(items), _IMAGES_AT_ONCE))
         return [text for block in blocks for text in self.write(block, self.look_at(block), options)]
 
-    def look_at(self, items: Sequence[ImageLike]) -> Vectors:
-        """The encoder's vectors, [n,T,E]."""
-        return self.encoder.pictures.by_frame(items, self.frames if any(map(is_video, items)) else 1)
+    def look_at(self, items: Sequence[ImageLike]) -> Embeddings:
+        """The encoder's embeddings, [n,T,E]."""
+        return self.encoder.images.by_frame(items, self.frames if any(map(is_video, items)) else 1)
 
     def can_read(self, texts: Sequence[str]) -> bool:
         """Whether the encoder knows their language, as far as its vocabulary tells."""
@@ -67,13 +67,13 @@ class Describer(ABC):
         return not (isinstance(model, Encoder) and is_unreadable(texts, model.tokenizer))
 
     @torch.no_grad()
-    def write(self, items: Sequence[ImageLike], vectors: Vectors, options: DecodingOptions) -> list[str]:
+    def write(self, items: Sequence[ImageLike], embeddings: Embeddings, options: DecodingOptions) -> list[str]:
         rules, beams = self.rules(options), 1 if options.sample else options.beams or _USUAL_BEAMS
         size, found = max(1, self.beams_at_once // beams), list[list[list[int]]]()
         with console.progress("Writing", len(items), "captions") as meter:
             for start in range(0, len(items), size):
                 own = items[start : start + size]
-                with self.stepping(vectors[start : start + size], rules, beams, options) as steps:
+                with self.stepping(embeddings[start : start + size], rules, beams, options) as steps:
                     if options.sample:
                         draws = _draws(own, options.seed, rules.max_length + 1)
                         found += ([ids] for ids in sample(steps, rules, draws, options.temperature, options.top_p))
@@ -83,22 +83,22 @@ class Describer(ABC):
                 meter.advance(len(own))
         if not options.rerank_beams:
             return [self.text_of(own[0]) for own in found]
-        return self._reranked([list(map(self.text_of, own)) for own in found], vectors)
+        return self._reranked([list(map(self.text_of, own)) for own in found], embeddings)
 
-    def _reranked(self, beams: list[list[str]], vectors: Vectors) -> list[str]:
+    def _reranked(self, beams: list[list[str]], embeddings: Embeddings) -> list[str]:
         texts = list(dict.fromkeys(text for own in beams for text in own))
         if not self.can_read(texts):
             raise InputError("The encoder does not read this language, so it cannot rerank. Leave --rerank-beams out.")
         of_text = dict(zip(texts, self.encoder.texts.live(texts), strict=True))
         return [
-            max(own, key=lambda text: of_text[text] @ picture)
-            for own, picture in zip(beams, vectors.mean(1), strict=True)
+            max(own, key=lambda text: of_text[text] @ image)
+            for own, image in zip(beams, embeddings.mean(1), strict=True)
         ]
 
 
 def _draws(items: Sequence[ImageLike], seed: int, count: int) -> Tensor:
     def key(item: ImageLike) -> str:
-        return digest(open_image(item).tobytes()) if isinstance(item, Image.Image) else as_picture(item).key
+        return digest(open_image(item).tobytes()) if isinstance(item, Image.Image) else as_image_ref(item).key
 
     return torch.from_numpy(
         np.stack([generator(seed, "sampling", int(key(one), 16)).random(count, np.float32) for one in items])

@@ -1,96 +1,89 @@
-"""What the steps of a run over cached features cost, and how many of them it has time for."""
+"""The one cost model: a run's time, memory and disk, from its workload."""
 
-import itertools
-from collections.abc import Callable, Iterable
-from functools import cached_property
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
-from diptych.data.sampling.order import Pace
-from diptych.engine.config import LENGTHS, USUAL_MINUTES, TrainOptions
-from diptych.engine.run_folder import RunRecord
-from diptych.engine.task import Phase, Task, trainable_parameters
-from diptych.engine.timing import DISK_BYTES_PER_SECOND, default_intervals, seconds_per_fresh_step
-from diptych.models.copies import weight_bytes
-from diptych.models.dual_encoder import count_parameters
-from diptych.models.hub import is_local
-from diptych.models.runtime import Runtime
-from diptych.training.length import with_steps
+from diptych.engine.pacing import remaining
+from diptych.engine.task import Task, trainable_parameters
+from diptych.engine.timing import DISK_BYTES_PER_SECOND, default_intervals
+from diptych.training.workload import Remaining, Workload
 
-Config = TypeVar("Config", bound=TrainOptions)
-_PLANNED = 0.93  # of the time that is left; a long job runs a little slower than a short measurement of it
-_SECONDS_FOR_THE_REPORT = 3.0
+_SECONDS_FOR_THE_REPORT = 2.0
+_PRECISION_OF_SEARCH = 0.01
 
 
-def minutes_of(asked: TrainOptions, runtime: Runtime) -> float | None:
-    is_open = all(getattr(asked, name) is None for name in LENGTHS)
-    return USUAL_MINUTES if is_open and runtime.device.type == "cpu" else asked.minutes
+class CostModel:
+    def __init__(self, task: Task[Any], workload: Workload, validates: bool) -> None:
+        self.workload = workload
+        self._task = task
+        self._validates = validates
+        trained = sum(parameter.nbytes for parameter in trainable_parameters(task.module).values())
+        self._checkpoint_bytes = trained * (4 if task.options.ema else 3)
 
+    def intervals(self, steps: int) -> dict[str, int]:
+        """The default warm-up, logging and validation for a run of this length."""
+        intervals = default_intervals(steps, self._task.order.samples_in(steps), self.workload.validation_items)
+        if not self._validates:
+            del intervals["val_every"]
+        return intervals
 
-class StepCosts:
-    def __init__(
-        self, task: Task[Any], options: TrainOptions, runtime: Runtime, order: Pace, validated: float, scored: float
-    ) -> None:
-        """One validation is as much work as `validated` training rows, and the scoring at the end as `scored`."""
-        self._task, self._options, self._runtime, self._order = task, options, runtime, order
-        self._validated, self._scored = validated, scored
-        self._trained_bytes = sum(parameter.nbytes for parameter in trainable_parameters(task.module).values())
+    def validations(self, step: int, steps: int) -> int:
+        """After `step`, in a run of `steps`."""
+        if not self._validates or step >= steps:
+            return 0
+        every = self._task.options.val_every or self.intervals(steps)["val_every"]
+        return -(-steps // every) - max(step, 0) // every
 
-    def probe(self, step: int = 0) -> Any:
-        return self._task.batch(step, Phase("main", 0, step + 1, 0))
+    def rest(self, steps: int, step: int = 0) -> Remaining:
+        """Of a sitting that begins after `step`."""
+        return Remaining(remaining(self._task.phases(steps, 0), step), self.validations(step, steps), has_baseline=True)
 
-    @cached_property
-    def step_seconds(self) -> float:
-        return seconds_per_fresh_step(self._task, map(self.probe, itertools.count()), self._options, self._runtime)
+    def step_seconds(self, rest: Remaining) -> float:
+        return sum((phase.stop - phase.start) * self.workload.step_seconds(phase) for phase in rest.phases)
 
-    def seconds(self, steps: int) -> float:
-        validations = -(-steps // (self._options.val_every or self._intervals(steps)["val_every"]))
-        rows = validations * self._validated + self._scored
-        written = 3 * validations * self._trained_bytes / DISK_BYTES_PER_SECOND
-        return (steps + rows / self._order.mean_batch_size) * self.step_seconds + written + _SECONDS_FOR_THE_REPORT
+    def training_seconds(self, rest: Remaining) -> float:
+        """Of the steps and all that comes with them, but validation."""
+        saves = rest.validations + (rest.steps // self._task.options.save_every if self._task.options.save_every else 0)
+        writing = saves * self._checkpoint_bytes / DISK_BYTES_PER_SECOND
+        return self.step_seconds(rest) + self.workload.other_seconds(rest) + writing
 
-    def run_bytes(self, options: TrainOptions) -> int:
-        kept = options.checkpoints_kept(options.steps or 1)
-        model = sum(tensor.nbytes for tensor in self._task.module.state_dict().values())
-        return 2 * model + kept * self._trained_bytes * (4 if options.ema else 3)
+    def scoring_seconds(self, rest: Remaining) -> float:
+        baseline = self.workload.baseline_seconds() if rest.has_baseline else 0.0
+        return baseline + rest.validations * self.workload.validation_seconds() + self.workload.closing_seconds()
 
-    def dry_run(self, options: TrainOptions, spent: float, copied: Iterable[str], cache_bytes: int) -> dict[str, Any]:
-        """The models that are `copied` go into the model folder if they are local."""
-        steps = options.steps or 0
+    def saving_seconds(self) -> float:
+        model_bytes = sum(parameter.nbytes for parameter in self._task.module.parameters())
+        return model_bytes / DISK_BYTES_PER_SECOND + _SECONDS_FOR_THE_REPORT
+
+    def seconds(self, steps: int, step: int = 0) -> float:
+        rest = self.rest(steps, step)
+        return self.training_seconds(rest) + self.scoring_seconds(rest) + self.saving_seconds()
+
+    def estimate(self, steps: int, seconds_before: float, cache_bytes: int) -> dict[str, Any]:
+        """The result of a dry run. The last two are the costs of what comes before the baseline."""
+        rest = self.rest(steps)
+        seconds = seconds_before + self.seconds(steps)
+        checkpoints = self._task.options.checkpoints_kept(steps) * self._checkpoint_bytes if steps else 0
         return {
             "dry_run": True,
             "steps": steps,
-            "estimated_seconds": round(spent + self.seconds(steps), 1),
-            "estimated_memory_bytes": self._runtime.peak_memory(),
-            "estimated_disk_bytes": self.run_bytes(options) + sum(map(weight_bytes, filter(is_local, copied))),
-            "estimated_cache_bytes": cache_bytes,
-            "parameters": count_parameters(self._task.module),
+            "estimated_seconds": round(seconds, 1),
+            "estimated_memory_bytes": self.workload.memory_bytes(),
+            "estimated_disk_bytes": self.workload.model_bytes(rest) + checkpoints,
+            "estimated_cache_bytes": cache_bytes + self.workload.cache_bytes(rest),
+            **self.workload.parameter_counts(),
         }
 
-    def with_length(
-        self, asked: TrainOptions, options: Config, epochs: float, record: RunRecord | None, started: float
-    ) -> Config:
-        """Without a length, the run has so many `epochs`, or what fits into the usual time."""
-        planned = record if record is not None and record.resolved["steps"] is not None else None
-        validates = self._validated > 0
 
-        def of(length: TrainOptions) -> Config:
-            return with_steps(
-                length, options, self._order, epochs, self._measured, self._intervals, validates, planned, started
-            )
-
-        chosen, minutes = of(asked), minutes_of(asked, self._runtime)
-        if planned is None and minutes != asked.minutes:
-            return min(chosen, of(asked.replace(minutes=minutes)), key=lambda one: one.steps or 0)
-        return chosen
-
-    def _intervals(self, steps: int) -> dict[str, int]:
-        return default_intervals(steps, self._order.samples_in(steps), round(4 * self._validated))
-
-    def _measured(self) -> Callable[[float], int]:
-        """Takes the measurement, so that the time which is left afterwards can be divided."""
-        self.seconds(1)
-        return self._most_steps_within
-
-    def _most_steps_within(self, seconds: float) -> int:
-        most = max(1, int(_PLANNED * seconds / self.step_seconds))
-        return max(1, most - int((self.seconds(most) - _PLANNED * seconds) / self.step_seconds))
+def most_steps_within(seconds: float, seconds_for: Callable[[int], float], fewest: int) -> int:
+    """The longest run, of at least `fewest` steps, that `seconds_for` says will fit."""
+    low, high = fewest, 2 * fewest + 1
+    while seconds_for(high) <= seconds and high < 10**9:
+        low, high = high, 4 * high
+    while high - low > max(1, _PRECISION_OF_SEARCH * (low - fewest)):
+        middle = (low + high) // 2
+        if seconds_for(middle) <= seconds:
+            low = middle
+        else:
+            high = middle
+    return low

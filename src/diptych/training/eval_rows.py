@@ -6,20 +6,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from diptych import console
-from diptych.data.text.corpus import Corpus
 from diptych.data.dataset import Dataset, union
-from diptych.data.splits.seen import Seen
 from diptych.data.sources.names import Source
-from diptych.data.splits.holdout import FEWEST_PER_SIDE, FEWEST_TO_JUDGE, own_part
 from diptych.data.splits.groups import Rows, units_of
+from diptych.data.splits.holdout import FEWEST_PER_SIDE, FEWEST_TO_JUDGE, own_part
+from diptych.data.splits.seen import Seen
+from diptych.data.text.corpus import Corpus
 from diptych.engine.run_folder import RunRecord
 from diptych.errors import InputError
 from diptych.evaluation.unseen import describe_doubt
 from diptych.files import digest
-from diptych.methods.caption.data import LANGUAGES
-from diptych.commands.config import EvalOptions
+from diptych.training.config import EvalOptions
 from diptych.training.lineage import Name, inherited_group, record_of, seen_by_all
-from diptych.training.splits import divide
+from diptych.training.splits import LANGUAGES, divide
 
 _OF_THE_SPLIT = ("holdout", "group", "label_level")
 
@@ -39,17 +38,17 @@ class PartChooser:
         if record is not None:
             settings = settings.with_defaults(**{name: record.resolved.get(name) for name in _OF_THE_SPLIT})
         seen, notes = seen_by_all(models)
-        if settings.stories is None:  # Those are the groups.
+        if getattr(settings, "stories", None) is None:  # Those are the groups.
             settings = settings.with_defaults(group=inherited_group(seen, [data], settings))
         return cls(settings, record, seen, notes)
 
     def choose(self, whole: Dataset, cap: int | None, has_texts: bool = False, keeps_groups: bool = False) -> Dataset:
-        """With `has_texts`, a picture also counts as seen by its captions, as it does for a captioner.
+        """With `has_texts`, an image also counts as seen by its captions, as it does for a captioner.
 
         With `keeps_groups`, a group is scored whole or not at all.
         """
         part = self._part(whole)
-        # Only the whole source shows which pictures merely look alike, and which captions recur by nature.
+        # Only the whole source shows which images merely look alike, and which captions recur by nature.
         rows: Rows = Corpus.of_pairs(whole, "").examples if has_texts else whole.samples
         exposure = self.seen.find(rows, self.settings.group)
         kinds = part.places.keys() & exposure.trained, part.places.keys() & exposure.validated
@@ -57,11 +56,11 @@ class PartChooser:
         part = part.where(lambda sample: sample.key not in left_out).capped(cap)
         trained, validated = (len(part.places.keys() & keys) for keys in kinds)
         if trained:
-            self.notes.append(f"The model was trained on {trained:,} of these pictures, which flatters its scores.")
+            self.notes.append(f"The model was trained on {trained:,} of these images, which flatters its scores.")
         if validated:
-            self.notes.append(f"The model was chosen on {validated:,} of these pictures, which flatters its scores.")
-        if left_out and len(part.pictures) < FEWEST_TO_JUDGE:
-            self.notes.append("So few pictures are left that the scores say little.")
+            self.notes.append(f"The model was chosen on {validated:,} of these images, which flatters its scores.")
+        if left_out and len(part.images) < FEWEST_TO_JUDGE:
+            self.notes.append("So few images are left that the scores say little.")
         if doubtful := len(part.places.keys() & exposure.doubtful):
             self.notes.append(describe_doubt(doubtful, part.name))
         self.counts = {"left_out": len(left_out), "seen": trained + validated}
@@ -73,11 +72,11 @@ class PartChooser:
     def _left_out(self, part: Dataset, trained: set[str], validated: set[str]) -> set[str]:
         if self.settings.part in ("all", "train"):
             return set()
-        total = len(part.pictures)
+        total = len(part.images)
         if trained and total - len(trained) < FEWEST_PER_SIDE:
             raise InputError(
                 f"The model was trained on {'all' if len(trained) == total else 'all but one of the'} {total:,} "
-                f"pictures of {part.name}, or on copies or relatives of them. "
+                f"images of {part.name}, or on copies or relatives of them. "
                 "Give other data, or --part all to score them anyway."
             )
         # A validation set can still be scored, but its rows are no part of a test.
@@ -86,7 +85,7 @@ class PartChooser:
         )
         kinds = {"was trained on": trained, "was chosen on": validated}
         if counts := [f"{len(keys):,} that the model {kind}" for kind, keys in kinds.items() if keys]:
-            self.notes.append(f"Of {total:,} pictures, left out {' and '.join(counts)}. --part all scores them too.")
+            self.notes.append(f"Of {total:,} images, left out {' and '.join(counts)}. --part all scores them too.")
         return trained | validated
 
     def _part(self, dataset: Dataset) -> Dataset:

@@ -1,4 +1,4 @@
-"""Where the frozen models of a caption, fusion or grounded model are today."""
+"""Where the frozen models that a stored model was trained on are today."""
 
 import os
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from diptych.training.lineage import Name, record_of
 
 
 @dataclass(frozen=True)
-class FrozenParts:
+class FrozenModels:
     model: Name
     encoder: str | None = None  # as the user has given it
 

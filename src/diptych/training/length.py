@@ -1,92 +1,103 @@
 """A run's length in steps, from however the user gave it, for a new run or one that goes on."""
 
-import time
-from collections.abc import Callable
-from typing import TypeVar
+import math
+from typing import Any
 
-from diptych import console
-from diptych.data.sampling.order import Pace
+from diptych.distributed import current_world
 from diptych.engine.checkpoints import Checkpoints, LoopState
 from diptych.engine.config import LENGTHS, TrainOptions
-from diptych.engine.run_folder import RunFolder, RunRecord
+from diptych.engine.run_folder import RunRecord
 from diptych.errors import InputError
-from diptych.distributed import current_team
+from diptych.training.costs import CostModel, most_steps_within
+from diptych.training.method import Method, Precompute
 
-Config = TypeVar("Config", bound=TrainOptions)
-
-
-def resumed_options(asked: Config, record: RunRecord) -> Config:
-    """The run's stored choices, under today's paths and today's way to run."""
-    current = {name: getattr(asked, name) for name in asked.HOW_TO_RUN | asked.SOURCES}
-    return type(asked).parse(record.resolved | {name: value for name, value in current.items() if value is not None})
+_OVERRUN = 1.05  # of --minutes, that the shortest run may be predicted to take
+_MARGIN = 1.15  # on the least time that a refusal names, since the next measurement will differ
 
 
-def has_same_length(asked: TrainOptions, record: RunRecord) -> bool:
-    return (asked.steps is not None and asked.steps == record.resolved["steps"]) or all(
-        getattr(asked, name) == record.asked.get(name) for name in LENGTHS
-    )
+def has_same_length(requested: TrainOptions, record: RunRecord) -> bool:
+    if requested.steps is not None and requested.steps == record.resolved["steps"]:
+        return True
+    return all(getattr(requested, name) == record.requested.get(name) for name in LENGTHS)
 
 
-def with_steps(
-    asked: TrainOptions,
-    options: Config,
-    order: Pace,
-    default_epochs: float,
-    measure: Callable[[], Callable[[float], int]],
-    intervals_for: Callable[[int], dict[str, int]],
-    validates: bool,
-    record: RunRecord | None,
-    started: float,
-) -> Config:
-    """`options` with a number of steps, and its intervals. `measure` tells how many steps fit into some seconds."""
-
-    def steps_within(seconds: float) -> int:
-        most_steps_within = measure()  # Measuring takes some of the time, too.
-        return min(current_team().gather(most_steps_within(seconds - (time.monotonic() - started))))
-
-    progress = Checkpoints(asked.out, keep=0).progress() if asked.out is not None else LoopState()
-    steps = plan_steps(asked, order, default_epochs, steps_within, record, progress)
-    intervals = intervals_for(steps)
-    if not validates:
-        del intervals["val_every"]
-    options = options.replace(steps=steps, epochs=None, samples=None, minutes=None)
-    if record is not None and steps != record.resolved["steps"]:
+def with_length(method: Method[Any], costs: CostModel, precompute: Precompute, unspent: float) -> TrainOptions:
+    """The task's options with a number of steps. `unspent` are seconds that only a dry run has left out."""
+    requested, record = method.requested, method.run.record
+    if record is not None and record.resolved["steps"] is None:
+        record = None  # It was interrupted before it had a length.
+    steps = _planned_steps(method, costs, record, precompute, unspent)
+    options = method.task.options.replace(steps=steps, epochs=None, samples=None, minutes=None)
+    if record is not None and not has_same_length(requested, record):
         # Intervals that were chosen for the shorter run would be far too frequent now.
-        options = options.replace(
-            **{name: getattr(asked, name) or record.asked[name] for name in ("val_every", "log_every")}
-        )
-    return options.with_defaults(**intervals)
+        given = {name: getattr(requested, name) or record.requested[name] for name in ("val_every", "log_every")}
+        options = options.replace(**given)
+    return method.scheduled(options.with_defaults(**costs.intervals(steps)))
 
 
-def plan_steps(
-    asked: TrainOptions,
-    order: Pace,
-    default_epochs: float,
-    steps_within: Callable[[float], int],
-    record: RunRecord | None,
-    progress: LoopState,
+def _planned_steps(
+    method: Method[Any], costs: CostModel, record: RunRecord | None, precompute: Precompute, unspent: float
 ) -> int:
-    """`steps_within` measures how many steps fit into some seconds of this sitting."""
-    if record is not None and has_same_length(asked, record):
-        return int(record.resolved["steps"])
-    earlier = record.resolved["steps"] if record is not None else 0
-    if record is not None and asked.patience is not None and progress.stale_validations >= asked.patience:
-        raise InputError(f"The run in {asked.out} has stopped early. To go on, start a new one --from it.")
-    if asked.out is not None and earlier and not progress.step and RunFolder(asked.out).model.exists():
-        raise InputError(f"The run in {asked.out} has no checkpoint left. To go on, start a new one --from it.")
-    if asked.minutes is not None:
-        if record is not None and asked.minutes < (record.asked.get("minutes") or progress.seconds / 60):
-            raise InputError(f"--minutes {asked.minutes:g} is shorter than this run. It can only be made longer.")
-        steps = max(earlier, progress.step + steps_within(60 * asked.minutes - progress.seconds))
-        if steps == 1:
-            console.warn(f"Loading and scoring take about all of --minutes {asked.minutes:g}, so the run has one step.")
-    elif asked.steps is not None:
-        steps = asked.steps
+    requested, order = method.requested, method.task.order
+    progress = Checkpoints(requested.out, keep=0).progress() if requested.out is not None else LoopState()
+    earlier = 0
+    if record is not None:
+        earlier = progress.plan[-1] if progress.plan else int(record.resolved["steps"])
+        if has_same_length(requested, record):
+            return earlier
+        _refuse_extension(method, record, progress)
+    if record is None and requested.minutes is not None:
+        _refuse_short_budget(method, costs, precompute, unspent)
+    if record is None and method.task.options.steps == 0:
+        steps = 0  # The method has found that it needs none.
+    elif requested.minutes is not None:
+        steps = max(earlier, _steps_in_time(method, costs, progress, unspent))
+    elif requested.steps is not None:
+        steps = requested.steps
+    elif requested.has_length:
+        steps = max(method.fewest_steps(), order.steps_for(requested.samples or requested.epochs * order.rows))
     else:
-        steps = order.steps_for(asked.samples or (asked.epochs or default_epochs) * order.rows)
+        steps = max(method.fewest_steps(), method.default_steps())
     if steps < earlier:
         raise InputError(
-            f"{asked.out} holds a run of {earlier:,} steps, and this command asks for {steps:,}. "
+            f"{requested.out} holds a run of {earlier:,} steps, and this command asks for {steps:,}. "
             "A run can only be made longer. Give a new --out for a shorter one."
         )
     return steps
+
+
+def _refuse_extension(method: Method[Any], record: RunRecord, progress: LoopState) -> None:
+    requested = method.requested
+    if requested.patience is not None and progress.stale_validations >= requested.patience:
+        raise InputError(f"The run in {requested.out} has stopped early. To go on, start a new one --from it.")
+    if record.resolved["steps"] and not progress.step and method.run.folder.model.exists():
+        raise InputError(f"The run in {requested.out} has no checkpoint left. To go on, start a new one --from it.")
+    minutes_so_far = record.requested.get("minutes") or progress.seconds / 60
+    if requested.minutes is not None and requested.minutes < minutes_so_far:
+        raise InputError(f"--minutes {requested.minutes:g} is shorter than this run. It can only be made longer.")
+
+
+def _steps_in_time(method: Method[Any], costs: CostModel, progress: LoopState, unspent: float) -> int:
+    fewest = max(method.fewest_steps(), progress.step + 1)
+    costs.seconds(fewest, progress.step)  # Measuring takes some of the time, too.
+    left = (method.run.seconds_left or 0) - progress.seconds - unspent
+    return min(
+        current_world().gather(most_steps_within(left, lambda steps: costs.seconds(steps, progress.step), fewest))
+    )
+
+
+def _refuse_short_budget(method: Method[Any], costs: CostModel, precompute: Precompute, unspent: float) -> None:
+    fewest = 0 if method.task.options.steps == 0 else method.fewest_steps()
+    to_come = max(current_world().gather(costs.seconds(fewest)))
+    least = max(current_world().gather(method.run.elapsed + unspent)) + to_come
+    minutes = method.requested.minutes
+    is_for_refusal = method.task.options.dry_run and not method.requested.dry_run
+    if least <= _OVERRUN * 60 * minutes and not is_for_refusal:
+        return
+    # With more time, the work before the first step takes its fraction of that, too.
+    least = max(least, to_come / (1 - precompute.fraction))
+    raise InputError(
+        f"--minutes {minutes:g} is too short: loading, evaluation and the fewest steps take about "
+        f"{math.ceil(_MARGIN * least / 6) / 10:g} minutes. Give at least that, or evaluate on fewer images, as with "
+        "--test test.csv:200 and --val val.csv:200, or with a smaller --holdout."
+    )

@@ -9,26 +9,19 @@ from safetensors import safe_open
 from diptych import console
 from diptych.data.config import DataOptions
 from diptych.data.sources.listing import list_rows
-from diptych.data.splits.seen import Seen, Traces
 from diptych.data.sources.names import Source, split_cap
+from diptych.data.splits.seen import Seen, Traces
 from diptych.data.text.templates import SHORT, resolve_templates
 from diptych.engine.run_folder import RunFolder, RunRecord, checkpoint_at
 from diptych.errors import InputError
 from diptych.exporters.target import EXPORT_TITLE
 from diptych.files import text_path
+from diptych.hpo.folder import best_run
 from diptych.models.config import DualEncoderConfig
-from diptych.models.folder import (
-    CAPTIONER,
-    DUAL_ENCODER,
-    WEIGHTS_FILE,
-    kind_of,
-    read_config,
-    read_labelling,
-    with_templates,
-)
+from diptych.models.encoder import DUAL_ENCODER
+from diptych.models.folder import WEIGHTS_FILE, kind_of, read_config, read_labelling, with_templates
 from diptych.models.hub import locate
 from diptych.models.loading import our_folder
-from diptych.hpo.folder import best_run
 
 Name = str | os.PathLike[str]
 NO_RECORD = "has no full record of what it was trained on, so some of the scored rows may not be new to it."
@@ -41,8 +34,8 @@ def seen_by(name: Name) -> Seen:
         card = Path(name).expanduser() / "README.md"
         return Seen(is_complete=not (card.is_file() and card.read_bytes().startswith(EXPORT_TITLE.encode())))
     seen = Seen.read(folder)
-    if not seen.is_complete and kind_of(folder) == CAPTIONER:
-        # In format 1, the hashes of a captioner's texts were among its weights.
+    if not seen.is_complete and (folder / WEIGHTS_FILE).is_file():
+        # In format 1, a model that learned from text kept those texts' hashes among its weights.
         with safe_open(text_path(folder) / WEIGHTS_FILE, "numpy") as weights:
             if "seen_texts" in weights.keys():  # noqa: SIM118
                 return seen | Seen(Traces(weights.get_tensor("seen_texts")))

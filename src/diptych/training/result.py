@@ -11,21 +11,21 @@ from diptych.engine.run_folder import RunFolder
 from diptych.evaluation.verdict import Change
 from diptych.training.report.examples import best_and_worst
 from diptych.training.report.page import write_report
-from diptych.training.splits import Sets
+from diptych.training.splits import Splits
 
 
 def training_result(
-    changes: list[Change], sets: Sets[Any], baseline: str, notes: list[str], state: LoopState
+    changes: list[Change], splits: Splits[Any], baseline: str, notes: list[str], state: LoopState
 ) -> dict[str, Any]:
-    """`changes` has one entry for each of `sets.scored`."""
-    by_set = {id(dataset): _describe(change) for dataset, change in zip(sets.scored, changes, strict=True)}
+    """`changes` has one entry for each of `splits.scored`."""
+    by_set = {id(dataset): _describe(change) for dataset, change in zip(splits.scored, changes, strict=True)}
     best, worst = best_and_worst(*(scores.searches for scores in changes[0].fairest))
     return _describe(changes[0]) | {
         "verdict": changes[0].summary,
         "drift": None,
         "baseline": baseline,
-        "val": [by_set[id(dataset)] for dataset in sets.val],
-        "watch": [by_set[id(dataset)] for dataset in sets.watch],
+        "val": [by_set[id(dataset)] for dataset in splits.val],
+        "watch": [by_set[id(dataset)] for dataset in splits.watch],
         "notes": notes,
         "searches": [
             {"text": one.text, "image": one.wanted.source, "rank_before": one.rank_before, "rank_after": one.rank_after}
@@ -35,9 +35,9 @@ def training_result(
         "samples": state.samples,
         "best_step": state.best_step or state.step,
         "skipped_steps": state.skipped_steps,
-        "skipped": [asdict(entry) for dataset in sets.skipped.values() for entry in dataset.skipped]
+        "skipped": [asdict(entry) for dataset in splits.skipped.values() for entry in dataset.skipped]
         + state.first_skipped,
-        "skipped_rows": sum(len(dataset.skipped) for dataset in sets.skipped.values()) + state.skipped_rows,
+        "skipped_rows": sum(len(dataset.skipped) for dataset in splits.skipped.values()) + state.skipped_rows,
     }
 
 
@@ -46,16 +46,15 @@ def write_outcome(
     result: dict[str, Any],
     changes: list[Change],
     facts: dict[str, str],
-    sets: Sets[Any],
+    splits: Splits[Any],
     began: float,
     structure: Image | None = None,
 ) -> dict[str, Any]:
-    """The model's record, the report, and then the result, which marks the run as finished.
+    """The report, and then the result, which marks the run as finished.
 
     `began` is by `time.monotonic`.
     """
-    sets.seen.write(run.model)
-    write_report(run, result, changes, facts, sets, structure)
+    write_report(run, result, changes, facts, splits, structure)
     places = {"model": str(run.model), "report": str(run.report)}
     return run.write_result(result | {"seconds": round(time.monotonic() - began, 1)} | places)
 

@@ -8,32 +8,33 @@ from typing import Generic
 from diptych import console
 from diptych.data.config import DataOptions
 from diptych.data.dataset import Dataset, Sample, union
+from diptych.data.media.sketches import stacked
+from diptych.data.reading import HELD_SAMPLES, describe_first_skipped, read_dataset
 from diptych.data.sampling.mixture import count_rows
+from diptych.data.sources.names import Source, group_sources, is_hub_dataset, split_cap
+from diptych.data.sources.patterns import expand
+from diptych.data.splits.groups import Part, rows_of, sketches_of
+from diptych.data.splits.holdout import SPLIT_VERSION, choosing_half, own_part, refuse_held_out_sources, split_dataset
 from diptych.data.splits.near_copies import Originals
 from diptych.data.splits.parts import part_of, reader_beside
-from diptych.data.reading import HELD_SAMPLES, describe_first_skipped, read_dataset
 from diptych.data.splits.seen import Seen, Traces
-from diptych.data.media.sketches import stacked
-from diptych.data.sources.patterns import expand
-from diptych.data.sources.names import Source, group_sources, is_hub_dataset, split_cap
-from diptych.data.splits.holdout import SPLIT_VERSION, choosing_half, own_part, refuse_held_out_sources, split_dataset
-from diptych.data.splits.groups import Part, rows_of, sketches_of
+from diptych.distributed import current_world
 from diptych.engine.config import TrainOptions
 from diptych.errors import InputError
 from diptych.files import digest
-from diptych.distributed import current_team
 from diptych.training.lineage import seen_by_all
 
-TRAINING_ROWS_SCORED = 500  # pictures or sentences, where nothing is held out
+TRAINING_ROWS_SCORED = 500  # images or sentences, where nothing is held out
 FEWEST_ENCODED = 200
+LANGUAGES = "the list of languages"  # among the recorded inputs of a run on texts in several
 
 
 @dataclass(frozen=True)
-class Sets(Generic[Part]):
+class Splits(Generic[Part]):
     sources: list[Part]  # what each source gives to training
     train: Part  # their samples that are in memory
     val: list[Part]  # the first chooses the checkpoint
-    proof: Part  # the gain is reported on its unseen rows
+    test: Part  # the gain is reported on its unseen rows
     watch: list[Part]
     notes: list[str]  # what a reader of the scores must know
     skipped: dict[str, Part]  # the sources that had unusable rows, by name
@@ -43,7 +44,7 @@ class Sets(Generic[Part]):
     @property
     def scored(self) -> list[Part]:
         """Each set once, the proof first."""
-        return [self.proof, *(one for one in self.val if one is not self.proof), *self.watch]
+        return [self.test, *(one for one in self.val if one is not self.test), *self.watch]
 
     @cached_property
     def seen(self) -> Seen:
@@ -52,27 +53,27 @@ class Sets(Generic[Part]):
         return self.inherited | Seen(Traces.of(rows_of(self.train), self.group), validated, column=self.group or "")
 
     def fingerprints(self) -> dict[str, str]:
-        def of(sets: list[Part]) -> str:
-            return digest(*(one.fingerprint for one in sets))
+        def of(splits: list[Part]) -> str:
+            return digest(*(one.fingerprint for one in splits))
 
         return {
             "the training data": of(self.sources),
             "the validation data": of(self.val),
-            "the test data": self.proof.fingerprint,
+            "the test data": self.test.fingerprint,
             "the --watch data": of(self.watch),
         }
 
 
 @dataclass(frozen=True)
-class RunSets(Sets[Dataset]):
+class DatasetSplits(Splits[Dataset]):
     @property
     def rows(self) -> int:
         return sum(map(count_rows, self.sources))
 
     @property
-    def pictures(self) -> int:
+    def images(self) -> int:
         """Each streamed row is taken to have its own."""
-        return len(self.train.pictures) + self.rows - len(self.train.samples)
+        return len(self.train.images) + self.rows - len(self.train.samples)
 
 
 @dataclass(frozen=True)
@@ -107,13 +108,15 @@ def refuse_missing(options: TrainOptions) -> None:
             expand(split_cap(source)[0])
 
 
-def read_sets(options: TrainOptions, need_text: bool | None = True) -> RunSets:
-    """With `need_text` None, a set may be pictures alone."""
+def read_splits(options: TrainOptions, need_text: bool | None = True) -> DatasetSplits:
+    """With `need_text` None, a set may be images alone."""
     refuse_missing(options)
-    return sets_of(options, read_training_sources(options, need_text, streams=True), reader_beside(options, need_text))
+    return splits_of(
+        options, read_training_sources(options, need_text, streams=True), reader_beside(options, need_text)
+    )
 
 
-def sets_of(options: TrainOptions, wholes: Sequence[Dataset], read: Callable[[Source], Dataset]) -> RunSets:
+def splits_of(options: TrainOptions, wholes: Sequence[Dataset], read: Callable[[Source], Dataset]) -> DatasetSplits:
     """From the training sources. `read` gives any other."""
     val = [part_of(source, read, "val", "test") for source in options.val]
     test = None if options.test is None else part_of(options.test, read, "test", "val")
@@ -125,15 +128,15 @@ def sets_of(options: TrainOptions, wholes: Sequence[Dataset], read: Callable[[So
         raise InputError(f"All of {empty[0]} falls into the held-out part. Give --val, or a smaller --holdout.")
     inherited, notes = inherited_by(options)
     if any(source.stream for source in sources) and not val and division.val is not None:
-        notes.append(f"Pictures were held out from the first {HELD_SAMPLES:,} samples of the shards only.")
+        notes.append(f"Images were held out from the first {HELD_SAMPLES:,} samples of the shards only.")
     val, test = val or list(filter(None, [division.val])), test or division.test
     if any(source.stream for source in sources) and (val or test):
         # A leak further on cannot be known beforehand, so such rows are left out when they come.
         is_new = _outside_of(union([*val, *filter(None, [test])]), train, options.split_version)
         sources = [replace(source, stream=source.where(is_new).stream) for source in sources]
-    proof = test or (val[0] if val else train.capped(TRAINING_ROWS_SCORED))
-    return RunSets(
-        sources, train, choosing(val, proof, options), proof, watch, notes, skipped, inherited, options.group
+    reported = test or (val[0] if val else train.capped(TRAINING_ROWS_SCORED))
+    return DatasetSplits(
+        sources, train, choosing(val, reported, options), reported, watch, notes, skipped, inherited, options.group
     )
 
 
@@ -149,11 +152,11 @@ def inherited_by(options: TrainOptions) -> tuple[Seen, list[str]]:
     return seen, notes
 
 
-def choosing(val: list[Part], proof: Part, options: TrainOptions) -> list[Part]:
+def choosing(val: list[Part], test: Part, options: TrainOptions) -> list[Part]:
     """If the first validation set has to report the gain as well, only half of it chooses."""
-    if not val or val[0] is not proof or options.split_version == 1:
+    if not val or val[0] is not test or options.split_version == 1:
         return val
-    return [choosing_half(proof), *val[1:]]
+    return [choosing_half(test), *val[1:]]
 
 
 def _outside_of(held: Dataset, train: Dataset, split_version: int | None) -> Callable[[Sample], bool]:
@@ -166,21 +169,21 @@ def _outside_of(held: Dataset, train: Dataset, split_version: int | None) -> Cal
     )
 
 
-def encoded_part(sets: RunSets, most: int | None) -> RunSets:
-    """Each source gives its share of the `most` pictures."""
-    if most is None or most >= (total := len(sets.train.pictures)):
-        return sets
-    sources = [one.capped(max(1, len(one.pictures) * most // total)) for one in sets.sources]
+def encoded_part(splits: DatasetSplits, most: int | None) -> DatasetSplits:
+    """Each source gives its share of the `most` images."""
+    if most is None or most >= (total := len(splits.train.images)):
+        return splits
+    sources = [one.capped(max(1, len(one.images) * most // total)) for one in splits.sources]
     train = union(sources)
-    note = f"Training used {len(train.pictures):,} of the {total:,} pictures (--max-encoded). A longer run takes more."
-    return replace(sets, sources=sources, train=train, notes=[*sets.notes, note])
+    note = f"Training used {len(train.images):,} of the {total:,} images (--max-encoded). A longer run takes more."
+    return replace(splits, sources=sources, train=train, notes=[*splits.notes, note])
 
 
-def pictures_within(sets: RunSets, seconds: float, for_all: float) -> int | None:
-    """How many of the training pictures can be encoded in the time; None if all."""
+def images_within(splits: DatasetSplits, seconds: float, for_all: float) -> int | None:
+    """How many of the training images can be encoded in the time; None if all."""
     share = min(seconds / for_all, 1.0) if for_all else 1.0
-    most = max(FEWEST_ENCODED, min(current_team().gather(int(share * len(sets.train.pictures)))))
-    return most if most < len(sets.train.pictures) else None
+    most = max(FEWEST_ENCODED, min(current_world().gather(int(share * len(splits.train.images)))))
+    return most if most < len(splits.train.images) else None
 
 
 def read_training_sources(options: TrainOptions, need_text: bool | None, streams: bool) -> list[Dataset]:

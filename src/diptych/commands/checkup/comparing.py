@@ -12,16 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diptych.engine.run_folder import RunFolder
+from diptych import console
+from diptych.commands.checkup.trials import Trace, prepare_trials, trace_of
 from diptych.errors import first_line
 from diptych.models import varlen
 from diptych.models.runtime import Runtime
-from diptych.commands.checkup.trials import Trace, Trial, prepare_trials, trace_of
 
 _WHOLE_BATCH, _CHUNK = 1000, 5
 # Relative errors. A GPU trains fp32 with TF32, and AdamW magnifies the rounding of a gradient near zero.
 _IN_FP32 = {"loss": 0.005, "gradients": 0.05, "update": 0.2}
 _IN_16_BITS = {"loss": 0.05, "gradients": 0.4, "update": 0.6}
+# In torch's messages for a machine that has no C++ compiler, or no Triton for its GPU.
+_LACKING_TOOLS = ("InvalidCxxCompiler", "Compiler: cl is not found", "working triton", "too old to be supported")
 
 
 class NotOfferedError(Exception):
@@ -52,26 +54,26 @@ class Checks:
 
     def __iter__(self) -> Iterator[Check]:
         precision = self._runtime.precision
-        for number, trial in enumerate(self._trials):
+        for number, (method, trial) in enumerate(self._trials):
             for own in dict.fromkeys(("fp32", precision)) if trial.is_comparable else [precision]:
-                yield Check(f"{trial.name}, {own}", partial(self._compared, number, own))
+                yield Check(f"{method}, {trial.variant}, {own}", partial(self._compared, number, own))
         if precision == "fp32":
             yield Check("mixed precision", partial(_not_offered, "This device trains in fp32. See --precision."))
         yield Check("variable-length attention", self._varlen)
         yield Check(f"compilation, {precision}", self._compiled)
 
     def _on_cpu(self, number: int) -> Trace:
-        return self._trace(self._trials[number], device="cpu", precision="fp32", chunk_size=_WHOLE_BATCH)
+        return self._trace(number, device="cpu", precision="fp32", chunk_size=_WHOLE_BATCH)
 
-    def _trace(self, trial: Trial, **settings: Any) -> Trace:
+    def _trace(self, number: int, **settings: Any) -> Trace:
         self._runs += 1
-        return trace_of(trial, self._folder / f"run-{self._runs}", **settings)
+        return trace_of(*self._trials[number], self._folder / f"run-{self._runs}", **settings)
 
     def _compared(self, number: int, precision: str, **settings: Any) -> tuple[bool, str]:
         """The device works in chunks, so that even a CPU takes another way than its reference."""
-        trial, device = self._trials[number], self._runtime.device.type
+        trial, device = self._trials[number][1], self._runtime.device.type
         reference = self._reference(number) if trial.is_comparable else None
-        trace = self._trace(trial, device=device, precision=precision, chunk_size=_CHUNK, **settings)
+        trace = self._trace(number, device=device, precision=precision, chunk_size=_CHUNK, **settings)
         if reference is None:
             is_finite = all(map(math.isfinite, trace.losses)) and all(one.isfinite().all() for one in trace.gradients)
             return is_finite, "runs, with finite gradients" if is_finite else "a loss or a gradient is not finite"
@@ -90,11 +92,14 @@ class Checks:
     def _compiled(self) -> tuple[bool, str]:
         if not self._compiles or self._runtime.device.type == "mps":
             raise NotOfferedError("Runs on MPS do not compile." if self._compiles else "Left out by --no-compile.")
-        outcome = self._compared(0, self._runtime.precision, compile=True)
-        record = RunFolder(self._folder / f"run-{self._runs}").record()
-        if not (record and record.resolved["compile"]):
-            raise NotOfferedError("It fails, as without a C++ compiler or Triton. Training goes on uncompiled.")
-        return outcome
+        with console.collected() as warnings:
+            outcome = self._compared(0, self._runtime.precision, compile=True)
+        failure = next((warning for warning in warnings if "torch.compile failed" in warning), None)
+        if failure is None:
+            return outcome
+        if any(sign in failure for sign in _LACKING_TOOLS):
+            raise NotOfferedError(failure)
+        return False, failure
 
 
 def _errors(trace: Trace, reference: Trace) -> dict[str, float]:

@@ -10,18 +10,18 @@ from typing import Any
 import psutil
 import torch
 
+from diptych.commands.checkup.made_up import write_tables
 from diptych.console import format_bytes
 from diptych.data.reading import read_dataset
 from diptych.data.workers import count_cores
 from diptych.engine.timing import seconds_per_call, seconds_per_step
+from diptych.methods.clip.base_model import base_model
 from diptych.methods.clip.config import ClipOptions
 from diptych.methods.clip.defaults import choose_defaults
-from diptych.methods.clip.base_model import starting_model
 from diptych.methods.clip.task import ClipTask
 from diptych.models.devices import cuda_obstacle
 from diptych.models.encoder import Encoder
 from diptych.models.runtime import Runtime
-from diptych.commands.checkup.made_up import write_tables
 
 _PACKAGES = "diptych torch triton transformers tokenizers numpy pillow av lancedb diffusers onnxruntime".split()
 _ARCH = "B/32"
@@ -57,13 +57,13 @@ def measure_speed(folder: Path, runtime: Runtime) -> dict[str, Any]:
     """Of the device alone, on one batch that is already decoded."""
     batch_size = _BATCHES[runtime.device.type]
     captions = write_tables(folder, batch_size, 224)
-    asked = ClipOptions(data=[str(folder / "pairs.csv")], arch=_ARCH, batch_size=batch_size, feature_cache=False)
-    start, dataset = starting_model(asked, captions), read_dataset(folder / "pairs.csv", asked)
-    options = choose_defaults(asked, start.model, batch_size, batch_size, runtime)
+    requested = ClipOptions(data=[str(folder / "pairs.csv")], arch=_ARCH, batch_size=batch_size, feature_cache=False)
+    start, dataset = base_model(requested, captions), read_dataset(folder / "pairs.csv", requested)
+    options = choose_defaults(requested, start.model, batch_size, batch_size, runtime)
     task = ClipTask(encoder := Encoder(start, runtime), [dataset], [], options)
     training = seconds_per_step(task, task.batch(0, task.phases(100, 0)[0]), options, runtime)
     encoder.model.eval().requires_grad_(False)
-    pixels = encoder.image_runner.fetch([None] * batch_size, lambda _: encoder.load_images(dataset.pictures))
+    pixels = encoder.image_runner.fetch([None] * batch_size, lambda _: encoder.load_images(dataset.images))
     side = _MATRIX_SIDES[runtime.device.type]
     matrix = torch.ones(side, side, device=runtime.device, dtype=runtime.dtype) / side
     with torch.no_grad():

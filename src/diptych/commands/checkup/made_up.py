@@ -17,10 +17,10 @@ _SHAPES = {"disc": "ellipse", "box": "rectangle"}
 _ENDINGS = ("", " on noise", " in front of a noisy background")  # so that the texts differ in length
 
 
-def write_tables(folder: Path, pictures: int, side: int) -> list[str]:
+def write_tables(folder: Path, images: int, side: int) -> list[str]:
     """Coloured shapes, as pairs.csv and as questions.csv. Returns the captions."""
     random, pairs, questions = np.random.default_rng(0), [], []
-    for number in range(pictures):
+    for number in range(images):
         colour, shape = _COLOURS[number % len(_COLOURS)], random.choice(list(_SHAPES))
         image = Image.fromarray(random.integers(256, size=(8, 8, 3), dtype=np.uint8)).resize((side, side))
         corner = random.integers(side // 2, size=2)

@@ -1,6 +1,6 @@
-"""A tiny run of each method, from its data to its report. A new method adds one here."""
+"""Running the methods' trials, and keeping their first steps."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,26 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diptych.engine.optimizer import watching_steps
 from diptych.commands.checkup.made_up import write_language_model, write_tables
-from diptych.methods.shrink.method import shrink
-from diptych.methods.caption.method import train_caption
-from diptych.methods.clip.method import train_clip
-from diptych.methods.fusion.method import train_fusion
-from diptych.methods.ground.method import train_ground
+from diptych.commands.train import train
+from diptych.engine.optimizer import watching_steps
+from diptych.methods import METHODS
+from diptych.training.trial import Trial, TrialInputs
 
-_PICTURES = 24
+_IMAGES = 24
 _STEPS_COMPARED = 3
-_USUAL = {"steps": _STEPS_COMPARED, "batch_size": 12, "lr": 1e-4, "dropout": 0.0, "holdout": 0.25}
+_USUAL: dict[str, Any] = {"steps": _STEPS_COMPARED, "batch_size": 12, "lr": 1e-4, "dropout": 0.0, "holdout": 0.25}
 _USUAL |= {"feature_cache": False, "compile": False, "workers": 0}
-
-
-@dataclass(frozen=True)
-class Trial:
-    name: str
-    command: Callable[..., object]
-    options: Mapping[str, Any]
-    is_comparable: bool = True  # False if it draws on the device, or makes choices that rounding can turn
 
 
 @dataclass
@@ -47,34 +37,17 @@ class Trace:
             self.weights.append(torch.cat([one.detach().flatten() for one in own]).cpu())
 
 
-def trace_of(trial: Trial, out: Path, **settings: Any) -> Trace:
+def trace_of(method: str, trial: Trial, out: Path, **settings: Any) -> Trace:
     trace = Trace()
     with watching_steps(trace.add):
-        trial.command(out=out, **{**_USUAL, **trial.options, **settings})
+        train(method, out=out, **{**_USUAL, **trial.options, **settings})
     return trace
 
 
-def prepare_trials(folder: Path) -> list[Trial]:
-    write_language_model(folder / "lm", write_tables(folder, _PICTURES, 48))
-    pairs, questions, encoder = folder / "pairs.csv", folder / "questions.csv", folder / "encoder"
-    clip = {"data": pairs, "arch": "tiny"}
-    trace_of(Trial("", train_clip, clip), encoder, steps=30, lr=1e-3, device="cpu", precision="fp32")
-    frozen, fusion = {"data": pairs, "encoder": encoder}, {"encoder": encoder, "arch": "tiny"}
-    return [
-        Trial("clip", train_clip, clip | {"mask": 0.5}),
-        Trial(
-            "clip, LoRA and sigmoid loss", train_clip, {"data": pairs, "from_": encoder, "lora": 4, "loss": "sigmoid"}
-        ),
-        Trial("clip, dropout", train_clip, clip | {"dropout": 0.1}, is_comparable=False),
-        Trial("shrink, gates", shrink, {"model": encoder, "data": pairs, "pick": "gates", "steps": 10}),
-        Trial("shrink, one-shot", shrink, {"model": encoder, "data": pairs}, is_comparable=False),
-        Trial("caption", train_caption, frozen | {"arch": "tiny"}),
-        Trial("fusion, questions", train_fusion, fusion | {"data": questions, "task": "vqa"}),
-        Trial(
-            "fusion, matching",
-            train_fusion,
-            fusion | {"data": pairs, "task": "match", "dropout": 0.1},
-            is_comparable=False,
-        ),
-        Trial("ground", train_ground, frozen | {"lm": folder / "lm"}),
-    ]
+def prepare_trials(folder: Path) -> list[tuple[str, Trial]]:
+    """Each with its method's name."""
+    inputs = TrialInputs(folder / "pairs.csv", folder / "questions.csv", folder / "encoder", folder / "lm")
+    write_language_model(inputs.language_model, write_tables(folder, _IMAGES, 48))
+    settings: dict[str, Any] = {"arch": "tiny", "steps": 30, "lr": 1e-3, "device": "cpu", "precision": "fp32"}
+    train("clip", inputs.pairs, out=inputs.encoder, **{**_USUAL, **settings})
+    return [(name, trial) for name, entry in METHODS.items() for trial in entry.trials(inputs)]

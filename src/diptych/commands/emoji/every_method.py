@@ -4,17 +4,14 @@ from pathlib import Path
 from typing import Any
 
 from diptych import console
-from diptych.methods.fusion.model import Fusion
 from diptych.commands.caption import caption
 from diptych.commands.emoji.pictures import Emoji, first_of
 from diptych.commands.emoji.texts import write_names, write_questions
 from diptych.commands.index import index
 from diptych.commands.loading import load
 from diptych.commands.search import Searcher
-from diptych.methods.shrink.method import shrink
-from diptych.methods.caption.method import train_caption
-from diptych.methods.fusion.method import train_fusion
-from diptych.methods.ground.method import train_ground
+from diptych.commands.train import shrink, train_caption, train_fusion, train_ground
+from diptych.methods.fusion.model import Fusion
 
 NAMES, _EXAMPLES = 1000, 3
 SETTINGS: dict[str, dict[str, Any]] = {
@@ -30,7 +27,7 @@ def run_every_method(
 ) -> dict[str, Any]:
     """Each job is an ordinary run in `out`, so the same command resumes them."""
     jobs: list[dict[str, Any]] = []
-    shown = {one.name: data / one.picture for one in test[:_EXAMPLES]}
+    shown = {one.name: data / one.image for one in test[:_EXAMPLES]}
     pairs, unseen = data / "train.csv", data / "test.csv"
 
     def run(title: str, name: str, command: Any, *arguments: Any, **options: Any) -> list[str]:
@@ -43,17 +40,20 @@ def run_every_method(
     run("Shrinking it", "small", shrink, model, pairs, test=unseen)
     small = out / "small"  # The other methods look through this one, and share its features.
 
-    asked, held_out = write_questions(data / "questions.csv", train), write_questions(data / "questions.test.csv", test)
-    examples = run("Answering questions", "questions", train_fusion, asked, encoder=small, test=held_out)
+    requested, held_out = (
+        write_questions(data / "questions.csv", train),
+        write_questions(data / "questions.test.csv", test),
+    )
+    examples = run("Answering questions", "questions", train_fusion, requested, encoder=small, test=held_out)
     fusion, question = load(out / "questions", **machine), "What is its main colour?"
     assert isinstance(fusion, Fusion)
-    for name, picture in shown.items():
-        examples.append(f"{name}: {question} {fusion.ask(picture, question)[0][0]}")
+    for name, image in shown.items():
+        examples.append(f"{name}: {question} {fusion.ask(image, question)[0][0]}")
     del fusion
 
     names = write_names(data / "names.csv", first_of("train", NAMES))
-    title = "Captions in English and German, learned from names without their pictures"
-    examples = run(title, "captions", train_caption, names, encoder=small, test=unseen, pictures=pairs)
+    title = "Captions in English and German, learned from names without their images"
+    examples = run(title, "captions", train_caption, names, encoder=small, test=unseen, images=pairs)
     written = [caption(out / "captions", list(shown.values()), lang=one, **machine) for one in ("en", "de")]
     for name, english, german in zip(shown, *(one["captions"] for one in written), strict=True):
         examples.append(f"{name}: {english['text']} / {german['text']}")

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from diptych.errors import require_extra
 from diptych.commands.emoji.pictures import SKIN_TONE, Emoji, write_rows
+from diptych.errors import require_extra
 
 # OpenMoji's palette, each with its shade.
 _COLOURS = {
@@ -26,7 +26,7 @@ _COLOURS = {
 
 
 def write_names(path: Path, chosen: Sequence[Emoji]) -> Path:
-    """In English and German, without pictures."""
+    """In English and German, without images."""
     names = require_extra("emoji", "demo")
     names.config.load_language("de")
     german = {one: names.EMOJI_DATA[one.characters].get("de", "").strip(":").replace("_", " ") for one in chosen}
@@ -34,9 +34,9 @@ def write_names(path: Path, chosen: Sequence[Emoji]) -> Path:
 
 
 def write_questions(path: Path, chosen: Sequence[Emoji]) -> Path:
-    """Their pictures are beside `path`."""
+    """Their images are beside `path`."""
     rows = [
-        {"image": one.picture, "question": question, "answer": answer, "concept": one.concept}
+        {"image": one.image, "question": question, "answer": answer, "concept": one.concept}
         for one in chosen
         for question, answer in _questions(one, path.parent).items()
     ]
@@ -46,7 +46,7 @@ def write_questions(path: Path, chosen: Sequence[Emoji]) -> Path:
 def _questions(emoji: Emoji, folder: Path) -> dict[str, str]:
     tones = set(SKIN_TONE.findall(emoji.name))
     return {
-        "What is its main colour?": _main_colour(folder / emoji.picture),
+        "What is its main colour?": _main_colour(folder / emoji.image),
         "What is the skin tone?": "mixed" if len(tones) > 1 else next(iter(tones), "none"),
         "Is it a flag?": "yes" if 0x1F1E6 <= ord(emoji.characters[0]) <= 0x1F1FF or "flag" in emoji.name else "no",
     }

@@ -1,4 +1,4 @@
-"""Pictures that are no files of their own: stretches of a shard, or of a temporary file."""
+"""Images that are no files of their own: stretches of a shard, or of a temporary file."""
 
 import tempfile
 import threading
@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 class Spool:
-    """Keeps embedded pictures out of memory. Its file has no name, so even a kill leaves nothing behind."""
+    """Keeps embedded images out of memory. Its file has no name, so even a kill leaves nothing behind."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - lives as long as its extents
@@ -22,7 +22,7 @@ class Spool:
                 while rest:
                     rest = rest[self._file.write(rest) :]
             except OSError as error:
-                advice = f"{error.strerror} for a temporary copy of the pictures. Set TMPDIR to a larger disk"
+                advice = f"{error.strerror} for a temporary copy of the images. Set TMPDIR to a larger disk"
                 raise OSError(error.errno, advice, tempfile.gettempdir()) from error
         return Extent(self, offset, len(content))
 

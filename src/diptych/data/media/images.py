@@ -1,4 +1,4 @@
-"""Pictures and videos that are known to decode, and opening them as upright 8-bit RGB."""
+"""Images and videos that are known to decode, and opening them as upright 8-bit RGB."""
 
 import hashlib
 import io
@@ -12,14 +12,14 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from diptych.data.media.extents import Extent, Location
 from diptych.data.media.decoding import Decoded, decode
+from diptych.data.media.extents import Extent, Location
 from diptych.data.media.memory import MAX_DECODING_BYTES
 from diptych.data.media.raster import FIRST_DECODING
 from diptych.data.media.raw import RAW_SUFFIXES
-from diptych.data.media.viewing import Levels, as_viewed, is_deep, orientation_of, upright
 from diptych.data.media.sketches import LEAST_DECODED_SIDE, sketch_of
 from diptych.data.media.video import USUAL_FRAMES, VIDEO_SUFFIXES, decode_frames
+from diptych.data.media.viewing import Levels, as_viewed, is_deep, orientation_of, upright
 from diptych.errors import InputError, first_line
 from diptych.files import digest
 
@@ -29,14 +29,14 @@ _READ_SUFFIXES = (
 )
 # These cannot be decoded here. They are listed all the same, so that they get named as skipped.
 _UNREAD_SUFFIXES = ".jxl .jp2 .svg .psd .dcm"
-PICTURE_SUFFIXES = (*_READ_SUFFIXES.split(), *RAW_SUFFIXES, *_UNREAD_SUFFIXES.split())
-MEDIA_SUFFIXES = (*PICTURE_SUFFIXES, *VIDEO_SUFFIXES)
+IMAGE_SUFFIXES = (*_READ_SUFFIXES.split(), *RAW_SUFFIXES, *_UNREAD_SUFFIXES.split())
+MEDIA_SUFFIXES = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)
 _LARGEST_FRAME_SIDE = 1024  # the short one; a video's frames are all in memory at once
 
 
 @dataclass(frozen=True, slots=True)
-class Picture:
-    """A picture or a video that is known to decode. `key` hashes its content, so copies share it."""
+class ImageRef:
+    """An image or a video that is known to decode. `key` hashes its content, so copies share it."""
 
     source: str
     location: Location
@@ -70,12 +70,12 @@ class Picture:
         return isinstance(self.location, Path) and is_video(self.location)
 
 
-ImageLike = str | os.PathLike[str] | Image.Image | Picture
+ImageLike = str | os.PathLike[str] | Image.Image | ImageRef
 
 
 class UnreadableImageError(InputError):
     def __init__(self, source: object, reason: str) -> None:
-        super().__init__(f"Cannot read the {'video' if is_video(source) else 'picture'} {source}: {reason}.")
+        super().__init__(f"Cannot read the {'video' if is_video(source) else 'image'} {source}: {reason}.")
         self.reason = reason
 
 
@@ -88,49 +88,49 @@ def absolute_name(path: Path) -> str:
 
 
 def is_video(item: object) -> bool:
-    if isinstance(item, Picture):
+    if isinstance(item, ImageRef):
         return item.is_video
     return isinstance(item, str | os.PathLike) and os.fspath(item).lower().endswith(VIDEO_SUFFIXES)
 
 
 def open_frames(video: ImageLike, count: int) -> list[Image.Image]:
-    path = Path(video.name if isinstance(video, Picture) else video)  # type: ignore[arg-type]
+    path = Path(video.name if isinstance(video, ImageRef) else video)  # type: ignore[arg-type]
     with _explained(path):
         if not path.stat().st_size or not path.is_file():
             raise ValueError("empty file" if path.is_file() else "not a file")
         return [frame.reduce(max(1, min(frame.size) // _LARGEST_FRAME_SIDE)) for frame in decode_frames(path, count)]
 
 
-def fetch_picture(source: str, location: Location) -> Picture:
-    """Bring a picture into memory and hash it. Whether it decodes is still open."""
+def fetch_image(source: str, location: Location) -> ImageRef:
+    """Bring an image into memory and hash it. Whether it decodes is still open."""
     with _explained(location if isinstance(location, Path) else source):
         content = _read(location)
-    return Picture(source, content, digest(content))
+    return ImageRef(source, content, digest(content))
 
 
-def inspect_picture(source: str, location: Location, most_bytes: int = MAX_DECODING_BYTES) -> Picture:
-    """Decode the whole picture once, since a header says nothing about a file that was cut short."""
+def inspect_image(source: str, location: Location, most_bytes: int = MAX_DECODING_BYTES) -> ImageRef:
+    """Decode the whole image once, since a header says nothing about a file that was cut short."""
     if isinstance(location, Path) and is_video(location):
         # Clips of one scene can share any one frame, so the sketch is of them all, one below the other.
         frames = [frame.resize((LEAST_DECODED_SIDE,) * 2) for frame in open_frames(location, USUAL_FRAMES)]
         sketch = sketch_of(Image.fromarray(np.concatenate([np.asarray(frame) for frame in frames])))
         with location.open("rb") as file:
-            return Picture(source, location, digest(hashlib.file_digest(file, "sha256").digest()), sketch)
-    fetched = fetch_picture(str(location) if isinstance(location, Path) else source, location)
+            return ImageRef(source, location, digest(hashlib.file_digest(file, "sha256").digest()), sketch)
+    fetched = fetch_image(str(location) if isinstance(location, Path) else source, location)
     return replace(sketched(fetched, most_bytes), source=source, location=location)
 
 
-def sketched(picture: Picture, most_bytes: int = MAX_DECODING_BYTES) -> Picture:
+def sketched(image: ImageRef, most_bytes: int = MAX_DECODING_BYTES) -> ImageRef:
     """With all that only decoding tells."""
-    decoded = _decoded(picture, LEAST_DECODED_SIDE, None, most_bytes)
-    return replace(picture, sketch=sketch_of(decoded.image), levels=decoded.levels, decoding=decoded.decoding)
+    decoded = _decoded(image, LEAST_DECODED_SIDE, None, most_bytes)
+    return replace(image, sketch=sketch_of(decoded.image), levels=decoded.levels, decoding=decoded.decoding)
 
 
-def as_picture(image: ImageLike) -> Picture:
-    if isinstance(image, Picture):
+def as_image_ref(image: ImageLike) -> ImageRef:
+    if isinstance(image, ImageRef):
         return image
     if isinstance(image, str | os.PathLike):
-        return inspect_picture(os.fspath(image), Path(image))
+        return inspect_image(os.fspath(image), Path(image))
     content = io.BytesIO()
     if isinstance(image, Image.Image) and is_deep(image):  # Its model decides how it is scaled.
         profile = image.info.get("icc_profile")
@@ -138,15 +138,15 @@ def as_picture(image: ImageLike) -> Picture:
         values.save(content, "TIFF", icc_profile=profile)
     else:
         open_image(image).save(content, "BMP")
-    return inspect_picture("given in memory", content.getvalue())
+    return inspect_image("given in memory", content.getvalue())
 
 
 def open_image(
     image: ImageLike, smallest_side: int | None = None, value_range: Sequence[float] | None = None
 ) -> Image.Image:
-    """Decode to upright RGB. A large picture is reduced, but not below `smallest_side`. A video gives its middle frame.
+    """Decode to upright RGB. A large image is reduced, but not below `smallest_side`. A video gives its middle frame.
 
-    `value_range` says which values of a deep picture are black and white.
+    `value_range` says which values of a deep image are black and white.
     """
     if is_video(image):
         return open_frames(image, 1)[0]
@@ -154,26 +154,26 @@ def open_image(
         with _explained("given in memory"):
             image.load()
             return as_viewed(image, value_range)
-    if not isinstance(image, Picture | str | os.PathLike):
-        raise InputError(f"A picture must be a path or a PIL image, not {type(image).__name__}.")
+    if not isinstance(image, ImageRef | str | os.PathLike):
+        raise InputError(f"An image must be a path or a PIL image, not {type(image).__name__}.")
     return _decoded(image, smallest_side, value_range).image
 
 
-def size_of(picture: Picture) -> tuple[int, int]:
+def size_of(image: ImageRef) -> tuple[int, int]:
     """Upright, and before any reduction."""
-    return open_image(picture).size if picture.is_video else _decoded(picture, LEAST_DECODED_SIDE, None).size
+    return open_image(image).size if image.is_video else _decoded(image, LEAST_DECODED_SIDE, None).size
 
 
 def _decoded(
-    image: Picture | str | os.PathLike[str],
+    image: ImageRef | str | os.PathLike[str],
     smallest_side: int | None,
     value_range: Sequence[float] | None,
     most_bytes: int = MAX_DECODING_BYTES,
 ) -> Decoded:
-    name = image.name if isinstance(image, Picture) else os.fspath(image)
+    name = image.name if isinstance(image, ImageRef) else os.fspath(image)
     with _explained(name):
-        content = _read(image.location if isinstance(image, Picture) else Path(image))
-        if isinstance(image, Picture) and not isinstance(image.location, bytes) and digest(content) != image.key:
+        content = _read(image.location if isinstance(image, ImageRef) else Path(image))
+        if isinstance(image, ImageRef) and not isinstance(image.location, bytes) and digest(content) != image.key:
             raise ValueError("the file changed while it was in use")
         return decode(content, name, smallest_side, value_range, most_bytes)
 

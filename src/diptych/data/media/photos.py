@@ -49,7 +49,7 @@ def _open(content: bytes) -> ImageFile.ImageFile:
     for factory, accepts in (Image.OPEN[name] for name in _FORMATS if name in Image.OPEN):
         if accepts is not None and accepts(content[:16]) is True:
             return factory(io.BytesIO(_without_long_texts(content) if content.startswith(_PNG_MARK) else content), "")
-    raise ValueError("not a JPEG, PNG, WebP, GIF, TIFF, BMP, AVIF, HEIC, PPM or RAW picture")
+    raise ValueError("not a JPEG, PNG, WebP, GIF, TIFF, BMP, AVIF, HEIC, PPM or RAW image")
 
 
 def _read(image: Image.Image) -> Raster:

@@ -1,4 +1,4 @@
-"""From a decoded picture to the square of pixels that a model wants."""
+"""From a decoded image to the square of pixels that a model wants."""
 
 import math
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _RESAMPLING = {
     "bicubic": Image.Resampling.BICUBIC,
     "lanczos": Image.Resampling.LANCZOS,
 }
-# Beyond this ratio of sides, resizing the whole picture before cropping would waste much memory.
+# Beyond this ratio of sides, resizing the whole image before cropping would waste much memory.
 _LONGEST_RESIZED_WHOLE = 16
 
 
@@ -39,7 +39,7 @@ class Augmentation:
 
 
 class Preprocess(BaseModel):
-    """A model's rules for pictures. The model applies `mean` and `std` itself, on its device."""
+    """A model's rules for images. The model applies `mean` and `std` itself, on its device."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -49,7 +49,7 @@ class Preprocess(BaseModel):
     resample: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bicubic"
     mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
     std: tuple[float, float, float] = (0.5, 0.5, 0.5)
-    value_range: ValueRange | None = None  # without one, each deep picture is scaled by its own values
+    value_range: ValueRange | None = None  # without one, each deep image is scaled by its own values
 
     def pixels(self, source: ImageLike) -> Pixels:
         # Twice the target leaves the resampling filter enough to work with.

@@ -1,6 +1,6 @@
-"""A picture's sketch, and how far two sketches are from being copies.
+"""An image's sketch, and how far two sketches are from being copies.
 
-Shapes: n pictures or pairs, S cells on a side of a sketch, C on a side of its centre, W windows.
+Shapes: n images or pairs, S cells on a side of a sketch, C on a side of its centre, W windows.
 """
 
 from functools import cache
@@ -28,7 +28,7 @@ CROPS: tuple[Crop, ...] = (
 
 
 class Outlines(NamedTuple):
-    """Unit vectors of low frequencies, in two parts. Mirroring a picture negates the odd part."""
+    """Unit vectors of low frequencies, in two parts. Mirroring an image negates the odd part."""
 
     even: Floats
     odd: Floats
@@ -105,7 +105,7 @@ def _details(sketches: Sketches) -> Floats:
 
 
 def _blurred(cells: Floats, deviation: float) -> Floats:
-    """As two large products, which are many times as fast as a small one for each picture."""
+    """As two large products, which are many times as fast as a small one for each image."""
     for _ in range(2):
         cells = (cells.reshape(-1, SIDE) @ _blur(deviation).T).reshape(-1, SIDE, SIDE).swapaxes(1, 2)
     return cells

@@ -1,4 +1,4 @@
-"""One scale for all the deep pictures that a model sees, so that it can tell a hot one from a cold one."""
+"""One scale for all the deep images that a model sees, so that it can tell a hot one from a cold one."""
 
 import math
 import statistics
@@ -7,12 +7,12 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
-from diptych.data.media.images import Picture
+from diptych.data.media.images import ImageRef
 from diptych.data.media.viewing import Levels, Range, usual_range
 
 EACH = "each"
 _FEWEST_WITH_STRAYS = 5
-_LEAST_CONTRAST = 1 / 16  # of the shared range, for the median picture
+_LEAST_CONTRAST = 1 / 16  # of the shared range, for the median image
 
 
 def _checked(value_range: Range) -> Range:
@@ -42,9 +42,9 @@ def describe_range(value_range: Range | None) -> str:
 RangeText = Annotated[str, AfterValidator(lambda text: describe_range(parse_range(text)))]
 
 
-def fit_range(pictures: Iterable[Picture]) -> Range | None:
-    """None if no picture is deep, or if their values lie so far apart that one range would leave most of them blank."""
-    levels = [picture.levels for picture in pictures if picture.levels is not None]
+def fit_range(images: Iterable[ImageRef]) -> Range | None:
+    """None if no image is deep, or if their values lie so far apart that one range would leave most of them blank."""
+    levels = [image.levels for image in images if image.levels is not None]
     if not levels:
         return None
     levels = _without_strays(levels)
@@ -59,7 +59,7 @@ def fit_range(pictures: Iterable[Picture]) -> Range | None:
 
 
 def _without_strays(levels: list[Levels]) -> list[Levels]:
-    """A few pictures with a dead or a hot spot lie far outside the range that holds nine in ten."""
+    """A few images with a dead or a hot spot lie far outside the range that holds nine in ten."""
     if len(levels) < _FEWEST_WITH_STRAYS:
         return levels
     strays = max(1, len(levels) // 10)

@@ -15,7 +15,7 @@ from diptych.data.dataset import Dataset, Sample, Skipped, Stream
 from diptych.data.sampling.order import Pace, Shuffle, apportion
 from diptych.data.shards.lanes import Lanes, Place
 from diptych.data.workers import map_ahead
-from diptych.distributed import Team
+from diptych.distributed import World
 
 _READ_AT_ONCE = 1024
 
@@ -82,7 +82,7 @@ class Mixture(Pace):
         return sum(count for count, _ in drawn), sum(min(rows, max(0, count - rows)) for count, rows in drawn)
 
     def draw(
-        self, step: int, team: Team, workers: int, decode: Decode | None = None, most_rows: int | None = None
+        self, step: int, world: World, workers: int, decode: Decode | None = None, most_rows: int | None = None
     ) -> Drawn:
         """This process's part of the batch that follows `step` finished steps. The whole is the same for any team."""
         batch: list[Sample | tuple[_Streamed, Place]] = []
@@ -91,7 +91,7 @@ class Mixture(Pace):
                 batch += [part.samples[row] for row in part.order.between(*span)]
             else:
                 batch += [(part, place) for place in part.order.places(*span)]
-        own = list(enumerate(batch))[team.part(len(batch))][:most_rows]
+        own = list(enumerate(batch))[world.part(len(batch))][:most_rows]
         streamed = {place: item for place, item in own if not isinstance(item, Sample)}
         rows = ((part.order.read(place), part.stream) for part, place in streamed.values())
         checked = dict(zip(streamed, map_ahead(lambda pair: check_streamed(*pair, decode), rows, workers), strict=True))
@@ -115,7 +115,7 @@ class Mixture(Pace):
             rows = map(part.order.read, chain.from_iterable(stretches))
             for result in map_ahead(partial(check_streamed, stream=part.stream), rows, workers):
                 if isinstance(result, Sample):
-                    yield replace(result, picture=replace(result.picture, location=b""))
+                    yield replace(result, image=replace(result.image, location=b""))
 
     def _spans(self, start: int, stop: int) -> list[tuple[_Held | _Streamed, tuple[int, int]]]:
         """Each part with the stretch of its own endless sequence that these steps take."""
@@ -131,5 +131,5 @@ def count_rows(source: Dataset) -> int:
 
 
 def _typical_bytes(source: Dataset) -> int:
-    sizes = [len(row.picture.location) for row in source.samples if not isinstance(row.picture.location, Path)]
+    sizes = [len(row.image.location) for row in source.samples if not isinstance(row.image.location, Path)]
     return sum(sizes) // max(len(sizes), 1)

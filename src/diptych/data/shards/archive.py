@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from diptych.data.media.extents import Extent
-from diptych.data.media.images import MAX_FILE_BYTES, PICTURE_SUFFIXES
+from diptych.data.media.images import IMAGE_SUFFIXES, MAX_FILE_BYTES
 from diptych.data.sources.names import is_url, name_of
 from diptych.data.sources.walking import is_wanted
 from diptych.errors import InputError, first_line
@@ -28,7 +28,7 @@ class Entry:
     """One sample. Members are known by what follows the first dot of their name, as in WebDataset."""
 
     key: str
-    pictures: dict[str, Extent | bytes] = field(default_factory=dict)
+    images: dict[str, Extent | bytes] = field(default_factory=dict)
     texts: dict[str, bytes] = field(default_factory=dict)
     problem: str = ""
 
@@ -143,13 +143,13 @@ def _members(file: Any, shard: str) -> Iterator[tarfile.TarInfo]:
 
 
 def _add(entry: Entry, suffix: str, member: tarfile.TarInfo, file: Any, path: Path | None) -> None:
-    is_picture = f".{suffix}".endswith((*PICTURE_SUFFIXES, ".image", ".img"))
-    if not is_picture and not f".{suffix}".endswith(_TEXT_SUFFIXES):
+    is_image = f".{suffix}".endswith((*IMAGE_SUFFIXES, ".image", ".img"))
+    if not is_image and not f".{suffix}".endswith(_TEXT_SUFFIXES):
         return
     if not member.isreg() or member.sparse is not None:
         entry.problem = f"its .{suffix} is a link or a special file"
-    elif is_picture:
-        entry.pictures[suffix] = Extent(path, member.offset_data, member.size) if path else file.read(member.size)
+    elif is_image:
+        entry.images[suffix] = Extent(path, member.offset_data, member.size) if path else file.read(member.size)
     elif member.size > MAX_TEXT_BYTES:
         entry.problem = f"its .{suffix} is over the limit of {MAX_TEXT_BYTES >> 20} MiB"
     else:

@@ -13,9 +13,9 @@ from diptych.data.media.viewing import Range
 from diptych.data.shards.archive import read_entries
 from diptych.data.sources.names import Source, is_hub_dataset, is_shard, is_url
 from diptych.data.workers import map_ahead
+from diptych.distributed import current_world
 from diptych.errors import InputError
 from diptych.files import check_version
-from diptych.distributed import current_team
 
 FORMAT_VERSION = 1
 MANIFEST = "diptych-shards.json"
@@ -49,11 +49,11 @@ def count_by_reading(shards: Sequence[str]) -> dict[str, int]:
                 meter.advance()
         return counts
 
-    return dict(zip(shards, current_team().divide(count, shards), strict=True))
+    return dict(zip(shards, current_world().divide(count, shards), strict=True))
 
 
 def packed_range(sources: Iterable[Source]) -> Range | None:
-    """The one by which `diptych pack` scaled the deep pictures of these sources, if they are its shards."""
+    """The one by which `diptych pack` scaled the deep images of these sources, if they are its shards."""
     names = [os.fspath(one) for one in sources if not is_hub_dataset(one)]
     folders = [
         os.path.join(name, "") if os.path.isdir(name) else _folder_and_name(name)[0]

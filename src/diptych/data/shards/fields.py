@@ -1,48 +1,48 @@
-"""What a shard's sample says: its picture, captions, label and group."""
+"""What a shard's sample says: its image, captions, label and group."""
 
 import json
 from typing import Any
 
-from diptych.data.tables.columns import usual_field
 from diptych.data.config import DataOptions
 from diptych.data.rows import BadCellError, Problem, Row, cell_texts, clean, paired
 from diptych.data.shards.archive import Entry
 from diptych.data.sources.names import name_of
+from diptych.data.tables.columns import usual_field
 from diptych.data.text.files import decode
 from diptych.errors import InputError, first_line
 
-ORIGIN = "original_hash"  # of the picture before `pack` resized it, so that leaks can still be found
+ORIGIN = "original_hash"  # of the image before `pack` resized it, so that leaks can still be found
 
 
 def rows_of(entry: Entry, shard: str, options: DataOptions) -> list[Row]:
     """At least one. A column flag names a member's suffix, or a key of the `.json` member."""
     source = f"{name_of(shard).replace(chr(92), '/').rpartition('/')[2]}/{entry.key}"
     try:
-        suffix, fields = _picture_suffix(entry, options), _fields(entry, options.encoding or "utf-8")
+        suffix, fields = _image_suffix(entry, options), _fields(entry, options.encoding or "utf-8")
         text = options.text_column or (None if options.label_column else _caption_field(entry, fields))
         label = options.label_column or usual_field(fields, "label")
         captions, labels, groups = (cell_texts(fields.get(name or "")) for name in (text, label, options.group))
     except (BadCellError, InputError) as error:
         reason = f"it {error}" if isinstance(error, BadCellError) else str(error).rstrip(".")
         return [Row(source, content=Problem(reason))]
-    content, group = entry.pictures[suffix], clean(groups[0])
+    content, group = entry.images[suffix], clean(groups[0])
     origin = str(fields.get(ORIGIN, ""))[:32]
     return [
         Row(f"{source}.{suffix}", *texts, group, content=content, origin=origin) for texts in paired(captions, labels)
     ]
 
 
-def _picture_suffix(entry: Entry, options: DataOptions) -> str:
+def _image_suffix(entry: Entry, options: DataOptions) -> str:
     if entry.problem:
         raise InputError(entry.problem)
-    if options.image_column in entry.pictures:
+    if options.image_column in entry.images:
         return str(options.image_column)
-    if not entry.pictures:
-        raise InputError("no picture is beside it; a sample's files must follow one another, as with tar --sort=name")
+    if not entry.images:
+        raise InputError("no image is beside it; a sample's files must follow one another, as with tar --sort=name")
     # A mask or a depth map is named like seg.png.
-    plain = [suffix for suffix in entry.pictures if "." not in suffix] or list(entry.pictures)
+    plain = [suffix for suffix in entry.images if "." not in suffix] or list(entry.images)
     if len(plain) > 1:
-        raise InputError(f"it has several pictures ({', '.join(plain)}); choose one with --image-column")
+        raise InputError(f"it has several images ({', '.join(plain)}); choose one with --image-column")
     return plain[0]
 
 

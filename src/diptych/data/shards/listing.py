@@ -13,9 +13,9 @@ from diptych.data.shards.archive import Entry, NoTarError, read_entries
 from diptych.data.shards.counts import count_by_reading, stated_counts
 from diptych.data.shards.fields import rows_of
 from diptych.data.sources.names import name_of
+from diptych.distributed import current_world
 from diptych.errors import InputError
 from diptych.files import digest
-from diptych.distributed import current_team
 
 _SHARDS_SAMPLED = 32
 
@@ -53,15 +53,15 @@ def first_samples(stretches: Sequence[Stretch]) -> Iterator[str]:
     for stretch in stretches[:: -(-len(stretches) // _SHARDS_SAMPLED)]:
         with suppress(NoTarError):
             for entry in itertools.islice(read_entries(stretch.shard), 1):
-                pictures = (one if isinstance(one, bytes) else one.read() for one in entry.pictures.values())
-                yield digest(entry.key, *entry.texts.values(), *pictures)
+                images = (one if isinstance(one, bytes) else one.read() for one in entry.images.values())
+                yield digest(entry.key, *entry.texts.values(), *images)
 
 
 def list_shards(
     shards: Sequence[str], options: DataOptions, secondary: bool, most: int | None, spool: Spool
 ) -> tuple[Listing, list[Stretch]]:
     """The rows of the first `most` samples, and where the others are."""
-    stated = current_team().leader_does(lambda: stated_counts(shards))
+    stated = current_world().on_main_process(lambda: stated_counts(shards))
     rows: list[Row] = []
     listed: dict[str, int] = {}
     counts: dict[str, int] = {}
@@ -104,7 +104,7 @@ def _listing(rows: list[Row], shards: Sequence[str], options: DataOptions, secon
         if name is not None and is_readable and not present[role] and not secondary:
             raise InputError(f"No sample in {name_of(shards[0])} has a member '.{name}', or that key in its .json.")
     hint = (
-        "Give each picture a .txt or .cls member of the same name right beside it (tar --sort=name), "
+        "Give each image a .txt or .cls member of the same name right beside it (tar --sort=name), "
         "or name a key of its .json member with --text-column."
     )
     roles = {"image", *(role for role, found in present.items() if found or (role == "text" and not is_readable))}

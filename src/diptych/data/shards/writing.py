@@ -21,7 +21,7 @@ Members = dict[str, bytes]  # by suffix
 
 def resized_jpeg(sample: Sample, short_side: int, quality: int, value_range: Range | None) -> bytes:
     """Upright, in RGB, without metadata, and never enlarged."""
-    image = open_image(sample.picture, 2 * short_side, value_range)
+    image = open_image(sample.image, 2 * short_side, value_range)
     scale = min(1.0, short_side / min(image.size), 65_000 / max(image.size))  # JPEG has a longest side.
     size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
     image = image.resize(size, Image.Resampling.LANCZOS)
@@ -33,8 +33,8 @@ def resized_jpeg(sample: Sample, short_side: int, quality: int, value_range: Ran
 
 def members_of(sample: Sample, jpeg: bytes, classes: dict[str, int], group_column: str | None) -> Members:
     facts = {
-        ORIGIN: sample.origin or sample.picture.key,
-        "source": sample.picture.source,
+        ORIGIN: sample.origin or sample.image.key,
+        "source": sample.image.source,
         "label": sample.label,
         group_column or "": sample.group,
     }

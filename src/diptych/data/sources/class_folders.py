@@ -1,4 +1,4 @@
-"""Which of the folders above a picture names its class."""
+"""Which of the folders above an image names its class."""
 
 import os
 from collections import Counter
@@ -11,8 +11,8 @@ from diptych.data.text.files import Decoding, find_encoding, remarks_on
 from diptych.errors import InputError
 from diptych.files import is_text
 
-Chain = tuple[str, ...]  # the folders from the top down to a picture
-_OWN_FRACTION = 0.1  # of the pictures below it that a folder holds itself, if its subfolders are no classes
+Chain = tuple[str, ...]  # the folders from the top down to an image
+_OWN_FRACTION = 0.1  # of the images below it that a folder holds itself, if its subfolders are no classes
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Classes:
 def find_classes(parts: Collection[Sequence[Chain]], options: DataOptions, source: object) -> Classes:
     """By default the deepest level on which no name recurs, as `2020` would under both `cat` and `dog`.
 
-    Each of the `parts`, such as train and test, has a chain for each of its pictures.
+    Each of the `parts`, such as train and test, has a chain for each of its images.
     """
     counts = Counter(chain for part in parts for chain in part)
     depth = max(map(len, counts))

@@ -1,4 +1,4 @@
-"""A folder of pictures as rows: with captions or YOLO's labels in side files, in class folders, or plain."""
+"""A folder of images as rows: with captions or YOLO's labels in side files, in class folders, or plain."""
 
 import os
 from collections.abc import Collection, Mapping
@@ -6,24 +6,24 @@ from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 
-from diptych.data.sources.class_folders import Chain, find_classes
 from diptych.data.config import DataOptions
-from diptych.data.media.images import MEDIA_SUFFIXES, PICTURE_SUFFIXES
+from diptych.data.media.images import IMAGE_SUFFIXES, MEDIA_SUFFIXES
 from diptych.data.rows import Listing, Problem, Row
+from diptych.data.sources.class_folders import Chain, find_classes
 from diptych.data.sources.side_files import find_side_files, read_captions
 from diptych.data.sources.walking import Tree, walk
 from diptych.data.sources.yolo import read_objects
 from diptych.errors import InputError
 
-_HINT = "Put a .txt caption beside each picture, or sort the pictures into a folder for each class."
+_HINT = "Put a .txt caption beside each image, or sort the images into a folder for each class."
 _NOTHING = [""]
 
 
 @dataclass
 class _Annotations:
-    """By picture."""
+    """By image."""
 
-    description: str = "a folder of pictures"
+    description: str = "a folder of images"
     hint: str = _HINT
     captions: dict[Path, list[str]] = field(default_factory=dict)
     labels: dict[Path, list[str]] = field(default_factory=dict)
@@ -37,25 +37,25 @@ def list_folder(
     folder: Path, options: DataOptions, secondary: bool, wanted: Collection[str], splits: Mapping[Path, str]
 ) -> Listing:
     """With `splits`, only those inner folders are listed, and all in the same way."""
-    suffixes = MEDIA_SUFFIXES if options.TAKES_VIDEOS else PICTURE_SUFFIXES
+    suffixes = MEDIA_SUFFIXES if options.TAKES_VIDEOS else IMAGE_SUFFIXES
     tree: Tree = {}
-    tops: dict[Path, Path] = {}  # by a folder with pictures: where its class folders begin
-    pictures: dict[Path, list[Path]] = {}  # by folder
+    tops: dict[Path, Path] = {}  # by a folder with images: where its class folders begin
+    images: dict[Path, list[Path]] = {}  # by folder
     for top in splits or [folder]:
         tree |= (own := walk(top))
         for parent, names in own.items():
             if found := [parent / name for name in names if name.lower().endswith(suffixes)]:
-                tops[parent], pictures[parent] = top, found
+                tops[parent], images[parent] = top, found
     if not tops:
-        raise InputError(f"There is no picture in {folder}. Pass a folder of pictures, or a table that lists them.")
+        raise InputError(f"There is no image in {folder}. Pass a folder of images, or a table that lists them.")
     if not splits:
         # An archive often unpacks into one more folder, which is no class.
         tops = dict.fromkeys(tops, Path(os.path.commonpath(list(tops))))
-    notes = _annotations(folder, pictures, tops, tree, options, secondary, bool(splits))
+    notes = _annotations(folder, images, tops, tree, options, secondary, bool(splits))
     needs_text = bool({"text", "label"} & set(wanted))
     remarks = [*notes.remarks, *(notes.advice if needs_text else [])]
     rows = []
-    for parent, paths in pictures.items():
+    for parent, paths in images.items():
         start = "".join(f"{name}/" for name in parent.relative_to(folder).parts)
         split = splits.get(tops[parent], "") if len(splits) > 1 else ""
         for path in paths:
@@ -71,7 +71,7 @@ def list_folder(
 
 def _annotations(
     folder: Path,
-    pictures: Mapping[Path, list[Path]],
+    images: Mapping[Path, list[Path]],
     tops: Mapping[Path, Path],
     tree: Tree,
     options: DataOptions,
@@ -79,9 +79,9 @@ def _annotations(
     is_split: bool,
 ) -> _Annotations:
     """A split may have one class only."""
-    decoding, every = options.decoding(secondary), [path for own in pictures.values() for path in own]
+    decoding, every = options.decoding(secondary), [path for own in images.values() for path in own]
     side_files = find_side_files(every, tree)
-    if (objects := read_objects(pictures, side_files.get(".txt", {}), decoding)) is not None:
+    if (objects := read_objects(images, side_files.get(".txt", {}), decoding)) is not None:
         if objects.names_file is None and options.class_names is None:
             return _Annotations(
                 hint="Its .txt files are YOLO's. Name their classes in a classes.txt, or with --class-names."
@@ -92,7 +92,7 @@ def _annotations(
     chains = {parent: parent.relative_to(top).parts for parent, top in tops.items()}
     parts: dict[Path, list[Chain]] = {top: [] for top in tops.values()}
     for parent, top in tops.items():
-        parts[top] += [chains[parent]] * len(pictures[parent])
+        parts[top] += [chains[parent]] * len(images[parent])
     classes = find_classes(parts.values(), options, folder)
     names = set(classes.labels.values()) - {""}
     has_classes = len(names) > 1 or bool(is_split and names - {"images"})
@@ -102,12 +102,12 @@ def _annotations(
     if captioned >= (len(every) / 2 if has_classes else 1):
         suffixes = " or ".join(sorted({file.suffix.lower() for file in captions.files.values()}))
         files = list(captions.files.values())
-        description = f"pictures with {suffixes} captions"
+        description = f"images with {suffixes} captions"
         return _Annotations(description, _HINT, captions.lines, {}, captions.problems, files, captions.remarks)
     if not has_classes:
         return _Annotations()
-    labels = {path: [classes.labels[chains[parent]]] for parent, own in pictures.items() for path in own}
-    few = f"Only {captioned:,} of the {len(every):,} pictures in {folder} have a caption, so none is used."
+    labels = {path: [classes.labels[chains[parent]]] for parent, own in images.items() for path in own}
+    few = f"Only {captioned:,} of the {len(every):,} images in {folder} have a caption, so none is used."
     return _Annotations(
         "a folder for each class",
         labels=labels,

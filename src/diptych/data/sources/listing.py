@@ -7,21 +7,21 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from diptych.data.tables.columns import count_known
 from diptych.data.config import DataOptions
 from diptych.data.media.extents import Spool
-from diptych.data.sources.folders import list_folder
-from diptych.data.media.images import MEDIA_SUFFIXES, PICTURE_SUFFIXES
-from diptych.data.sources.locating import UncertainPlaceError
+from diptych.data.media.images import IMAGE_SUFFIXES, MEDIA_SUFFIXES
 from diptych.data.rows import ALL_ROLES, BLANK_SPLIT, SPLITS, Listing, Problem, Row, split_named, splits_in
 from diptych.data.shards.listing import Stretch, list_shards
-from diptych.data.sources.patterns import expand
+from diptych.data.sources.folders import list_folder
+from diptych.data.sources.locating import UncertainPlaceError
 from diptych.data.sources.names import SHARD_SUFFIXES, Source, is_hub_dataset, is_shard, name_of
-from diptych.data.tables.to_rows import list_table
+from diptych.data.sources.patterns import expand
+from diptych.data.sources.walking import IMAGES, MAX_DEPTH, find_unused, is_wanted
+from diptych.data.tables.columns import count_known
 from diptych.data.tables.flattening import flattened
 from diptych.data.tables.opening import read_table
 from diptych.data.tables.table import Table
-from diptych.data.sources.walking import MAX_DEPTH, PICTURES, find_unused, is_wanted
+from diptych.data.tables.to_rows import list_table
 from diptych.errors import InputError
 from diptych.options import flag
 
@@ -117,13 +117,13 @@ class _Lister:
         elif any(_metadata_in(inner) or _data_files(inner) for inner in splits):
             listing = _joined({str(inner): (self._split(inner, folder), split) for inner, split in splits.items()})
         else:
-            listing = self._pictures(folder, splits)
+            listing = self._images(folder, splits)
             if not splits:
                 _follow_inner_splits(listing, folder)
         return replace(listing, unused=find_unused(folder, listing))
 
-    def _pictures(self, folder: Path, splits: Mapping[Path, str]) -> Listing:
-        """A folder that says nothing about its pictures may hold a table that does, as a labelling tool's export."""
+    def _images(self, folder: Path, splits: Mapping[Path, str]) -> Listing:
+        """A folder that says nothing about its images may hold a table that does, as a labelling tool's export."""
         listing = list_folder(folder, self.options, self.secondary, self.wanted, splits)
         if listing.roles == {"image"} and {"text", "label"} & set(self.wanted):
             found = list(islice(self._tables_in(folder), 2))
@@ -137,7 +137,7 @@ class _Lister:
         return listing
 
     def _tables_in(self, folder: Path) -> Iterator[tuple[Path, Listing | None]]:
-        """Those with pictures and texts, but none of held-out rows. One that still needs --images has no listing."""
+        """Those with images and texts, but none of held-out rows. One that still needs --images has no listing."""
         files = [*folder.iterdir(), *folder.glob("annotations/*")]
         tables = [one for one in files if one.suffix.lower() in _TABLES and is_wanted(one.name)]
         tables = [one for one in tables if splits_in(one.stem) <= {"train"}]
@@ -160,7 +160,7 @@ class _Lister:
             named = [splits_in(entry.name) for entry in inner]  # as by seg_train, or by val2017
             if all(len(one) == 1 for one in named) and len(set().union(*named)) > 1:
                 return inner
-            if any(entry.name.lower().endswith(PICTURE_SUFFIXES) for entry in entries):
+            if any(entry.name.lower().endswith(IMAGE_SUFFIXES) for entry in entries):
                 break
             splits = [entry for entry in inner if entry.name.lower() in SPLITS]
             if splits == inner:
@@ -200,8 +200,8 @@ def _metadata_in(folder: Path) -> Path | None:
     return folder / tables[0] if tables else None
 
 
-def _lists_most(table: Listing, folder: Path, pictures: Listing) -> bool:
-    return 2 * len(find_unused(folder, table).get(PICTURES, ())) < len(pictures.rows)
+def _lists_most(table: Listing, folder: Path, images: Listing) -> bool:
+    return 2 * len(find_unused(folder, table).get(IMAGES, ())) < len(images.rows)
 
 
 def _holds_data(folder: Path) -> bool:
@@ -215,7 +215,7 @@ def _holds_data(folder: Path) -> bool:
 
 
 def _with_splits_of_paths(listing: Listing) -> Listing:
-    """One metadata file may list the pictures of train/ and test/."""
+    """One metadata file may list the images of train/ and test/."""
     folders = [row.source.replace("\\", "/").removeprefix("./").partition("/")[0] for row in listing.rows]
     is_divided = len({SPLITS.get(folder.lower()) for folder in folders} - {None}) > 1
     if is_divided and {row.split for row in listing.rows} <= {"", BLANK_SPLIT}:
@@ -234,13 +234,13 @@ def _follow_inner_splits(listing: Listing, folder: Path) -> None:
         for row, parent in zip(listing.rows, parents, strict=True):
             row.split = min(splits[parent])
     elif listing.roles != {"image"}:
-        listing.remarks.append(f"Only some pictures of {folder} are in folders of splits, so those are not followed.")
+        listing.remarks.append(f"Only some images of {folder} are in folders of splits, so those are not followed.")
 
 
 def _data_files(folder: Path) -> list[str]:
-    """The shards, or else the Parquet files, of a folder that holds no pictures of its own."""
+    """The shards, or else the Parquet files, of a folder that holds no images of its own."""
     names = sorted(filter(is_wanted, os.listdir(folder)))
-    if any(name.lower().endswith(PICTURE_SUFFIXES) or name.lower() in _METADATA for name in names):
+    if any(name.lower().endswith(IMAGE_SUFFIXES) or name.lower() in _METADATA for name in names):
         return []
     if any((folder / name).is_dir() and not name.startswith("_") for name in names):
         return _data_files(folder / "data") if (folder / "data").is_dir() else []

@@ -1,4 +1,4 @@
-"""Where the pictures that a table names are.
+"""Where the images that a table names are.
 
 A table's paths start from one place, which is settled for all its rows together. Row by row, a missing file would be
 replaced by another of the same name.
@@ -39,7 +39,7 @@ class Locator:
 
     @property
     def description(self) -> str:
-        return f"; pictures in {_listed(self.roots)}" if self.remarks else ""
+        return f"; images in {_listed(self.roots)}" if self.remarks else ""
 
     def __call__(self, source: str) -> Path:
         candidates = [root / name for root in self.roots for name in self._spellings(source)]
@@ -77,7 +77,7 @@ class UncertainPlaceError(InputError):
 
 
 def find_locator(rows: Sequence[Row], table: Path | None, images: Path | None, secondary: bool) -> Locator:
-    """`images` was given for the main table, so a `secondary` one takes pictures of its own first."""
+    """`images` was given for the main table, so a `secondary` one takes images of its own first."""
     if images is not None and not images.is_dir():
         raise InputError(f"There is no folder at {images} (--images).")
     sources = list(dict.fromkeys(row.source for row in rows if row.content is None and not row.lack))
@@ -185,7 +185,7 @@ class _Search:
         return bool(folder and re.search(rf"(?<![a-z0-9]){re.escape(folder.lower())}(?![a-z0-9])", self.stem))
 
     def _said(self, locator: Locator, more: str = "") -> Locator:
-        remark = f"The pictures of {self.name} are taken from {_listed(locator.roots)}{more}."
+        remark = f"The images of {self.name} are taken from {_listed(locator.roots)}{more}."
         return replace(locator, remarks=(remark,))
 
     def _unless_found(self, found: list[Locator], usual: Locator) -> Locator:
@@ -194,15 +194,15 @@ class _Search:
         folders = [one.roots[0] for one in found]
         where = f"in {self.images}" if self.images else "where it says"
         if len(found) == 1:
-            fix = f"If those are the pictures, pass --images {shlex.quote(str(folders[0]))}"
+            fix = f"If those are the images, pass --images {shlex.quote(str(folders[0]))}"
         elif self._overlap(found):
-            fix = "If one of them holds the pictures, pass it as --images"
+            fix = "If one of them holds the images, pass it as --images"
         else:
-            fix = "If those are the pictures, write each one's folder into the table"
+            fix = "If those are the images, write each one's folder into the table"
         if self.secondary and self.images:
-            fix = "If those are the pictures, move the table there, or write their folder into it"
+            fix = "If those are the images, move the table there, or write their folder into it"
         raise UncertainPlaceError(
-            f"The pictures of {self.name}, such as {self.probes[0]}, were not found {where}. Files of those names "
+            f"The images of {self.name}, such as {self.probes[0]}, were not found {where}. Files of those names "
             f"are in {_listed(folders)}, but they may be other files. {fix}."
         )
 

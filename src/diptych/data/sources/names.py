@@ -1,18 +1,13 @@
 """What can name a data source: a path, a pattern, a URL, or a Hugging Face `datasets` object."""
 
-import glob
 import itertools
-import math
 import os
 import re
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from braceexpand import braceexpand
-
-from diptych.errors import InputError, suggest
+from diptych.errors import InputError
 
 SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 IN_MEMORY = "<dataset in memory>"  # stands for a `datasets` object wherever options are stored
@@ -71,11 +66,9 @@ def group_sources(sources: Sequence[Source]) -> list[Source]:
 
 
 def split_cap(source: Source) -> tuple[Source, int | None]:
-    """`val.csv:500` as a source and a cap on its pictures."""
+    """`val.csv:500` as a source and a cap on its images."""
     if is_hub_dataset(source):
         return source, None
     name = name_of(source) if not isinstance(source, str) else source
     capped = re.fullmatch(r"(.+):([1-9]\d{0,11})", name)
     return (capped[1], int(capped[2])) if capped and not os.path.exists(name) else (name, None)
-
-

@@ -1,19 +1,15 @@
 """The files that a name stands for: braces and wildcards, here or behind a URL."""
 
 import glob
-import itertools
 import math
 import os
 import re
-import sys
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from braceexpand import braceexpand
 
-from diptych.errors import InputError, suggest
 from diptych.data.sources.names import IN_MEMORY, is_shard, is_url, name_of, split_cap
+from diptych.errors import InputError, suggest
 
 MAX_FILES_IN_PATTERN = 1_000_000
 

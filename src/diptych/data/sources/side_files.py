@@ -1,4 +1,4 @@
-"""The small files that belong to single pictures, and the captions in them."""
+"""The small files that belong to single images, and the captions in them."""
 
 import os
 from collections import defaultdict
@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from diptych.data.media.images import MEDIA_SUFFIXES
-from diptych.data.text.prose import is_data, is_prose, json_in
 from diptych.data.rows import clean
+from diptych.data.sources.walking import Tree
 from diptych.data.tables.table import MAX_CELL_CHARACTERS
 from diptych.data.text.files import Decoding, decode, find_encoding, is_unicode, lines_of, remarks_on
-from diptych.data.sources.walking import Tree
+from diptych.data.text.prose import is_data, is_prose, json_in
 from diptych.errors import InputError
 
 MAX_BYTES = 4 * MAX_CELL_CHARACTERS
@@ -20,12 +20,12 @@ _FOR_CAPTIONS = (".txt", ".caption", ".captions", ".cap", ".text")  # in the ord
 _CAPTION_KEYS = ("caption", "captions", "text")
 _FILES_PROBED = 50
 
-SideFiles = dict[Path, Path]  # by picture
+SideFiles = dict[Path, Path]  # by image
 
 
 @dataclass
 class Texts:
-    """By picture."""
+    """By image."""
 
     texts: dict[Path, str] = field(default_factory=dict)
     problems: dict[Path, str] = field(default_factory=dict)  # why a side file cannot be read
@@ -34,23 +34,23 @@ class Texts:
 
 @dataclass
 class Captions:
-    lines: dict[Path, list[str]] = field(default_factory=dict)  # by picture
+    lines: dict[Path, list[str]] = field(default_factory=dict)  # by image
     problems: dict[Path, str] = field(default_factory=dict)
     files: SideFiles = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
 
 
-def find_side_files(pictures: Iterable[Path], tree: Tree) -> dict[str, SideFiles]:
+def find_side_files(images: Iterable[Path], tree: Tree) -> dict[str, SideFiles]:
     """By suffix. photo.jpg.txt comes before photo.txt."""
     by_stem: dict[tuple[Path, str], list[str]] = defaultdict(list)
     for parent, names in tree.items():
         for name in (one for one in names if not one.lower().endswith(MEDIA_SUFFIXES)):
             by_stem[parent, clean(os.path.splitext(name)[0])].append(name)
     found: dict[str, SideFiles] = defaultdict(dict)
-    for picture in pictures if by_stem else ():
-        for stem in (picture.stem, picture.name):
-            for name in by_stem.get((picture.parent, clean(stem)), ()):
-                found[os.path.splitext(name)[1].lower()][picture] = picture.with_name(name)
+    for image in images if by_stem else ():
+        for stem in (image.stem, image.name):
+            for name in by_stem.get((image.parent, clean(stem)), ()):
+                found[os.path.splitext(name)[1].lower()][image] = image.with_name(name)
     return found
 
 
@@ -58,42 +58,42 @@ def read_captions(side_files: Mapping[str, SideFiles], decoding: Decoding) -> Ca
     """A suffix is judged by all its files together, so that a folder is read in one way."""
     captions = Captions()
     for suffix in sorted(side_files, key=lambda one: [*_FOR_CAPTIONS, one].index(one)):
-        files = {picture: file for picture, file in side_files[suffix].items() if picture not in captions.files}
+        files = {image: file for image, file in side_files[suffix].items() if image not in captions.files}
         if not _hold_captions(suffix, files, decoding):
             continue
         read = read_texts(files, decoding)
         captions.remarks += read.remarks
         captions.problems |= read.problems
-        for picture, text in read.texts.items():
+        for image, text in read.texts.items():
             # Among words, a lone number is a year or a name.
             lines = _captions_in_json(text) or (lines_of(text) if text.strip().isdecimal() or not is_data(text) else [])
             if lines or not text.strip():
-                captions.lines[picture], captions.files[picture] = list(map(clean, lines)), files[picture]
+                captions.lines[image], captions.files[image] = list(map(clean, lines)), files[image]
     return captions
 
 
 def read_texts(files: SideFiles, decoding: Decoding) -> Texts:
     """One caption is too short to tell a code page by, so those that are not Unicode are judged together."""
     read, others = Texts(), {}
-    for picture, file in files.items():
+    for image, file in files.items():
         try:
             raw = _read(file)
             if is_unicode(encoding := find_encoding(raw, file.name, Decoding(decoding.encoding, secondary=True))):
-                read.texts[picture] = decode(raw, encoding, file.name)
+                read.texts[image] = decode(raw, encoding, file.name)
             else:
-                others[picture] = raw
+                others[image] = raw
         except InputError as error:
-            read.problems[picture] = str(error).rstrip(".")
+            read.problems[image] = str(error).rstrip(".")
     if others:
         joined, first = b"\n".join(others.values()), files[next(iter(others))]
         name = f"{first}" + (f" and {len(others) - 1:,} more" if len(others) > 1 else "")
         encoding = decoding.encoding or find_encoding(joined, name, decoding)
         read.remarks = remarks_on(joined, encoding, name, decoding)
-        for picture, raw in others.items():
+        for image, raw in others.items():
             try:
-                read.texts[picture] = decode(raw, encoding, files[picture].name)
+                read.texts[image] = decode(raw, encoding, files[image].name)
             except InputError as error:
-                read.problems[picture] = str(error).rstrip(".")
+                read.problems[image] = str(error).rstrip(".")
     return read
 
 

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from diptych.console import counted
-from diptych.data.media.images import PICTURE_SUFFIXES
-from diptych.data.rows import Listing, Unused, clean
+from diptych.data.media.images import IMAGE_SUFFIXES
 from diptych.data.media.video import VIDEO_SUFFIXES
+from diptych.data.rows import Listing, Unused, clean
 from diptych.errors import InputError
 
 MAX_DEPTH = 64
-PICTURES, VIDEOS = "picture", "video"
+IMAGES, VIDEOS = "picture", "video"
 _KINDS_SHOWN, _NAMES_LISTED = 8, 100
 _LEFT_BY_SYSTEMS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "__pycache__", "lost+found"}
 _LEFT_BY_SYSTEMS |= {"Thumbs.db", "desktop.ini"}
@@ -52,7 +52,7 @@ def find_unused(folder: Path, listing: Listing) -> Unused:
     for parent, start, name in others:
         if _plain(start + name) not in spelled_otherwise:
             unused[_kind_of(name)].append((parent / name).relative_to(folder).as_posix())
-    return dict(sorted(unused.items(), key=lambda pair: (pair[0] not in (PICTURES, VIDEOS), -len(pair[1]), pair[0])))
+    return dict(sorted(unused.items(), key=lambda pair: (pair[0] not in (IMAGES, VIDEOS), -len(pair[1]), pair[0])))
 
 
 def describe_unused(unused: Unused, source: str) -> str:
@@ -60,7 +60,7 @@ def describe_unused(unused: Unused, source: str) -> str:
     if len(kinds) > _KINDS_SHOWN:
         kinds[_KINDS_SHOWN:] = [f"and {counted(len(kinds) - _KINDS_SHOWN, 'more kind')}, which `diptych check` lists"]
     causes = {
-        PICTURES: " Its table or its splits leave those pictures out.",
+        IMAGES: " Its table or its splits leave those images out.",
         VIDEOS: " This command leaves those videos alone.",
     }
     return f"Not used in {source}: {', '.join(kinds)}.{''.join(causes.get(kind, '') for kind in unused)}"
@@ -84,8 +84,8 @@ def _plain(path: str) -> str:
 
 def _kind_of(name: str) -> str:
     suffix = os.path.splitext(name)[1].lower()
-    if suffix in PICTURE_SUFFIXES or suffix in VIDEO_SUFFIXES:
-        return PICTURES if suffix in PICTURE_SUFFIXES else VIDEOS
+    if suffix in IMAGE_SUFFIXES or suffix in VIDEO_SUFFIXES:
+        return IMAGES if suffix in IMAGE_SUFFIXES else VIDEOS
     return f"{suffix} file" if suffix else "suffixless file"
 
 

@@ -1,4 +1,4 @@
-"""YOLO's label files, whose boxes give each picture the classes that it shows."""
+"""YOLO's label files, whose boxes give each image the classes that it shows."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from diptych.data.sources.side_files import SideFiles, probe, read_texts
 from diptych.data.text.files import Decoding, lines_of, read_lines, read_text
 from diptych.errors import InputError, first_line
 
-# A class's number, and then a box or an outline in fractions of the picture.
+# A class's number, and then a box or an outline in fractions of the image.
 _OBJECT = re.compile(r"(\d{1,6})(?:\.0+)?(?:\s+-?(?:[0-2](?:\.\d*)?|\.\d+|\d(?:\.\d*)?e[+-]\d+)){4,}")
 _NAME_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels", "data.yaml", "dataset.yaml", "data.yml")
 _INNER_FOLDERS = {"images", "labels", "obj_train_data", *SPLITS}
@@ -22,18 +22,18 @@ _MAX_YAML_CHARACTERS = 1_000_000
 
 @dataclass(frozen=True)
 class Objects:
-    labels: dict[Path, list[str]]  # by picture
+    labels: dict[Path, list[str]]  # by image
     problems: dict[Path, str]
     files: list[Path]
     names_file: Path | None  # Without one, the labels are numbers.
 
 
-def read_objects(pictures: Mapping[Path, Sequence[Path]], beside: SideFiles, decoding: Decoding) -> Objects | None:
-    """None unless the .txt files beside the pictures, or in `labels/` beside `images/`, are YOLO's.
+def read_objects(images: Mapping[Path, Sequence[Path]], beside: SideFiles, decoding: Decoding) -> Objects | None:
+    """None unless the .txt files beside the images, or in `labels/` beside `images/`, are YOLO's.
 
-    `pictures` are by folder.
+    `images` are by folder.
     """
-    files = beside or _in_labels_folder(pictures)
+    files = beside or _in_labels_folder(images)
     texts = probe(files, decoding)
     if 2 * sum(_numbers_in(text) is not None for text in texts) <= len(texts):
         return None
@@ -41,14 +41,14 @@ def read_objects(pictures: Mapping[Path, Sequence[Path]], beside: SideFiles, dec
     names_files = {folder: _names_file(folder) for folder in {file.parent for file in files.values()}}
     names = {file: _read_names(file, decoding) for file in set(names_files.values()) if file}
     labels = {}
-    for picture, text in read.texts.items():
-        numbers, source = _numbers_in(text), names_files[files[picture].parent]
+    for image, text in read.texts.items():
+        numbers, source = _numbers_in(text), names_files[files[image].parent]
         if numbers is None:
-            read.problems[picture] = f"{files[picture].name} has a line that is not a class's number and a box"
+            read.problems[image] = f"{files[image].name} has a line that is not a class's number and a box"
         elif names and (unknown := [one for one in numbers if source is None or one not in names[source]]):
-            read.problems[picture] = f"{files[picture].name} has the class {unknown[0]}, which has no name"
+            read.problems[image] = f"{files[image].name} has the class {unknown[0]}, which has no name"
         else:
-            labels[picture] = [names[source][one] if source else one for one in numbers]
+            labels[image] = [names[source][one] if source else one for one in numbers]
     return Objects(labels, read.problems, [*files.values(), *names], min(names, default=None))
 
 
@@ -57,10 +57,10 @@ def _numbers_in(text: str) -> list[str] | None:
     return list(dict.fromkeys(str(int(one[1])) for one in found if one)) if all(found) else None
 
 
-def _in_labels_folder(pictures: Mapping[Path, Sequence[Path]]) -> SideFiles:
-    folders = {parent: folder for parent in pictures if (folder := _labels_folder(parent))}
-    files = {one: folder / f"{one.stem}.txt" for parent, folder in folders.items() for one in pictures[parent]}
-    return {picture: file for picture, file in files.items() if os.path.isfile(file)}
+def _in_labels_folder(images: Mapping[Path, Sequence[Path]]) -> SideFiles:
+    folders = {parent: folder for parent in images if (folder := _labels_folder(parent))}
+    files = {one: folder / f"{one.stem}.txt" for parent, folder in folders.items() for one in images[parent]}
+    return {image: file for image, file in files.items() if os.path.isfile(file)}
 
 
 def _labels_folder(folder: Path) -> Path | None:

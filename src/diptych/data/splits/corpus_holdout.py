@@ -1,9 +1,9 @@
-"""Parts of a corpus. Like the split of pictures, they depend on content alone."""
+"""Parts of a corpus. Like the split of images, they depend on content alone."""
 
-from diptych.data.text.corpus import Corpus
 from diptych.data.rows import splits_among
-from diptych.data.splits.holdout import DEFAULT_SHARE, FEWEST_FOR_TWO_PARTS, Sides, held_out
 from diptych.data.splits.groups import with_keys
+from diptych.data.splits.holdout import DEFAULT_SHARE, FEWEST_FOR_TWO_PARTS, Sides, held_out
+from diptych.data.text.corpus import Corpus
 from diptych.files import digest
 
 MOST_HELD_OUT = 600  # sentences
@@ -31,7 +31,7 @@ def own_sentences(corpus: Corpus, split: str) -> Corpus | None:
 
 
 def hold_out(corpus: Corpus, share: float | None, has_test: bool, version: int) -> tuple[Corpus | None, Corpus | None]:
-    """The validation part and the test part. The captions of one picture stay together."""
+    """The validation part and the test part. The captions of one image stay together."""
     val, test = _held_out(corpus, share) if version > 1 else _held_out_in_version_1(corpus, share)
 
     def part(keys: set[str], name: str) -> Corpus | None:
@@ -43,7 +43,7 @@ def hold_out(corpus: Corpus, share: float | None, has_test: bool, version: int) 
 
 
 def _held_out(corpus: Corpus, share: float | None) -> Sides:
-    # A common sentence would chain the pictures that share it, so it goes with one of them.
+    # A common sentence would chain the images that share it, so it goes with one of them.
     groups: dict[str, str] = {}
     for example in corpus.examples:
         group = example.group or example.key

@@ -5,10 +5,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from diptych.data.text.corpus import Corpus, Example
 from diptych.data.dataset import Dataset, Sample
-from diptych.data.splits.near_copies import components, group_copies
 from diptych.data.media.sketches import stacked
+from diptych.data.splits.near_copies import components, group_copies
+from diptych.data.text.corpus import Corpus, Example
 
 Part = TypeVar("Part", bound=Dataset | Corpus)
 Rows = Sequence[Sample | Example]
@@ -31,7 +31,7 @@ def copies_among(rows: Rows) -> dict[str, int]:
 
 def units_of(rows: Rows, copies: Mapping[str, int]) -> dict[str, str]:
     """For each key, the name of its unit. Near copies and the rows of a group are one unit, also through each other."""
-    # The mark sorts before every hash, so a unit is known by a group's name, which outlasts any of its pictures.
+    # The mark sorts before every hash, so a unit is known by a group's name, which outlasts any of its images.
     pairs = {(row.key, f"#{row.group}") for row in rows if row.group}
     firsts: dict[int, str] = {}
     pairs |= {(row.key, firsts.setdefault(copies[row.key], row.key)) for row in rows if row.key in copies}
@@ -46,5 +46,5 @@ def units_of(rows: Rows, copies: Mapping[str, int]) -> dict[str, str]:
 def with_keys(part: Part, keys: set[str], name: str) -> Part:
     """Of the rows that are in memory."""
     if isinstance(part, Dataset):
-        return part.with_pictures(keys, name)  # type: ignore[return-value]
+        return part.with_images(keys, name)  # type: ignore[return-value]
     return Corpus(name, [example for example in part.examples if example.key in keys])  # type: ignore[return-value]

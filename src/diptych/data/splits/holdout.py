@@ -14,10 +14,10 @@ from diptych.files import digest
 
 SPLIT_VERSION = 2
 DEFAULT_SHARE = 0.2
-MOST_HELD_OUT = 2000  # pictures; more would cost time without making the verdict much surer
-FEWEST_PER_SIDE = 2  # one picture has nothing to be ranked against
-FEWEST_FOR_TWO_PARTS = 20  # held-out pictures; below this, there is one part
-FEWEST_TO_JUDGE, FEWEST_UNITS_TO_JUDGE = 20, 8  # pictures, and units among them; fewer give no honest interval
+MOST_HELD_OUT = 2000  # images; more would cost time without making the verdict much surer
+FEWEST_PER_SIDE = 2  # one image has nothing to be ranked against
+FEWEST_FOR_TWO_PARTS = 20  # held-out images; below this, there is one part
+FEWEST_TO_JUDGE, FEWEST_UNITS_TO_JUDGE = 20, 8  # images, and units among them; fewer give no honest interval
 
 Sides = tuple[set[str], set[str]]  # the keys of the validation part, and of the test part
 
@@ -32,16 +32,16 @@ class Split:
 
 
 def split_dataset(dataset: Dataset, share: float | None, has_test: bool, version: int) -> Split:
-    """Hold out about `share` of the pictures. If the run `has_test` data of its own, the test part is trained on."""
+    """Hold out about `share` of the images. If the run `has_test` data of its own, the test part is trained on."""
     units = units_of(dataset.samples, copies_among(dataset.samples) if version > 1 else {})
     val, test = held_out(units, share, MOST_HELD_OUT) if version > 1 else _held_out_in_version_1(units, share)
     if len(val | test) < FEWEST_PER_SIDE:
         return Split(lambda _: True, None, None)
     if len(val | test) < FEWEST_FOR_TWO_PARTS or min(len(val), len(test)) < FEWEST_PER_SIDE:
-        both = dataset.with_pictures(val | test, f"the held-out part of {dataset.name}")
+        both = dataset.with_images(val | test, f"the held-out part of {dataset.name}")
         return Split(_outside(both), both, None)
-    parts = [dataset.with_pictures(val, f"the validation part of {dataset.name}")]
-    parts += [] if has_test else [dataset.with_pictures(test, f"the test part of {dataset.name}")]
+    parts = [dataset.with_images(val, f"the validation part of {dataset.name}")]
+    parts += [] if has_test else [dataset.with_images(test, f"the test part of {dataset.name}")]
     return Split(_outside(*parts), parts[0], None if has_test else parts[1])
 
 
@@ -99,9 +99,9 @@ def refuse_held_out_sources(splits: Mapping[str, set[str]]) -> None:
 
 
 def _outside(*parts: Dataset) -> Callable[[Sample], bool]:
-    keys = {picture.key for part in parts for picture in part.pictures}
+    keys = {image.key for part in parts for image in part.images}
     groups = {sample.group for part in parts for sample in part.samples} - {""}
-    return lambda sample: sample.picture.key not in keys and sample.group not in groups
+    return lambda sample: sample.image.key not in keys and sample.group not in groups
 
 
 def _leaves_enough(held: int, wanted: int, total: int) -> bool:

@@ -1,7 +1,7 @@
 """Groups of near copies among sketches, in time close to linear.
 
-A forest of random projections proposes pairs by their outlines, and their details decide. Pictures that merely look
-alike, such as one form filled in many times, link up too. Such a crowd is told from one picture's copies by its shape,
+A forest of random projections proposes pairs by their outlines, and their details decide. Images that merely look
+alike, such as one form filled in many times, link up too. Such a crowd is told from one image's copies by its shape,
 and only close copies count in it.
 """
 
@@ -29,7 +29,7 @@ _CROPPED, _RETOUCHED, _RESAVED = 0.11, 0.025, 0.004  # the most that such a copy
 _LEAST_LIKENESS, _LEAST_AMONG_MANY = 0.75, 0.85  # of outlines; among many, chance alone passes the first
 _MANY = 10_000
 _SMALLEST_CROWD, _GIANT_FRACTION = 32, 0.25
-_FEWEST_NEAR_THE_CENTRE = 0.75  # of a large group, if it is one picture's copies
+_FEWEST_NEAR_THE_CENTRE = 0.75  # of a large group, if it is one image's copies
 _LARGEST_SEEKING = 200
 _MOST_COLOURS = 2  # One shape in more is a template, and no photo.
 _LEAF, _TREES, _ROUNDS = 600, 5, 6
@@ -38,7 +38,7 @@ _PAIRS_AT_ONCE = 256  # so that their cells stay in the cache
 
 class Copies(NamedTuple):
     groups: Places  # [n] a number that near copies share
-    is_doubtful: NDArray[np.bool_]  # [n] in a large crowd, whose pictures might be copies after all
+    is_doubtful: NDArray[np.bool_]  # [n] in a large crowd, whose images might be copies after all
 
 
 def group_copies(sketches: Sketches) -> Copies:
@@ -62,10 +62,10 @@ def components(count: int, links: Places) -> Places:
 
 
 class Originals:
-    """Tells of one picture at a time whether it is a near copy of any of these."""
+    """Tells of one image at a time whether it is a near copy of any of these."""
 
     def __init__(self, sketches: Sketches, others: Sketches) -> None:
-        """The `others` only show which of the pictures are in a crowd."""
+        """The `others` only show which of the images are in a crowd."""
         self._sketches = sketches
         self._is_crowded = _group_by_details(np.concatenate([sketches, others]))[1][: len(sketches)]
         self._whole = outlines(sketches)
@@ -86,7 +86,7 @@ class Originals:
 
 
 def _group_by_details(sketches: Sketches) -> tuple[Places, NDArray[np.bool_], NDArray[np.bool_]]:
-    """Each picture's group whatever its colours, whether it is in a crowd, and whether that crowd is a large one."""
+    """Each image's group whatever its colours, whether it is in a crowd, and whether that crowd is a large one."""
     count, (links, apart) = len(sketches), _links(sketches)
     groups = components(count, links)
     is_large = _is_in_large_crowd(sketches, links)
@@ -104,7 +104,7 @@ def _links(sketches: Sketches) -> tuple[Places, Floats]:
     count, whole = len(sketches), outlines(sketches)
     groups, seeking = np.arange(count), np.arange(count)
     links, apart = np.zeros((0, 2), np.int64), np.zeros(0, np.float32)
-    # A picture's nearest neighbours may all be in its group already, so groups that grew look again.
+    # An image's nearest neighbours may all be in its group already, so groups that grew look again.
     for _ in range(_ROUNDS):
         if not len(pairs := _candidates(sketches, whole, seeking, groups)):
             break
@@ -117,7 +117,7 @@ def _links(sketches: Sketches) -> tuple[Places, Floats]:
 
 
 def _is_in_large_crowd(sketches: Sketches, links: Places) -> NDArray[np.bool_]:
-    """A picture's copies all lie near one of them, and are a small part of the data. Look-alikes chain, or fill it."""
+    """An image's copies all lie near one of them, and are a small part of the data. Look-alikes chain, or fill it."""
     count = len(sketches)
     groups = components(count, links)
     sizes = _sizes(groups)
@@ -149,7 +149,7 @@ def _either_way_round(first: Sketches, second: Sketches) -> Floats:
 
 
 def _candidates(sketches: Sketches, whole: Outlines, seeking: Places, groups: Places) -> Places:
-    """[P,2]: for each crop of the `seeking` pictures, the likest picture in another group."""
+    """[P,2]: for each crop of the `seeking` images, the likest image in another group."""
     pairs = [np.zeros((0, 2), np.int64)]
     least = _LEAST_AMONG_MANY if len(sketches) > _MANY else _LEAST_LIKENESS
     for number, crop in enumerate(CROPS if len(seeking) else ()):
@@ -187,7 +187,7 @@ def _leaves(queries: Floats, points: Floats, random: np.random.Generator) -> Ite
 
 
 def _divided_by_colour(sketches: Sketches, groups: Places) -> Places:
-    """One product in two colours is two pictures."""
+    """One product in two colours is two images."""
     divided, waiting = groups.copy(), np.arange(len(groups))
     while len(waiting):
         _, firsts, places = np.unique(groups[waiting], return_index=True, return_inverse=True)

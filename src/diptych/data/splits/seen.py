@@ -11,19 +11,19 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from diptych.data.tables.columns import fold
-from diptych.data.text.corpus import Example
 from diptych.data.dataset import Sample
-from diptych.data.splits.near_copies import group_copies
 from diptych.data.media.sketches import SKETCH_BYTES, Sketches, stacked
 from diptych.data.splits.groups import Rows, sketches_of
+from diptych.data.splits.near_copies import group_copies
+from diptych.data.tables.columns import fold
+from diptych.data.text.corpus import Example
 from diptych.errors import InputError, first_line
 from diptych.files import check_version, digest, staged
 
 FORMAT_VERSION = 1
 SEEN_FILE = "seen.npz"
-_CAPTION = "caption "  # marks a text that came with a picture; texts themselves are hashed without spaces
-_LARGEST_RECORD = 1 << 34  # bytes, unpacked: over 50 million pictures
+_CAPTION = "caption "  # marks a text that came with an image; texts themselves are hashed without spaces
+_LARGEST_RECORD = 1 << 34  # bytes, unpacked: over 50 million images
 
 Hashes = NDArray[np.int64]
 
@@ -32,7 +32,7 @@ Hashes = NDArray[np.int64]
 class Traces:
     """Of some rows. A group is known by its value and by the `column` that --group named."""
 
-    hashes: Hashes = field(default_factory=lambda: np.zeros(0, np.int64))  # of pictures, groups and a corpus's texts
+    hashes: Hashes = field(default_factory=lambda: np.zeros(0, np.int64))  # of images, groups and a corpus's texts
     sketches: Sketches = field(default_factory=lambda: stacked([]))
 
     @classmethod
@@ -57,7 +57,7 @@ class Traces:
         return int(is_known.sum()), len(is_known)
 
     def _captioned(self, rows: Rows) -> set[str]:
-        """Pictures of a corpus whose captions were mostly read. One that several pictures share recurs by nature."""
+        """Images of a corpus whose captions were mostly read. One that several images share recurs by nature."""
         pairs = list({(row.key, text) for row in rows for text in _texts(row)})
         owners, totals = Counter(text for _, text in pairs), Counter(key for key, _ in pairs)
         is_known = np.isin(_hashed(text for _, text in pairs), self.hashes)
@@ -92,7 +92,7 @@ class Seen:
         )
 
     def find(self, rows: Rows, column: str | None) -> Exposure:
-        # All are grouped at once, since it takes many pictures to tell a crowd of look-alikes from copies.
+        # All are grouped at once, since it takes many images to tell a crowd of look-alikes from copies.
         sketches = sketches_of(rows)
         parts = [stacked(list(sketches.values())), self.trained.sketches, self.validated.sketches]
         copies = group_copies(np.concatenate(parts))

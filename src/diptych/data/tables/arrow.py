@@ -1,4 +1,4 @@
-"""Parquet files, and Hugging Face `datasets` objects. Both can hold the pictures themselves."""
+"""Parquet files, and Hugging Face `datasets` objects. Both can hold the images themselves."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from diptych.data.tables.table import Record, Table
 from diptych.errors import InputError, first_line
 
-_ROWS_AT_ONCE, _PICTURES_AT_ONCE = 8192, 64
+_ROWS_AT_ONCE, _IMAGES_AT_ONCE = 8192, 64
 
 Batches = Callable[[list[str], int], Iterator[Any]]  # given columns and a size, Arrow batches or tables
 
@@ -28,7 +28,7 @@ def read_parquet(path: Path) -> Table:
 
 
 def read_hub_dataset(dataset: Any) -> Table:
-    """In Arrow's format, `datasets` hands pictures over as they are stored, without decoding them."""
+    """In Arrow's format, `datasets` hands images over as they are stored, without decoding them."""
     arrow = dataset.with_format("arrow")
     if dataset.features is not None:
         schema = dataset.features.arrow_schema
@@ -41,21 +41,21 @@ def read_hub_dataset(dataset: Any) -> Table:
 
 def _table(schema: pa.Schema, batches: Batches, description: str) -> Table:
     class_names = _class_names(schema)
-    pictures = tuple(field.name for field in schema if _holds_pictures(field.type))
+    images = tuple(field.name for field in schema if _holds_images(field.type))
 
     def select(places: Sequence[int]) -> Iterator[Record]:
         names = [schema.names[place] for place in places]
         has_bytes = any("binary" in str(schema.field(name).type) for name in names)  # at any depth
         number = 0
-        for batch in batches(list(dict.fromkeys(names)), _PICTURES_AT_ONCE if has_bytes else _ROWS_AT_ONCE):
+        for batch in batches(list(dict.fromkeys(names)), _IMAGES_AT_ONCE if has_bytes else _ROWS_AT_ONCE):
             columns = [_named(batch.column(name).to_pylist(), class_names.get(name)) for name in names]
             yield from enumerate(zip(*columns, strict=True), start=number + 1)
             number += batch.num_rows
 
-    return Table(schema.names, select, description, "row", pictures)
+    return Table(schema.names, select, description, "row", images)
 
 
-def _holds_pictures(kind: pa.DataType) -> bool:
+def _holds_images(kind: pa.DataType) -> bool:
     return bool(pa.types.is_struct(kind)) and {field.name for field in kind} == {"bytes", "path"}
 
 

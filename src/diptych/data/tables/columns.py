@@ -50,11 +50,11 @@ def assign_roles(
     path: str,
     secondary: bool,
     wanted: Collection[str],
-    pictures: Sequence[str] = (),
+    images: Sequence[str] = (),
 ) -> dict[str, int]:
     """The position of each column that the user named, and of the `wanted` ones that have a usual name.
 
-    `pictures` are columns that hold pictures, whatever their names.
+    `images` are columns that hold images, whatever their names.
     """
     roles: dict[str, int] = {}
     named = _named_by_user(options)
@@ -69,8 +69,8 @@ def assign_roles(
             raise InputError(
                 f"{path} has no column '{name}' ({_FLAGS[role]}). {list_columns(columns)}{suggest(name, columns)}"
             )
-    if "image" in wanted and "image" not in roles and len(pictures) == 1:
-        roles["image"] = columns.index(pictures[0])
+    if "image" in wanted and "image" not in roles and len(images) == 1:
+        roles["image"] = columns.index(images[0])
     taken = {place for role, place in roles.items() if role != "group"}
     # Naming only the label column asks for labels, whatever titles or descriptions stand beside them.
     settled = {*roles, "text"} if "label" in roles else set(roles)

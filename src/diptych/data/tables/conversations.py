@@ -1,14 +1,14 @@
-"""Conversations about pictures, as LLaVA's `conversations` or as `messages`, with a row for each answer."""
+"""Conversations about images, as LLaVA's `conversations` or as `messages`, with a row for each answer."""
 
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from diptych.data.text.prose import is_data
 from diptych.data.tables.table import Record, Table
+from diptych.data.text.prose import is_data
 
-_TURNS, _PICTURES = ("conversations", "messages"), ("image", "images")
+_TURNS, _IMAGES = ("conversations", "messages"), ("image", "images")
 _OWN_COLUMNS = ("image", "question", "answer", "caption")
 _ASKING, _ANSWERING = ("human", "user"), ("gpt", "assistant", "model")
 _PLACEHOLDER = re.compile(r"\s*<image>\s*")
@@ -22,29 +22,29 @@ def table_of_answers(table: Table) -> Table | None:
         return None
     if not any(_is_conversation(cell) for _, (cell,) in table.select([turns])):
         return None
-    pictures = [place for place, name in enumerate(table.columns) if name in _PICTURES]
-    others = [place for place in range(len(table.columns)) if place != turns and place not in pictures]
+    images = [place for place, name in enumerate(table.columns) if name in _IMAGES]
+    others = [place for place in range(len(table.columns)) if place != turns and place not in images]
 
     def select(places: Sequence[int]) -> Iterator[Record]:
         number = left_out = 0
-        for _, (conversation, *cells) in table.select([turns, *pictures, *others]):
-            listed = [one for cell in cells[: len(pictures)] for one in _as_list(cell)]
+        for _, (conversation, *cells) in table.select([turns, *images, *others]):
+            listed = [one for cell in cells[: len(images)] for one in _as_list(cell)]
             messages = [one for one in _as_list(conversation) if isinstance(one, dict)]
-            shown = listed or [one for message in messages for one in _pictures_in(message)]
+            shown = listed or [one for message in messages for one in _images_in(message)]
             if len(shown) > 1:
                 left_out += 1
                 continue
             for question, answer in list(_exchanges(messages)) or [("", "")]:
                 number += 1
-                row = [shown[0] if shown else None, question, answer, _as_caption(answer), *cells[len(pictures) :]]
+                row = [shown[0] if shown else None, question, answer, _as_caption(answer), *cells[len(images) :]]
                 yield number, [row[place] for place in places]
-        remark = f"Left out {left_out:,} of the conversations, since each is about several pictures."
+        remark = f"Left out {left_out:,} of the conversations, since each is about several images."
         if left_out and remark not in table.remarks:
             table.remarks.append(remark)
 
     columns = [*_OWN_COLUMNS, *(table.columns[place] for place in others)]
     description = f"conversations in {table.description}"
-    return replace(table, columns=columns, select=select, description=description, unit="answer", pictures=())
+    return replace(table, columns=columns, select=select, description=description, unit="answer", images=())
 
 
 def _is_conversation(cell: Any) -> bool:
@@ -80,13 +80,13 @@ def _text_in(message: dict[str, Any]) -> str:
     return _PLACEHOLDER.sub(" ", " ".join(texts)).strip()
 
 
-def _pictures_in(message: dict[str, Any]) -> Iterator[Any]:
+def _images_in(message: dict[str, Any]) -> Iterator[Any]:
     for part in _parts(message):
-        picture = part.get("image") or part.get("image_url") or part.get("path") or part.get("url")
-        if isinstance(picture, dict):
-            picture = picture.get("url", picture)
-        if picture:
-            yield picture.removeprefix("file://") if isinstance(picture, str) else picture
+        image = part.get("image") or part.get("image_url") or part.get("path") or part.get("url")
+        if isinstance(image, dict):
+            image = image.get("url", image)
+        if image:
+            yield image.removeprefix("file://") if isinstance(image, str) else image
 
 
 def _as_list(cell: Any) -> list[Any]:

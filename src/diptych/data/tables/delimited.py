@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from diptych.data.media.images import MEDIA_SUFFIXES
-from diptych.data.text.prose import is_data
 from diptych.data.tables.table import (
     MAX_CELL_CHARACTERS,
     MAX_ROWS_ABOVE_HEADER,
@@ -16,6 +15,7 @@ from diptych.data.tables.table import (
     rate_header,
 )
 from diptych.data.text.files import TextFile
+from diptych.data.text.prose import is_data
 from diptych.errors import InputError
 
 _SEPARATORS = {",": "comma", "\t": "tab", ";": "semicolon", "|": "bar"}
@@ -73,8 +73,8 @@ def _doubt_quotes(cells: list[str], separator: str, place: str, remarks: list[st
             "If they are one row, save the table as CSV."
         )
     last = separator.join(cells).rpartition("\n")[2]
-    has_picture = any(one.lower().endswith(MEDIA_SUFFIXES) for one in last.split(separator))
-    if has_picture and not any("quoted cell" in remark for remark in remarks):
+    has_image = any(one.lower().endswith(MEDIA_SUFFIXES) for one in last.split(separator))
+    if has_image and not any("quoted cell" in remark for remark in remarks):
         remarks.append(f"{place} has a quoted cell whose lines look like rows. It is read as one cell. {fix}")
 
 
@@ -107,13 +107,11 @@ def _without_header(start: list[str]) -> tuple[str, int, list[str]] | None:
     for separator in ("\t", ";", "|", ","):
         rows = _early_rows(start, separator)
         cells = rows[0][1] if rows else []
-        is_picture = [
-            cell.lower().endswith(MEDIA_SUFFIXES) or cell.startswith(("http://", "https://")) for cell in cells
-        ]
-        if sum(is_picture) == 1 and (len(cells) > 1 or separator == ","):
-            has_caption = len(cells) == 2 and not is_data(cells[is_picture.index(False)])
+        is_image = [cell.lower().endswith(MEDIA_SUFFIXES) or cell.startswith(("http://", "https://")) for cell in cells]
+        if sum(is_image) == 1 and (len(cells) > 1 or separator == ","):
+            has_caption = len(cells) == 2 and not is_data(cells[is_image.index(False)])
             others = ("caption" if has_caption else str(place + 1) for place in range(len(cells)))
-            names = ["image" if found else other for found, other in zip(is_picture, others, strict=True)]
+            names = ["image" if found else other for found, other in zip(is_image, others, strict=True)]
             return separator, rows[0][0] - 1, names
     return None
 

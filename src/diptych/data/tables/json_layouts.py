@@ -19,7 +19,7 @@ def table_of_document(document: dict[str, Any], name: str) -> Table:
         rows, kind = [_karpathy(image) for image in lists["images"]], "Karpathy JSON"
     elif any(key.lower().endswith(MEDIA_SUFFIXES) for key in document):
         values = (value if isinstance(value, dict) else {"caption": value} for value in document.values())
-        rows, kind = [value | {"image": key} for key, value in zip(document, values, strict=True)], "JSON by picture"
+        rows, kind = [value | {"image": key} for key, value in zip(document, values, strict=True)], "JSON by image"
     elif isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
         rows, kind = _split_frame(document, name), "JSON with columns and data"
     elif len(lists) == 1:
@@ -40,7 +40,7 @@ def _is_objects(value: Any) -> bool:
 
 
 def _coco(document: dict[str, Any], name: str) -> Objects:
-    """A row for each caption. A file of boxes gives each picture the classes that it shows."""
+    """A row for each caption. A file of boxes gives each image the classes that it shows."""
     files = {str(image.get("id")): image.get("file_name") for image in document["images"]}
     if len(files) < len(document["images"]):
         raise InputError(f"{name} gives several images the same id, so their captions cannot be told apart.")

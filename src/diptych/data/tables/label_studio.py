@@ -1,4 +1,4 @@
-"""Label Studio's exports: tasks with their annotations, the cells of its CSV, and its addresses of pictures."""
+"""Label Studio's exports: tasks with their annotations, the cells of its CSV, and its addresses of images."""
 
 import os
 import re
@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from diptych.data.text.prose import json_in
 from diptych.data.tables.table import Table, table_of_objects
+from diptych.data.text.prose import json_in
 
 # It puts eight random digits before an upload's name. Without them, this is a path like any other.
 _ADDRESS = re.compile(r"(?:https?://[^/]+)?/data/(?:local-files/?\?d=|upload/(?:\d+/)?(?=[0-9a-f]{8}-))(.+)")

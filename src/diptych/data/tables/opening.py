@@ -35,7 +35,7 @@ def read_table(
     file = TextFile(path, decoding)
     start = next(file.pieces(), "").lstrip()
     if not start:
-        raise InputError(f"{path} is empty. It needs a header and a row for each picture.")
+        raise InputError(f"{path} is empty. It needs a header and a row for each image.")
     is_json = file.suffix in JSON_SUFFIXES or start.lstrip("[ \n").startswith("{")
     table = read_json_table(file) if is_json else read_delimited(file, header_score)
     table.remarks.extend(file.remarks)

@@ -16,14 +16,14 @@ Record = tuple[int, Sequence[Any]]  # the line or row on which it starts, and it
 class Table:
     """Rows are read on demand, and only the columns asked for, so that a table is never in memory whole.
 
-    A cell is None, text, a list of such, or for an embedded picture a dict with `bytes` and `path`.
+    A cell is None, text, a list of such, or for an embedded image a dict with `bytes` and `path`.
     """
 
     columns: list[str]
     select: Callable[[Sequence[int]], Iterator[Record]]
     description: str
     unit: str = "line"  # what a record's number counts
-    pictures: tuple[str, ...] = ()  # columns whose type says that they hold pictures
+    images: tuple[str, ...] = ()  # columns whose type says that they hold images
     remarks: list[str] = field(default_factory=list)  # for the user; reading the rows may add some
 
 

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from diptych.console import counted
-from diptych.data.tables.columns import MORE_TEXT, assign_roles, list_columns
 from diptych.data.config import DataOptions
 from diptych.data.media.extents import Spool
-from diptych.data.sources.locating import find_locator
-from diptych.data.text.prose import is_data, json_in
 from diptych.data.rows import BadCellError, Listing, Row, cell_texts, clean, paired, split_named
+from diptych.data.sources.locating import find_locator
+from diptych.data.tables.columns import MORE_TEXT, assign_roles, list_columns
 from diptych.data.tables.label_studio import path_in, plain_cell
 from diptych.data.tables.table import Table
+from diptych.data.text.prose import is_data, json_in
 from diptych.errors import InputError
 
 _ROLES = ("image", "text", "label", "group", "split")
@@ -33,7 +33,7 @@ def list_table(
     name = "the dataset" if path is None else str(path)
     is_one_hot = path is not None and path.name.lower() == "_classes.csv"  # whose classes may be called text or label
     sought = {*wanted, "split"} - ({"text", "label", "split"} if is_one_hot else set())
-    roles = assign_roles(table.columns, options, name, secondary, sought, table.pictures)
+    roles = assign_roles(table.columns, options, name, secondary, sought, table.images)
     rows = _read_rows(table, roles, name, spool) if roles else []
     _refuse_data(rows, table, roles, options, name)
     used = ", ".join(f"{role} column '{table.columns[place]}'" for role, place in roles.items())
@@ -61,12 +61,12 @@ def _read_rows(table: Table, roles: dict[str, int], name: str, spool: Spool) -> 
     previous, more = "", [place for place, role in enumerate(roles) if role.startswith(MORE_TEXT)]
     for line, cells in table.select(list(roles.values())):
         try:
-            picture, content = None if image is None else cells[image], None
-            if isinstance(picture, bytes | dict):
-                picture, content = _embedded(picture)
-            source = path_in(one_name(picture))
+            image_ref, content = None if image is None else cells[image], None
+            if isinstance(image_ref, bytes | dict):
+                image_ref, content = _embedded(image_ref)
+            source = path_in(one_name(image_ref))
             source = source or ("" if content is None else f"{Path(name).name}, {table.unit} {line}")
-            source = previous = previous if source == previous else source  # one string for a picture's rows
+            source = previous = previous if source == previous else source  # one string for an image's rows
             captions = _NOTHING if text is None else cell_texts(plain_cell(cells[text]))
             if more:
                 captions = [*captions, *(one for place in more for one in cell_texts(cells[place]))]
@@ -137,9 +137,9 @@ def one_text(cell: Any) -> str:
 
 
 def _embedded(cell: bytes | dict[str, Any]) -> tuple[Any, bytes | None]:
-    """A picture's name, if it has one, and its content, if the table holds it."""
+    """An image's name, if it has one, and its content, if the table holds it."""
     if isinstance(cell, bytes):
         return None, cell
     if not cell.keys() & {"bytes", "path"} or not isinstance(cell.get("bytes"), bytes | None):
-        raise BadCellError("has a nested value where a picture's path is expected")
+        raise BadCellError("has a nested value where an image's path is expected")
     return cell.get("path"), cell.get("bytes")

@@ -30,7 +30,7 @@ def read_workbook(path: Path, header_score: HeaderScore, sheet: str | None) -> T
             if (rows := list(itertools.islice(_rows(one), MAX_ROWS_ABOVE_HEADER)))
         }
     if not headers:
-        raise InputError(f"{path} is empty. It needs a header and a row for each picture.")
+        raise InputError(f"{path} is empty. It needs a header and a row for each image.")
     scores = {title: min(header_score(cells), 2) for title, (_, cells) in headers.items()}
     title, *rivals = (title for title, score in scores.items() if score == max(scores.values()))
     if rivals:

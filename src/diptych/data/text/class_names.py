@@ -17,7 +17,7 @@ _GAP = re.compile(r"\s*[,;:|]\s*|\s+")
 def read_class_names(
     path: Path, labels: Collection[str], may_be_foreign: bool = False, decoding: Decoding | None = None
 ) -> dict[str, str] | None:
-    """Every label in the file with its name: a class without pictures is still a candidate.
+    """Every label in the file with its name: a class without images is still a candidate.
 
     None if the file `may_be_foreign`, and has none of these labels.
     """

@@ -1,18 +1,18 @@
-"""What a captioner learns from: a sentence or a picture, with its text in one language or several."""
+"""What a captioner learns from: a sentence or an image, with its text in one language or several."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from diptych.data.dataset import Dataset, Skipped
-from diptych.data.media.images import Picture
+from diptych.data.media.images import ImageRef
 from diptych.errors import InputError
 from diptych.files import digest_all
 
 
 @dataclass(frozen=True, slots=True)
 class Example:
-    read: str | Picture  # by the encoder
+    read: str | ImageRef  # by the encoder
     texts: Mapping[str, str]  # by language
     group: str = ""  # which stays on one side of a split
     split: str = ""
@@ -20,15 +20,15 @@ class Example:
 
     @property
     def key(self) -> str:
-        return self.read.key if isinstance(self.read, Picture) else self.read
+        return self.read.key if isinstance(self.read, ImageRef) else self.read
 
     @property
     def sketch(self) -> bytes:
-        return self.read.sketch if isinstance(self.read, Picture) else b""
+        return self.read.sketch if isinstance(self.read, ImageRef) else b""
 
     @property
     def sentence(self) -> str:
-        """What the encoder reads or, for a picture, could read."""
+        """What the encoder reads or, for an image, could read."""
         return self.read if isinstance(self.read, str) else next(iter(self.texts.values()))
 
 
@@ -43,21 +43,21 @@ class Corpus:
         if not dataset.has_captions:
             raise InputError(f"{dataset.name} has labels, but no captions. Name their column with --text-column.")
         rows = (row for row in dataset.samples if row.caption)
-        examples = [Example(row.picture, {language: row.caption}, row.group, origin=row.origin) for row in rows]
+        examples = [Example(row.image, {language: row.caption}, row.group, origin=row.origin) for row in rows]
         return cls(dataset.name, examples, dataset.skipped)
 
     @cached_property
-    def inputs(self) -> dict[str, str | Picture]:
+    def inputs(self) -> dict[str, str | ImageRef]:
         """What the encoder reads, once each, by key."""
         return {example.key: example.read for example in self.examples}
 
     @property
-    def has_pictures(self) -> bool:
-        return isinstance(self.examples[0].read, Picture)
+    def has_images(self) -> bool:
+        return isinstance(self.examples[0].read, ImageRef)
 
     @property
     def unit(self) -> str:
-        return "picture" if self.has_pictures else "sentence"
+        return "picture" if self.has_images else "sentence"
 
     @cached_property
     def languages(self) -> list[str]:

@@ -8,22 +8,22 @@ from pathlib import Path
 from typing import TypeVar
 
 from diptych import console
-from diptych.data.tables.columns import assign_roles, count_known, list_columns
 from diptych.data.config import DataOptions
-from diptych.data.text.corpus import Corpus, Example
 from diptych.data.dataset import Skipped
 from diptych.data.media.images import MEDIA_SUFFIXES
-from diptych.data.text.language import seems_english
-from diptych.data.text.language_names import is_language, language_name, language_of_file
-from diptych.data.sources.listing import list_rows
 from diptych.data.reading import describe_first_skipped, source_name, warn_of_reading, warn_of_skipped
 from diptych.data.rows import BadCellError, cell_texts, clean, split_named
-from diptych.data.sources.patterns import expand
+from diptych.data.sources.listing import list_rows
 from diptych.data.sources.names import Source, is_hub_dataset, is_shard, is_url, name_of
+from diptych.data.sources.patterns import expand
+from diptych.data.tables.columns import assign_roles, count_known, list_columns
 from diptych.data.tables.flattening import flattened
 from diptych.data.tables.opening import read_table
 from diptych.data.tables.table import Table
+from diptych.data.text.corpus import Corpus, Example
 from diptych.data.text.files import TextFile
+from diptych.data.text.language import seems_english
+from diptych.data.text.language_names import is_language, language_name, language_of_file
 from diptych.errors import InputError, suggest
 
 Item = TypeVar("Item")
@@ -34,7 +34,7 @@ _PLAIN_SUFFIXES = (".txt", ".text", "")
 
 
 class CorpusFile:
-    """A source, before it is known whether its pictures will be opened."""
+    """A source, before it is known whether its images will be opened."""
 
     def __init__(self, source: Source, options: DataOptions, named: Sequence[str], secondary: bool) -> None:
         """Columns that are `named` are languages, whatever they are called."""
@@ -54,7 +54,7 @@ class CorpusFile:
             self._add_plain_column(self._table, plain)
 
     @cached_property
-    def has_pictures(self) -> bool:
+    def has_images(self) -> bool:
         if self._table is not None:
             return "image" in self._roles(self._table, "image")
         return not self.is_lines and "image" in list_rows(self.source, self._options, True, ["image"], 100)[0].roles
@@ -79,7 +79,7 @@ class CorpusFile:
         return language_of_file(self.name) or ("en" if seems_english(texts) else UNKNOWN_LANGUAGE)
 
     def sentences(self, languages: Sequence[str], source_language: str | None, first: int | None = None) -> Corpus:
-        """Opens no picture. `languages` are the columns to write, or else the name of the one language.
+        """Opens no image. `languages` are the columns to write, or else the name of the one language.
 
         Of a file of lines, only the `first` so many are read.
         """
@@ -174,7 +174,7 @@ class CorpusFile:
             yield item
 
     def _roles(self, table: Table, *wanted: str) -> dict[str, int]:
-        return assign_roles(table.columns, self._options, self.name, self._secondary, wanted, table.pictures)
+        return assign_roles(table.columns, self._options, self.name, self._secondary, wanted, table.images)
 
     def _is_language(self, column: str) -> bool:
         return is_language(column) or language_name(column) in self._named

@@ -18,6 +18,8 @@ _LETTERS_IN_A_PASSAGE = 60
 # Latin is that of medicine and biology, Nigerian Pidgin is what terse English looks like, and zxx is no language.
 _AS_ENGLISH = ("en", "la", "pcm", "zxx")
 _LEAST_CHANCE, _LEAST_ODDS = 0.4, 10  # of the likeliest language, and against English
+_LEAST_CHANCE_OF_A_LIST = 0.9
+_FOREIGN_LETTER = re.compile("[^a-zéèêàâçïîôûñ]")  # English borrows words with these accents.
 _FEWEST_MULTILINGUAL = 100_000  # tokens; English vocabularies have up to half as many
 _ONE_SIGN_PER_SYLLABLE = ("CJK", "HIRAGANA", "KATAKANA", "HANGUL")
 
@@ -27,9 +29,14 @@ def seems_english(texts: Sequence[str]) -> bool:
     words = _sampled_words(texts)
     if not _is_latin(_scripts(words)):
         return False
+    if 3 * sum(bool(_FOREIGN_LETTER.search(word)) for word in words) >= max(len(words), 1):
+        return False
     passages = textwrap.wrap(" ".join(words), _LETTERS_IN_A_PASSAGE)
     passages = passages[:: 1 + len(passages) // _MOST_PASSAGES]
-    return 2 * sum(map(_is_foreign, passages)) < max(len(passages), 1)
+    # A list of single words, such as names of dishes, is no sentence in any language.
+    is_list = len(words) < 2 * min(len(texts), _MOST_SAMPLED)
+    least_chance = _LEAST_CHANCE_OF_A_LIST if is_list else _LEAST_CHANCE
+    return 2 * sum(_is_foreign(passage, least_chance) for passage in passages) < max(len(passages), 1)
 
 
 def is_unreadable(texts: Sequence[str], tokenizer: Tokenizer) -> bool:
@@ -49,12 +56,12 @@ def is_unreadable(texts: Sequence[str], tokenizer: Tokenizer) -> bool:
     return tokens_per_letter > 0.33 and not seems_english(texts)
 
 
-def _is_foreign(passage: str) -> bool:
+def _is_foreign(passage: str, least_chance: float) -> bool:
     if " " not in passage:
         return False  # English borrows single words from everywhere.
     chances = dict(ranked := _identifier().rank(passage))
     language, chance = ranked[0]
-    return language not in _AS_ENGLISH and chance >= max(_LEAST_CHANCE, _LEAST_ODDS * chances["en"])
+    return language not in _AS_ENGLISH and chance >= max(least_chance, _LEAST_ODDS * chances["en"])
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Telling words that describe a picture from the numbers and markup that tools write."""
+"""Telling words that describe an image from the numbers and markup that tools write."""
 
 import json
 import re

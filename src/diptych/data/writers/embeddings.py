@@ -17,7 +17,7 @@ from diptych.files import check_version, is_text, read_json, staged, write_json
 
 FORMAT_VERSION = 2
 _FORMAT = "diptych-embeddings"
-_COLUMNS = ["source", "embedding", "image", "id"]  # the last two for pictures
+_COLUMNS = ["source", "embedding", "image", "id"]  # the last two for images
 Names = Mapping[str, Sequence[str]]  # by column
 Blocks = Iterable[NDArray[np.float32]]
 
@@ -32,7 +32,7 @@ def check_target(path: Path) -> None:
             raise InputError(f"{file} exists, and Diptych did not write it. Move it, or give another --out.")
 
 
-def write_vectors(path: Path, names: Names, blocks: Blocks, width: int, kind: str) -> list[Path]:
+def write_embeddings(path: Path, names: Names, blocks: Blocks, width: int, kind: str) -> list[Path]:
     """Write block by block, and return the files."""
     header = {"format": _FORMAT, "format_version": FORMAT_VERSION, "kind": kind}
     if path.suffix.lower() == ".parquet":
@@ -45,7 +45,7 @@ def write_vectors(path: Path, names: Names, blocks: Blocks, width: int, kind: st
             for block in blocks:
                 file.write(block.astype("<f4").tobytes())
         write_json(listing, header | {"width": width} | {f"{column}s": own for column, own in names.items()})
-        # Two files cannot be replaced at once, and old vectors must never stand beside new names.
+        # Two files cannot be replaced at once, and old embeddings must never stand beside new names.
         path.unlink(missing_ok=True)
     return [path, _sources_file(path)]
 
@@ -61,8 +61,8 @@ def _write_parquet(path: Path, names: Names, blocks: Blocks, width: int, header:
             cells = {
                 column: [one if is_text(one) else printable(one) for one in own[rows]] for column, own in names.items()
             }
-            vectors = pa.FixedSizeListArray.from_arrays(block.ravel(), width)
-            writer.write_table(pa.table({**cells, "embedding": vectors}, schema=schema))
+            embeddings = pa.FixedSizeListArray.from_arrays(block.ravel(), width)
+            writer.write_table(pa.table({**cells, "embedding": embeddings}, schema=schema))
 
 
 def _sources_file(path: Path) -> Path:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path, PurePath
 
 from diptych.console import printable
-from diptych.data.media.images import Picture
+from diptych.data.media.images import ImageRef
 from diptych.errors import InputError
 from diptych.files import is_text, write_new
 
@@ -50,14 +50,14 @@ def json_lines(rows: Rows) -> bytes:
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode(errors="backslashreplace")
 
 
-def path_from(folder: Path, picture: Picture) -> str:
-    """A table names its pictures from its own folder, so that it can be trained on."""
-    name = picture.source
-    if isinstance(picture.location, Path):
-        name = os.path.abspath(picture.location)
+def path_from(folder: Path, image: ImageRef) -> str:
+    """A table names its images from its own folder, so that it can be trained on."""
+    name = image.source
+    if isinstance(image.location, Path):
+        name = os.path.abspath(image.location)
         with suppress(ValueError):  # On Windows, another drive.
             name = PurePath(
-                os.path.relpath(picture.location.parent.resolve() / picture.location.name, folder.resolve())
+                os.path.relpath(image.location.parent.resolve() / image.location.name, folder.resolve())
             ).as_posix()
     return name if is_text(name) else printable(name)
 

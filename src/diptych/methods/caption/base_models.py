@@ -16,11 +16,11 @@ from diptych.data.text.tokenizer import Tokenizer
 from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.errors import InputError
 from diptych.files import digest
-from diptych.methods.caption.model import CaptionParts
 from diptych.methods.caption.concepts import mine_concepts
 from diptych.methods.caption.config import CaptionOptions
 from diptych.methods.caption.decoder import random_weights
 from diptych.methods.caption.folder import decoder_with
+from diptych.methods.caption.model import CaptionParts
 from diptych.methods.caption.shape import CaptionerConfig, SpaceConfig, preset_shape
 from diptych.methods.caption.space import MOST_IN_BANK
 from diptych.methods.caption.targets import Targets
@@ -35,7 +35,7 @@ _MOST_UNKNOWN = 0.02  # of the tokens
 
 
 @dataclass(frozen=True)
-class Start:
+class BaseModels:
     encoder: FrozenEncoder
     encoder_name: str  # with its revision, or a path
     earlier: CaptionParts | None
@@ -44,7 +44,9 @@ class Start:
     listed_concepts: list[str] | None
 
     @classmethod
-    def load(cls, options: CaptionOptions, encoder: FrozenEncoder, name: str, earlier: CaptionParts | None) -> "Start":
+    def load(
+        cls, options: CaptionOptions, encoder: FrozenEncoder, name: str, earlier: CaptionParts | None
+    ) -> "BaseModels":
         bert = None if options.bert is None else _decoder_of_bert(options.bert, options.depth)
         tokenizer = (own.tokenizer if (own := earlier or bert) else None) or (
             None if options.tokenizer is None else load_tokenizer(options.tokenizer, 3)
@@ -76,9 +78,9 @@ def _decoder_of_bert(name: str, depth: int | None) -> Bert:
 
 
 class Draft:
-    """All of the untrained model that needs no vectors, so that a mistake shows before the encoder runs."""
+    """All of the untrained model that needs no embeddings, so that a mistake shows before the encoder runs."""
 
-    def __init__(self, start: Start, options: CaptionOptions, corpus: Corpus) -> None:
+    def __init__(self, start: BaseModels, options: CaptionOptions, corpus: Corpus) -> None:
         self._start, self._options, self._corpus = start, options, corpus
         config = start.earlier.decoder.config if start.earlier else None
         self.languages = tuple(dict.fromkeys([*(config.languages if config else ()), *corpus.languages]))
@@ -91,7 +93,7 @@ class Draft:
             self._max_tokens,
         )
         self.targets = Targets(corpus, self.languages, self.tokenizer, self._max_tokens)
-        self.doubts: list[str] = []
+        self.warnings: list[str] = []
         self._check_spelling()
         self.new_concepts = self._concepts() if config is None and options.concepts else []
 
@@ -111,7 +113,7 @@ class Draft:
             signs = sorted(set().union(*(text for one in self._corpus.examples for text in one.texts.values())))
             unknown = self.tokenizer.rules.unknown_id
             lacking = [sign for sign, ids in zip(signs, self.tokenizer.pieces(signs), strict=True) if unknown in ids]
-            self.doubts.append(
+            self.warnings.append(
                 f"The vocabulary cannot spell {console.counted(int(is_unknown.sum()), 'token')} of the texts, so they "
                 f"will never be written. It lacks: {' '.join(lacking[:40]) or 'some words'}"
             )
@@ -125,11 +127,11 @@ class Draft:
         return found
 
     def build(
-        self, vectors: Tensor, picture_mean: Tensor | None, embed_texts: Callable[[list[str]], Tensor]
+        self, embeddings: Tensor, image_mean: Tensor | None, embed_texts: Callable[[list[str]], Tensor]
     ) -> CaptionParts:
-        """`vectors` [n,T,E] are of the corpus's inputs. New weights are drawn from torch's generator."""
-        options, earlier, is_text = self._options, self._start.earlier, not self._corpus.has_pictures
-        bank = vectors[:, 0] if is_text else vectors[:0, 0]
+        """`embeddings` [n,T,E] are of the corpus's inputs. New weights are drawn from torch's generator."""
+        options, earlier, is_text = self._options, self._start.earlier, not self._corpus.has_images
+        bank = embeddings[:, 0] if is_text else embeddings[:0, 0]
         bank = torch.cat([earlier.decoder.space.bank.cpu(), bank]) if earlier else bank
         bank = bank[:: 1 + len(bank) // MOST_IN_BANK].half().float() if options.gap == "projection" else bank[:0]
         config = self._config(len(bank))
@@ -139,13 +141,13 @@ class Draft:
             if name != "space.bank":
                 weights[name][: len(tensor)] = tensor  # New languages have rows beyond the old ones.
         weights["space.bank"] = bank
-        if picture_mean is not None:
-            weights["space.image_mean"] = picture_mean
+        if image_mean is not None:
+            weights["space.image_mean"] = image_mean
         if earlier is None:
             phrases = [options.concept_template.replace("{}", phrase) for phrase in self.new_concepts]
             concepts = embed_texts(phrases) if phrases else weights["space.concepts"]
             if options.gap != "none" and (is_text or len(concepts) > 1):
-                weights["space.text_mean"] = (vectors[:, 0] if is_text else concepts).mean(0)
+                weights["space.text_mean"] = (embeddings[:, 0] if is_text else concepts).mean(0)
             weights["space.concepts"] = torch.nn.functional.normalize(concepts - weights["space.text_mean"], dim=1)
         weights["used_tokens"] = weights["used_tokens"].maximum(
             torch.from_numpy(self.targets.counts(config.vocab_size) > 0)

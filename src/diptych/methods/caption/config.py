@@ -6,11 +6,12 @@ from pydantic import AfterValidator
 
 from diptych.data.config import MediaOptions
 from diptych.data.text.language_names import language_name
-from diptych.engine.config import USUAL_MINUTES, Data, TrainOptions, minutes_field
+from diptych.engine.config import Data, TrainOptions
 from diptych.errors import InputError
 from diptych.models.config import DEFAULT_MODEL
 from diptych.models.decoding_options import FRAMES_AS, FramesAs, Language
 from diptych.options import Name, Names, flag, section
+from diptych.training.config import CaptionFileOptions, EvalOptions, FrozenOptions
 
 Gap = Literal["none", "mean", "projection"]
 ABOUT_CONCEPTS = ("concepts_in", "concept_list", "concept_count", "concept_kind", "concept_template")
@@ -22,12 +23,12 @@ FOR_TEXT = ("neighbours", "swap_chance", "noise", "pictures", "source_lang", "so
 
 _start = section("Starting point")
 _corpus = section("Corpus")
-_method = section("From text to pictures")
+_method = section("From text to images")
 
 
 class CaptionOptions(TrainOptions, MediaOptions):
     SOURCES: ClassVar[frozenset[str]] = TrainOptions.SOURCES | {
-        *"from_ encoder bert tokenizer pictures concept_list".split()
+        *"from_ encoder bert tokenizer images concept_list".split()
     }
     PARENTS: ClassVar[tuple[str, ...]] = ("from_", "encoder")
 
@@ -44,26 +45,26 @@ class CaptionOptions(TrainOptions, MediaOptions):
     feature_as: Literal["cross-attention", "prefix"] | None = _start(
         None, "How the decoder reads the feature. Default: cross-attention."
     )
-    learned_prompts: int = _start(0, "Learned vectors before the text.", ge=0, le=256)
+    learned_prompts: int = _start(0, "Learned embeddings before the text.", ge=0, le=256)
 
-    text_only: bool = _corpus(False, "Use only the captions of data that has pictures, and open none of them.")
+    text_only: bool = _corpus(False, "Use only the captions of data that has images, and open none of them.")
     lang: Annotated[Names, AfterValidator(lambda names: list(map(language_name, names)))] = _corpus(
         [], "The columns to write, or the language of each source; may repeat. Default: by their names."
     )
     source_lang: Language | None = _corpus(None, "The column that the encoder reads. Default: en, or the first.")
     source_share: float | None = _corpus(None, "Share of the targets in that language. Default: even.", gt=0, lt=1)
     sentences: int | None = _corpus(None, "Use only the first so many rows of each source.", ge=2)
-    image_share: float | None = _corpus(None, "Train on this share of the pictures, drawn by --seed.", gt=0, le=1)
+    image_share: float | None = _corpus(None, "Train on this share of the images, drawn by --seed.", gt=0, le=1)
     max_encoded: int | None = _corpus(
-        None, "Train on at most so many distinct sentences or pictures. Default: all that the time allows.", ge=2
+        None, "Train on at most so many distinct sentences or images. Default: all that the time allows.", ge=2
     )
     frames_as: FramesAs | None = _corpus(None, f"{FRAMES_AS} Default: mean.")
 
     gap: Gap | None = _method(
         None,
-        "Subtract each modality's mean, or project pictures onto the corpus. Default: projection; mean with pictures.",
+        "Subtract each modality's mean, or project images onto the corpus. Default: projection; mean with images.",
     )
-    pictures: Data | None = _method(None, "Pictures without captions, for --gap mean. Up to 1,000 are used.")
+    pictures: Data | None = _method(None, "Images without captions, for --gap mean. Up to 1,000 are used.")
     gap_scale: float | None = _method(None, "Sharpness of the projection's softmax. Default: 100.", gt=0, le=10**4)
     noise: float | None = _method(None, "Length of the noise on a unit feature; 0 is off. Default: 1.5.", ge=0, le=100)
     neighbours: int | None = _method(
@@ -81,13 +82,12 @@ class CaptionOptions(TrainOptions, MediaOptions):
     concept_kind: Literal["nouns", "verbs", "both"] = _method("both", "What is mined.")
     concept_template: str = _method("{}", "The sentence in which the encoder reads a concept.", max_length=1000)
 
-    holdout: float | None = section("Proof")(
+    holdout: float | None = section("Evaluation")(
         None,
-        "Share held out when there is no --val. Default: 0.2, up to 600 sentences or 2,000 pictures.",
+        "Share held out when there is no --val. Default: 0.2, up to 600 sentences or 2,000 images.",
         ge=0,
         le=0.9,
     )
-    minutes: float | None = minutes_field(USUAL_MINUTES)
     label_smoothing: float = section("Objective")(
         0.1, "Share of each target that is spread over all tokens.", ge=0, lt=1
     )
@@ -97,6 +97,10 @@ class CaptionOptions(TrainOptions, MediaOptions):
     lock_projectors: bool = section("What is trained")(False, "Leave the layers that read features as they are.")
     accumulate: int = section("Optimiser")(1, "Batches joined into one step.", ge=1)
     dropout: float | None = section("Optimiser")(None, "Default: 0.1, or 0 for a small decoder.", ge=0, lt=1)  # type: ignore[assignment]
+
+    @property
+    def open_model_option(self) -> str | None:
+        return None if self.from_ or self.encoder else "encoder"
 
     def check(self) -> None:
         super().check()
@@ -114,3 +118,7 @@ class CaptionOptions(TrainOptions, MediaOptions):
         for name in ("concepts_in", "frames_as") if self.feature_as == "prefix" else ():
             if getattr(self, name) in ("memory", "both"):
                 raise InputError(f"{flag(name)} {getattr(self, name)} needs cross-attention. Leave --feature-as out.")
+
+
+class CaptionEvalOptions(EvalOptions, FrozenOptions, CaptionFileOptions):
+    clip_score: bool = section("Scoring")(True, "Also compute CLIPScore, which takes a pass over the captions.")

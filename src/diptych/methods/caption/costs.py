@@ -1,55 +1,52 @@
-"""What a caption run costs, and so how much of its corpus it has time for."""
+"""What a caption run's encoder costs, and so how much of its corpus it has time for."""
 
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from diptych.data.text.corpus import Corpus
-from diptych.data.splits.corpus_holdout import in_hash_order
 from diptych.data.media.images import is_video
+from diptych.data.splits.corpus_holdout import in_hash_order
+from diptych.distributed import current_world
 from diptych.engine.frozen_encoder import FrozenEncoder
+from diptych.methods.caption.data import CaptionSplits
 from diptych.methods.caption.space import search_seconds
-from diptych.methods.caption.task import CaptionTask
-from diptych.distributed import current_team
-from diptych.methods.caption.data import CaptionSets
 from diptych.training.splits import FEWEST_ENCODED
-from diptych.training.costs import StepCosts
 
-_SHARE_FOR_ENCODING = 0.72  # of the time
-# Scoring, in training rows.
-_ROWS_FOR_A_CAPTION, _ROWS_FOR_A_SENTENCE = 4, 2
+ENCODING_FRACTION = 0.72  # of --minutes
 
 
 class EncoderCosts:
     def __init__(
         self,
         encoder: FrozenEncoder,
-        sets: CaptionSets,
+        splits: CaptionSplits,
         others: Sequence[Any],
         concepts: int,
         frames: int,
         searches: bool,
     ) -> None:
-        """`others` are pictures that are embedded beside the sets' own. A run that `searches` finds neighbours."""
-        self._encoder, self._sets, self._concepts, self._frames = encoder, sets, concepts, frames
-        self._fixed = [*others, *(item for part in sets.scored for item in part.inputs.values())]
+        """`others` are images that are embedded beside the sets' own. A run that `searches` finds neighbours."""
+        self._encoder, self._splits, self._concepts, self._frames = encoder, splits, concepts, frames
+        self._fixed = [*others, *(item for part in splits.scored for item in part.inputs.values())]
         self._speeds: dict[bool, float] = {}
-        self._search = search_seconds(len(sets.train.inputs), encoder.width, encoder.encoder.runtime.device) * searches
+        self._search = (
+            search_seconds(len(splits.train.inputs), encoder.width, encoder.encoder.runtime.device) * searches
+        )
 
     def seconds(self) -> float:
         return self._fixed_seconds() + sum(
-            self._seconds_for(one) + self._search for one in self._sets.train.inputs.values()
+            self._seconds_for(one) + self._search for one in self._splits.train.inputs.values()
         )
 
     def cache_bytes(self) -> int:
-        vectors = sum(map(self._passes, (*self._fixed, *self._sets.train.inputs.values()))) + self._concepts
-        return 2 * self._encoder.width * vectors * (self._encoder.texts.store is not None)
+        embeddings = sum(map(self._passes, (*self._fixed, *self._splits.train.inputs.values()))) + self._concepts
+        return 2 * self._encoder.width * embeddings * (self._encoder.texts.store is not None)
 
     def most_within(self, seconds: float) -> int | None:
         """Of the training inputs, in their fixed order; None if all fit."""
-        train, room = self._sets.train, _SHARE_FOR_ENCODING * seconds - self._fixed_seconds()
+        train, room = self._splits.train, ENCODING_FRACTION * seconds - self._fixed_seconds()
         totals = accumulate(self._seconds_for(train.inputs[key]) + self._search for key in in_hash_order(train))
-        most = max(FEWEST_ENCODED, min(current_team().gather(sum(total <= room for total in totals))))
+        most = max(FEWEST_ENCODED, min(current_world().gather(sum(total <= room for total in totals))))
         return most if most < len(train.inputs) else None
 
     def _fixed_seconds(self) -> float:
@@ -57,7 +54,7 @@ class EncoderCosts:
 
     def _seconds_for(self, item: Any) -> float:
         passes = self._passes(item)
-        return passes and passes * self._speed(isinstance(item, str)) / current_team().size
+        return passes and passes * self._speed(isinstance(item, str)) / current_world().size
 
     def _passes(self, item: Any) -> int:
         is_text = isinstance(item, str)
@@ -66,19 +63,10 @@ class EncoderCosts:
         return self._frames if not is_text and is_video(item) else 1
 
     def _speed(self, is_text: bool) -> float:
-        """Seconds for one sentence or picture."""
+        """Seconds for one sentence or image."""
         if is_text not in self._speeds:
-            every = (*self._sets.train.inputs.values(), *self._fixed)
-            sentences = [one.sentence for one in self._sets.train.examples[:1000]]
+            every = (*self._splits.train.inputs.values(), *self._fixed)
+            sentences = [one.sentence for one in self._splits.train.examples[:1000]]
             items = sentences if is_text else [one for one in every if not isinstance(one, str)]
             self._speeds[is_text] = self._encoder.sides[is_text].seconds_each(items)
         return self._speeds[is_text]
-
-
-def step_costs(task: CaptionTask, sets: CaptionSets) -> StepCosts:
-    validated, scored = (sum(map(_rows_to_score, parts)) for parts in (sets.val, sets.scored))
-    return StepCosts(task, task.options, task.runtime, task.order, validated, 2 * scored)
-
-
-def _rows_to_score(part: Corpus) -> int:
-    return len(part.inputs) * (_ROWS_FOR_A_CAPTION if part.has_pictures else _ROWS_FOR_A_SENTENCE)

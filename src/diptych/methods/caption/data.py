@@ -1,23 +1,24 @@
-"""The sets of a caption run. Each is sentences alone, or pictures with captions in one language."""
+"""The sets of a caption run. Each is sentences alone, or images with captions in one language."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from diptych import console
+from diptych.data.dataset import Dataset
+from diptych.data.reading import read_dataset
+from diptych.data.sources.names import Source, group_sources, split_cap
+from diptych.data.splits.corpus_holdout import MOST_HELD_OUT, hold_out, most_inputs, own_sentences
+from diptych.data.splits.holdout import SPLIT_VERSION, refuse_held_out_sources
+from diptych.data.splits.seen import Traces
 from diptych.data.text.corpus import Corpus, joined
 from diptych.data.text.corpus_files import UNKNOWN_LANGUAGE, CorpusFile
-from diptych.data.splits.corpus_holdout import MOST_HELD_OUT, hold_out, most_inputs, own_sentences
-from diptych.data.dataset import Dataset
-from diptych.data.splits.seen import Traces
-from diptych.data.sources.names import Source, group_sources
-from diptych.data.splits.holdout import SPLIT_VERSION, refuse_held_out_sources
 from diptych.errors import InputError
-from diptych.methods.caption.model import CaptionParts
 from diptych.methods.caption.config import CaptionOptions
+from diptych.methods.caption.model import CaptionParts
 from diptych.methods.caption.scored_data import checked_language, read_scored, seen_notes
 from diptych.training.splits import (
     TRAINING_ROWS_SCORED,
-    Sets,
+    Splits,
     choosing,
     divide,
     inherited_by,
@@ -25,23 +26,23 @@ from diptych.training.splits import (
     refuse_missing,
 )
 
-CaptionSets = Sets[Corpus]
-LANGUAGES = "the list of languages"  # among a run's recorded inputs
+_IMAGES_FOR_THE_MEAN, _FEWEST_FOR_THE_MEAN = 1000, 50
+CaptionSplits = Splits[Corpus]
 _Divided = tuple[list[Corpus], Corpus | None, Corpus | None]  # for training, validation and the test
 
 
-def read_caption_sets(options: CaptionOptions, earlier: CaptionParts | None) -> CaptionSets:
+def read_caption_splits(options: CaptionOptions, earlier: CaptionParts | None) -> CaptionSplits:
     refuse_missing(options)
     sources = (
         options.data if len(options.data) in (len(options.weight), len(options.lang)) else group_sources(options.data)
     )
     named = [*options.lang, *filter(None, [options.source_lang])]
     files = [CorpusFile(source, options, named, secondary=len(sources) > 1) for source in sources]
-    options.require("the data has no pictures", any(file.has_pictures for file in files), "text_only")
-    is_pairs = [file.has_pictures and not options.text_only for file in files]
+    options.require("the data has no images", any(file.has_images for file in files), "text_only")
+    is_pairs = [file.has_images and not options.text_only for file in files]
     if any(is_pairs) and not all(is_pairs):
         raise InputError(
-            f"{files[is_pairs.index(True)].name} has pictures, and {files[is_pairs.index(False)].name} has none. "
+            f"{files[is_pairs.index(True)].name} has images, and {files[is_pairs.index(False)].name} has none. "
             "Add --text-only, or train on the text first and then on the pairs with --from."
         )
     if not (options.val or options.watch or options.test is not None or options.pictures is not None):
@@ -57,34 +58,36 @@ def read_caption_sets(options: CaptionOptions, earlier: CaptionParts | None) -> 
 
     def scored(source: Source, *splits: str) -> Corpus:
         part = read_scored(source, options, languages, *splits)
-        if train.has_pictures and not part.has_pictures:
-            raise InputError(f"{part.name} has no pictures, and a run on pairs is scored on pairs.")
+        if train.has_images and not part.has_images:
+            raise InputError(f"{part.name} has no images, and a run on pairs is scored on pairs.")
         return part
 
     vals = [scored(source, "val", "test") for source in options.val] or list(filter(None, [val]))
     test = test if options.test is None else scored(options.test, "test", "val")
     watch = [scored(source, "test", "val") for source in options.watch]
     inherited, notes = inherited_by(options)
-    read = inherited.trained if train.has_pictures else inherited.trained | Traces.of(train.examples, None)
+    read = inherited.trained if train.has_images else inherited.trained | Traces.of(train.examples, None)
     for note in (note for part in (*vals, *filter(None, [test])) for note in seen_notes(part, read)):
         console.warn(note)
         notes.append(note)
-    proof = test or (vals[0] if vals else most_inputs(_one_language(train), TRAINING_ROWS_SCORED))
-    skipped = {one.name: one for one in (*parts, *vals, proof, *watch) if one.skipped}
-    return Sets(parts, train, choosing(vals, proof, options), proof, watch, notes, skipped, inherited, options.group)
+    reported = test or (vals[0] if vals else most_inputs(_one_language(train), TRAINING_ROWS_SCORED))
+    skipped = {one.name: one for one in (*parts, *vals, reported, *watch) if one.skipped}
+    return Splits(
+        parts, train, choosing(vals, reported, options), reported, watch, notes, skipped, inherited, options.group
+    )
 
 
-def encoded_part(sets: CaptionSets, most: int | None) -> CaptionSets:
-    train = most_inputs(sets.train, most)
-    if train is sets.train:
-        return sets
-    note = f"{most:,} of the {len(sets.train.inputs):,} {train.unit}s were used; see --minutes and --max-encoded."
-    sources = [source.where(lambda example: example.key in train.inputs) for source in sets.sources]
+def encoded_part(splits: CaptionSplits, most: int | None) -> CaptionSplits:
+    train = most_inputs(splits.train, most)
+    if train is splits.train:
+        return splits
+    note = f"{most:,} of the {len(splits.train.inputs):,} {train.unit}s were used; see --minutes and --max-encoded."
+    sources = [source.where(lambda example: example.key in train.inputs) for source in splits.sources]
     if empty := [source.name for source in sources if not source.examples]:
         raise InputError(
             f"Nothing of {empty[0]} is among the {most:,} {train.unit}s that are encoded. Raise --max-encoded."
         )
-    return replace(sets, sources=sources, train=joined(sources), notes=[*sets.notes, note])
+    return replace(splits, sources=sources, train=joined(sources), notes=[*splits.notes, note])
 
 
 def _own_languages(files: Sequence[CorpusFile], options: CaptionOptions) -> list[list[str]]:
@@ -172,5 +175,19 @@ def _plain_language(file: CorpusFile, named: Sequence[str], texts: Sequence[str]
 
 
 def _one_language(corpus: Corpus) -> Corpus:
-    """Pictures are captioned in one language at a time."""
-    return corpus.where(lambda example: corpus.languages[0] in example.texts or not corpus.has_pictures)
+    """Images are captioned in one language at a time."""
+    return corpus.where(lambda example: corpus.languages[0] in example.texts or not corpus.has_images)
+
+
+def plain_images(options: CaptionOptions) -> Dataset:
+    if options.pictures is None:
+        return Dataset("", [])
+    source, cap = split_cap(options.pictures)
+    dataset = read_dataset(
+        source, options, need_text=False, secondary=True, streams=True, most_rows=10 * (cap or _IMAGES_FOR_THE_MEAN)
+    )
+    if len(dataset.images) < _FEWEST_FOR_THE_MEAN:
+        console.warn(
+            f"The mean of {console.counted(len(dataset.images), 'image')} is rough. Give --pictures a few hundred."
+        )
+    return dataset.capped(cap or _IMAGES_FOR_THE_MEAN)

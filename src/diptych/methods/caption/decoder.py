@@ -14,7 +14,7 @@ from diptych.models.dropout import dropped
 from diptych.models.dual_encoder import Weights
 from diptych.models.layout import Layout, Tokens
 from diptych.models.linear import NormedLinear
-from diptych.models.transfer import sent
+from diptych.models.transfer import to_device
 from diptych.models.transformer import Transformer
 
 
@@ -46,17 +46,19 @@ class CaptionDecoder(nn.Module):
         `features` are [B,T,E]. `ids` [B,L] and `lengths` [B] are on the CPU, and have no boundary tokens.
         """
         device, boundary = self.words.device, self.config.boundary
-        prefix, memory = self.read(sent(features, device))
+        prefix, memory = self.read(to_device(features, device))
         places = torch.arange(ids.shape[1] + 1)
         targets = F.pad(ids, (0, 1)).where(places < lengths[:, None], boundary)[places <= lengths[:, None]]
-        targets = sent(targets, device)
-        text = self.embed(*(sent(one, device) for one in (F.pad(ids, (1, 0), value=boundary), places, languages)))
+        targets = to_device(targets, device)
+        text = self.embed(*(to_device(one, device) for one in (F.pad(ids, (1, 0), value=boundary), places, languages)))
         layout = Layout.of_lengths(prefix.shape[1] + 1 + lengths, device)
         packed = layout.unpad(torch.cat([prefix, text], dim=1)[:, : layout.length])
         hidden = self.transformer(Tokens(packed, layout), memory=memory).hidden
         if prefix.shape[1]:
             owners = torch.arange(len(lengths)).repeat_interleave(lengths + 1)
-            hidden = hidden.index_select(0, sent(torch.arange(len(owners)) + prefix.shape[1] * (owners + 1), device))
+            hidden = hidden.index_select(
+                0, to_device(torch.arange(len(owners)) + prefix.shape[1] * (owners + 1), device)
+            )
         return *token_losses(self.logits, hidden, targets, smoothing), targets
 
     def read(self, features: Tensor) -> tuple[Tensor, Memory | None]:
@@ -74,7 +76,7 @@ class CaptionDecoder(nn.Module):
         if not memory:
             return torch.cat(prefix, dim=1), None
         tokens, bias = torch.cat(memory, dim=1), None
-        if frames > 1 and len(memory) > 1:  # Against the concepts, all frames together weigh as one picture.
+        if frames > 1 and len(memory) > 1:  # Against the concepts, all frames together weigh as one image.
             bias = -math.log(frames) * (torch.arange(tokens.shape[1], device=tokens.device) < frames)
         return torch.cat(prefix, dim=1), Memory(tokens, bias)
 

@@ -2,9 +2,9 @@
 
 from diptych.data.text.corpus import Corpus
 from diptych.errors import InputError
+from diptych.methods.caption.base_models import BaseModels
 from diptych.methods.caption.config import FOR_TEXT, CaptionOptions
 from diptych.methods.caption.shape import PRESETS
-from diptych.methods.caption.base_models import Start
 from diptych.models.runtime import Runtime
 
 _ROWS_FOR_PRESET = {"base": 300_000, "medium": 60_000, "small": 0}  # on a GPU
@@ -12,11 +12,11 @@ _TOKENS_FOR_EACH_LANGUAGE = {"cpu": 4000, "mps": 4000, "cuda": 8000}
 _BYTES_FOR_ACTIVATIONS = 0.4  # of the memory
 
 
-def choose_defaults(asked: CaptionOptions, start: Start, corpus: Corpus, runtime: Runtime) -> CaptionOptions:
+def choose_defaults(requested: CaptionOptions, start: BaseModels, corpus: Corpus, runtime: Runtime) -> CaptionOptions:
     """Everything but the length, and how much is encoded."""
-    options, kind, rows = _with_gap(asked, start, corpus.has_pictures), runtime.device.type, len(corpus.examples)
-    if corpus.has_pictures:
-        options.require("the run trains on pictures", False, *FOR_TEXT)
+    options, kind, rows = _with_gap(requested, start, corpus.has_images), runtime.device.type, len(corpus.examples)
+    if corpus.has_images:
+        options.require("the run trains on images", False, *FOR_TEXT)
     else:
         options.require("the run trains on text", False, "image_share")
         options = options.with_defaults(noise=1.5, neighbours=5)
@@ -36,7 +36,7 @@ def choose_defaults(asked: CaptionOptions, start: Start, corpus: Corpus, runtime
         lr=float(f"{1e-4 if start.bert else lr / 8 if earlier else lr:.2g}"),
         head_lr_factor=10.0 if start.bert else None,
         weight_decay=0.1,
-        dropout=0.1 if width > PRESETS["small"][1] or corpus.has_pictures else 0.0,
+        dropout=0.1 if width > PRESETS["small"][1] or corpus.has_images else 0.0,
         chunk_size=max(1, min(4096, int(_BYTES_FOR_ACTIVATIONS * runtime.memory() / row_bytes))),
     )
 
@@ -64,20 +64,20 @@ def _with_new_model(options: CaptionOptions, corpus: Corpus, kind: str) -> Capti
     )
 
 
-def _with_gap(options: CaptionOptions, start: Start, has_pictures: bool) -> CaptionOptions:
+def _with_gap(options: CaptionOptions, start: BaseModels, has_images: bool) -> CaptionOptions:
     earlier = start.earlier.decoder.config.space if start.earlier else None
-    usual = "mean" if options.pictures is not None or (has_pictures and not earlier) else "projection"
+    usual = "mean" if options.pictures is not None or (has_images and not earlier) else "projection"
     options = options.with_defaults(gap=earlier.gap if earlier and options.pictures is None else usual)
     if earlier and (earlier.gap == "none") != (options.gap == "none"):
         raise InputError(f"The model of --from was trained with --gap {earlier.gap}, and cannot read other features.")
-    if options.gap == "projection" and has_pictures and not (earlier and earlier.bank_size):
+    if options.gap == "projection" and has_images and not (earlier and earlier.bank_size):
         raise InputError(
-            "--gap projection needs the sentences' vectors. Train with --text-only first, or use --gap mean."
+            "--gap projection needs the sentences' embeddings. Train with --text-only first, or use --gap mean."
         )
     if options.gap == "mean" and not (
-        has_pictures or options.pictures is not None or (earlier and earlier.gap == "mean")
+        has_images or options.pictures is not None or (earlier and earlier.gap == "mean")
     ):
-        raise InputError("--gap mean needs the pictures' mean. Give a folder of them with --pictures.")
+        raise InputError("--gap mean needs the images' mean. Give a folder of them with --pictures.")
     options.require("it belongs to --gap projection", options.gap == "projection", "gap_scale")
     return options.with_defaults(
         gap_scale=(earlier.gap_scale if earlier else 100.0) if options.gap == "projection" else None

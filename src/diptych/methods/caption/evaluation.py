@@ -1,65 +1,66 @@
 """Scoring a caption run's sets."""
 
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from diptych import console
 from diptych.data.text.corpus import Corpus
-from diptych.data.media.images import is_video
-from diptych.engine.frozen_encoder import FrozenEncoder, share_store
+from diptych.distributed import current_world
 from diptych.evaluation.captions import score_captions
 from diptych.evaluation.scores import Scores
-from diptych.losses.gathering import gather_rows
+from diptych.methods.caption.data import CaptionSplits
 from diptych.methods.caption.model import Captioner
 from diptych.methods.caption.sentence_scores import Sentences, nearest_texts
 from diptych.methods.caption.targets import Targets
 from diptych.models.decoding_options import DecodingOptions
-from diptych.distributed import current_team
-from diptych.methods.caption.data import CaptionSets
-from diptych.training.evaluator import Proof
+from diptych.shared.frozen_embeddings import embeddings_of
+from diptych.training.evaluator import Evaluator
+
+_ROWS_FOR_A_CAPTION, _ROWS_FOR_A_SENTENCE = 4, 2  # the work of scoring one, in training rows
 
 
-def vectors_of(items: Sequence[Any], encoder: FrozenEncoder, frames: int) -> Tensor:
-    """[n,T,E] of sentences, or of pictures and videos. Each process embeds a part."""
-    is_text, own = isinstance(items[0], str), items[current_team().part(len(items))]
-    frames = frames if not is_text and any(map(is_video, items)) else 1
-    vectors = encoder.sides[is_text].by_frame(own, frames)
-    share_store(encoder.sides[is_text].store)  # Later work may divide the items in another way.
-    return gather_rows(torch.from_numpy(vectors))
-
-
-def captions_for(model: Captioner, pairs: Corpus, vectors: Tensor, options: DecodingOptions) -> list[str]:
+def captions_for(model: Captioner, pairs: Corpus, embeddings: Tensor, options: DecodingOptions) -> list[str]:
     """In the set's language. Each process writes a part."""
-    pictures, options = list[Any](pairs.inputs.values()), options.replace(lang=pairs.languages[0])
-    return current_team().divide(
-        lambda places: model.write([pictures[one] for one in places], vectors[list(places)].numpy(), options),
-        range(len(pictures)),
+    images, options = list[Any](pairs.inputs.values()), options.replace(lang=pairs.languages[0])
+    return current_world().divide(
+        lambda places: model.write([images[one] for one in places], embeddings[list(places)].numpy(), options),
+        range(len(images)),
     )
 
 
-class CaptionProof(Proof[Corpus]):
+class CaptionEvaluator(Evaluator[Corpus]):
     def __init__(
-        self, sets: CaptionSets, model: Captioner, trained_on: Tensor, targets: Targets, earlier: Captioner | None
+        self, splits: CaptionSplits, model: Captioner, trained_on: Tensor, targets: Targets, earlier: Captioner | None
     ) -> None:
-        super().__init__(sets, "Lower --lr")
+        super().__init__(splits)
         self._model, self._trained_on, self._targets, self._earlier = model, trained_on, targets, earlier
 
     @cached_property
-    def _vectors(self) -> dict[int, Tensor]:
+    def _embeddings(self) -> dict[int, Tensor]:
         model = self._model
-        return {id(one): vectors_of(list(one.inputs.values()), model.encoder, model.frames) for one in self.parts}
+        return {id(one): embeddings_of(list(one.inputs.values()), model.encoder, model.frames) for one in self.parts}
 
-    def baseline(self, part: Corpus) -> str:
+    def embed(self) -> None:
+        """Ahead of the first scoring, so that the run's length is planned with this behind it."""
+        self._embeddings  # noqa: B018
+
+    def work(self, part: Corpus) -> float:
+        return len(part.inputs) * (_ROWS_FOR_A_CAPTION if part.has_images else _ROWS_FOR_A_SENTENCE)
+
+    def baseline_work(self) -> float:
+        return sum(self.work(part) for part in self.parts if self._knew(part))
+
+    @property
+    def baseline(self) -> str:
+        part = self._splits.test
         if self._knew(part):
             return "the model that the run started from"
-        if not part.has_pictures:
+        if not part.has_images:
             return "a baseline that guesses the commonest token"
-        if self._sets.train.has_pictures:
-            return "a baseline that copies a caption of the nearest training picture"
+        if self._splits.train.has_images:
+            return "a baseline that copies a caption of the nearest training image"
         return "a baseline that copies the nearest training sentence"
 
     def score(self, part: Corpus) -> Scores:
@@ -68,22 +69,22 @@ class CaptionProof(Proof[Corpus]):
     def score_baseline(self, part: Corpus) -> Scores:
         if self._earlier is not None and self._knew(part):
             return self._score(part, self._earlier)
-        if not part.has_pictures:
+        if not part.has_images:
             return self._sentences(part).score_commonest(self._targets.counts(self._model.decoder.config.vocab_size))
-        copied = nearest_texts(self._vectors[id(part)], self._sets.train, self._trained_on, part.languages[0])
+        copied = nearest_texts(self._embeddings[id(part)], self._splits.train, self._trained_on, part.languages[0])
         return score_captions(list(copied), part)
 
     def _knew(self, part: Corpus) -> bool:
         return self._earlier is not None and set(part.languages) <= set(self._earlier.languages)
 
     def _score(self, part: Corpus, model: Captioner) -> Scores:
-        if not part.has_pictures:
+        if not part.has_images:
             return self._sentences(part).score(model.decoder)
-        vectors = self._vectors[id(part)]
+        embeddings = self._embeddings[id(part)]
         with console.silenced():
-            return score_captions(captions_for(model, part, vectors, DecodingOptions()), part)
+            return score_captions(captions_for(model, part, embeddings, DecodingOptions()), part)
 
     def _sentences(self, part: Corpus) -> Sentences:
         config, places = self._model.decoder.config, {key: place for place, key in enumerate(part.inputs)}
         targets = Targets(part, config.languages, self._model.tokenizer, config.max_tokens)
-        return Sentences(targets, self._vectors[id(part)][[places[example.key] for example in part.examples]])
+        return Sentences(targets, self._embeddings[id(part)][[places[example.key] for example in part.examples]])

@@ -8,12 +8,12 @@ from diptych.data.text.tokenizer import Tokenizer
 from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.run_folder import RunFolder
 from diptych.engine.stages import START
-from diptych.methods.caption.model import CaptionParts
 from diptych.methods.caption.decoder import CaptionDecoder
-from diptych.methods.caption.shape import CaptionerConfig
+from diptych.methods.caption.model import CaptionParts
+from diptych.methods.caption.shape import CAPTIONER, CaptionerConfig
 from diptych.models.copies import ENCODER, copy_encoder
 from diptych.models.dual_encoder import Weights, filled
-from diptych.models.folder import CAPTIONER, read_config, read_model_weights, writing_model
+from diptych.models.folder import read_config, read_model_weights, writing_model
 from diptych.models.transformers_encoder import AnyEncoder
 
 

@@ -1,146 +1,174 @@
-"""`diptych train caption`."""
+"""`diptych train caption`: MultiCapCLIP (Yang et al., 2023)."""
 
 import json
-import os
-import time
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
 
 from diptych import console
 from diptych.data.media.images import is_video
-from diptych.data.sources.names import Source
 from diptych.data.media.video import USUAL_FRAMES
+from diptych.distributed import current_world
 from diptych.engine.checkpoints import LoopState
-from diptych.engine.callbacks import OnValidation
-from diptych.engine.loop import Loop
-from diptych.engine.recipes import build_options
-from diptych.engine.run_folder import RunFolder
+from diptych.engine.randomness import seeded
 from diptych.engine.stages import START, is_whole
-from diptych.methods.caption.model import Captioner, CaptionParts
+from diptych.methods.caption.base_models import BaseModels, Draft
 from diptych.methods.caption.config import CaptionOptions
-from diptych.methods.caption.defaults import default_epochs
-from diptych.methods.caption.folder import save_captioner
-from diptych.methods.caption.base_models import Draft, Start
+from diptych.methods.caption.costs import ENCODING_FRACTION, EncoderCosts
+from diptych.methods.caption.data import CaptionSplits, encoded_part, plain_images, read_caption_splits
+from diptych.methods.caption.defaults import choose_defaults, default_epochs
+from diptych.methods.caption.evaluation import CaptionEvaluator
+from diptych.methods.caption.folder import read_captioner, save_captioner
+from diptych.methods.caption.loader import CaptionLoader
+from diptych.methods.caption.model import Captioner, CaptionParts
+from diptych.methods.caption.summary import caption_card, data_plan, evaluation_notes, reading_warnings, training_plan
 from diptych.methods.caption.targets import Targets
 from diptych.methods.caption.task import CaptionTask
 from diptych.models.dual_encoder import count_parameters
 from diptych.models.hub import is_local, pinned
-from diptych.distributed import current_team
-from diptych.training import trainer as training
-from diptych.methods.caption.costs import step_costs
-from diptych.methods.caption.evaluation import CaptionProof
-from diptych.methods.caption.data import LANGUAGES, CaptionSets, encoded_part, read_caption_sets
-from diptych.methods.caption.setup import encoder_costs, first_options, plain_pictures, untrained
-from diptych.methods.caption.summary import caption_card, data_plan, proof_notes, reading_doubts, training_plan
-from diptych.training.length import resumed_options
-from diptych.commands.loading import open_caption_parts
-from diptych.training.result import training_result, write_outcome
-from diptych.training.summary import announce_plan, loop_notes, run_facts
+from diptych.shared.frozen_embeddings import embeddings_of
+from diptych.training.card import ModelCard
+from diptych.training.method import Method, Outcome, Precompute
+from diptych.training.run import Run
+from diptych.training.splits import LANGUAGES
+from diptych.training.workload import Workload
 
-METHOD = "caption"
+# On a CPU, for a run without a length. They keep it near half an hour on a recent laptop.
+_MOST_SENTENCES, _MOST_IMAGES, _MOST_ROWS = 20_000, 6000, 300_000
 
 
-def train_caption(
-    data: Source | Sequence[Source] = None,
-    *,
-    recipe: str | os.PathLike[str] | None = None,
-    on_validation: OnValidation | None = None,
-    **options: Any,
-) -> dict[str, Any]:
-    """Train a captioner on sentences or on pairs, and return what `diptych train caption --json` prints.
+class CaptionMethod(Method[CaptionOptions]):
+    splits: CaptionSplits
+    task: CaptionTask
+    evaluator: CaptionEvaluator
+    _parts: CaptionParts
 
-    `options` are the command's flags with underscores, such as `out`, `encoder` and `lang`; `--from` is `from_`.
-    """
-    asked = build_options(CaptionOptions, options if data is None else {"data": data, **options}, recipe)
-    return training.run_training(train_caption, asked, _train, on_validation)
+    def __init__(self, requested: CaptionOptions, run: Run) -> None:
+        earlier, encoder = None, str(requested.encoder)
+        if requested.from_ is not None:
+            earlier, encoder = CaptionLoader(run.models).with_encoder_name(requested.from_, requested.encoder)
+        super().__init__(requested, run)
+        self.splits = read_caption_splits(requested, earlier)
+        self._plain = plain_images(requested)
+        with_images = [part for part in (self.splits.train, *self.splits.scored) if part.has_images]
+        images = [*(image for part in with_images for image in part.inputs.values()), *self._plain.images]
+        requested.require("no set has a video", any(map(is_video, images)), "frames")
+        self._base = BaseModels.load(requested, run.frozen_encoder(encoder), pinned(encoder), earlier)
+        self._draft: Draft | None = None  # in the processes that build the initial model
 
+    def fingerprints(self) -> dict[str, str]:
+        own = {"--pictures": self._plain.fingerprint, LANGUAGES: json.dumps(self.splits.train.languages)}
+        return self._base.fingerprints() | own
 
-def _train(asked: CaptionOptions, run: RunFolder, started: float) -> dict[str, Any]:
-    team, (record, runtime) = current_team(), training.open_run(asked, run, METHOD)
-    if asked.from_ is None:
-        asked = asked.with_defaults(encoder=training.default_model(record, "encoder"))
-    earlier, encoder_name = (
-        open_caption_parts(asked.from_, asked.encoder) if asked.from_ else (None, str(asked.encoder))
-    )
-    sets = read_caption_sets(asked, earlier)
-    plain = plain_pictures(asked)
-    every = [item for part in (sets.train, *sets.scored) if part.has_pictures for item in part.inputs.values()]
-    asked.require("no set has a video", any(map(is_video, [*every, *plain.pictures])), "frames")
-    start = Start.load(asked, training.encoder_opener(asked, runtime)(encoder_name), pinned(encoder_name), earlier)
-    inputs = sets.fingerprints() | start.fingerprints() | {"--pictures": plain.fingerprint}
-    inputs[LANGUAGES] = json.dumps(sets.train.languages)
-    if (result := training.finished_result(asked, run, record, METHOD, inputs)) is not None:
-        return result
-    options = resumed_options(asked, record) if record else first_options(asked, start, sets, plain, runtime, started)
-    sets, frames = encoded_part(sets, options.max_encoded), options.frames or USUAL_FRAMES
+    def resolve_defaults(self) -> CaptionOptions:
+        train = self.splits.train
+        options = choose_defaults(self.requested, self._base, train, self.run.runtime)
+        options = options.with_defaults(source_lang="en" if options.source_share else None)
+        if options.max_encoded is not None:
+            return options
+        if (seconds := self.run.seconds_left) is not None:
+            return options.replace(max_encoded=self._encoder_costs(options).most_within(seconds))
+        most = _MOST_SENTENCES
+        if train.has_images:
+            has_videos = any(map(is_video, train.inputs.values()))
+            most = _MOST_IMAGES // (options.frames or USUAL_FRAMES) if has_videos else _MOST_IMAGES
+        return options.replace(max_encoded=most) if self.run.limits_data and most < len(train.inputs) else options
 
-    drafts: list[Draft] = []
-    if asked.dry_run or team.leader_does(lambda: not is_whole(run.stages / START)):
-        team.each_does(
-            lambda: drafts.append(Draft(start, options, sets.train)) if team.leads or asked.dry_run else None
-        )
-    doubts = reading_doubts(start, sets, drafts[0].new_concepts if drafts else [])
-    doubts += drafts[0].doubts if drafts else []
-    announce_plan(data_plan(options, sets), doubts)
-    training.record_early(asked, options, run, record, METHOD, inputs)
-    encoding = encoder_costs(options, start, sets, plain)
-    unspent = max(team.gather(encoding.seconds())) if asked.dry_run else 0.0  # which a real run has spent below
-    vectors, parts = untrained(options, run, start, sets, plain, drafts)
+    def precompute(self, options: CaptionOptions) -> Precompute:
+        self.splits = encoded_part(self.splits, options.max_encoded)
+        world = current_world()
 
-    config = parts.decoder.config
-    targets = Targets(sets.train, config.languages, parts.tokenizer, config.max_tokens)
-    task = CaptionTask(parts.decoder, sets.sources, targets, vectors, options, runtime)
-    costs = step_costs(task, sets)
-    model = Captioner(parts, start.encoder, frames)
-    proof = CaptionProof(sets, model, vectors, targets, Captioner(earlier, start.encoder, frames) if earlier else None)
-    with task.sharding.whole():
-        before = None if asked.dry_run else proof.score_start()
-    epochs = default_epochs(options, task.order.steps_per_epoch)
-    task.options = options = costs.with_length(asked, task.options, epochs, record, started - unspent)
-    if targets.cut:
-        doubts.append(f"{console.counted(targets.cut, 'training text')} had to be cut to {config.max_tokens} tokens.")
-    announce_plan(training_plan(task), doubts[-1:] * bool(targets.cut))
-    sets = replace(sets, notes=[*sets.notes, *doubts, *proof_notes(sets)])
-    if asked.dry_run:
-        return costs.dry_run(
-            options, time.monotonic() - started + unspent, [start.encoder_name], encoding.cache_bytes()
-        )
+        def draft() -> None:
+            if world.is_main or options.dry_run or options.minutes:
+                self._draft = Draft(self._base, options, self.splits.train)
 
-    compiles = training.should_compile(task, options, runtime, lambda steps: steps * costs.step_seconds, costs.probe)
-    task.options = options = options.replace(compile=compiles)
-    training.record_run(run, METHOD, asked, options, inputs, sets)
-    validate = task.sharding.whole()(proof.validate) if sets.val else None
-    state = Loop(task, options, runtime, run.path, validate, started).run(before)
-    with task.sharding.whole():
-        return _finish(task, start, parts, sets, proof, run, state)
+        if options.dry_run or world.on_main_process(lambda: not is_whole(self.run.folder.stages / START)):
+            world.on_all_ranks(draft)
+        warnings = reading_warnings(self._base, self.splits, self._draft.new_concepts if self._draft else [])
+        for warning in [*warnings, *(self._draft.warnings if self._draft else [])]:
+            self.note(warning)
+        costs = self._encoder_costs(options)
+        return Precompute(data_plan(options, self.splits), costs.seconds, costs.cache_bytes, ENCODING_FRACTION)
 
+    def build(self, options: CaptionOptions) -> tuple[CaptionTask, CaptionEvaluator]:
+        base, splits, frames = self._base, self.splits, options.frames or USUAL_FRAMES
+        embeddings = self._embedded(list(splits.train.inputs.values()), options)
+        self._parts = self._initial_model(options, embeddings)
+        decoder = self._parts.decoder
+        targets = Targets(splits.train, decoder.config.languages, self._parts.tokenizer, decoder.config.max_tokens)
+        task = CaptionTask(decoder, splits.sources, targets, embeddings, options, self.run.runtime)
+        earlier = Captioner(base.earlier, base.encoder, frames) if base.earlier else None
+        evaluator = CaptionEvaluator(splits, Captioner(self._parts, base.encoder, frames), embeddings, targets, earlier)
+        if not options.dry_run:
+            evaluator.embed()
+        if targets.cut:
+            cut = console.counted(targets.cut, "training text")
+            self.note(f"{cut} had to be cut to {decoder.config.max_tokens} tokens.")
+        splits.notes.extend(evaluation_notes(splits))
+        return task, evaluator
 
-def _finish(
-    task: CaptionTask,
-    start: Start,
-    parts: CaptionParts,
-    sets: CaptionSets,
-    proof: CaptionProof,
-    run: RunFolder,
-    state: LoopState,
-) -> dict[str, Any]:
-    began, decoder = time.monotonic() - state.seconds, parts.decoder
-    facts = run_facts(data_plan(task.options, sets) | training_plan(task), sets, state)
-    changes = proof.score_result()
-    result = training_result(changes, sets, proof.baseline(sets.proof), loop_notes(task.options, sets, state), state)
-    result |= {
-        "parameters": count_parameters(decoder),
-        "languages": list(decoder.config.languages),
-        "chosen_on_pairs": bool(sets.val) and sets.val[0].has_pictures,
-    }
+    def workload(self) -> Workload:
+        return Workload(self.task, self.evaluator, [self._base.encoder_name])
 
-    def write() -> dict[str, Any]:
-        copied = start.encoder.encoder if is_local(start.encoder_name) else None
-        decoder.config = decoder.config.model_copy(update={"encoder": None if copied else start.encoder_name})
-        save_captioner(
-            run.model, parts, caption_card(decoder.config, facts, str(result["verdict"]), task.options), copied
-        )
-        return write_outcome(run, result, changes, facts, sets, began)
+    def default_steps(self) -> int:
+        return self.steps_for(default_epochs(self.task.options, self.task.order.steps_per_epoch), _MOST_ROWS)
 
-    return current_team().leader_does(write)
+    def describe(self) -> dict[str, str]:
+        return training_plan(self.task)
+
+    def finalize(self, state: LoopState, notes: list[str]) -> Outcome:
+        decoder, val, name = self._parts.decoder, self.splits.val, self._base.encoder_name
+        outcome = super().finalize(state, notes)
+        outcome.entries = {
+            "parameters": count_parameters(decoder),
+            "languages": list(decoder.config.languages),
+            "chosen_on_pairs": bool(val) and val[0].has_images,
+        }
+        decoder.config = decoder.config.model_copy(update={"encoder": None if is_local(name) else name})
+        return outcome
+
+    def card(self) -> ModelCard:
+        return caption_card(self._parts.decoder.config)
+
+    def save(self, folder: Path, card: str) -> None:
+        is_copied = self._parts.decoder.config.encoder is None
+        save_captioner(folder, self._parts, card, self._base.encoder.encoder if is_copied else None)
+
+    def _encoder_costs(self, options: CaptionOptions) -> EncoderCosts:
+        concepts = len(self._base.listed_concepts or ()) or options.concept_count or 0
+        frames, searches = options.frames or USUAL_FRAMES, (options.neighbours or 1) > 1
+        return EncoderCosts(self._base.encoder, self.splits, self._plain.images, concepts, frames, searches)
+
+    def _initial_model(self, options: CaptionOptions, embeddings: Tensor) -> CaptionParts:
+        earlier, encoder = self._base.earlier, self._base.encoder
+        images = self._embedded(self._plain.images, options) if self._plain.images else None
+        # A model that has learned from pairs has learned them around its own mean.
+        has_mean = earlier is not None and earlier.decoder.config.space.gap == "mean"
+        if self.splits.train.has_images and options.gap == "mean" and not has_mean:
+            images = embeddings
+        mean = None if images is None else F.normalize(images.mean(1), dim=1).mean(0)
+
+        def embed_alone(texts: list[str]) -> Tensor:
+            """Only one process builds the model."""
+            return self._unless_dry(texts, options, lambda: torch.from_numpy(encoder.texts.by_frame(texts, 1)))[:, 0]
+
+        def build() -> CaptionParts:
+            assert self._draft is not None
+            return self._draft.build(embeddings, mean, embed_alone)
+
+        return self.run.initial_model(options, build, save_captioner, read_captioner)
+
+    def _embedded(self, items: Sequence[Any], options: CaptionOptions) -> Tensor:
+        frames = options.frames or USUAL_FRAMES
+        return self._unless_dry(items, options, lambda: embeddings_of(items, self._base.encoder, frames))
+
+    def _unless_dry(self, items: Sequence[Any], options: CaptionOptions, embed: Callable[[], Tensor]) -> Tensor:
+        """[n,T,E]. A dry run makes do with random embeddings."""
+        if not options.dry_run:
+            return embed()
+        with seeded(torch.device("cpu"), options.seed, "dry run"):
+            return F.normalize(torch.randn(len(items), 1, self._base.encoder.width), dim=2)

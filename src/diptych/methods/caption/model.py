@@ -6,17 +6,18 @@ from dataclasses import dataclass
 
 import torch
 
+from diptych.data.media.video import USUAL_FRAMES
 from diptych.data.text.tidying import tidy
 from diptych.data.text.tokenizer import Tokenizer
-from diptych.data.media.video import USUAL_FRAMES
-from diptych.shared.captioning import Describer
 from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.errors import InputError, suggest
 from diptych.methods.caption.decoder import CachedSteps, CaptionDecoder
+from diptych.methods.caption.shape import CAPTIONER
 from diptych.methods.caption.vocabulary import text_of
-from diptych.metrics.ranks import Vectors
+from diptych.metrics.ranks import Embeddings
 from diptych.models.decoding import Rules, Stepper
 from diptych.models.decoding_options import DecodingOptions
+from diptych.shared.captioning import CaptioningModel
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,10 @@ class CaptionParts:
     tokenizer: Tokenizer
 
 
-class Captioner(Describer):
-    """Writes captions for pictures and videos. `caption` and `languages` are public."""
+class Captioner(CaptioningModel):
+    """Writes captions for images and videos. `caption` and `languages` are public."""
+
+    KIND = CAPTIONER
 
     def __init__(self, parts: CaptionParts, encoder: FrozenEncoder, frames: int = USUAL_FRAMES) -> None:
         super().__init__(encoder, frames)
@@ -38,9 +41,9 @@ class Captioner(Describer):
         return list(self.decoder.config.languages)
 
     @contextmanager
-    def stepping(self, vectors: Vectors, rules: Rules, beams: int, options: DecodingOptions) -> Iterator[Stepper]:
+    def stepping(self, embeddings: Embeddings, rules: Rules, beams: int, options: DecodingOptions) -> Iterator[Stepper]:
         decoder, language = self.decoder.eval(), self.languages.index(options.lang or self.languages[0])
-        features = decoder.space.of_pictures(torch.from_numpy(vectors), self._averages(options))
+        features = decoder.space.of_images(torch.from_numpy(embeddings), self._averages(options))
         # On a CPU, 16 bits would compile a kernel whenever a caption ends.
         with nullcontext() if features.is_cpu else self.runtime.autocast():
             yield CachedSteps(decoder, features, language, rules.prompt, beams * rules.max_length)

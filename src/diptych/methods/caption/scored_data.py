@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from diptych import console
-from diptych.data.text.corpus import Corpus
-from diptych.data.text.corpus_files import UNKNOWN_LANGUAGE, CorpusFile
+from diptych.data.sources.names import Source, split_cap
 from diptych.data.splits.corpus_holdout import most_inputs, own_sentences
-from diptych.data.text.language import seems_english
-from diptych.data.text.language_names import language_of_file
 from diptych.data.splits.parts import read_part
 from diptych.data.splits.seen import Traces
-from diptych.data.sources.names import Source, split_cap
+from diptych.data.text.corpus import Corpus
+from diptych.data.text.corpus_files import UNKNOWN_LANGUAGE, CorpusFile
+from diptych.data.text.language import seems_english
+from diptych.data.text.language_names import language_of_file
 from diptych.errors import InputError
 from diptych.methods.caption.config import CaptionOptions
 
@@ -22,7 +22,7 @@ def read_scored(source: Source, options: CaptionOptions, languages: Sequence[str
     """Of a source with a split of its own, the first of `splits`."""
     name, cap = split_cap(source)
     file = CorpusFile(name, options, [*languages, *filter(None, [options.source_lang])], secondary=True)
-    if file.has_pictures:
+    if file.has_images:
         language = next((one for one in languages if one in file.columns), None)
         dataset = read_part(source, file.options_for(language), *splits)
         return Corpus.of_pairs(dataset, language or language_among(languages, file.name, dataset.captions))
@@ -57,9 +57,9 @@ def checked_language(language: str, name: str, texts: Sequence[str]) -> str:
 
 
 def seen_notes(part: Corpus, trained_on: Traces) -> list[str]:
-    """A picture counts as unseen even if a few of its captions are known."""
+    """An image counts as unseen even if a few of its captions are known."""
     seen, count = trained_on.count_texts(part.examples)
-    if not part.has_pictures or seen <= _USUAL_OVERLAP * count:
+    if not part.has_images or seen <= _USUAL_OVERLAP * count:
         return []
     return [
         f"{seen:,} of the {count:,} texts of {part.name} were in the training data. Unless they recur by nature, that "

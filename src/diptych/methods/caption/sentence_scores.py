@@ -21,14 +21,14 @@ _TEXTS_AT_ONCE = 64
 @dataclass(frozen=True)
 class Sentences:
     targets: Targets
-    vectors: Tensor  # [rows,1,E] the encoder's
+    embeddings: Tensor  # [rows,1,E] the encoder's
 
     @torch.no_grad()
     def score(self, decoder: CaptionDecoder) -> Scores:
         """How well each is rebuilt from its own feature, without noise."""
         losses, hits = [], []
         for chosen in torch.arange(len(self.targets.rows)).split(_TEXTS_AT_ONCE):
-            features = decoder.space.of_texts(self.vectors[self.targets.rows[chosen.numpy()]])
+            features = decoder.space.of_texts(self.embeddings[self.targets.rows[chosen.numpy()]])
             own, logits, true = decoder.eval()(features, *self.targets.padded(chosen.numpy()))
             losses.append(own.cpu())
             hits.append((logits.argmax(1) == true).cpu())
@@ -44,15 +44,15 @@ class Sentences:
 
     def _scores(self, losses: np.ndarray, hits: np.ndarray) -> Scores:
         owners = self.targets.rows.repeat(self.targets.lengths + 1)
-        tally = tally_hits(hits, owners, len(self.vectors))
+        tally = tally_hits(hits, owners, len(self.embeddings))
         values = {"token_accuracy": round(tally.score(), 2), "loss": round(float(losses.mean()), 4)}
         return Scores(values | {"sentences": tally.hits.shape[1]}, {"token_accuracy": tally})
 
 
-def nearest_texts(pictures: Tensor, corpus: Corpus, vectors: Tensor, language: str) -> Iterable[str]:
-    """For each picture [n,T,E], the text of the nearest training sentence or picture. `vectors` are those's."""
+def nearest_texts(images: Tensor, corpus: Corpus, embeddings: Tensor, language: str) -> Iterable[str]:
+    """For each image [n,T,E], the text of the nearest training sentence or image. `embeddings` are those's."""
     texts = {one.key: one.texts[language] for one in reversed(corpus.examples) if language in one.texts}
     keys = list(corpus.inputs)
     places = [place for place, key in enumerate(keys) if key in texts]
-    among = F.normalize(vectors[places].mean(1), dim=1)
-    return (texts[keys[places[found]]] for found in nearest(pictures.mean(1), among).tolist())
+    among = F.normalize(embeddings[places].mean(1), dim=1)
+    return (texts[keys[places[found]]] for found in nearest(images.mean(1), among).tolist())

@@ -9,14 +9,15 @@ from diptych.methods.caption.config import Gap
 from diptych.models.config import Shape, TransformerConfig, uniform_layers
 from diptych.models.decoding_options import FramesAs
 
+CAPTIONER = "captioner"  # the kind that a model folder names
 PRESETS = {"tiny": (2, 64), "small": (3, 256), "medium": (4, 384), "base": (6, 512), "large": (12, 768)}
 
 
 class SpaceConfig(Shape):
-    width: int = Field(gt=0)  # of the encoder's vectors
+    width: int = Field(gt=0)  # of the encoder's embeddings
     gap: Gap
     gap_scale: float = Field(default=100.0, gt=0)
-    bank_size: int = Field(default=0, ge=0)  # sentences that pictures are projected onto
+    bank_size: int = Field(default=0, ge=0)  # sentences that images are projected onto
     concepts: tuple[str, ...] = ()
 
 

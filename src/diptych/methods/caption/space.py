@@ -1,4 +1,4 @@
-"""The space that the decoder reads, in which a picture looks like a sentence. Shapes: n items, T frames, width E."""
+"""The space that the decoder reads, in which an image looks like a sentence. Shapes: n items, T frames, width E."""
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ _SEARCHED_TOGETHER = 1 << 18  # sentences; a larger corpus is searched in parts,
 class FeatureSpace(nn.Module):
     text_mean: Tensor
     image_mean: Tensor
-    bank: Tensor  # the corpus's vectors
+    bank: Tensor  # the corpus's embeddings
     concepts: Tensor  # already centred
 
     def __init__(self, config: SpaceConfig) -> None:
@@ -27,19 +27,19 @@ class FeatureSpace(nn.Module):
         self.register_buffer("bank", torch.zeros(config.bank_size, config.width))
         self.register_buffer("concepts", torch.zeros(len(config.concepts), config.width))
 
-    def of_texts(self, vectors: Tensor) -> Tensor:
-        return F.normalize(vectors.to(self.text_mean) - self.text_mean, dim=-1)
+    def of_texts(self, embeddings: Tensor) -> Tensor:
+        return F.normalize(embeddings.to(self.text_mean) - self.text_mean, dim=-1)
 
-    def of_pictures(self, vectors: Tensor, averaged: bool) -> Tensor:
+    def of_images(self, embeddings: Tensor, averaged: bool) -> Tensor:
         """[n,T,E] -> [n,T,E], or [n,1,E] if `averaged`."""
-        vectors = vectors.to(self.image_mean)
-        vectors = F.normalize(vectors.mean(1, keepdim=True), dim=2) if averaged else vectors
+        embeddings = embeddings.to(self.image_mean)
+        embeddings = F.normalize(embeddings.mean(1, keepdim=True), dim=2) if averaged else embeddings
         if self.config.gap != "projection":
-            return F.normalize(vectors - self.image_mean, dim=2)
+            return F.normalize(embeddings - self.image_mean, dim=2)
         # After DeCap (Li et al., 2023).
-        blocks = vectors.flatten(0, 1).split(max(1, _SCORES_AT_ONCE // len(self.bank)))
+        blocks = embeddings.flatten(0, 1).split(max(1, _SCORES_AT_ONCE // len(self.bank)))
         mixes = torch.cat([(self.config.gap_scale * block @ self.bank.T).softmax(1) @ self.bank for block in blocks])
-        return self.of_texts(F.normalize(mixes, dim=1)).view_as(vectors)
+        return self.of_texts(F.normalize(mixes, dim=1)).view_as(embeddings)
 
     def nearest_concepts(self, features: Tensor, count: int) -> Tensor:
         """[n,T,E] -> [n,count,E], best first."""
@@ -59,16 +59,16 @@ def nearest(queries: Tensor, among: Tensor) -> Tensor:
     return torch.cat([(block @ among.T).argmax(1) for block in queries.split(max(1, _SCORES_AT_ONCE // len(among)))])
 
 
-def neighbours_of(vectors: Tensor, count: int, device: torch.device) -> Tensor:
-    """[n,E] -> [n,count] places of the nearest, led by the vector's own."""
-    parts = -(-len(vectors) // _SEARCHED_TOGETHER)
-    found = torch.empty(len(vectors), min(count, len(vectors) // parts), dtype=torch.long)
-    with console.progress("Finding neighbours", len(vectors), "sentences") as meter:
+def neighbours_of(embeddings: Tensor, count: int, device: torch.device) -> Tensor:
+    """[n,E] -> [n,count] places of the nearest, led by the embedding's own."""
+    parts = -(-len(embeddings) // _SEARCHED_TOGETHER)
+    found = torch.empty(len(embeddings), min(count, len(embeddings) // parts), dtype=torch.long)
+    with console.progress("Finding neighbours", len(embeddings), "sentences") as meter:
         for part in range(parts):
-            among = vectors[part::parts].to(device)
+            among = embeddings[part::parts].to(device)
             for rows in torch.arange(len(among)).split(max(1, _SCORES_AT_ONCE // len(among))):
                 scores = among[rows] @ among.T
-                scores[torch.arange(len(rows)), rows] = torch.inf  # Two sentences may have one vector.
+                scores[torch.arange(len(rows)), rows] = torch.inf  # Two sentences may have one embedding.
                 found[part + parts * rows] = part + parts * scores.topk(found.shape[1], dim=1).indices.cpu()
                 meter.advance(len(rows))
     return found

@@ -5,36 +5,37 @@ from collections.abc import Sequence
 from diptych import console
 from diptych.data.text.corpus import Corpus
 from diptych.data.text.language import is_unreadable
+from diptych.methods.caption.base_models import BaseModels
 from diptych.methods.caption.config import CaptionOptions
+from diptych.methods.caption.data import CaptionSplits
 from diptych.methods.caption.shape import CaptionerConfig
-from diptych.methods.caption.base_models import Start
 from diptych.methods.caption.task import CaptionTask
 from diptych.models.dual_encoder import count_parameters
 from diptych.models.encoder import Encoder
-from diptych.methods.caption.data import CaptionSets
-from diptych.training.summary import card_of, describe_length, describe_machine, describe_optimiser
+from diptych.training.card import ModelCard
+from diptych.training.summary import describe_length, describe_machine, describe_optimiser
 
 _GAPS = {
     "none": "not corrected",
     "mean": "each modality's mean is subtracted",
-    "projection": "pictures are projected onto {:,} sentences",
+    "projection": "images are projected onto {:,} sentences",
 }
 
 
-def data_plan(options: CaptionOptions, sets: CaptionSets) -> dict[str, str]:
+def data_plan(options: CaptionOptions, splits: CaptionSplits) -> dict[str, str]:
     """What is known before the encoder runs."""
-    shares = options.weight or [len(source.examples) for source in sets.sources]
+    shares = options.weight or [len(source.examples) for source in splits.sources]
     sources = [
         f"{console.counted(len(source.examples), 'row')} of {_size(source)} from {source.name}"
         + f", in {', '.join(source.languages)}"
         + f" ({share / sum(shares):.0%} of each batch)" * (len(shares) > 1)
-        for source, share in zip(sets.sources, shares, strict=True)
+        for source, share in zip(splits.sources, shares, strict=True)
     ]
     return {
         "Start" if options.from_ else "Encoder": str(options.from_ or options.encoder),
         "Data": "; ".join(sources),
-        "Validation": ", ".join(f"{one.name} ({_size(one)})" for one in sets.val) or "none",
-        "Proof": f"{sets.proof.name} ({_size(sets.proof)})",
+        "Validation": ", ".join(f"{one.name} ({_size(one)})" for one in splits.val) or "none",
+        "Test": f"{splits.test.name} ({_size(splits.test)})",
     }
 
 
@@ -58,34 +59,34 @@ def training_plan(task: CaptionTask) -> dict[str, str]:
     }
 
 
-def reading_doubts(start: Start, sets: CaptionSets, concepts: Sequence[str]) -> list[str]:
+def reading_warnings(start: BaseModels, splits: CaptionSplits, concepts: Sequence[str]) -> list[str]:
     encoder = start.encoder.encoder
-    read = [(one.name, list(one.inputs)) for one in sets.sources if not one.has_pictures]
+    read = [(one.name, list(one.inputs)) for one in splits.sources if not one.has_images]
     return [
         f"The encoder does not seem to read the language of {name}. Give a table that also has an English column, or "
         "as --encoder a dual encoder with a multilingual text tower, which `diptych train clip --text-tower` makes."
         for name, texts in (
             read
-            or [("the concepts", [*concepts, *(one.sentence for one in sets.train.examples[:200])])] * bool(concepts)
+            or [("the concepts", [*concepts, *(one.sentence for one in splits.train.examples[:200])])] * bool(concepts)
         )
         if isinstance(encoder, Encoder) and is_unreadable(texts, encoder.tokenizer)
     ]
 
 
-def proof_notes(sets: CaptionSets) -> list[str]:
+def evaluation_notes(splits: CaptionSplits) -> list[str]:
     notes = []
-    if sets.val and not sets.train.has_pictures:
-        how = "on pairs, by CIDEr" if sets.val[0].has_pictures else "without pairs, by the loss on held-out sentences"
+    if splits.val and not splits.train.has_images:
+        how = "on pairs, by CIDEr" if splits.val[0].has_images else "without pairs, by the loss on held-out sentences"
         notes.append(f"The checkpoint was chosen {how}.")
-    if not sets.proof.has_pictures:
+    if not splits.test.has_images:
         notes.append(
-            "No picture was scored: this shows that sentences are rebuilt, not how good the captions are. "
-            "For that, run `diptych eval` on captioned pictures, or give them as --test."
+            "No image was scored: this shows that sentences are rebuilt, not how good the captions are. "
+            "For that, run `diptych eval` on captioned images, or give them as --test."
         )
     return notes
 
 
-def caption_card(config: CaptionerConfig, facts: dict[str, str], verdict: str, options: CaptionOptions) -> str:
+def caption_card(config: CaptionerConfig) -> ModelCard:
     place = (
         "is in `encoder/`"
         if config.encoder is None
@@ -97,9 +98,9 @@ The licences of the encoder and of the data apply to it. The method is MultiCapC
 ```python
 import diptych
 
-captions = diptych.load("path/to/this/folder").caption(["picture.jpg", "clip.mp4"])
+captions = diptych.load("path/to/this/folder").caption(["image.jpg", "clip.mp4"])
 ```"""
-    return card_of("A caption model", "image-to-text", verdict, facts, usage, options.places)
+    return ModelCard("A caption model", "image-to-text", usage)
 
 
 def _size(part: Corpus) -> str:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from diptych.data.text.corpus import Corpus, joined
 from diptych.data.sampling.order import WeightedRows
+from diptych.data.text.corpus import Corpus, joined
+from diptych.distributed import current_world
 from diptych.engine.parallel import Sharding
 from diptych.engine.passes import Passes
 from diptych.engine.randomness import generator
@@ -20,7 +21,6 @@ from diptych.methods.caption.space import neighbours_of
 from diptych.methods.caption.targets import Targets
 from diptych.metrics.ranks import Indices
 from diptych.models.runtime import Runtime
-from diptych.distributed import current_team
 
 _NOT_IN_BERT = ("projector", "cross", "prompts", "languages")
 _ROWS_AT_ONCE = 4096
@@ -41,19 +41,22 @@ class CaptionBatch:
 
 
 class CaptionTask(Task[CaptionBatch]):
+    options: CaptionOptions
+    order: WeightedRows
+
     def __init__(
         self,
         decoder: CaptionDecoder,
         sources: Sequence[Corpus],
         targets: Targets,
-        vectors: Tensor,
+        embeddings: Tensor,
         options: CaptionOptions,
         runtime: Runtime,
     ) -> None:
-        """`vectors` [n,T,E] are the encoder's, of the joined sources' inputs."""
+        """`embeddings` [n,T,E] are the encoder's, of the joined sources' inputs."""
         assert options.batch_size is not None
         self.module = self.decoder = decoder.to(runtime.device)
-        self.options, self.runtime, self.targets, self._team = options, runtime, targets, current_team()
+        self.options, self.runtime, self.targets, self._world = options, runtime, targets, current_world()
         corpus, sizes = joined(sources), [len(source.examples) for source in sources]
         self.order = WeightedRows(sizes, options.weight, options.batch_size * options.accumulate, options.seed)
         places = {key: place for place, key in enumerate(corpus.inputs)}
@@ -61,12 +64,12 @@ class CaptionTask(Task[CaptionBatch]):
         space, averaged = decoder.space, decoder.config.frames_as == "mean"
         self._features = torch.cat(
             [
-                (space.of_pictures(block, averaged) if corpus.has_pictures else space.of_texts(block)).cpu().half()
-                for block in vectors.split(_ROWS_AT_ONCE)
+                (space.of_images(block, averaged) if corpus.has_images else space.of_texts(block)).cpu().half()
+                for block in embeddings.split(_ROWS_AT_ONCE)
             ]
         )
         count = 1 if options.dry_run else options.neighbours or 1
-        self.neighbours = neighbours_of(vectors[:, 0], count, runtime.device).numpy() if count > 1 else None
+        self.neighbours = neighbours_of(embeddings[:, 0], count, runtime.device).numpy() if count > 1 else None
         self._is_source = np.array([one == options.source_lang for one in decoder.config.languages])
         decoder.set_dropout(options.dropout or 0.0)
         decoder.transformer.recompute = options.activation_checkpointing
@@ -95,8 +98,8 @@ class CaptionTask(Task[CaptionBatch]):
 
     def batch(self, step: int, phase: Phase) -> CaptionBatch:
         features, chosen = self.draw(step)
-        most = -(-len(chosen) // self._team.size)
-        own, chunks = np.arange(len(chosen))[self._team.part(len(chosen))], []
+        most = -(-len(chosen) // self._world.size)
+        own, chunks = np.arange(len(chosen))[self._world.part(len(chosen))], []
         for part in np.array_split(own, -(-most // (self.options.chunk_size or most))):
             rows = part if len(part) else np.zeros(1, np.int64)
             chunks.append(Chunk(features[rows], self.targets.padded(chosen[rows]), float(len(part) > 0)))
@@ -107,7 +110,7 @@ class CaptionTask(Task[CaptionBatch]):
         for chunk in batch.chunks:
             with self.runtime.autocast():
                 losses, logits, true = self.decoder(chunk.features, *chunk.texts, self.options.label_smoothing)
-            share = chunk.weight * self._team.size / batch.tokens  # The loop averages over the processes.
+            share = chunk.weight * self._world.size / batch.tokens  # The loop averages over the processes.
             loss, logits = share * losses.sum(), logits.detach()
             hits = hits + share * (logits.gather(1, true[:, None])[:, 0] >= logits.amax(1)).sum()
             if chunk is not batch.chunks[-1]:

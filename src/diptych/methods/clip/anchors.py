@@ -1,6 +1,6 @@
 """The general inputs that anchor a run, with what its starting model made of them.
 
-Shapes: V variants of each of n inputs, locked features of width D, vectors of width E.
+Shapes: V variants of each of n inputs, locked features of width D, embeddings of width E.
 """
 
 from collections.abc import Sequence
@@ -12,9 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from diptych.shared.contrastive.feeds import Chunk, Feed
 from diptych.engine.frozen import CachingRunner
 from diptych.metrics.ranks import Indices
+from diptych.shared.contrastive.feeds import Chunk, Feed
 
 _VARIANTS = 32
 

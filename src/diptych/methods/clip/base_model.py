@@ -5,11 +5,10 @@ from dataclasses import replace
 
 import torch
 
-from diptych.data.media.images import Picture
+from diptych.data.media.images import ImageRef
+from diptych.data.media.value_ranges import describe_range, fit_range, parse_range
 from diptych.data.shards.counts import packed_range
 from diptych.data.text.tokenizer import Tokenizer, train_tokenizer, trained_rules
-from diptych.data.media.value_ranges import describe_range, fit_range, parse_range
-from diptych.shared.contrastive.trainable import merge_adapters, prepare_for_training
 from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.randomness import seeded
 from diptych.engine.run_folder import RunFolder, RunRecord
@@ -22,13 +21,14 @@ from diptych.models.encoder import Pretrained
 from diptych.models.importers.paired import pair_towers
 from diptych.models.loading import Opener, load_pretrained, load_tokenizer
 from diptych.models.presets import find_preset
+from diptych.shared.contrastive.trainable import merge_adapters, prepare_for_training
 
 START = "the starting model"  # its name among a run's inputs
 _DEFAULT_VOCAB_SIZE = 32_000
 _PAIRED_EMBED_WIDTH = 512
 
 
-def starting_model(
+def base_model(
     options: ClipOptions, captions: Sequence[str] | Tokenizer, open_model: Opener = load_pretrained
 ) -> Pretrained:
     """`captions` are what a new tokenizer is trained on, or the tokenizer that was trained on them."""
@@ -39,7 +39,7 @@ def starting_model(
             start = pair_towers(options.image_tower, options.text_tower, options.embed_width or _PAIRED_EMBED_WIDTH)
         else:
             start = open_model(options.from_ or DEFAULT_MODEL)
-    tokenizer, config = start.tokenizer, _with_picture_rules(start.model.config, options)
+    tokenizer, config = start.tokenizer, _with_image_rules(start.model.config, options)
     if options.max_tokens is not None:
         if options.max_tokens > config.text.positions:
             raise InputError(f"--max-tokens is at most {config.text.positions} for this model.")
@@ -49,26 +49,26 @@ def starting_model(
 
 
 def with_value_range(
-    start: Pretrained, asked: ClipOptions, record: RunRecord | None, pictures: Sequence[Picture]
+    start: Pretrained, requested: ClipOptions, record: RunRecord | None, images: Sequence[ImageRef]
 ) -> tuple[Pretrained, str | None]:
     """With the option that repeats the choice. A model that has a range keeps it."""
-    chosen = asked.value_range if record is None else record.resolved.get("value_range")
+    chosen = requested.value_range if record is None else record.resolved.get("value_range")
     if record is None and chosen is None and start.model.config.image.preprocess.value_range is None:
-        chosen = describe_range(fitted) if (fitted := fit_range(pictures) or packed_range(asked.data)) else None
-    config = _with_picture_rules(start.model.config, asked.replace(value_range=chosen))
+        chosen = describe_range(fitted) if (fitted := fit_range(images) or packed_range(requested.data)) else None
+    config = _with_image_rules(start.model.config, requested.replace(value_range=chosen))
     if config != start.model.config:
         start = Pretrained(start.model.reconfigured(config), start.tokenizer)
     return start, chosen
 
 
-def unchanged_start(options: ClipOptions, open_model: Opener) -> Pretrained | None:
+def unchanged_base(options: ClipOptions, open_model: Opener) -> Pretrained | None:
     """The pretrained model under its own rules, if the run replaces any. That is what training has to beat."""
     if options.has_new_heads or not (options.image_size or options.fit or options.max_tokens or options.value_range):
         return None
     return open_model(options.from_ or DEFAULT_MODEL)
 
 
-def describe_start(options: ClipOptions) -> str:
+def describe_base(options: ClipOptions) -> str:
     if options.arch is not None:
         return f"the {options.arch} preset, from scratch"
     if options.image_tower is not None:
@@ -76,7 +76,7 @@ def describe_start(options: ClipOptions) -> str:
     return options.from_ or DEFAULT_MODEL
 
 
-def fingerprint_start(start: Pretrained, options: ClipOptions) -> str:
+def fingerprint_base(start: Pretrained, options: ClipOptions) -> str:
     # Random weights are left out, so that a run from scratch resumes under another version of torch.
     weights = "" if options.arch is not None else hash_weights(start.model.state_dict())
     return digest(weights, repr(start.tokenizer.size), repr(start.tokenizer.encode(["A sample, 12 Wörter."]).ids))
@@ -87,9 +87,9 @@ def clip_at_checkpoint(run: RunFolder, record: RunRecord, step: int, open_model:
     checkpoint = Checkpoints(run.path, keep=0).load(step)
     options = run.options(ClipOptions)
     own_tokenizer = Tokenizer.load(run.tokenizer, trained_rules(3)) if options.trains_tokenizer else None
-    start = starting_model(options, own_tokenizer or [], open_model)
-    if fingerprint_start(start, options) != record.inputs[START]:
-        raise InputError(f"{describe_start(options)} has changed since {run.path} started from it.")
+    start = base_model(options, own_tokenizer or [], open_model)
+    if fingerprint_base(start, options) != record.inputs[START]:
+        raise InputError(f"{describe_base(options)} has changed since {run.path} started from it.")
     prepare_for_training(start.model, options)
     checkpoint.copy_into(start.model)
     merge_adapters(start.model)
@@ -108,7 +108,7 @@ def _from_scratch(options: ClipOptions, arch: str, captions: Sequence[str] | Tok
         tokenizer = captions.with_max_length(preset.max_tokens)
     else:
         tokenizer = train_tokenizer(captions, options.vocab_size or _DEFAULT_VOCAB_SIZE, preset.max_tokens)
-    config = _with_picture_rules(preset.config(tokenizer), options)
+    config = _with_image_rules(preset.config(tokenizer), options)
     if options.text_pooling == "first" and config.text.transformer.causal:
         raise InputError("In this preset's causal text tower, the first token sees no word. Pool by last or mean.")
     image = config.image.model_copy(update={"pooling": options.image_pooling or config.image.pooling})
@@ -117,12 +117,12 @@ def _from_scratch(options: ClipOptions, arch: str, captions: Sequence[str] | Tok
     return Pretrained(DualEncoder.from_scratch(config), tokenizer)
 
 
-def _with_picture_rules(config: DualEncoderConfig, options: ClipOptions) -> DualEncoderConfig:
+def _with_image_rules(config: DualEncoderConfig, options: ClipOptions) -> DualEncoderConfig:
     rules, patch = config.image.preprocess, config.image.patch_size
     size = options.image_size or rules.size
     if size % patch and (size != rules.size or options.patch_size is not None):
         raise InputError(
-            f"The picture's side, {size}, is not a multiple of the patch size, {patch}. "
+            f"The image's side, {size}, is not a multiple of the patch size, {patch}. "
             f"Use --image-size {max(1, round(size / patch)) * patch}."
         )
     value_range = rules.value_range if options.value_range is None else parse_range(options.value_range)

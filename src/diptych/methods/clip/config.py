@@ -3,17 +3,17 @@
 from typing import ClassVar, Literal
 
 from diptych.data.media.value_ranges import RangeText
-from diptych.shared.contrastive.config import DualOptions
 from diptych.errors import InputError
 from diptych.models.config import DEFAULT_MODEL
 from diptych.options import Name, flag, section
+from diptych.shared.contrastive.config import DualEvalOptions, DualOptions
 
 SHAPE_OPTIONS = ("patch_size", "image_width", "image_depth", "text_width", "text_depth", "embed_width")
 
 _start = section("Starting point")
 _scratch = section("From scratch")
 _tuning = section("What is trained")
-_inputs = section("Pictures and text")
+_inputs = section("Images and text")
 
 
 class ClipOptions(DualOptions):
@@ -50,11 +50,11 @@ class ClipOptions(DualOptions):
     image_size: int | None = _inputs(
         None, "Side in pixels. A pretrained model's positions are resampled.", ge=2, le=4096
     )
-    fit: Literal["crop", "pad", "squash"] | None = _inputs(None, "How pictures become square. Default: the model's.")
+    fit: Literal["crop", "pad", "squash"] | None = _inputs(None, "How images become square. Default: the model's.")
     value_range: RangeText | None = _inputs(
         None,
-        "The values that are black and white in pictures of over 8 bits, such as 0,4095; or each, to scale every "
-        "picture by its own. Default: the model's, or else fitted to the training pictures.",
+        "The values that are black and white in images of over 8 bits, such as 0,4095; or each, to scale every "
+        "image by its own. Default: the model's, or else fitted to the training images.",
     )
     max_tokens: int | None = _inputs(None, "Tokens of a text, start and end included.", ge=3, le=8192)
 
@@ -69,6 +69,10 @@ class ClipOptions(DualOptions):
     @property
     def has_new_projections(self) -> bool:
         return self.image_tower is not None
+
+    @property
+    def open_model_option(self) -> str | None:
+        return None if self.has_new_heads or self.from_ else "from_"
 
     def check(self) -> None:
         super().check()
@@ -87,3 +91,7 @@ class ClipOptions(DualOptions):
             )
         if self.blend and self.has_new_heads:
             raise InputError("--blend mixes the starting weights back in, and these are partly random. Leave it out.")
+
+
+class ClipEvalOptions(DualEvalOptions):
+    pass

@@ -2,38 +2,40 @@
 
 import math
 
-from diptych.shared.contrastive.chunk_size import fitting_chunk_size
-from diptych.shared.contrastive.config import Layers
-from diptych.shared.contrastive.trainable import locked_in_towers
 from diptych.methods.clip.config import ClipOptions
 from diptych.models.dual_encoder import DualEncoder, count_parameters
 from diptych.models.runtime import Runtime
+from diptych.shared.contrastive.chunk_size import fitting_chunk_size
+from diptych.shared.contrastive.config import Layers
+from diptych.shared.contrastive.trainable import locked_in_towers
 
 _SMALL_MODEL = 30_000_000  # parameters; any machine can tune the whole of it
 _SMALLEST_GENERAL_MODEL = 10_000_000  # a smaller one was trained for one domain, and has nothing else to keep
 _ANCHOR = 6.0
-_PICTURES_FOR_WHOLE_MODEL = 10_000  # with fewer, tuning every layer mostly adds forgetting
+_IMAGES_FOR_WHOLE_MODEL = 10_000  # with fewer, tuning every layer mostly adds forgetting
 
 
-def choose_defaults(asked: ClipOptions, model: DualEncoder, rows: int, pictures: int, runtime: Runtime) -> ClipOptions:
+def choose_defaults(
+    requested: ClipOptions, model: DualEncoder, rows: int, images: int, runtime: Runtime
+) -> ClipOptions:
     """Everything but the length."""
-    scratch = asked.arch is not None
-    layers, text_layers = _layers(asked, model, pictures, runtime)
-    is_general = not asked.has_new_heads and count_parameters(model) >= _SMALLEST_GENERAL_MODEL
-    options = asked.with_defaults(
+    scratch = requested.arch is not None
+    layers, text_layers = _layers(requested, model, images, runtime)
+    is_general = not requested.has_new_heads and count_parameters(model) >= _SMALLEST_GENERAL_MODEL
+    options = requested.with_defaults(
         anchor=_ANCHOR if is_general else 0.0,
         layers=layers,
-        text_layers=None if asked.lock == "text" else text_layers,
-        lora_alpha=asked.lora and 2.0 * asked.lora,
-        head_lr_factor=10.0 if asked.image_tower is not None and not asked.lora else 1.0,
+        text_layers=None if requested.lock == "text" else text_layers,
+        lora_alpha=requested.lora and 2.0 * requested.lora,
+        head_lr_factor=10.0 if requested.image_tower is not None and not requested.lora else 1.0,
         weight_decay=0.2 if scratch else 0.05,
-        learn_temperature=asked.temperature is None and (asked.has_new_heads or asked.loss == "sigmoid"),
+        learn_temperature=requested.temperature is None and (requested.has_new_heads or requested.loss == "sigmoid"),
     )
     light = _trains_only_readers(options, model)
     options = options.with_defaults(batch_size=_batch_size(rows, scratch, light, runtime))
-    if asked.loss == "softmax" and not options.learn_temperature:
+    if requested.loss == "softmax" and not options.learn_temperature:
         # The softer loss generalised better on validation data, but moves a model further from its start.
-        options = options.with_defaults(temperature=0.07 if light or asked.has_new_heads else 0.02)
+        options = options.with_defaults(temperature=0.07 if light or requested.has_new_heads else 0.02)
     options = options.with_defaults(lr=_learning_rate(options, model))
     return options.with_defaults(chunk_size=fitting_chunk_size(options, model, runtime))
 
@@ -57,17 +59,17 @@ def _reading_layers(model: DualEncoder) -> tuple[int, int]:
 
 
 def _trains_only_readers(options: ClipOptions, model: DualEncoder) -> bool:
-    asked = {"image": options.layers, "text": options.text_layers}
-    pairs = zip(asked.items(), _reading_layers(model), strict=True)
+    requested = {"image": options.layers, "text": options.text_layers}
+    pairs = zip(requested.items(), _reading_layers(model), strict=True)
     return all(options.lock == tower or (isinstance(layers, int) and layers <= most) for (tower, layers), most in pairs)
 
 
-def _layers(asked: ClipOptions, model: DualEncoder, pictures: int, runtime: Runtime) -> tuple[Layers, Layers]:
-    if asked.layers is not None:
-        return asked.layers, asked.layers
+def _layers(requested: ClipOptions, model: DualEncoder, images: int, runtime: Runtime) -> tuple[Layers, Layers]:
+    if requested.layers is not None:
+        return requested.layers, requested.layers
     small = sum(parameter.numel() for parameter in model.parameters()) < _SMALL_MODEL
     on_gpu = runtime.device.type == "cuda"
-    if asked.arch is not None or asked.lora or small or (on_gpu and pictures >= _PICTURES_FOR_WHOLE_MODEL):
+    if requested.arch is not None or requested.lora or small or (on_gpu and images >= _IMAGES_FOR_WHOLE_MODEL):
         return "all", "all"
     return _reading_layers(model)
 

@@ -1,179 +1,130 @@
-"""`diptych train clip`."""
+"""`diptych train clip`: contrastive training (Radford et al., 2021; Zhai et al., 2023), with FLIP's masking."""
 
-import os
-import time
-from collections.abc import Sequence
-from functools import cache
-from typing import Any
-
-from diptych import console
-from diptych.data.sources.names import Source
-from diptych.shared.contrastive.costs import Costs, Scored
-from diptych.shared.contrastive.pairs import texts_of, training_texts
-from diptych.shared.contrastive.trainable import blend_with_base, merge_adapters
+from diptych.distributed import current_world
 from diptych.engine.checkpoints import LoopState
-from diptych.engine.callbacks import OnValidation
-from diptych.engine.loop import Loop
-from diptych.engine.recipes import build_options
-from diptych.engine.run_folder import RunFolder
+from diptych.engine.loop import Validation
 from diptych.evaluation.baseline import CommonestTexts
-from diptych.evaluation.distributed import DividedEmbedder
+from diptych.evaluation.distributed import DistributedEmbedder
 from diptych.evaluation.scores import Embedder
-from diptych.files import digest, staged
+from diptych.files import staged
 from diptych.forgetting.drift import Probed, drift, probe
 from diptych.forgetting.general import general_inputs
-from diptych.methods.clip.config import ClipOptions
-from diptych.methods.clip.defaults import choose_defaults, default_epochs
 from diptych.methods.clip.base_model import (
     START,
-    describe_start,
-    fingerprint_start,
-    starting_model,
-    unchanged_start,
+    base_model,
+    describe_base,
+    fingerprint_base,
+    unchanged_base,
     with_value_range,
 )
+from diptych.methods.clip.config import ClipOptions
+from diptych.methods.clip.defaults import choose_defaults, default_epochs
+from diptych.methods.clip.summary import clip_plan, clip_warnings, forgetting_notes
 from diptych.methods.clip.task import ClipTask
-from diptych.models.encoder import Encoder, Pretrained
-from diptych.models.folder import save_model
+from diptych.models.encoder import Encoder
 from diptych.models.readability import unreadable_language_warning
-from diptych.distributed import current_team
-from diptych.training import trainer as training
-from diptych.methods.clip.summary import clip_doubts, clip_plan, forgetting_notes
-from diptych.training.length import resumed_options
-from diptych.commands.loading import open_model
-from diptych.training.evaluator import MatchingProof, fitted_label_scale, validation_scores
-from diptych.training.result import training_result, write_outcome
-from diptych.training.splits import RunSets, read_sets
-from diptych.training.summary import (
-    announce,
-    dry_run_result,
-    model_card,
-    run_facts,
-    run_notes,
-)
+from diptych.shared.contrastive.evaluator import MatchingEvaluator
+from diptych.shared.contrastive.method import ContrastiveMethod
+from diptych.shared.contrastive.pairs import texts_of, training_texts
+from diptych.shared.contrastive.summary import masking_notes, setting_warnings
+from diptych.shared.contrastive.trainable import blend_with_base, merge_adapters
+from diptych.shared.contrastive.workload import ContrastiveWorkload, Scored, keys_of
+from diptych.training.method import Outcome
+from diptych.training.run import Run
 
-METHOD = "clip"
+_AGAINST_DRIFT = "A higher --anchor limits that, and `diptych blend` mixes the base model's weights back in."
 
 
-def train_clip(
-    data: Source | Sequence[Source] = None,
-    *,
-    recipe: str | os.PathLike[str] | None = None,
-    on_validation: OnValidation | None = None,
-    **options: Any,
-) -> dict[str, Any]:
-    """Train or fine-tune a dual encoder, and return what `diptych train clip --json` prints.
+class ClipMethod(ContrastiveMethod[ClipOptions]):
+    task: ClipTask
 
-    `data` is a path, a pattern, a `datasets` object, or a list of them. `options` are the command's flags
-    with underscores, such as `out`, `val` and `batch_size`; `--from` is `from_`. They override the recipe.
-    """
-    asked = build_options(ClipOptions, options if data is None else {"data": data, **options}, recipe)
-    return training.run_training(train_clip, asked, _train, on_validation)
+    def __init__(self, requested: ClipOptions, run: Run) -> None:
+        super().__init__(requested, run, requested.from_)
+        self._captions = training_texts(self.splits.train, self.templates)
+        base = base_model(self.requested, self._captions, run.models.dual_encoder)
+        self._base, self._value_range = with_value_range(base, self.requested, run.record, self.splits.train.images)
+        self._baseline: Embedder | None = None
+        self._scored: list[Scored] = []
+        self._probed: Probed | None = None
 
+    def fingerprints(self) -> dict[str, str]:
+        return {START: fingerprint_base(self._base, self.requested)} | super().fingerprints()
 
-def _train(asked: ClipOptions, run: RunFolder, started: float) -> dict[str, Any]:
-    team, (record, runtime) = current_team(), training.open_run(asked, run, METHOD)
-    asked, templates = training.with_templates(asked, record, asked.from_)
-    asked = asked.with_defaults(from_=None if asked.has_new_heads else training.default_model(record, "from_"))
-    sets = read_sets(asked)
-    asked.require("no set has labels", any(one.classes for one in (sets.train, *sets.scored)), "class_names")
-    captions = training_texts(sets.train, templates)
-    start, value_range = with_value_range(
-        starting_model(asked, captions, open_model), asked, record, sets.train.pictures
-    )
-    inputs = sets.fingerprints() | {START: fingerprint_start(start, asked), "--templates": digest(*templates)}
-    if (result := training.finished_result(asked, run, record, METHOD, inputs)) is not None:
-        return result
-    if record is None:
-        options = choose_defaults(
-            asked.replace(value_range=value_range), start.model, sets.rows, sets.pictures, runtime
-        )
-        # Machines may differ in memory.
-        options = options.replace(precision=runtime.precision, chunk_size=min(team.gather(options.chunk_size or 1)))
-    else:
-        options = resumed_options(asked, record)
+    def resolve_defaults(self) -> ClipOptions:
+        options = self.requested.replace(value_range=self._value_range)
+        return choose_defaults(options, self._base.model, self.splits.rows, self.splits.images, self.run.runtime)
 
-    if not asked.trains_tokenizer and (warning := unreadable_language_warning(captions, start.tokenizer)):
-        console.warn(warning)
-        sets.notes.append(warning)
-    task = ClipTask(Encoder(start, runtime, options.workers), sets.sources, templates, options)
-    sharding = task.sharding
-    options.require("no block is trained", sharding.is_active, "strategy")
-    proof = MatchingProof(sets, task.encoder, templates)
-    rival = _rival(task, sets, templates)
-    scored = training.scored_keys(sets, task, rival is None, isinstance(rival, Encoder))
-    scored += _general_keys(task, isinstance(rival, Encoder))
-    costs = cache(lambda: Costs(task, scored))
-    epochs = default_epochs(options, task.model, task.order.rows)
-    task.options = options = training.with_length(asked, task, costs, sets, record, started, epochs)
-    announce(clip_plan(task, sets), task, clip_doubts(options, task.locked))
-    if asked.dry_run:
-        return dry_run_result(task, costs(), time.monotonic() - started)
+    def build(self, options: ClipOptions) -> tuple[ClipTask, MatchingEvaluator]:
+        warning = unreadable_language_warning(self._captions, self._base.tokenizer)
+        if warning and not options.trains_tokenizer:
+            self.note(warning)
+        encoder = Encoder(self._base, self.run.runtime, options.workers)
+        task = ClipTask(encoder, self.splits.sources, self.templates, options)
+        options.require("no block is trained", task.sharding.is_active, "strategy")
+        self._baseline = self._other_baseline(options)
+        is_apart = isinstance(self._baseline, Encoder)
+        self._scored = self._scored_splits(task, self._baseline is None, is_apart) + _general_sets(task, is_apart)
+        return task, MatchingEvaluator(self.splits, task.encoder, self.templates)
 
-    training.remember_scored(task, scored)
-    task.options = options = options.replace(compile=training.compiles(task, costs))
-    training.record_run(run, METHOD, asked, options, inputs, sets)
-    if asked.trains_tokenizer:
-        team.leader_does(lambda: _write_tokenizer(run, task))
-    run.check_shared()
-    with sharding.whole():
-        before = proof.score_start(rival)
-        probed = None if options.has_new_heads else probe(DividedEmbedder(rival or task.encoder))
+    def workload(self) -> ContrastiveWorkload:
+        return ContrastiveWorkload(self.task, self.evaluator, self._scored)
+
+    def default_steps(self) -> int:
+        order = self.task.order
+        return order.steps_for(default_epochs(self.task.options, self.task.model, order.rows) * order.rows)
+
+    def describe(self) -> dict[str, str]:
+        return clip_plan(self.task, self.splits)
+
+    def warnings(self) -> list[str]:
+        return clip_warnings(self.task.options, self.task.locked) + setting_warnings(self.task)
+
+    def score_before(self) -> Validation | None:
+        task = self.task
+        if task.options.trains_tokenizer:
+            current_world().on_main_process(self._write_tokenizer)
+        self._cache_when_scored(self._scored)
+        validation = self.evaluator.score_before(self._baseline)
+        if not task.options.has_new_heads:
+            self._probed = probe(DistributedEmbedder(self._baseline or task.encoder))
         task.fix_anchors()
-    del rival
-    validate = sharding.whole()(proof.validate) if sets.val else None
-    state = Loop(task, options, runtime, run.path, validate, started).run(before)
-    with sharding.whole():
-        return _finish(task, sets, proof, probed, run, state)
+        self._baseline = None  # It may be a whole second model.
+        return validation
+
+    def finalize(self, state: LoopState, notes: list[str]) -> Outcome:
+        task, options = self.task, self.task.options
+        entries: dict[str, object] = dict(task.parameter_counts())
+        merge_adapters(task.model)
+        if options.blend:
+            blend_with_base(task.model, base_model(options, [], self.run.models.dual_encoder).model, options.blend)
+        changes = self.evaluator.score_result()
+        self._calibrate(changes)
+        if self._probed is not None:
+            entries["drift"] = drift(self._probed, probe(DistributedEmbedder(task.encoder)), _AGAINST_DRIFT)
+        notes = notes + masking_notes(task, state) + forgetting_notes(options, self.splits, changes)
+        baseline = CommonestTexts.NAME if options.has_new_heads else describe_base(options)
+        return Outcome(changes, baseline, notes, entries)
+
+    def _other_baseline(self, options: ClipOptions) -> Embedder | None:
+        """What gives the scores before training, unless that is the task's own model."""
+        if options.has_new_heads:
+            samples = self.splits.train.samples
+            return CommonestTexts(text for sample in samples for text in texts_of(sample, self.templates))
+        unchanged = unchanged_base(options, self.run.models.dual_encoder)
+        return Encoder(unchanged, self.run.runtime, options.workers) if unchanged else None
+
+    def _write_tokenizer(self) -> None:
+        """Checkpoints could not be opened without it."""
+        with staged(self.run.folder.tokenizer) as draft:
+            draft.mkdir()
+            self.task.encoder.tokenizer.save(draft)
 
 
-def _write_tokenizer(run: RunFolder, task: ClipTask) -> None:
-    """Checkpoints could not be opened without it."""
-    with staged(run.tokenizer) as draft:
-        draft.mkdir()
-        task.encoder.tokenizer.save(draft)
-
-
-def _general_keys(task: ClipTask, is_probed_apart: bool) -> list[Scored]:
-    """The probe and the anchors, which cost about what a set of their size does."""
+def _general_sets(task: ClipTask, is_probed_apart: bool) -> list[Scored]:
+    """The drift probe and the anchors, which cost about what a set of their size does."""
     if task.options.has_new_heads:
         return []
-    probe_keys = training.keys_of(task, *general_inputs("probe"))
-    scored = [Scored(probe_keys, False, not is_probed_apart, is_probed_apart)]
+    scored = [Scored(keys_of(task, *general_inputs("probe")), False, not is_probed_apart, is_probed_apart)]
     if task.options.anchor:
-        scored.append(Scored(training.keys_of(task, *general_inputs("anchors")), False, True, False))
+        scored.append(Scored(keys_of(task, *general_inputs("anchors")), False, True, False))
     return scored
-
-
-def _rival(task: ClipTask, sets: RunSets, templates: list[str]) -> Embedder | None:
-    """What gives the scores before training, unless that is the task's own model."""
-    if task.options.has_new_heads:
-        return CommonestTexts(text for sample in sets.train.samples for text in texts_of(sample, templates))
-    unchanged = unchanged_start(task.options, open_model)
-    return Encoder(unchanged, task.encoder.runtime, task.options.workers) if unchanged else None
-
-
-def _finish(
-    task: ClipTask, sets: RunSets, proof: MatchingProof, probed: Probed | None, run: RunFolder, state: LoopState
-) -> dict[str, Any]:
-    began = time.monotonic() - state.seconds
-    options, facts = task.options, run_facts(clip_plan(task, sets), sets, state)
-    parameters = task.parameter_counts()
-    merge_adapters(task.model)
-    if options.blend:
-        blend_with_base(task.model, starting_model(options, [], open_model).model, options.blend)
-    changes = proof.score_result()
-    task.model.set_label_scale(fitted_label_scale(validation_scores(sets, changes)) or task.model()[0].item())
-    task.model.set_templates(task.templates)
-    baseline = CommonestTexts.NAME if options.has_new_heads else describe_start(options)
-    notes = run_notes(task, sets, state) + forgetting_notes(options, sets, changes)
-    result = training_result(changes, sets, baseline, notes, state) | parameters
-    if probed is not None:
-        advice = "A higher --anchor limits that, and `diptych blend` mixes the starting weights back in."
-        result["drift"] = drift(probed, probe(DividedEmbedder(task.encoder)), advice)
-
-    def write() -> dict[str, Any]:
-        save_model(run.model, Pretrained(task.model, task.encoder.tokenizer), model_card(task, facts, result))
-        return write_outcome(run, result, changes, facts, training.with_streamed(sets, task, state.step), began)
-
-    return current_team().leader_does(write)

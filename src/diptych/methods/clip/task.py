@@ -6,8 +6,6 @@ from operator import methodcaller
 
 from torch import Tensor
 
-from diptych.shared.contrastive.feeds import Chunk
-from diptych.shared.contrastive.task import UNMASKED, DualBatch, DualTask
 from diptych.engine.passes import Passes
 from diptych.engine.randomness import generator
 from diptych.engine.task import Losses, Phase
@@ -15,9 +13,11 @@ from diptych.forgetting.anchoring import anchor_loss
 from diptych.forgetting.general import general_inputs
 from diptych.methods.clip.anchors import Anchors
 from diptych.methods.clip.config import ClipOptions
-from diptych.models.transfer import sent
+from diptych.models.transfer import to_device
+from diptych.shared.contrastive.feeds import Chunk
+from diptych.shared.contrastive.task import UNMASKED, DualBatch, DualTask
 
-_FEWEST_ANCHORS, _ROWS_FOR_AN_ANCHOR = 16, 4  # pictures in a step, with twice as many texts
+_FEWEST_ANCHORS, _ROWS_FOR_AN_ANCHOR = 16, 4  # images in a step, with twice as many texts
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class ClipTask(DualTask[ClipOptions]):
     def _anchors(self) -> tuple[Anchors, Anchors]:
         general = general_inputs("anchors")
         texts = self.encoder.tokenizer.encode(general.texts).ids
-        return Anchors(self.feeds[0], general.pictures, is_varied=True), Anchors(self.feeds[1], texts, is_varied=False)
+        return Anchors(self.feeds[0], general.images, is_varied=True), Anchors(self.feeds[1], texts, is_varied=False)
 
     def fix_anchors(self) -> None:
         """Call it while the model still has its starting weights."""
@@ -58,12 +58,12 @@ class ClipTask(DualTask[ClipOptions]):
     def losses(self, batch: DualBatch, passes: Passes) -> Losses:
         if not isinstance(batch, AnchoredBatch) or not self.options.anchor:
             return super().losses(batch, passes)
-        pictures, texts = (
+        images, texts = (
             passes.in_chunks(methodcaller("compute"), chunks, feed.trains)
             for (chunks, _), feed in zip(batch.anchors, self.feeds, strict=True)
         )
-        base_pictures, base_texts = (sent(targets, pictures.device) for _, targets in batch.anchors)
-        loss = self.options.anchor * anchor_loss((pictures, texts), (base_pictures, base_texts))
+        base_images, base_texts = (to_device(targets, images.device) for _, targets in batch.anchors)
+        loss = self.options.anchor * anchor_loss((images, texts), (base_images, base_texts))
         passes.backward(loss)  # first, so that its activations are gone before the batch's own are kept
         losses = super().losses(batch, passes)
         return replace(losses, terms={**losses.terms, "anchor": loss.detach()})

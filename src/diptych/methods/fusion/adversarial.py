@@ -11,7 +11,7 @@ from diptych.methods.fusion.config import FusionOptions
 from diptych.methods.fusion.losses import Judged
 from diptych.methods.fusion.network import FusionNetwork, Shifts
 from diptych.methods.fusion.sequences import Packed
-from diptych.models.transfer import sent
+from diptych.models.transfer import to_device
 
 _SIDES: dict[str, list[tuple[int, ...]]] = {
     "text": [(0,)],
@@ -35,7 +35,7 @@ def adversarial_loss(
     """
     device, widths = network.words.device, (network.words.shape[1], network.config.regions.width)
     owners = [
-        sent(torch.from_numpy(np.repeat(np.arange(len(packed.sizes)), packed.sizes[:, side])), device)
+        to_device(torch.from_numpy(np.repeat(np.arange(len(packed.sizes)), packed.sizes[:, side])), device)
         for side in (0, 1)
     ]
     shifts = [network.words.new_zeros(len(own), width) for own, width in zip(owners, widths, strict=True)]
@@ -83,7 +83,7 @@ def moved(shift: Tensor, gradient: Tensor, owners: Tensor, count: int, options: 
 
 
 def _divergence(clean: Tensor, judged: Judged) -> Tensor:
-    """KL both ways, summed over the rows. For vectors, that of Gaussians around them."""
+    """KL both ways, summed over the rows. For embeddings, that of Gaussians around them."""
     apart = clean - judged.outputs
     if judged.kind == "vector":
         return apart.square().mean(1).sum()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from diptych.evaluation.answers import Prediction
-from diptych.methods.fusion.dataset import Material
+from diptych.methods.fusion.dataset import FusionDataset
 from diptych.methods.fusion.network import FusionNetwork
 from diptych.methods.fusion.predicting import divided, head_outputs, pair_scores
 from diptych.methods.fusion.vocabulary import Example
@@ -17,7 +17,7 @@ _MOST_CHANCES_KEPT = 100  # for each row
 
 
 def predict(
-    network: FusionNetwork, runtime: Runtime, material: Material, top: int = 1, every_rationale: bool = False
+    network: FusionNetwork, runtime: Runtime, material: FusionDataset, top: int = 1, every_rationale: bool = False
 ) -> list[Prediction]:
     """Rationales are scored after the true choice, or with `every_rationale` after each."""
     if network.config.task == "choice":
@@ -29,7 +29,7 @@ def predict(
     return [Prediction(_best(["match", "no match"], [one, 1 - one], top)) for one in chances]
 
 
-def _answer(network: FusionNetwork, runtime: Runtime, material: Material, top: int) -> list[Prediction]:
+def _answer(network: FusionNetwork, runtime: Runtime, material: FusionDataset, top: int) -> list[Prediction]:
     config = network.config
     keeps_all = config.task == "classify" and len(config.answers) <= _MOST_CHANCES_KEPT
     kept = len(config.answers) if keeps_all else min(top, len(config.answers))
@@ -52,7 +52,7 @@ def _answer(network: FusionNetwork, runtime: Runtime, material: Material, top: i
 
 
 def _choose(
-    network: FusionNetwork, runtime: Runtime, material: Material, top: int, every_rationale: bool
+    network: FusionNetwork, runtime: Runtime, material: FusionDataset, top: int, every_rationale: bool
 ) -> list[Prediction]:
     tried = list(map(partial(_alternatives, every_rationale=every_rationale), material.examples))
     most = max(map(len, tried))

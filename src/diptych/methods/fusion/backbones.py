@@ -50,7 +50,7 @@ class Base:
     tokenizer: Tokenizer | None  # unless one is to be trained
     norm_eps: float  # of the embeddings
     earlier: FusionConfig | None = None  # if it is one of our models
-    doubts: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 def from_scratch(options: FusionOptions) -> Base:
@@ -106,10 +106,10 @@ def from_checkpoint(path: Path, bert: str | None) -> Base:
     unknown = sorted(
         name for name in stored if not _ACCOUNTED_FOR.match(name) and name.rpartition(".")[0] not in _LAYERS
     )
-    doubts = [f"{len(unknown)} weights of {path} are unknown and left out, such as {unknown[0]}."] if unknown else []
+    warnings = [f"{len(unknown)} weights of {path} are unknown and left out, such as {unknown[0]}."] if unknown else []
     shape = _shape(depth, width, heads or max(1, width // _HEAD_WIDTH), hidden)
     weights = {name: tensor.float() for name, tensor in weights.items()}
-    return Base(shape, weights, tokenizer, _XLM_R_EPS if is_uc2 else _BERT_EPS, doubts=doubts)
+    return Base(shape, weights, tokenizer, _XLM_R_EPS if is_uc2 else _BERT_EPS, warnings=warnings)
 
 
 def _shape(depth: int, width: int, heads: int, hidden: int) -> TransformerConfig:

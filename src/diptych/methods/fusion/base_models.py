@@ -4,10 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from diptych.methods.fusion.readers.answers import read_answer_list
-from diptych.methods.fusion.readers.reading import Stores, is_text_store
-from diptych.methods.fusion.readers.region_stores import CountRule, RegionStore
-from diptych.methods.fusion.readers.text_store import store_tokens
 from diptych.data.dataset import Sample
 from diptych.data.sources.names import Source
 from diptych.data.text.tokenizer import Tokenizer
@@ -18,6 +14,10 @@ from diptych.methods.fusion.backbones import Base, from_bert, from_checkpoint, f
 from diptych.methods.fusion.config import DEFAULT_BERT, FusionOptions
 from diptych.methods.fusion.detector import Detector
 from diptych.methods.fusion.folder import FusionParts
+from diptych.methods.fusion.readers.answers import read_answer_list
+from diptych.methods.fusion.readers.reading import Stores, is_text_store
+from diptych.methods.fusion.readers.region_stores import CountRule, RegionStore
+from diptych.methods.fusion.readers.text_store import store_tokens
 from diptych.methods.fusion.region_classes import ClassNames, read_region_classes
 from diptych.methods.fusion.regions import StoredRegions
 from diptych.methods.fusion.shape import RegionConfig
@@ -28,7 +28,7 @@ from diptych.models.runtime import Runtime
 
 
 @dataclass(frozen=True)
-class Start:
+class BaseModels:
     base: Base
     base_name: str
     stores: Stores
@@ -47,7 +47,7 @@ class Start:
         stores: Stores,
         runtime: Runtime,
         open_encoder: Callable[[str], FrozenEncoder],
-    ) -> "Start":
+    ) -> "BaseModels":
         base, name = _base(options, earlier)
         if base.tokenizer is not None and not (base.tokenizer.rules.start_ids and base.tokenizer.rules.end_ids):
             raise InputError("This tokenizer puts no start and end tokens around a text. Take BERT's or XLM-R's.")

@@ -6,18 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from diptych.distributed import World
 from diptych.engine.randomness import generator
 from diptych.methods.fusion import corruptions
 from diptych.methods.fusion.config import FusionOptions
 from diptych.methods.fusion.corruptions import Draft
+from diptych.methods.fusion.dataset import FusionDataset
 from diptych.methods.fusion.losses import Chunk, Judged, Outputs
-from diptych.methods.fusion.dataset import Material
 from diptych.methods.fusion.network import FusionNetwork, Shifts
 from diptych.methods.fusion.objectives import OBJECTIVES
 from diptych.methods.fusion.region_classes import ClassWords
 from diptych.methods.fusion.regions import view_of
 from diptych.metrics.ranks import Indices
-from diptych.distributed import Team
 
 
 @dataclass(frozen=True)
@@ -34,16 +34,16 @@ class Batch:
 
 @dataclass(frozen=True)
 class Batcher:
-    material: Material
+    material: FusionDataset
     options: FusionOptions
     class_words: ClassWords | None
 
     def batch(
-        self, name: str, rows: Indices, number: int, team: Team, finish: Callable[[list[Draft]], None] | None = None
+        self, name: str, rows: Indices, number: int, world: World, finish: Callable[[list[Draft]], None] | None = None
     ) -> Batch:
         """A row's draws depend on the batch's `number` and on its place, so not on the processes or the chunks."""
         objective, options = OBJECTIVES[name], self.options
-        places = np.arange(len(rows))[team.part(len(rows))]
+        places = np.arange(len(rows))[world.part(len(rows))]
         drafts, places = [], places if len(places) else np.zeros(1, np.int64)
         for place, regions in zip(places.tolist(), self.material.regions(rows[places]), strict=True):
             random = generator(options.seed, "fusion", number, place)
@@ -53,8 +53,8 @@ class Batcher:
         if finish is not None:
             finish(drafts)
         rivals = self._rivals(rows, number) if objective.has(corruptions.mask_or_replace_regions) else None
-        most = -(-len(rows) // team.size)
-        own = np.arange(len(rows[team.part(len(rows))]))
+        most = -(-len(rows) // world.size)
+        own = np.arange(len(rows[world.part(len(rows))]))
         parts = np.array_split(own, -(-most // (options.chunk_size or most)))
         chunks = [Chunk([drafts[one] for one in part] or drafts[:1], float(len(part) > 0), rivals) for part in parts]
         for chunk in chunks:
@@ -62,10 +62,10 @@ class Batcher:
         return Batch(name, chunks, len(rows))
 
     def _rivals(self, rows: Indices, number: int) -> tuple[torch.Tensor, dict[int, int]]:
-        """The regions of the whole batch and of some other pictures, each once."""
+        """The regions of the whole batch and of some other images, each once."""
         material, random = self.material, generator(self.options.seed, "rivals", number)
         others = random.choice(
-            material.picture_rows, min(self.options.nce_negatives, len(material.picture_rows)), replace=False
+            material.image_rows, min(self.options.nce_negatives, len(material.image_rows)), replace=False
         )
         views = {view_of(material.samples[row]): row for row in (*others.tolist(), *rows.tolist())}
         features = [regions.features for regions in material.regions(list(views.values())) if regions is not None]

@@ -10,6 +10,8 @@ from diptych.methods.fusion.network import FusionNetwork
 
 FORMAT_VERSION = 1
 
+CALIBRATIONS = "calibrations"  # in a run's folder, one for each validation
+
 
 @dataclass(frozen=True)
 class Calibration:

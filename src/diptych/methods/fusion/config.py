@@ -7,13 +7,14 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator
 
-from diptych.methods.fusion.readers.region_stores import CountRule
 from diptych.data.config import StoreOptions
 from diptych.data.details import MOST_BOXES, Task
-from diptych.engine.config import USUAL_MINUTES, TrainOptions, minutes_field
+from diptych.engine.config import Data, TrainOptions
 from diptych.errors import InputError, suggest
+from diptych.methods.fusion.readers.region_stores import CountRule
 from diptych.models.config import DEFAULT_MODEL
 from diptych.options import Name, Names, Options, section
+from diptych.training.config import EvalOptions, FrozenOptions, RankingOptions
 
 DEFAULT_BERT = "sentence-transformers/all-MiniLM-L6-v2"
 USUAL_SHORTLIST, USUAL_QUICK_LIST = 10, 50
@@ -23,7 +24,7 @@ OBJECTIVE_NAMES = tuple(
 )
 Protocol = Literal["rerank", "quick", "full"]
 _COUNTING = ("confidence", "min_regions", "max_regions", "region_count")
-_OF_PICTURES = ("encoder", "grid", "detector", "given_boxes", "evidence")
+_OF_IMAGES = ("encoder", "grid", "detector", "given_boxes", "evidence")
 _OF_A_NEW_MODEL = ("bert_layers", "arch", "width", "depth", "tokenizer", "vocab_size")
 _PRETRAINING = "objective word_mask region_mask mismatch_share ot_weight ot_matched_only nce_negatives nce_temperature"
 _HARD = "hard_negatives hard_count hard_from hard_among hard_pool mine_every"
@@ -65,7 +66,7 @@ class QuestionOptions(Options):
     top: int = _question(5, "How many of the best answers to give.", ge=1, le=10**6)
     choices: Names = _question([], "An answer that a multiple-choice model may pick; repeat it for each.")
     boxes: Annotated[str, BeforeValidator(str)] | None = _question(
-        None, "The picture's own boxes, as [[left, top, right, bottom], ...]."
+        None, "The image's own boxes, as [[left, top, right, bottom], ...]."
     )
     knowledge: str = _question("", "A text that helps to answer.")
     graph: Path | None = _question(None, "The same as a .npz file of nodes and their adjacency.")
@@ -108,13 +109,13 @@ class FusionOptions(TrainOptions, StoreOptions):
     )
     soft_labels: Name | None = _regions(None, "A store whose img_soft_label replaces the classes of --regions.")
     max_encoded: int | None = _regions(
-        None, "Train on at most so many pictures. Default: all that the time allows.", ge=2
+        None, "Train on at most so many images. Default: all that the time allows.", ge=2
     )
     evidence: bool | None = _regions(
         None,
         "Tell the model how well the encoder finds each answer, or the text, to fit. Default: if it can read them.",
     )
-    blind: bool = _regions(False, "Train on the text alone, to see what the pictures add.")
+    blind: bool = _regions(False, "Train on the text alone, to see what the images add.")
 
     objective: Annotated[Names, AfterValidator(_split)] = _pretraining(
         [], "Such as itm:2,mlm:2,mrfr. After : comes the ratio, after @ the one source to use. Default: UNITER's mix."
@@ -124,7 +125,7 @@ class FusionOptions(TrainOptions, StoreOptions):
     mismatch_share: float = _pretraining(0.5, "Share of mismatched rows in itm, tlm-itm and itkm.", gt=0, lt=1)
     ot_weight: float = _pretraining(0.1, "Of the optimal-transport alignment in itm and itkm.", ge=0)
     ot_matched_only: bool = _pretraining(False, "Align only the rows that match.")
-    nce_negatives: int = _pretraining(128, "Other pictures whose regions mrm-nce must reject.", ge=0, le=10**5)
+    nce_negatives: int = _pretraining(128, "Other images whose regions mrm-nce must reject.", ge=0, le=10**5)
     nce_temperature: float = _pretraining(1.0, "Of mrm-nce.", gt=0)
     co_masking: Literal["mix", "random", "full", "none"] | None = _pretraining(
         None, "tlm masks aligned tokens (random), words (full), or either or neither. Default: mix, if aligned."
@@ -134,19 +135,19 @@ class FusionOptions(TrainOptions, StoreOptions):
         None, "Over a pair and its negatives. Default: margin; softmax with --evidence."
     )
     margin: float = _matching(0.2, "Between the sigmoids of a pair and of a negative.", gt=0, lt=1)
-    negatives: int = _matching(1, "Random wrong pictures for each pair, and as many wrong texts.", ge=0, le=1000)
+    negatives: int = _matching(1, "Random wrong images for each pair, and as many wrong texts.", ge=0, le=1000)
     hard_negatives: Literal["none", "encoder", "mined", "online"] | None = _matching(
         None, "Ranked by --encoder, or by the model at intervals or in each step. Default: encoder, if there is one."
     )
     hard_count: int | None = _matching(None, "Hard ones of each kind for a pair. Default: 1; 3 online.", ge=1, le=1000)
-    hard_from: Literal["text", "image", "both"] = _matching("both", "Seek them for the text, for the picture, or both.")
+    hard_from: Literal["text", "image", "both"] = _matching("both", "Seek them for the text, for the image, or both.")
     hard_among: int | None = _matching(None, "Random ones that the model ranks for each. Default: 32.", ge=1, le=10**5)
     hard_pool: int | None = _matching(
         None, "The hardest, from which they are drawn. Default: 20; 5 mined.", ge=1, le=10**4
     )
     mine_every: int | None = _matching(None, "Steps between two minings. Default: an epoch.", ge=1)
     protocol: Protocol | None = _matching(
-        None, "Rank the encoder's best, the next few pictures, or all. Default: rerank; quick without an encoder."
+        None, "Rank the encoder's best, the next few images, or all. Default: rerank; quick without an encoder."
     )
     shortlist: int | None = _matching(None, "How many are ranked, unless all. Default: 10; quick 50.", ge=2, le=10**4)
 
@@ -164,7 +165,6 @@ class FusionOptions(TrainOptions, StoreOptions):
     adv_max: float = _adversarial(0.0, "Largest norm of the perturbation; 0 is no limit.", ge=0)
     adv_kl: float = _adversarial(1.5, "Weight of the divergence from the clean output.", ge=0)
 
-    minutes: float | None = minutes_field(USUAL_MINUTES)
     head_lr_factor: float | None = section("What is trained")(
         None, "Rate of the weights that the starting point lacks, heads among them, over --lr. Default: 10.", gt=0
     )
@@ -199,6 +199,12 @@ class FusionOptions(TrainOptions, StoreOptions):
             raise InputError(f"--min-regions is above --max-regions, which is {rule.most}.")
         return rule
 
+    @property
+    def open_model_option(self) -> str | None:
+        return (
+            None if self.encoder or self.blind or self.is_stored or (self.from_ and not self.is_imported) else "encoder"
+        )
+
     def check(self) -> None:
         super().check()
         if self.task is None:
@@ -225,10 +231,23 @@ class FusionOptions(TrainOptions, StoreOptions):
         self.require("--tokenizer has its own", self.tokenizer is None, "vocab_size")
 
     def _check_regions(self) -> None:
-        self.require("--blind uses no regions", not self.blind, *_OF_PICTURES, *_COUNTING)
-        self.require("the regions are precomputed", not self.is_stored, *_OF_PICTURES, "images")
+        self.require("--blind uses no regions", not self.blind, *_OF_IMAGES, *_COUNTING)
+        self.require("the regions are precomputed", not self.is_stored, *_OF_IMAGES, "images")
         self.require("it belongs to --regions", self.regions, "soft_labels")
         self.require("it belongs to --detector or --regions", self.detector or self.regions or self.from_, *_COUNTING)
         self.require("--region-count is fixed", self.region_count is None, *_COUNTING[:3])
         if self.blind and (self.task == "match" or self.adversarial not in (None, "text")):
-            raise InputError("--blind leaves no picture to match or to perturb.")
+            raise InputError("--blind leaves no image to match or to perturb.")
+
+
+class FusionEvalOptions(EvalOptions, FrozenOptions, StoreOptions, RankingOptions):
+    rerank: Name | None = section("Scoring")(
+        None, "A fusion model that reorders the given dual encoder's best matches."
+    )
+    shortlist: int | None = section("Scoring")(
+        None, "Number of candidates that a fusion model ranks. Default: as in its run.", ge=2, le=10**4
+    )
+    rerank_weight: float | None = section("Scoring")(
+        None, "Weight of the reranker's logit beside the encoder's cosine. Default: as fitted in training.", ge=0
+    )
+    val: Data | None = section("Scoring")(None, "Image-text pairs on which to fit the reranker's weight anew.")

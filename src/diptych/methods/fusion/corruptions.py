@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from diptych.methods.fusion.readers.region_stores import Floats, Regions
 from diptych.errors import InputError
 from diptych.methods.fusion.config import FusionOptions
-from diptych.methods.fusion.dataset import Material
+from diptych.methods.fusion.dataset import FusionDataset
+from diptych.methods.fusion.readers.region_stores import Floats, Regions
 from diptych.methods.fusion.region_classes import ClassWords
 from diptych.methods.fusion.sequences import NO_WORDS, Kind, Picks, Sequence
 from diptych.methods.fusion.shape import KNOWLEDGE
@@ -22,7 +22,7 @@ _MASKED, _REPLACED = 0.8, 0.1  # of the picks; the rest stay
 class Draft:
     """One row on its way into a batch."""
 
-    material: Material
+    material: FusionDataset
     row: int
     regions: Regions | None  # as they really are
     random: np.random.Generator
@@ -74,7 +74,7 @@ def mask_words(draft: Draft) -> None:
 
 
 def co_mask(draft: Draft) -> None:
-    """A word of the first language goes together with its translation, so that only the picture tells it."""
+    """A word of the first language goes together with its translation, so that only the image tells it."""
     words, way, random = draft.sequence.words, draft.options.co_masking, draft.random
     second = int(np.flatnonzero(words.positions == 0)[1])
     shifted = (
@@ -101,7 +101,7 @@ def mask_classes(draft: Draft) -> None:
     """Only regions that have classes are picked."""
     assert draft.regions is not None
     if (classes := draft.regions.classes) is None or not classes.any():
-        raise InputError(f"The regions of {draft.example.sample.picture.name} have no classes.")
+        raise InputError(f"The regions of {draft.example.sample.image.name} have no classes.")
     places = draft.pick(np.flatnonzero(classes.any(1)), draft.options.region_mask)
     draft.change(masked=places)
     draft.picks["regions"] = Picks(places, classes[places])
@@ -113,7 +113,7 @@ def mask_or_replace_regions(draft: Draft) -> None:
     places, material = draft.picks["regions"].places, draft.material
     fates, features = draft.random.random(len(places)), draft.regions.features.copy()
     for place in places[(fates >= _MASKED) & (fates < _MASKED + _REPLACED)]:
-        (foreign,) = material.regions([draft.random.choice(material.picture_rows)])
+        (foreign,) = material.regions([draft.random.choice(material.image_rows)])
         assert foreign is not None
         features[place] = draft.random.choice(foreign.features)
     draft.change(masked=places[fates < _MASKED], regions=replace(draft.regions, features=features))
@@ -137,7 +137,7 @@ def mask_knowledge(draft: Draft) -> None:
     return draft.change(graph=replace(graph, nodes=nodes))
 
 
-def swap_picture(draft: Draft) -> bool:
+def swap_image(draft: Draft) -> bool:
     wrong = draft.material.wrong(draft.row, "picture", 1, draft.random)
     for regions in draft.material.regions(wrong):
         draft.change(regions=regions)
@@ -162,7 +162,7 @@ def swap_language(draft: Draft) -> bool:
     own, material = draft.example, draft.material
 
     def differs(one: Example) -> object:
-        is_apart = one.sample.picture.key != own.sample.picture.key and one.text != own.text
+        is_apart = one.sample.image.key != own.sample.image.key and one.text != own.text
         return is_apart and one.translation not in ((), own.translation)
 
     if (other := material.other(differs, draft.random)) is not None:

@@ -7,10 +7,10 @@ from functools import cached_property
 
 import numpy as np
 
-from diptych.methods.fusion.readers.graphs import Graph, read_graph
-from diptych.methods.fusion.readers.region_stores import Regions
 from diptych.data.dataset import Sample
 from diptych.errors import InputError
+from diptych.methods.fusion.readers.graphs import Graph, read_graph
+from diptych.methods.fusion.readers.region_stores import Regions
 from diptych.methods.fusion.regions import RegionSource, distinct_views, view_of
 from diptych.methods.fusion.sequences import Sequence, Words
 from diptych.methods.fusion.shape import FusionConfig
@@ -20,7 +20,7 @@ from diptych.metrics.ranks import Indices, numbered
 _TRIES = 50
 
 
-class Material:
+class FusionDataset:
     def __init__(
         self, samples: Several[Sample], vocabulary: Vocabulary, source: RegionSource, config: FusionConfig
     ) -> None:
@@ -33,18 +33,18 @@ class Material:
         return len(self.samples)
 
     @cached_property
-    def pictures(self) -> Indices:
+    def images(self) -> Indices:
         """Each row's, as a number in the order of first use."""
-        return numbered([sample.picture.key for sample in self.samples])
+        return numbered([sample.image.key for sample in self.samples])
 
     @cached_property
     def texts(self) -> Indices:
         return numbered([sample.caption for sample in self.samples])
 
     @cached_property
-    def picture_rows(self) -> Indices:
-        """Each picture's first row."""
-        return np.unique(self.pictures, return_index=True)[1]
+    def image_rows(self) -> Indices:
+        """Each image's first row."""
+        return np.unique(self.images, return_index=True)[1]
 
     @cached_property
     def text_rows(self) -> Indices:
@@ -52,7 +52,7 @@ class Material:
 
     @cached_property
     def _true_pairs(self) -> Indices:
-        return np.unique(self.texts * len(self.picture_rows) + self.pictures)
+        return np.unique(self.texts * len(self.image_rows) + self.images)
 
     @cached_property
     def region_counts(self) -> Indices:
@@ -60,16 +60,16 @@ class Material:
         counts = dict(zip(map(view_of, views), self.source.counts(views), strict=True))
         return np.array([counts[view_of(sample)] for sample in self.samples])
 
-    def are_true(self, text_rows: Indices | int, picture_rows: Indices | int) -> np.ndarray:
-        """Whether any row pairs the one's text with the other's picture."""
-        pairs = self.texts[text_rows] * len(self.picture_rows) + self.pictures[picture_rows]
+    def are_true(self, text_rows: Indices | int, image_rows: Indices | int) -> np.ndarray:
+        """Whether any row pairs the one's text with the other's image."""
+        pairs = self.texts[text_rows] * len(self.image_rows) + self.images[image_rows]
         return np.asarray(
             self._true_pairs[self._true_pairs.searchsorted(pairs).clip(max=len(self._true_pairs) - 1)] == pairs
         )
 
     def wrong(self, row: int, kind: str, count: int, random: np.random.Generator) -> Indices:
-        """Up to `count` different rows whose `kind`, picture or text, does not go with this row's other half."""
-        among = self.picture_rows if kind == "picture" else self.text_rows
+        """Up to `count` different rows whose `kind`, image or text, does not go with this row's other half."""
+        among = self.image_rows if kind == "picture" else self.text_rows
         for size in (min(len(among), 2 * count + 8), len(among)):
             drawn = among[random.choice(len(among), size, replace=False)]
             drawn = drawn[~(self.are_true(row, drawn) if kind == "picture" else self.are_true(drawn, row))]
@@ -109,8 +109,6 @@ class Material:
         first = self.plain(example, regions)
         return [replace(first, words=self.vocabulary.joined(example.segments(*pick))) for pick in picks]
 
-    def pairs(self, text_rows: Several[int] | Indices, picture_rows: Several[int] | Indices) -> list[Sequence]:
+    def pairs(self, text_rows: Several[int] | Indices, image_rows: Several[int] | Indices) -> list[Sequence]:
         texts = {row: self.plain(self.examples[row], None) for row in set(text_rows)}
-        return [
-            replace(texts[row], regions=one) for row, one in zip(text_rows, self.regions(picture_rows), strict=True)
-        ]
+        return [replace(texts[row], regions=one) for row, one in zip(text_rows, self.regions(image_rows), strict=True)]

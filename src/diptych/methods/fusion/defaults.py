@@ -9,10 +9,10 @@ from diptych.data.dataset import Dataset, Sample
 from diptych.data.text.language import is_unreadable
 from diptych.errors import InputError
 from diptych.methods.fusion import corruptions as c
+from diptych.methods.fusion.base_models import BaseModels
 from diptych.methods.fusion.config import USUAL_QUICK_LIST, USUAL_SHORTLIST, FusionOptions, Mix
-from diptych.methods.fusion.dataset import Material
+from diptych.methods.fusion.dataset import FusionDataset
 from diptych.methods.fusion.objectives import OBJECTIVES, objectives_of
-from diptych.methods.fusion.base_models import Start
 from diptych.methods.fusion.streams import rows_for, token_counts
 from diptych.models.encoder import Encoder
 from diptych.models.runtime import Runtime
@@ -22,10 +22,12 @@ _UNEVEN = 1.5  # the commonest class over the rarest
 _BYTES_FOR_ACTIVATIONS = 0.4  # of the memory
 
 
-def choose_defaults(asked: FusionOptions, start: Start, sources: Sequence[Dataset], runtime: Runtime) -> FusionOptions:
+def choose_defaults(
+    requested: FusionOptions, start: BaseModels, sources: Sequence[Dataset], runtime: Runtime
+) -> FusionOptions:
     """Everything but the length, the batch, and how much is encoded."""
     samples, base = [sample for source in sources for sample in source.samples], start.base
-    options = _with_regions(asked, start, samples)
+    options = _with_regions(requested, start, samples)
     if start.encoder is not None and options.task in ("vqa", "classify", "match"):
         options = options.with_defaults(evidence=_has_evidence(options, start, samples))
     if options.task == "pretrain":
@@ -58,7 +60,9 @@ def choose_defaults(asked: FusionOptions, start: Start, sources: Sequence[Datase
     )
 
 
-def with_batches(options: FusionOptions, material: Material, width: int, depth: int, runtime: Runtime) -> FusionOptions:
+def with_batches(
+    options: FusionOptions, material: FusionDataset, width: int, depth: int, runtime: Runtime
+) -> FusionOptions:
     """What depends on the rows' lengths."""
     every, names = np.arange(len(material)), [mix.name for mix in options.mixes] or [options.task or ""]
     lengths = [token_counts(name, material, rows_for(name, material, every), options) for name in dict.fromkeys(names)]
@@ -81,7 +85,7 @@ def default_epochs(options: FusionOptions, steps_per_epoch: int) -> float:
     return min(30.0, max(5.0, 300 / steps_per_epoch))
 
 
-def _has_evidence(options: FusionOptions, start: Start, samples: Sequence[Sample]) -> bool:
+def _has_evidence(options: FusionOptions, start: BaseModels, samples: Sequence[Sample]) -> bool:
     if (earlier := start.base.earlier) is not None and earlier.task == options.task:
         return earlier.has_evidence
     probes, encoder = samples[:: 1 + len(samples) // 1000], start.encoder and start.encoder.encoder
@@ -89,7 +93,7 @@ def _has_evidence(options: FusionOptions, start: Start, samples: Sequence[Sample
     return not (isinstance(encoder, Encoder) and is_unreadable(texts, encoder.tokenizer))
 
 
-def _with_regions(options: FusionOptions, start: Start, samples: Sequence[Sample]) -> FusionOptions:
+def _with_regions(options: FusionOptions, start: BaseModels, samples: Sequence[Sample]) -> FusionOptions:
     counted = start.detector is not None or options.regions
     options.require("there is no detector", counted, "confidence", "min_regions", "max_regions", "region_count")
     if start.encoder is None:
@@ -102,7 +106,7 @@ def _with_regions(options: FusionOptions, start: Start, samples: Sequence[Sample
     return options.with_defaults(grid=had.grid if had and had.source == "encoder" and (had.grid or not grid) else grid)
 
 
-def _with_objectives(options: FusionOptions, start: Start, sources: Sequence[Dataset]) -> FusionOptions:
+def _with_objectives(options: FusionOptions, start: BaseModels, sources: Sequence[Dataset]) -> FusionOptions:
     def has_rows(mix: Mix) -> bool:
         own = sources if mix.source is None else sources[mix.source - 1 : mix.source]
         return any(OBJECTIVES[mix.name].takes(sample.details) for source in own for sample in source.samples)
@@ -112,17 +116,17 @@ def _with_objectives(options: FusionOptions, start: Start, sources: Sequence[Dat
     usual = ["blind-mlm:2", "blind-tlm"] if options.blind else usual
     options = options.replace(objective=options.objective or [one for one in usual if has_rows(Mix.parse(one))])
     for mix in options.mixes:
-        objective, asked = OBJECTIVES[mix.name], f"--objective {mix.name}"
+        objective, requested = OBJECTIVES[mix.name], f"--objective {mix.name}"
         if not has_rows(mix):
-            raise InputError(f"{asked} needs rows with a {objective.needs} column, and has none.")
+            raise InputError(f"{requested} needs rows with a {objective.needs} column, and has none.")
         if options.blind and objective.reads_regions:
-            raise InputError(f"{asked} needs regions, which --blind leaves out.")
+            raise InputError(f"{requested} needs regions, which --blind leaves out.")
         if objective.has(c.mask_classes) and not has_classes:
             raise InputError(
-                f"{asked} needs the regions' classes. Give --region-classes, a --detector, or stores with them."
+                f"{requested} needs the regions' classes. Give --region-classes, a --detector, or stores with them."
             )
         if objective.has(c.name_classes, c.spread_classes) and start.class_names is None:
-            raise InputError(f"{asked} needs the names of the regions' classes. Give them as --region-classes.")
+            raise InputError(f"{requested} needs the names of the regions' classes. Give them as --region-classes.")
     chosen = objectives_of(options)
     aligns = any("match" in one.heads for one in chosen)
     for steps, names in (
@@ -140,11 +144,11 @@ def _with_objectives(options: FusionOptions, start: Start, sources: Sequence[Dat
     return options.with_defaults(co_masking="mix" if is_aligned and any(one.has(c.co_mask) for one in chosen) else None)
 
 
-def _with_negatives(options: FusionOptions, start: Start) -> FusionOptions:
+def _with_negatives(options: FusionOptions, start: BaseModels) -> FusionOptions:
     has_encoder = start.encoder is not None
     for name, value in (("hard_negatives", "encoder"), ("protocol", "rerank")):
         if getattr(options, name) == value and not has_encoder:
-            raise InputError(f"--{name.replace('_', '-')} {value} needs pictures for an encoder, not stored regions.")
+            raise InputError(f"--{name.replace('_', '-')} {value} needs images for an encoder, not stored regions.")
     options = options.with_defaults(
         rank_loss="softmax" if options.evidence else "margin",  # Evidence saturates sigmoids.
         hard_negatives="encoder" if has_encoder else "none",

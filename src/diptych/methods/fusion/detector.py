@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import torch
 
-from diptych.methods.fusion.readers.region_stores import Floats
 from diptych.data.media.images import ImageLike, open_image
 from diptych.errors import InputError, first_line
 from diptych.files import digest
+from diptych.methods.fusion.readers.region_stores import Floats
 from diptych.models.dual_encoder import hash_weights
 from diptych.models.importers.kinds import DETECTION
 from diptych.models.importers.source import Source
@@ -45,13 +45,13 @@ class Detector:
         self.names = [str(labels.get(number, number)) for number in range(self._model.config.num_labels)]
 
     @torch.no_grad()
-    def detect(self, pictures: Sequence[ImageLike], most: int) -> list[Floats]:
+    def detect(self, images: Sequence[ImageLike], most: int) -> list[Floats]:
         """For each, [boxes,columns], surest first: the box, its confidence, the background and the classes."""
-        return [self._detect(picture)[:most] for picture in pictures]
+        return [self._detect(image)[:most] for image in images]
 
-    def _detect(self, picture: ImageLike) -> Floats:
+    def _detect(self, image: ImageLike) -> Floats:
         """Alone, since padding in a batch would move its boxes."""
-        inputs = self._processor(open_image(picture, _LARGEST_SIDE), return_tensors="pt").to(self.runtime.device)
+        inputs = self._processor(open_image(image, _LARGEST_SIDE), return_tensors="pt").to(self.runtime.device)
         found = self._model(pixel_values=inputs["pixel_values"])
         logits, (centres, sides) = found.logits[0].float(), found.pred_boxes[0].float().chunk(2, dim=1)
         if logits.shape[1] > len(self.names):  # The last class is "no object".

@@ -7,38 +7,39 @@ import numpy as np
 from diptych import console
 from diptych.data.dataset import Dataset
 from diptych.data.writers.tables import json_lines
+from diptych.distributed import current_world
 from diptych.engine.loop import Validation
 from diptych.engine.run_folder import RunFolder
 from diptych.evaluation.answers import commonest
-from diptych.evaluation.distributed import DividedEmbedder
+from diptych.evaluation.distributed import DistributedEmbedder
 from diptych.evaluation.reranking import Shortlists, shortlists
 from diptych.evaluation.score_mixing import is_a_gain, likeliest_weight, midpoint, shortlist_loss
 from diptych.evaluation.scores import Scores
 from diptych.evaluation.verdict import Change, judge
 from diptych.files import write_atomically
 from diptych.methods.fusion.batches import Batcher
-from diptych.methods.fusion.calibration import Calibration
-from diptych.methods.fusion.objective_scores import MOST_ROWS, score_objectives
+from diptych.methods.fusion.calibration import CALIBRATIONS, Calibration
 from diptych.methods.fusion.model import Fusion
+from diptych.methods.fusion.objective_scores import MOST_ROWS, score_objectives
 from diptych.methods.fusion.regions import Withheld
 from diptych.methods.fusion.streams import sequences_in
-from diptych.distributed import current_team
-from diptych.training.evaluator import Proof
-from diptych.training.splits import RunSets
+from diptych.training.evaluator import Evaluator
+from diptych.training.splits import DatasetSplits
 
 _PASSES_IN_A_STEP = 3  # Backward costs twice as much as forward.
-_TRAINING_PICTURES_FITTED_ON = 200
+_TRAINING_IMAGES_FITTED_ON = 200
 
 
-class FusionProof(Proof[Dataset]):
-    def __init__(self, sets: RunSets, model: Fusion, batcher: Batcher) -> None:
-        super().__init__(sets, "Lower --lr")
+class FusionEvaluator(Evaluator[Dataset]):
+    def __init__(self, splits: DatasetSplits, model: Fusion, batcher: Batcher, run: RunFolder) -> None:
+        super().__init__(splits)
+        self._run = run
         self._model, self._batcher, self._options = model, batcher, batcher.options
         # Training rows flatter a matcher, but the rows that report its gain must choose nothing.
-        self.fitted_on = sets.val[0] if sets.val else sets.train.capped(_TRAINING_PICTURES_FITTED_ON)
+        self.fitted_on = splits.val[0] if splits.val else splits.train.capped(_TRAINING_IMAGES_FITTED_ON)
         parts = [*self.parts, self.fitted_on] if self._options.task == "match" else self.parts
         self._materials = {id(part): model.material(part.samples, batcher.material.source) for part in parts}
-        self._first_stage = model.encoder and DividedEmbedder(model.encoder)
+        self._first_stage = model.encoder and DistributedEmbedder(model.encoder)
         self.weight, self.midpoint, self._likeliest = 0.0, 0.0, 0.0  # as last fitted
         new = model.network.config.new_weights
         self._knew = (
@@ -66,11 +67,18 @@ class FusionProof(Proof[Dataset]):
         options, material = self._options, self._materials[id(part)]
         rows: float = min(len(material), MOST_ROWS) * len(options.mixes) or len(material)
         if options.task == "match":
-            texts, pictures = len(material.text_rows), len(material.picture_rows)
-            rows = min(texts * pictures, (options.shortlist or texts) * (texts + pictures)) / sequences_in(
-                "match", options
-            )
+            texts, images = len(material.text_rows), len(material.image_rows)
+            rows = min(texts * images, (options.shortlist or texts) * (texts + images)) / sequences_in("match", options)
         return rows / _PASSES_IN_A_STEP / (1 + options.adv_steps if options.adversarial else 1)
+
+    def baseline_work(self) -> float:
+        return super().baseline_work() if self._knew else 0.0
+
+    def closing_work(self) -> float:
+        """The test set is scored again without its images, or the reranker's weight is fitted."""
+        return super().closing_work() + self.work(
+            self.fitted_on if self._options.task == "match" else self._splits.test
+        )
 
     def score(self, part: Dataset) -> Scores:
         model, material, options = self._model, self._materials[id(part)], self._options
@@ -97,7 +105,7 @@ class FusionProof(Proof[Dataset]):
         if options.task != "match":
             task, shown = model.network.config.task, model.vocabulary.shown
             return model.score_answers(
-                part, commonest(task, self._sets.train.samples, part.samples, model.answers, shown)
+                part, commonest(task, self._splits.train.samples, part.samples, model.answers, shown)
             )
         lists, random = (
             shortlists(part, options.protocol or "full", options.shortlist or 0, self._first_stage),
@@ -107,18 +115,19 @@ class FusionProof(Proof[Dataset]):
             part, [replace(one, logits=random.random(one.is_true.shape, np.float32)) for one in lists], 0.0, 0.0
         )
 
-    def validate_into(self, run: RunFolder, step: int) -> Validation:
+    def validate(self, step: int) -> Validation:
+        """Its predictions and its calibration are kept in the run's folder."""
         with console.silenced():
-            validation = self.validate()
+            validation = super().validate(step)
 
         def write() -> None:
             if self.calibration is not None:
-                self.calibration.write(run.calibrations, step)
-            for name, part in zip(validation.scores, self._sets.val, strict=True):
+                self.calibration.write(self._run.path / CALIBRATIONS, step)
+            for name, part in zip(validation.scores, self._splits.val, strict=True):
                 lines = json_lines(self.validated[id(part)].predictions)
-                write_atomically(run.predictions / f"{name}-{step:08d}.jsonl", lines)
+                write_atomically(self._run.path / "predictions" / f"{name}-{step:08d}.jsonl", lines)
 
-        current_team().leader_does(write)
+        current_world().on_main_process(write)
         return validation
 
     def changes(self) -> list[Change]:
@@ -126,9 +135,9 @@ class FusionProof(Proof[Dataset]):
         fitted = {id(self.fitted_on): self.score(self.fitted_on)} if self._options.task == "match" else {}
         return self.score_result(fitted)
 
-    def without_pictures(self, proof: Change) -> Change | None:
+    def without_images(self, test: Change) -> Change | None:
         """From the model with average features in every region, to the model as it is."""
-        model, part = self._model, self._sets.proof
+        model, part = self._model, self._splits.test
         if self._options.blind or self._options.task in ("pretrain", "match"):
             return None
         source = Withheld(self._batcher.material.source, model.network.regions.mean.cpu().numpy())
@@ -136,11 +145,11 @@ class FusionProof(Proof[Dataset]):
         def withheld(rows: Dataset) -> Scores:
             return model.score_answers(rows, model.predict(model.material(rows.samples, source)))
 
-        whole = withheld(part), proof.after
-        judged = proof.judged and whole
-        if proof.is_partial and proof.judged and self.reporting:
-            judged = withheld(self.reporting), proof.judged[1]
-        return judge(part.name, whole, proof.unseen, judged)
+        whole = withheld(part), test.after
+        judged = test.judged and whole
+        if test.is_partial and test.judged and self.reporting:
+            judged = withheld(self.reporting), test.judged[1]
+        return judge(part.name, whole, test.unseen, judged)
 
     def _ranked(self, part: Dataset, lists: list[Shortlists], weight: float, likeliest: float) -> Scores:
         scores = self._model.score_ranks(part, lists, weight)

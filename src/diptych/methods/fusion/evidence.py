@@ -1,4 +1,4 @@
-"""What the frozen encoder already knows of texts. A few hundred pictures could not teach it to a new model.
+"""What the frozen encoder already knows of texts. A few hundred images could not teach it to a new model.
 
 Shapes: B sequences with up to R regions, A answers, widths E of the encoder and D of the model.
 """
@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from diptych.methods.fusion.sequences import Packed
 from diptych.models.canonical import canonical_maps
 from diptych.models.layout import Layout
-from diptych.models.transfer import sent, sent_like
+from diptych.models.transfer import to_device, to_device_like
 
 _ANSWER_SHARE = 0.5  # of the encoder's own logits; chosen on validation data, as are the others
 _DIRECTIONS, _PAIR_SCALE = 128, 10
@@ -20,14 +20,14 @@ def by_sequence(values: Tensor, packed: Packed) -> tuple[Tensor, Tensor]:
     """Values for the packed regions -> [B,R,C], and [B,R,1] True for a region that is there."""
     rows = packed.order[(packed.order >= packed.words.shape[1]) & (packed.order < packed.words.shape[1] + len(values))]
     layout = Layout.of_lengths(torch.from_numpy(packed.sizes[:, 1]), values.device)
-    own = layout.pad(values.index_select(0, sent(rows - packed.words.shape[1], values.device)))
+    own = layout.pad(values.index_select(0, to_device(rows - packed.words.shape[1], values.device)))
     return own, (own.new_ones(own.shape[:2], dtype=torch.bool) if layout.real is None else layout.real)[:, :, None]
 
 
 class AnswerEvidence(nn.Module):
     """The encoder names each region, and an answer gains by its share. The question sets how much that counts."""
 
-    names: Tensor  # [A,E] the encoder's vectors, times its scale
+    names: Tensor  # [A,E] the encoder's embeddings, times its scale
 
     def __init__(self, answers: int, inputs: int, width: int) -> None:
         super().__init__()
@@ -42,9 +42,9 @@ class AnswerEvidence(nn.Module):
 
 
 class TextEvidence(nn.Module):
-    """How well the encoder finds a text to fit the picture and its regions, and a learned comparison of the two."""
+    """How well the encoder finds a text to fit the image and its regions, and a learned comparison of the two."""
 
-    mean: Tensor  # of the texts' vectors
+    mean: Tensor  # of the texts' embeddings
     deviation: Tensor
     cosines: Tensor  # [2] the mean and the deviation of the training rows' cosines
 
@@ -56,9 +56,9 @@ class TextEvidence(nn.Module):
         self.fits, self.out = nn.Linear(3, width), nn.Linear(width, width)
 
     def forward(self, features: Tensor, standardised: Tensor, packed: Packed) -> Tensor:
-        """[B,D]. A sequence's first region is the whole picture."""
+        """[B,D]. A sequence's first region is the whole image."""
         assert packed.meanings is not None
-        texts, (regions, real) = sent_like(packed.meanings, self.mean), by_sequence(features, packed)
+        texts, (regions, real) = to_device_like(packed.meanings, self.mean), by_sequence(features, packed)
         fits = (regions @ texts[:, :, None] - self.cosines[0]) / self.cosines[1]  # [B,R,1]
         summary = [fits[:, 0], fits.masked_fill(~real, -torch.inf).amax(1), (fits * real).sum(1) / real.sum(1)]
         product = self.text((texts - self.mean) / self.deviation) * self.picture(
@@ -68,9 +68,9 @@ class TextEvidence(nn.Module):
 
 
 class PairEvidence(nn.Module):
-    """The cosine of a text and the whole picture, along the directions in which the training pairs agree."""
+    """The cosine of a text and the whole image, along the directions in which the training pairs agree."""
 
-    means: Tensor  # [2,E] of the texts and of the pictures
+    means: Tensor  # [2,E] of the texts and of the images
     maps: Tensor  # [2,E,K]
 
     def __init__(self, inputs: int) -> None:
@@ -81,13 +81,13 @@ class PairEvidence(nn.Module):
     def forward(self, features: Tensor, packed: Packed) -> Tensor:
         """[B,1]"""
         assert packed.meanings is not None
-        sides = torch.stack([sent_like(packed.meanings, self.means), by_sequence(features, packed)[0][:, 0]])
-        texts, pictures = (sides - self.means[:, None]) @ self.maps  # [B,K] each
-        return _PAIR_SCALE * F.cosine_similarity(texts, pictures)[:, None]
+        sides = torch.stack([to_device_like(packed.meanings, self.means), by_sequence(features, packed)[0][:, 0]])
+        texts, images = (sides - self.means[:, None]) @ self.maps  # [B,K] each
+        return _PAIR_SCALE * F.cosine_similarity(texts, images)[:, None]
 
 
-def pair_maps(sides: Tensor, pictures: int) -> tuple[Tensor, Tensor]:
-    """[2,n,E] the vectors of n pairs -> the buffers of `PairEvidence`."""
-    share = max(0.1, 2 * sides.shape[2] / pictures)  # Few pictures agree by chance.
+def pair_maps(sides: Tensor, images: int) -> tuple[Tensor, Tensor]:
+    """[2,n,E] the embeddings of n pairs -> the buffers of `PairEvidence`."""
+    share = max(0.1, 2 * sides.shape[2] / images)  # Few images agree by chance.
     maps, _ = canonical_maps(sides.unbind(), (share * sides.var(1, correction=0).mean(1) + 1e-9).tolist())
     return sides.mean(1), torch.stack(maps)[:, :, :_DIRECTIONS].float().contiguous()

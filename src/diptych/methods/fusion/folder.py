@@ -10,13 +10,13 @@ from diptych.data.text.tokenizer import Tokenizer
 from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.run_folder import RunFolder
 from diptych.engine.stages import START
-from diptych.methods.fusion.calibration import Calibration
+from diptych.methods.fusion.calibration import CALIBRATIONS, Calibration
 from diptych.methods.fusion.detector import Detector
 from diptych.methods.fusion.network import FusionNetwork
-from diptych.methods.fusion.shape import FusionConfig
+from diptych.methods.fusion.shape import FUSION, FusionConfig
 from diptych.models.copies import ENCODER, copy_encoder, copy_files
 from diptych.models.dual_encoder import Weights, filled
-from diptych.models.folder import FUSION, read_config, read_model_weights, writing_model
+from diptych.models.folder import read_config, read_model_weights, writing_model
 from diptych.models.transformers_encoder import AnyEncoder
 
 DETECTOR = "detector"
@@ -67,7 +67,7 @@ def read_fusion(folder: Path) -> FusionParts:
 def fusion_at_checkpoint(run: RunFolder, step: int) -> FusionParts:
     parts = read_fusion(run.stages / START)
     Checkpoints(run.path, keep=0).load(step).copy_into(parts.network)
-    if (calibration := Calibration.nearest(run.calibrations, step)) is not None:
+    if (calibration := Calibration.nearest(run.path / CALIBRATIONS, step)) is not None:
         calibration.apply(parts.network)
     return parts
 

@@ -19,7 +19,7 @@ from diptych.methods.fusion.sequences import NO_PLACES, Kind, Packed, pack
 from diptych.methods.fusion.shape import KNOWLEDGE, Head
 from diptych.methods.fusion.transport import transport_distance
 from diptych.metrics.ranks import Indices
-from diptych.models.transfer import sent, sent_like
+from diptych.models.transfer import to_device, to_device_like
 
 _SOFT_WORDS_WEIGHT = 1000  # UC2's, on the mean over the tokens
 
@@ -44,7 +44,7 @@ class Outputs:
     matched_share: float = 0.5  # of the whole batch
 
     def tensor(self, values: object) -> Tensor:
-        tensor = sent(torch.as_tensor(np.asarray(values)), self.hidden.device)
+        tensor = to_device(torch.as_tensor(np.asarray(values)), self.hidden.device)
         return tensor.to(self.network.words.dtype) if tensor.is_floating_point() else tensor
 
     def picked(self, kind: Kind, head: Head) -> tuple[Tensor, Tensor, Indices]:
@@ -71,7 +71,7 @@ class Outputs:
 @dataclass(frozen=True)
 class Judged:
     losses: Tensor  # [n]
-    hits: Tensor  # [n] from 0 to 1; for a vector, its cosine
+    hits: Tensor  # [n] from 0 to 1; for an embedding, its cosine
     owners: Indices  # [n] places among the drafts
     outputs: Tensor  # what adversarial training keeps steady
     kind: Literal["softmax", "sigmoid", "vector"] = "softmax"
@@ -93,8 +93,10 @@ def _divergence(logits: Tensor, chances: Tensor, owners: Indices, weight: float)
     return Judged(losses, logits.argmax(1) == truths, owners, logits, truths=truths)
 
 
-def _squared_error(vectors: Tensor, truths: Tensor, owners: Indices) -> Judged:
-    return Judged((vectors - truths).square().mean(1), F.cosine_similarity(vectors, truths), owners, vectors, "vector")
+def _squared_error(embeddings: Tensor, truths: Tensor, owners: Indices) -> Judged:
+    return Judged(
+        (embeddings - truths).square().mean(1), F.cosine_similarity(embeddings, truths), owners, embeddings, "vector"
+    )
 
 
 def words(outputs: Outputs) -> list[Judged]:
@@ -102,8 +104,8 @@ def words(outputs: Outputs) -> list[Judged]:
 
 
 def features(outputs: Outputs) -> list[Judged]:
-    vectors, truths, owners = outputs.picked("regions", "features")
-    return [_squared_error(vectors, outputs.network.regions.standardised(truths), owners)]
+    embeddings, truths, owners = outputs.picked("regions", "features")
+    return [_squared_error(embeddings, outputs.network.regions.standardised(truths), owners)]
 
 
 def top_class(outputs: Outputs) -> list[Judged]:
@@ -202,7 +204,7 @@ def answering(outputs: Outputs) -> list[Judged]:
         for name, score in draft.example.sample.details.answers:
             if name in outputs.network.places:
                 own[outputs.network.places[name]] = score
-    scores = sent_like(scores, logits)
+    scores = to_device_like(scores, logits)
     if config.answer_loss == "sigmoid":
         losses = F.binary_cross_entropy_with_logits(logits, scores, reduction="none").sum(1)
     else:

@@ -1,159 +1,146 @@
-"""`diptych train fusion`."""
+"""`diptych train fusion`: UNITER (Chen et al., 2020) and its descendants."""
 
-import os
-import time
-from collections.abc import Sequence
-from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from diptych.methods.fusion.readers.reading import Stores
-from diptych.data.sources.names import Source
+from diptych.distributed import World, using_world
 from diptych.engine.checkpoints import LoopState
-from diptych.engine.callbacks import OnValidation
-from diptych.engine.loop import Loop, Validation
-from diptych.engine.recipes import build_options
-from diptych.engine.run_folder import RunFolder
+from diptych.methods.fusion import summary
+from diptych.methods.fusion.base_models import BaseModels, rule_of
+from diptych.methods.fusion.calibration import CALIBRATIONS
 from diptych.methods.fusion.config import FusionOptions
-from diptych.methods.fusion.defaults import default_epochs
-from diptych.methods.fusion.folder import FusionParts, save_fusion
+from diptych.methods.fusion.data import (
+    ENCODING_FRACTION,
+    encoding_seconds,
+    every_sample,
+    most_within,
+    read_fusion_splits,
+)
+from diptych.methods.fusion.defaults import choose_defaults, default_epochs
+from diptych.methods.fusion.evaluation import FusionEvaluator
+from diptych.methods.fusion.folder import DETECTOR, FusionParts, read_fusion, save_fusion
+from diptych.methods.fusion.loader import FusionLoader
 from diptych.methods.fusion.model import Fusion
+from diptych.methods.fusion.readers.reading import Stores
 from diptych.methods.fusion.regions import EncodedRegions
-from diptych.methods.fusion.base_models import Start, rule_of
+from diptych.methods.fusion.setup import check_class_languages, fusion_task, region_source
+from diptych.methods.fusion.streams import sequences_in
 from diptych.methods.fusion.task import FusionTask
-from diptych.methods.fusion.untrained import answers_of
+from diptych.methods.fusion.untrained import answers_of, untrained
+from diptych.models.copies import ENCODER
 from diptych.models.dual_encoder import count_parameters
 from diptych.models.hub import is_local
-from diptych.distributed import current_team
-from diptych.methods.fusion import setup as fusion_setup
-from diptych.training import trainer as training
-from diptych.methods.fusion import summary
-from diptych.methods.fusion.evaluation import FusionProof
-from diptych.methods.fusion.data import encoding_seconds, every_sample, read_fusion_sets
-from diptych.training.length import resumed_options
-from diptych.commands.loading import open_fusion_parts
-from diptych.training.result import training_result, write_outcome
-from diptych.training.splits import RunSets, encoded_part
-from diptych.training.costs import StepCosts
-from diptych.training.summary import announce_plan, loop_notes, run_facts
+from diptych.training.card import ModelCard
+from diptych.training.method import Method, Outcome, Precompute
+from diptych.training.run import Run
+from diptych.training.splits import DatasetSplits, encoded_part
+from diptych.training.workload import Workload
 
-METHOD = "fusion"
+# On a CPU, for a run without a length. They keep it near half an hour on a recent laptop.
+_MOST_IMAGES, _MOST_DETECTED_IMAGES, _MOST_SEQUENCES = 4000, 300, 60_000
 
 
-def train_fusion(
-    data: Source | Sequence[Source] = None,
-    *,
-    recipe: str | os.PathLike[str] | None = None,
-    on_validation: OnValidation | None = None,
-    **options: Any,
-) -> dict[str, Any]:
-    """Train a model that reads pictures and texts together, and return what `diptych train fusion --json` prints.
+class FusionMethod(Method[FusionOptions]):
+    splits: DatasetSplits
+    task: FusionTask
+    evaluator: FusionEvaluator
+    _parts: FusionParts
+    _step: int  # of the chosen checkpoint
 
-    `options` are the command's flags with underscores, such as `task` and `out`; `--from` is `from_`.
-    """
-    asked = build_options(FusionOptions, options if data is None else {"data": data, **options}, recipe)
-    return training.run_training(train_fusion, asked, _train, on_validation)
+    def __init__(self, requested: FusionOptions, run: Run) -> None:
+        earlier = None
+        if requested.from_ is not None and not requested.is_imported:
+            earlier = FusionLoader(run.models).with_frozen_names(requested.from_)
+        regions = earlier.network.config.regions if earlier else None
+        super().__init__(requested, run)
+        stores = Stores.of(requested, rule_of(requested, regions))
+        self.splits = read_fusion_splits(requested, stores)
+        self._base = BaseModels.load(requested, earlier, stores, run.runtime, run.frozen_encoder)
 
+    def fingerprints(self) -> dict[str, str]:
+        return self._base.fingerprints()
 
-def _train(asked: FusionOptions, run: RunFolder, started: float) -> dict[str, Any]:
-    team, (record, runtime) = current_team(), training.open_run(asked, run, METHOD)
-    earlier = None if asked.from_ is None or asked.is_imported else open_fusion_parts(asked.from_)
-    if not (asked.blind or asked.is_stored or (earlier and earlier.network.config.regions.encoder)):
-        asked = asked.with_defaults(encoder=training.default_model(record, "encoder"))
-    stores = Stores.of(asked, rule_of(asked, earlier.network.config.regions if earlier else None))
-    sets = read_fusion_sets(asked, stores)
-    start = Start.load(asked, earlier, stores, runtime, training.encoder_opener(asked, runtime))
-    inputs = sets.fingerprints() | start.fingerprints()
-    if (result := training.finished_result(asked, run, record, METHOD, inputs)) is not None:
-        return result
-    options = (
-        resumed_options(asked, record) if record else fusion_setup.first_options(asked, start, sets, runtime, started)
-    )
-    sets = encoded_part(sets, options.max_encoded)
-    fusion_setup.check_class_languages(options, start, sets)
-    answers, (regions, source) = (
-        answers_of(start, options, sets.train),
-        fusion_setup.region_source(options, start, sets),
-    )
-    plan, doubts = summary.data_plan(options, start, sets, regions), summary.start_doubts(options, start, sets, regions)
-    announce_plan(plan, doubts)
-    training.record_early(asked, options, run, record, METHOD, inputs)
-    unspent, cache_bytes = 0.0, 0  # which a real run has spent below
-    if asked.dry_run and isinstance(source, EncodedRegions):
-        unspent, cache_bytes = (
-            max(team.gather(sum(encoding_seconds(source, options, sets)))),
-            source.cache_bytes(every_sample(sets)),
+    def resolve_defaults(self) -> FusionOptions:
+        options = choose_defaults(self.requested, self._base, self.splits.sources, self.run.runtime)
+        source = region_source(options, self._base, self.splits)[1]
+        if not isinstance(source, EncodedRegions) or options.max_encoded or not options.feature_cache:
+            return options
+        if (seconds := self.run.seconds_left) is not None:
+            return options.replace(max_encoded=most_within(source, options, self.splits, seconds))
+        most = _MOST_IMAGES if self._base.detector is None else _MOST_DETECTED_IMAGES
+        is_limited = self.run.limits_data and most < len(self.splits.train.images)
+        return options.replace(max_encoded=most) if is_limited else options
+
+    def precompute(self, options: FusionOptions) -> Precompute:
+        splits = self.splits = encoded_part(self.splits, options.max_encoded)
+        check_class_languages(options, self._base, splits)
+        regions, source = region_source(options, self._base, splits)
+        for warning in summary.base_warnings(options, self._base, splits, regions):
+            self.note(warning)
+        plan = summary.data_plan(options, self._base, splits, regions)
+        if not isinstance(source, EncodedRegions):
+            return Precompute(plan)
+        return Precompute(
+            plan,
+            seconds=lambda: sum(encoding_seconds(source, options, splits)),
+            cache_bytes=lambda: source.cache_bytes(every_sample(splits)),
+            fraction=ENCODING_FRACTION,
         )
-    source.prepare(every_sample(sets))
 
-    parts = fusion_setup.untrained_parts(options, run, start, sets, regions, answers, source)
-    model = Fusion(parts, runtime, start.encoder, start.detector)
-    task = fusion_setup.fusion_task(options, model, start, sets, source, run)
-    proof = FusionProof(sets, model, task.batcher)
-    costs = StepCosts(
-        task, task.options, runtime, task.order, sum(map(proof.work, sets.val)), 2 * sum(map(proof.work, sets.scored))
-    )
-    with task.sharding.whole():
-        before = None if asked.dry_run else proof.score_start()
-    epochs = default_epochs(options, task.order.steps_per_epoch)
-    with task.rehearsing():
-        task.options = options = costs.with_length(asked, task.options, epochs, record, started - unspent)
-        notes = summary.row_notes(sets, task.batcher.material, answers)
-        announce_plan(summary.training_plan(task), notes)
-        if asked.dry_run:
-            return costs.dry_run(
-                options, time.monotonic() - started + unspent, start.frozen_names.values(), cache_bytes
-            )
-        compiles = training.should_compile(
-            task, options, runtime, lambda steps: steps * costs.step_seconds, costs.probe
-        )
-    task.options = options = options.replace(compile=compiles)
-    training.record_run(run, METHOD, asked, options, inputs, sets)
+    def build(self, options: FusionOptions) -> tuple[FusionTask, FusionEvaluator]:
+        base, splits = self._base, self.splits
+        answers = answers_of(base, options, splits.train)
+        regions, source = region_source(options, base, splits)
+        source.prepare(every_sample(splits))
 
-    def validate() -> Validation:
-        with task.sharding.whole():
-            return proof.validate_into(run, loop.state.step)
+        def build() -> FusionParts:
+            with using_world(World()):  # One process builds it.
+                return untrained(base, options, splits.train, regions, answers, source)
 
-    loop: Loop = Loop(task, options, runtime, run.path, validate if sets.val else None, started)
-    state, sets = loop.run(before), replace(sets, notes=[*sets.notes, *doubts, *notes])
-    with task.sharding.whole():
-        return _finish(task, start, parts, sets, proof, run, state, plan)
+        self._parts = self.run.initial_model(options, build, save_fusion, read_fusion)
+        network = self._parts.network
+        network.config = network.config.model_copy(update={"regions": regions})  # The frozen models may have moved.
+        model = Fusion(self._parts, self.run.runtime, base.encoder, base.detector)
+        task = fusion_task(options, model, base, splits, source, self.run.folder)
+        evaluator = FusionEvaluator(splits, model, task.batcher, self.run.folder)
+        for note in summary.row_notes(splits, task.batcher.material, answers):
+            self.note(note)
+        return task, evaluator
 
+    def workload(self) -> Workload:
+        return Workload(self.task, self.evaluator, list(self._base.frozen_names.values()))
 
-def _finish(
-    task: FusionTask,
-    start: Start,
-    parts: FusionParts,
-    sets: RunSets,
-    proof: FusionProof,
-    run: RunFolder,
-    state: LoopState,
-    plan: dict[str, str],
-) -> dict[str, Any]:
-    began, network, options = time.monotonic() - state.seconds, parts.network, task.options
-    facts, changes = run_facts(plan | summary.training_plan(task), sets, state), proof.changes()
-    notes, extras = (
-        loop_notes(options, sets, state),
-        dict[str, Any](task=options.task, parameters=count_parameters(network)),
-    )
-    if (withheld := proof.without_pictures(changes[0])) is not None:
-        notes.insert(0, summary.describe_withheld(withheld))
-        extras["without_images"] = withheld.before.values
-    if options.protocol == "rerank":
-        notes.insert(
-            0, summary.describe_weight(proof.weight, options, sets.val[0].name if sets.val else "training rows")
-        )
-        extras["rerank_weight"] = proof.weight
-    if (calibration := proof.calibration) is not None:
-        calibration.apply(network)
-    result = training_result(changes, sets, proof.baseline, notes, state) | extras
+    def default_steps(self) -> int:
+        options = self.task.options
+        most_rows = _MOST_SEQUENCES // sequences_in(options.task or "", options)
+        return self.steps_for(default_epochs(options, self.task.order.steps_per_epoch), most_rows)
 
-    def write() -> dict[str, Any]:
-        if calibration is not None:
-            calibration.write(run.calibrations, state.best_step or state.step)
-        local = {role for role, name in start.frozen_names.items() if is_local(name)}
-        encoder = start.encoder.encoder if start.encoder and "encoder" in local else None
-        card = summary.fusion_card(network.config, facts, str(result["verdict"]), task.options)
-        save_fusion(run.model, parts, card, encoder, start.detector if "detector" in local else None)
-        return write_outcome(run, result, changes, facts, sets, began)
+    def describe(self) -> dict[str, str]:
+        return summary.training_plan(self.task)
 
-    return current_team().leader_does(write)
+    def finalize(self, state: LoopState, notes: list[str]) -> Outcome:
+        evaluator, options, network = self.evaluator, self.task.options, self._parts.network
+        changes = evaluator.changes()
+        entries: dict[str, Any] = {"task": options.task, "parameters": count_parameters(network)}
+        if (withheld := evaluator.without_images(changes[0])) is not None:
+            notes.insert(0, summary.describe_withheld(withheld))
+            entries["without_images"] = withheld.before.values
+        if options.protocol == "rerank":
+            fitted_on = self.splits.val[0].name if self.splits.val else "training rows"
+            notes.insert(0, summary.describe_weight(evaluator.weight, options, fitted_on))
+            entries["rerank_weight"] = evaluator.weight
+        if evaluator.calibration is not None:
+            evaluator.calibration.apply(network)
+        self._step = state.best_step or state.step
+        return Outcome(changes, evaluator.baseline, notes, entries)
+
+    def card(self) -> ModelCard:
+        return summary.fusion_card(self._parts.network.config)
+
+    def save(self, folder: Path, card: str) -> None:
+        base = self._base
+        if self.evaluator.calibration is not None:
+            self.evaluator.calibration.write(self.run.folder.path / CALIBRATIONS, self._step)
+        copied = {role for role, name in base.frozen_names.items() if is_local(name)}
+        encoder = base.encoder.encoder if base.encoder and ENCODER in copied else None
+        save_fusion(folder, self._parts, card, encoder, base.detector if DETECTOR in copied else None)

@@ -9,12 +9,9 @@ import numpy as np
 from PIL import Image
 
 from diptych import console
-from diptych.methods.fusion.readers.cells import boxes_in
-from diptych.methods.fusion.readers.reading import Stores
-from diptych.methods.fusion.readers.region_stores import Floats
 from diptych.data.dataset import Dataset, Sample
 from diptych.data.details import MOST_CHOICES, Details
-from diptych.data.media.images import ImageLike, Picture, as_picture, is_video
+from diptych.data.media.images import ImageLike, ImageRef, as_image_ref, is_video
 from diptych.data.rows import BadCellError, clean
 from diptych.engine.feature_cache import FeatureCache
 from diptych.engine.frozen_encoder import FrozenEncoder
@@ -24,17 +21,23 @@ from diptych.evaluation.reranking import Protocol, Shortlists, score_shortlists,
 from diptych.evaluation.scores import Embedder, Scores
 from diptych.methods.fusion.answering import predict
 from diptych.methods.fusion.config import QuestionOptions
+from diptych.methods.fusion.dataset import FusionDataset
 from diptych.methods.fusion.detector import Detector
 from diptych.methods.fusion.folder import FusionParts
-from diptych.methods.fusion.dataset import Material
 from diptych.methods.fusion.predicting import pair_scores
+from diptych.methods.fusion.readers.cells import boxes_in
+from diptych.methods.fusion.readers.reading import Stores
+from diptych.methods.fusion.readers.region_stores import Floats
 from diptych.methods.fusion.regions import EncodedRegions, NoRegions, RegionSource, StoredRegions
+from diptych.methods.fusion.shape import FUSION
 from diptych.methods.fusion.vocabulary import Vocabulary
 from diptych.models.runtime import Runtime
 
 
 class Fusion:
-    """Reads a picture and a text together. `task`, `answers`, `ask` and `match` are public."""
+    """Reads an image and a text together. `task`, `answers`, `ask` and `match` are public."""
+
+    KIND = FUSION
 
     def __init__(
         self, parts: FusionParts, runtime: Runtime, encoder: FrozenEncoder | None, detector: Detector | None
@@ -57,24 +60,24 @@ class Fusion:
         """The best answers with their confidence. `options` are flags of `diptych ask`, such as `choices` and `top`."""
         if self.network.config.regions.source == "stored":
             raise InputError("This model takes precomputed regions. Use diptych.ask(model, image, text, regions=...).")
-        return self.answer(picture_of(image), text, QuestionOptions.parse(options)).best
+        return self.answer(image_ref_of(image), text, QuestionOptions.parse(options)).best
 
     def match(self, images: Iterable[ImageLike], texts: Iterable[str]) -> Floats:
         """[images,texts] logits, which are above 0 for a match."""
         if isinstance(images, str | os.PathLike | Image.Image) or isinstance(texts, str):
-            raise InputError("match takes two lists. For one pair, pass [picture] and [text].")
+            raise InputError("match takes two lists. For one pair, pass [image] and [text].")
         self.require_matching("The model")
-        pictures, written = list(map(picture_of, images)), list(map(_text, texts))
-        if not pictures or not written:
-            return np.zeros((len(pictures), len(written)), np.float32)
-        samples = [*(Sample(one, written[0]) for one in pictures), *(Sample(pictures[0], text) for text in written)]
-        of_picture, of_text = np.divmod(np.arange(len(pictures) * len(written)), len(written))
+        image_refs, written = list(map(image_ref_of, images)), list(map(_text, texts))
+        if not image_refs or not written:
+            return np.zeros((len(image_refs), len(written)), np.float32)
+        samples = [*(Sample(one, written[0]) for one in image_refs), *(Sample(image_refs[0], text) for text in written)]
+        of_image, of_text = np.divmod(np.arange(len(image_refs) * len(written)), len(written))
         material = self.material(samples, self.regions())
-        return pair_scores(self.network, self.runtime, material, len(pictures) + of_text, of_picture).reshape(
-            len(pictures), -1
+        return pair_scores(self.network, self.runtime, material, len(image_refs) + of_text, of_image).reshape(
+            len(image_refs), -1
         )
 
-    def answer(self, picture: Picture, text: str, options: QuestionOptions, stores: Stores | None = None) -> Prediction:
+    def answer(self, image: ImageRef, text: str, options: QuestionOptions, stores: Stores | None = None) -> Prediction:
         config = self.network.config
         options.require("the model was not trained on multiple choice", config.task == "choice", "choices")
         options.require("the model was trained without given boxes", config.regions.given_boxes, "boxes")
@@ -92,11 +95,11 @@ class Fusion:
         )
         if not _text(text) and config.task != "classify":
             raise InputError("The text is empty.")
-        material = self.material([Sample(picture, _text(text), details=details)], self.regions(stores))
+        material = self.material([Sample(image, _text(text), details=details)], self.regions(stores))
         self.warn_of_rows(material, "the question")
         return self.predict(material, options.top)[0]
 
-    def warn_of_rows(self, material: Material, name: str) -> None:
+    def warn_of_rows(self, material: FusionDataset, name: str) -> None:
         config, has_boxes = self.network.config.regions, any(one.details.boxes for one in material.samples)
         if config.given_boxes and not has_boxes:
             console.warn(f"The model was trained with given boxes, and {name} has none.")
@@ -129,10 +132,10 @@ class Fusion:
         assert self.encoder is not None
         return EncodedRegions(self.encoder, self.detector, config, cache)
 
-    def material(self, samples: Sequence[Sample], source: RegionSource) -> Material:
-        return Material(samples, self.vocabulary, source, self.network.config)
+    def material(self, samples: Sequence[Sample], source: RegionSource) -> FusionDataset:
+        return FusionDataset(samples, self.vocabulary, source, self.network.config)
 
-    def predict(self, material: Material, top: int = 1, every_rationale: bool = False) -> list[Prediction]:
+    def predict(self, material: FusionDataset, top: int = 1, every_rationale: bool = False) -> list[Prediction]:
         if self.task == "pretrain":
             self.require_matching("The model")
         return predict(self.network, self.runtime, material, top, every_rationale)
@@ -141,7 +144,7 @@ class Fusion:
         return score_answers(self.network.config.task, dataset, predictions, self.answers, self.vocabulary.shown)
 
     def shortlists(
-        self, dataset: Dataset, material: Material, protocol: Protocol, count: int, first_stage: Embedder | None
+        self, dataset: Dataset, material: FusionDataset, protocol: Protocol, count: int, first_stage: Embedder | None
     ) -> list[Shortlists]:
         lists = shortlists(dataset, protocol, count, first_stage)
         return with_logits(lists, partial(pair_scores, self.network, self.runtime, material), protocol)
@@ -159,7 +162,7 @@ def _text(text: object) -> str:
     return clean(text)
 
 
-def picture_of(image: ImageLike) -> Picture:
+def image_ref_of(image: ImageLike) -> ImageRef:
     if is_video(image):
-        raise InputError(f"A fusion model takes pictures, and {image} is a video.")
-    return as_picture(image)
+        raise InputError(f"A fusion model takes images, and {image} is a video.")
+    return as_image_ref(image)

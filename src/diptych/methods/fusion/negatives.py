@@ -1,4 +1,4 @@
-"""Wrong pictures for a text, and wrong texts for a picture: random ones, and hard ones from a pool or the model."""
+"""Wrong images for a text, and wrong texts for an image: random ones, and hard ones from a pool or the model."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -7,45 +7,45 @@ import numpy as np
 import torch
 
 from diptych import console
+from diptych.distributed import current_world
 from diptych.engine.randomness import generator
 from diptych.engine.stages import is_whole, kept_stage
 from diptych.methods.fusion.config import FusionOptions
 from diptych.methods.fusion.corruptions import Draft
-from diptych.methods.fusion.dataset import Material
-from diptych.metrics.ranks import Indices, Vectors
+from diptych.methods.fusion.dataset import FusionDataset
+from diptych.metrics.ranks import Embeddings, Indices
 from diptych.models.folder import read_weights, write_weights
-from diptych.distributed import current_team
 
 KINDS = {"text": ("picture",), "image": ("text",), "both": ("picture", "text")}  # of negatives, by their anchor
 Pools = dict[str, Indices]  # by the negatives' kind: [anchors,pool] rows, hardest first, and -1 where there is none
-Score = Callable[[Indices, Indices], Vectors]  # of the texts of some rows with the pictures of others
+Score = Callable[[Indices, Indices], Embeddings]  # of the texts of some rows with the images of others
 _POOLS_FILE = "pools.safetensors"
 _SCORES_AT_ONCE = 1 << 22
 
 
-def _anchors(material: Material, kind: str) -> Indices:
-    return material.text_rows if kind == "picture" else material.picture_rows
+def _anchors(material: FusionDataset, kind: str) -> Indices:
+    return material.text_rows if kind == "picture" else material.image_rows
 
 
 def _paired(anchors: Indices, others: Indices, kind: str) -> tuple[Indices, Indices]:
-    """The rows of the texts and of the pictures."""
+    """The rows of the texts and of the images."""
     anchors, others = np.broadcast_arrays(anchors, others)
     return (anchors, others) if kind == "picture" else (others, anchors)
 
 
-def _hardest(rows: Indices, scores: Vectors, size: int) -> Indices:
+def _hardest(rows: Indices, scores: Embeddings, size: int) -> Indices:
     best, places = torch.from_numpy(scores).topk(min(size, scores.shape[1]), dim=1)
     return np.where(
         best.isfinite().numpy(), np.take_along_axis(np.broadcast_to(rows, scores.shape), places.numpy(), 1), -1
     )
 
 
-def encoder_pools(material: Material, texts: Vectors, pictures: Vectors, options: FusionOptions) -> Pools:
-    """From the vectors of the distinct texts and pictures."""
+def encoder_pools(material: FusionDataset, texts: Embeddings, images: Embeddings, options: FusionOptions) -> Pools:
+    """From the embeddings of the distinct texts and images."""
     pools = {}
     for kind in KINDS[options.hard_from]:
-        queries, among = (texts, pictures) if kind == "picture" else (pictures, texts)
-        rows, parts = material.picture_rows if kind == "picture" else material.text_rows, []
+        queries, among = (texts, images) if kind == "picture" else (images, texts)
+        rows, parts = material.image_rows if kind == "picture" else material.text_rows, []
         for start in range(0, len(queries), size := max(1, _SCORES_AT_ONCE // len(among))):
             is_true = material.are_true(*_paired(_anchors(material, kind)[start : start + size, None], rows, kind))
             scores = np.where(is_true, np.float32(-np.inf), queries[start : start + size] @ among.T)
@@ -54,7 +54,7 @@ def encoder_pools(material: Material, texts: Vectors, pictures: Vectors, options
     return pools
 
 
-def mined_pools(material: Material, score: Score, options: FusionOptions, period: int) -> Pools:
+def mined_pools(material: FusionDataset, score: Score, options: FusionOptions, period: int) -> Pools:
     """The model ranks a random sample for each anchor."""
     pools, random = {}, generator(options.seed, "mining", period)
     for kind in KINDS[options.hard_from]:
@@ -70,7 +70,7 @@ def mined_pools(material: Material, score: Score, options: FusionOptions, period
 
 
 class Negatives:
-    def __init__(self, material: Material, options: FusionOptions, pools: Pools | None, stages: Path) -> None:
+    def __init__(self, material: FusionDataset, options: FusionOptions, pools: Pools | None, stages: Path) -> None:
         """Mined pools are kept in `stages`, since a resumed run no longer has the weights that found them."""
         self._material, self._options, self._stages = material, options, stages
         self._pools, self._period = pools or {}, -1
@@ -81,7 +81,7 @@ class Negatives:
     def mine(self, step: int, score: Score) -> None:
         self._period = step // (self._options.mine_every or 1)
         folder = self._stages / f"negatives-{self._period}"
-        if not current_team().leader_does(lambda: is_whole(folder)):
+        if not current_world().on_main_process(lambda: is_whole(folder)):
             console.note(f"Mining negatives at step {step:,}.")
             self._pools = mined_pools(self._material, score, self._options, self._period)
 
@@ -115,5 +115,5 @@ class Negatives:
             return rows[np.argsort(-scores, kind="stable")[:count]]
         if kind not in self._pools:
             return material.wrong(draft.row, kind, count, draft.random)
-        pool = self._pools[kind][(material.texts if kind == "picture" else material.pictures)[draft.row]]
+        pool = self._pools[kind][(material.texts if kind == "picture" else material.images)[draft.row]]
         return draft.random.permutation(pool[pool >= 0])[:count]

@@ -4,20 +4,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from diptych.methods.fusion.readers.graphs import MOST_NODES, Graph
 from diptych.methods.fusion.evidence import AnswerEvidence, PairEvidence, TextEvidence
+from diptych.methods.fusion.readers.graphs import MOST_NODES, Graph
 from diptych.methods.fusion.sequences import Packed
 from diptych.methods.fusion.shape import KNOWLEDGE, REFERENCES, REGION, TYPES, FusionConfig, Head
 from diptych.models.dropout import dropped
 from diptych.models.dual_encoder import Weights
 from diptych.models.layout import Layout, Tokens, rounded_rows
 from diptych.models.linear import NormedLinear
-from diptych.models.transfer import sent, sent_like
+from diptych.models.transfer import to_device, to_device_like
 from diptych.models.transformer import Transformer
 
 Shifts = tuple[Tensor | None, Tensor | None]  # added to the word embeddings [W,D] and to the features [R,F]
 _GRAPH_DROPOUT = 0.5
-_FITS_AT_FIRST = 0.2  # Three numbers have to be heard beside a whole vector.
+_FITS_AT_FIRST = 0.2  # Three numbers have to be heard beside a whole embedding.
 _GEOMETRY_AT_FIRST = 0.25  # beside a feature, so that where a region is does not drown what it shows
 
 
@@ -34,7 +34,7 @@ class RegionEmbedding(nn.Module):
         self.norm = nn.LayerNorm(width, eps)
 
     def standardised(self, features: Tensor) -> Tensor:
-        return (sent_like(features, self.mean) - self.mean) / self.deviation
+        return (to_device_like(features, self.mean) - self.mean) / self.deviation
 
     def projected(self, standardised: Tensor) -> Tensor:
         spare = rounded_rows(standardised) - len(standardised)
@@ -42,9 +42,11 @@ class RegionEmbedding(nn.Module):
 
     def forward(self, packed: Packed, shift: Tensor | None, added: Tensor) -> Tensor:
         device = self.mask.device
-        features = torch.where(sent(packed.is_masked, device)[:, None], self.mask, self.standardised(packed.features))
+        features = torch.where(
+            to_device(packed.is_masked, device)[:, None], self.mask, self.standardised(packed.features)
+        )
         with torch.autocast(device.type, enabled=False):
-            geometry = self.geometry(sent_like(packed.geometry, self.mask))
+            geometry = self.geometry(to_device_like(packed.geometry, self.mask))
         return self.norm(self.projected(features if shift is None else features + shift) + geometry + added)
 
 
@@ -63,8 +65,8 @@ class GraphEmbedding(nn.Module):
         adjacency = torch.zeros(len(graphs), layout.length, layout.length)
         for own, graph, size in zip(adjacency, graphs, sizes, strict=True):
             own[:size, :size] = torch.from_numpy(graph.adjacency)
-        hidden = sent_like(torch.cat([torch.from_numpy(one.nodes) for one in graphs]), self.positions)  # [K,F]
-        adjacency = sent_like(adjacency, self.positions)
+        hidden = to_device_like(torch.cat([torch.from_numpy(one.nodes) for one in graphs]), self.positions)  # [K,F]
+        adjacency = to_device_like(adjacency, self.positions)
         for number, layer in enumerate(self.layers):
             hidden = dropped(hidden.relu() if number == 1 else hidden, self.dropout, self.training and number > 0)
             hidden = layout.unpad(adjacency @ layout.pad(layer(hidden)))
@@ -108,14 +110,14 @@ class FusionNetwork(nn.Module):
     def forward(self, packed: Packed, pooled_only: bool = False, shifts: Shifts = (None, None)) -> Tensor:
         """Every token's output [N,D], or with `pooled_only` one for each sequence [B,D]."""
         device = self.words.device
-        ids, types, positions = sent(packed.words, device)
+        ids, types, positions = to_device(packed.words, device)
         words = F.embedding(ids, self.words) + F.embedding(positions, self.positions) + F.embedding(types, self.types)
         parts = [self.input_norm(words if shifts[0] is None else words + shifts[0])]
         if len(packed.features):
             parts.append(self.regions(packed, shifts[1], self.types[REGION] + self._references(packed.references)))
         if packed.graphs and self.graphs is not None:
             parts.append(self.graphs(packed.graphs, self.types[KNOWLEDGE]))
-        hidden = dropped(torch.cat(parts).index_select(0, sent(packed.order, device)), self.dropout, self.training)
+        hidden = dropped(torch.cat(parts).index_select(0, to_device(packed.order, device)), self.dropout, self.training)
         tokens = Tokens(hidden, Layout.of_lengths(packed.lengths, device))
         if pooled_only and self.config.pooling == "first":
             return self.transformer(tokens, only="first").hidden
@@ -127,7 +129,7 @@ class FusionNetwork(nn.Module):
         layout = Layout.of_lengths(packed.lengths, hidden.device)
         if self.config.pooling == "first":
             return layout.pick(hidden, "first")
-        words = sent(torch.from_numpy(packed.sizes[:, :1]), hidden.device)
+        words = to_device(torch.from_numpy(packed.sizes[:, :1]), hidden.device)
         is_word = torch.arange(layout.length, device=hidden.device) < words  # [B,L]
         return (layout.pad(hidden) * is_word[:, :, None]).sum(1) / words
 
@@ -142,7 +144,7 @@ class FusionNetwork(nn.Module):
             hidden = hidden.to(self.words.dtype)
             packed = packed if self.config.has_evidence else None
             if packed is not None:
-                features = sent_like(packed.features, hidden)
+                features = to_device_like(packed.features, hidden)
             if self.text_evidence is not None and packed is not None:
                 hidden = hidden + self.text_evidence(features, self.regions.standardised(features), packed)
             pooled = self.pooler(hidden).tanh()
@@ -164,7 +166,7 @@ class FusionNetwork(nn.Module):
         words = self.config.words
         if words.first_reference + REFERENCES > words.size or int(references.max()) < 0:
             return 0.0
-        references = sent(references, self.words.device)
+        references = to_device(references, self.words.device)
         tokens = words.first_reference + references.clamp(0, REFERENCES - 1)
         return F.embedding(tokens, self.words) * (references >= 0)[:, None]
 

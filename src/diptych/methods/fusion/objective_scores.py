@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from diptych.distributed import World, current_world
 from diptych.errors import InputError
 from diptych.evaluation.scores import Scores, mean_of, scores_of, tally_hits
 from diptych.methods.fusion.batches import Batcher, judge
@@ -16,7 +17,6 @@ from diptych.methods.fusion.objectives import OBJECTIVES
 from diptych.methods.fusion.streams import rows_for
 from diptych.metrics.ranks import Indices
 from diptych.models.runtime import Runtime
-from diptych.distributed import Team, current_team
 
 MOST_ROWS = 2000  # for each objective, evenly spaced
 _ROWS_AT_ONCE = 64
@@ -33,24 +33,24 @@ def score_objectives(network: FusionNetwork, runtime: Runtime, batcher: Batcher,
         rows = rows_for(objective, material, np.arange(len(material)))
         rows = rows[:: 1 + (len(rows) - 1) // MOST_ROWS or 1]
         job = partial(_judged, network, runtime, batcher, objective, rows)
-        found = current_team().divide(job, range(0, len(rows), _ROWS_AT_ONCE))
+        found = current_world().divide(job, range(0, len(rows), _ROWS_AT_ONCE))
         if not (picks := [one for one in found if "row" in one]):
             continue
         owners, losses, hits = (np.array([one[key] for one in picks]) for key in ("row", "loss", "hit"))
         metric, hits = OBJECTIVES[objective].metric, _guessed(picks) if guesses else hits
-        tallies[f"{objective}/{metric}"] = tally_hits(hits, material.pictures[owners], len(material.picture_rows))
+        tallies[f"{objective}/{metric}"] = tally_hits(hits, material.images[owners], len(material.image_rows))
         if not guesses:
             others[f"{objective}/loss"] = round(float(losses.mean()), 4)
             for note in dict.fromkeys(one["note"] for one in found if one.get("values")):
                 values = [value for one in found if one.get("note") == note for value in one["values"]]
                 others[f"{objective}/{note}"] = round(float(np.mean(values)), 4)
         predictions += [
-            {"objective": objective, "image": material.samples[one["row"]].picture.source} | one for one in picks
+            {"objective": objective, "image": material.samples[one["row"]].image.source} | one for one in picks
         ]
     network.train(was_training)
     if not tallies:
         raise InputError(f"No row of {name} has the columns that any --objective needs.")
-    counts = {"images": len(material.picture_rows)}
+    counts = {"images": len(material.image_rows)}
     return scores_of({"mean_score": mean_of(tallies.values())} | tallies, others | counts, predictions=predictions)
 
 
@@ -60,7 +60,7 @@ def _judged(
 ) -> list[Pick]:
     found: list[Pick] = []
     for start in starts:
-        batch = batcher.batch(objective, rows[start : start + _ROWS_AT_ONCE], _FIRST_NUMBER + start, Team())
+        batch = batcher.batch(objective, rows[start : start + _ROWS_AT_ONCE], _FIRST_NUMBER + start, World())
         for chunk in batch.chunks:
             with runtime.autocast():
                 every = judge(network, objective, chunk, batch.own_counts()[1] / batch.rows)
@@ -82,6 +82,6 @@ def _judged(
 
 
 def _guessed(picks: Sequence[Pick]) -> np.ndarray:
-    """A constant vector has a cosine near 0 to centred ones, and one of a thousand rivals is hardly ever right."""
+    """A constant embedding has a cosine near 0 to centred ones, and one of a thousand rivals is hardly ever right."""
     best = Counter(one["truth"] for one in picks if "truth" in one).most_common(1)
     return np.array([bool(best) and one.get("truth") == best[0][0] for one in picks], float)

@@ -64,12 +64,12 @@ OBJECTIVES = {
     "blind-mlm": Objective((c.pair, c.without_regions, c.mask_words), ("words",), (j.words,)),
     **_REGION_OBJECTIVES,
     **{f"image-{name}": _image_only(one) for name, one in _REGION_OBJECTIVES.items()},
-    "itm": Objective((c.pair, c.mismatching(c.swap_picture)), ("match",), (j.matching("regions"),)),
+    "itm": Objective((c.pair, c.mismatching(c.swap_image)), ("match",), (j.matching("regions"),)),
     "tlm": Objective((c.translations, c.co_mask), ("words",), (j.words,), "translation"),
     "tlm-ni": Objective((c.translations, c.without_regions, c.co_mask), ("words",), (j.words,), "translation"),
     "blind-tlm": Objective((c.translations, c.without_regions, c.mask_words), ("words",), (j.words,), "translation"),
     "tlm-itm": Objective(
-        (c.translations, c.mismatching(c.swap_picture, c.swap_language)),
+        (c.translations, c.mismatching(c.swap_image, c.swap_language)),
         ("match",),
         (j.matching("regions"),),
         "translation",
@@ -81,7 +81,7 @@ OBJECTIVES = {
         (c.pair, c.mask_words, c.mask_classes, c.spread_classes), ("words",), (j.words, j.soft_words)
     ),
     "itkm": Objective(
-        (c.pair, c.mismatching(c.swap_picture, c.swap_knowledge)), ("match",), (j.matching("nodes"),), "knowledge"
+        (c.pair, c.mismatching(c.swap_image, c.swap_knowledge)), ("match",), (j.matching("nodes"),), "knowledge"
     ),
     "mkm": Objective((c.pair, c.mask_knowledge), ("words", "nodes"), (j.knowledge,), "knowledge"),
     # The tasks. Matching gets its sequences from `Negatives`.

@@ -1,4 +1,4 @@
-"""A frozen encoder's vectors of boxes. Shapes: B pictures, R boxes, P patches, widths D and E."""
+"""A frozen encoder's embeddings of boxes. Shapes: B images, R boxes, P patches, widths D and E."""
 
 from collections.abc import Sequence
 
@@ -6,17 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diptych.methods.fusion.readers.region_stores import Floats
 from diptych.data.media.images import ImageLike, open_image
+from diptych.methods.fusion.readers.region_stores import Floats
 from diptych.models.encoder import Encoder
-from diptych.models.transformers_encoder import AnyEncoder, ForeignEncoder
 from diptych.models.layout import Layout, Tokens
+from diptych.models.transformers_encoder import AnyEncoder, TransformersEncoder
 
 _BOXES_AT_ONCE = 64
 
 
 def grid_boxes(side: int) -> Floats:
-    """The whole picture, and then its cells, row by row."""
+    """The whole image, and then its cells, row by row."""
     cells = [(x, y, x + 1, y + 1) for y in range(side) for x in range(side)]
     return np.concatenate([[[0, 0, 1, 1]], np.reshape(cells, (-1, 4)) / max(side, 1)]).astype(np.float32)
 
@@ -30,41 +30,41 @@ def patches_in(boxes: Floats, side: int) -> Tensor:
     return (inside[:, 1, :, None] & inside[:, 0, None, :]).flatten(1)
 
 
-def pool_boxes(encoder: AnyEncoder, pictures: Sequence[ImageLike], boxes: Sequence[Floats]) -> list[Floats]:
-    """[R,E] for each picture, whose first box is all of it. They are unit vectors of the encoder's joint space."""
-    if isinstance(encoder, ForeignEncoder):
-        return [encoder.embed_images(_crops(one, own)) for one, own in zip(pictures, boxes, strict=True)]
+def pool_boxes(encoder: AnyEncoder, images: Sequence[ImageLike], boxes: Sequence[Floats]) -> list[Floats]:
+    """[R,E] for each image, whose first box is all of it. They are unit embeddings of the encoder's joint space."""
+    if isinstance(encoder, TransformersEncoder):
+        return [encoder.embed_images(_crops(one, own)) for one, own in zip(images, boxes, strict=True)]
     return [
-        vectors
-        for part in encoder.image_batches(len(pictures))
-        for vectors in _pool(encoder, pictures[part], boxes[part])
+        embeddings
+        for part in encoder.image_batches(len(images))
+        for embeddings in _pool(encoder, images[part], boxes[part])
     ]
 
 
 @torch.no_grad()
-def _pool(encoder: Encoder, pictures: Sequence[ImageLike], boxes: Sequence[Floats]) -> list[Floats]:
+def _pool(encoder: Encoder, images: Sequence[ImageLike], boxes: Sequence[Floats]) -> list[Floats]:
     """The tower runs once. Its own head then reads each box's patches, in place of all."""
     tower, pooled = encoder.model.eval().image, []
     uncropped = tower.config.preprocess.model_copy(update={"fit": "squash"})
     with encoder.runtime.autocast():
-        tokens = tower(encoder.load_images(pictures, uncropped.pixels), stop=tower.depth - 1)
+        tokens = tower(encoder.load_images(images, uncropped.pixels), stop=tower.depth - 1)
         tokens = tower.transformer(tokens, tower.depth - 1)
         for hidden, own in zip(tokens.layout.pad(tokens.hidden), boxes, strict=True):
             members = torch.nn.functional.pad(patches_in(own, tower.config.grid), (int(tower.config.class_token), 0))
             members[0] = torch.arange(members.shape[1]) == 0 if tower.pooled_token == "first" else True
-            vectors = [
+            embeddings = [
                 tower(
                     Tokens(hidden[part.nonzero()[:, 1]], Layout.of_lengths(part.sum(1), tower.device)), tower.depth
                 ).hidden
                 for part in (members[:1], *members[1:].split(_BOXES_AT_ONCE))
                 if len(part)
             ]
-            pooled.append(torch.cat(vectors).cpu().numpy())
+            pooled.append(torch.cat(embeddings).cpu().numpy())
     return pooled
 
 
-def _crops(picture: ImageLike, boxes: Floats) -> list[ImageLike]:
-    image = open_image(picture)
+def _crops(image_ref: ImageLike, boxes: Floats) -> list[ImageLike]:
+    image = open_image(image_ref)
     corners = boxes * np.tile(image.size, 2)
     corners[:, :2] = np.minimum(corners[:, :2], np.array(image.size) - 1)
     corners[:, 2:] = np.maximum(corners[:, 2:], corners[:, :2] + 1)

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from diptych import console
-from diptych.methods.fusion.readers.region_stores import Floats
 from diptych.data.sampling.order import within
+from diptych.distributed import current_world
 from diptych.losses.gathering import gather_rows
-from diptych.methods.fusion.dataset import Material
+from diptych.methods.fusion.dataset import FusionDataset
 from diptych.methods.fusion.network import FusionNetwork
+from diptych.methods.fusion.readers.region_stores import Floats
 from diptych.methods.fusion.sequences import Sequence, pack
 from diptych.methods.fusion.shape import Head
 from diptych.metrics.ranks import Indices
 from diptych.models.runtime import Runtime
-from diptych.distributed import current_team
 
 _TOKENS_AT_ONCE = {"cpu": 2048, "mps": 12_000, "cuda": 50_000}
 _ROWS_AT_ONCE = 512  # whose regions are in memory together
@@ -38,7 +38,7 @@ def head_outputs(network: FusionNetwork, runtime: Runtime, head: Head, sequences
 
 def divided(count: int, width: int, unit: str, compute: Callable[[range], Tensor]) -> Floats:
     """[count,width], block by block. Each process computes a part."""
-    own, blocks = range(count)[current_team().part(count)], [torch.zeros(0, width)]
+    own, blocks = range(count)[current_world().part(count)], [torch.zeros(0, width)]
     with console.progress("Scoring", len(own), unit) as meter:
         for start in range(0, len(own), _ROWS_AT_ONCE):
             blocks.append(compute(own[start : start + _ROWS_AT_ONCE]).float())
@@ -47,23 +47,23 @@ def divided(count: int, width: int, unit: str, compute: Callable[[range], Tensor
 
 
 def match_logits(
-    network: FusionNetwork, runtime: Runtime, material: Material, texts: Indices, pictures: Indices
+    network: FusionNetwork, runtime: Runtime, material: FusionDataset, texts: Indices, images: Indices
 ) -> Tensor:
-    """[n] for the texts and pictures of these rows, by the rank head or else by that of pre-training."""
-    sequences = material.pairs(texts, pictures)
+    """[n] for the texts and images of these rows, by the rank head or else by that of pre-training."""
+    sequences = material.pairs(texts, images)
     if "rank" in network.heads:
         return head_outputs(network, runtime, "rank", sequences)[:, 0]
     return head_outputs(network, runtime, "match", sequences).diff(dim=1)[:, 0]
 
 
 def pair_scores(
-    network: FusionNetwork, runtime: Runtime, material: Material, texts: Indices, pictures: Indices
+    network: FusionNetwork, runtime: Runtime, material: FusionDataset, texts: Indices, images: Indices
 ) -> Floats:
-    """`match_logits` for any number of pairs. Each is computed once, and those of one picture together."""
-    distinct, places = np.unique(pictures * len(material) + texts, return_inverse=True)
+    """`match_logits` for any number of pairs. Each is computed once, and those of one image together."""
+    distinct, places = np.unique(images * len(material) + texts, return_inverse=True)
 
     def compute(block: range) -> Tensor:
-        pictures, texts = np.divmod(distinct[block.start : block.stop], len(material))
-        return match_logits(network, runtime, material, texts, pictures)[:, None]
+        images, texts = np.divmod(distinct[block.start : block.stop], len(material))
+        return match_logits(network, runtime, material, texts, images)[:, None]
 
     return divided(len(distinct), 1, "pairs", compute)[places, 0]

@@ -7,29 +7,29 @@ from dataclasses import replace
 import numpy as np
 
 from diptych import console
-from diptych.methods.fusion.readers.reading import Stores
-from diptych.methods.fusion.readers.region_stores import Floats, Regions, RegionStore
 from diptych.data.dataset import Sample
 from diptych.data.media.images import size_of
+from diptych.distributed import current_world
 from diptych.engine.feature_cache import FeatureCache, Features, FeatureStore
 from diptych.engine.frozen_encoder import FrozenEncoder, share_store
 from diptych.engine.timing import fastest_of
 from diptych.errors import InputError
-from diptych.evaluation.distributed import DividedEmbedder
+from diptych.evaluation.distributed import DistributedEmbedder
 from diptych.files import digest
 from diptych.methods.fusion.detector import Detector
 from diptych.methods.fusion.pooling import grid_boxes, pool_boxes
+from diptych.methods.fusion.readers.reading import Stores
+from diptych.methods.fusion.readers.region_stores import Floats, Regions, RegionStore
 from diptych.methods.fusion.shape import RegionConfig
 from diptych.models.encoder import Encoder
-from diptych.distributed import current_team
 
-_PICTURES_AT_ONCE, _PICTURES_TIMED = 64, 8
-_BOX_SLACK = 1.05  # of the picture's side
+_IMAGES_AT_ONCE, _IMAGES_TIMED = 64, 8
+_BOX_SLACK = 1.05  # of the image's side
 
 
 def view_of(sample: Sample) -> object:
     """Rows with one view have the same regions."""
-    return sample.picture.key, sample.details.boxes, sample.details.given_regions
+    return sample.image.key, sample.details.boxes, sample.details.given_regions
 
 
 def distinct_views(samples: Sequence[Sample]) -> list[Sample]:
@@ -42,14 +42,14 @@ class RegionSource(ABC):
         """Any thread may call this."""
 
     def counts(self, samples: Sequence[Sample]) -> list[int]:
-        blocks = (samples[start : start + _PICTURES_AT_ONCE] for start in range(0, len(samples), _PICTURES_AT_ONCE))
+        blocks = (samples[start : start + _IMAGES_AT_ONCE] for start in range(0, len(samples), _IMAGES_AT_ONCE))
         return [len(regions or ()) for block in blocks for regions in self.of(block)]
 
     def prepare(self, samples: Sequence[Sample]) -> None:  # noqa: B027
         """Compute what can be kept. All processes must call this together."""
 
     def meanings(self, texts: Sequence[str]) -> Floats:
-        """The encoder's vectors of texts. All processes must call this together."""
+        """The encoder's embeddings of texts. All processes must call this together."""
         raise NotImplementedError
 
     def shared(self, samples: Sequence[Sample]) -> list[Regions | None]:
@@ -91,12 +91,12 @@ class StoredRegions(RegionSource):
         return [sum(store.count(key) for store, key in self._entries(sample)) for sample in samples]
 
     def _entries(self, sample: Sample) -> list[tuple[RegionStore, str]]:
-        name = sample.picture.source
+        name = sample.image.source
         wanted = (self._stores.given, sample.details.given_regions or name), (self._stores.detected, name)
         return [stores.entry(one) for stores, one in wanted if stores.stores]
 
     def _of(self, sample: Sample) -> Regions:
-        parts, name = [store.read(key) for store, key in self._entries(sample)], sample.picture.source
+        parts, name = [store.read(key) for store, key in self._entries(sample)], sample.image.source
         if self._soft_labels is not None:
             parts[-1] = replace(parts[-1], classes=self._stored_classes(self._soft_labels, name, len(parts[-1])))
         width = self.like.width if self.like else parts[0].features.shape[1]
@@ -128,13 +128,13 @@ class StoredRegions(RegionSource):
 
 
 class EncodedRegions(RegionSource):
-    """The whole picture, the grid's cells, the row's own boxes, and the detector's, in this order."""
+    """The whole image, the grid's cells, the row's own boxes, and the detector's, in this order."""
 
     def __init__(
         self, encoder: FrozenEncoder, detector: Detector | None, config: RegionConfig, cache: FeatureCache | None
     ) -> None:
         self.encoder, self.detector, self.config = encoder, detector, config
-        self.class_vectors: Floats | None = None  # [C,E] for classes that are found zero-shot
+        self.class_embeddings: Floats | None = None  # [C,E] for classes that are found zero-shot
         self.pretends = False  # A dry run makes do with random features.
         self._grid, self._most = grid_boxes(config.grid), config.rule.fixed or config.rule.most
         self._store, self._detections = None, None
@@ -156,7 +156,7 @@ class EncodedRegions(RegionSource):
     def meanings(self, texts: Sequence[str]) -> Floats:
         if self.pretends:
             return self._pretended(len(texts)).features / self.config.width**0.5
-        return DividedEmbedder(self.encoder).embed_texts(texts)
+        return DistributedEmbedder(self.encoder).embed_texts(texts)
 
     def missing(self, samples: Sequence[Sample]) -> list[Sample]:
         return [one for one in distinct_views(samples) if self._store is None or self._key(one) not in self._store]
@@ -164,32 +164,32 @@ class EncodedRegions(RegionSource):
     def prepare(self, samples: Sequence[Sample]) -> None:
         if self._store is None or self.pretends:
             return
-        team, views = current_team(), distinct_views(samples)
-        own = self.missing(views[team.part(len(views))])
+        world, views = current_world(), distinct_views(samples)
+        own = self.missing(views[world.part(len(views))])
 
         def fill(store: FeatureStore | None = self._store) -> None:
-            with console.progress("Finding regions", len(own), "pictures") as meter:
-                for start in range(0, len(own), _PICTURES_AT_ONCE):
+            with console.progress("Finding regions", len(own), "images") as meter:
+                for start in range(0, len(own), _IMAGES_AT_ONCE):
                     if store is not None and not store.is_full:
-                        meter.advance(len(self.of(own[start : start + _PICTURES_AT_ONCE])))
+                        meter.advance(len(self.of(own[start : start + _IMAGES_AT_ONCE])))
 
-        team.each_does(fill)
-        for store in (self._store, self._detections, self.encoder.pictures.store):
+        world.on_all_ranks(fill)
+        for store in (self._store, self._detections, self.encoder.images.store):
             share_store(store)
 
     def seconds_for(self, samples: Sequence[Sample]) -> float:
         """To prepare them, from a short measurement."""
         if not (missing := self.missing(samples)):
             return 0.0
-        timed = missing[:_PICTURES_TIMED]
-        return fastest_of(2, lambda: self._of(timed, stores=False)) / len(timed) * len(missing) / current_team().size
+        timed = missing[:_IMAGES_TIMED]
+        return fastest_of(2, lambda: self._of(timed, stores=False)) / len(timed) * len(missing) / current_world().size
 
     def cache_bytes(self, samples: Sequence[Sample]) -> int:
         return 0 if self._store is None else 2 * (self.config.width + 4) * sum(self.counts(self.missing(samples)))
 
     def _key(self, sample: Sample) -> str:
         boxes = sample.details.boxes if self.config.given_boxes else ()
-        return digest(sample.picture.cache_key, repr(boxes)) if boxes else sample.picture.cache_key
+        return digest(sample.image.cache_key, repr(boxes)) if boxes else sample.image.cache_key
 
     def _of(self, samples: Sequence[Sample], stores: bool) -> list[Regions]:
         if self.pretends and stores:
@@ -199,28 +199,28 @@ class EncodedRegions(RegionSource):
         missing = [place for place, values in enumerate(found) if values is None]
         boxes = [np.concatenate([self._grid, self._given(samples[one]), detections[one][:, :4]]) for one in missing]
         with console.silenced():
-            vectors = pool_boxes(self.encoder.encoder, [samples[one].picture for one in missing], boxes)
-        for place, own, corners in zip(missing, vectors, boxes, strict=True):
+            embeddings = pool_boxes(self.encoder.encoder, [samples[one].image for one in missing], boxes)
+        for place, own, corners in zip(missing, embeddings, boxes, strict=True):
             if not np.isfinite(own).all():
-                raise InputError("The frozen model's vectors are not numbers. Run it in fp32 precision.")
+                raise InputError("The frozen model's embeddings are not numbers. Run it in fp32 precision.")
             found[place] = np.concatenate([own, corners], axis=1).astype(np.float16)
         rows: list[Features] = [one for one in found if one is not None]
         if stores and self._store is not None and missing:
             self._store.add({self._key(samples[one]): rows[one] for one in missing})
-            self._share_whole({samples[one].picture.cache_key: rows[one][:1, :-4] for one in missing})
+            self._share_whole({samples[one].image.cache_key: rows[one][:1, :-4] for one in missing})
         return list(map(self._regions, rows, detections))
 
-    def _share_whole(self, vectors: dict[str, Features]) -> None:
-        """If the encoder sees pictures uncropped, a first stage need not embed them again."""
-        model, store = self.encoder.encoder, self.encoder.pictures.store
+    def _share_whole(self, embeddings: dict[str, Features]) -> None:
+        """If the encoder sees images uncropped, a first stage need not embed them again."""
+        model, store = self.encoder.encoder, self.encoder.images.store
         if store is not None and isinstance(model, Encoder) and model.model.config.image.preprocess.fit == "squash":
-            store.add({key: vector for key, vector in vectors.items() if key not in store})
+            store.add({key: embedding for key, embedding in embeddings.items() if key not in store})
 
     def _regions(self, rows: Features, detections: Floats) -> Regions:
         features, boxes = np.split(rows.astype(np.float32), [-4], axis=1)
         classes = None
-        if self.class_vectors is not None:
-            logits = self.encoder.scale * features @ self.class_vectors.T
+        if self.class_embeddings is not None:
+            logits = self.encoder.scale * features @ self.class_embeddings.T
             chances = np.exp(logits - logits.max(1, keepdims=True))
             classes = np.pad(chances / chances.sum(1, keepdims=True), ((0, 0), (1, 0)))
         elif self.detector is not None:
@@ -230,9 +230,9 @@ class EncodedRegions(RegionSource):
     def _detected(self, sample: Sample, stores: bool) -> Floats:
         if self.detector is None:
             return np.zeros((0, 5), np.float32)
-        key = sample.picture.cache_key
+        key = sample.image.cache_key
         if (rows := self._detections.get(key) if self._detections else None) is None:
-            rows = self.detector.detect([sample.picture], self._most)[0].astype(np.float16)
+            rows = self.detector.detect([sample.image], self._most)[0].astype(np.float16)
             if stores and self._detections is not None:
                 self._detections.add({key: rows})
         return rows[: self.config.rule.count(rows[:, 4])].astype(np.float32)
@@ -240,12 +240,12 @@ class EncodedRegions(RegionSource):
     def _given(self, sample: Sample) -> Floats:
         boxes = np.array(sample.details.boxes if self.config.given_boxes else (), np.float32).reshape(-1, 4)
         if boxes.max(initial=0) > 1:
-            size = size_of(sample.picture)
+            size = size_of(sample.image)
             boxes /= np.tile(size, 2)
             if boxes.max() > _BOX_SLACK:
                 raise InputError(
-                    f"A box lies outside {sample.picture.name}, which has {size[0]}×{size[1]} pixels. "
-                    "If the pictures were resized, give the boxes as shares from 0 to 1."
+                    f"A box lies outside {sample.image.name}, which has {size[0]}×{size[1]} pixels. "
+                    "If the images were resized, give the boxes as shares from 0 to 1."
                 )
         return boxes.clip(0, 1)
 

@@ -50,7 +50,7 @@ class Sequence:
     graph: Graph | None = None
     masked: Indices | None = None  # of the regions
     is_referred_to: bool = False  # so that its given boxes carry their references
-    meaning: Floats | None = None  # the encoder's vector of its text
+    meaning: Floats | None = None  # the encoder's embedding of its text
 
     def size(self, kind: Kind) -> int:
         if kind == "nodes":

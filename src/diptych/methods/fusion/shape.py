@@ -4,11 +4,12 @@ from typing import Literal
 
 from pydantic import Field
 
-from diptych.methods.fusion.readers.region_stores import CountRule
 from diptych.data.details import Task
 from diptych.data.text.tokenizer import TextRules
+from diptych.methods.fusion.readers.region_stores import CountRule
 from diptych.models.config import Shape, TransformerConfig
 
+FUSION = "fusion"  # the kind that a model folder names
 PRESETS = {"tiny": (2, 64), "small": (4, 256), "base": (12, 768), "large": (24, 1024)}
 TEXT, REGION, ANSWER, RATIONALE, KNOWLEDGE = TYPES = range(5)
 REFERENCES = 81  # tokens that point at boxes

@@ -6,13 +6,13 @@ from fractions import Fraction
 
 import numpy as np
 
-from diptych.methods.fusion.readers.graphs import read_graph
 from diptych.data.sampling.order import Pace, TokenBudget, WeightedRows, apportion
 from diptych.errors import InputError
 from diptych.methods.fusion import corruptions
 from diptych.methods.fusion.config import FusionOptions, Mix
-from diptych.methods.fusion.dataset import Material
+from diptych.methods.fusion.dataset import FusionDataset
 from diptych.methods.fusion.objectives import OBJECTIVES
+from diptych.methods.fusion.readers.graphs import read_graph
 from diptych.metrics.ranks import Indices
 
 
@@ -24,14 +24,14 @@ class Stream:
     ratio: Fraction
 
 
-def rows_for(name: str, material: Material, among: Indices) -> Indices:
+def rows_for(name: str, material: FusionDataset, among: Indices) -> Indices:
     objective = OBJECTIVES[name]
     if objective.has(corruptions.without_words):
-        return among[np.unique(material.pictures[among], return_index=True)[1]]
+        return among[np.unique(material.images[among], return_index=True)[1]]
     return among[np.array([objective.takes(material.samples[row].details) for row in among], bool)]
 
 
-def token_counts(name: str, material: Material, rows: Indices, options: FusionOptions) -> Indices:
+def token_counts(name: str, material: FusionDataset, rows: Indices, options: FusionOptions) -> Indices:
     """The most that each row can come to. What may be swapped counts as the longest of its kind."""
     objective, examples = OBJECTIVES[name], [material.examples[row] for row in rows]
     swaps, limit = bool({"match", "rank"} & set(objective.heads)), material.vocabulary.config.rules.max_length
@@ -67,7 +67,7 @@ def sequences_in(name: str, options: FusionOptions) -> int:
 class Mixture(Pace):
     """Each objective on each source is a stream. They take turns, in proportion to their ratios."""
 
-    def __init__(self, material: Material, sizes: Sequence[int], options: FusionOptions) -> None:
+    def __init__(self, material: FusionDataset, sizes: Sequence[int], options: FusionOptions) -> None:
         self.streams: list[Stream] = []
         sources = np.split(np.arange(len(material)), np.cumsum(sizes)[:-1])
         for mix in options.mixes or [Mix(options.task or "", 1, None)]:
@@ -90,7 +90,7 @@ class Mixture(Pace):
 
 
 def _stream(
-    name: str, material: Material, rows: Indices, ratio: Fraction, options: FusionOptions, number: int
+    name: str, material: FusionDataset, rows: Indices, ratio: Fraction, options: FusionOptions, number: int
 ) -> Stream:
     seed, sizes, size = options.seed + (number << 32), [len(rows)], (options.batch_size or 0) * options.accumulate
     if options.batch_tokens is not None:

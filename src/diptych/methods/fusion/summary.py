@@ -6,26 +6,29 @@ from diptych import console
 from diptych.data.text.language import is_unreadable
 from diptych.evaluation.answers import count_unseen
 from diptych.evaluation.verdict import Change
+from diptych.methods.fusion.base_models import BaseModels
 from diptych.methods.fusion.config import FusionOptions
-from diptych.methods.fusion.dataset import Material
+from diptych.methods.fusion.dataset import FusionDataset
 from diptych.methods.fusion.objectives import OBJECTIVES
 from diptych.methods.fusion.shape import FusionConfig, RegionConfig
-from diptych.methods.fusion.base_models import Start
 from diptych.methods.fusion.task import FusionTask
 from diptych.methods.fusion.untrained import has_unnamed_answers, keeps_features
 from diptych.metrics.titles import TITLES, in_a_sentence
 from diptych.models.dual_encoder import count_parameters
 from diptych.models.encoder import Encoder
 from diptych.models.hub import unpinned
-from diptych.training.splits import RunSets
-from diptych.training.summary import card_of, describe_length, describe_machine, describe_optimiser, describe_sets
+from diptych.training.card import ModelCard
+from diptych.training.splits import DatasetSplits
+from diptych.training.summary import describe_length, describe_machine, describe_optimiser, describe_splits
 
 _PIPELINES = {"vqa": "visual-question-answering", "choice": "visual-question-answering"}
 
 
-def data_plan(options: FusionOptions, start: Start, sets: RunSets, regions: RegionConfig) -> dict[str, str]:
+def data_plan(
+    options: FusionOptions, start: BaseModels, splits: DatasetSplits, regions: RegionConfig
+) -> dict[str, str]:
     """What is known before the encoder runs."""
-    return {"Start": start.base_name, "Regions": _describe_regions(regions)} | describe_sets(sets, options.weight)
+    return {"Start": start.base_name, "Regions": _describe_regions(regions)} | describe_splits(splits, options.weight)
 
 
 def training_plan(task: FusionTask) -> dict[str, str]:
@@ -45,43 +48,45 @@ def training_plan(task: FusionTask) -> dict[str, str]:
     }
 
 
-def start_doubts(options: FusionOptions, start: Start, sets: RunSets, regions: RegionConfig) -> list[str]:
-    base, doubts = start.base, list(start.base.doubts)
-    texts = [one.caption for one in sets.train.samples[:: 1 + len(sets.train.samples) // 1000] if not one.details.text]
+def base_warnings(options: FusionOptions, start: BaseModels, splits: DatasetSplits, regions: RegionConfig) -> list[str]:
+    base, warnings = start.base, list(start.base.warnings)
+    texts = [
+        one.caption for one in splits.train.samples[:: 1 + len(splits.train.samples) // 1000] if not one.details.text
+    ]
     if base.tokenizer is not None and base.weights and is_unreadable(texts, base.tokenizer):
-        doubts.append(
+        warnings.append(
             f"{start.base_name} does not seem to read the texts' language. Start from a multilingual model, such as "
             "--bert sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2."
         )
     encoder = start.encoder and start.encoder.encoder
     reads_texts = options.hard_negatives == "encoder" or options.protocol == "rerank"
     if reads_texts and isinstance(encoder, Encoder) and is_unreadable(texts, encoder.tokenizer):
-        doubts.append(
+        warnings.append(
             "The encoder does not seem to read the texts' language. Use --protocol quick and other --hard-negatives."
         )
     if options.task == "vqa" and has_unnamed_answers(start):
         count = len(base.weights["heads.answer.out.bias"])
-        doubts.append(f"The last layer starts anew. To keep it, list its {count:,} answers in order, as --answers.")
-    for mix, part in ((mix, part) for mix in options.mixes for part in sets.scored):
+        warnings.append(f"The last layer starts anew. To keep it, list its {count:,} answers in order, as --answers.")
+    for mix, part in ((mix, part) for mix in options.mixes for part in splits.scored):
         if not any(OBJECTIVES[mix.name].takes(one.details) for one in part.samples):
-            doubts.append(f"{part.name} has no {OBJECTIVES[mix.name].needs}, so {mix.name} is not scored on it.")
+            warnings.append(f"{part.name} has no {OBJECTIVES[mix.name].needs}, so {mix.name} is not scored on it.")
     had_regions = "regions.mean" in base.weights and not (base.earlier and base.earlier.regions.source == "none")
     if had_regions and not options.blind and not keeps_features(base, regions):
-        doubts.append(
+        warnings.append(
             f"{start.base_name} was trained on other region features, so the layer that reads them starts anew."
         )
-    return doubts
+    return warnings
 
 
-def row_notes(sets: RunSets, material: Material, answers: Sequence[str]) -> list[str]:
+def row_notes(splits: DatasetSplits, material: FusionDataset, answers: Sequence[str]) -> list[str]:
     notes, limit = [], material.vocabulary.config.rules.max_length
     if cut := sum(map(material.vocabulary.is_cut, material.examples)):
         notes.append(
             f"The texts of {console.counted(cut, 'training row')} had to be cut to {limit} tokens (--max-tokens)."
         )
-    for part in (sets.train, *sets.scored) if answers else ():
+    for part in (splits.train, *splits.scored) if answers else ():
         if unseen := count_unseen(part.samples, answers):
-            fate = "teach no answer" if part is sets.train else "count as wrong"
+            fate = "teach no answer" if part is splits.train else "count as wrong"
             notes.append(
                 f"{unseen:,} of the {len(part.samples):,} rows of {part.name} have no answer "
                 f"that the model can give. They {fate}."
@@ -94,7 +99,7 @@ def describe_withheld(change: Change) -> str:
     score = shown.headline
     finding = "so the model uses them" if change.outcome == "helped" else "so it is not shown that the model uses them"
     return (
-        f"With the pictures withheld, {in_a_sentence(TITLES[score])} is {withheld.values[score]:.1f} "
+        f"With the images withheld, {in_a_sentence(TITLES[score])} is {withheld.values[score]:.1f} "
         f"in place of {shown.values[score]:.1f}, {finding}."
     )
 
@@ -105,12 +110,12 @@ def describe_weight(weight: float, options: FusionOptions, on: str) -> str:
     return f"The encoder's top {options.shortlist} are ranked by cosine + {weight:g} × logit. That was fitted on {on}."
 
 
-def fusion_card(config: FusionConfig, facts: dict[str, str], verdict: str, options: FusionOptions) -> str:
+def fusion_card(config: FusionConfig) -> ModelCard:
     call = {
-        "vqa": 'ask("picture.jpg", "a question")',
-        "choice": 'ask("picture.jpg", "a question", choices=["one", "another"])',
-        "classify": 'ask("picture.jpg", "its text")',
-    }.get(config.task, 'match(["picture.jpg"], ["a caption", "another"])')
+        "vqa": 'ask("image.jpg", "a question")',
+        "choice": 'ask("image.jpg", "a question", choices=["one", "another"])',
+        "classify": 'ask("image.jpg", "its text")',
+    }.get(config.task, 'match(["image.jpg"], ["a caption", "another"])')
     usage = f"""A frozen encoder or detector is copied into this folder, or named with its revision in `diptych.json`.
 The licences of the starting models and of the data apply to it. The method is UNITER (Chen et al., 2020).
 
@@ -119,8 +124,8 @@ import diptych
 
 diptych.load("path/to/this/folder").{call}
 ```"""
-    places = [*options.places, *filter(None, (config.regions.encoder, config.regions.detector))]
-    return card_of("A fusion model", _PIPELINES.get(config.task, "feature-extraction"), verdict, facts, usage, places)
+    paths = list(filter(None, (config.regions.encoder, config.regions.detector)))
+    return ModelCard("A fusion model", _PIPELINES.get(config.task, "feature-extraction"), usage, paths)
 
 
 def _describe_regions(regions: RegionConfig) -> str:
@@ -128,7 +133,7 @@ def _describe_regions(regions: RegionConfig) -> str:
     count = str(rule.fixed or f"{rule.fewest} to {rule.most}")
     if regions.source != "encoder":
         return "none" if regions.source == "none" else f"precomputed, {count} of width {regions.width:,}"
-    parts = ["the whole picture", *[f"a {regions.grid}×{regions.grid} grid"] * bool(regions.grid)]
+    parts = ["the whole image", *[f"a {regions.grid}×{regions.grid} grid"] * bool(regions.grid)]
     parts += ["the rows' boxes"] * regions.given_boxes + [
         f"{count} boxes of {unpinned(regions.detector)}"
     ] * regions.has_detector

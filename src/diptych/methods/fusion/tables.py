@@ -4,27 +4,24 @@ from collections.abc import Callable
 from typing import Any
 
 from diptych import console
-from diptych.methods.fusion.readers.reading import Stores, read_cases
 from diptych.data.config import StoreOptions
 from diptych.data.dataset import Dataset
-from diptych.data.splits.parts import part_of
-from diptych.data.splits.seen import Seen, Traces
 from diptych.data.sources.names import Source
 from diptych.data.splits.holdout import FEWEST_PER_SIDE
+from diptych.data.splits.parts import part_of
+from diptych.data.splits.seen import Seen, Traces
 from diptych.engine.feature_cache import FeatureCache
 from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.errors import InputError
-from diptych.evaluation.distributed import DividedEmbedder
+from diptych.evaluation.distributed import DistributedEmbedder
 from diptych.evaluation.reranking import Protocol, Shortlists
 from diptych.evaluation.score_mixing import fitted_weight
-from diptych.methods.fusion.config import USUAL_QUICK_LIST, USUAL_SHORTLIST
-from diptych.methods.fusion.dataset import Material
-from diptych.methods.fusion.model import Fusion
 from diptych.methods.fusion.base_models import check_text_store
+from diptych.methods.fusion.config import USUAL_QUICK_LIST, USUAL_SHORTLIST, FusionEvalOptions
+from diptych.methods.fusion.dataset import FusionDataset
+from diptych.methods.fusion.model import Fusion
+from diptych.methods.fusion.readers.reading import Stores, read_cases
 from diptych.models.encoder import Encoder
-from diptych.commands.config import EvalOptions
-
-FUSION_ONLY = ("regions", "given_regions", "shortlist", "rerank_weight", "val")
 
 
 def stores_for(model: Fusion, settings: StoreOptions) -> Stores:
@@ -49,7 +46,7 @@ def read_for(
     return read_cases(source, settings, task, stores, needs_truth=needs_truth, secondary=secondary, answers=answers)
 
 
-def material_for(model: Fusion, dataset: Dataset, stores: Stores) -> Material:
+def dataset_for(model: Fusion, dataset: Dataset, stores: Stores) -> FusionDataset:
     source = model.regions(stores, FeatureCache())
     source.prepare(dataset.samples)
     material = model.material(dataset.samples, source)
@@ -58,7 +55,11 @@ def material_for(model: Fusion, dataset: Dataset, stores: Stores) -> Material:
 
 
 def score_fusion(
-    model: Fusion, encoder: Encoder | None, data: Source, choose: Callable[[Dataset], Dataset], settings: EvalOptions
+    model: Fusion,
+    encoder: Encoder | None,
+    data: Source,
+    choose: Callable[[Dataset], Dataset],
+    settings: FusionEvalOptions,
 ) -> dict[str, Any]:
     """Alone, or as the reranker of an `encoder`. `choose` picks the part to score."""
     matches = encoder is not None or model.task in ("match", "pretrain")
@@ -68,14 +69,14 @@ def score_fusion(
         model.require_matching(settings.rerank or "The model")
     stores = stores_for(model, settings)
     if encoder is not None and stores:
-        raise InputError("A dual encoder needs pictures, and this reranker takes precomputed regions. Score it alone.")
+        raise InputError("A dual encoder needs images, and this reranker takes precomputed regions. Score it alone.")
     if not matches:
         dataset = choose(read_for(model, data, settings, stores))
-        return model.score_answers(dataset, model.predict(material_for(model, dataset, stores))).values
+        return model.score_answers(dataset, model.predict(dataset_for(model, dataset, stores))).values
     if settings.protocol == "own-image":
         raise InputError("--protocol own-image belongs to a dual encoder. A fusion model takes rerank, quick or full.")
     if settings.protocol == "rerank" and model.encoder is None:
-        raise InputError("--protocol rerank needs pictures for an encoder, not stored regions.")
+        raise InputError("--protocol rerank needs images for an encoder, not stored regions.")
     usual: Protocol = "rerank" if encoder or settings.val else model.network.config.protocol or "quick"
     protocol = usual if settings.protocol == "any-match" else settings.protocol
     settings.require("nothing is reranked", protocol == "rerank" and model.encoder, "rerank_weight", "val")
@@ -85,7 +86,12 @@ def score_fusion(
 
 
 def _score_ranking(
-    model: Fusion, encoder: Encoder | None, dataset: Dataset, stores: Stores, protocol: Protocol, settings: EvalOptions
+    model: Fusion,
+    encoder: Encoder | None,
+    dataset: Dataset,
+    stores: Stores,
+    protocol: Protocol,
+    settings: FusionEvalOptions,
 ) -> dict[str, Any]:
     trained, first = (
         model.network.config.shortlist if protocol == model.network.config.protocol else None,
@@ -99,7 +105,7 @@ def _score_ranking(
 
     def lists_of(part: Dataset) -> list[Shortlists]:
         return model.shortlists(
-            part, material_for(model, part, stores), protocol, count, first and DividedEmbedder(first)
+            part, dataset_for(model, part, stores), protocol, count, first and DistributedEmbedder(first)
         )
 
     if protocol != "rerank":
@@ -110,12 +116,12 @@ def _score_ranking(
             settings.val, lambda source: read_for(model, source, settings, stores, secondary=True), "val", "test"
         )
         shared = Seen(Traces.of(dataset.samples, settings.group)).find(val.samples, settings.group).trained
-        if len(shared) > len(val.pictures) - FEWEST_PER_SIDE:
+        if len(shared) > len(val.images) - FEWEST_PER_SIDE:
             raise InputError(
                 f"The weight cannot be fitted on the rows that score it. Give --val apart from {dataset.name}."
             )
         if shared:
-            console.warn(f"Left {console.counted(len(shared), 'picture')} of {dataset.name} out of --val.")
+            console.warn(f"Left {console.counted(len(shared), 'image')} of {dataset.name} out of --val.")
         val = val.where(lambda sample: sample.key not in shared)
         weight = fitted_weight(lists_of(val))
     elif weight is None:

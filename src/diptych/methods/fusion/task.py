@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from diptych.distributed import current_world
 from diptych.engine.parallel import Sharding
 from diptych.engine.passes import Passes
 from diptych.engine.task import Losses, ParameterRule, Phase, Task
@@ -20,14 +21,15 @@ from diptych.methods.fusion.negatives import Negatives, Pools
 from diptych.methods.fusion.network import FusionNetwork, Shifts
 from diptych.methods.fusion.predicting import match_logits, pair_scores
 from diptych.methods.fusion.streams import Mixture
-from diptych.metrics.ranks import Indices, Vectors
+from diptych.metrics.ranks import Embeddings, Indices
 from diptych.models.runtime import Runtime
-from diptych.distributed import current_team
 
 Step = Callable[[], Batch]  # A batch whose negatives depend on the weights is made only when its turn comes.
 
 
 class FusionTask(Task[Step]):
+    order: Mixture
+
     def __init__(
         self,
         network: FusionNetwork,
@@ -39,7 +41,7 @@ class FusionTask(Task[Step]):
     ) -> None:
         """`sizes` are those of the sources that the batcher's rows are joined from."""
         self.module = self.network = network.to(runtime.device)
-        self.runtime, self.batcher, self._team, options = runtime, batcher, current_team(), batcher.options
+        self.runtime, self.batcher, self._world, options = runtime, batcher, current_world(), batcher.options
         self.order = Mixture(batcher.material, sizes, options)
         if options.hard_negatives == "mined":
             self.options = options = options.with_defaults(mine_every=self.order.steps_per_epoch)
@@ -73,10 +75,10 @@ class FusionTask(Task[Step]):
 
     def losses(self, batch: Step, passes: Passes) -> Losses:
         made = batch()
-        picks, matched = map(sum, zip(*self._team.gather(made.own_counts()), strict=True))
+        picks, matched = map(sum, zip(*self._world.gather(made.own_counts()), strict=True))
         done, hits = torch.zeros(2, device=self.runtime.device)
         for chunk in made.chunks:
-            share = chunk.weight * self._team.size / max(picks, 1)  # The loop averages over the processes.
+            share = chunk.weight * self._world.size / max(picks, 1)  # The loop averages over the processes.
             run = partial(self._judged, made.objective, chunk, matched / made.rows)
             if self.options.adversarial:
                 loss, judged = adversarial_loss(run, self.network, chunk.packed, share, self.options, passes.backward)
@@ -104,7 +106,7 @@ class FusionTask(Task[Step]):
 
     def _made(self, step: int) -> Batch:
         finish = partial(self.negatives.add_to, score=self._scores) if self.negatives else None
-        return self.batcher.batch(*self.order.at(step), step, self._team, finish)
+        return self.batcher.batch(*self.order.at(step), step, self._world, finish)
 
     def _with_the_model(self, step: int) -> Batch:
         assert self.negatives is not None
@@ -115,5 +117,5 @@ class FusionTask(Task[Step]):
                 self.negatives.mine(step, partial(pair_scores, self.network, self.runtime, self.batcher.material))
             return self._made(step)
 
-    def _scores(self, texts: Indices, pictures: Indices) -> Vectors:
-        return match_logits(self.network, self.runtime, self.batcher.material, texts, pictures).numpy()
+    def _scores(self, texts: Indices, images: Indices) -> Embeddings:
+        return match_logits(self.network, self.runtime, self.batcher.material, texts, images).numpy()

@@ -5,24 +5,24 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from diptych.methods.fusion.readers.graphs import read_graph
 from diptych.data.dataset import Dataset, Sample
 from diptych.data.text.tokenizer import Tokenizer, train_tokenizer
 from diptych.errors import InputError
 from diptych.evaluation.answers import answer_totals
 from diptych.methods.fusion.backbones import Base
+from diptych.methods.fusion.base_models import BaseModels
 from diptych.methods.fusion.config import FusionOptions
 from diptych.methods.fusion.evidence import pair_maps
 from diptych.methods.fusion.folder import FusionParts, network_with
 from diptych.methods.fusion.network import random_weights
 from diptych.methods.fusion.objectives import objectives_of
+from diptych.methods.fusion.readers.graphs import read_graph
 from diptych.methods.fusion.regions import RegionSource, distinct_views
 from diptych.methods.fusion.shape import REFERENCES, FusionConfig, RegionConfig, WordConfig
-from diptych.methods.fusion.base_models import Start
 from diptych.methods.fusion.vocabulary import written_words
 from diptych.models.dual_encoder import Weights
 
-_PICTURES_FOR_THE_MEAN, _PAIRS_FOR_THE_MAPS = 500, 20_000
+_IMAGES_FOR_THE_MEAN, _PAIRS_FOR_THE_MAPS = 500, 20_000
 PROMPT = "a photo of a {}."  # for the name of an answer or of a class
 _MOST_LABELS = 100_000
 _GROWING = ("words", "positions", "types", "heads.words.bias")
@@ -38,7 +38,7 @@ _OF_THE_FEATURES = (
 
 
 def untrained(
-    start: Start,
+    start: BaseModels,
     options: FusionOptions,
     train: Dataset,
     regions: RegionConfig,
@@ -84,7 +84,7 @@ def untrained(
     return FusionParts(network_with(config.model_copy(update={"new_weights": new}), weights | inherited), tokenizer)
 
 
-def answers_of(start: Start, options: FusionOptions, train: Dataset) -> list[str]:
+def answers_of(start: BaseModels, options: FusionOptions, train: Dataset) -> list[str]:
     """An earlier model's keep their places."""
     if options.task not in ("vqa", "classify"):
         return []
@@ -105,7 +105,7 @@ def answers_of(start: Start, options: FusionOptions, train: Dataset) -> list[str
     return answers
 
 
-def has_unnamed_answers(start: Start) -> bool:
+def has_unnamed_answers(start: BaseModels) -> bool:
     """An imported head's rows mean nothing without the list that it was trained with."""
     bias = start.base.weights.get("heads.answer.out.bias")
     return bias is not None and not start.base.earlier and len(bias) != len(start.answers or ())
@@ -173,10 +173,10 @@ def _inherited(base: Base, config: FusionConfig, new: Weights, is_memes: bool) -
 
 def _feature_moments(source: RegionSource, samples: Sequence[Sample]) -> Weights:
     views = distinct_views(samples)
-    found = source.of(views[:: 1 + len(views) // _PICTURES_FOR_THE_MEAN])
+    found = source.of(views[:: 1 + len(views) // _IMAGES_FOR_THE_MEAN])
     features = torch.from_numpy(np.concatenate([one.features for one in found if one is not None]))
     deviation = features.std(0, correction=0)
-    # A feature that is nearly constant here may not be so in another picture.
+    # A feature that is nearly constant here may not be so in another image.
     return {
         "regions.mean": features.mean(0),
         "regions.deviation": deviation.clamp(min=float(deviation.mean()) / 4 or 1.0),
@@ -184,7 +184,7 @@ def _feature_moments(source: RegionSource, samples: Sequence[Sample]) -> Weights
 
 
 def _text_moments(source: RegionSource, samples: Sequence[Sample]) -> Weights:
-    rows = samples[:: 1 + len(samples) // (4 * _PICTURES_FOR_THE_MEAN)]
+    rows = samples[:: 1 + len(samples) // (4 * _IMAGES_FOR_THE_MEAN)]
     texts = torch.from_numpy(source.meanings([one.caption for one in rows]))
     cosines = (texts * torch.from_numpy(np.array([one.features[0] for one in source.shared(rows) if one]))).sum(1)
     deviation = texts.std(0, correction=0)
@@ -198,7 +198,7 @@ def _text_moments(source: RegionSource, samples: Sequence[Sample]) -> Weights:
 def _pair_evidence(source: RegionSource, samples: Sequence[Sample]) -> Weights:
     rows = samples[:: 1 + len(samples) // _PAIRS_FOR_THE_MAPS]
     blocks = (source.shared(rows[start : start + 512]) for start in range(0, len(rows), 512))
-    pictures = np.array([one.features[0].copy() for block in blocks for one in block if one])
-    sides = torch.from_numpy(np.stack([source.meanings([one.caption for one in rows]), pictures]))
+    images = np.array([one.features[0].copy() for block in blocks for one in block if one])
+    sides = torch.from_numpy(np.stack([source.meanings([one.caption for one in rows]), images]))
     means, maps = pair_maps(sides, len(distinct_views(rows)))
     return {"pair_evidence.means": means, "pair_evidence.maps": maps}

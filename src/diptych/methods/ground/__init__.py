@@ -1,1 +1,1 @@
-"""A frozen language model that reads pictures and answers with them: GILL (Koh et al., 2023)."""
+"""A frozen language model that reads images and answers with them: GILL (Koh et al., 2023)."""

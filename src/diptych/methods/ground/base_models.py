@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from diptych import console
 from diptych.data.dataset import Dataset
-from diptych.methods.ground.decision_files import Decision, read_decisions
 from diptych.data.text.tidying import tidy
 from diptych.engine.feature_cache import FeatureCache
 from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.errors import InputError
 from diptych.files import digest
 from diptych.methods.ground.config import DEFAULT_LM, OF_A_MAPPER, OF_GENERATION, OF_RETRIEVAL, GroundOptions
+from diptych.methods.ground.decision_files import Decision, read_decisions
 from diptych.methods.ground.language import LanguageModel
 from diptych.methods.ground.network import GroundNetwork
 from diptych.methods.ground.painter import condition_width, import_diffusers, locate_painter
@@ -20,6 +20,8 @@ from diptych.methods.ground.targets import TargetEncoder
 from diptych.models.config import DEFAULT_MODEL
 from diptych.models.dual_encoder import hash_weights
 from diptych.models.hub import pinned
+from diptych.models.importers.kinds import LANGUAGE
+from diptych.models.importers.source import Source
 from diptych.models.runtime import Runtime
 
 _USUAL_IMG_TOKENS, _USUAL_FIT_ROWS = 8, 6000
@@ -29,7 +31,7 @@ _BYTES_FOR_ACTIVATIONS = 0.4  # of the memory
 
 
 @dataclass(frozen=True)
-class Start:
+class BaseModels:
     names: dict[str, str]  # of the frozen models, by role
     lm: LanguageModel
     encoder: FrozenEncoder
@@ -44,23 +46,27 @@ class Start:
         earlier: GroundNetwork | None,
         runtime: Runtime,
         open_encoder: Callable[[str], FrozenEncoder],
-    ) -> "Start":
+    ) -> "BaseModels":
         decisions = [] if options.decisions is None else read_decisions(options.decisions, options.decoding())
         if options.painted:
             import_diffusers()  # A missing package should not wait for the first validation.
         if earlier is not None and earlier.config.has_decision_head and not decisions:
             console.warn("Training outdates the model's decision head. To fit it again, give --decisions.")
-        asked = {LM: options.lm or DEFAULT_LM, ENCODER: options.encoder or DEFAULT_MODEL}
+        requested = {LM: options.lm or DEFAULT_LM, ENCODER: options.encoder or DEFAULT_MODEL}
         given = {PAINTER: options.painter, TARGET_ENCODER: options.target_encoder}
         names = {
             role: pinned(name, locate_painter(name, whole=False) if role == PAINTER else None)
-            for role, name in (earlier.config.frozen if earlier else asked | given).items()
+            for role, name in (earlier.config.frozen if earlier else requested | given).items()
             if name is not None
         }
         target = open_target(names, runtime, FeatureCache() if options.feature_cache else None)
         if target is not None and PAINTER in names and (width := condition_width(names[PAINTER])) != target.width:
-            raise InputError(f"The painter reads vectors of width {width}, and the text encoder's have {target.width}.")
-        return cls(names, LanguageModel(names[LM], runtime), open_encoder(names[ENCODER]), target, earlier, decisions)
+            raise InputError(
+                f"The painter reads embeddings of width {width}, and the text encoder's have {target.width}."
+            )
+        Source.open(names[LM]).require(LANGUAGE, "--lm")  # Neither's refusal should wait for the other's download.
+        encoder = open_encoder(names[ENCODER])
+        return cls(names, LanguageModel(names[LM], runtime), encoder, target, earlier, decisions)
 
     def fingerprints(self) -> dict[str, str]:
         return {

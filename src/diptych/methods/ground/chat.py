@@ -1,4 +1,4 @@
-"""Replies with text and pictures, to one conversation or to a batch of them."""
+"""Replies with text and images, to one conversation or to a batch of them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from diptych.data.media.images import ImageLike, UnreadableImageError, as_picture, open_image
+from diptych.data.media.images import ImageLike, UnreadableImageError, as_image_ref, open_image
 from diptych.data.text.tidying import tidy
 from diptych.engine.randomness import generator
 from diptych.errors import InputError
@@ -27,16 +27,16 @@ _REPLIES_AT_ONCE = 32
 
 @dataclass(frozen=True)
 class Shown:
-    """A picture in a reply. A generated one has no `source`."""
+    """An image in a reply. A generated one has no `source`."""
 
     source: str | None
     score: float  # the cosine of the retrieval heads
     columns: dict[str, Any]
-    picture: ImageLike = field(repr=False)
+    image: ImageLike = field(repr=False)
     id: str | None = None  # in its index
 
     def open(self) -> Image:
-        return open_image(self.picture)
+        return open_image(self.image)
 
 
 @dataclass
@@ -74,10 +74,10 @@ class Conversation:
         wants = options.picture == "force" or options.source != "auto" or options.boost != 1 or options.max_pictures > 1
         if wants and not (self.retrieves or self.paints):
             need = "a model that was trained with --painter" if options.source == "generate" else "an --index"
-            raise InputError(f"Showing a picture takes {need if model.script.block else 'a model with IMG tokens'}.")
+            raise InputError(f"Showing an image takes {need if model.script.block else 'a model with IMG tokens'}.")
 
     def say(self, message: Message, on_part: Listener | None = None) -> Reply:
-        """`on_part` gets each piece of text and each picture as soon as it is there."""
+        """`on_part` gets each piece of text and each image as soon as it is there."""
         return reply_to([self], [turn_of(message, self.model.look)], on_part)[0]
 
     def reset(self) -> None:
@@ -89,7 +89,7 @@ class _Answer:
 
     def __init__(self, conversation: Conversation, turn: Turn, listener: Listener | None) -> None:
         self._conversation, self._model, self._listener = conversation, conversation.model, listener
-        self._asked, self._said, self._streamed, self._blocks, self.reply = turn, list[str | Seen](), "", 0, Reply()
+        self._requested, self._said, self._streamed, self._blocks, self.reply = turn, list[str | Seen](), "", 0, Reply()
         self.is_to_a_question = turn.role == "question"
         turns, options, script = [*conversation.turns, turn], conversation.options, self._model.script
         self._shown = {part.key for one in turns for part in one.parts if isinstance(part, Seen)}
@@ -114,7 +114,7 @@ class _Answer:
 
     def finish(self, draft: Draft) -> Reply:
         self._end_text(draft.texts[-1])
-        self._conversation.turns += [self._asked, Turn(self._said, "model")]
+        self._conversation.turns += [self._requested, Turn(self._said, "model")]
         return self.reply
 
     def _text(self, ids: Sequence[int]) -> str:
@@ -144,12 +144,12 @@ class _Answer:
         if not found and conversation.paints:
             found = self._painted(states, query)
         elif not found:
-            self.reply.notes.append("The index has no picture left to show.")
+            self.reply.notes.append("The index has no image left to show.")
         for shown in found:
             # In later turns the model sees what it has shown.
-            picture = as_picture(shown.picture)
-            self._said.append(Seen(picture.key, self._model.look([picture])[0]))
-            self._shown.add(picture.key)
+            image = as_image_ref(shown.image)
+            self._said.append(Seen(image.key, self._model.look([image])[0]))
+            self._shown.add(image.key)
             self.reply.parts.append(shown)
             if self._listener is not None:
                 self._listener(shown)
@@ -161,7 +161,7 @@ class _Answer:
         candidates = self._model.paint(states.expand(len(seeds), -1, -1), seeds, options)
         if not (passed := [one for one in candidates if one is not None]):
             self.reply.notes.append(
-                "The painter's safety checker blacked out the generated picture, so none is shown. "
+                "The painter's safety checker blacked out the generated image, so none is shown. "
                 "Try other words, or another --seed."
             )
             return []
@@ -180,8 +180,8 @@ class _Answer:
         ):
             for hit in hits:
                 try:
-                    if hit.key not in skipped and (picture := as_picture(hit.picture)).key not in skipped:
-                        found.append(Shown(hit.image, hit.score, hit.columns, picture, hit.key))
+                    if hit.key not in skipped and (image := as_image_ref(hit.content)).key not in skipped:
+                        found.append(Shown(hit.image, hit.score, hit.columns, image, hit.key))
                 except UnreadableImageError as error:
                     self.reply.notes.append(f"{hit.image} is left out: {error.reason}. Run `diptych index` again.")
                 skipped.add(hit.key)

@@ -1,14 +1,14 @@
-"""Prompts that are labelled with where their picture should come from."""
+"""Prompts that are labelled with where their image should come from."""
 
 import re
 from collections import Counter
 from pathlib import Path
 
 from diptych import console
-from diptych.data.tables.columns import fold, list_columns
 from diptych.data.rows import BadCellError, cell_texts, clean
-from diptych.data.tables.to_rows import one_text
+from diptych.data.tables.columns import fold, list_columns
 from diptych.data.tables.opening import read_side_table
+from diptych.data.tables.to_rows import one_text
 from diptych.data.text.files import Decoding
 from diptych.errors import InputError
 

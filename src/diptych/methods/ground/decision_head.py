@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from diptych.evaluation.scores import Searches
-from diptych.metrics.ranks import Vectors
+from diptych.metrics.ranks import Embeddings
 
 _STEPS, _RATE, _DROPOUT = 2000, 1e-3, 0.5
 _HELD_OUT_EVERY = 3  # of each decision's prompts
@@ -25,7 +25,7 @@ def fitted_head(states: Tensor, retrieves: Tensor) -> tuple[Tensor, float]:
 
 
 def calibrated_threshold(searches: Searches) -> float | None:
-    """The best match that parts texts whose picture is in the set from the same texts without it."""
+    """The best match that parts texts whose image is in the set from the same texts without it."""
     with_it, without = _best_matches(searches)
     cuts = np.unique(np.concatenate([with_it, without[np.isfinite(without)]]))
     if len(cuts) < 2:
@@ -39,12 +39,12 @@ def threshold_accuracy(searches: Searches, threshold: float) -> float:
     return round(50 * float((with_it >= threshold).mean() + (without < threshold).mean()), 2)
 
 
-def _best_matches(searches: Searches) -> tuple[Vectors, Vectors]:
-    """Each text's best cosine, with its own pictures in the set and without them. Both are sorted."""
-    texts, pictures, links = searches.text_vectors, searches.picture_vectors, searches.links
+def _best_matches(searches: Searches) -> tuple[Embeddings, Embeddings]:
+    """Each text's best cosine, with its own images in the set and without them. Both are sorted."""
+    texts, images, links = searches.text_embeddings, searches.image_embeddings, searches.links
     present, absent = [], []
-    for start in range(0, len(texts), size := max(1, _SCORES_AT_ONCE // len(pictures))):
-        scores, own = texts[start : start + size] @ pictures.T, links[links[:, 0] // size == start // size]
+    for start in range(0, len(texts), size := max(1, _SCORES_AT_ONCE // len(images))):
+        scores, own = texts[start : start + size] @ images.T, links[links[:, 0] // size == start // size]
         present.append(scores.max(1))
         scores[own[:, 0] - start, own[:, 1]] = -np.inf
         absent.append(scores.max(1))

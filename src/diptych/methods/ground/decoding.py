@@ -1,6 +1,6 @@
 """Writing with the language model: captions by search, and replies token by token.
 
-Shapes: B sequences, W beams, V words. Two more columns stand for the end of the text and for a picture.
+Shapes: B sequences, W beams, V words. Two more columns stand for the end of the text and for an image.
 """
 
 import math
@@ -18,12 +18,12 @@ from diptych.models.decoding import Rules, drawn_tokens
 
 
 def next_logits(script: Script, network: GroundNetwork, hidden: Tensor, shows: bool, boost: float = 1.0) -> Tensor:
-    """[B,V+2]. All tokens that end a line are one, and so is IMG0 unless the reply `shows` pictures."""
+    """[B,V+2]. All tokens that end a line are one, and so is IMG0 unless the reply `shows` images."""
     lm, words = script.lm, script.lm.words
     logits = lm.logits(hidden, network.table("outputs")[:1])
     never = torch.full_like(logits[:, 0], -torch.inf)
-    end, picture = logits[:, words.enders].logsumexp(1), logits[:, lm.size] if script.block else never
-    last = [end, picture + math.log(boost)] if shows else [torch.logaddexp(end, picture), never]
+    end, image = logits[:, words.enders].logsumexp(1), logits[:, lm.size] if script.block else never
+    last = [end, image + math.log(boost)] if shows else [torch.logaddexp(end, image), never]
     logits[:, words.enders + words.special] = -torch.inf
     logits[:, words.size :] = -torch.inf
     return torch.cat([logits[:, : lm.size], torch.stack(last, dim=1)], dim=1)
@@ -32,11 +32,11 @@ def next_logits(script: Script, network: GroundNetwork, hidden: Tensor, shows: b
 class CaptionSteps:
     """A `Stepper`. Its end token is V."""
 
-    def __init__(self, script: Script, network: GroundNetwork, vectors: Tensor, prompt: Sequence[int]) -> None:
+    def __init__(self, script: Script, network: GroundNetwork, embeddings: Tensor, prompt: Sequence[int]) -> None:
         self._script, self._network = script, network
-        ids = [token for number in range(len(vectors)) for token in (*script.opening(number), *prompt)]
-        self._reading = Reading(script.lm, script.embedded(ids, network.inputs(vectors)).chunk(len(vectors)))
-        self._rows = torch.arange(len(vectors), device=script.lm.device)[:, None]  # [B,W] among the reading's
+        ids = [token for number in range(len(embeddings)) for token in (*script.opening(number), *prompt)]
+        self._reading = Reading(script.lm, script.embedded(ids, network.inputs(embeddings)).chunk(len(embeddings)))
+        self._rows = torch.arange(len(embeddings), device=script.lm.device)[:, None]  # [B,W] among the reading's
 
     def first(self) -> Tensor:
         return self._logits()
@@ -78,10 +78,10 @@ def write_replies(
 ) -> list[Draft]:
     """`draws` [B,n] are uniform numbers. `tell` hears of each draft that has grown.
 
-    The contexts that are `questions` get a word before any picture.
+    The contexts that are `questions` get a word before any image.
     """
     lm, drafts, open_ones = script.lm, [Draft() for _ in contexts], list(range(len(contexts)))
-    end, picture, trained = lm.size, lm.size + 1, network.table("inputs")
+    end, image, trained = lm.size, lm.size + 1, network.table("inputs")
     rules, reading = Rules(end, 0, options.max_length + 1, options.no_repeat), Reading(lm, contexts)
 
     def choose(number: int, logits: Tensor) -> int | None:
@@ -92,13 +92,13 @@ def write_replies(
         if len(draft.chances) < max(options.min_length, number in questions and options.max_length > 0):
             scores[:, end:] = -torch.inf
         if len(draft.chances) >= options.max_length or not scores.isfinite().any():
-            token = picture if int(scores.argmax()) == picture else end
+            token = image if int(scores.argmax()) == image else end
         elif options.sample:
             draw = draws[number, len(draft.chances) + len(draft.blocks), None].to(lm.device)
             token = int(drawn_tokens(scores, draw, options.temperature, options.top_p))
         else:
             token = int(scores.argmax())
-        if token == picture or (token == end and options.picture == "force" and not draft.blocks):
+        if token == image or (token == end and options.picture == "force" and not draft.blocks):
             draft.pending = []
             return script.block[0]
         if token == end:

@@ -9,29 +9,29 @@ from diptych import console
 from diptych.data.dataset import Dataset
 from diptych.engine.loop import Validation
 from diptych.engine.randomness import seeded
-from diptych.evaluation.distributed import DividedEmbedder
+from diptych.evaluation.distributed import DistributedEmbedder
 from diptych.evaluation.grids import example_grid
 from diptych.evaluation.matching import score_matching
 from diptych.evaluation.scores import Scores
 from diptych.evaluation.verdict import Change
+from diptych.methods.ground.base_models import BaseModels
 from diptych.methods.ground.config import GroundOptions
 from diptych.methods.ground.decision_head import calibrated_threshold, fitted_head, threshold_accuracy
 from diptych.methods.ground.model import Grounded
 from diptych.methods.ground.scores import score_blind, score_grounded, with_paintings
-from diptych.methods.ground.base_models import Start
 from diptych.models.decoding_options import DecodingOptions
-from diptych.training.evaluator import Proof, validation_scores
-from diptych.training.splits import RunSets
+from diptych.training.evaluator import Evaluator, validation_scores
+from diptych.training.splits import DatasetSplits
 
 # Scoring, in training rows.
 _ROWS_FOR_A_TEXT, _ROWS_FOR_A_LOSS, _ROWS_FOR_A_BEAM = 0.25, 0.35, 0.4
 _PAINTED_IN_A_VALIDATION = 4
-_TRAINING_PICTURES_FITTED_ON = 200
+_TRAINING_IMAGES_FITTED_ON = 200
 
 
-class GroundProof(Proof[Dataset]):
-    def __init__(self, sets: RunSets, model: Grounded, start: Start, options: GroundOptions) -> None:
-        super().__init__(sets, "Lower --lr")
+class GroundEvaluator(Evaluator[Dataset]):
+    def __init__(self, splits: DatasetSplits, model: Grounded, start: BaseModels, options: GroundOptions) -> None:
+        super().__init__(splits)
         self._model, self._start, self._options = model, start, options
         self._is_validating = False
 
@@ -39,40 +39,46 @@ class GroundProof(Proof[Dataset]):
     def baseline(self) -> str:
         if self._start.earlier is not None:
             return "the model that the run started from"
-        return "a baseline that ignores the pictures (commonest caption, token and texts; usual target)"
+        return "a baseline that ignores the images (commonest caption, token and texts; usual target)"
 
     def work(self, part: Dataset) -> float:
         """Of scoring it, in training rows."""
         texts = len(part.samples) * _ROWS_FOR_A_TEXT * bool(self._model.script.block)
-        return texts + len(part.pictures) * (_ROWS_FOR_A_LOSS + _ROWS_FOR_A_BEAM)
+        return texts + len(part.images) * (_ROWS_FOR_A_LOSS + _ROWS_FOR_A_BEAM)
+
+    def baseline_work(self) -> float:
+        return self.closing_work() if self._start.earlier is not None else 0.0
+
+    def closing_work(self) -> float:
+        return super().closing_work() + _ROWS_FOR_A_BEAM * self.work(self._splits.test)
 
     def score(self, part: Dataset) -> Scores:
         """Only the proof gets a beam search, as in `eval`."""
-        is_proof = part is self._sets.proof and not self._is_validating
-        searches = is_proof or (part is self.reporting and not self._is_validating)
+        is_test = part is self._splits.test and not self._is_validating
+        searches = is_test or (part is self.reporting and not self._is_validating)
         scores = score_grounded(self._model, part, self._start.target, DecodingOptions(beams=None if searches else 1))
-        count = self._options.painted if is_proof else min(self._options.painted, _PAINTED_IN_A_VALIDATION)
+        count = self._options.painted if is_test else min(self._options.painted, _PAINTED_IN_A_VALIDATION)
         return with_paintings(scores, self._model, part, count, self._options)
 
     def score_baseline(self, part: Dataset) -> Scores:
         if self._start.earlier is not None:
             return self.score(part)
-        return score_blind(self._model, part, self._start.target, self._sets.train)
+        return score_blind(self._model, part, self._start.target, self._splits.train)
 
-    def validate(self) -> Validation:
+    def validate(self, step: int) -> Validation:
         self._is_validating = True
         with console.silenced():
-            validation = super().validate()
+            validation = super().validate(step)
         self._is_validating = False
-        return replace(validation, plots={"examples": example_grid(self.validated[id(self._sets.val[0])])})
+        return replace(validation, plots={"examples": example_grid(self.validated[id(self._splits.val[0])])})
 
     def changes(self, is_as_validated: bool) -> list[Change]:
-        known = {key: one for key, one in self.validated.items() if is_as_validated and key != id(self._sets.proof)}
+        known = {key: one for key, one in self.validated.items() if is_as_validated and key != id(self._splits.test)}
         return self.score_result(known)
 
     def fit_decision(self, changes: list[Change]) -> tuple[list[str], dict[str, Any]]:
         """Returns notes, and entries for the result."""
-        network, decisions, sets = self._model.network, self._start.decisions, self._sets
+        network, decisions, splits = self._model.network, self._start.decisions, self._splits
         if self._model.painter is None:
             return [], {}
         if decisions:
@@ -85,19 +91,17 @@ class GroundProof(Proof[Dataset]):
                 f"A head chooses between finding and generating. On a third of the prompts, its macro-F1 is {f1:.1f}."
             )
             return [note], {"decision_f1": f1}
-        if sets.val:
-            fitted_on = validation_scores(sets, changes)[0]
+        if splits.val:
+            fitted_on = validation_scores(splits, changes)[0]
         else:
             fitted_on = score_matching(
-                DividedEmbedder(self._model), sets.train.capped(_TRAINING_PICTURES_FITTED_ON), []
+                DistributedEmbedder(self._model), splits.train.capped(_TRAINING_IMAGES_FITTED_ON), []
             )
         if (threshold := calibrated_threshold(fitted_on.searches)) is None:
-            return [
-                "There were too few pictures to calibrate a threshold, so a chat with an index always retrieves."
-            ], {}
+            return ["There were too few images to calibrate a threshold, so a chat with an index always retrieves."], {}
         network.config = network.config.model_copy(update={"threshold": threshold})
-        note = f"A picture is generated if the best match is below {threshold:.2f}."
+        note = f"An image is generated if the best match is below {threshold:.2f}."
         if (judged := changes[0].judged) is not None:
             accuracy = threshold_accuracy(judged[1].searches, threshold)
-            note += f" On unseen rows, that tells whether a text's own picture is there {accuracy:.0f}% of the time."
+            note += f" On unseen rows, that tells whether a text's own image is there {accuracy:.0f}% of the time."
         return [note], {"threshold": threshold}

@@ -21,8 +21,8 @@ _FEWEST_FOR_A_FRAME = 5  # visual tokens
 _ROWS_AT_ONCE, _STEPS_FOR_IMG, _RATE_FOR_IMG = 1024, 150, 0.05
 
 
-def fit_prefix(network: GroundNetwork, script: Script, pictures: Tensor, captions: Sequence[Ids]) -> None:
-    """`pictures` [n,E] are standardised, one for each caption."""
+def fit_prefix(network: GroundNetwork, script: Script, images: Tensor, captions: Sequence[Ids]) -> None:
+    """`images` [n,E] are standardised, one for each caption."""
     count, lm = network.config.visual_tokens, script.lm
     frame = 3 if count >= _FEWEST_FOR_A_FRAME else int(count > 1)
     used = torch.tensor([token for ids in captions for token in set(ids)]).bincount()
@@ -38,13 +38,13 @@ def fit_prefix(network: GroundNetwork, script: Script, pictures: Tensor, caption
         shares = (F.one_hot(places, parts).T + 1e-3) * weights
         return (shares @ embedded(ids) / shares.sum(1, keepdim=True)).flatten()
 
-    pictures = pictures.cpu() - (centre := pictures.cpu().mean(0))
-    products, mean = torch.zeros(pictures.shape[1], (count - frame) * lm.width), torch.zeros((count - frame) * lm.width)
+    images = images.cpu() - (centre := images.cpu().mean(0))
+    products, mean = torch.zeros(images.shape[1], (count - frame) * lm.width), torch.zeros((count - frame) * lm.width)
     for start in range(0, len(captions), _ROWS_AT_ONCE):
         targets = torch.stack([stretches(ids) for ids in captions[start : start + _ROWS_AT_ONCE]])
-        products += pictures[start : start + _ROWS_AT_ONCE].T @ targets / len(captions)
+        products += images[start : start + _ROWS_AT_ONCE].T @ targets / len(captions)
         mean += targets.sum(0) / len(captions)
-    variances = pictures.T @ pictures / len(captions) + _RIDGE * torch.eye(pictures.shape[1])
+    variances = images.T @ images / len(captions) + _RIDGE * torch.eye(images.shape[1])
     weight = _BOLDNESS * torch.linalg.solve(variances, products).T
     first, last = (embedded([ids[place] for ids in captions[:_ROWS_AT_ONCE]]).mean(0) for place in (0, -1))
     before = [embedded([lm.words.line_break])[0], first][: min(frame, 2)]
@@ -52,14 +52,14 @@ def fit_prefix(network: GroundNetwork, script: Script, pictures: Tensor, caption
     network.prefix.weight.zero_()[len(before) * lm.width :][: len(weight)] = weight.to(network.prefix.weight)
 
 
-def fit_img_row(network: GroundNetwork, script: Script, vectors: Tensor, captions: Sequence[Ids]) -> None:
+def fit_img_row(network: GroundNetwork, script: Script, embeddings: Tensor, captions: Sequence[Ids]) -> None:
     """IMG0 starts as a line break, and learns from the model's states where these captions end."""
     rows, lm, row = Rows(), script.lm, network.table("outputs")[0]
     for number, ids in enumerate(captions):
         script.add_captions(rows, {number: ids})
         script.add_texts(rows, {number: ids})
     places, targets = torch.tensor([label[:2] for label in rows.labels], device=row.device).unbind(1)
-    hidden = script.read(rows, network.inputs(vectors))[places].float()
+    hidden = script.read(rows, network.inputs(embeddings))[places].float()
     words = torch.cat([lm.logits(part, row[None][:0]).logsumexp(1) for part in hidden.split(_ROWS_AT_ONCE)])
     fitted = lm.rows()[1][lm.words.line_break].float().clone().requires_grad_()
     optimizer = torch.optim.Adam([fitted], _RATE_FOR_IMG * float(network.row_norms[1]) / lm.width**0.5)

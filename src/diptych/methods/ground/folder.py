@@ -11,12 +11,12 @@ from diptych.engine.stages import START
 from diptych.errors import InputError
 from diptych.methods.ground.network import GroundNetwork
 from diptych.methods.ground.painter import PARTS
-from diptych.methods.ground.shape import ENCODER, LM, PAINTER, ROLES, GroundConfig
+from diptych.methods.ground.shape import ENCODER, GROUNDED, LM, PAINTER, ROLES, GroundConfig
 from diptych.models.copies import copy_encoder, copy_files
 from diptych.models.dual_encoder import filled
-from diptych.models.folder import GROUNDED, read_config, read_model_weights, writing_model
-from diptych.models.transformers_encoder import AnyEncoder
+from diptych.models.folder import read_config, read_model_weights, writing_model
 from diptych.models.hub import is_local, locate
+from diptych.models.transformers_encoder import AnyEncoder
 
 
 def save_grounded(

@@ -28,7 +28,7 @@ from diptych.models.importers.source import Source
 from diptych.models.layout import Layout
 from diptych.models.quieting import quietly
 from diptych.models.runtime import Runtime
-from diptych.models.transfer import sent
+from diptych.models.transfer import to_device
 
 _UNLIMITED = 1 << 20
 _PROBE_LENGTHS, _PROBE_FROZEN = np.array([7, 3, 5]), np.array([4, 0, 2])
@@ -68,7 +68,7 @@ class LanguageModel:
         return self._table.weight, self._head.weight
 
     def embed(self, ids: Tensor) -> Tensor:
-        return self._table(sent(ids, self.device))
+        return self._table(to_device(ids, self.device))
 
     def logits(self, hidden: Tensor, more_rows: Tensor) -> Tensor:
         """[n,D] -> [n,V+k] in fp32, with the logits of k trained rows last."""
@@ -104,16 +104,16 @@ class LanguageModel:
     def _read_packed(self, inputs: Tensor, stages: list[Stage]) -> Tensor:
         cache, parts, places = new_cache() if len(stages) > 1 else None, [], []
         for number, stage in enumerate(stages, start=1):
-            mask = torch.where(sent(visible(stages[:number]), self.device), 0.0, torch.finfo(self.dtype).min)
+            mask = torch.where(to_device(visible(stages[:number]), self.device), 0.0, torch.finfo(self.dtype).min)
             learns = torch.is_grad_enabled() and number == len(stages)
             with torch.set_grad_enabled(learns), _plain_attention() if self._is_16_bit_cpu else nullcontext():
-                own = F.embedding(sent(stage.places, self.device), inputs)
+                own = F.embedding(to_device(stage.places, self.device), inputs)
                 hidden = self.run(
-                    own, cache, attention_mask=mask.to(self.dtype), position_ids=sent(stage.positions, self.device)
+                    own, cache, attention_mask=mask.to(self.dtype), position_ids=to_device(stage.positions, self.device)
                 )
             parts.append(hidden.flatten(0, 1))
             places.append(stage.places.where(stage.owners >= 0, len(inputs)).flatten())
-        return torch.cat(parts).index_select(0, sent(torch.cat(places).argsort()[: len(inputs)], self.device))
+        return torch.cat(parts).index_select(0, to_device(torch.cat(places).argsort()[: len(inputs)], self.device))
 
     @torch.no_grad()
     def _examine(self, config: Any) -> None:

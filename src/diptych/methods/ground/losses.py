@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from diptych.losses.tokens import token_losses
 from diptych.methods.ground.language import LanguageModel
 from diptych.methods.ground.sequences import Rows
-from diptych.models.transfer import sent
+from diptych.models.transfer import to_device
 
 _LABELS_AT_ONCE, _LABELS_ON_A_CPU = 1024, 128
 
@@ -21,7 +21,10 @@ def label_sums(lm: LanguageModel, img_rows: Tensor, rows: Rows, hidden: Tensor, 
     labels = torch.tensor(rows.labels, dtype=torch.long).view(-1, 5)
     for is_frozen in (False, True):
         # At a frozen place only the IMG rows learn, so the vocabulary's head needs no backward pass.
-        own, source = sent(labels[labels[:, 4] == is_frozen], hidden.device), hidden.detach() if is_frozen else hidden
+        own, source = (
+            to_device(labels[labels[:, 4] == is_frozen], hidden.device),
+            hidden.detach() if is_frozen else hidden,
+        )
         for part in own.split(_LABELS_ON_A_CPU if hidden.is_cpu else _LABELS_AT_ONCE) if len(own) else ():
             places, targets, owners, kinds, _ = part.unbind(1)
             # Logits are the largest tensors of a step, so they are computed again instead of kept.

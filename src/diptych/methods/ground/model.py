@@ -17,11 +17,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from diptych import console
-from diptych.data.media.images import ImageLike, as_picture
+from diptych.data.media.images import ImageLike, as_image_ref
+from diptych.data.media.video import USUAL_FRAMES
 from diptych.data.sampling.order import within
 from diptych.data.text.tidying import tidy
-from diptych.data.media.video import USUAL_FRAMES
-from diptych.shared.captioning import Describer
 from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.errors import InputError
 from diptych.files import digest
@@ -34,12 +33,13 @@ from diptych.methods.ground.losses import label_sums
 from diptych.methods.ground.network import GroundNetwork
 from diptych.methods.ground.painter import Painter
 from diptych.methods.ground.sequences import TEXT, Rows, Script
-from diptych.methods.ground.shape import PAINTER
+from diptych.methods.ground.shape import GROUNDED, PAINTER
 from diptych.methods.ground.turns import Context, Message, Turn, context_of, turn_of
-from diptych.metrics.ranks import Vectors
+from diptych.metrics.ranks import Embeddings
 from diptych.models.decoding import Rules, Stepper
 from diptych.models.decoding_options import DecodingOptions
 from diptych.models.dual_encoder import hash_weights
+from diptych.shared.captioning import CaptioningModel
 
 _TOKENS_AT_ONCE = {"cpu": 1500, "mps": 6000, "cuda": 20_000}
 _MOST_CONTEXT, _LONGEST_ANSWER, _ANSWERS_AT_ONCE = 2048, 24, 32
@@ -47,13 +47,15 @@ _FULL_STOP = re.compile(r"(?<=[.。])(\s.*)?$", re.DOTALL)
 Folder = str | os.PathLike[str]
 
 
-class Grounded(Describer):
-    """Reads pictures among texts, and answers with both.
+class Grounded(CaptioningModel):
+    """Reads images among texts, and answers with both.
 
     `chat`, `chat_batch`, `conversation`, `caption`, `ask`, `log_likelihood` and the two `embed_` methods are public.
     """
 
     beams_at_once = 96
+
+    KIND = GROUNDED
 
     def __init__(
         self, network: GroundNetwork, lm: LanguageModel, encoder: FrozenEncoder, frames: int = USUAL_FRAMES
@@ -66,7 +68,7 @@ class Grounded(Describer):
     def chat(
         self, message: Message, index: Folder | None = None, on_part: Listener | None = None, **options: Any
     ) -> Reply:
-        """A message is a text, a picture or a list of these. A string is always text, so a file is a `Path`."""
+        """A message is a text, an image or a list of these. A string is always text, so a file is a `Path`."""
         return self.conversation(index, **options).say(message, on_part)
 
     def chat_batch(self, messages: Sequence[Message], index: Folder | None = None, **options: Any) -> list[Reply]:
@@ -78,7 +80,7 @@ class Grounded(Describer):
         return reply_to(conversations, [turn_of(message, self.look) for message in messages])
 
     def conversation(self, index: Folder | None = None, **options: Any) -> Conversation:
-        """`options` are flags of `diptych chat`, such as `picture` and `sample`."""
+        """`options` are flags of `diptych chat`, such as `image` and `sample`."""
         return Conversation(self, None if index is None else Index(Path(index)), ReplyOptions.parse(options))
 
     def ask(self, image: ImageLike, text: str, choices: Sequence[str] = ()) -> list[tuple[str, float]]:
@@ -89,9 +91,9 @@ class Grounded(Describer):
             raise InputError("The choices must be a list of different texts, none of them empty.")
         turn, answers = self._question(image, text), [tidy(one) for one in choices]
         endings = self.script.lm.words.ids([" " * one[0].isalnum() + one for one in answers])
-        asked = self.context([turn], spare=max(map(len, endings)))
-        contexts = [replace(asked, ids=asked.ids + ending) for ending in endings]
-        chances = self.log_chances(contexts, first=len(asked)).softmax(0).tolist()
+        requested = self.context([turn], spare=max(map(len, endings)))
+        contexts = [replace(requested, ids=requested.ids + ending) for ending in endings]
+        chances = self.log_chances(contexts, first=len(requested)).softmax(0).tolist()
         return sorted(zip(choices, chances, strict=True), key=lambda one: -one[1])
 
     def log_likelihood(self, message: Message) -> float:
@@ -100,13 +102,13 @@ class Grounded(Describer):
         return float(self.log_chances([context])[0])
 
     @torch.no_grad()
-    def embed_images(self, images: Iterable[ImageLike]) -> Vectors:
-        """Unit vectors of the retrieval head."""
+    def embed_images(self, images: Iterable[ImageLike]) -> Embeddings:
+        """Unit embeddings of the retrieval head."""
         if isinstance(images, str | os.PathLike | Image):
-            raise InputError("embed_images takes a list. For one picture, pass [picture].")
-        return self.network.picture_vectors(self.look(list(images))).cpu().numpy().reshape(-1, self.width)
+            raise InputError("embed_images takes a list. For one image, pass [image].")
+        return self.network.image_embeddings(self.look(list(images))).cpu().numpy().reshape(-1, self.width)
 
-    def embed_texts(self, texts: Iterable[str]) -> Vectors:
+    def embed_texts(self, texts: Iterable[str]) -> Embeddings:
         listed = [None] if isinstance(texts, str) else list(texts)
         if not all(isinstance(one, str) for one in listed):
             raise InputError("embed_texts takes a list of strings. For one text, pass [text].")
@@ -115,18 +117,18 @@ class Grounded(Describer):
     @property
     def width(self) -> int:
         if self.network.config.retrieval is None:
-            raise InputError("This model was trained without IMG tokens, so it only writes. It has no vectors.")
+            raise InputError("This model was trained without IMG tokens, so it only writes. It has no embeddings.")
         return self.network.config.retrieval.width
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of all that its vectors depend on."""
+        """Of all that its embeddings depend on."""
         weights = {name: one for name, one in self.network.state_dict().items() if name != "decision"}
         return digest(hash_weights(weights), self.encoder.fingerprint, self.script.lm.fingerprint)
 
-    def look(self, pictures: list[ImageLike]) -> Tensor:
-        """[n,E] the encoder's vectors. A video has the mean of its frames."""
-        return F.normalize(torch.from_numpy(self.look_at(pictures)).mean(1), dim=1)
+    def look(self, images: list[ImageLike]) -> Tensor:
+        """[n,E] the encoder's embeddings. A video has the mean of its frames."""
+        return F.normalize(torch.from_numpy(self.look_at(images)).mean(1), dim=1)
 
     def context(self, turns: Sequence[Turn], awaits_reply: bool = True, spare: int = 0) -> Context:
         """With room for `spare` tokens after it."""
@@ -152,7 +154,7 @@ class Grounded(Describer):
         return [Context(script.start + one[:room], nothing, [], 0) for one in ids]
 
     def embedded(self, context: Context) -> Tensor:
-        return self.script.embedded(context.ids, self.network.inputs(context.vectors))
+        return self.script.embedded(context.ids, self.network.inputs(context.embeddings))
 
     @torch.no_grad()
     def through(
@@ -162,7 +164,7 @@ class Grounded(Describer):
         block, outputs = self.script.block[: tokens or self.network.config.tokens_read], [torch.zeros(0)]
         with console.progress("Reading", len(contexts), "texts") as meter:
             for own in within(contexts, _TOKENS_AT_ONCE[self.runtime.device.type]):
-                hidden, ends = self._read([Context(one.ids + block, one.vectors, [], 0) for one in own])
+                hidden, ends = self._read([Context(one.ids + block, one.embeddings, [], 0) for one in own])
                 places = torch.from_numpy(ends)[:, None] + torch.arange(-len(block), 0)
                 outputs.append(head(hidden[places.to(hidden.device)].float()).cpu())
                 meter.advance(len(own))
@@ -201,13 +203,13 @@ class Grounded(Describer):
         return (-sums[:, TEXT, 0] / sums[:, TEXT, 2]).cpu()
 
     @torch.no_grad()
-    def answers(self, pictures: Sequence[ImageLike], questions: Sequence[str]) -> list[tuple[str, float]]:
+    def answers(self, images: Sequence[ImageLike], questions: Sequence[str]) -> list[tuple[str, float]]:
         options, answers = ReplyOptions(min_length=1, max_length=_LONGEST_ANSWER), []
-        with console.progress("Answering", len(pictures), "questions") as meter:
-            for start in range(0, len(pictures), _ANSWERS_AT_ONCE):
+        with console.progress("Answering", len(images), "questions") as meter:
+            for start in range(0, len(images), _ANSWERS_AT_ONCE):
                 own = slice(start, start + _ANSWERS_AT_ONCE)
-                self.look(list(pictures[own]))  # in one batch
-                turns = map(self._question, pictures[own], questions[own])
+                self.look(list(images[own]))  # in one batch
+                turns = map(self._question, images[own], questions[own])
                 contexts = [self.embedded(self.context([turn], spare=_LONGEST_ANSWER)) for turn in turns]
                 for draft in write_replies(self.script, self.network, contexts, torch.zeros(0), options, False):
                     text = _FULL_STOP.sub("", tidy(self.script.lm.words.text(draft.texts[0])), 1)
@@ -232,9 +234,9 @@ class Grounded(Describer):
         return Rules(lm.size, options.min_length, most, options.no_repeat, tuple(prompt))
 
     @contextmanager
-    def stepping(self, vectors: Vectors, rules: Rules, beams: int, options: DecodingOptions) -> Iterator[Stepper]:
+    def stepping(self, embeddings: Embeddings, rules: Rules, beams: int, options: DecodingOptions) -> Iterator[Stepper]:
         yield CaptionSteps(
-            self.script, self.network, F.normalize(torch.from_numpy(vectors).mean(1), dim=1), rules.prompt
+            self.script, self.network, F.normalize(torch.from_numpy(embeddings).mean(1), dim=1), rules.prompt
         )
 
     def text_of(self, ids: Sequence[int]) -> str:
@@ -244,7 +246,7 @@ class Grounded(Describer):
     def _question(self, image: ImageLike, text: str) -> Turn:
         if not isinstance(text, str) or not tidy(text):
             raise InputError("The question must be a text, and not an empty one.")
-        return Turn(turn_of([as_picture(image), text], self.look).parts, "question")
+        return Turn(turn_of([as_image_ref(image), text], self.look).parts, "question")
 
     def _read(self, contexts: Sequence[Context]) -> tuple[Tensor, np.ndarray]:
         """[N,D], and where each context ends."""

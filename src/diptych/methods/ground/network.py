@@ -1,4 +1,4 @@
-"""What is trained. Shapes: B pictures or texts, K IMG tokens, widths E of the encoder and D of the language model."""
+"""What is trained. Shapes: B images or texts, K IMG tokens, widths E of the encoder and D of the language model."""
 
 import math
 
@@ -10,7 +10,7 @@ from diptych.methods.ground.shape import GroundConfig, HeadConfig, MapperConfig
 from diptych.models.config import TransformerConfig, uniform_layers
 from diptych.models.context import Memory
 from diptych.models.layout import Layout, Tokens
-from diptych.models.transfer import sent_like
+from diptych.models.transfer import to_device_like
 from diptych.models.transformer import Transformer
 
 _FIRST_SCALE = 1 / 0.07
@@ -68,7 +68,7 @@ class Standardiser(nn.Module):
         self.deviation.copy_(deviation.clamp(min=max(float(deviation.mean()) / 2, 0.02 * float(values.std()))))
 
     def forward(self, values: Tensor) -> Tensor:
-        return (sent_like(values, self.mean) - self.mean) / self.deviation
+        return (to_device_like(values, self.mean) - self.mean) / self.deviation
 
 
 class GroundNetwork(nn.Module):
@@ -80,6 +80,7 @@ class GroundNetwork(nn.Module):
     def __init__(self, config: GroundConfig) -> None:
         super().__init__()
         self.config, width, count = config, config.lm_width, config.img_tokens
+        # Attributes name stored weights, so `pictures` and `picture_head` keep their spelling.
         self.pictures, self.states = Standardiser(config.picture_width), Standardiser(width)
         self.prefix = nn.Linear(config.picture_width, config.visual_tokens * width)
         self.register_buffer("row_norms", torch.ones(2))
@@ -101,13 +102,13 @@ class GroundNetwork(nn.Module):
             return self.row_norms.new_zeros(0, self.config.lm_width)
         return self.img_rows["inputs" if self.config.is_tied else name]
 
-    def inputs(self, vectors: Tensor) -> Tensor:
-        """[B,E] -> [K + B*visual_tokens, D]: the IMG rows, and then each picture's prefix."""
-        prefixes = self.prefix(self.pictures(vectors)).view(-1, self.config.lm_width)
+    def inputs(self, embeddings: Tensor) -> Tensor:
+        """[B,E] -> [K + B*visual_tokens, D]: the IMG rows, and then each image's prefix."""
+        prefixes = self.prefix(self.pictures(embeddings)).view(-1, self.config.lm_width)
         return torch.cat([self.table("inputs"), prefixes * self.row_size()])
 
-    def picture_vectors(self, vectors: Tensor) -> Tensor:
-        return F.normalize(self.picture_head(self.pictures(vectors)), dim=1)
+    def image_embeddings(self, embeddings: Tensor) -> Tensor:
+        return F.normalize(self.picture_head(self.pictures(embeddings)), dim=1)
 
     def queries(self, states: Tensor) -> Tensor:
         """[B,K,D] -> [B,width]"""

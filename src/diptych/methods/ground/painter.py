@@ -55,11 +55,11 @@ class Painter:
     def paint(
         self, conditions: Tensor, empty: Tensor, seeds: Sequence[int], options: PaintingOptions
     ) -> list[Image | None]:
-        """A picture for each of `conditions` [n,tokens,width], which are padded with zeros to the length of `empty`.
+        """An image for each of `conditions` [n,tokens,width], which are padded with zeros to the length of `empty`.
 
         It is None where the pipeline's safety checker has blacked it out.
         """
-        pipeline, pictures = self._pipeline, list[Image | None]()
+        pipeline, images = self._pipeline, list[Image | None]()
         conditions = F.pad(conditions, (0, 0, 0, len(empty) - conditions.shape[1])).to(pipeline.dtype)
         for start in range(0, len(seeds), _AT_ONCE):
             own = conditions[start : start + _AT_ONCE]
@@ -71,8 +71,8 @@ class Painter:
                 generator=[torch.Generator().manual_seed(seed) for seed in seeds[start : start + _AT_ONCE]],
             )
             flags = painted.nsfw_content_detected or [False] * len(own)
-            pictures += [None if is_flagged else one for one, is_flagged in zip(painted.images, flags, strict=True)]
-        return pictures
+            images += [None if is_flagged else one for one, is_flagged in zip(painted.images, flags, strict=True)]
+        return images
 
     @cached_property
     def _pipeline(self) -> Any:

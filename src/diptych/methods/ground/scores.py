@@ -1,4 +1,4 @@
-"""Every score of a grounded model on pairs, and those of a baseline that ignores the pictures."""
+"""Every score of a grounded model on pairs, and those of a baseline that ignores the images."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from diptych import console
-from diptych.data.text.corpus import Corpus
 from diptych.data.dataset import Dataset, Sample
 from diptych.data.sampling.order import within
+from diptych.data.text.corpus import Corpus
+from diptych.distributed import current_world
 from diptych.engine.randomness import generator
 from diptych.evaluation.baseline import CommonestTexts
 from diptych.evaluation.captions import score_captions
-from diptych.evaluation.distributed import DividedEmbedder
+from diptych.evaluation.distributed import DistributedEmbedder
 from diptych.evaluation.matching import score_matching
 from diptych.evaluation.scores import Painted, Scores, merged, scores_of, tally_hits
 from diptych.losses.gathering import gather_rows
@@ -28,36 +29,35 @@ from diptych.methods.ground.turns import Context
 from diptych.metrics.bootstrap import Tally
 from diptych.metrics.ranks import Indices
 from diptych.models.decoding_options import DecodingOptions
-from diptych.distributed import current_team
 
 MOST_TARGETS = 1000  # among which an output has to find its own
 _TOKENS_AT_ONCE, _ROWS_COUNTED = 1500, 20_000
 
 
 def score_grounded(model: Grounded, pairs: Dataset, target: TargetEncoder | None, decoding: DecodingOptions) -> Scores:
-    """Recall uses every caption. The losses use each picture's first."""
-    team, pictures, firsts = current_team(), pairs.pictures, pairs.first_rows
-    vectors = gather_rows(model.look(list(pictures[team.part(len(pictures))])))
+    """Recall uses every caption. The losses use each image's first."""
+    world, images, firsts = current_world(), pairs.images, pairs.first_rows
+    embeddings = gather_rows(model.look(list(images[world.part(len(images))])))
 
     def write(places: Sequence[int]) -> list[str]:
-        return model.write([pictures[one] for one in places], vectors[list(places), None].numpy(), decoding)
+        return model.write([images[one] for one in places], embeddings[list(places), None].numpy(), decoding)
 
-    sums = _caption_sums(model, model.script.captions(firsts), vectors)
+    sums = _caption_sums(model, model.script.captions(firsts), embeddings)
     parts = [
-        score_captions(team.divide(write, range(len(pictures))), Corpus.of_pairs(pairs, "")),
+        score_captions(world.divide(write, range(len(images))), Corpus.of_pairs(pairs, "")),
         _token_scores(*sums.double().numpy().T),
     ]
     if model.network.config.retrieval is not None:
-        parts.append(score_matching(DividedEmbedder(model), pairs, []))
+        parts.append(score_matching(DistributedEmbedder(model), pairs, []))
     if target is not None:
         parts.append(score_targets(model, firsts, target))
     return merged(parts)
 
 
 def score_targets(model: Grounded, firsts: Sequence[Sample], target: TargetEncoder) -> Scores:
-    """`firsts` has a row for each picture."""
+    """`firsts` has a row for each image."""
     texts, owners = _distinct_texts(firsts)
-    own = model.text_contexts(texts[current_team().part(len(texts))])
+    own = model.text_contexts(texts[current_world().part(len(texts))])
     conditions = model.through(model.conditions, own).view(-1, *model.network.usual_target.shape)
     return _target_scores(gather_rows(conditions), target, texts, owners, len(firsts))
 
@@ -88,19 +88,17 @@ def score_blind(model: Grounded, pairs: Dataset, target: TargetEncoder | None, t
 def score_painting(
     model: Grounded, rows: Sequence[Sample], contexts: Sequence[Context], options: PaintingOptions
 ) -> Scores:
-    """A picture is generated after each context, and the encoder compares it with that of its row."""
+    """An image is generated after each context, and the encoder compares it with that of its row."""
     states, paintings = model.through(lambda states: states, contexts), []
-    with console.progress("Painting", len(rows), "pictures") as meter:
+    with console.progress("Painting", len(rows), "images") as meter:
         for number, (row, own) in enumerate(zip(rows, states, strict=True)):
             (image,) = model.paint(own[None], [int(generator(0, "painting", number).integers(2**63))], options)
             if image is not None:
-                ours, real = model.look([image, row.picture])
-                paintings.append(Painted(row.picture, row.caption, image, float(ours @ real)))
+                ours, real = model.look([image, row.image])
+                paintings.append(Painted(row.image, row.caption, image, float(ours @ real)))
             meter.advance()
     if blacked := len(rows) - len(paintings):
-        console.warn(
-            f"The safety checker blacked out {blacked} of {len(rows)} generated pictures, which are not scored."
-        )
+        console.warn(f"The safety checker blacked out {blacked} of {len(rows)} generated images, which are not scored.")
     if not paintings:
         return Scores({}, {})
     return Scores(
@@ -111,7 +109,7 @@ def score_painting(
 def with_paintings(scores: Scores, model: Grounded, pairs: Dataset, count: int, options: PaintingOptions) -> Scores:
     if not count or model.painter is None:
         return scores
-    rows = pairs.first_rows[:: max(1, len(pairs.pictures) // count)][:count]
+    rows = pairs.first_rows[:: max(1, len(pairs.images) // count)][:count]
     return merged([scores, score_painting(model, rows, model.text_contexts([one.caption for one in rows]), options)])
 
 
@@ -121,15 +119,15 @@ def captioned(pairs: Dataset) -> Dataset:
 
 
 @torch.no_grad()
-def _caption_sums(model: Grounded, captions: list[Ids], vectors: Tensor) -> Tensor:
+def _caption_sums(model: Grounded, captions: list[Ids], embeddings: Tensor) -> Tensor:
     """[n,3]: loss, hits and labels."""
-    script, own, sums = model.script, current_team().part(len(captions)), [torch.zeros(0, 3)]
+    script, own, sums = model.script, current_world().part(len(captions)), [torch.zeros(0, 3)]
     done = own.start
     for part in within(captions[own], _TOKENS_AT_ONCE):
         rows = Rows()
         for number, ids in enumerate(part):
             script.add_captions(rows, {number: ids}, learns_start=False)
-        hidden, done = script.read(rows, model.network.inputs(vectors[done : done + len(part)])), done + len(part)
+        hidden, done = script.read(rows, model.network.inputs(embeddings[done : done + len(part)])), done + len(part)
         sums.append(label_sums(script.lm, model.network.table("outputs"), rows, hidden, len(part))[:, CAPTION].cpu())
     return gather_rows(torch.cat(sums))
 
@@ -140,19 +138,17 @@ def _token_scores(losses: np.ndarray, hits: np.ndarray, labels: np.ndarray) -> S
 
 
 def _distinct_texts(firsts: Sequence[Sample]) -> tuple[list[str], Indices]:
-    """With the picture that each goes with."""
+    """With the image that each goes with."""
     places = list({one.caption: place for place, one in enumerate(firsts)}.values())
     places = [places[one] for one in np.linspace(0, len(places) - 1, min(len(places), MOST_TARGETS)).astype(int)]
     return [firsts[place].caption for place in places], np.array(places)
 
 
-def _target_scores(
-    conditions: Tensor, target: TargetEncoder, texts: list[str], owners: Indices, pictures: int
-) -> Scores:
-    own = texts[current_team().part(len(texts))]
+def _target_scores(conditions: Tensor, target: TargetEncoder, texts: list[str], owners: Indices, images: int) -> Scores:
+    own = texts[current_world().part(len(texts))]
     targets = gather_rows(target.of(own, stores=True).cpu()[:, : conditions.shape[1]] if own else conditions[:0])
     loss, centre = float(generation_losses(conditions, targets).mean()), targets.mean(0)
     distances = torch.cdist((conditions - centre).flatten(1), (targets - centre).flatten(1))
     hits = (distances.argmin(1) == torch.arange(len(texts))).numpy()
     others = {"generation_loss": round(loss, 4), "targets": len(texts)}
-    return scores_of({"target_r1": tally_hits(hits, owners, pictures)}, others)
+    return scores_of({"target_r1": tally_hits(hits, owners, images)}, others)

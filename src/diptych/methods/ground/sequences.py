@@ -1,4 +1,4 @@
-"""How pictures, captions and IMG tokens are laid out, alike in training and in use.
+"""How images, captions and IMG tokens are laid out, alike in training and in use.
 
 An id from 0 is a word. Below it come the rows of `GroundNetwork.inputs`: -1 is IMG0.
 """
@@ -15,10 +15,10 @@ from diptych.data.dataset import Sample
 from diptych.data.text.tidying import tidy
 from diptych.methods.ground.language import LanguageModel
 from diptych.methods.ground.shape import GroundConfig
-from diptych.models.transfer import sent
+from diptych.models.transfer import to_device
 
 Ids = list[int]
-CAPTION, TEXT = range(2)  # the kinds of labels: after a picture, and without one
+CAPTION, TEXT = range(2)  # the kinds of labels: after an image, and without one
 
 
 @dataclass
@@ -49,10 +49,10 @@ class Script:
 
     @property
     def end(self) -> int:
-        """As a target. A finished description calls for its picture, so IMG0 ends it."""
+        """As a target. A finished description calls for its image, so IMG0 ends it."""
         return self.lm.size if self.block else self.lm.words.enders[0]
 
-    def picture(self, number: int) -> Ids:
+    def image(self, number: int) -> Ids:
         first = self.config.img_tokens + number * self.config.visual_tokens
         return [-1 - row for row in range(first, first + self.config.visual_tokens)]
 
@@ -61,13 +61,13 @@ class Script:
         return self.lm.words.ids([" " * bool(follow_prompt and self.prompt) + tidy(text) for text in texts])
 
     def captions(self, rows: Sequence[Sample]) -> list[Ids]:
-        """As they follow a picture. None is empty."""
+        """As they follow an image. None is empty."""
         ids = self.texts([row.caption for row in rows], follow_prompt=True)
         return [own[: self.config.max_tokens] or [self.lm.words.enders[0]] for own in ids]
 
     def opening(self, number: int) -> Ids:
-        """What a picture's description follows."""
-        return [*self.picture(number), *self.start, *self.prompt]
+        """What an image's description follows."""
+        return [*self.image(number), *self.start, *self.prompt]
 
     def add_captions(self, rows: Rows, captions: dict[int, Ids], learns_start: bool = True) -> None:
         """[prefix start prompt caption], and for a joined example [prefix prompt caption]. They go by their numbers."""
@@ -75,7 +75,7 @@ class Script:
         labels = []
         for number, caption in captions.items():
             start = [] if ids else self.start
-            ids += self.picture(number)
+            ids += self.image(number)
             labels += [(len(ids), token, number) for token in start if learns_start]
             ids += start + self.prompt
             targets = caption + [self.end] * self.config.caption_end
@@ -94,7 +94,7 @@ class Script:
 
     def embedded(self, ids: Sequence[int], trained: Tensor) -> Tensor:
         """[n,D], with the `trained` inputs in their places."""
-        numbers = sent(torch.tensor(ids), trained.device)
+        numbers = to_device(torch.tensor(ids), trained.device)
         words = self.lm.embed(numbers.clamp(min=0)).float()
         if not len(trained):
             return words
@@ -107,4 +107,4 @@ class Script:
     def states(self, rows: Rows, hidden: Tensor) -> Tensor:
         """[examples,K,D] at the IMG tokens that the heads read."""
         places = torch.tensor(rows.blocks)[:, None] + torch.arange(self.config.tokens_read)
-        return F.embedding(sent(places, hidden.device), hidden).float()
+        return F.embedding(to_device(places, hidden.device), hidden).float()

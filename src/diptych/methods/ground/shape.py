@@ -5,6 +5,7 @@ from pydantic import Field
 from diptych.methods.ground.config import HeadKind
 from diptych.models.config import Shape
 
+GROUNDED = "grounded"  # the kind that a model folder names
 # The frozen models. One that is copied lies in a folder of its role's name.
 LM, ENCODER, PAINTER, TARGET_ENCODER = ROLES = ("lm", "encoder", "painter", "target_encoder")
 
@@ -37,7 +38,7 @@ class GroundConfig(Shape):
     caption_end: bool = True
     max_tokens: int = Field(gt=0)
     longest_text: int = Field(gt=0)  # of the training captions, in tokens
-    threshold: float | None = None  # A best match below this calls for a generated picture.
+    threshold: float | None = None  # A best match below this calls for a generated image.
     has_decision_head: bool = False
 
     @property

@@ -1,4 +1,4 @@
-"""Finding a story's last picture from more and more of the story, or a dialogue's from more and more of its turns."""
+"""Finding a story's last image from more and more of the story, or a dialogue's from more and more of its turns."""
 
 from collections.abc import Iterator, Sequence
 
@@ -18,22 +18,22 @@ Story = Sequence[Sample]
 
 
 def score_stories(model: Grounded, rows: Dataset, painted: int, options: PaintingOptions) -> Scores:
-    """Rows of one group are a story, or a dialogue if they have one picture. All last pictures are the candidates."""
+    """Rows of one group are a story, or a dialogue if they have one image. All last images are the candidates."""
     groups: dict[str, list[Sample]] = {}
     for row in rows.samples:
         if not row.group:
-            raise InputError(f"In {rows.name}, the row of {row.picture.source} names no story.")
+            raise InputError(f"In {rows.name}, the row of {row.image.source} names no story.")
         groups.setdefault(row.group, []).append(row)
     stories = list(groups.values())
     lasts = [story[-1] for story in stories]
-    owners, distinct = numbered(one.picture.key for one in lasts), {one.picture.key: one.picture for one in lasts}
-    model.look(list(rows.pictures))  # in large batches
-    pictures, links = model.embed_images(distinct.values()), np.stack([np.arange(len(stories)), owners], axis=1)
-    tallies, others = {}, dict[str, float](stories=len(stories), images=len(pictures))
+    owners, distinct = numbered(one.image.key for one in lasts), {one.image.key: one.image for one in lasts}
+    model.look(list(rows.images))  # in large batches
+    images, links = model.embed_images(distinct.values()), np.stack([np.arange(len(stories)), owners], axis=1)
+    tallies, others = {}, dict[str, float](stories=len(stories), images=len(images))
     for name, contexts in _ways(model, stories):
-        ranks = best_ranks(model.through(model.queries, contexts).numpy(), pictures, links)
+        ranks = best_ranks(model.through(model.queries, contexts).numpy(), images, links)
         for depth in (1, 5, 10):
-            tallies[f"{name}/text_to_image_r{depth}"] = tally_hits(ranks <= depth, owners, len(pictures))
+            tallies[f"{name}/text_to_image_r{depth}"] = tally_hits(ranks <= depth, owners, len(images))
         if painted and model.painter is not None:
             cosine = score_painting(model, lasts[:painted], contexts[:painted], options).values["painted_cosine"]
             others[f"{name}/painted_cosine"] = cosine
@@ -43,15 +43,15 @@ def score_stories(model: Grounded, rows: Dataset, painted: int, options: Paintin
 def _ways(model: Grounded, stories: Sequence[Story]) -> Iterator[tuple[str, list[Context]]]:
     """A story that is shorter than a length counts whole."""
 
-    def context(story: Story, length: int, with_pictures: bool) -> Context:
-        is_dialogue = all(row.picture.key == story[-1].picture.key for row in story)
+    def context(story: Story, length: int, with_images: bool) -> Context:
+        is_dialogue = all(row.image.key == story[-1].image.key for row in story)
         own = story[:length] if is_dialogue else story[-length:]
-        shown = [with_pictures and row.picture.key != story[-1].picture.key for row in own]
-        items = [one for row, sees in zip(own, shown, strict=True) for one in [row.picture] * sees + [row.caption]]
+        shown = [with_images and row.image.key != story[-1].image.key for row in own]
+        items = [one for row, sees in zip(own, shown, strict=True) for one in [row.image] * sees + [row.caption]]
         return model.context([Turn(turn_of(items, model.look).parts)], spare=len(model.script.block))
 
-    has_pictures = any(row.picture.key != story[-1].picture.key for story in stories for row in story)
+    has_images = any(row.image.key != story[-1].image.key for story in stories for row in story)
     for length in range(1, min(MOST_TURNS, max(map(len, stories))) + 1):
-        for with_pictures in (False, True)[: 1 + (has_pictures and length > 1)]:
-            name = f"{length}_turns" + "_with_pictures" * with_pictures
-            yield name, [context(story, length, with_pictures) for story in stories]
+        for with_images in (False, True)[: 1 + (has_images and length > 1)]:
+            name = f"{length}_turns" + "_with_pictures" * with_images
+            yield name, [context(story, length, with_images) for story in stories]

@@ -6,16 +6,17 @@ from diptych.methods.ground.shape import GroundConfig, HeadConfig
 from diptych.methods.ground.task import GroundTask
 from diptych.models.dual_encoder import count_parameters
 from diptych.models.hub import unpinned
-from diptych.training.splits import RunSets
-from diptych.training.summary import card_of, describe_length, describe_machine, describe_optimiser, describe_sets
+from diptych.training.card import ModelCard
+from diptych.training.splits import DatasetSplits
+from diptych.training.summary import describe_length, describe_machine, describe_optimiser, describe_splits
 
 _ROLES = {"lm": "Language", "encoder": "Encoder", "painter": "Painter", "target_encoder": "Target"}
 
 
-def data_plan(options: GroundOptions, config: GroundConfig, sets: RunSets) -> dict[str, str]:
+def data_plan(options: GroundOptions, config: GroundConfig, splits: DatasetSplits) -> dict[str, str]:
     """What is known before the encoder runs."""
     frozen = {_ROLES[role]: f"{unpinned(name)}, frozen" for role, name in config.frozen.items()}
-    return ({"Start": options.from_} if options.from_ else {}) | frozen | describe_sets(sets, options.weight)
+    return ({"Start": options.from_} if options.from_ else {}) | frozen | describe_splits(splits, options.weight)
 
 
 def training_plan(task: GroundTask) -> dict[str, str]:
@@ -39,11 +40,11 @@ def training_plan(task: GroundTask) -> dict[str, str]:
     }
 
 
-def ground_card(config: GroundConfig, facts: dict[str, str], verdict: str, options: GroundOptions) -> str:
+def ground_card(config: GroundConfig) -> ModelCard:
     call = (
-        'chat([Path("picture.jpg"), "a text"], index="path/to/an/index")'
+        'chat([Path("image.jpg"), "a text"], index="path/to/an/index")'
         if config.img_tokens
-        else 'caption([Path("picture.jpg")])'
+        else 'caption([Path("image.jpg")])'
     )
     usage = f"""The frozen models are copied into this folder, or named with their revisions in `diptych.json`.
 Their licences and that of the data apply to it. The method is GILL (Koh et al., 2023).
@@ -55,8 +56,8 @@ import diptych
 
 diptych.load("path/to/this/folder").{call}
 ```"""
-    places = [*options.places, *filter(None, config.frozen.values())]
-    return card_of("A grounded language model", "image-text-to-text", verdict, facts, usage, places)
+    paths = list(filter(None, config.frozen.values()))
+    return ModelCard("A grounded language model", "image-text-to-text", usage, paths)
 
 
 def _head(name: str, head: HeadConfig) -> str:

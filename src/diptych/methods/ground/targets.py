@@ -17,7 +17,7 @@ from diptych.models.copies import files_fingerprint
 from diptych.models.importers.source import Source
 from diptych.models.quieting import quietly
 from diptych.models.runtime import Runtime
-from diptych.models.transfer import sent
+from diptych.models.transfer import to_device
 
 _USUAL_TOKENS = 77
 _TEXTS_AT_ONCE = 32
@@ -57,7 +57,7 @@ class TargetEncoder:
             found |= (new := dict(zip(own, values.cpu().numpy(), strict=True)))
             if stores and self.store is not None:
                 self.store.add({digest(text): one for text, one in new.items()})
-        return sent(
+        return to_device(
             torch.from_numpy(np.stack([np.asarray(found[text]) for text in texts])), self.runtime.device
         ).float()
 

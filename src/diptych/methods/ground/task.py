@@ -9,6 +9,7 @@ from torch import Tensor
 
 from diptych.data.dataset import Dataset, union
 from diptych.data.sampling.order import WeightedRows
+from diptych.distributed import current_world
 from diptych.engine.parallel import Sharding
 from diptych.engine.passes import Passes
 from diptych.engine.randomness import generator
@@ -22,9 +23,8 @@ from diptych.methods.ground.sequences import CAPTION, TEXT, Rows, Script
 from diptych.methods.ground.targets import TargetEncoder
 from diptych.metrics.ranks import Indices, numbered
 from diptych.models.transformer import Transformer
-from diptych.distributed import current_team
 
-# The pictures' vectors are centred, so the bias alone must learn what all prefixes share.
+# The images' embeddings are centred, so the bias alone must learn what all prefixes share.
 _RATE_SHARES = {"prefix.bias": 10.0, "prefix.weight": 0.3}
 _FITTED, _FITTED_SHARE = ("img_rows", "picture_head", "query_head"), 0.1  # At the full rate, the steps undo the fit.
 _SUMS = 7  # of an example: three for each kind of label, and its generation loss
@@ -33,7 +33,7 @@ _SUMS = 7  # of an example: three for each kind of label, and its generation los
 @dataclass(frozen=True)
 class Chunk:
     rows: Rows
-    vectors: Tensor  # [examples,E]
+    embeddings: Tensor  # [examples,E]
     texts: list[str]
     kept: int  # 0 if it is only there so that every process makes as many passes
 
@@ -41,31 +41,34 @@ class Chunk:
 @dataclass(frozen=True)
 class GroundBatch:
     chunks: list[Chunk]  # this process's
-    pictures: Tensor  # [I,E] of the whole batch, and the extra negatives
+    images: Tensor  # [I,E] of the whole batch, and the extra negatives
     matches: Matches
     stores: bool  # whether its targets will be needed again
 
 
 class GroundTask(Task[GroundBatch]):
+    options: GroundOptions
+    order: WeightedRows
+
     def __init__(
         self,
         network: GroundNetwork,
         script: Script,
         target: TargetEncoder | None,
         sources: Sequence[Dataset],
-        vectors: Tensor,
+        embeddings: Tensor,
         options: GroundOptions,
     ) -> None:
-        """`vectors` [n,E] are the encoder's, of the joined sources' distinct pictures."""
+        """`embeddings` [n,E] are the encoder's, of the joined sources' distinct images."""
         assert options.batch_size is not None
-        self.runtime, self._team = script.lm.runtime, current_team()
+        self.runtime, self._world = script.lm.runtime, current_world()
         self.module = self.network = network.to(self.runtime.device)
-        self.script, self.target, self.options, self._vectors = script, target, options, vectors
+        self.script, self.target, self.options, self._embeddings = script, target, options, embeddings
         sizes, samples = [len(source.samples) for source in sources], union(sources).samples
         self.order = WeightedRows(sizes, options.weight, options.batch_size * options.accumulate, options.seed)
         self._captions = [sample.caption for sample in samples]
-        self._pictures, self._texts = numbered(one.picture.key for one in samples), numbered(self._captions)
-        self._true_pairs = np.unique(self._texts * len(vectors) + self._pictures)
+        self._images, self._texts = numbered(one.image.key for one in samples), numbered(self._captions)
+        self._true_pairs = np.unique(self._texts * len(embeddings) + self._images)
         config = network.config
         self._retrieves = config.retrieval is not None and options.retrieval_weight > 0
         # A mapper or a generation head needs the IMG tokens to change, and the retrieval heads must then follow.
@@ -81,15 +84,17 @@ class GroundTask(Task[GroundBatch]):
         options, rows, random = self.options, self.order.rows_at(step), generator(self.options.seed, "grounding", step)
         size = 2 if random.random() < options.join_chance else 1  # One draw serves both passes.
         groups = [rows[start : start + size] for start in range(0, len(rows), size)]
-        own, most = groups[self._team.part(len(groups))], max(1, (options.chunk_size or len(rows)) // size)
+        own, most = groups[self._world.part(len(groups))], max(1, (options.chunk_size or len(rows)) // size)
         chunks = [self._chunk(own[start : start + most]) for start in range(0, len(own), most)]
-        others = random.choice(len(self._vectors), min(options.extra_negatives, len(self._vectors)), replace=False)
-        pictures = np.union1d(self._pictures[rows], others)
+        others = random.choice(
+            len(self._embeddings), min(options.extra_negatives, len(self._embeddings)), replace=False
+        )
+        images = np.union1d(self._images[rows], others)
         is_repeated = self.order.samples_in((options.steps or 0) - step) > self.order.rows
         return GroundBatch(
             chunks or [self._chunk([rows[:1]], is_kept=False)],
-            self._vectors[pictures],
-            self._matches(rows, pictures),
+            self._embeddings[images],
+            self._matches(rows, images),
             is_repeated and not options.dry_run,
         )
 
@@ -104,8 +109,8 @@ class GroundTask(Task[GroundBatch]):
         if weight := options.retrieval_weight * self._retrieves + options.generation_weight * self._generates:
             terms["img_token"] = weight / 2 * labels[TEXT, 0] / labels[TEXT, 2].clamp(min=1)
         if self._retrieves:
-            pictures = network.picture_vectors(batch.pictures)
-            contrast = softmax_loss(pictures, outputs[:, _SUMS:], network.log_scale.exp(), batch.matches)
+            images = network.image_embeddings(batch.images)
+            contrast = softmax_loss(images, outputs[:, _SUMS:], network.log_scale.exp(), batch.matches)
             terms["retrieval"] = options.retrieval_weight * contrast.loss
             diagnostics["batch_accuracy"] = 100 * contrast.accuracy
         if self._generates:
@@ -135,22 +140,22 @@ class GroundTask(Task[GroundBatch]):
                 script.add_captions(rows, {number: captions[number][:most] for number in numbers})
             if self._retrieves or self._generates:
                 script.add_texts(rows, {number: plain[number][:most] for number in numbers})
-        return Chunk(rows, self._vectors[self._pictures[members]], texts, len(members) * is_kept)
+        return Chunk(rows, self._embeddings[self._images[members]], texts, len(members) * is_kept)
 
-    def _matches(self, rows: Indices, pictures: Indices) -> Matches:
+    def _matches(self, rows: Indices, images: Indices) -> Matches:
         """A joined text's query depends on its neighbour, so each row is a text of its own."""
-        bounds = self._true_pairs.searchsorted((self._texts[rows, None] + np.arange(2)) * len(self._vectors))
+        bounds = self._true_pairs.searchsorted((self._texts[rows, None] + np.arange(2)) * len(self._embeddings))
         known = []
         for place, (start, stop) in enumerate(bounds):
-            true = np.flatnonzero(np.isin(pictures, self._true_pairs[start:stop] % len(self._vectors)))
+            true = np.flatnonzero(np.isin(images, self._true_pairs[start:stop] % len(self._embeddings)))
             known.append(np.stack([true, np.full_like(true, place)], axis=1))
-        pairs = np.stack([pictures.searchsorted(self._pictures[rows]), np.arange(len(rows))], axis=1)
+        pairs = np.stack([images.searchsorted(self._images[rows]), np.arange(len(rows))], axis=1)
         return Matches(torch.from_numpy(pairs), torch.from_numpy(np.concatenate(known)))
 
     def _outputs(self, chunk: Chunk, stores: bool) -> Tensor:
         """[examples, sums + width]: each one's sums, and then its query."""
         network, script, count = self.network, self.script, len(chunk.texts)
-        hidden = script.read(chunk.rows, network.inputs(chunk.vectors))
+        hidden = script.read(chunk.rows, network.inputs(chunk.embeddings))
         sums = label_sums(script.lm, network.table("outputs"), chunk.rows, hidden, count)
         parts = [sums.flatten(1), sums.new_zeros(count, 1)]
         states = script.states(chunk.rows, hidden) if chunk.rows.blocks else hidden

@@ -21,7 +21,7 @@ class Words:
         self.start: list[int] = [start] if start is not None and start < rows else []
         self.line_break = next(iter(self.ids(["\n"])[0][::-1]), 0)
         if self.start and self._tokenizer("a")["input_ids"][:1] != self.start and "\n" in self.text([self.line_break]):
-            # Such a token opens a turn or a new document, after which the model would ignore the picture.
+            # Such a token opens a turn or a new document, after which the model would ignore the image.
             self.start = [self.line_break]
         self._end = [end] if end is not None and end < rows else []
 

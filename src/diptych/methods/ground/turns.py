@@ -9,13 +9,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from diptych.data.media.images import ImageLike, Picture, as_picture
+from diptych.data.media.images import ImageLike, ImageRef, as_image_ref
 from diptych.data.text.tidying import tidy
 from diptych.errors import InputError
 from diptych.methods.ground.sequences import Ids, Script
 
 MOST_CHARACTERS, MOST_PARTS = 1_000_000, 1000  # of a message
-Item = str | os.PathLike[str] | Image.Image | Picture  # A string is always text.
+Item = str | os.PathLike[str] | Image.Image | ImageRef  # A string is always text.
 Message = Item | Sequence[Item]
 _QUESTION = "Q: {}\nA:"
 
@@ -23,7 +23,7 @@ _QUESTION = "Q: {}\nA:"
 @dataclass(frozen=True)
 class Seen:
     key: str
-    vector: Tensor  # the encoder's
+    embedding: Tensor  # the encoder's
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Turn:
 @dataclass(frozen=True)
 class Context:
     ids: Ids
-    vectors: Tensor  # [pictures,E] in the order of their numbers in `ids`
+    embeddings: Tensor  # [images,E] in the order of their numbers in `ids`
     keys: list[str]
     dropped: int  # tokens
 
@@ -48,11 +48,11 @@ def turn_of(message: Message, look: Callable[[list[ImageLike]], Tensor]) -> Turn
     items = [message] if isinstance(message, str) or not isinstance(message, Sequence) else list(message)
     if len(items) > MOST_PARTS or sum(len(one) for one in items if isinstance(one, str)) > MOST_CHARACTERS:
         raise InputError(f"A message has at most {MOST_PARTS:,} parts and {MOST_CHARACTERS:,} characters.")
-    found = [tidy(one) if isinstance(one, str) else as_picture(one) for one in items]
-    pictures = [one for one in found if isinstance(one, Picture)]
-    seen = map(Seen, (one.key for one in pictures), look(list(pictures)))
+    found = [tidy(one) if isinstance(one, str) else as_image_ref(one) for one in items]
+    images = [one for one in found if isinstance(one, ImageRef)]
+    seen = map(Seen, (one.key for one in images), look(list(images)))
     if not (parts := [one if isinstance(one, str) else next(seen) for one in found if one != ""]):
-        raise InputError("The message is empty. Give a text or a picture.")
+        raise InputError("The message is empty. Give a text or an image.")
     return Turn(parts, "question" if isinstance(parts[-1], str) and parts[-1].endswith(("?", "？", "؟")) else "user")
 
 
@@ -69,26 +69,26 @@ def context_of(script: Script, turns: Sequence[Turn], room: int, awaits_reply: b
     seen, start = list[Seen](), script.start
     for piece in pieces:
         if isinstance(piece, Seen):
-            ids += script.picture(len(seen))
+            ids += script.image(len(seen))
             seen.append(piece)
         else:
             ids, start = ids + start + piece, []
-    vectors = torch.stack([one.vector for one in seen]) if seen else torch.zeros(0, script.config.picture_width)
-    return Context(ids, vectors, [one.key for one in seen], dropped)
+    embeddings = torch.stack([one.embedding for one in seen]) if seen else torch.zeros(0, script.config.picture_width)
+    return Context(ids, embeddings, [one.key for one in seen], dropped)
 
 
 def _within(
-    pieces: list[Ids | Seen], room: int, picture_size: int, latest: Sequence[Seen]
+    pieces: list[Ids | Seen], room: int, image_size: int, latest: Sequence[Seen]
 ) -> tuple[list[Ids | Seen], int]:
-    """With the tokens that were dropped. The message's own pictures stay, as far as they leave half of the room."""
-    spared = set(map(id, latest[::-1][: max(1, room // 2 // picture_size)]))
-    total = sum(picture_size if isinstance(one, Seen) else len(one) for one in pieces)
+    """With the tokens that were dropped. The message's own images stay, as far as they leave half of the room."""
+    spared = set(map(id, latest[::-1][: max(1, room // 2 // image_size)]))
+    total = sum(image_size if isinstance(one, Seen) else len(one) for one in pieces)
     kept, excess = list[Ids | Seen](), total - room
     for piece in pieces:
         if excess <= 0 or id(piece) in spared:
             kept.append(piece)
         elif isinstance(piece, Seen):
-            excess -= picture_size
+            excess -= image_size
         else:
             kept += [piece[excess:]] * (len(piece) > excess)
             excess -= min(excess, len(piece))
@@ -100,7 +100,7 @@ def _within(
 def _parts(turns: Sequence[Turn], has_prompt: bool) -> list[str | Seen | None]:
     """Texts get the spacing between them: a reply goes on from its message, and a new message takes a new line.
 
-    None is where the model's prompt stood, before its description of a picture.
+    None is where the model's prompt stood, before its description of an image.
     """
     parts: list[str | Seen | None] = []
     for turn in turns:

@@ -5,35 +5,35 @@ import torch
 from torch import Tensor
 
 from diptych.data.dataset import Dataset
+from diptych.methods.ground.base_models import BaseModels
 from diptych.methods.ground.config import GroundOptions
 from diptych.methods.ground.first_words import fit_img_row, fit_prefix
 from diptych.methods.ground.model import Grounded
 from diptych.methods.ground.network import GroundNetwork, LinearHead
 from diptych.methods.ground.sequences import Ids
 from diptych.methods.ground.shape import GroundConfig
-from diptych.methods.ground.base_models import Start
 from diptych.metrics.ranks import Indices, numbered
 from diptych.models.canonical import canonical_maps
 
 _ROWS_FOR_A_MEAN, _ROWS_FOR_THE_PREFIX = 64, 30_000
 _FROZEN_ROWS_AT_ONCE = 8192
-_RIDGES, _ROWS_OF_THE_RIDGES = (0.1, 2.0), 3000  # for states and for pictures; chosen on validation data
+_RIDGES, _ROWS_OF_THE_RIDGES = (0.1, 2.0), 3000  # for states and for images; chosen on validation data
 _WEIGHT_SIZE = 0.1  # of a fitted head, so that the first steps do not undo the fit
 
 
 @torch.no_grad()
 def untrained(
-    start: Start, config: GroundConfig, options: GroundOptions, train: Dataset, vectors: Tensor
+    start: BaseModels, config: GroundConfig, options: GroundOptions, train: Dataset, embeddings: Tensor
 ) -> GroundNetwork:
-    """`vectors` are those of the distinct pictures. New weights are drawn from torch's generator."""
+    """`embeddings` are those of the distinct images. New weights are drawn from torch's generator."""
     if start.earlier is not None:
         network = GroundNetwork(config.model_copy(update={"has_decision_head": False, "threshold": None}))
         network.load_state_dict(start.earlier.state_dict())
         return network
     network = GroundNetwork(config)
-    network.pictures.fit(vectors.float())
+    network.pictures.fit(embeddings.float())
     _like_frozen_rows(network, start.lm.rows())
-    model, owners = Grounded(network, start.lm, start.encoder), numbered(one.picture.key for one in train.samples)
+    model, owners = Grounded(network, start.lm, start.encoder), numbered(one.image.key for one in train.samples)
 
     def spread(count: int) -> tuple[Indices, list[str]]:
         rows = np.linspace(0, len(owners) - 1, min(len(owners), count)).astype(np.int64)
@@ -41,11 +41,11 @@ def untrained(
 
     def captions(count: int) -> tuple[Tensor, list[Ids]]:
         rows = spread(count)[0]
-        return vectors[owners[rows]], model.script.captions([train.samples[row] for row in rows])
+        return embeddings[owners[rows]], model.script.captions([train.samples[row] for row in rows])
 
     if options.fit_rows:
-        pictures, ids = captions(_ROWS_FOR_THE_PREFIX)
-        fit_prefix(network, model.script, network.pictures(pictures), ids)
+        images, ids = captions(_ROWS_FOR_THE_PREFIX)
+        fit_prefix(network, model.script, network.pictures(images), ids)
     if config.retrieval is None:
         return network
     if options.fit_rows:
@@ -54,7 +54,7 @@ def untrained(
     states = model.first_states(texts)
     network.states.fit(states)
     if options.fit_rows:
-        _fit_retrieval(network, network.states(states), network.pictures(vectors[owners[rows]]))
+        _fit_retrieval(network, network.states(states), network.pictures(embeddings[owners[rows]]))
     if start.target is not None:
         usual = start.target.of(texts[:: 1 + len(texts) // _ROWS_FOR_A_MEAN]).mean(0)
         network.usual_target.copy_(usual[: len(network.usual_target)])
@@ -74,10 +74,10 @@ def _like_frozen_rows(network: GroundNetwork, tables: tuple[Tensor, Tensor]) -> 
     network.renormalise()
 
 
-def _fit_retrieval(network: GroundNetwork, states: Tensor, pictures: Tensor) -> None:
-    """From the rows' standardised states [n,D] and pictures [n,E]. A head's spare rows stay random, and small."""
+def _fit_retrieval(network: GroundNetwork, states: Tensor, images: Tensor) -> None:
+    """From the rows' standardised states [n,D] and images [n,E]. A head's spare rows stay random, and small."""
     ridges = [one * (_ROWS_OF_THE_RIDGES / len(states)) ** 0.5 for one in _RIDGES]
-    maps, strongest = canonical_maps((states, pictures), ridges)
+    maps, strongest = canonical_maps((states, images), ridges)
     heads = network.query_head.out if isinstance(network.query_head, LinearHead) else None, network.picture_head
     for head, own in zip(heads, maps, strict=True):
         if head is not None and strongest > 1e-6:  # Equal texts fit nothing.

@@ -14,34 +14,34 @@ from diptych.methods.shrink.config import TOWERS, ShrinkOptions
 from diptych.methods.shrink.fusing import TowerParts, parts_of, towers_of, with_towers, without_layer_scale
 from diptych.models.config import DualEncoderConfig
 from diptych.models.encoder import Encoder, Pretrained
-from diptych.models.transformers_encoder import ForeignEncoder, is_foreign
 from diptych.models.importers.source import Source
 from diptych.models.loading import Opener
 from diptych.models.runtime import Runtime
+from diptych.models.transformers_encoder import TransformersEncoder, needs_transformers
 
 _LEAST_COSINE = 0.6  # Unrelated spaces give about 0.
 
 
 @dataclass(frozen=True)
-class Start:
+class BaseModels:
     model: Encoder  # as the user has it, and as "before" is scored
     teacher: FrozenEncoder
     encoder: Encoder  # the towers to pick from
     from_teacher: frozenset[str]  # those of them that are the teacher's own
-    borrowed: frozenset[str] = frozenset()  # and, being locked, give the teacher's vectors
+    borrowed: frozenset[str] = frozenset()  # and, being locked, give the teacher's embeddings
 
     @property
     def config(self) -> DualEncoderConfig:
         return self.encoder.model.config
 
     def in_teachers_space(self) -> set[str]:
-        """The towers whose vectors lie near the teacher's, as those of a model that was shrunk from it do."""
+        """The towers whose embeddings lie near the teacher's, as those of a model that was shrunk from it do."""
         near = set(self.from_teacher)
         if self.config.embed_width == self.teacher.width:
-            picture, models = Image.linear_gradient("L"), (self.encoder, self.teacher.encoder)
+            image, models = Image.linear_gradient("L"), (self.encoder, self.teacher.encoder)
             for name in set(TOWERS) - near:
                 ours, theirs = (
-                    one.embed_images([picture]) if name == "image" else one.embed_texts(["a"]) for one in models
+                    one.embed_images([image]) if name == "image" else one.embed_texts(["a"]) for one in models
                 )
                 near |= {name} if float((ours * theirs).sum()) > _LEAST_COSINE else set()
         return near
@@ -55,7 +55,7 @@ class Start:
         return hashes | {"the teacher": self.teacher.fingerprint}
 
 
-def load_start(options: ShrinkOptions, runtime: Runtime, open_model: Opener) -> Start:
+def load_base_models(options: ShrinkOptions, runtime: Runtime, open_model: Opener) -> BaseModels:
     assert options.model is not None
     teacher_name = options.teacher or options.model
     teacher_runtime = Runtime(runtime.device, options.teacher_precision or runtime.precision)
@@ -70,15 +70,15 @@ def load_start(options: ShrinkOptions, runtime: Runtime, open_model: Opener) -> 
         return next(other for other in known if other is encoder or fingerprint_of(other) == fingerprint_of(encoder))
 
     foreign = None
-    if teacher_name != options.model and is_foreign(source := Source.open(teacher_name)):
+    if teacher_name != options.model and needs_transformers(source := Source.open(teacher_name)):
         if options.teacher_tower is not None:
             raise InputError(f"Only a CLIP or SigLIP tower can be a part of the result, and {teacher_name} is neither.")
-        foreign = ForeignEncoder(source, teacher_runtime)
+        foreign = TransformersEncoder(source, teacher_runtime)
     teacher = FrozenEncoder(foreign or opened(teacher_name), FeatureCache() if options.feature_cache else None)
     sources = {name: opened(options.source_of(name)) for name in TOWERS}
     from_teacher = frozenset(name for name in TOWERS if sources[name] is teacher.encoder)
     assembled = _assembled(sources, options.lock or options.teacher_tower, runtime)
-    return Start(opened(options.model), teacher, assembled, from_teacher)
+    return BaseModels(opened(options.model), teacher, assembled, from_teacher)
 
 
 def _assembled(sources: dict[str, Encoder], locked: str | None, runtime: Runtime) -> Encoder:
@@ -96,7 +96,7 @@ def _assembled(sources: dict[str, Encoder], locked: str | None, runtime: Runtime
 
 
 def _projected(parts: TowerParts, old_width: int, width: int) -> TowerParts:
-    """The leading entries of its vectors, or its vectors and zeros."""
+    """The leading entries of its embeddings, or its embeddings and zeros."""
     if width == old_width:
         return parts
     change: Tensor = torch.eye(width, old_width)

@@ -93,8 +93,8 @@ def first_tokens(tower: Tower[Any], inputs: Any, runtime: Runtime) -> Tokens:
         return tower(inputs, stop=0)
 
 
-def vectors_from(tower: Tower[Any], tokens: Tokens, runtime: Runtime) -> Tensor:
-    """From the stream after the last branch to unit vectors."""
+def embeddings_from(tower: Tower[Any], tokens: Tokens, runtime: Runtime) -> Tensor:
+    """From the stream after the last branch to unit embeddings."""
     if tower.pooled_token is not None:
         picked = tokens.layout.pick(tokens.hidden, tower.pooled_token)
         tokens = Tokens(picked, Layout(len(picked), 1))

@@ -7,17 +7,17 @@ import torch
 
 from diptych import console
 from diptych.data.dataset import Dataset
+from diptych.distributed import current_world
 from diptych.engine.timing import fastest_of
 from diptych.forgetting.general import general_inputs
 from diptych.methods.shrink.config import ShrinkOptions
 from diptych.methods.shrink.fusing import towers_of
-from diptych.methods.shrink.picking import TEXTS_PER_PICTURE
+from diptych.methods.shrink.picking import TEXTS_PER_IMAGE
 from diptych.methods.shrink.stages import Stage
 from diptych.models.encoder import Encoder
 from diptych.models.transformers_encoder import AnyEncoder
-from diptych.distributed import current_team
 
-FEWEST_PICTURES, MOST_PICTURES = 32, 1024  # for one-shot; their hidden states are all in memory
+FEWEST_IMAGES, MOST_IMAGES = 32, 1024  # for one-shot; their hidden states are all in memory
 _FEWEST_SCORED = 100
 _SHARE_FOR_SCORING = 0.2
 _SHARE_BESIDE_TRAINING = 0.4
@@ -29,13 +29,13 @@ _PASSES_TO_FINISH = 100
 
 
 def seconds_per_item(model: AnyEncoder, train: Dataset) -> tuple[float, float]:
-    """To embed a picture, and a text."""
+    """To embed an image, and a text."""
     texts = [sample.caption or sample.label for sample in train.samples[:: max(1, len(train.samples) // 24)]][:24]
     seconds = []
     with console.silenced():
-        for embed, items in ((model.embed_images, train.pictures[:8]), (model.embed_texts, texts)):
+        for embed, items in ((model.embed_images, train.images[:8]), (model.embed_texts, texts)):
             own = fastest_of(2, partial(embed, items))  # type: ignore[arg-type]
-            seconds.append(max(current_team().gather(own)) / len(items))
+            seconds.append(max(current_world().gather(own)) / len(items))
     return seconds[0], seconds[1]
 
 
@@ -45,34 +45,34 @@ class Times:
     def __init__(self, encoder: Encoder, train: Dataset) -> None:
         self.per_item, self._towers = seconds_per_item(encoder, train), towers_of(encoder.model)
         probe = general_inputs("probe")
-        probing = len(probe.pictures) * self.per_item[0] + len(probe.texts) * self.per_item[1]
-        self.finishing = _PASSES_TO_FINISH * sum(self.per_item) + 2 * probing / current_team().size
+        probing = len(probe.images) * self.per_item[0] + len(probe.texts) * self.per_item[1]
+        self.finishing = _PASSES_TO_FINISH * sum(self.per_item) + 2 * probing / current_world().size
         side = min(1536, 2 * encoder.model.config.image.transformer.width)
         matrix = torch.ones(side, side, device=encoder.runtime.device)
         seconds = fastest_of(3, lambda: (matrix @ matrix)[0, 0].item())
-        self._per_cube = max(current_team().gather(seconds)) / side**3
+        self._per_cube = max(current_world().gather(seconds)) / side**3
 
-    def scoring(self, sets: Sequence[Dataset]) -> float:
-        texts = sum(len({sample.caption for sample in one.samples}) + len(one.classes) for one in sets)
-        seconds = sum(len(one.pictures) for one in sets) * self.per_item[0] + texts * self.per_item[1]
-        return seconds / current_team().size
+    def scoring(self, splits: Sequence[Dataset]) -> float:
+        texts = sum(len({sample.caption for sample in one.samples}) + len(one.classes) for one in splits)
+        seconds = sum(len(one.images) for one in splits) * self.per_item[0] + texts * self.per_item[1]
+        return seconds / current_world().size
 
-    def pruning(self, options: ShrinkOptions, stage: Stage, pictures: int) -> float:
+    def pruning(self, options: ShrinkOptions, stage: Stage, images: int) -> float:
         total = 0.0
         for name in (name for budget in stage.budgets for name in budget.towers) if options.has_one_shot else ():
-            samples = pictures if name == "image" else TEXTS_PER_PICTURE * pictures
+            samples = images if name == "image" else TEXTS_PER_IMAGE * images
             passes = _PASSES_FOR_EACH_SAMPLE * samples + min(_PASSES_TO_SURVEY[name], 4 * samples)
             cubes = sum(layer.mlp_width**3 for layer in self._towers[name].config.transformer.layers)
             total += passes * self.per_item[name == "text"] + _PRODUCTS_TO_SOLVE * cubes * self._per_cube
         return total
 
-    def pictures_to_score(self, parts: Sequence[Dataset], seconds: float) -> int:
+    def images_to_score(self, parts: Sequence[Dataset], seconds: float) -> int:
         """In each of the held-out `parts`, which are scored before and after."""
-        each = 2 * self.scoring(parts) / max(len(part.pictures) for part in parts)
+        each = 2 * self.scoring(parts) / max(len(part.images) for part in parts)
         return max(_FEWEST_SCORED, int(_SHARE_FOR_SCORING * seconds / each))
 
-    def pictures_to_prune(self, options: ShrinkOptions, stages: list[Stage], seconds: float, trains: bool) -> int:
+    def images_to_prune(self, options: ShrinkOptions, stages: list[Stage], seconds: float, trains: bool) -> int:
         seconds *= _SHARE_BESIDE_TRAINING if trains else 1
-        counts = range(FEWEST_PICTURES, MOST_PICTURES + 1, 16)
+        counts = range(FEWEST_IMAGES, MOST_IMAGES + 1, 16)
         fitting = (count for count in counts if sum(self.pruning(options, one, count) for one in stages) <= seconds)
-        return max(fitting, default=FEWEST_PICTURES)
+        return max(fitting, default=FEWEST_IMAGES)

@@ -4,12 +4,10 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from diptych.shared.contrastive.config import DualOptions
-from diptych.engine.config import minutes_field
 from diptych.errors import InputError
 from diptych.options import Name, as_list, flag, section
+from diptych.shared.contrastive.config import DualEvalOptions, DualOptions
 
-DEFAULT_MINUTES = 20
 TOWERS = ("image", "text")
 SHAPES = ("image_width", "image_depth", "text_width", "text_depth")
 KEEPS = ("keep", "image_keep", "text_keep")
@@ -43,8 +41,8 @@ class ShrinkOptions(DualOptions):
     stages: int = _size(1, "Go down in this many even stages, each from the last one's student.", ge=1, le=20)
     stage_steps: int | None = _size(None, "Steps of each stage but the last. Default: an even share.", ge=0)
 
-    held_out_scored: int | None = section("Proof")(
-        None, "Most pictures to score in each held-out part. Default: by the time, or all.", ge=2
+    held_out_scored: int | None = section("Evaluation")(
+        None, "Most images to score in each held-out part. Default: by the time, or all.", ge=2
     )
 
     pick: Pick | None = _student(None, "Default: one-shot; manual for a given shape; gates for very small sizes.")
@@ -52,7 +50,7 @@ class ShrinkOptions(DualOptions):
     text_from: Name | None = _student(None, "Take the text tower from this model instead.")
     layer_choice: Literal["even", "stride"] = _student("even", "Which layers manual keeps; stride is the paper's.")
     calibration: int | None = _student(
-        None, "Pictures for one-shot, with twice as many texts. Default: by the time.", ge=2, le=100_000
+        None, "Images for one-shot, with twice as many texts. Default: by the time.", ge=2, le=100_000
     )
     word_rank: int | None = _student(
         None, "Store the words that the data rarely uses at this rank; 0 is off. Default: by the cut's depth.", ge=0
@@ -74,7 +72,7 @@ class ShrinkOptions(DualOptions):
     )
     distill_weight: float | None = _teaching(None, "Weight of that mix. Default: 1, or 0 without texts.", ge=0)
     match: float | None = _teaching(
-        None, "Weight of matching the teacher's vectors. Default: 10 if its space is the student's.", ge=0
+        None, "Weight of matching the teacher's embeddings. Default: 10 if its space is the student's.", ge=0
     )
     temperature: float | None = section("Objective")(
         None, "One over the logit scale, for both models. Default: 0.02.", ge=1e-3, le=100
@@ -86,7 +84,6 @@ class ShrinkOptions(DualOptions):
     image_precision: Precision | None = _machine(None, "Of the student's image tower. Default: --precision.")
     text_precision: Precision | None = _machine(None, "Of the student's text tower.")
     teacher_precision: Precision | None = _machine(None, "Of the teacher.")
-    minutes: float | None = minutes_field(DEFAULT_MINUTES)
 
     @property
     def has_shape(self) -> bool:
@@ -149,3 +146,7 @@ class ShrinkOptions(DualOptions):
         self.require("--alpha 1 leaves the contrastive loss out", self.alpha != 1 and self.distill_weight, "loss")
         if self.has_gates and self.steps == 0:
             raise InputError("Gates are learned, so they need steps. With --steps 0, use --pick one-shot or manual.")
+
+
+class ShrinkEvalOptions(DualEvalOptions):
+    pass

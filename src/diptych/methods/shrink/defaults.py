@@ -1,25 +1,25 @@
 """The choices that a user leaves open, made from the models, the data and the machine."""
 
-from diptych.shared.contrastive.chunk_size import fitting_chunk_size
 from diptych.errors import InputError
 from diptych.methods.shrink.allocation import block_share, whole_sizes
+from diptych.methods.shrink.base_models import BaseModels
 from diptych.methods.shrink.config import KEEPS, TOWERS, ShrinkOptions
 from diptych.methods.shrink.gating import TowerLogits
 from diptych.methods.shrink.sizes import TowerSize
 from diptych.methods.shrink.stages import plan_stages, shares_of, sizes_of
-from diptych.methods.shrink.base_models import Start
 from diptych.methods.shrink.token_embeddings import compacted, usual_rank
 from diptych.models.runtime import Runtime
+from diptych.shared.contrastive.chunk_size import fitting_chunk_size
 
 _LEAST_SHARE_FOR_ONE_SHOT = 0.1  # of the blocks; below it, the embeddings have to get narrower too
 _MATCH = 10.0
 
 
 def choose_defaults(
-    asked: ShrinkOptions, start: Start, rows: int, has_captions: bool, has_texts: bool, runtime: Runtime
+    requested: ShrinkOptions, start: BaseModels, rows: int, has_captions: bool, has_texts: bool, runtime: Runtime
 ) -> ShrinkOptions:
     """Everything but the length and the calibration."""
-    options = _with_objective(_with_sizes(asked, has_captions, has_texts), start, has_texts)
+    options = _with_objective(_with_sizes(requested, has_captions, has_texts), start, has_texts)
     model = start.encoder.model
     options, sizes = _with_words(options, start)
     options = options.with_defaults(pick=_pick(options, start, sizes))
@@ -28,11 +28,11 @@ def choose_defaults(
     options = options.with_defaults(
         layers="all",
         text_layers=None if options.lock == "text" else options.layers if options.layers is not None else "all",
-        lora_alpha=asked.lora and 2.0 * asked.lora,
+        lora_alpha=requested.lora and 2.0 * requested.lora,
         head_lr_factor=1.0,
         weight_decay=0.0,
         batch_size=max(2, min(rows, 256 if on_gpu else 32)),
-        lr=3e-4 if asked.lora or model.config.image.transformer.width <= 256 else 1e-5,
+        lr=3e-4 if requested.lora or model.config.image.transformer.width <= 256 else 1e-5,
     )
     return options.with_defaults(chunk_size=fitting_chunk_size(options, model, runtime))
 
@@ -41,28 +41,28 @@ def default_epochs(rows: int) -> float:
     return min(10.0, max(1.0, round(10_000 / rows)))
 
 
-def _with_sizes(asked: ShrinkOptions, has_captions: bool, has_texts: bool) -> ShrinkOptions:
+def _with_sizes(requested: ShrinkOptions, has_captions: bool, has_texts: bool) -> ShrinkOptions:
     """A tower that is given no size, or that the data cannot teach, is locked."""
 
     def is_sized(tower: str) -> bool:
-        return any(getattr(asked, f"{tower}_{what}") is not None for what in ("keep", "width", "depth"))
+        return any(getattr(requested, f"{tower}_{what}") is not None for what in ("keep", "width", "depth"))
 
-    lock = asked.lock or asked.teacher_tower
+    lock = requested.lock or requested.teacher_tower
     if not has_texts and (lock == "image" or is_sized("text")):
         raise InputError("The data has no captions, so only the image tower can be shrunk.")
     if lock is None and not has_captions and not is_sized("text"):
         lock = "text"  # A few class names would leave it unable to read anything else.
-    if lock is None and asked.keep is None and sum(map(is_sized, TOWERS)) == 1:
+    if lock is None and requested.keep is None and sum(map(is_sized, TOWERS)) == 1:
         lock = "text" if is_sized("image") else "image"
-    options = asked.replace(lock=lock)
+    options = requested.replace(lock=lock)
     options.require("the text tower is locked", lock != "text", "text_layers", "text_mask")
-    if not asked.has_shape and all(getattr(asked, name) is None for name in KEEPS):
+    if not requested.has_shape and all(getattr(requested, name) is None for name in KEEPS):
         return options.replace(keep=0.5)
     options.require("the other tower is locked", len(shares_of(options)) > sum(map(is_sized, TOWERS)), "keep")
     return options
 
 
-def _with_objective(options: ShrinkOptions, start: Start, has_texts: bool) -> ShrinkOptions:
+def _with_objective(options: ShrinkOptions, start: BaseModels, has_texts: bool) -> ShrinkOptions:
     width, trained = start.config.embed_width, [name for name in TOWERS if name != options.lock]
     # A locked tower that is not the teacher's has a space of its own, which the other has to stay in.
     near = start.in_teachers_space()
@@ -70,12 +70,12 @@ def _with_objective(options: ShrinkOptions, start: Start, has_texts: bool) -> Sh
     options.require("the data has no texts", has_texts, "alpha", "distill_weight", "temperature", "learn_temperature")
     if not has_texts and not shares_space:
         raise InputError(
-            "Without captions, the image tower can only learn the teacher's vectors, which the model's text tower "
+            "Without captions, the image tower can only learn the teacher's embeddings, which the model's text tower "
             "does not match. Add --teacher-tower text, or leave --teacher out."
         )
     options = options.with_defaults(match=_MATCH if shares_space and width == start.teacher.width else 0.0)
     if options.match and width != start.teacher.width:
-        raise InputError(f"--match needs vectors of one width, not the teacher's {start.teacher.width} and {width}.")
+        raise InputError(f"--match needs embeddings of one width, not the teacher's {start.teacher.width} and {width}.")
     if has_texts:
         options = options.with_defaults(distill_weight=1.0)
     if options.distill_weight:
@@ -86,7 +86,7 @@ def _with_objective(options: ShrinkOptions, start: Start, has_texts: bool) -> Sh
     return options
 
 
-def _with_words(options: ShrinkOptions, start: Start) -> tuple[ShrinkOptions, dict[str, TowerSize]]:
+def _with_words(options: ShrinkOptions, start: BaseModels) -> tuple[ShrinkOptions, dict[str, TowerSize]]:
     """Also the towers' sizes once the word table is compact."""
     stages, sizes, text = plan_stages(options, start.encoder.model), sizes_of(start.encoder.model), start.config.text
     first, last = (next((one for one in stages[end].budgets if "text" in one.towers), None) for end in (0, -1))
@@ -106,7 +106,7 @@ def _with_words(options: ShrinkOptions, start: Start) -> tuple[ShrinkOptions, di
     return options, smaller
 
 
-def _pick(options: ShrinkOptions, start: Start, sizes: dict[str, TowerSize]) -> str:
+def _pick(options: ShrinkOptions, start: BaseModels, sizes: dict[str, TowerSize]) -> str:
     if options.has_shape:
         return "manual"
     budgets = plan_stages(options, start.encoder.model)[-1].budgets

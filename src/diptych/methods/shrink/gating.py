@@ -14,8 +14,8 @@ from diptych.models.config import LayerConfig
 from diptych.models.gates import LayerGates, TowerGates
 from diptych.models.runner import TowerRunner
 from diptych.models.runtime import Runtime
-from diptych.models.transfer import sent
 from diptych.models.tower import Tower
+from diptych.models.transfer import to_device
 
 LARGEST_LOGIT = math.log(100)
 _BETA, _LOW, _HIGH = 2 / 3, -0.1, 1.1
@@ -33,7 +33,7 @@ def sampled(logits: Tensor, uniform: Tensor) -> Tensor:
 
 
 class TowerLogits(nn.Module):
-    """One tower's gates, as one vector: the hidden channels, then each layer's heads, units and two branches."""
+    """One tower's gates, as one embedding: the hidden channels, then each layer's heads, units and two branches."""
 
     def __init__(self, size: TowerSize, kinds: Collection[str]) -> None:
         super().__init__()
@@ -120,7 +120,9 @@ class Gates(nn.Module):
     def draw(self, random: np.random.Generator) -> None:
         """One draw serves a whole step: every chunk, its replay, and every process."""
         for name, one in self.towers.items():
-            self.noise[name] = sent(torch.from_numpy(random.random(len(one.logits), np.float32)), one.logits.device)
+            self.noise[name] = to_device(
+                torch.from_numpy(random.random(len(one.logits), np.float32)), one.logits.device
+            )
 
     @torch.no_grad()
     def chances(self) -> dict[str, TowerGates]:
@@ -136,7 +138,7 @@ class Gates(nn.Module):
         whole = whole_sizes({name: one.size for name, one in self.towers.items()})
         sizes = [(one.current(whole) * (1 - ramp) + one.parameters * ramp) / one.original for one in self.budgets]
         sparsities = self.sparsities()
-        targets = 1 - sent(torch.tensor(sizes), sparsities.device)
+        targets = 1 - to_device(torch.tensor(sizes), sparsities.device)
         gaps = (targets - sparsities).clamp(min=0)
         facts: dict[str, Tensor] = {}
         for place, budget in enumerate(self.budgets):

@@ -1,4 +1,4 @@
-"""Which tokens and directions of the residual stream matter to a tower's vectors, after each branch."""
+"""Which tokens and directions of the residual stream matter to a tower's embeddings, after each branch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diptych.methods.shrink.branches import branches_of, vectors_from
+from diptych.methods.shrink.branches import branches_of, embeddings_from
 from diptych.models.config import TextTowerConfig
 from diptych.models.layout import Tokens
 from diptych.models.runtime import Runtime
@@ -47,7 +47,7 @@ def token_kinds(tower: Tower[Any], inputs: Any, tokens: Tokens) -> Tensor:
 def measure_influence(
     tower: Tower[Any], batches: Sequence[Tokens], kinds: Sequence[Tensor], runtime: Runtime
 ) -> list[Influence]:
-    """From the gradient of a random direction of each vector."""
+    """From the gradient of a random direction of each embedding."""
     branches, width = branches_of(tower, runtime), batches[0].hidden.shape[1]
     products = torch.zeros(len(branches), width, width, device=runtime.device)
     norms, counts = torch.zeros(len(branches), len(_KINDS)), torch.zeros(len(_KINDS))
@@ -57,8 +57,8 @@ def measure_influence(
             for branch in branches:
                 sums.append(branch.summed(tokens))
                 tokens = branch.finished(sums[-1], tokens)
-            vectors = vectors_from(tower, tokens, runtime)
-            gradients = torch.autograd.grad(vectors, sums, torch.randn(vectors.shape).to(vectors))
+            embeddings = embeddings_from(tower, tokens, runtime)
+            gradients = torch.autograd.grad(embeddings, sums, torch.randn(embeddings.shape).to(embeddings))
         counts += own_kinds.bincount(minlength=len(_KINDS))
         for norm, product, gradient in zip(norms, products, gradients, strict=True):
             # Lengths and not their squares, so that a few tokens with huge gradients do not decide alone.

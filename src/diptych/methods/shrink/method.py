@@ -1,188 +1,180 @@
-"""`diptych shrink`."""
+"""`diptych shrink`: pruning and distillation, after TinyCLIP (Wu et al., 2023)."""
 
-import os
-import time
-from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cached_property
 from typing import Any
 
 from diptych import console
-from diptych.data.sources.names import Source
-from diptych.shared.contrastive.trainable import merge_adapters
+from diptych.distributed import current_world
 from diptych.engine.checkpoints import LoopState
-from diptych.engine.callbacks import OnValidation
-from diptych.engine.loop import Loop
-from diptych.engine.recipes import build_options
-from diptych.engine.run_folder import RunFolder
-from diptych.evaluation.distributed import DividedEmbedder
+from diptych.engine.loop import Validation
+from diptych.errors import InputError
+from diptych.evaluation.distributed import DistributedEmbedder
 from diptych.evaluation.footprint import measure_footprints
-from diptych.evaluation.scores import Embedder
-from diptych.files import digest
+from diptych.evaluation.verdict import Change
 from diptych.forgetting.drift import drift, probe
+from diptych.methods.shrink.base_models import BaseModels, load_base_models
 from diptych.methods.shrink.budgeting import Times
 from diptych.methods.shrink.config import TOWERS, ShrinkOptions
-from diptych.methods.shrink.costs import ShrinkCosts
+from diptych.methods.shrink.data import USUAL_CALIBRATION, scored_part, within_limits, within_time
+from diptych.methods.shrink.defaults import choose_defaults, default_epochs
 from diptych.methods.shrink.picking import Picker, runtime_of
 from diptych.methods.shrink.stages import plan_stages, with_schedule
-from diptych.methods.shrink.base_models import Start, load_start
 from diptych.methods.shrink.students import Students, read_student
+from diptych.methods.shrink.summary import shrink_plan, shrink_result, shrink_warnings, size_notes
 from diptych.methods.shrink.task import ShrinkTask
+from diptych.methods.shrink.workload import ShrinkWorkload
 from diptych.models.encoder import Encoder, Pretrained
-from diptych.models.folder import save_model
 from diptych.models.runtime import Runtime
-from diptych.distributed import current_team
-from diptych.training import trainer as training
-from diptych.training.length import has_same_length, resumed_options
-from diptych.commands.loading import open_model
-from diptych.training.evaluator import MatchingProof, fitted_label_scale, validation_scores
-from diptych.training.result import training_result, write_outcome
-from diptych.training.splits import RunSets, read_sets
-from diptych.methods.shrink.lengths import first_options, scored_part, with_length
-from diptych.methods.shrink.summary import shrink_doubts, shrink_plan, shrink_result, size_notes
-from diptych.training.summary import announce, dry_run_result, model_card, run_facts, run_notes
+from diptych.shared.contrastive.evaluator import MatchingEvaluator
+from diptych.shared.contrastive.method import ContrastiveMethod
+from diptych.shared.contrastive.summary import masking_notes, setting_warnings
+from diptych.shared.contrastive.trainable import merge_adapters
+from diptych.shared.contrastive.workload import Scored
+from diptych.training.length import has_same_length
+from diptych.training.method import Outcome, Precompute
+from diptych.training.run import Run
 
-METHOD = "shrink"
-_TIMED = {"cpu": 8, "mps": 32, "cuda": 128}  # pictures in a timed batch, and a third of its texts
+_TIMED = {"cpu": 8, "mps": 32, "cuda": 128}  # images in a timed batch, and a third of its texts
 _SOME_TEXTS = [f"a photo of {number} people who walk a dog along a street" for number in range(384)]
+_PLANNED = 0.94  # of the time; pruning cannot be hurried, and runs a little slower than a short measurement of it
+_MOST_ROWS_ON_A_CPU = 10_000
 
 
-def shrink(
-    model: str | os.PathLike[str] | None = None,
-    data: Source | Sequence[Source] = None,
-    *,
-    recipe: str | os.PathLike[str] | None = None,
-    on_validation: OnValidation | None = None,
-    **options: Any,
-) -> dict[str, Any]:
-    """Make a dual encoder smaller, and return what `diptych shrink --json` prints.
+class ShrinkMethod(ContrastiveMethod[ShrinkOptions]):
+    task: ShrinkTask
 
-    `options` are the command's flags with underscores, such as `keep`, `out` and `minutes`. They override the recipe.
-    """
-    given = {name: value for name, value in (("model", model), ("data", data)) if value is not None}
-    asked = build_options(ShrinkOptions, given | options, recipe)
-    return training.run_training(shrink, asked, _shrink, on_validation)
+    def __init__(self, requested: ShrinkOptions, run: Run) -> None:
+        super().__init__(requested, run, requested.model, need_text=None)
+        self._base = load_base_models(self.requested, run.runtime, run.models.dual_encoder)
+        is_teacher = self._base.teacher.encoder is self._base.model
+        self._original = DistributedEmbedder(self._base.teacher if is_teacher else self._base.model)
+        self._scored: list[Scored] = []
+
+    def fingerprints(self) -> dict[str, str]:
+        return self._base.fingerprints() | super().fingerprints()
+
+    def resolve_defaults(self) -> ShrinkOptions:
+        """It also sets `steps` to 0 for a run that only prunes."""
+        base, splits, requested = self._base, self.splits, self.requested
+        if len({source.has_texts for source in splits.sources}) > 1:
+            raise InputError("Some sources have captions or labels and others do not. Give sources of one kind.")
+        train = splits.train
+        options = choose_defaults(requested, base, splits.rows, train.has_captions, train.has_texts, self.run.runtime)
+        if base.teacher.width != base.config.embed_width and not all(part.has_texts for part in splits.scored):
+            raise InputError(
+                "Images alone are scored against the teacher's embeddings, which have another width. Give --val."
+            )
+        if requested.minutes is not None:
+            times = self._times  # Measuring takes some of the time, too.
+            seconds = _PLANNED * 60 * requested.minutes - max(current_world().gather(self.run.elapsed))
+            options = within_time(options, requested, base, splits, times, seconds)
+        elif self.run.limits_data:
+            options = within_limits(options, requested, base, splits)
+        return options.with_defaults(calibration=USUAL_CALIBRATION) if options.has_one_shot else options
+
+    def precompute(self, options: ShrinkOptions) -> Precompute:
+        stages = plan_stages(options, self._base.encoder.model)
+        if options.steps is not None:
+            with_schedule(options, options.steps)  # Too few steps should not wait for the pruning.
+        record = self.run.record
+        only_prunes = options.steps == 0 and (record is None or has_same_length(self.requested, record))
+        self.splits = scored_part(self.splits, options, only_prunes)
+        return Precompute(seconds=lambda: self._times.pruning(options, stages[0], options.calibration or 0))
+
+    def build(self, options: ShrinkOptions) -> tuple[ShrinkTask, MatchingEvaluator]:
+        base, splits, record = _with_borrowed(self._base, options), self.splits, self.run.record
+        if options.has_one_shot and not options.dry_run and (record is None or record.resolved["steps"] is None):
+            images = min(options.calibration or 0, len(splits.train.images))
+            console.note(f"Pruning {options.model} in one shot, from {console.counted(images, 'image')}.")
+        stages = plan_stages(options, base.encoder.model)
+        picker = Picker(options, splits.train, self.templates, is_rough=options.dry_run)
+        students = None if options.dry_run else Students(self.run.folder, base.encoder.tokenizer)
+        task = ShrinkTask(base, splits.sources, self.templates, options, stages, picker, students)
+        options.require("no block is trained", task.sharding.is_active, "strategy")
+        if any(runtime_of(options, name, task.encoder).precision == "fp16" for name in TOWERS):
+            task.runtime = Runtime(self.run.runtime.device, "fp16")  # so that the loss is scaled
+        self._scored = self._scored_splits(task, is_scored_before=False, is_scored_apart=False)
+        advice = "Raise --keep" if options.steps == 0 else "Raise --keep or lower --lr"
+        return task, MatchingEvaluator(splits, task, self.templates, base.teacher, advice)
+
+    def workload(self) -> ShrinkWorkload:
+        return ShrinkWorkload(self.task, self.evaluator, self._scored, lambda: self._times)
+
+    def default_steps(self) -> int:
+        return self.steps_for(default_epochs(self.task.order.rows), _MOST_ROWS_ON_A_CPU)
+
+    def fewest_steps(self) -> int:
+        """Each stage has a step, after one with gates."""
+        options = self.task.options
+        if options.prune_step or options.stage_steps is not None:
+            return 1  # The user has laid the stages out, and is told if they do not fit.
+        return options.stages * (2 if options.has_gates else 1)
+
+    def scheduled(self, options: ShrinkOptions) -> ShrinkOptions:
+        return with_schedule(options, options.steps or 0)
+
+    def describe(self) -> dict[str, str]:
+        return shrink_plan(self.task, self.splits)
+
+    def warnings(self) -> list[str]:
+        return shrink_warnings(self.task, self.splits) + setting_warnings(self.task)
+
+    def score_before(self) -> Validation | None:
+        self._cache_when_scored(self._scored)
+        return self.evaluator.score_before(self._original)
+
+    def finalize(self, state: LoopState, notes: list[str]) -> Outcome:
+        task, splits, evaluator = self.task, self.splits, self.evaluator
+        notes = notes + masking_notes(task, state) + size_notes(task)
+        entries: dict[str, Any] = task.parameter_counts() | {"untrained": None}
+        facts = {}
+        merge_adapters(task.model)
+        is_taught = state.step > 0
+        known = evaluator.validated if state.best_step == state.step else {}
+        if splits.val and state.step:
+            picked = read_student(self.run.folder.stages / task.stages[-1].pruned).model
+            scores = evaluator.score(splits.val[0], DistributedEmbedder(task.twin(picked)))
+            entries["untrained"] = scores.values
+            if state.best_score is None or scores.values[scores.headline] > state.best_score:
+                notes.append("Training did not improve on the pruned model, so that is the result. Try a lower --lr.")
+                facts["Checkpoint"] = "none: the pruned model before its training"
+                task.use(picked)
+                is_taught = len(task.stages) > 1 or task.options.has_gates
+                known = {id(splits.val[0]): scores}
+        changes = evaluator.score_result(known)
+        task.restore_logits(is_taught)
+        self._calibrate(changes)
+        advice = "A higher --keep, or more varied data, limits that."
+        entries["drift"] = drift(probe(self._original), probe(DistributedEmbedder(task)), advice)
+        if self._base.teacher.encoder is not self._base.model:
+            entries["teacher"] = evaluator.score(splits.test, DistributedEmbedder(self._base.teacher)).values
+        entries |= current_world().on_main_process(lambda: self._measured(changes[0]))
+        return Outcome(changes, task.options.model or "", notes, entries, facts, task.plots()["structure"])
+
+    @cached_property
+    def _times(self) -> Times:
+        return Times(self._base.encoder, self.splits.train)
+
+    def _measured(self, change: Change) -> dict[str, Any]:
+        """The result's entries on size and speed."""
+        task, base = self.task, self._base
+        models: dict[str, Any] = {"before": base.model}
+        if base.teacher.encoder is not base.model:
+            models["teacher"] = base.teacher.encoder
+        models["after"] = Encoder(Pretrained(task.model, task.encoder.tokenizer), base.model.runtime)
+        count = _TIMED[task.runtime.device.type]
+        texts = (change.after.searches.texts or _SOME_TEXTS)[: 3 * count]
+        return shrink_result(task, change, measure_footprints(models, self.splits.test.images[:count], texts))
 
 
-def _shrink(asked: ShrinkOptions, run: RunFolder, started: float) -> dict[str, Any]:
-    team, (record, runtime) = current_team(), training.open_run(asked, run, METHOD)
-    asked, templates = training.with_templates(asked, record, asked.model)
-    sets = read_sets(asked, need_text=None)
-    asked.require("no set has labels", any(one.classes for one in (sets.train, *sets.scored)), "class_names")
-    start = load_start(asked, runtime, open_model)
-    inputs = sets.fingerprints() | start.fingerprints() | {"--templates": digest(*templates)}
-    if (result := training.finished_result(asked, run, record, METHOD, inputs)) is not None:
-        return result
-    times = cache(lambda: Times(start.encoder, sets.train))
-    options = resumed_options(asked, record) if record else first_options(asked, start, sets, runtime, times, started)
-    start, stages = _with_borrowed(start, options), plan_stages(options, start.encoder.model)
-    if options.steps is not None:
-        with_schedule(options, options.steps)  # Too few steps should not wait for the pruning.
-    if record is None and not asked.dry_run:
-        # Pruning takes minutes, so the run is on record before its length is known.
-        team.leader_does(
-            lambda: run.write_record(METHOD, asked, options.replace(steps=0 if options.steps == 0 else None), inputs)
-        )
-    planned = record if record is not None and record.resolved["steps"] is not None else None
-
-    sets = scored_part(
-        sets, options, only_prunes=options.steps == 0 and (record is None or has_same_length(asked, record))
-    )
-    if planned is None and options.has_one_shot and not asked.dry_run:
-        pictures = min(options.calibration or 0, len(sets.train.pictures))
-        console.note(f"Pruning {options.model} in one shot, from {console.counted(pictures, 'picture')}.")
-    picker = Picker(options, sets.train, templates, is_rough=asked.dry_run)
-    students = None if asked.dry_run else Students(run, start.encoder.tokenizer)
-    task = ShrinkTask(start, sets.sources, templates, options, stages, picker, students)
-    options.require("no block is trained", task.sharding.is_active, "strategy")
-    proof = MatchingProof(
-        sets, task, templates, start.teacher, "Raise --keep" + " or lower --lr" * (options.steps != 0)
-    )
-    is_teacher = start.teacher.encoder is start.model
-    original = DividedEmbedder(start.teacher if is_teacher else start.model)
-    before = None if asked.dry_run else proof.score_start(original)
-    scored = training.scored_keys(sets, task, is_scored_before=False, is_scored_apart=False)
-    costs = cache(lambda: ShrinkCosts(task, scored, times()))
-    # A dry run has neither pruned nor scored, and a real one would have by now.
-    unspent = 0.0
-    if asked.dry_run:
-        unspent = times().scoring(sets.scored) + times().pruning(options, stages[0], options.calibration or 0)
-    task.options = options = with_length(asked, task, costs, sets, planned, started - unspent)
-    announce(shrink_plan(task, sets), task, shrink_doubts(task, sets))
-    if asked.dry_run:
-        return dry_run_result(task, costs(), time.monotonic() - started + unspent)
-
-    training.remember_scored(task, scored)
-    task.options = options = options.replace(compile=bool(options.steps) and training.compiles(task, costs))
-    training.record_run(run, METHOD, asked, options, inputs, sets)
-
-    def validate() -> Any:
-        with task.sharding.whole():
-            return proof.validate()
-
-    # The loss is scaled if any tower computes in fp16.
-    has_fp16 = any(runtime_of(options, name, task.encoder).precision == "fp16" for name in TOWERS)
-    scaling = Runtime(runtime.device, "fp16") if has_fp16 else runtime
-    state = Loop(task, options, scaling, run.path, validate if sets.val else None, started).run(before)
-    with task.sharding.whole():
-        return _finish(task, sets, proof, original, run, state)
-
-
-def _with_borrowed(start: Start, options: ShrinkOptions) -> Start:
-    """A locked tower that is the teacher's gives the teacher's vectors, unless it computes in another way."""
-    if options.lock is None or options.lock not in start.from_teacher:
-        return start
-    is_alike = runtime_of(options, options.lock, start.encoder) == start.teacher.encoder.runtime
+def _with_borrowed(base: BaseModels, options: ShrinkOptions) -> BaseModels:
+    """A locked tower that is the teacher's gives the teacher's embeddings, unless it computes in another way."""
+    if options.lock is None or options.lock not in base.from_teacher:
+        return base
+    is_alike = runtime_of(options, options.lock, base.encoder) == base.teacher.encoder.runtime
     return (
-        replace(start, borrowed=frozenset([options.lock]))
+        replace(base, borrowed=frozenset([options.lock]))
         if is_alike and not (options.lock == "image" and options.mask)
-        else start
+        else base
     )
-
-
-def _finish(
-    task: ShrinkTask, sets: RunSets, proof: MatchingProof, original: Embedder, run: RunFolder, state: LoopState
-) -> dict[str, Any]:
-    began, start = time.monotonic() - state.seconds, task.start
-    facts, notes = run_facts(shrink_plan(task, sets), sets, state), run_notes(task, sets, state) + size_notes(task)
-    counts = task.parameter_counts()
-    merge_adapters(task.model)
-    is_taught = state.step > 0
-    untrained, known = None, proof.validated if state.best_step == state.step else {}
-    if sets.val and state.step:
-        picked = read_student(run.stages / task.stages[-1].pruned).model
-        scores = proof.score(sets.val[0], DividedEmbedder(task.twin(picked)))
-        untrained = scores.values
-        if state.best_score is None or untrained[scores.headline] > state.best_score:
-            notes.append("Training did not improve on the pruned model, so that is the result. Try a lower --lr.")
-            facts["Checkpoint"] = "none: the pruned model before its training"
-            task.use(picked)
-            is_taught = len(task.stages) > 1 or task.options.has_gates
-            known = {id(sets.val[0]): scores}
-    changes = proof.score_result(known)
-    task.restore_logits(is_taught)
-    task.model.set_label_scale(fitted_label_scale(validation_scores(sets, changes)) or task.model()[0].item())
-    task.model.set_templates(task.templates)
-    models: dict[str, Any] = {"before": start.model}
-    result = training_result(changes, sets, task.options.model or "", notes, state) | counts | {"untrained": untrained}
-    advice = "A higher --keep, or more varied data, limits that."
-    result["drift"] = drift(probe(original), probe(DividedEmbedder(task)), advice)
-    if start.teacher.encoder is not start.model:
-        models["teacher"], result["teacher"] = (
-            start.teacher.encoder,
-            proof.score(sets.proof, DividedEmbedder(start.teacher)).values,
-        )
-
-    def write() -> dict[str, Any]:
-        student = Pretrained(task.model, task.encoder.tokenizer)
-        models["after"] = Encoder(student, start.model.runtime)
-        count = _TIMED[task.encoder.runtime.device.type]
-        texts = (changes[0].after.searches.texts or _SOME_TEXTS)[: 3 * count]
-        footprints = measure_footprints(models, sets.proof.pictures[:count], texts)
-        whole = result | shrink_result(task, changes[0], footprints)
-        save_model(run.model, student, model_card(task, facts, whole))
-        return write_outcome(
-            run, whole, changes, facts, training.with_streamed(sets, task, state.step), began, task.plots()["structure"]
-        )
-
-    return current_team().leader_does(write)

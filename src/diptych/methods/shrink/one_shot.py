@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from diptych import console
 from diptych.methods.shrink.allocation import Curve
-from diptych.methods.shrink.branches import Branch, branches_of, first_tokens, vectors_from
+from diptych.methods.shrink.branches import Branch, branches_of, embeddings_from, first_tokens
 from diptych.methods.shrink.fusing import TowerParts, fuse, parts_of
 from diptych.methods.shrink.influence import Influence, measure_influence, token_kinds
 from diptych.methods.shrink.surgeon import FIRST_RIDGE, Moments
@@ -42,13 +42,13 @@ class Surgery:
 
     @torch.no_grad()
     def survey(self, share: float) -> list[Curve]:
-        """For each branch, the error in the vectors if it alone loses some parts.
+        """For each branch, the error in the embeddings if it alone loses some parts.
 
         Least squares gives the curve's shape. Its height is measured, by running the tower with `share` of the parts.
         """
         stream = self._batches[: self._count(_SURVEYED)]
         unseen = self._batches[-self._count(_TRIED) :]
-        right = self._vectors(unseen, 0)
+        right = self._embeddings(unseen, 0)
         spread, curves = float(right.var(0, correction=0).sum()) + 1e-6, []
         with console.progress(f"Measuring the {self._name} tower", len(self._branches), "branches") as meter:
             for number, (branch, influence) in enumerate(zip(self._branches, self._influences, strict=True)):
@@ -61,7 +61,7 @@ class Surgery:
                     point = max(1, round((1 - share) * (len(ranking.dropped) - 1)))
                     is_kept = _survivors(ranking.order, ranking.dropped[point]).repeat_interleave(branch.group)
                     cut = list(map(branch.cut(is_kept, *fit.keeping(is_kept, _SURVEY_RIDGE)[:2]), unseen))
-                    error = float((self._vectors(cut, number + 1) - right).square().sum(1).mean()) / spread
+                    error = float((self._embeddings(cut, number + 1) - right).square().sum(1).mean()) / spread
                     height = error / max(ranking.errors[point], 1e-6 * ranking.errors[-1], 1e-30)
                     kept = [ranking.dropped[-1] - dropped for dropped in ranking.dropped]
                     curves.append(Curve(kept, [height * error for error in ranking.errors]))
@@ -135,10 +135,10 @@ class Surgery:
 
         return moments, loss
 
-    def _vectors(self, batches: list[Tokens], first_branch: int) -> Tensor:
+    def _embeddings(self, batches: list[Tokens], first_branch: int) -> Tensor:
         for branch in self._branches[first_branch:]:
             batches = list(map(branch, batches))
-        return torch.cat([vectors_from(self._tower, tokens, self._runtime) for tokens in batches])
+        return torch.cat([embeddings_from(self._tower, tokens, self._runtime) for tokens in batches])
 
 
 def _survivors(order: Tensor, dropped: int) -> Tensor:

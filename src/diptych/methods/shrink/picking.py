@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from diptych.data.dataset import Dataset
-from diptych.shared.contrastive.pairs import training_texts
 from diptych.engine.randomness import generator, seeded
 from diptych.methods.shrink.allocation import allocate, block_share, even_layers, whole_sizes
 from diptych.methods.shrink.config import ShrinkOptions
@@ -22,8 +21,9 @@ from diptych.methods.shrink.token_embeddings import with_compact_words
 from diptych.models.dual_encoder import DualEncoder, Weights
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.runtime import Runtime
+from diptych.shared.contrastive.pairs import training_texts
 
-TEXTS_PER_PICTURE = 2
+TEXTS_PER_IMAGE = 2
 _ONE_SHOT_BEFORE_GATES = 0.8  # of a stage's cut
 
 
@@ -47,15 +47,15 @@ class Picker:
         if options.pick == "manual":
             return Student(with_towers(model, self._inherited(stage, model)))
         towers: dict[str, TowerParts] = {}
-        doubts: dict[str, Any] = {}
+        warnings: dict[str, Any] = {}
         for budget in stage.budgets if options.has_one_shot else ():
             with seeded(encoder.runtime.device, options.seed, "calibration", stage.number):
-                self._one_shot(budget, stage, encoder, towers, doubts)
+                self._one_shot(budget, stage, encoder, towers, warnings)
         model = with_towers(model, towers)
         if not options.has_gates:
             return Student(model)
         gates = Gates(sizes_of(model), options.gate, stage.budgets)
-        for name, (orders, kept) in doubts.items():
+        for name, (orders, kept) in warnings.items():
             gates.towers[name].doubt(orders, kept)
         return Student(model, dict(gates.state_dict()))
 
@@ -71,7 +71,7 @@ class Picker:
         return towers
 
     def _one_shot(
-        self, budget: Budget, stage: Stage, encoder: Encoder, towers: dict[str, TowerParts], doubts: dict[str, Any]
+        self, budget: Budget, stage: Stage, encoder: Encoder, towers: dict[str, TowerParts], warnings: dict[str, Any]
     ) -> None:
         sizes, whole = sizes_of(encoder.model), towers_of(encoder.model)
         now, first = budget.current(whole_sizes(sizes)), budget
@@ -97,16 +97,16 @@ class Picker:
         at_last = kept if first is budget else allocate(budget, curves, sizes)
         for name in budget.towers:
             towers[name], orders = surgeries.pop(name).prune(kept[name])
-            doubts[name] = orders, at_last[name]
+            warnings[name] = orders, at_last[name]
 
     def _texts(self) -> Sequence[str]:
         return training_texts(self._train, self._templates)
 
     def _inputs(self, name: str, stage: Stage, encoder: Encoder) -> list[Any]:
         count, random = self._options.calibration or 0, generator(self._options.seed, f"{name} samples", stage.number)
-        items: Sequence[Any] = self._train.pictures if name == "image" else self._texts()
+        items: Sequence[Any] = self._train.images if name == "image" else self._texts()
         items = [
-            items[place] for place in random.permutation(len(items))[: count * (1, TEXTS_PER_PICTURE)[name == "text"]]
+            items[place] for place in random.permutation(len(items))[: count * (1, TEXTS_PER_IMAGE)[name == "text"]]
         ]
         items = items * 2 if len(items) == 1 else items  # One is fitted, and one held out.
         if name == "text":

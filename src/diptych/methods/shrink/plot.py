@@ -1,4 +1,4 @@
-"""A picture of what survives in each layer."""
+"""An image of what survives in each layer."""
 
 from collections.abc import Mapping
 

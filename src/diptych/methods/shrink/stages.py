@@ -98,11 +98,13 @@ def _shapes(options: ShrinkOptions, start: DualEncoder, gone: float) -> dict[str
     for name, tower in towers_of(start).items():
         shape = tower.config.transformer
         whole = {"width": shape.width, "depth": len(shape.layers)}
-        asked = {what: getattr(options, f"{name}_{what}") for what in whole}
-        for what, count in asked.items():
+        requested = {what: getattr(options, f"{name}_{what}") for what in whole}
+        for what, count in requested.items():
             if (count or 0) > whole[what]:
                 raise InputError(f"--{name}-{what} is at most {whole[what]}, which the {name} tower has now.")
-        if any(asked.values()):
-            width, depth = (round(whole[what] - gone * (whole[what] - (asked[what] or whole[what]))) for what in whole)
+        if any(requested.values()):
+            width, depth = (
+                round(whole[what] - gone * (whole[what] - (requested[what] or whole[what]))) for what in whole
+            )
             shapes[name] = width, depth
     return shapes

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from diptych.data.text.tokenizer import Tokenizer
-from diptych.shared.contrastive.trainable import merge_adapters, prepare_for_training
 from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.run_folder import RunFolder
 from diptych.engine.stages import kept_stage
@@ -18,6 +17,7 @@ from diptych.methods.shrink.picking import Student, fused
 from diptych.methods.shrink.stages import plan_stages, sizes_of
 from diptych.models.encoder import Pretrained
 from diptych.models.folder import load_model_folder, read_weights, save_model, write_weights
+from diptych.shared.contrastive.trainable import merge_adapters, prepare_for_training
 
 _GATES_FILE = "gates.safetensors"
 _CARD = "# A student before its training\n\nDiptych picked it for one stage of a `shrink` run.\n"

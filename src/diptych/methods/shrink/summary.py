@@ -9,11 +9,11 @@ from diptych.methods.shrink.stages import shares_of
 from diptych.methods.shrink.task import ShrinkTask
 from diptych.metrics.titles import TITLES
 from diptych.models.dual_encoder import count_parameters
-from diptych.training.splits import RunSets
-from diptych.training.summary import describe_temperature, plan_of
+from diptych.shared.contrastive.summary import describe_temperature, plan_of
+from diptych.training.splits import DatasetSplits
 
 
-def shrink_plan(task: ShrinkTask, sets: RunSets) -> dict[str, str]:
+def shrink_plan(task: ShrinkTask, splits: DatasetSplits) -> dict[str, str]:
     options = task.options
     sources = [
         f"the {name} tower of {options.source_of(name)}" for name in TOWERS if options.source_of(name) != options.model
@@ -28,7 +28,7 @@ def shrink_plan(task: ShrinkTask, sets: RunSets) -> dict[str, str]:
     ]
     pick = str(options.pick)
     if options.calibration is not None:
-        pick += f", from {min(options.calibration, len(sets.train.pictures)):,} pictures"
+        pick += f", from {min(options.calibration, len(splits.train.images)):,} images"
     if options.has_gates:
         steps = ", ".join(map(str, options.prune_step))
         pick += f"; {steps} steps with gates on {', '.join(options.gate)}, at a rate of {options.gate_lr:g}"
@@ -36,9 +36,9 @@ def shrink_plan(task: ShrinkTask, sets: RunSets) -> dict[str, str]:
         pick += f"; rare words at rank {options.word_rank}"
     if options.stages > 1:
         pick += f"; {options.stages} stages, of {options.stage_steps:,} steps before the last"
-    rest = plan_of(task, sets, _objective(task))
+    rest = plan_of(task, splits, _objective(task))
     if not options.steps:
-        rest = {name: rest[name] for name in ("Data", "Proof", "Machine")} | {"Training": "none"}
+        rest = {name: rest[name] for name in ("Data", "Test", "Machine")} | {"Training": "none"}
     return {
         "Model": f"{options.model}" + (f", with {' and '.join(sources)}" if sources else ""),
         "Teacher": f"{options.teacher or options.model}",
@@ -47,11 +47,11 @@ def shrink_plan(task: ShrinkTask, sets: RunSets) -> dict[str, str]:
     } | rest
 
 
-def shrink_doubts(task: ShrinkTask, sets: RunSets) -> list[str]:
+def shrink_warnings(task: ShrinkTask, splits: DatasetSplits) -> list[str]:
     options = task.options
-    if options.lock == "text" and not sets.train.has_captions and options.text_keep is None:
+    if options.lock == "text" and not splits.train.has_captions and options.text_keep is None:
         console.note("The data has no captions, so only the image tower is shrunk and counted.")
-    if options.lock is None and not sets.train.has_captions:
+    if options.lock is None and not splits.train.has_captions:
         return ["The text tower is shrunk on class names alone, so it will read little else."]
     return []
 
@@ -70,7 +70,7 @@ def size_notes(task: ShrinkTask) -> list[str]:
 def shrink_result(task: ShrinkTask, change: Change, footprints: dict[str, dict[str, float]]) -> dict[str, Any]:
     before, after, score = footprints["before"], footprints["after"], change.fairest[1].headline
     verdict = (
-        f"The model has {after['parameters'] / before['parameters']:.0%} of its parameters, and embeds pictures "
+        f"The model has {after['parameters'] / before['parameters']:.0%} of its parameters, and embeds images "
         f"{after['images_per_second'] / before['images_per_second']:.1f} and texts "
         f"{after['texts_per_second'] / before['texts_per_second']:.1f} times as fast."
     )

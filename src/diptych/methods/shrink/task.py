@@ -14,42 +14,40 @@ from torch import Tensor, nn
 from diptych.data.dataset import Dataset
 from diptych.data.media.images import ImageLike
 from diptych.data.workers import map_ahead
-from diptych.shared.contrastive.caching import GradualFill
-from diptych.shared.contrastive.feeds import Chunk
-from diptych.shared.contrastive.pairs import join_batch
-from diptych.shared.contrastive.task import DualBatch, DualTask
-from diptych.shared.contrastive.trainable import merge_adapters
 from diptych.engine.passes import Passes
 from diptych.engine.randomness import generator
 from diptych.engine.task import Losses, ParameterRule, Phase
 from diptych.evaluation.scores import Embedder
 from diptych.losses.contrastive import Matches
 from diptych.losses.distillation import Sides, affinity_loss, matching_loss
+from diptych.methods.shrink.base_models import BaseModels
 from diptych.methods.shrink.config import TOWERS, ShrinkOptions
 from diptych.methods.shrink.gating import GatedRunner, Gates
 from diptych.methods.shrink.picking import Picker, Student, fused, runtime_of
 from diptych.methods.shrink.plot import draw_structure
 from diptych.methods.shrink.stages import Stage, phases_of, sizes_of
-from diptych.methods.shrink.base_models import Start
 from diptych.methods.shrink.students import Students
-from diptych.metrics.ranks import Vectors
+from diptych.metrics.ranks import Embeddings
 from diptych.models.dual_encoder import DualEncoder
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.runner import TowerRunner
-from diptych.models.transfer import sent
-
-_VALIDATION_COST = 4  # against `train clip`, where the validation set is mostly cached
+from diptych.models.transfer import to_device
+from diptych.shared.contrastive.caching import GradualFill
+from diptych.shared.contrastive.feeds import Chunk
+from diptych.shared.contrastive.pairs import join_batch
+from diptych.shared.contrastive.task import DualBatch, DualTask
+from diptych.shared.contrastive.trainable import merge_adapters
 
 
 @dataclass(frozen=True)
 class ShrinkBatch(DualBatch):
-    taught: list[Tensor] = field(default_factory=list)  # the teacher's vectors, once they are computed
+    taught: list[Tensor] = field(default_factory=list)  # the teacher's embeddings, once they are computed
 
 
 class ShrinkTask(DualTask[ShrinkOptions]):
     def __init__(
         self,
-        start: Start,
+        start: BaseModels,
         sources: Sequence[Dataset],
         templates: Sequence[str],
         options: ShrinkOptions,
@@ -74,17 +72,14 @@ class ShrinkTask(DualTask[ShrinkOptions]):
         *earlier, last = phases_of(self.options, self.stages, steps, warmup_steps)
         return [*earlier, *self._with_closing(last)]
 
-    def intervals(self, steps: int, validated_pictures: int) -> dict[str, int]:
-        return super().intervals(steps, _VALIDATION_COST * validated_pictures)
-
     def begin_phase(self, phase: Phase, step: int) -> None:
         if phase.replaces_model and phase.name != self._entered:
             self._replace_model(phase, step)
         self._gate_phase = phase if self.gates is not None else None
         super().begin_phase(phase, step)
         if step < phase.stop:
-            # Vectors are so small that all are kept, for the next run if not for this one.
-            held: tuple[Sequence[Any], ...] = self.inventory.pictures, self.inventory.strings
+            # Embeddings are so small that all are kept, for the next run if not for this one.
+            held: tuple[Sequence[Any], ...] = self.inventory.images, self.inventory.strings
             stores = [
                 (side, side.store if self.caches_teacher(place) else None)
                 for place, side in enumerate(self.teacher.sides)
@@ -92,7 +87,7 @@ class ShrinkTask(DualTask[ShrinkOptions]):
             for (side, store), items, (_, uses) in zip(stores, held, self.uses(phase), strict=True):
                 if store is not None:
                     GradualFill(side, store, items, uses > 0).take(uses > 0)
-            self._cache_streamed(stores, phase, lambda chosen: (chosen.pictures, chosen.strings))
+            self._cache_streamed(stores, phase, lambda chosen: (chosen.images, chosen.strings))
 
     def asks_teacher(self, side: int) -> bool:
         options = self.options
@@ -104,13 +99,13 @@ class ShrinkTask(DualTask[ShrinkOptions]):
         return self.asks_teacher(side) and not self.feeds[side].is_random(masked=False)
 
     def borrows(self, side: int) -> bool:
-        """Whether this tower is the teacher's own, whose vectors need not be computed twice."""
+        """Whether this tower is the teacher's own, whose embeddings need not be computed twice."""
         return TOWERS[side] in self.start.borrowed
 
-    def embed_images(self, images: Iterable[ImageLike]) -> Vectors:
+    def embed_images(self, images: Iterable[ImageLike]) -> Embeddings:
         return (self.teacher if self.borrows(0) else self.encoder).embed_images(images)
 
-    def embed_texts(self, texts: Iterable[str]) -> Vectors:
+    def embed_texts(self, texts: Iterable[str]) -> Embeddings:
         return (self.teacher if self.borrows(1) else self.encoder).embed_texts(texts)
 
     def batch(self, step: int, phase: Phase, most_rows: int | None = None) -> ShrinkBatch:
@@ -125,18 +120,18 @@ class ShrinkTask(DualTask[ShrinkOptions]):
             self.gates.draw(generator(self.options.seed, "gates", batch.view.step))
         batch.taught[:] = batch.taught or [self._taught(side, batch) for side in range(2)]
         sides = []
-        for chunks, feed, taught in zip((batch.pictures, batch.texts), self.feeds, batch.taught, strict=True):
+        for chunks, feed, taught in zip((batch.images, batch.texts), self.feeds, batch.taught, strict=True):
             own = passes.in_chunks(Chunk.compute, chunks, feed.trains) if chunks else taught
             sides.append(torch.cat([own, taught], dim=1))  # so that both are joined alike
         *joined, matches = join_batch(batch.selection, *sides)
-        (pictures, teacher_pictures), (texts, teacher_texts) = (
-            vectors.tensor_split([-self.teacher.width], dim=1) for vectors in joined
+        (images, teacher_images), (texts, teacher_texts) = (
+            embeddings.tensor_split([-self.teacher.width], dim=1) for embeddings in joined
         )
         if len(matches.pairs):
-            teacher = teacher_pictures.detach(), teacher_texts.detach()
-            terms, diagnostics = self._terms((pictures, texts), teacher, matches)
+            teacher = teacher_images.detach(), teacher_texts.detach()
+            terms, diagnostics = self._terms((images, texts), teacher, matches)
         else:  # Every row was unusable.
-            terms, diagnostics = {"matching": pictures.sum() + texts.sum()}, {}
+            terms, diagnostics = {"matching": images.sum() + texts.sum()}, {}
         if self.gates is not None:
             terms["size"], facts = self.gates(self._ramp(batch.view.step))
             diagnostics |= facts
@@ -200,23 +195,23 @@ class ShrinkTask(DualTask[ShrinkOptions]):
         return terms, diagnostics
 
     def _taught(self, side: int, batch: DualBatch) -> Tensor:
-        items: Sequence[Any] = (batch.selection.pictures, batch.selection.strings)[side]
+        items: Sequence[Any] = (batch.selection.images, batch.selection.strings)[side]
         if not self.asks_teacher(side):
-            vectors = np.zeros((len(items), self.teacher.width), np.float32)
+            embeddings = np.zeros((len(items), self.teacher.width), np.float32)
         elif self.caches_teacher(side):
-            vectors = self.teacher.sides[side].vectors(items)
+            embeddings = self.teacher.sides[side].embeddings(items)
         else:
             # The teacher sees the student's crop, at its own size and without masks.
             rules = self.model.config.image.preprocess
             rules = rules.model_copy(update={"size": self.teacher.image_size or max(rules.size, 224)})
             crops = (
-                map_ahead(
-                    lambda one: self._pictures.augmented(one, batch.view, rules), items[part], self.encoder.workers
-                )
+                map_ahead(lambda one: self._images.augmented(one, batch.view, rules), items[part], self.encoder.workers)
                 for part in self.teacher.sides[0].batches(items)
             )
-            vectors = np.concatenate([self.teacher.sides[0].live(list(map(Image.fromarray, part))) for part in crops])
-        return sent(torch.from_numpy(vectors), self.encoder.runtime.device)
+            embeddings = np.concatenate(
+                [self.teacher.sides[0].live(list(map(Image.fromarray, part))) for part in crops]
+            )
+        return to_device(torch.from_numpy(embeddings), self.encoder.runtime.device)
 
     def _ramp(self, step: int) -> float:
         first = self._gate_phase.start if self._gate_phase else 0

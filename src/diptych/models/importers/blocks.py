@@ -79,7 +79,7 @@ def layer_weights(stored: Weights, theirs: str, ours: str) -> Weights:
 
 
 def patch_matrix(kernel: Tensor) -> Tensor:
-    """A convolution's [D,3,p,p] as a matrix over patches whose colour comes last, as decoded pictures have it."""
+    """A convolution's [D,3,p,p] as a matrix over patches whose colour comes last, as decoded images have it."""
     return kernel.permute(0, 2, 3, 1).flatten(1)
 
 

@@ -45,14 +45,14 @@ _USES = {
     "IMAGE_TEXT_TO_TEXT": "",
     "IMAGE_CLASSIFICATION": _PAIRING,
     "MASKED_LM": _PAIRING,
-    LANGUAGE: " `train ground --lm` teaches it to read pictures.",
+    LANGUAGE: " `train ground --lm` teaches it to read images.",
 }
 
 
 def refuse_other_families(source: Source) -> None:
     family = source.config.get("model_type")
     if family == "siglip2":
-        raise InputError(f"{source.name} takes pictures of any shape (NaFlex). Use a fixed-resolution SigLIP 2.")
+        raise InputError(f"{source.name} takes images of any shape (NaFlex). Use a fixed-resolution SigLIP 2.")
     if "open_clip_model_name" in source.config:
         raise InputError(f"{source.name} wraps an open_clip model, and lacks its {OPEN_CLIP_CONFIG}.")
     if family not in ("clip", "siglip"):

@@ -21,6 +21,8 @@ KINDS = {
 def can_do(config: Mapping[str, Any], task: str) -> bool:
     from transformers.models.auto import modeling_auto
 
+    if task == LANGUAGE and can_do(config, "MASKED_LM") and not config.get("is_decoder"):
+        return False  # BERT is on that list for when it is set up as a decoder.
     return str(config.get("model_type")) in getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES")
 
 

@@ -132,10 +132,10 @@ def _timm_config(vision: Settings, preprocess: Preprocess, stored: Weights) -> I
 def _preprocess(size: int | list[int], stored: Settings) -> Preprocess:
     sides = set(size) if isinstance(size, list) else {size}
     if len(sides) > 1:
-        raise _unsupported("its pictures are not square")
+        raise _unsupported("its images are not square")
     fit = FITS[stored.get("resize_mode") or "shortest"]
     if fit == "pad" and stored.get("fill_color") != WHITE:
-        raise ValueError("it pads pictures with another colour than white.")
+        raise ValueError("it pads images with another colour than white.")
     return Preprocess(
         size=sides.pop(),
         fit=fit,

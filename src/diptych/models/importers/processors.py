@@ -1,4 +1,4 @@
-"""A checkpoint's rules for pictures and text."""
+"""A checkpoint's rules for images and text."""
 
 import json
 from typing import Any
@@ -24,7 +24,7 @@ def import_preprocess(source: Source, default: Preprocess) -> Preprocess:
     resized, cropped = _side(stored.get("size")), _side(stored.get("crop_size"))
     if stored.get("image_processor_type") == PADDING_PROCESSOR and resized:
         if stored.get("image_mean") != [1, 1, 1]:
-            raise InputError(f"Cannot import {source.name}: it pads pictures with another colour than white.")
+            raise InputError(f"Cannot import {source.name}: it pads images with another colour than white.")
         rules |= {"size": resized, "fit": "pad", "crop_share": 1.0}
     elif stored.get("do_center_crop", default.fit == "crop") and resized:
         cropped = cropped or resized
@@ -105,7 +105,7 @@ def _side(size: int | dict[str, int] | None) -> int | None:
     if not isinstance(size, dict):
         return size
     if size.get("height") != size.get("width"):
-        raise ValueError("its pictures are not square")
+        raise ValueError("its images are not square")
     return size.get("height") or size.get("shortest_edge")
 
 

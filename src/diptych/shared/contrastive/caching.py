@@ -14,9 +14,9 @@ import torch
 from numpy.typing import NDArray
 
 from diptych import console
+from diptych.distributed import current_world
 from diptych.engine.feature_cache import FeatureStore
 from diptych.engine.frozen_encoder import share_store
-from diptych.distributed import current_team
 
 
 class Cacheable(Protocol):
@@ -41,18 +41,18 @@ class GradualFill:
         self._feed, self._store, self._items, self._waiting = feed, store, items, wanted.copy()
         share_store(store)
         missing = sum(feed.key(items[place]) not in store for place in np.flatnonzero(wanted).tolist())
-        self._meter = console.Meter(_TITLE, math.ceil(missing / current_team().size), feed.unit, 0)
-        self._waiting &= any(current_team().gather(missing > 0))
+        self._meter = console.Meter(_TITLE, math.ceil(missing / current_world().size), feed.unit, 0)
+        self._waiting &= any(current_world().gather(missing > 0))
 
     @property
     def is_done(self) -> bool:
         return not self._waiting.any()
 
     def take(self, due: NDArray[np.bool_]) -> None:
-        feed, team = self._feed, current_team()
+        feed, world = self._feed, current_world()
         items = [self._items[place] for place in np.flatnonzero(self._waiting & due).tolist()]
         # Batches are cut from all that are due, so that an interrupted fill goes on with the same ones.
-        batches = [items[part] for part in feed.batches(items)][team.rank :: team.size]
+        batches = [items[part] for part in feed.batches(items)][world.rank :: world.size]
         batches = [batch for batch in batches if any(feed.key(item) not in self._store for item in batch)]
         with closing(self._meter) as meter:
             meter.resume()
@@ -85,7 +85,7 @@ class FillAhead:
 
 def stretch_for(steps: range, steps_per_epoch: int, device: torch.device) -> int:
     """A short stretch has too few batches to divide among processes, or to load ahead of an accelerator."""
-    at_once = current_team().size > 1 or device.type != "cpu"
+    at_once = current_world().size > 1 or device.type != "cpu"
     return max(1, len(steps) if at_once else steps_per_epoch // _FILLS_IN_AN_EPOCH)
 
 
@@ -93,10 +93,10 @@ def cache_streamed(
     feeds: Sequence[tuple[Cacheable, FeatureStore | None]], steps: range, items_at: Callable[[int], Sequence[Any]]
 ) -> None:
     """`items_at` gives this process's items of a step, for each feed."""
-    team, stores = current_team(), [store for _, store in feeds if store is not None]
+    world, stores = current_world(), [store for _, store in feeds if store is not None]
     with console.progress(_TITLE, len(steps), "steps") as meter:
         for step in steps:
-            if all(team.gather(all(store.is_full for store in stores))):
+            if all(world.gather(all(store.is_full for store in stores))):
                 break
             for (feed, store), items in zip(feeds, items_at(step), strict=True):
                 missing = [item for item in items if store is not None and feed.key(item) not in store]

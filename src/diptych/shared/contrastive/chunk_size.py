@@ -2,13 +2,13 @@
 
 import math
 
-from diptych.shared.contrastive.config import DualOptions
-from diptych.shared.contrastive.masking import kept_count
-from diptych.shared.contrastive.trainable import locked_in_towers
+from diptych.distributed import current_world
 from diptych.models.config import TransformerConfig
 from diptych.models.dual_encoder import DualEncoder
 from diptych.models.runtime import Runtime
-from diptych.distributed import current_team
+from diptych.shared.contrastive.config import DualOptions
+from diptych.shared.contrastive.masking import kept_count
+from diptych.shared.contrastive.trainable import locked_in_towers
 
 _MOST_CPU_ACTIVATION_BYTES = 3e9
 
@@ -16,7 +16,7 @@ _MOST_CPU_ACTIVATION_BYTES = 3e9
 def fitting_chunk_size(options: DualOptions, model: DualEncoder, runtime: Runtime) -> int:
     assert options.batch_size is not None
     # Weights, gradients and two moments, if everything is trained.
-    divided = current_team().size if options.strategy == "fsdp" else 1
+    divided = current_world().size if options.strategy == "fsdp" else 1
     spare = runtime.memory() - 16 * sum(parameter.numel() for parameter in model.parameters()) / divided
     budget = 0.6 * spare if runtime.device.type == "cuda" else min(0.4 * spare, _MOST_CPU_ACTIVATION_BYTES)
     fits = max(1, int(budget / _activation_bytes(options, model, runtime)))

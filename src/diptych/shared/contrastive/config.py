@@ -7,12 +7,13 @@ from pydantic import Field
 from diptych.engine.config import TrainOptions
 from diptych.errors import InputError
 from diptych.options import Names, section
+from diptych.training.config import TEMPLATES_HELP, EvalOptions, RankingOptions
 
 Layers = Annotated[int, Field(ge=0)] | Literal["all"]
 
 _tuning = section("What is trained")
 _objective = section("Objective")
-_inputs = section("Pictures and text")
+_inputs = section("Images and text")
 
 
 class DualOptions(TrainOptions):
@@ -31,7 +32,7 @@ class DualOptions(TrainOptions):
     loss: Literal["softmax", "sigmoid"] = _objective("softmax", "CLIP's loss, or SigLIP's.")
     temperature: float | None = _objective(None, "One over the logit scale. Default: by the model.", ge=1e-3, le=100)
     learn_temperature: bool | None = _objective(None, "Default: yes from scratch, unless --temperature is given.")
-    mask: float = _objective(0.0, "Share of each picture's patches to drop (FLIP).", ge=0, lt=1)
+    mask: float = _objective(0.0, "Share of each image's patches to drop (FLIP).", ge=0, lt=1)
     text_mask: float = _objective(0.0, "Share of each text's positions to drop.", ge=0, lt=1)
     text_mask_order: Literal["padding-first", "random"] = _objective("padding-first", "Which positions go first.")
     unmasked_share: float = _objective(0.1, "Share of the steps, at the end, that run without masks.", ge=0, lt=1)
@@ -40,7 +41,7 @@ class DualOptions(TrainOptions):
 
     random_crop: float = _inputs(1.0, "Smallest share of the area that a random crop keeps; 1 is off.", ge=0.01, le=1)
     crop_aspect: float = _inputs(4 / 3, "Most that a random crop changes the ratio of the sides.", ge=1, le=10)
-    flip: bool = _inputs(False, "Mirror half of the training pictures.")
+    flip: bool = _inputs(False, "Mirror half of the training images.")
     templates: Names = _inputs(
         [],
         "How a class name becomes text: short, long, a sentence with {} in it, or a file of them. "
@@ -69,3 +70,7 @@ class DualOptions(TrainOptions):
         self.require("it belongs to --mask or --text-mask", self.masks, "unmasked_share", "unmasked_lr_factor")
         self.require("--unmasked-share is 0", self.unmasked_share, "unmasked_lr_factor")
         self.require("it belongs to --random-crop", self.random_crop < 1, "crop_aspect")
+
+
+class DualEvalOptions(EvalOptions, RankingOptions):
+    templates: Names = section("Scoring")([], TEMPLATES_HELP)

@@ -1,4 +1,4 @@
-"""How a batch's pictures and texts reach their towers: masked, augmented, or from the feature cache."""
+"""How a batch's images and texts reach their towers: masked, augmented, or from the feature cache."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -10,12 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diptych.data.media.images import Picture
+from diptych.data.media.images import ImageRef
 from diptych.data.media.preprocess import Augmentation, Pixels, Preprocess
 from diptych.data.workers import map_ahead
-from diptych.shared.contrastive.config import DualOptions
-from diptych.shared.contrastive.masking import draw_patches, mask_text, text_window
-from diptych.shared.contrastive.pairs import number_of
 from diptych.engine.feature_cache import FeatureStore
 from diptych.engine.frozen import CachingRunner
 from diptych.engine.randomness import generator
@@ -23,6 +20,9 @@ from diptych.models.encoder import Encoder, TokenIds, text_key
 from diptych.models.image_tower import ImageInput
 from diptych.models.runner import Loader, TowerRunner
 from diptych.models.text_tower import TextInput
+from diptych.shared.contrastive.config import DualOptions
+from diptych.shared.contrastive.masking import draw_patches, mask_text, text_window
+from diptych.shared.contrastive.pairs import number_of
 
 Item = TypeVar("Item")
 
@@ -33,7 +33,7 @@ class View:
 
     step: int
     masked: bool
-    decoded: dict[str, Pixels]  # by key, the streamed pictures whose check has already made their pixels
+    decoded: dict[str, Pixels]  # by key, the streamed images whose check has already made their pixels
 
 
 @dataclass
@@ -117,7 +117,7 @@ class Feed(ABC, Generic[Item]):
         return Chunk(runner, keys, lambda places: self.load([items[place] for place in places], view))
 
 
-class PictureFeed(Feed[Picture]):
+class ImageFeed(Feed[ImageRef]):
     unit = "pictures"
 
     def __init__(self, encoder: Encoder, options: DualOptions) -> None:
@@ -125,13 +125,13 @@ class PictureFeed(Feed[Picture]):
         self.config = encoder.model.config.image
         self.augmentation = Augmentation(options.random_crop, options.crop_aspect, options.flip)
 
-    def key(self, item: Picture) -> str:
+    def key(self, item: ImageRef) -> str:
         return item.cache_key
 
     def is_random(self, masked: bool) -> bool:
         return self.augmentation.active or (masked and self.options.mask > 0)
 
-    def load(self, items: Sequence[Picture], view: View | None) -> ImageInput:
+    def load(self, items: Sequence[ImageRef], view: View | None) -> ImageInput:
         images = self.encoder.load_images(items, partial(self.pixels, view=view))
         if view is None or not view.masked or not self.options.mask:
             return images
@@ -139,18 +139,18 @@ class PictureFeed(Feed[Picture]):
         kept = [draw_patches(random, 1, self.config.grid**2, self.options.mask) for random in randoms]
         return replace(images, kept=torch.cat(kept))
 
-    def batches(self, items: Sequence[Picture]) -> list[slice]:
+    def batches(self, items: Sequence[ImageRef]) -> list[slice]:
         return self.encoder.image_batches(len(items))
 
-    def pixels(self, picture: Picture, view: View | None) -> Pixels:
-        if view is not None and (decoded := view.decoded.pop(picture.key, None)) is not None:
+    def pixels(self, image: ImageRef, view: View | None) -> Pixels:
+        if view is not None and (decoded := view.decoded.pop(image.key, None)) is not None:
             return decoded
         if view is None or not self.augmentation.active:
-            return self.config.preprocess.pixels(picture)
-        return self.augmented(picture, view, self.config.preprocess)
+            return self.config.preprocess.pixels(image)
+        return self.augmented(image, view, self.config.preprocess)
 
-    def augmented(self, picture: Picture, view: View, rules: Preprocess) -> Pixels:
-        return rules.augmented_pixels(picture, self.augmentation, self._random(picture, "augment", view))
+    def augmented(self, image: ImageRef, view: View, rules: Preprocess) -> Pixels:
+        return rules.augmented_pixels(image, self.augmentation, self._random(image, "augment", view))
 
 
 class TextFeed(Feed[TokenIds]):

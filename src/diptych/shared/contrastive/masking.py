@@ -16,9 +16,9 @@ def kept_count(total: int, ratio: float) -> int:
     return max(1, math.floor(total * (1 - ratio) + 1e-9))
 
 
-def draw_patches(random: np.random.Generator, pictures: int, patches: int, ratio: float) -> Tensor:
-    """[pictures,kept]: a uniform choice without replacement, drawn afresh for each picture."""
-    order = random.random((pictures, patches), dtype=np.float32).argsort(axis=1)
+def draw_patches(random: np.random.Generator, images: int, patches: int, ratio: float) -> Tensor:
+    """[images,kept]: a uniform choice without replacement, drawn afresh for each image."""
+    order = random.random((images, patches), dtype=np.float32).argsort(axis=1)
     return torch.from_numpy(np.sort(order[:, : kept_count(patches, ratio)], axis=1))
 
 

@@ -1,6 +1,6 @@
-"""A batch's distinct pictures and texts, and which of them belong together.
+"""A batch's distinct images and texts, and which of them belong together.
 
-Pictures are equal by content, and texts by their tokens: to the model, they are the same input.
+Images are equal by content, and texts by their tokens: to the model, they are the same input.
 Between processes, each is known by a 60-bit part of its hash.
 """
 
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from diptych import console
 from diptych.data.dataset import Dataset, Sample
-from diptych.data.media.images import Picture
+from diptych.data.media.images import ImageRef
 from diptych.data.sampling.mixture import Drawn
 from diptych.data.text.templates import fill
 from diptych.data.text.tokenizer import Tokenizer
@@ -24,13 +24,13 @@ from diptych.losses.contrastive import Matches
 from diptych.losses.gathering import gather_rows
 from diptych.metrics.ranks import Indices
 from diptych.models.encoder import TokenIds, text_key
-from diptych.models.transfer import sent
+from diptych.models.transfer import to_device
 
 _TEXTS_REMEMBERED = 20_000
 
 
 def texts_of(sample: Sample, templates: Sequence[str]) -> list[str]:
-    """What is true of a row's picture: its caption, or else its label in every template."""
+    """What is true of a row's image: its caption, or else its label in every template."""
     return [sample.caption] if sample.caption else [fill(template, sample.label) for template in templates]
 
 
@@ -44,14 +44,14 @@ def number_of(key: str) -> int:
 
 @dataclass(frozen=True)
 class Selection:
-    """One process's part of a batch. Each of its distinct pictures and texts is embedded once."""
+    """One process's part of a batch. Each of its distinct images and texts is embedded once."""
 
-    pictures: list[Picture]
+    images: list[ImageRef]
     texts: list[TokenIds]
     strings: list[str]  # what `texts` were made from
     numbers: tuple[Tensor, Tensor]  # of `pictures` and of `texts`
-    pairs: Tensor  # [P,2] the rows, as the numbers of a picture and a text
-    known: Tensor  # [K,2] every text that is true of these pictures, in the batch or not
+    pairs: Tensor  # [P,2] the rows, as the numbers of an image and a text
+    known: Tensor  # [K,2] every text that is true of these images, in the batch or not
 
 
 class Pairs:
@@ -60,31 +60,31 @@ class Pairs:
         self._templates, self._tokenizer, self._filler = templates, tokenizer, held.samples[0]
         self._tokens: dict[str, tuple[TokenIds, int]] = {}
         self._guard = threading.Lock()
-        counts = Counter(sample.picture.key for sample in held.samples)
-        self._rows_of: dict[str, list[Sample]] = {}  # for the pictures that have several
+        counts = Counter(sample.image.key for sample in held.samples)
+        self._rows_of: dict[str, list[Sample]] = {}  # for the images that have several
         for sample in held.samples:
-            if counts[sample.picture.key] > 1:
-                self._rows_of.setdefault(sample.picture.key, []).append(sample)
+            if counts[sample.image.key] > 1:
+                self._rows_of.setdefault(sample.image.key, []).append(sample)
         if held.has_texts:
             self._check(held)
 
     def select(self, drawn: Drawn, random: np.random.Generator) -> Selection:
-        """A text that belongs to a picture anywhere in the data is a match, whichever rows were drawn."""
+        """A text that belongs to an image anywhere in the data is a match, whichever rows were drawn."""
         # A process whose rows were all unusable still has to run the towers with the others.
         samples, places = (drawn.samples, drawn.places) if drawn.samples else ([self._filler], [0])
         choices = random.random(places[-1] + 1)[places]
         offered = [texts_of(sample, self._templates) for sample in samples]
         chosen = [texts[int(choice * len(texts))] for texts, choice in zip(offered, choices, strict=True)]
-        true = {(sample.picture.key, text) for sample in samples for text in self._true_texts(sample)}
+        true = {(sample.image.key, text) for sample in samples for text in self._true_texts(sample)}
         tokens = self._tokenize({text for _, text in true})
-        pictures = {number_of(sample.picture.key): sample.picture for sample in samples}
+        images = {number_of(sample.image.key): sample.image for sample in samples}
         texts = {tokens[text][1]: text for text in chosen}
-        pairs = [(number_of(row.picture.key), tokens[text][1]) for row, text in zip(samples, chosen, strict=True)]
+        pairs = [(number_of(row.image.key), tokens[text][1]) for row, text in zip(samples, chosen, strict=True)]
         known = [(number_of(key), tokens[text][1]) for key, text in true]
         real = None if drawn.samples else 0
-        numbers = torch.tensor(list(pictures))[:real], torch.tensor(list(texts))[:real]
+        numbers = torch.tensor(list(images))[:real], torch.tensor(list(texts))[:real]
         return Selection(
-            list(pictures.values()),
+            list(images.values()),
             [tokens[text][0] for text in texts.values()],
             list(texts.values()),
             numbers,
@@ -93,7 +93,7 @@ class Pairs:
         )
 
     def _true_texts(self, sample: Sample) -> list[str]:
-        rows = (sample, *self._rows_of.get(sample.picture.key, ()))
+        rows = (sample, *self._rows_of.get(sample.image.key, ()))
         return [text for row in rows for text in texts_of(row, self._templates)]
 
     def _tokenize(self, texts: Iterable[str]) -> dict[str, tuple[TokenIds, int]]:
@@ -112,10 +112,10 @@ class Pairs:
             return {tokens[text][1] for text in texts}
 
         first = true_of(held.samples[0])
-        if all(true_of(sample) == first for sample in {row.picture.key: row for row in held.samples}.values()):
+        if all(true_of(sample) == first for sample in {row.image.key: row for row in held.samples}.values()):
             raise InputError(
-                f"In {held.name}, every text is true of every picture, so there is nothing to tell apart. "
-                "Training needs at least two different pictures with different captions or labels."
+                f"In {held.name}, every text is true of every image, so there is nothing to tell apart. "
+                "Training needs at least two different images with different captions or labels."
             )
         texts = training_texts(held, self._templates)
         blocks = (texts[start : start + _TEXTS_REMEMBERED] for start in range(0, len(texts), _TEXTS_REMEMBERED))
@@ -123,19 +123,19 @@ class Pairs:
             console.warn(f"{cut:,} of {len(texts):,} texts were cut to {self._tokenizer.rules.max_length} tokens.")
 
 
-def join_batch(own: Selection, pictures: Tensor, texts: Tensor) -> tuple[Tensor, Tensor, Matches]:
-    """From this process's vectors to the distinct ones of the whole batch, [I,E] and [T,E], with their matches."""
+def join_batch(own: Selection, images: Tensor, texts: Tensor) -> tuple[Tensor, Tensor, Matches]:
+    """From this process's embeddings to the distinct ones of the whole batch, [I,E] and [T,E], with their matches."""
     links = gather_rows(own.pairs).numpy(), gather_rows(own.known).numpy()
-    vectors, places = [], []
-    for side, (own_numbers, own_vectors) in enumerate(zip(own.numbers, (pictures, texts), strict=True)):
+    embeddings, places = [], []
+    for side, (own_numbers, own_embeddings) in enumerate(zip(own.numbers, (images, texts), strict=True)):
         # What two processes have both embedded counts once.
         numbers, first = np.unique(gather_rows(own_numbers).numpy(), return_index=True)
-        joined = gather_rows(own_vectors[: len(own_numbers)])
-        vectors.append(joined.index_select(0, sent(torch.from_numpy(first), joined.device)))
+        joined = gather_rows(own_embeddings[: len(own_numbers)])
+        embeddings.append(joined.index_select(0, to_device(torch.from_numpy(first), joined.device)))
         places.append([_find(one[:, side], numbers) for one in links])
     pairs, known = (np.stack(sides, axis=1) for sides in zip(*places, strict=True))
     known = np.unique(known[known[:, 1] >= 0], axis=0)
-    return vectors[0], vectors[1], Matches(torch.from_numpy(pairs), torch.from_numpy(known))
+    return embeddings[0], embeddings[1], Matches(torch.from_numpy(pairs), torch.from_numpy(known))
 
 
 def _find(wanted: Indices, ordered: Indices) -> Indices:

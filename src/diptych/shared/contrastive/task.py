@@ -11,27 +11,26 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from diptych.data.dataset import Dataset, Skipped, union
-from diptych.data.media.images import Picture
+from diptych.data.media.images import ImageRef
 from diptych.data.sampling.mixture import Mixture
-from diptych.shared.contrastive.caching import Cacheable, FillAhead, GradualFill, cache_streamed, stretch_for
-from diptych.shared.contrastive.config import DualOptions
-from diptych.shared.contrastive.feeds import Chunk, Feed, PictureFeed, TextFeed, View
-from diptych.shared.contrastive.inventory import Inventory
-from diptych.shared.contrastive.pairs import Pairs, Selection, join_batch
-from diptych.shared.contrastive.trainable import prepare_for_training
+from diptych.distributed import current_world
 from diptych.engine.feature_cache import FeatureCache, FeatureStore
 from diptych.engine.frozen import CachingRunner
 from diptych.engine.parallel import Sharding
 from diptych.engine.passes import Passes
 from diptych.engine.randomness import generator
 from diptych.engine.task import Losses, ParameterRule, Phase, Task, trainable_parameters
-from diptych.engine.timing import default_intervals
 from diptych.losses.contrastive import Matches, sigmoid_loss, softmax_loss
 from diptych.metrics.ranks import Indices
 from diptych.models.dual_encoder import count_parameters
 from diptych.models.encoder import Encoder
 from diptych.models.runner import TowerRunner
-from diptych.distributed import current_team
+from diptych.shared.contrastive.caching import Cacheable, FillAhead, GradualFill, cache_streamed, stretch_for
+from diptych.shared.contrastive.config import DualOptions
+from diptych.shared.contrastive.feeds import Chunk, Feed, ImageFeed, TextFeed, View
+from diptych.shared.contrastive.inventory import Inventory
+from diptych.shared.contrastive.pairs import Pairs, Selection, join_batch
+from diptych.shared.contrastive.trainable import prepare_for_training
 
 Config = TypeVar("Config", bound=DualOptions)
 MASKED, UNMASKED = "masked", "unmasked"
@@ -41,7 +40,7 @@ _PRELOADED_BYTES = 1 << 29  # of pixels in a batch; chunks beyond this are loade
 
 @dataclass(frozen=True)
 class DualBatch:
-    pictures: list[Chunk]
+    images: list[Chunk]
     texts: list[Chunk]
     selection: Selection
     skipped: list[Skipped]
@@ -50,14 +49,18 @@ class DualBatch:
     @property
     def sides(self) -> list[list[Chunk]]:
         """All that a step computes, for each tower."""
-        return [self.pictures, self.texts]
+        return [self.images, self.texts]
 
 
 class DualTask(Task[DualBatch], Generic[Config]):
+    options: Config
+    order: Mixture
+
     def __init__(self, encoder: Encoder, sources: Sequence[Dataset], templates: Sequence[str], options: Config) -> None:
         """Prepares `encoder` in place. From here on it, too, takes its locked stages from the cache."""
         assert options.batch_size is not None
-        self.options, self.templates, self._team = options, templates, current_team()
+        self.options, self.templates, self._world = options, templates, current_world()
+        self.runtime = encoder.runtime
         self.pairs = Pairs(union(sources), templates, encoder.tokenizer)
         self.order = Mixture(sources, options.weight, options.batch_size * options.accumulate, options.seed)
         self._fill: FillAhead | None = None
@@ -69,8 +72,8 @@ class DualTask(Task[DualBatch], Generic[Config]):
         self.locked = prepare_for_training(self.model, self.options)
         encoder.image_runner = self._runner("image", encoder.image_runner)
         encoder.text_runner = self._runner("text", encoder.text_runner)
-        self._pictures = PictureFeed(encoder, self.options)
-        self.feeds: tuple[Feed[Any], Feed[Any]] = self._pictures, TextFeed(encoder, self.options)
+        self._images = ImageFeed(encoder, self.options)
+        self.feeds: tuple[Feed[Any], Feed[Any]] = self._images, TextFeed(encoder, self.options)
         self.sharding = Sharding(self.module, encoder.runtime.device, self.options.strategy == "fsdp")
         # SigLIP's scale is above CLIP's limit to begin with.
         self._largest_log_scale = max(_LARGEST_LOG_SCALE, self.model.log_scale.item())
@@ -104,7 +107,7 @@ class DualTask(Task[DualBatch], Generic[Config]):
             for side, ((feed, store), (items, uses)) in enumerate(zip(stores, self.uses(phase), strict=True)):
                 if store is not None:
                     fills[side] = GradualFill(feed, store, items, uses > 1)
-            self._cache_streamed(stores, phase, lambda chosen: (chosen.pictures, chosen.texts))
+            self._cache_streamed(stores, phase, lambda chosen: (chosen.images, chosen.texts))
 
         def due_in(coming: range) -> list[NDArray[np.bool_]]:
             return [uses > 0 for _, uses in self.uses(replace(phase, start=coming.start, stop=coming.stop))]
@@ -129,20 +132,17 @@ class DualTask(Task[DualBatch], Generic[Config]):
             cache_streamed(stores, steps, lambda step: items_of(self._select(View(step, masked, {}), 0, None)[0]))
 
     def uses(self, phase: Phase) -> list[tuple[Sequence[Any], Indices]]:
-        """The pictures in memory with the number of a phase's rows in which each occurs, and the same for texts."""
-        pictures, texts = self.inventory.uses(self.order.visits(phase.start, phase.stop))
-        return [(self.inventory.pictures, pictures), (self.inventory.texts, texts)]
+        """The images in memory with the number of a phase's rows in which each occurs, and the same for texts."""
+        images, texts = self.inventory.uses(self.order.visits(phase.start, phase.stop))
+        return [(self.inventory.images, images), (self.inventory.texts, texts)]
 
     def parameter_counts(self) -> dict[str, int]:
         """Adapters are trained, but are no part of the model that is saved."""
         trained = sum(parameter.numel() for parameter in trainable_parameters(self.model).values())
         return {"parameters": count_parameters(self.model), "trainable_parameters": trained}
 
-    def intervals(self, steps: int, validated_pictures: int) -> dict[str, int]:
-        return default_intervals(steps, self.order.samples_in(steps), validated_pictures)
-
     def chunk_size(self, phase: Phase) -> int:
-        # Whole pictures need more memory than the masked ones that the size was chosen for.
+        # Whole images need more memory than the masked ones that the size was chosen for.
         size = self.options.chunk_size or self.order.rows
         return max(1, round(size * (1 - self.options.mask))) if phase.name == UNMASKED else size
 
@@ -162,38 +162,38 @@ class DualTask(Task[DualBatch], Generic[Config]):
         size, view = self.chunk_size(phase), View(step, self.is_masked(phase), {})
         preloaded = max(1, _PRELOADED_BYTES // (3 * self.model.config.image.preprocess.size**2 * size))
         chosen, skipped = self._select(view, preloaded * size, most_rows)
-        pictures = self.feeds[0].chunks(chosen.pictures, size, view) if self.embeds(0) else []
+        images = self.feeds[0].chunks(chosen.images, size, view) if self.embeds(0) else []
         texts = self.feeds[1].chunks(chosen.texts, size, view) if self.embeds(1) else []
-        for chunk in (*pictures[:preloaded], *texts[:preloaded]):
+        for chunk in (*images[:preloaded], *texts[:preloaded]):
             chunk.preload()
-        return DualBatch(pictures, texts, chosen, skipped, view)
+        return DualBatch(images, texts, chosen, skipped, view)
 
     def losses(self, batch: DualBatch, passes: Passes) -> Losses:
-        pictures = passes.in_chunks(Chunk.compute, batch.pictures, self.feeds[0].trains)
+        images = passes.in_chunks(Chunk.compute, batch.images, self.feeds[0].trains)
         texts = passes.in_chunks(Chunk.compute, batch.texts, self.feeds[1].trains)
-        pictures, texts, matches = join_batch(batch.selection, pictures, texts)  # [I,E], [T,E]
-        loss, diagnostics = self._contrast(pictures, texts, matches)
+        images, texts, matches = join_batch(batch.selection, images, texts)  # [I,E], [T,E]
+        loss, diagnostics = self._contrast(images, texts, matches)
         return Losses({"contrastive": loss}, len(matches.pairs), diagnostics, batch.skipped)
 
-    def _contrast(self, pictures: Tensor, texts: Tensor, matches: Matches) -> tuple[Tensor, dict[str, Tensor]]:
+    def _contrast(self, images: Tensor, texts: Tensor, matches: Matches) -> tuple[Tensor, dict[str, Tensor]]:
         scale, bias = self.model()
         if not len(matches.pairs):  # Every row was unusable.
-            loss = accuracy = pictures.sum() + texts.sum()
+            loss = accuracy = images.sum() + texts.sum()
         elif self.options.loss == "sigmoid":
-            loss, accuracy = sigmoid_loss(pictures, texts, scale, bias, matches)
+            loss, accuracy = sigmoid_loss(images, texts, scale, bias, matches)
         else:
-            loss, accuracy = softmax_loss(pictures, texts, scale, matches)
+            loss, accuracy = softmax_loss(images, texts, scale, matches)
         return loss, {"batch_accuracy": 100 * accuracy, "temperature": 1 / scale}
 
     def _select(self, view: View, most_decoded: int, most_rows: int | None) -> tuple[Selection, list[Skipped]]:
-        store = self._pictures.store(view.masked)
+        store = self._images.store(view.masked)
 
-        def decode(picture: Picture) -> None:
-            """The threads that check streamed pictures also make their pixels, as far as there is room."""
-            if (store is None or picture.cache_key not in store) and len(view.decoded) < most_decoded:
-                view.decoded[picture.key] = self._pictures.pixels(picture, view)
+        def decode(image: ImageRef) -> None:
+            """The threads that check streamed images also make their pixels, as far as there is room."""
+            if (store is None or image.cache_key not in store) and len(view.decoded) < most_decoded:
+                view.decoded[image.key] = self._images.pixels(image, view)
 
-        drawn = self.order.draw(view.step, self._team, self.encoder.workers, decode, most_rows)
+        drawn = self.order.draw(view.step, self._world, self.encoder.workers, decode, most_rows)
         return self.pairs.select(drawn, generator(self.options.seed, "templates", view.step)), drawn.skipped
 
     def parameter_rule(self, name: str, parameter: nn.Parameter) -> ParameterRule:

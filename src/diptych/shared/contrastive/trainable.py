@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from diptych.shared.contrastive.config import DualOptions, Layers
 from diptych.engine.randomness import seeded
 from diptych.errors import InputError
 from diptych.models.dual_encoder import STARTING_LOGITS, DualEncoder
 from diptych.models.linear import linear_layers
 from diptych.models.tower import Tower
+from diptych.shared.contrastive.config import DualOptions, Layers
 
 
 def locked_stages(tower: Tower[Any], layers: Layers | None, locked: bool) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from PIL.Image import Image
 from PIL.Image import new as new_image
 
-from diptych.data.media.images import Picture, open_image
+from diptych.data.media.images import ImageRef, open_image
 from diptych.evaluation.scores import Answered, Captioned, Searches
 from diptych.evaluation.verdict import Change
 
@@ -18,14 +18,14 @@ _EXAMPLES, _ANSWERS, _HITS, _THUMBNAIL_SIDE = 4, 6, 4, 128
 
 @dataclass(frozen=True)
 class Hit:
-    picture: Picture
+    image: ImageRef
     is_true: bool
 
 
 @dataclass(frozen=True)
 class Example:
     text: str
-    wanted: Picture
+    wanted: ImageRef
     rank_before: int
     rank_after: int
     hits_before: list[Hit]
@@ -35,7 +35,7 @@ class Example:
 def best_and_worst(before: Searches, after: Searches) -> tuple[list[Example], list[Example]]:
     most_helped = np.lexsort((-before.ranks, after.ranks / before.ranks))
     most_wrong = np.lexsort((before.ranks, -after.ranks))
-    shown: set[int] = set()  # pictures; another caption of the same one would show little that is new
+    shown: set[int] = set()  # images; another caption of the same one would show little that is new
 
     def take(order: np.ndarray, most: int) -> list[Example]:
         examples: list[Example] = []
@@ -45,7 +45,7 @@ def best_and_worst(before: Searches, after: Searches) -> tuple[list[Example], li
                 shown.add(true[0])
                 ranks = int(before.ranks[query]), int(after.ranks[query])
                 hits = _hits(before, query, true), _hits(after, query, true)
-                examples.append(Example(after.texts[query], after.pictures[true[0]], *ranks, *hits))
+                examples.append(Example(after.texts[query], after.images[true[0]], *ranks, *hits))
         return examples
 
     best = take(most_helped, min(_EXAMPLES, -(-len(after.texts) // 2)))
@@ -53,7 +53,7 @@ def best_and_worst(before: Searches, after: Searches) -> tuple[list[Example], li
 
 
 def captioned_examples(changes: list[Change]) -> dict[str, list[tuple[Captioned, Captioned]]]:
-    """Before and after, from the first set with pictures. Most are evenly spaced, so that they flatter nothing."""
+    """Before and after, from the first set with images. Most are evenly spaced, so that they flatter nothing."""
     change = next((one for one in changes if one.after.captions), None)
     pairs = list(zip(change.before.captions, change.after.captions, strict=True)) if change else []
     shown = range(0, len(pairs), max(1, len(pairs) // (2 * _EXAMPLES)))[: 2 * _EXAMPLES]
@@ -66,20 +66,20 @@ def captioned_examples(changes: list[Change]) -> dict[str, list[tuple[Captioned,
 
 
 def answered_examples(answers: Sequence[Answered]) -> dict[str, list[Answered]]:
-    """Evenly spaced, so that they flatter nothing, and of different pictures."""
+    """Evenly spaced, so that they flatter nothing, and of different images."""
     examples = {}
     for heading, is_right in (("Right", True), ("Wrong", False)):
-        own = list({one.picture.key: one for one in answers if (one.score >= 0.5) == is_right}.values())
+        own = list({one.image.key: one for one in answers if (one.score >= 0.5) == is_right}.values())
         examples[heading] = own[:: max(1, len(own) // _ANSWERS)][:_ANSWERS]
     return {heading: own for heading, own in examples.items() if own}
 
 
-def thumbnail(picture: Picture) -> str:
-    if picture.location == b"":  # Only its regions are stored.
+def thumbnail(image_ref: ImageRef) -> str:
+    if image_ref.location == b"":  # Only its regions are stored.
         return data_url(new_image("L", (1, 1), 200), "PNG")
-    image = open_image(picture, smallest_side=2 * _THUMBNAIL_SIDE)
+    image = open_image(image_ref, smallest_side=2 * _THUMBNAIL_SIDE)
     image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
-    image.info.clear()  # A report gets passed around, so it carries no picture's metadata.
+    image.info.clear()  # A report gets passed around, so it carries no image's metadata.
     return data_url(image, "JPEG")
 
 
@@ -91,8 +91,8 @@ def data_url(image: Image, kind: str) -> str:
 
 def _hits(searches: Searches, query: int, true: list[int]) -> list[Hit]:
     best = (
-        np.argsort(-searches.picture_vectors @ searches.text_vectors[query])
+        np.argsort(-searches.image_embeddings @ searches.text_embeddings[query])
         if searches.best is None
         else searches.best[query]
     )
-    return [Hit(searches.pictures[place], place in true) for place in best[:_HITS].tolist()]
+    return [Hit(searches.images[place], place in true) for place in best[:_HITS].tolist()]

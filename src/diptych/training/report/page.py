@@ -15,7 +15,7 @@ from diptych.files import write_atomically
 from diptych.metrics.titles import TITLES, footprint_rows, is_lower_better, scored_items, titled
 from diptych.training.report import charts
 from diptych.training.report.examples import answered_examples, best_and_worst, captioned_examples, data_url, thumbnail
-from diptych.training.splits import Sets
+from diptych.training.splits import Splits
 
 _MOST_PAINTED = 12
 _TRAINING_CURVES = {
@@ -38,7 +38,7 @@ def write_report(
     result: dict[str, Any],
     changes: list[Change],
     facts: dict[str, str],
-    sets: Sets[Any],
+    splits: Splits[Any],
     structure: Image | None = None,
 ) -> None:
     """A shrunk model has a `structure`."""
@@ -49,39 +49,39 @@ def write_report(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    roles = ["Validation"] * (len(changes) - 1 - len(sets.watch)) + ["Watched for forgetting"] * len(sets.watch)
+    roles = ["Validation"] * (len(changes) - 1 - len(splits.watch)) + ["Watched for forgetting"] * len(splits.watch)
     best, worst = best_and_worst(*(scores.searches for scores in changes[0].fairest))
     page = environment.get_template("report.html.jinja").render(
         name=run.path.resolve().name,
         result=result,
-        proof=changes[0],
+        test=changes[0],
         others=list(zip(roles, changes[1:], strict=True)),
         facts=facts,
         titles=TITLES,
         titled=titled,
         is_lower_better=is_lower_better,
-        curves=_curves(read_metrics(run.path), sets),
+        curves=_curves(read_metrics(run.path), splits),
         frame=charts,
         structure=None if structure is None else data_url(structure, "PNG"),
         costs=footprint_rows(result.get("footprint", {})),
         searches={"Most improved": best, "Worst afterwards": worst} if best else {},
         captioned=captioned_examples(changes),
         answered=answered_examples(changes[0].after.answers),
-        painted=[(one, data_url(one.image, "JPEG")) for one in changes[0].after.paintings[:_MOST_PAINTED]],
+        painted=[(one, data_url(one.generated, "JPEG")) for one in changes[0].after.paintings[:_MOST_PAINTED]],
         scored_items=scored_items,
         thumbnail=cache(thumbnail),
     )
     write_atomically(run.report, page.encode(errors="backslashreplace"))
 
 
-def _curves(metrics: list[dict[str, Any]], sets: Sets[Any]) -> list[charts.Chart]:
+def _curves(metrics: list[dict[str, Any]], splits: Splits[Any]) -> list[charts.Chart]:
     wanted = []
     validations = [row for row in metrics if row["kind"] == "val"]
-    for dataset, name in zip(sets.val, dict.fromkeys(row["set"] for row in validations), strict=False):
+    for dataset, name in zip(splits.val, dict.fromkeys(row["set"] for row in validations), strict=False):
         rows = [row for row in validations if row["set"] == name]
         metric = headline_of(rows[0])
         wanted.append(
-            (f"{TITLES[metric]} on {Path(dataset.name).name if len(sets.val) > 1 else 'validation'}", metric, rows)
+            (f"{TITLES[metric]} on {Path(dataset.name).name if len(splits.val) > 1 else 'validation'}", metric, rows)
         )
     steps = [row for row in metrics if row["kind"] == "train"]
     wanted += [(title, metric, steps) for metric, title in _TRAINING_CURVES.items()]

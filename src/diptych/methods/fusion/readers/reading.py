@@ -7,31 +7,31 @@ from functools import partial
 from pathlib import Path
 
 from diptych import console
+from diptych.data.checking import check_listing, inspect_images
+from diptych.data.config import StoreOptions
+from diptych.data.dataset import Dataset, Sample, Skipped
+from diptych.data.details import MOST_BOXES, Task
+from diptych.data.media.images import ImageRef
+from diptych.data.reading import announced, refuse_web_addresses, source_name, warn_of_lookalikes
+from diptych.data.rows import Listing, Problem, Row
+from diptych.data.sources.listing import list_rows
+from diptych.data.sources.names import Source
+from diptych.data.text.class_names import read_class_names
+from diptych.data.text.language_names import language_of_file
+from diptych.data.workers import default_workers
+from diptych.errors import InputError
+from diptych.files import digest
 from diptych.methods.fusion.readers.arrays import is_lmdb
 from diptych.methods.fusion.readers.region_stores import CountRule, RegionStores
 from diptych.methods.fusion.readers.table import list_cases
 from diptych.methods.fusion.readers.text_store import list_text_store
-from diptych.data.checking import check_listing, inspect_pictures
-from diptych.data.text.class_names import read_class_names
-from diptych.data.config import StoreOptions
-from diptych.data.dataset import Dataset, Sample, Skipped
-from diptych.data.details import MOST_BOXES, Task
-from diptych.data.media.images import Picture
-from diptych.data.text.language_names import language_of_file
-from diptych.data.sources.listing import list_rows
-from diptych.data.reading import announced, refuse_web_addresses, source_name, warn_of_lookalikes
-from diptych.data.rows import Listing, Problem, Row
-from diptych.data.sources.names import Source
-from diptych.data.workers import default_workers
-from diptych.errors import InputError
-from diptych.files import digest
 
 _TRUTHS = {"vqa": "answer", "choice": "answer", "classify": "label"}
 
 
 @dataclass(frozen=True)
 class Stores:
-    """Precomputed regions. Without any, the pictures are opened."""
+    """Precomputed regions. Without any, the images are opened."""
 
     detected: RegionStores
     given: RegionStores
@@ -45,14 +45,14 @@ class Stores:
     def __bool__(self) -> bool:
         return bool(self.detected.stores or self.given.stores)
 
-    def picture(self, name: str, given_name: str = "") -> Picture | str:
+    def image(self, name: str, given_name: str = "") -> ImageRef | str:
         """One that has no content, or the reason why there is none."""
         keys = []
         for stores, wanted in ((self.detected, name), (self.given, given_name or name)):
             if stores.stores and (found := stores.find(wanted)) is None:
                 return "no regions are stored for it"
             keys += [found[1]] if stores.stores and found else []
-        return Picture(name, b"", digest("stored", keys[0]))
+        return ImageRef(name, b"", digest("stored", keys[0]))
 
 
 def is_text_store(source: Source) -> bool:
@@ -88,7 +88,7 @@ def inspect_cases(
             raise InputError(f"{name} is a text store, so it needs its image store. Give that as --regions.")
         listing = list_text_store(Path(source), task, answers)
     else:
-        is_stored = (lambda one: isinstance(stores.picture(one), Picture)) if stores else None
+        is_stored = (lambda one: isinstance(stores.image(one), ImageRef)) if stores else None
         listing = list_rows(source, options, secondary, tabler=partial(list_cases, task, needs_truth, is_stored))[0]
     truth = _TRUTHS.get(task) if needs_truth else None
     for role in filter(None, ("image", "text", "choices" * (task == "choice"), truth)):
@@ -104,7 +104,7 @@ def inspect_cases(
     labels, names = sorted({row.label for row in listing.rows} - {""}), None
     if options.class_names is not None and labels:
         names = read_class_names(options.class_names, set(labels), secondary, options.decoding())
-    results = list(check_listing(listing, name, "", names, _pictures(listing, name, options, stores)))
+    results = list(check_listing(listing, name, "", names, _images(listing, name, options, stores)))
     samples = [one for one in results if isinstance(one, Sample)]
     classes = list(dict.fromkeys(names[one] for one in labels if one in names)) if names else labels
     if stores and any(one.details.boxes for one in samples):
@@ -126,20 +126,18 @@ def _lack(row: Row, task: Task, needs_truth: bool) -> str | None:
     return f"no {_TRUTHS[task]}" if needs_truth and not has_truth else None
 
 
-def _pictures(listing: Listing, name: str, options: StoreOptions, stores: Stores) -> dict[object, Picture | str]:
+def _images(listing: Listing, name: str, options: StoreOptions, stores: Stores) -> dict[object, ImageRef | str]:
     if not stores:
         refuse_web_addresses(listing, name)
-        return inspect_pictures(listing, default_workers(options.workers), takes_videos=False)
-    found: dict[object, Picture | str] = {}
+        return inspect_images(listing, default_workers(options.workers), takes_videos=False)
+    found: dict[object, ImageRef | str] = {}
     for row in listing.rows:
         if (key := row.content or row.source) not in found:
-            found[key] = (
-                key.reason if isinstance(key, Problem) else stores.picture(row.source, row.details.given_regions)
-            )
+            found[key] = key.reason if isinstance(key, Problem) else stores.image(row.source, row.details.given_regions)
     firsts: dict[str, str] = {}
     for one in found.values():
         if (
-            isinstance(one, Picture)
+            isinstance(one, ImageRef)
             and Path(first := firsts.setdefault(one.key, one.source)).parent != Path(one.source).parent
         ):
             raise InputError(

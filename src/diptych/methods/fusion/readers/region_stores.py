@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
 
-from diptych.methods.fusion.readers.arrays import Lmdb, is_lmdb, read_npz
 from diptych.data.media.images import MEDIA_SUFFIXES
 from diptych.errors import InputError
 from diptych.files import digest, read_json
+from diptych.methods.fusion.readers.arrays import Lmdb, is_lmdb, read_npz
 
 Floats = NDArray[np.float32]
 _ARRAYS = ("features", "norm_bb", "conf", "soft_labels")
@@ -20,7 +20,7 @@ _PROBES = 16
 
 
 class CountRule(BaseModel):
-    """How many of a picture's detections are kept, surest first."""
+    """How many of an image's detections are kept, surest first."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -37,7 +37,7 @@ class CountRule(BaseModel):
 @dataclass(frozen=True)
 class Regions:
     features: Floats  # [R,F]
-    boxes: Floats  # [R,4] left, top, right, bottom, as shares of the picture
+    boxes: Floats  # [R,4] left, top, right, bottom, as shares of the image
     classes: Floats | None = None  # [R,C] with the background first; zeros for a region that has none
     given: range = range(0)  # the row's own boxes, which its text may mention
 
@@ -62,7 +62,7 @@ class RegionStore:
             self._counts = {key: count for key, count in read_json(counted).items() if isinstance(count, int)}
 
     def key_of(self, name: str) -> str | None:
-        """A picture's own path or, if only one entry has it, its file name without the suffix."""
+        """An image's own path or, if only one entry has it, its file name without the suffix."""
         return self.exact_key(name) or self._by_stem.get(_stem(name.replace("\\", "/")))
 
     def exact_key(self, name: str) -> str | None:
@@ -98,7 +98,7 @@ class RegionStore:
             fits = False
         if not fits:
             raise InputError(
-                f"'{key}' in {self.path} needs finite features [n, width] and norm_bb [n, 6] as shares of the picture, "
+                f"'{key}' in {self.path} needs finite features [n, width] and norm_bb [n, 6] as shares of the image, "
                 "and may have conf [n] and soft_labels [n, classes]."
             )
         rows = np.arange(len(features))

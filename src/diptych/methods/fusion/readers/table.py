@@ -7,20 +7,20 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from diptych.data.config import DataOptions
+from diptych.data.details import MOST_CHOICES, Details, Task, Text
+from diptych.data.media.extents import Spool
+from diptych.data.rows import BadCellError, Listing, Row, cell_texts, clean
+from diptych.data.tables.columns import fold, list_columns, usual_field
+from diptych.data.tables.table import Table
+from diptych.data.tables.to_rows import list_table, one_text
+from diptych.data.text.language_names import language_name
+from diptych.errors import InputError, suggest
 from diptych.methods.fusion.readers.answers import answer_name, soft_scores
 from diptych.methods.fusion.readers.cells import alignment_in, boxes_in, chosen_places, listed_in, whole_number
 from diptych.methods.fusion.readers.graphs import graph_key
 from diptych.methods.fusion.readers.vcr import list_vcr
 from diptych.methods.fusion.readers.vqa import list_vqa
-from diptych.data.tables.columns import fold, list_columns, usual_field
-from diptych.data.config import DataOptions
-from diptych.data.details import MOST_CHOICES, Details, Task, Text
-from diptych.data.media.extents import Spool
-from diptych.data.text.language_names import language_name
-from diptych.data.rows import BadCellError, Listing, Row, cell_texts, clean
-from diptych.data.tables.to_rows import list_table, one_text
-from diptych.data.tables.table import Table
-from diptych.errors import InputError, suggest
 
 # Per role, patterns of folded names. The first that any column has wins.
 _QUESTIONS = ("question", "query", "hypothesis")
@@ -53,7 +53,7 @@ def list_cases(
     wanted: Collection[str],
     spool: Spool,
 ) -> Listing:
-    """`is_stored` tells whether a name has precomputed regions, if those stand in for the pictures."""
+    """`is_stored` tells whether a name has precomputed regions, if those stand in for the images."""
     columns, name = set(table.columns), "the dataset" if path is None else str(path)
     if path is not None and {"annot_id", "answer_choices", "img_fn"} <= columns:
         options.require(f"{name} is a VCR file", secondary, "image_column", "text_column", "label_column")
@@ -93,11 +93,11 @@ def list_cases(
 
 
 def _is_vqa(table: Table, options: DataOptions) -> bool:
-    """A user's own list may have the same ids beside a column of pictures."""
+    """A user's own list may have the same ids beside a column of images."""
     others = set(table.columns) - {"image_id"}
-    has_pictures = options.image_column in others or usual_field(others, "image")
+    has_images = options.image_column in others or usual_field(others, "image")
     is_listed = table.description.startswith("the JSON list")
-    return is_listed and {"question_id", "image_id"} <= set(table.columns) and not has_pictures
+    return is_listed and {"question_id", "image_id"} <= set(table.columns) and not has_images
 
 
 def _matching(table: Table, patterns: Sequence[str]) -> list[int]:

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from diptych.methods.fusion.readers.answers import read_answer_list
-from diptych.methods.fusion.readers.arrays import Lmdb
 from diptych.data.details import Details, Task, Text, plain
 from diptych.data.rows import Listing, Row
 from diptych.errors import InputError, first_line
 from diptych.files import read_json
+from diptych.methods.fusion.readers.answers import read_answer_list
+from diptych.methods.fusion.readers.arrays import Lmdb
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def list_text_store(path: Path, task: Task, answers: Sequence[str]) -> Listing:
 
 def _row(key: str, record: dict[str, Any], task: Task, answers: Sequence[str]) -> Row:
     details, target, label = Details(key, text=_whole(record["input_ids"])), record.get("target"), ""
-    given, picture = ("", record["img_fname"]) if isinstance(record["img_fname"], str) else record["img_fname"]
+    given, image = ("", record["img_fname"]) if isinstance(record["img_fname"], str) else record["img_fname"]
     if "input_ids_as" in record:
         choices, rationales = (tuple(map(_whole, record[f"input_ids_{kind}"])) for kind in ("as", "rs"))
         choice, rationale = _place(record.get("qa_target"), choices), _place(record.get("qar_target"), rationales)
@@ -74,7 +74,7 @@ def _row(key: str, record: dict[str, Any], task: Task, answers: Sequence[str]) -
         details = replace(details, layout="vqa", answers=tuple(soft) or ((("", 0.0),) if target else ()))
     elif task == "classify":
         details, label = replace(details, layout="memes"), "" if target is None else str(int(target))
-    return Row(str(picture), plain(details.text), label, details=details)
+    return Row(str(image), plain(details.text), label, details=details)
 
 
 def _whole(ids: Any) -> Text:

@@ -1,4 +1,4 @@
-"""VCR's JSON Lines, with a file of boxes for each picture."""
+"""VCR's JSON Lines, with a file of boxes for each image."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,11 +6,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from diptych.data.tables.columns import list_columns
 from diptych.data.config import DataOptions
 from diptych.data.details import MOST_BOXES, Box, Details, Mention, Text, plain
-from diptych.data.sources.locating import find_locator
 from diptych.data.rows import Listing, Problem, Row
+from diptych.data.sources.locating import find_locator
+from diptych.data.tables.columns import list_columns
 from diptych.data.tables.table import Table
 from diptych.errors import InputError, first_line
 from diptych.files import read_json
@@ -77,7 +77,7 @@ def _details(record: dict[str, Any]) -> Details:
 
 
 def _boxes(name: str, locate: Callable[[str], Path]) -> tuple[Box, ...] | Problem:
-    """As shares of the picture."""
+    """As shares of the image."""
     if not name or not locate(name).is_file():
         return Problem(f"its file of boxes, '{name}', is not found")
     try:

@@ -4,15 +4,15 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from diptych.methods.fusion.readers.answers import soft_scores, vqa_name
 from diptych.data.config import DataOptions
 from diptych.data.details import Details
-from diptych.data.sources.locating import Locator, UncertainPlaceError, find_locator
 from diptych.data.rows import BadCellError, Listing, Row, clean
-from diptych.data.tables.to_rows import one_text
+from diptych.data.sources.locating import Locator, UncertainPlaceError, find_locator
 from diptych.data.tables.opening import read_side_table
 from diptych.data.tables.table import Table
+from diptych.data.tables.to_rows import one_text
 from diptych.errors import InputError
+from diptych.methods.fusion.readers.answers import soft_scores, vqa_name
 
 _PROBES = 24
 
@@ -27,11 +27,11 @@ def list_vqa(
     rows = []
     for number, cells in table.select([table.columns.index(one) for one in ("question_id", "image_id", "question")]):
         try:
-            question_id, picture, question = map(one_text, cells)
+            question_id, image, question = map(one_text, cells)
         except BadCellError as error:
             raise InputError(f"{path}, item {number} {error}.") from error
         details = Details(question_id, "vqa", answers=soft_scores(votes.get(question_id, ()) if votes else ()))
-        rows.append(Row(picture, clean(question), line=number, details=details))
+        rows.append(Row(image, clean(question), line=number, details=details))
     name, locator = _naming(rows, path, options, secondary, is_stored)
     for row in rows:
         row.source = name.format(row.source)
@@ -53,21 +53,21 @@ def _votes(path: Path) -> dict[str, list[str]]:
 def _naming(
     rows: list[Row], path: Path, options: DataOptions, secondary: bool, is_stored: Callable[[str], bool] | None
 ) -> tuple[str, Locator]:
-    """The files give only a picture's number, and COCO's releases have named it in several ways."""
+    """The files give only an image's number, and COCO's releases have named it in several ways."""
     found = re.search(r"(train|val|test)(?:-dev)?(20\d\d)", path.name)
     parts = ["".join(found.groups())] if found else ["train2014", "val2014", "test2015"]
     folders = ("", "{0}/", "../{0}/")  # --images may name the folder of all parts, or that of another
     names = [f"{folder.format(part)}COCO_{part}_{{:0>12}}.jpg" for folder in folders for part in parts]
     names += ["{:0>12}.jpg", "{}.jpg"]
-    locator, doubt = Locator((Path(),)), None
+    locator, warning = Locator((Path(),)), None
     for name in names:
         probes = [Row(name.format(row.source)) for row in rows[:: max(1, len(rows) // _PROBES)]]
         try:
             locator = locator if is_stored else find_locator(probes, path, options.images, secondary)
         except UncertainPlaceError as error:
-            doubt = doubt or error
+            warning = warning or error
         if any((is_stored or locator.has)(one.source) for one in probes):
             return name, locator
-    if doubt is not None:
-        raise doubt
+    if warning is not None:
+        raise warning
     return names[0], locator

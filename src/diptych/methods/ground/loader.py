@@ -1,0 +1,100 @@
+"""Opening and scoring a grounded model."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from diptych.data.reading import describe_first_skipped, read_dataset
+from diptych.data.sources.names import Source, split_cap
+from diptych.data.writers.captions import write_captions
+from diptych.data.writers.tables import check_target
+from diptych.distributed import current_world
+from diptych.engine.feature_cache import FeatureCache
+from diptych.engine.run_folder import RunFolder, RunRecord
+from diptych.errors import InputError
+from diptych.methods.ground.base_models import open_target
+from diptych.methods.ground.config import GroundEvalOptions
+from diptych.methods.ground.folder import grounded_at_checkpoint, naming, read_grounded
+from diptych.methods.ground.language import LanguageModel
+from diptych.methods.ground.model import Grounded
+from diptych.methods.ground.network import GroundNetwork
+from diptych.methods.ground.painter import import_diffusers
+from diptych.methods.ground.scores import captioned, score_grounded, with_paintings
+from diptych.methods.ground.shape import ENCODER, GROUNDED, LM, GroundConfig
+from diptych.methods.ground.stories import score_stories
+from diptych.models.decoding_options import DecodingOptions
+from diptych.training.eval_rows import PartChooser
+from diptych.training.frozen_models import FrozenModels
+from diptych.training.lineage import Name
+from diptych.training.loading import LoadedModel, Loader, LoadSettings
+
+
+class GroundLoader(Loader[GroundNetwork]):
+    KIND = GROUNDED
+
+    def read(self, folder: Path) -> GroundNetwork:
+        return read_grounded(folder)
+
+    def at_checkpoint(self, run: RunFolder, record: RunRecord, step: int) -> GroundNetwork:
+        return grounded_at_checkpoint(run, step)
+
+    def load(self, frozen: FrozenModels, settings: LoadSettings) -> Grounded:
+        network = self.parts(frozen.model)
+        stored = str(network.config.frozen[ENCODER])
+        encoder = self.models.stored_encoder(frozen, stored, network.config.encoder_fingerprint, settings)
+        config = network.config = _with_frozen(network.config, frozen)
+        frozen.require(LM, str(config.frozen[LM]))
+        lm = LanguageModel(str(config.frozen[LM]), settings.runtime)
+        fitting = {
+            LM: (lm.width, lm.is_tied) == (config.lm_width, config.is_tied),
+            ENCODER: encoder.width == config.picture_width,
+        }
+        for role, fits in fitting.items():
+            if not fits:
+                raise InputError(
+                    f"The model at {config.frozen[role]} is not the one that {frozen.model} was trained with."
+                )
+        return Grounded(network, lm, encoder, settings.frames)
+
+    def with_frozen_names(self, name: Name, encoder: str | None) -> GroundNetwork:
+        """For a run that goes on from it. Its config names the frozen models where they are today."""
+        network, frozen = self.parts(name), FrozenModels(name, encoder)
+        self.models.stored_encoder_name(frozen, str(network.config.frozen[ENCODER]), network.config.encoder_fingerprint)
+        network.config = _with_frozen(network.config, frozen)
+        return network
+
+    def evaluate(
+        self, model: Name | LoadedModel, data: Source, options: GroundEvalOptions, rows: PartChooser
+    ) -> dict[str, Any]:
+        options.require("a grounded model has no use for it", False, "label_column", "class_names")
+        options.require("stories get no captions", options.stories is None, *DecodingOptions.model_fields, "out")
+        options.require("stories are scored whole", options.stories is None or options.part == "all", "part")
+        if options.out is not None:
+            check_target(options.out)
+        source, cap = split_cap(data)
+        if cap is not None and options.stories is not None:
+            raise InputError("A number of images would cut the stories apart. Give a shorter table.")
+        whole = read_dataset(source, options.with_defaults(group=options.stories))
+        if options.stories is not None and whole.skipped:
+            cause = describe_first_skipped(whole.skipped)
+            raise InputError(f"A story that lacks a row would be scored against the wrong image. {cause}")
+        pairs = captioned(rows.choose(whole, cap, keeps_groups=options.stories is not None))
+        grounded = self.models.open(Grounded, model, options, pairs.images)
+        options.require("the model has no painter", grounded.painter, "painted", "paint_steps", "guidance")
+        options.require("it belongs to --painted", options.painted, "paint_steps", "guidance")
+        if options.painted:
+            import_diffusers()  # A missing package should not wait for the other scores.
+        painted, skipped = options.painted, {"skipped": [asdict(entry) for entry in whole.skipped]}
+        if options.stories is not None:
+            return score_stories(grounded, pairs, painted, options).values | skipped
+        grounded.rules(options)
+        names = {role: str(name) for role, name in grounded.network.config.frozen.items()}
+        scores = score_grounded(grounded, pairs, open_target(names, grounded.runtime, FeatureCache()), options)
+        if (out := options.out) is not None:
+            texts = [one.text for one in scores.captions]
+            current_world().on_main_process(lambda: write_captions(out, pairs.images, texts, [source]))
+        return with_paintings(scores, grounded, pairs, painted, options).values | skipped
+
+
+def _with_frozen(config: GroundConfig, frozen: FrozenModels) -> GroundConfig:
+    return naming(config, {role: frozen.find(role, str(stored)) for role, stored in config.frozen.items()})

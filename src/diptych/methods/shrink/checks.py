@@ -1,0 +1,8 @@
+"""What `diptych doctor` runs of this method."""
+
+from diptych.training.trial import Trial, TrialInputs
+
+
+def trials(inputs: TrialInputs) -> list[Trial]:
+    options = {"model": inputs.encoder, "data": inputs.pairs}
+    return [Trial("gates", {**options, "pick": "gates", "steps": 10}), Trial("one-shot", options, is_comparable=False)]

@@ -1,0 +1,52 @@
+"""A method's line in the registry. Imports nothing of the method until it is asked for, and no torch."""
+
+import importlib
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class MethodEntry:
+    """The method `adapter` is the folder `methods/adapter/`, with these names:
+
+    - config.py: `AdapterOptions`, and `AdapterEvalOptions` if `eval` takes flags for it
+    - method.py: `AdapterMethod`
+    - loader.py: `AdapterLoader`
+    - checks.py: `trials`, for `diptych doctor`
+    """
+
+    name: str
+    kind: str  # of the models that it makes, as their folders name it
+    title: str  # of such a model, in a sentence
+    help: str
+    data_help: str = "Training data: tables, image folders or shards."
+    takes_model: bool = False  # Then the command is `diptych NAME MODEL DATA`, and not `diptych train NAME DATA`.
+
+    @property
+    def command(self) -> str:
+        return self.name if self.takes_model else f"train {self.name}"
+
+    @property
+    def options(self) -> Any:
+        return getattr(self._module("config"), f"{self.name.title()}Options")
+
+    @property
+    def eval_options(self) -> Any:
+        from diptych.training.config import EvalOptions
+
+        return getattr(self._module("config"), f"{self.name.title()}EvalOptions", EvalOptions)
+
+    @property
+    def method(self) -> Any:
+        return getattr(self._module("method"), f"{self.name.title()}Method")
+
+    @property
+    def loader(self) -> Any:
+        return getattr(self._module("loader"), f"{self.name.title()}Loader")
+
+    @property
+    def trials(self) -> Any:
+        return self._module("checks").trials
+
+    def _module(self, name: str) -> Any:
+        return importlib.import_module(f"diptych.methods.{self.name}.{name}")

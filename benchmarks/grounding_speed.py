@@ -19,6 +19,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from diptych.allocator import keep_freed_memory
+from diptych.commands.loading import MODELS
 from diptych.data.media.images import open_image
 from diptych.data.reading import read_dataset
 from diptych.data.sampling.order import WeightedRows
@@ -34,6 +35,7 @@ from diptych.methods.ground.task import GroundTask
 from diptych.models.config import SIGLIP
 from diptych.models.hub import locate
 from diptych.models.runtime import Runtime, choose_runtime
+from diptych.training.loading import LoadSettings
 
 IMG_TOKENS, VISUAL_TOKENS, TARGET_TOKENS, RETRIEVAL_WIDTH = 8, 4, 8, 256
 TARGET = "sentence-transformers/all-MiniLM-L6-v2"

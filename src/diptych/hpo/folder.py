@@ -13,19 +13,24 @@ from diptych.errors import InputError
 from diptych.files import carry_over, discard, is_complete, read_versioned, staged, write_json, write_new
 
 FORMAT_VERSION = 2
-_MARK_FILE, _LOCK_FILE = "tune.json", ".diptych-lock"
+_MARK_FILE = "tune.json"
+_LOCK_FILE = ".diptych-lock"
 
 
 class SearchFolder:
     def __init__(self, path: Path) -> None:
-        self.path, self.best, self._mark = path, RunFolder(path), path / _MARK_FILE
-        self.table, self.database = path / "trials.csv", path / "study.db"
-        others = [one.name for one in path.iterdir() if is_complete(one)] if path.is_dir() else []
+        self.path = path
+        self.best = RunFolder(path)
+        self._mark = path / _MARK_FILE
+        self.table = path / "trials.csv"
+        self.database = path / "study.db"
+        others = [entry.name for entry in path.iterdir() if is_complete(entry)] if path.is_dir() else []
         if (path.exists() and not path.is_dir()) or (_MARK_FILE not in others and set(others) - {".DS_Store"}):
             raise InputError(f"--out {path} holds other files, and is not a search. Give a new or empty folder.")
         write_new(self._mark, f'{{"format_version": {FORMAT_VERSION}, "id": "{uuid.uuid4().hex}"}}\n'.encode())
         mark = read_versioned(self._mark, FORMAT_VERSION)
-        self.id, self.version = str(mark.get("id")), int(mark["format_version"])
+        self.id = str(mark.get("id"))
+        self.version = int(mark["format_version"])
         self.lock = FileLock(path / _LOCK_FILE)
 
     def run(self, number: int) -> RunFolder:
@@ -46,8 +51,10 @@ class SearchFolder:
 
     def publish(self, number: int) -> None:
         """Make a trial's model, recipe and report the search's."""
-        run, mark = self.run(number), read_versioned(self._mark, FORMAT_VERSION)
-        pairs = [(getattr(run, one), getattr(self.best, one)) for one in ("model", "recipe", "report", "result_file")]
+        run = self.run(number)
+        mark = read_versioned(self._mark, FORMAT_VERSION)
+        published = ("model", "recipe", "report", "result_file")
+        pairs = [(getattr(run, name), getattr(self.best, name)) for name in published]
         if mark.get("best") == number and all(target.exists() for _, target in pairs):
             return
         if run.result() is None:
@@ -61,7 +68,7 @@ class SearchFolder:
                     carry_over(target, draft, mark.get("files", []))
                 else:
                     shutil.copyfile(source, draft)
-        write_json(self._mark, mark | {"best": number, "files": sorted(one.name for one in run.model.iterdir())})
+        write_json(self._mark, mark | {"best": number, "files": sorted(file.name for file in run.model.iterdir())})
 
     def slim(self, number: int) -> None:
         """Its recipe, metrics and report stay."""

@@ -37,39 +37,48 @@ class Space:
             raise InputError(f"{place} has no search space. Under [tune.space], give each option {_FORM}.")
         fields = {option_name(name): field.annotation for name, field in kind.model_fields.items()}
         self.options: dict[str, Range | list[Any]] = {}
-        for key, own in written.items():
-            if (name := option_name(str(key))) not in fields:
+        for key, given in written.items():
+            name = option_name(str(key))
+            if name not in fields:
                 raise InputError(f"Unknown option '{key}' in the space of {place}.{suggest(name, fields)}")
             if name in self.options:
                 raise InputError(f"The option '{name}' is given twice in the space of {place}. Keep one.")
             if name in _FIXED or name.endswith("_column") or name in kind.HOW_TO_RUN - {"val_every"}:
                 raise InputError(f"'{name}' cannot be searched: it changes what is scored, or no score at all.")
-            is_whole = int in (types := (fields[name], *get_args(fields[name]))) and float not in types
-            values = own if isinstance(own, list) and own else [(span := _range(own, name, is_whole)).low, span.high]
+            searched: Range | list[Any]
+            if isinstance(given, list) and given:
+                values = given
+                searched = list({_label(choice): choice for choice in given}.values())
+            else:
+                types = (fields[name], *get_args(fields[name]))
+                searched = _range(given, name, is_whole=int in types and float not in types)
+                values = [searched.low, searched.high]
             for value in values:
                 kind.parse({name: value}, f"the space of {place}")
-            self.options[name] = list({_label(one): one for one in own}.values()) if values is own else span
+            self.options[name] = searched
 
     def described(self) -> dict[str, Any]:
-        return {name: own if isinstance(own, list) else own.model_dump() for name, own in self.options.items()}
+        return {
+            name: domain if isinstance(domain, list) else domain.model_dump() for name, domain in self.options.items()
+        }
 
     @property
     def size(self) -> float:
-        return math.prod(len(own) if isinstance(own, list) else math.inf for own in self.options.values())
+        return math.prod(len(domain) if isinstance(domain, list) else math.inf for domain in self.options.values())
 
     def grid(self) -> Iterator[dict[str, Any]]:
         """Every combination, as Optuna's parameters. There must be no range."""
-        labels = [list(map(_label, own)) for own in self.options.values()]
+        labels = [list(map(_label, domain)) for domain in self.options.values()]
         return (dict(zip(self.options, chosen, strict=True)) for chosen in itertools.product(*labels))
 
     def draw(self, trial: "Trial") -> None:
-        for name, own in self.options.items():
-            if isinstance(own, list):
-                trial.suggest_categorical(name, list(map(_label, own)))
-            elif own.is_whole:
-                trial.suggest_int(name, int(own.low), int(own.high), step=int(own.step or 1), log=own.log)
+        for name, domain in self.options.items():
+            if isinstance(domain, list):
+                trial.suggest_categorical(name, list(map(_label, domain)))
+            elif domain.is_whole:
+                trial.suggest_int(name, int(domain.low), int(domain.high), step=int(domain.step or 1), log=domain.log)
             else:
-                trial.suggest_float(name, own.low, own.high, step=own.step, log=own.log)
+                trial.suggest_float(name, domain.low, domain.high, step=domain.step, log=domain.log)
 
     def settings(self, parameters: Mapping[str, Any]) -> dict[str, Any]:
         def plain(value: Any) -> Any:

@@ -21,7 +21,9 @@ from diptych.hpo.folder import FORMAT_VERSION, SearchFolder
 from diptych.hpo.space import Space
 
 _MARK = "diptych"
-_RANDOM_TRIALS, _TRIALS_BEFORE_STOPPING, _TENTHS_BEFORE_STOPPING = 5, 3, 2
+_RANDOM_TRIALS = 5
+_TRIALS_BEFORE_STOPPING = 3
+_TENTHS_BEFORE_STOPPING = 2
 _TRIES_TO_CONNECT = 4
 _SCORED = (TrialState.COMPLETE, TrialState.PRUNED)
 _ATTRIBUTES = sqlalchemy.table("study_user_attributes", *map(sqlalchemy.column, ("study_id", "key", "value_json")))
@@ -32,8 +34,12 @@ class Study:
 
     def __init__(self, folder: SearchFolder, options: TuneOptions, space: Space, settings: Mapping[str, Any]) -> None:
         """`settings` are what all trials have in common."""
-        self._folder, self._options, self._space, self._settings = folder, options, space, settings
-        self._refused, self._settings_key = set[int](), digest(json.dumps(settings, sort_keys=True))  # by this worker
+        self._folder = folder
+        self._options = options
+        self._space = space
+        self._settings = settings
+        self._refused: set[int] = set()  # by this worker
+        self._settings_key = digest(json.dumps(settings, sort_keys=True))
         pruner = optuna.pruners.MedianPruner(_TRIALS_BEFORE_STOPPING, _TENTHS_BEFORE_STOPPING)
         with folder.lock:
             self._storage = _connect(options.storage, folder)
@@ -84,14 +90,14 @@ class Study:
                 lock.release()
 
     def twin_of(self, trial: Trial) -> FrozenTrial | None:
-        return next((one for one in self.trials if one.state in _SCORED and one.params == trial.params), None)
+        return next((other for other in self.trials if other.state in _SCORED and other.params == trial.params), None)
 
-    def falls_behind(self, trial: Trial, share: float, value: float) -> bool:
+    def falls_behind(self, trial: Trial, fraction_done: float, value: float) -> bool:
         """Trials differ in length, so they are compared at each tenth of it."""
         reported = self.trials[trial.number].intermediate_values
-        for tenth in range(max(reported, default=0) + 1, int(10 * share + 1e-9) + 1):
+        for tenth in range(max(reported, default=0) + 1, int(10 * fraction_done + 1e-9) + 1):
             trial.report(value, tenth)
-        return self._options.early_stopping and share < 1 and trial.should_prune()
+        return self._options.early_stopping and fraction_done < 1 and trial.should_prune()
 
     def end(self, trial: Trial, state: TrialState, value: float | None = None, **facts: Any) -> None:
         for name, fact in facts.items():
@@ -110,9 +116,10 @@ class Study:
         mark = {"format_version": FORMAT_VERSION, "settings": self._settings}
         earlier = self.agreed(_MARK, mark)
         check_version(earlier.get("format_version"), FORMAT_VERSION, self._folder.path)
-        had, settings = earlier["settings"], self._settings
+        had = earlier["settings"]
+        settings = self._settings
         differing = sorted(name for name in {*had, *settings} if had.get(name) != settings.get(name))
-        if differing and any(not one.user_attrs.get("refused") for one in self.trials):
+        if differing and any(not trial.user_attrs.get("refused") for trial in self.trials):
             changes = (
                 f"{name} was {had.get(name, 'not given')} and is now {settings.get(name, 'not given')}"
                 for name in differing
@@ -122,41 +129,45 @@ class Study:
             self._study.set_user_attr(_MARK, mark)
 
     def _interrupted(self) -> tuple[Trial, BaseFileLock] | None:
-        for one in self.trials:
-            if one.state == TrialState.RUNNING and self.is_here(one):
+        for trial in self.trials:
+            if trial.state == TrialState.RUNNING and self.is_here(trial):
                 with suppress(Timeout):
-                    (lock := self._folder.trial_lock(one.number)).acquire(timeout=0)
-                    if self.trials[one.number].state != TrialState.RUNNING:  # It has ended just now.
+                    lock = self._folder.trial_lock(trial.number)
+                    lock.acquire(timeout=0)
+                    if self.trials[trial.number].state != TrialState.RUNNING:  # It has ended just now.
                         lock.release()
                         continue
-                    return self._drawn(one.number), lock
+                    return self._drawn(trial.number), lock
         return None
 
     def _new(self) -> tuple[Trial, BaseFileLock] | None:
         # Trials that bad input has ended do not count in a later sitting, since the input may have been mended.
         counted = [
-            one
-            for one in self.trials
-            if not one.user_attrs.get("refused")
-            or one.number in self._refused
-            or one.user_attrs.get("invalid") == self._settings_key
+            earlier
+            for earlier in self.trials
+            if not earlier.user_attrs.get("refused")
+            or earlier.number in self._refused
+            or earlier.user_attrs.get("invalid") == self._settings_key
         ]
         if len(counted) >= self._options.trials:
             return None
         fixed = None
         if self._space.size <= self._options.trials:
-            taken = [one.params for one in counted]
-            if (fixed := next((one for one in self._space.grid() if one not in taken), None)) is None:
+            taken = [earlier.params for earlier in counted]
+            fixed = next((params for params in self._space.grid() if params not in taken), None)
+            if fixed is None:
                 return None
         trial = self._study.ask()
-        (lock := self._folder.trial_lock(trial.number)).acquire()
+        lock = self._folder.trial_lock(trial.number)
+        lock.acquire()
         trial.set_user_attr("folder", self._folder.id)
         trial.set_user_attr("place", f"{platform.node()}:{self._folder.run(trial.number).path.absolute()}")
         return self._drawn(trial.number, fixed), lock
 
     def _drawn(self, number: int, fixed: dict[str, Any] | None = None) -> Trial:
         """With a seed for each trial, workers draw apart, and a resumed search draws as an unbroken one."""
-        seed, samplers = int(digest(str(self._options.seed), str(number))[:8], 16), optuna.samplers
+        seed = int(digest(str(self._options.seed), str(number))[:8], 16)
+        samplers = optuna.samplers
         sampler: optuna.samplers.BaseSampler = samplers.RandomSampler(seed)
         if self._options.sampler == "tpe":
             sampler = samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS)

@@ -16,8 +16,16 @@ from typing import Any, NamedTuple
 from diptych.data.rows import clean
 from diptych.data.tables.table import Number
 
-NUMBER, DATE, BOOLEAN, TEXT, AMBIGUOUS, EMPTY = "number", "date", "boolean", "text", "ambiguous", ""
-POINT, COMMA, DAY_FIRST, MONTH_FIRST = "point", "comma", "day first", "month first"
+NUMBER = "number"
+DATE = "date"
+BOOLEAN = "boolean"
+TEXT = "text"
+AMBIGUOUS = "ambiguous"
+EMPTY = ""
+POINT = "point"
+COMMA = "comma"
+DAY_FIRST = "day first"
+MONTH_FIRST = "month first"
 _STYLES = {NUMBER: {POINT, COMMA}, DATE: {DAY_FIRST, MONTH_FIRST}, BOOLEAN: {""}}
 _LOCALES = {POINT: ("en", "en_IN"), COMMA: ("de",)}
 _EXACT_WHOLE = 2**53
@@ -32,7 +40,8 @@ _SPACED_GROUP = re.compile(r"(?<=\d)[\s'’](?=\d{3}(?!\d))")
 _TIME = r"(?:[,\sT]+\d{1,2}:\d\d.{0,20})?"
 _YEAR_FIRST = re.compile(rf"(\d{{4}})([-/.:])(\d{{1,2}})\2(\d{{1,2}})({_TIME})")  # with colons in EXIF
 _YEAR_LAST = re.compile(rf"(\d{{1,2}})([-/.]) ?(\d{{1,2}})\2 ?(\d{{4}}|\d\d)({_TIME})")
-_DAY, _MONTH_NAME = r"\d{1,2}(?:st|nd|rd|th|\.)?", r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_DAY = r"\d{1,2}(?:st|nd|rd|th|\.)?"
+_MONTH_NAME = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _WITH_MONTH_NAME = re.compile(rf"(?:{_DAY}[ -]{_MONTH_NAME}|{_MONTH_NAME}\.? {_DAY})[., -]+(?:\d\d){{1,2}}{_TIME}")
 _MONTH = re.compile(r"\d{4}-(0[1-9]|1[0-2])")
 
@@ -68,8 +77,10 @@ class _Key(NamedTuple):
 
 def texts_in(cell: Any) -> list[str]:
     if isinstance(cell, list):
-        return [text for one in cell for text in texts_in(one)]
-    text = "" if cell is None else cell.strip() if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)
+        return [text for item in cell for text in texts_in(item)]
+    if cell is None:
+        return []
+    text = cell.strip() if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)
     return [clean(text).encode(errors="replace").decode()] if text else []
 
 
@@ -78,11 +89,11 @@ def type_cells(cells: Sequence[Any], known_forms: Iterable[str] = ()) -> list[Ty
     keys = list(map(_key, cells))
     readings = {key: None if key.is_list else read(key.text, key.is_number) for key in set(keys)}
     stated = [readings[key] for key in keys if key.text and key.text.casefold() not in _MISSING]
-    kinds = Counter(found.kind for found in stated if found)
+    kinds = Counter(reading.kind for reading in stated if reading)
     kind = next((kind for kind, count in kinds.most_common(1) if 2 * count >= len(stated)), TEXT)
-    own = {key: found for key, found in readings.items() if found and found.kind == kind}
-    styles = _styles(kind, own.values(), map(Form.parse, known_forms))
-    typed = {key: _typed(key.text, own.get(key), styles) for key in readings}
+    of_kind = {key: reading for key, reading in readings.items() if reading and reading.kind == kind}
+    styles = _styles(kind, of_kind.values(), map(Form.parse, known_forms))
+    typed = {key: _typed(key.text, of_kind.get(key), styles) for key in readings}
     return [typed[key] for key in keys]
 
 
@@ -109,17 +120,18 @@ def _key(cell: Any) -> _Key:
 
 def _styles(kind: str, readings: Collection[Readings], known: Iterable[Form]) -> set[str]:
     """Those that fit every cell. If none does, each cell stands alone."""
-    fitting = _STYLES.get(kind, set()).intersection(*(one.values for one in readings))
+    fitting = _STYLES.get(kind, set()).intersection(*(reading.values for reading in readings))
     return fitting & {form.style for form in known if form.kind == kind} or fitting
 
 
-def _typed(text: str, found: Readings | None, styles: set[str]) -> Typed:
-    if found is None:
+def _typed(text: str, readings: Readings | None, styles: set[str]) -> Typed:
+    if readings is None:
         return Typed(TEXT if text else EMPTY)
-    values = {value for style, value in found.values.items() if style in styles or not styles}
+    values = {value for style, value in readings.values.items() if style in styles or not styles}
     if len(values) > 1:
-        return Typed(f"{AMBIGUOUS}:{found.kind}")
-    return Typed(f"{found.kind}:{min(styles) if len(styles) == 1 else ''}:{found.unit}", values.pop())
+        return Typed(f"{AMBIGUOUS}:{readings.kind}")
+    settled_style = min(styles) if len(styles) == 1 else ""
+    return Typed(f"{readings.kind}:{settled_style}:{readings.unit}", values.pop())
 
 
 def _as_number(text: str) -> Readings | None:
@@ -129,12 +141,15 @@ def _as_number(text: str) -> Readings | None:
         # A long whole number is a name, which rounding would mix up with others.
         return Readings(NUMBER, dict.fromkeys(_STYLES[NUMBER], float(text))) if int(text) < _EXACT_WHOLE else None
     is_debt = text.startswith("(") and text.endswith(")")  # as accountants write it
-    if not (found := _AMOUNT.fullmatch((text[1:-1] if is_debt else text).replace("−", "-"))):
+    amount = text[1:-1] if is_debt else text
+    match = _AMOUNT.fullmatch(amount.replace("−", "-"))
+    if not match:
         return None
-    unit = found["before"] or found["after"] or ""
+    unit = match["before"] or match["after"] or ""
     if unit and not (unit[-1].isalpha() or unit[-1] in "%." or unicodedata.category(unit[-1]) == "Sc"):
         return None
-    digits, sign = _SPACED_GROUP.sub("", found["digits"]), -1 if is_debt or found["sign"] == "-" else 1
+    digits = _SPACED_GROUP.sub("", match["digits"])
+    sign = -1 if is_debt or match["sign"] == "-" else 1
     values = {}
     for style, locales in _LOCALES.items():
         for locale in locales:
@@ -145,20 +160,20 @@ def _as_number(text: str) -> Readings | None:
 
 
 def _as_date(text: str) -> Readings | None:
-    if found := _YEAR_FIRST.fullmatch(text):
-        spellings = dict.fromkeys(_STYLES[DATE], f"{found[1]}-{found[3]:0>2}-{found[4]:0>2}{found[5]}")
-    elif found := _YEAR_LAST.fullmatch(text):
+    if match := _YEAR_FIRST.fullmatch(text):
+        spellings = dict.fromkeys(_STYLES[DATE], f"{match[1]}-{match[3]:0>2}-{match[4]:0>2}{match[5]}")
+    elif match := _YEAR_LAST.fullmatch(text):
         # As spreadsheets read two digits.
-        year = found[4] if len(found[4]) == 4 else f"{20 if int(found[4]) < 30 else 19}{found[4]}"
-        spellings = {DAY_FIRST: f"{year}-{found[3]:0>2}-{found[1]:0>2}{found[5]}"}
-        if found[2] != ".":  # No country writes the month first with points.
-            spellings[MONTH_FIRST] = f"{year}-{found[1]:0>2}-{found[3]:0>2}{found[5]}"
+        year = match[4] if len(match[4]) == 4 else f"{20 if int(match[4]) < 30 else 19}{match[4]}"
+        spellings = {DAY_FIRST: f"{year}-{match[3]:0>2}-{match[1]:0>2}{match[5]}"}
+        if match[2] != ".":  # No country writes the month first with points.
+            spellings[MONTH_FIRST] = f"{year}-{match[1]:0>2}-{match[3]:0>2}{match[5]}"
     elif _MONTH.fullmatch(text) or _WITH_MONTH_NAME.fullmatch(text):
         spellings = dict.fromkeys(_STYLES[DATE], f"{text}-01" if text[:4].isdigit() else text)
     else:
         return None
     moments = {spelling: _moment(spelling) for spelling in set(spellings.values())}
-    values = {style: seconds_of(moment) for style, one in spellings.items() if (moment := moments[one])}
+    values = {style: seconds_of(moment) for style, spelling in spellings.items() if (moment := moments[spelling])}
     return Readings(DATE, values) if values else None
 
 

@@ -31,19 +31,22 @@ def parse_where(written: str, columns: Sequence[str]) -> list[list[Condition]]:
     """Alternatives, of each of which all conditions must hold."""
     if not is_text(written):
         raise InputError("--where has bytes that are not text.")
-    rest = written = clean(written.strip())
+    written = clean(written.strip())
+    rest = written
     names = {clean(column): column for column in sorted(columns, key=len, reverse=True)}  # A name may hold an operator.
     known = "|".join(map(re.escape, names)) or "(?!)"
-    start, joint = re.compile(rf"({known})({_OPERATOR})\s*"), re.compile(rf"({_JOINT})(?=(?:{known})(?:{_OPERATOR}))")
+    start = re.compile(rf"({known})({_OPERATOR})\s*")
+    joint = re.compile(rf"({_JOINT})(?=(?:{known})(?:{_OPERATOR}))")
     alternatives: list[list[Condition]] = [[]]
     while True:
-        if not (found := start.match(rest)):
+        if not (match := start.match(rest)):
             raise _explained(rest, written, columns)
-        operator, rest = " ".join(found[2].lower().split()), rest[found.end() :]
+        operator = " ".join(match[2].lower().split())
+        rest = rest[match.end() :]
         enclosed = (_LIST if operator.endswith("in") else re.compile(_QUOTED)).match(rest)
         following = joint.search(rest, enclosed.end() if enclosed else 0)
         values = _values(rest[: following.start()] if following else rest, operator, written, columns)
-        alternatives[-1].append(Condition(names[found[1]], _SPELLINGS.get(operator, operator), values))
+        alternatives[-1].append(Condition(names[match[1]], _SPELLINGS.get(operator, operator), values))
         if following is None:
             return alternatives
         if following[1].strip().lower() in ("or", "|", "||"):

@@ -39,7 +39,7 @@ def forms_in(table: Any, columns: list[str]) -> dict[str, tuple[str, ...]]:
         return {}
     stored = table.search().where("NOT hidden").select(list(names.values())).limit(None).to_arrow()
     forms = {column: stored[name].unique().drop_null().to_pylist() for column, name in names.items()}
-    return {column: tuple(sorted(own)) for column, own in forms.items() if own}
+    return {column: tuple(sorted(column_forms)) for column, column_forms in forms.items() if column_forms}
 
 
 @contextmanager

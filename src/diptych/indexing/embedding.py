@@ -35,7 +35,7 @@ def add_entries(
     """An image's entries stand together."""
     keys = {(row.image, row.stamp): row.key for row in stored if row.decoding == DECODING_VERSION}
     newest = {row.key: row for row in sorted(stored, key=lambda row: row.decoding)}
-    groups = [list(group) for _, group in itertools.groupby(entries, key=lambda one: (one.image, one.stamp))]
+    groups = [list(group) for _, group in itertools.groupby(entries, key=lambda entry: (entry.image, entry.stamp))]
 
     def look(group: list[Entry]) -> ImageRef | UnreadableImageError:
         first = group[0]
@@ -46,15 +46,16 @@ def add_entries(
         except UnreadableImageError as error:
             return error
 
-    added, fresh = Added(), set[str]()
+    added = Added()
+    fresh = set[str]()
     block: list[tuple[list[Entry], ImageRef]] = []
     unknown: dict[str, ImageRef] = {}
 
     def write_block() -> None:
         known = {image.key for _, image in block} - unknown.keys()
-        found = index.embedded_at([newest[key].place for key in known - fresh]) | index.embedded_now(known & fresh)
-        found |= _embedded(list(unknown.values()), embed)
-        index.add([(entry, found[image.key]) for group, image in block for entry in group])
+        by_key = index.embedded_at([newest[key].place for key in known - fresh]) | index.embedded_now(known & fresh)
+        by_key |= _embedded(list(unknown.values()), embed)
+        index.add([(entry, by_key[image.key]) for group, image in block for entry in group])
         added.keys |= {entry.id: image.key for group, image in block for entry in group}
         fresh.update(unknown)
         meter.advance(len(block))
@@ -83,14 +84,16 @@ def _embedded(images: list[ImageRef], embed: Embed) -> dict[str, Embedded]:
     with console.silenced():
         embeddings = embed(images)
     return {
-        one.key: Embedded(one.key, embedding, _copy_of(one)) for one, embedding in zip(images, embeddings, strict=True)
+        image.key: Embedded(image.key, embedding, _copy_of(image))
+        for image, embedding in zip(images, embeddings, strict=True)
     }
 
 
-def _copy_of(image_ref: ImageRef) -> bytes | None:
-    if isinstance(image_ref.location, Path):
+def _copy_of(image: ImageRef) -> bytes | None:
+    if isinstance(image.location, Path):
         return None
-    image = open_image(image_ref, _COPY_SIDE)
-    image.thumbnail((_COPY_SIDE, _COPY_SIDE))
-    image.save(content := io.BytesIO(), "JPEG", quality=90)
+    thumbnail = open_image(image, _COPY_SIDE)
+    thumbnail.thumbnail((_COPY_SIDE, _COPY_SIDE))
+    content = io.BytesIO()
+    thumbnail.save(content, "JPEG", quality=90)
     return content.getvalue()

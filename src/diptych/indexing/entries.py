@@ -1,6 +1,7 @@
 """A source's rows as entries of an index, with all of the user's columns. No image is opened."""
 
 import json
+import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -85,12 +86,18 @@ def list_entries(sources: Sequence[Source], options: DataOptions) -> Listed:
 
 def entries_of_files(files: Sequence[str], columns: Sequence[Mapping[str, Any]] | None) -> Listed:
     """For Python's callers. Each file is a source of its own, as on the command line."""
-    cells = [{}] * len(files) if columns is None else [columns] if isinstance(columns, Mapping) else columns
-    if not files or len(cells) != len(files) or not all(isinstance(one, Mapping) for one in cells):
+    cells: Sequence[Mapping[str, Any]]
+    if columns is None:
+        cells = [{}] * len(files)
+    elif isinstance(columns, Mapping):
+        cells = [columns]
+    else:
+        cells = columns
+    if not files or len(cells) != len(files) or not all(isinstance(file_cells, Mapping) for file_cells in cells):
         raise InputError("Give the paths of images and, if they have columns, a dict for each.")
     listed = Listed(list(map(place_of, files)))
-    for place, own in zip(listed.sources, cells, strict=True):
-        entry = _entry(place, Row(place, content=Path(place), cells=_plain(dict(own))), Path)
+    for place, file_cells in zip(listed.sources, cells, strict=True):
+        entry = _entry(place, Row(place, content=Path(place), cells=_plain(dict(file_cells))), Path)
         if isinstance(entry, str):
             raise InputError(f"Cannot read the image {place}: {entry}.")
         listed.entries.append(entry)
@@ -104,13 +111,14 @@ def with_types(entries: Sequence[Entry], known_forms: Mapping[str, Sequence[str]
     for place, entry in enumerate(entries):
         for column in entry.cells:
             places[entry.source if known_forms is None else "", column].append(place)
-    for (_, column), own in places.items():
-        cells = [entries[place].cells[column] for place in own]
-        for place, one in zip(own, type_cells(cells, (known_forms or {}).get(column, ())), strict=True):
-            typed[place][column] = one
+    for (_, column), column_places in places.items():
+        cells = [entries[place].cells[column] for place in column_places]
+        typed_cells = type_cells(cells, (known_forms or {}).get(column, ()))
+        for place, typed_cell in zip(column_places, typed_cells, strict=True):
+            typed[place][column] = typed_cell
     return [
-        replace(entry, typed={column: own[column] for column in entry.cells})
-        for entry, own in zip(entries, typed, strict=True)
+        replace(entry, typed={column: by_column[column] for column in entry.cells})
+        for entry, by_column in zip(entries, typed, strict=True)
     ]
 
 
@@ -158,12 +166,13 @@ def _unwrapped(cell: Any) -> Any:
 def _distinct(names: Sequence[str]) -> Iterator[str]:
     used = set(names) | {""}
     for place, name in enumerate(names):
-        number, own = 1, name
-        while own in used and (number > 1 or not name or names.index(name) < place):
+        number = 1
+        unique = name
+        while unique in used and (number > 1 or not name or names.index(name) < place):
             number += 1
-            own = f"{name or 'column'} {number}"
-        used.add(own)
-        yield own
+            unique = f"{name or 'column'} {number}"
+        used.add(unique)
+        yield unique
 
 
 def _plain(cell: Any) -> Any:
@@ -171,9 +180,9 @@ def _plain(cell: Any) -> Any:
     if isinstance(cell, list | tuple):
         return list(map(_plain, cell))
     if isinstance(cell, dict):
-        return {str(name): _plain(one) for name, one in cell.items()}
+        return {str(name): _plain(value) for name, value in cell.items()}
     if isinstance(cell, bytes):
         return cell.decode(errors="backslashreplace")
-    if isinstance(cell, float) and cell - cell != 0:
-        return None if cell != cell else str(cell)
+    if isinstance(cell, float) and not math.isfinite(cell):
+        return None if math.isnan(cell) else str(cell)
     return cell if cell is None or isinstance(cell, str | int | float) else str(cell)

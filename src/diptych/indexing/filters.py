@@ -11,7 +11,8 @@ from diptych.indexing import cells
 from diptych.indexing.cells import AMBIGUOUS, BOOLEAN, DATE, EMPTY, NUMBER, TEXT, Form
 from diptych.indexing.conditions import Condition, parse_where
 
-MOST_CONDITIONS, MOST_VALUES = 100, 1000
+MOST_CONDITIONS = 100
+MOST_VALUES = 1000
 _DAY_SECONDS = 86_400
 _PLURALS = {NUMBER: "numbers", DATE: "dates", BOOLEAN: "true and false"}
 _PLAINLY = {NUMBER: "1250.5", DATE: "2020-06-30", BOOLEAN: "true"}
@@ -35,29 +36,33 @@ class StoredNames(NamedTuple):
 
 def as_sql(where: Sequence[str], forms: Mapping[str, Sequence[str]]) -> str | None:
     """All must hold. `forms` are those that each column's cells have."""
-    parsed = [parse_where(one, list(forms)) for one in where[: MOST_CONDITIONS + 1]]
-    conditions = [one for alternatives in parsed for joined in alternatives for one in joined]
-    if len(conditions) > MOST_CONDITIONS or sum(len(one.values) for one in conditions) > MOST_VALUES:
+    parsed = [parse_where(written, list(forms)) for written in where[: MOST_CONDITIONS + 1]]
+    conditions = [condition for alternatives in parsed for joined in alternatives for condition in joined]
+    if len(conditions) > MOST_CONDITIONS or sum(len(condition.values) for condition in conditions) > MOST_VALUES:
         raise InputError(f"There are over {MOST_CONDITIONS} conditions or {MOST_VALUES:,} values in --where.")
 
     def all_of(joined: list[Condition]) -> str:
-        return " AND ".join(f"({_Column(one.column, forms[one.column]).sql(one)})" for one in joined)
+        return " AND ".join(
+            f"({_Column(condition.column, forms[condition.column]).sql(condition)})" for condition in joined
+        )
 
     return " AND ".join(f"({' OR '.join(map(all_of, alternatives))})" for alternatives in parsed) or None
 
 
 class _Column:
     def __init__(self, name: str, forms: Sequence[str]) -> None:
-        self.name, self.stored = name, StoredNames.of(name)
+        self.name = name
+        self.stored = StoredNames.of(name)
         self.forms = [Form.parse(form) for form in forms if form != EMPTY]
         self.kinds = {form.kind for form in self.forms}
 
     def sql(self, condition: Condition) -> str:
-        operator, value = condition.operator, condition.values[0]
+        operator = condition.operator
+        value = condition.values[0]
         if operator == "~":
             return f"strpos(lower(array_to_string({self.stored.texts}, '\n')), lower({_literal(value)})) > 0"
         if operator in ("=", "!="):
-            equal = _any_of([self._equal(one) for one in condition.values])
+            equal = _any_of([self._equal(member) for member in condition.values])
             return equal if operator == "=" else f"({equal}) IS NOT TRUE"
         kind = self._kind()
         if kind not in (NUMBER, DATE):
@@ -69,17 +74,19 @@ class _Column:
     def _equal(self, value: str) -> str:
         if not value:
             return f"{self.stored.texts} IS NULL"
-        as_text, found = f"array_has({self.stored.texts}, {_literal(value)})", cells.read(value)
+        as_text = f"array_has({self.stored.texts}, {_literal(value)})"
+        readings = cells.read(value)
         is_code = re.fullmatch(r"0\d+", value)  # such as 007
-        is_as_written = AMBIGUOUS in self.kinds and found is not None and len(set(found.values.values())) > 1
-        if is_code or is_as_written or self.kinds <= {TEXT} or (found is None and TEXT in self.kinds):
+        is_as_written = AMBIGUOUS in self.kinds and readings is not None and len(set(readings.values.values())) > 1
+        if is_code or is_as_written or self.kinds <= {TEXT} or (readings is None and TEXT in self.kinds):
             return as_text
         first, last = self._stretch(value, self._kind())
         return f"{as_text} OR ({self.stored.number} >= {first!r} AND {self.stored.number} <= {last!r})"
 
     def _kind(self) -> str:
         """Among numbers, a text such as "on request" passes no comparison."""
-        kinds, units = self.kinds - {TEXT}, sorted({form.unit for form in self.forms} - {""})
+        kinds = self.kinds - {TEXT}
+        units = sorted({form.unit for form in self.forms} - {""})
         again = "and run `diptych index` again"
         if unclear := next((form.style for form in self.forms if form.kind == AMBIGUOUS), None):
             raise InputError(
@@ -100,24 +107,31 @@ class _Column:
             end = datetime(year + 1, 1, 1) if month in (0, 12) else datetime(year, month + 1, 1)
             return cells.seconds_of(datetime(year, month or 1, 1)), cells.seconds_of(end) - 1e-3
         number = self._number(value, kind)
-        length = 0 if kind != DATE else {0: _DAY_SECONDS, 1: 60}.get(value.count(":"), 0)
+        length = 0
+        if kind == DATE:
+            length = {0: _DAY_SECONDS, 1: 60}.get(value.count(":"), 0)  # a day, a minute or an instant
         return number, number + max(0, length - 1e-3)
 
     def _number(self, value: str, kind: str) -> float:
-        found, plainly = cells.read(value), f"Write it as in {_PLAINLY[kind]}."
+        readings = cells.read(value)
+        plainly = f"Write it as in {_PLAINLY[kind]}."
         is_truth = (
-            found is not None and {found.kind, kind} == {NUMBER, BOOLEAN} and set(found.values.values()) <= {0, 1}
+            readings is not None
+            and {readings.kind, kind} == {NUMBER, BOOLEAN}
+            and set(readings.values.values()) <= {0, 1}
         )
         units = {form.unit for form in self.forms} - {""}
-        if found is None or not (found.kind == kind or is_truth) or (found.unit and units - {found.unit}):
+        if readings is None or not (readings.kind == kind or is_truth) or (readings.unit and units - {readings.unit}):
             holds = f"{_PLURALS[kind]} in {min(units)}" if units else _PLURALS[kind]
             raise InputError(f"The column '{self.name}' holds {holds}, and '{value[:80]}' is none. {plainly}")
         styles = {form.style for form in self.forms if form.kind == kind} - {""}
         if not styles and "," not in value:
             styles = {cells.POINT}
-        numbers = {one for style, one in found.values.items() if style in styles} or set(found.values.values())
+        numbers = {number for style, number in readings.values.items() if style in styles}
+        if not numbers:
+            numbers = set(readings.values.values())
         # Whoever types 1.250 or 1,000 may mean it plainly, whatever the column's own style.
-        if len(numbers) > 1 or (cells.COMMA in styles and len(set(found.values.values())) > 1):
+        if len(numbers) > 1 or (cells.COMMA in styles and len(set(readings.values.values())) > 1):
             raise InputError(f"In --where, '{value[:80]}' is ambiguous. {plainly}")
         return numbers.pop()
 

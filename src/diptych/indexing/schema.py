@@ -29,10 +29,10 @@ class Embedded:
 
 def schema_of(width: int, columns: Sequence[str] = ()) -> pa.Schema:
     """A file's name need not be text. `decoding` is the version under which the embedding is known to be right."""
-    own = [("vector", pa.list_(pa.float32(), width)), ("image", pa.binary()), ("copy", pa.binary())]
-    own += [(name, pa.string()) for name in ("id", "stamp", "key", "cells")]
-    own += [("source", pa.binary()), ("run", pa.int64()), ("decoding", pa.int64()), ("hidden", pa.bool_())]
-    return pa.schema([*own, *fields_for(columns)])
+    fixed = [("vector", pa.list_(pa.float32(), width)), ("image", pa.binary()), ("copy", pa.binary())]
+    fixed += [(name, pa.string()) for name in ("id", "stamp", "key", "cells")]
+    fixed += [("source", pa.binary()), ("run", pa.int64()), ("decoding", pa.int64()), ("hidden", pa.bool_())]
+    return pa.schema([*fixed, *fields_for(columns)])
 
 
 def fields_for(columns: Sequence[str]) -> list[tuple[str, pa.DataType]]:
@@ -46,22 +46,22 @@ def is_of_format_1(schema: pa.Schema) -> bool:
 
 def table_of(rows: Sequence[tuple[Entry, Embedded]], schema: pa.Schema, manifest: Manifest) -> pa.Table:
     entries = [entry for entry, _ in rows]
-    embeddings = np.stack([one.embedding for _, one in rows]).astype(np.float32, copy=False)
+    embeddings = np.stack([embedded.embedding for _, embedded in rows]).astype(np.float32, copy=False)
     values: dict[str, Any] = {
         "vector": pa.FixedSizeListArray.from_arrays(embeddings.ravel(), embeddings.shape[1]),
         "image": [os.fsencode(entry.image) for entry in entries],
-        "copy": [one.copy for _, one in rows],
+        "copy": [embedded.copy for _, embedded in rows],
         "id": [entry.id for entry in entries],
         "stamp": [entry.stamp for entry in entries],
-        "key": [one.key for _, one in rows],
+        "key": [embedded.key for _, embedded in rows],
         "cells": [json.dumps(entry.cells) for entry in entries],
         "source": [os.fsencode(entry.source) for entry in entries],
         **_alike(len(rows), run=manifest.runs, decoding=DECODING_VERSION, hidden=False),
     }
     for column in manifest.columns:
-        values |= _stored(
-            column, [one.cells.get(column) for one in entries], [one.typed.get(column) for one in entries]
-        )
+        cells = [entry.cells.get(column) for entry in entries]
+        typed = [entry.typed.get(column) for entry in entries]
+        values |= _stored(column, cells, typed)
     return pa.table({name: values.get(name, [None] * len(rows)) for name in schema.names}, schema)
 
 
@@ -71,8 +71,8 @@ def from_format_1(table: Any, manifest: Manifest) -> pa.RecordBatchReader:
     cells = dict(zip(listed["id"], map(json.loads, listed["cells"]), strict=True))
     typed: dict[str, dict[str, Typed]] = {}
     for column in manifest.columns:
-        ids = [one for one, own in cells.items() if column in own]
-        typed[column] = dict(zip(ids, type_cells([cells[one][column] for one in ids]), strict=True))
+        ids = [row_id for row_id, row_cells in cells.items() if column in row_cells]
+        typed[column] = dict(zip(ids, type_cells([cells[row_id][column] for row_id in ids]), strict=True))
     source = os.fsencode(manifest.sources[0] if len(manifest.sources) == 1 else UNKNOWN_SOURCE)
     schema = schema_of(manifest.width, manifest.columns)
 
@@ -81,8 +81,9 @@ def from_format_1(table: Any, manifest: Manifest) -> pa.RecordBatchReader:
             ids = batch["id"].to_pylist()
             values = {name: batch[name] for name in batch.schema.names}
             values |= _alike(len(ids), source=source, run=0, decoding=FIRST_DECODING, hidden=False)
-            for column, own in typed.items():
-                values |= _stored(column, [cells[one].get(column) for one in ids], list(map(own.get, ids)))
+            for column, typed_by_id in typed.items():
+                column_cells = [cells[row_id].get(column) for row_id in ids]
+                values |= _stored(column, column_cells, list(map(typed_by_id.get, ids)))
             yield pa.record_batch({name: values[name] for name in schema.names}, schema=schema)
 
     return pa.RecordBatchReader.from_batches(schema, batches())
@@ -97,6 +98,6 @@ def _stored(column: str, cells: Sequence[Any], typed: Sequence[Typed | None]) ->
     names = StoredNames.of(column)
     return {
         names.texts: [texts_in(cell) or None for cell in cells],
-        names.number: [one and one.value for one in typed],
-        names.form: [one and one.form for one in typed],
+        names.number: [None if cell is None else cell.value for cell in typed],
+        names.form: [None if cell is None else cell.form for cell in typed],
     }

@@ -23,7 +23,9 @@ from diptych.indexing.schema import from_format_1, is_of_format_1
 from diptych.metrics.ranks import Embeddings
 
 FEWEST_FOR_CLUSTERS = 100_000  # rows; fewer are scanned in a tenth of a second
-_SHARE_PROBED, _FEWEST_PROBED, _REFINED = 0.05, 16, 100
+_FRACTION_PROBED = 0.05
+_FEWEST_PROBED = 16
+_REFINED = 100
 _COPIES_LOOKED_UP = 16
 _OF_A_HIT = ("image", "key", "cells", "copy")
 
@@ -55,7 +57,8 @@ class Selection:
 
 class Index:
     def __init__(self, folder: Path) -> None:
-        self.folder, self._stamp = folder, _stamp(folder)
+        self.folder = folder
+        self._stamp = _stamp(folder)
         self.manifest = Manifest.read(folder)
         self._guard = threading.Lock()
         with explained(folder, self.manifest):
@@ -65,9 +68,12 @@ class Index:
         """Another process may bring the index up to date while this one reads it."""
         with self._guard:
             if (stamp := _stamp(self.folder)) != self._stamp:
-                (manifest := Manifest.read(self.folder)).require(self.manifest.fingerprint, self.folder)
+                manifest = Manifest.read(self.folder)
+                manifest.require(self.manifest.fingerprint, self.folder)
                 with explained(self.folder, manifest):
-                    self._table, self.manifest, self._stamp = connect(self.folder).open_table(TABLE), manifest, stamp
+                    self._table = connect(self.folder).open_table(TABLE)
+                    self.manifest = manifest
+                    self._stamp = stamp
 
     def __len__(self) -> int:
         self.refresh()
@@ -83,24 +89,26 @@ class Index:
             raise InputError(f"The index has no column '{selection.distinct[:80]}' (--distinct). {hint}")
         if selection.where:
             self._type_cells()
-        return self._shown(as_sql(selection.where, {one: self.manifest.forms.get(one, ()) for one in columns}))
+        forms = {column: self.manifest.forms.get(column, ()) for column in columns}
+        return self._shown(as_sql(selection.where, forms))
 
     def search(
         self, embedding: Embeddings, top: int, selection: Selection, skips: Callable[[Hit], bool] = lambda _: False
     ) -> list[Hit]:
         """The best images, each once, with the columns of its newest row that passes."""
         self.refresh()
-        sql, limit = self.sql_for(selection), top + 1
+        sql = self.sql_for(selection)
+        limit = top + 1
         with explained(self.folder, self.manifest):
             # The nearest clusters may hold few of the rows that a narrow filter leaves.
             is_narrow = bool(selection.where and self.manifest.clusters) and self._is_narrow(sql)
             exact = selection.exact or not self.manifest.clusters or is_narrow
             while True:
-                found = self._nearest(embedding, limit, sql, exact)
+                nearest = self._nearest(embedding, limit, sql, exact)
                 least = -np.inf if selection.min_score is None else selection.min_score
-                hits = _merged([hit for hit in found if hit.score >= least and not skips(hit)], selection)
+                hits = _merged([hit for hit in nearest if hit.score >= least and not skips(hit)], selection)
                 # The last hit's other rows and copies have the same score, so one lower shows that all are there.
-                if len(found) < limit or found[-1].score < (hits[top - 1].score if len(hits) >= top else least):
+                if len(nearest) < limit or nearest[-1].score < (hits[top - 1].score if len(hits) >= top else least):
                     return hits[:top]
                 limit *= max(2, min(16, 2 * top // max(len(hits), 1)))
 
@@ -113,7 +121,9 @@ class Index:
         return ([_hit(row, 1.0) for row in rows], np.array(rows[0]["vector"], np.float32)) if rows else None
 
     def _shown(self, sql: str | None) -> str | None:
-        return sql if not self.manifest.has_hidden else f"({sql}) AND NOT hidden" if sql else "NOT hidden"
+        if not self.manifest.has_hidden:
+            return sql
+        return f"({sql}) AND NOT hidden" if sql else "NOT hidden"
 
     def _type_cells(self) -> None:
         """A search changes no file, so an index in format 1 is filtered through a temporary copy."""
@@ -124,10 +134,11 @@ class Index:
             self._scratch = tempfile.TemporaryDirectory(prefix="diptych-", ignore_cleanup_errors=True)
             table = connect(Path(self._scratch.name)).create_table(TABLE, from_format_1(self._table, self.manifest))
             facts = {"forms": forms_in(table, list(self.manifest.columns)), "clusters": 0}
-            self._table, self.manifest = table, self.manifest.model_copy(update=facts)
+            self._table = table
+            self.manifest = self.manifest.model_copy(update=facts)
 
     def _is_narrow(self, sql: str | None) -> bool:
-        return bool(self._table.count_rows(sql) < max(FEWEST_FOR_CLUSTERS, 2 * _SHARE_PROBED * len(self)))
+        return bool(self._table.count_rows(sql) < max(FEWEST_FOR_CLUSTERS, 2 * _FRACTION_PROBED * len(self)))
 
     def _nearest(self, embedding: Embeddings, limit: int, sql: str | None, exact: bool) -> list[Hit]:
         table = self._table
@@ -136,7 +147,7 @@ class Index:
         if exact:
             query = query.bypass_vector_index()
         else:
-            probes = max(_FEWEST_PROBED, round(_SHARE_PROBED * self.manifest.clusters))
+            probes = max(_FEWEST_PROBED, round(_FRACTION_PROBED * self.manifest.clusters))
             query = query.nprobes(probes).refine_factor(max(2, _REFINED // limit))
         run = [] if is_of_format_1(table.schema) else ["run"]
         rows = query.select([*_OF_A_HIT, *run, "_distance"]).with_row_id(True).to_list()
@@ -145,7 +156,10 @@ class Index:
 
 
 def _merged(rows: list[Hit], selection: Selection) -> list[Hit]:
-    hits, by_key, images, values = [], dict[str, Hit](), set[tuple[str, str]](), set[tuple[str, ...]]()
+    hits = []
+    by_key: dict[str, Hit] = {}
+    images: set[tuple[str, str]] = set()
+    values: set[tuple[str, ...]] = set()
     for row in rows:
         image = row.image, "" if row.copy is None else row.key  # Names inside tables recur.
         value = () if selection.distinct is None else tuple(texts_in(row.columns.get(selection.distinct)))
@@ -159,7 +173,8 @@ def _merged(rows: list[Hit], selection: Selection) -> list[Hit]:
         else:
             hits.append(row)
             by_key.setdefault(row.key, row)
-            values |= {value} - {()}
+            if value:
+                values.add(value)
         images.add(image)
     return hits
 

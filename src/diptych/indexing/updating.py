@@ -50,7 +50,7 @@ def apply_update(index: IndexWriter, update: Update, embed: Embed, workers: int)
         entries = _as_changes(index, update.listed.entries, before)
     else:
         entries = with_types(_with_classes_kept(index, update.listed.entries, before))
-    entries = sorted({entry.id: entry for entry in entries}.values(), key=lambda one: (one.image, one.stamp))
+    entries = sorted({entry.id: entry for entry in entries}.values(), key=lambda entry: (entry.image, entry.stamp))
     known = {row.id: row for row in before}
     new = [entry for entry in entries if entry.id not in known]
     returning = {entry.id for entry in entries if entry.id in known and known[entry.id].hidden}
@@ -64,15 +64,17 @@ def apply_update(index: IndexWriter, update: Update, embed: Embed, workers: int)
     former = set(index.manifest.sources)
     # Datasets in memory cannot be told apart, so none is ever given again.
     whole = set() if update.adds else set(update.listed.sources) - {IN_MEMORY}
-    whole |= {UNKNOWN_SOURCE} if former and former <= whole else set()
-    ids, replaced = {entry.id for entry in given}, _replaced(before, given, former)
+    if former and former <= whole:
+        whole.add(UNKNOWN_SOURCE)
+    ids = {entry.id for entry in given}
+    replaced = _replaced(before, given, former)
     lacking = {row.id for row in before if row.source in whole and row.id not in ids}
     hiding = (lacking | unwanted) - replaced
     reach = {*update.listed.sources, UNKNOWN_SOURCE} if entries or unwanted else {row.source for row in before}
     hidden = hiding | {row.id for row in before if row.hidden and row.source in reach} - ids - replaced
     erased = hidden if update.prunes else set()
     index.set_hidden(returning - hiding, False)
-    index.set_hidden({one for one in hiding - erased if not known[one].hidden}, True)
+    index.set_hidden({row_id for row_id in hiding - erased if not known[row_id].hidden}, True)
     index.delete(replaced | erased, erases=update.prunes)
     if former & whole:
         index.change(sources=tuple(sorted(former - whole)))
@@ -88,8 +90,8 @@ def apply_update(index: IndexWriter, update: Update, embed: Embed, workers: int)
         changed=sum(earlier.get(image, key) != key for image, key in now.items()),
         updated=len({_image(entry) for entry in new if (entry.image, entry.stamp) in kept}),
         restored=len(set(map(_image, shown)) & earlier.keys() - {_image(row) for row in before if not row.hidden}),
-        hidden=len({_image(known[one]) for one in hidden - erased}),
-        removed=len({_image(known[one]) for one in erased}),
+        hidden=len({_image(known[row_id]) for row_id in hidden - erased}),
+        removed=len({_image(known[row_id]) for row_id in erased}),
         embedded=added.embedded,
         skipped=[*update.listed.skipped, *added.skipped],
     )
@@ -101,7 +103,8 @@ def _image(row: Stored | Entry) -> Identity:
 
 def _replaced(stored: Iterable[Stored], given: Sequence[Entry], former: Collection[str]) -> set[str]:
     """The ids of rows whose source now has other rows for their image."""
-    ids, images = {entry.id for entry in given}, {(entry.source, _image(entry)) for entry in given}
+    ids = {entry.id for entry in given}
+    images = {(entry.source, _image(entry)) for entry in given}
     images |= {(UNKNOWN_SOURCE, _image(entry)) for entry in given if entry.source in former}
     return {row.id for row in stored if row.id not in ids and (row.source, _image(row)) in images}
 
@@ -110,8 +113,8 @@ def _with_classes_kept(index: IndexWriter, entries: Sequence[Entry], stored: Seq
     """A class folder whose neighbours are unmounted no longer looks like one."""
     if "label" not in index.manifest.columns:
         return list(entries)
-    folders = {(one.source, os.path.dirname(one.image)) for one in entries if not one.cells}
-    folders = {one for one in folders if os.path.isdir(one[0])}
+    folders = {(entry.source, os.path.dirname(entry.image)) for entry in entries if not entry.cells}
+    folders = {(source, parent) for source, parent in folders if os.path.isdir(source)}
     rows = {folder: row for row in stored if (folder := (row.source, os.path.dirname(row.image))) in folders}
     cells = index.cells_at([row.place for row in rows.values()])
     kept = {
@@ -119,35 +122,47 @@ def _with_classes_kept(index: IndexWriter, entries: Sequence[Entry], stored: Seq
         for folder, row in rows.items()
         if cells[row.id] in ({"label": clean(name)} for name in Path(folder[1]).parts)
     }
-    return [replace(one, cells=one.cells or kept.get((one.source, os.path.dirname(one.image)), {})) for one in entries]
+    return [
+        replace(entry, cells=entry.cells or kept.get((entry.source, os.path.dirname(entry.image)), {}))
+        for entry in entries
+    ]
 
 
 def _as_changes(index: IndexWriter, entries: Sequence[Entry], stored: Sequence[Stored]) -> list[Entry]:
     """A single row for a file that a source has in a single row changes that row's cells. Any other is added."""
     counts = Counter(map(_image, entries))
-    singles = {_image(one) for one in entries if counts[_image(one)] == 1 and isinstance(one.location, Path)}
+    singles = {_image(entry) for entry in entries if counts[_image(entry)] == 1 and isinstance(entry.location, Path)}
     rows = [row for row in stored if _image(row) in singles and not row.hidden]
-    sizes, targets = Counter((row.source, row.image) for row in rows), defaultdict(list)
+    sizes = Counter((row.source, row.image) for row in rows)
+    targets = defaultdict(list)
     for row in rows:
         if sizes[row.source, row.image] == 1:
             targets[_image(row)].append(row)
-    cells = index.cells_at([row.place for own in targets.values() for row in own])
+    cells = index.cells_at([row.place for image_rows in targets.values() for row in image_rows])
     changes = []
     for entry in entries:
-        own = targets.get(_image(entry), ())
-        changes += [replace(entry, source=row.source, cells={**cells[row.id], **entry.cells}) for row in own] or [entry]
+        changed = [
+            replace(entry, source=row.source, cells={**cells[row.id], **entry.cells})
+            for row in targets.get(_image(entry), ())
+        ]
+        changes += changed or [entry]
     return with_types(changes, index.manifest.forms)
 
 
 def _under(paths: Sequence[str], stored: Sequence[Stored], index: IndexWriter) -> set[str]:
     """The ids of the rows whose image or source is one of the paths, or lies below one."""
-    wanted, ids, met = set(paths), set[str](), set[str]()
-    for row in stored if wanted else ():
-        if found := wanted.intersection((row.source, row.image, *_folders_above(row.image))):
+    wanted = set(paths)
+    if not wanted:
+        return set()
+    ids: set[str] = set()
+    met: set[str] = set()
+    for row in stored:
+        if matched := wanted.intersection((row.source, row.image, *_folders_above(row.image))):
             ids.add(row.id)
-            met |= found
+            met |= matched
     # An interrupted run may have deleted them already, and still has to erase them.
-    if (missing := sorted(wanted - met)) and not index.manifest.is_erasing:
+    missing = sorted(wanted - met)
+    if missing and not index.manifest.is_erasing:
         if missing[0] in index.manifest.sources:
             raise InputError(
                 f"{index.folder} is from a release that did not record which rows {missing[0]} gave. Remove their "
@@ -159,4 +174,5 @@ def _under(paths: Sequence[str], stored: Sequence[Stored], index: IndexWriter) -
 
 def _folders_above(path: str) -> Iterable[str]:
     while (parent := os.path.dirname(path)) != path:
-        yield (path := parent)
+        yield parent
+        path = parent

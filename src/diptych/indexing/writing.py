@@ -52,7 +52,7 @@ class Stored(NamedTuple):
 def refuse_foreign(folder: Path) -> None:
     if is_index(folder) or not os.path.lexists(folder):
         return
-    if not folder.is_dir() or any(is_complete(one) and one.name != _LOCK_FILE for one in folder.iterdir()):
+    if not folder.is_dir() or any(is_complete(path) and path.name != _LOCK_FILE for path in folder.iterdir()):
         raise InputError(f"--out {folder} is in use, and is no index. Give a new or empty folder.")
 
 
@@ -70,7 +70,8 @@ def held(folder: Path) -> Iterator[None]:
 class IndexWriter:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         """The caller holds the folder. What is missing is made."""
-        self.folder, self.manifest = folder, manifest
+        self.folder = folder
+        self.manifest = manifest
         manifest.write(folder)
         with self._explained():
             self._database = connect(folder)
@@ -97,11 +98,12 @@ class IndexWriter:
 
     def embedded_now(self, keys: Collection[str]) -> dict[str, Embedded]:
         """By key, of rows that this run has added."""
-        found: dict[str, Embedded] = {}
+        embedded: dict[str, Embedded] = {}
         with self._explained():
             for sql in _among("key", keys):
-                found |= _embedded_in(self._table.search().where(f"{sql} AND run = {self.manifest.runs}").limit(None))
-        return found
+                query = self._table.search().where(f"{sql} AND run = {self.manifest.runs}").limit(None)
+                embedded |= _embedded_in(query)
+        return embedded
 
     def cells_at(self, places: Collection[int]) -> dict[str, dict[str, Any]]:
         """By id."""
@@ -125,7 +127,7 @@ class IndexWriter:
             present = set(self._table.schema.names)
             if new := [field for field in fields_for(list(forms)) if field[0] not in present]:
                 self._table.add_columns(pa.schema(new))
-        facts = {column: tuple(sorted(own)) for column, own in forms.items()}
+        facts = {column: tuple(sorted(column_forms)) for column, column_forms in forms.items()}
         self.change(is_complete=False, columns=tuple(forms), forms=facts, runs=self.manifest.runs + 1)
 
     def add(self, rows: Sequence[tuple[Entry, Embedded]]) -> None:
@@ -152,8 +154,11 @@ class IndexWriter:
         """Clusters are found anew when the index has doubled or halved. Until then, new rows join the old ones."""
         approximate = self.manifest.approximate if approximate is None else approximate
         with self._explained():
-            rows, was_clustered = self._table.count_rows(), bool(self.manifest.clustered_at)
-            wanted = rows >= store.FEWEST_FOR_CLUSTERS or was_clustered if approximate is None else approximate
+            rows = self._table.count_rows()
+            was_clustered = bool(self.manifest.clustered_at)
+            wanted = approximate
+            if wanted is None:
+                wanted = rows >= store.FEWEST_FOR_CLUSTERS or was_clustered
             if self.manifest.is_erasing:
                 self._rewrite(self._table.search().limit(None).to_batches(ROWS_AT_ONCE))
                 self.change(is_erasing=False, has_remains=False)
@@ -191,7 +196,7 @@ class IndexWriter:
 
 
 def _among(column: str, hashes: Collection[str]) -> Iterator[str]:
-    literals = [f"'{bytes.fromhex(one).hex()}'" for one in sorted(hashes)]
+    literals = [f"'{bytes.fromhex(hex_digest).hex()}'" for hex_digest in sorted(hashes)]
     for start in range(0, len(literals), _IDS_AT_ONCE):
         yield f"{column} IN ({', '.join(literals[start : start + _IDS_AT_ONCE])})"
 
@@ -199,4 +204,5 @@ def _among(column: str, hashes: Collection[str]) -> Iterator[str]:
 def _embedded_in(query: Any) -> dict[str, Embedded]:
     rows = query.select(["key", "vector", "copy"]).to_arrow()
     embeddings = rows["vector"].combine_chunks().flatten().to_numpy().reshape(len(rows), -1)
-    return {one.key: one for one in map(Embedded, rows["key"].to_pylist(), embeddings, rows["copy"].to_pylist())}
+    images = map(Embedded, rows["key"].to_pylist(), embeddings, rows["copy"].to_pylist())
+    return {embedded.key: embedded for embedded in images}

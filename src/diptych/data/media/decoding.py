@@ -41,29 +41,31 @@ def decode(
     most_bytes: int = MAX_DECODING_BYTES,
 ) -> Decoded:
     """A large image is reduced, but not below `smallest_side`. A deep one has its usual range, unless given one."""
-    kept = max(_PIXELS_KEPT, 4 * (smallest_side or 0) ** 2)
-    header = _open(content, name, smallest_side, kept)
+    kept_pixels = max(_PIXELS_KEPT, 4 * (smallest_side or 0) ** 2)
+    header = _open(content, name, smallest_side, kept_pixels)
     with reserved(header.size, header.needed_bytes, most_bytes):
         raster = header.read()
         image, levels = _in_eight_bits(raster, value_range)
         # CMYK followed its profile in the first decoding, too.
         is_recoloured = image.mode != "CMYK" and transform_for(image, raster.profile) is not None
-        image = upright(_reduced(image, raster.profile, kept), raster.orientation)
-    size = header.size if (image.width >= image.height) == (header.size[0] >= header.size[1]) else header.size[::-1]
+        image = upright(_reduced(image, raster.profile, kept_pixels), raster.orientation)
+    is_turned = (image.width >= image.height) != (header.size[0] >= header.size[1])
+    size = header.size[::-1] if is_turned else header.size
     return Decoded(image, size, levels, DECODING_VERSION if levels or is_recoloured else raster.decoding)
 
 
-def _open(content: bytes, name: str, smallest_side: int | None, kept: int) -> Header:
+def _open(content: bytes, name: str, smallest_side: int | None, kept_pixels: int) -> Header:
     is_tiff = content.startswith(tiff.MARKS)
     if raw.MARK.match(content) or (is_tiff and name.lower().endswith(raw.RAW_SUFFIXES)):
         return raw.open_raw(content)
     if is_tiff and tiff.is_raw(page := tiff.first_page(content)):
         return raw.open_raw(content)
-    return (tiff.open_measurements(page) if is_tiff else None) or open_photo(content, smallest_side, kept)
+    return (tiff.open_measurements(page) if is_tiff else None) or open_photo(content, smallest_side, kept_pixels)
 
 
 def _in_eight_bits(raster: Raster, value_range: Sequence[float] | None) -> tuple[Image.Image, Levels | None]:
-    values, levels = raster.pixels, None
+    values = raster.pixels
+    levels = None
     if isinstance(values, Image.Image):
         return values, None
     if values.dtype != np.uint8:
@@ -78,13 +80,13 @@ def _in_eight_bits(raster: Raster, value_range: Sequence[float] | None) -> tuple
     return image, levels
 
 
-def _reduced(image: Image.Image, profile: bytes | None, kept: int) -> Image.Image:
+def _reduced(image: Image.Image, profile: bytes | None, kept_pixels: int) -> Image.Image:
     """In sRGB. A large image is converted strip by strip, since a whole copy would take many times its memory."""
     width, height = image.size
-    is_whole = width * height <= 4 * kept
+    is_whole = width * height <= 4 * kept_pixels
     if is_whole and (width * height <= _PIXELS_IN_A_STRIP or not (profile or image.has_transparency_data)):
         return to_srgb(image, profile)
-    factor = 1 if is_whole else math.ceil(math.sqrt(width * height / kept))
+    factor = 1 if is_whole else math.ceil(math.sqrt(width * height / kept_pixels))
     small = Image.new("RGB", (math.ceil(width / factor), math.ceil(height / factor)))
     rows = factor * max(1, _PIXELS_IN_A_STRIP // (width * factor))
     for top in range(0, height, rows):

@@ -17,7 +17,8 @@ class Spool:
 
     def add(self, content: bytes) -> "Extent":
         with self._guard:
-            offset, rest = self._file.seek(0, 2), memoryview(content)
+            offset = self._file.seek(0, 2)
+            rest = memoryview(content)
             try:
                 while rest:
                     rest = rest[self._file.write(rest) :]

@@ -188,10 +188,9 @@ def _explained(source: object) -> Iterator[None]:
         raise
     except Exception as error:  # Decoders raise nearly every kind of error on damaged files.
         reason = error.strerror if isinstance(error, OSError) and error.strerror else first_line(error)
-        is_plain = isinstance(error, OSError | ValueError)
-        raise UnreadableImageError(
-            source, (reason if is_plain else f"a damaged file ({reason})").rstrip(".")
-        ) from error
+        if not isinstance(error, OSError | ValueError):
+            reason = f"a damaged file ({reason})"
+        raise UnreadableImageError(source, reason.rstrip(".")) from error
 
 
 def _read(location: Location) -> bytes:

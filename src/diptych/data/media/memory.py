@@ -6,7 +6,8 @@ from contextlib import contextmanager
 
 from diptych.console import format_bytes
 
-MAX_PIXELS, MAX_SIDE = 260_000_000, 250_000
+MAX_PIXELS = 260_000_000
+MAX_SIDE = 250_000
 MAX_DECODING_BYTES = 3_000_000_000
 _SHARED_BYTES = 1_000_000_000
 
@@ -21,7 +22,8 @@ def reserved(size: tuple[int, int], needed: int, most: int) -> Iterator[None]:
         raise ValueError(f"over the limit of {MAX_PIXELS:,} pixels")
     if max(size) > MAX_SIDE:
         raise ValueError(f"a side is over the limit of {MAX_SIDE:,} pixels")
-    if needed > (most := min(most, MAX_DECODING_BYTES)):
+    most = min(most, MAX_DECODING_BYTES)
+    if needed > most:
         raise ValueError(
             f"decoding it would take {format_bytes(needed)}, which is over the limit of {format_bytes(most)}"
         )

@@ -15,7 +15,9 @@ from diptych.errors import require_extra
 # Pillow hands some other formats, such as EPS, to outside programs.
 _FORMATS = ("PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "PPM")
 _HEIC_MARK = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1(?!.{0,32}avi[fs]))", re.DOTALL)
-_JPEG_MARK, _JPEG_END, _PNG_MARK = b"\xff\xd8\xff", b"\xff\xd9", b"\x89PNG\r\n\x1a\n"
+_JPEG_MARK = b"\xff\xd8\xff"
+_JPEG_END = b"\xff\xd9"
+_PNG_MARK = b"\x89PNG\r\n\x1a\n"
 _DEEP_PNG = re.compile(rb".{24}\x10[\x02\x04\x06]", re.DOTALL)  # of several bands, which Pillow would cut to 8 bits
 _PNG_TEXTS = (b"tEXt", b"zTXt", b"iTXt")
 # These decoders keep copies of their own.
@@ -35,9 +37,14 @@ def open_photo(content: bytes, smallest_side: int | None, most_pixels: int) -> H
         return Header(image.size, 20 * pixels, lambda: _read_deep_png(content, image))
     if image.format == "PPM" and image.tile[0].codec_name == "ppm" and image.tile[0].args == ("RGB", 65535):
         return Header(image.size, 20 * pixels, lambda: _read_deep_ppm(content, image))
-    own = 16 if is_deep(image) else 1 if image.mode in ("1", "L", "P") else 4
+    if is_deep(image):
+        pixel_bytes = 16
+    elif image.mode in ("1", "L", "P"):
+        pixel_bytes = 1
+    else:
+        pixel_bytes = 4
     converted = 8 * (pixels if pixels <= 4 * most_pixels else most_pixels)  # in RGB, and then turned
-    needed = _BYTES_FOR_A_PIXEL.get(image.format or "", own) * pixels + converted
+    needed = _BYTES_FOR_A_PIXEL.get(image.format or "", pixel_bytes) * pixels + converted
     return Header(image.size, needed, lambda: _read(image))
 
 
@@ -54,7 +61,8 @@ def _open(content: bytes) -> ImageFile.ImageFile:
 
 def _read(image: Image.Image) -> Raster:
     image.load()
-    profile, orientation = image.info.get("icc_profile"), orientation_of(image)
+    profile = image.info.get("icc_profile")
+    orientation = orientation_of(image)
     if not is_deep(image):
         # In the first decoding, a HEIC's thumbnail could stand in for it.
         decoding = DECODING_VERSION if image.format == "HEIF" else FIRST_DECODING
@@ -82,7 +90,9 @@ def _read_deep_png(content: bytes, image: Image.Image) -> Raster:
 
 def _without_long_texts(content: bytes) -> bytes:
     """An editor's history can unpack to more text than Pillow accepts. Such a chunk is at least a kilobyte long."""
-    kept, start, place = [], 0, len(_PNG_MARK)
+    kept = []
+    start = 0
+    place = len(_PNG_MARK)
     while place + 8 <= len(content):
         length, kind = struct.unpack_from(">I4s", content, place)
         end = place + 12 + length
@@ -101,7 +111,8 @@ def _unpacks_far(chunk: bytes, kind: bytes) -> bool:
 
 def _open_jpeg(content: bytes, smallest_side: int | None, most_pixels: int) -> Header:
     image = JpegImagePlugin.JpegImageFile(io.BytesIO(content))
-    size, pixels = image.size, image.width * image.height
+    size = image.size
+    pixels = image.width * image.height
     side = smallest_side or min(size)
     if pixels > 4 * most_pixels:
         side = min(side, math.ceil(min(size) * math.sqrt(most_pixels / pixels)))

@@ -100,7 +100,7 @@ def _centred(width: int, height: int, side: int) -> tuple[int, int, int, int]:
 def _random_box(
     image: Image.Image, aspect: float, augmentation: Augmentation, random: np.random.Generator
 ) -> tuple[int, int, int, int]:
-    """A box of about the given aspect, whose area is a random share of the largest such box."""
+    """A box of about the given aspect, whose area is a random fraction of the largest such box."""
     aspect *= augmentation.largest_aspect ** random.uniform(-1, 1)
     scale = math.sqrt(random.uniform(augmentation.smallest_area, 1))
     width = max(1, round(scale * min(image.width, image.height * aspect)))

@@ -10,7 +10,8 @@ from PIL import Image
 from diptych.data.media.viewing import Values
 
 # Of the rules that make pixels of a file. An image has the version at which its pixels last changed.
-FIRST_DECODING, DECODING_VERSION = 1, 2
+FIRST_DECODING = 1
+DECODING_VERSION = 2
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-SIDE, _COLOUR_SIDE, _MARGIN = 16, 4, 2  # in cells; a crop may take up to the margin from each edge
+SIDE = 16  # in cells
+_COLOUR_SIDE = 4
+_MARGIN = 2  # the most cells that a crop may take from each edge
 SKETCH_BYTES = SIDE**2 + 2 * _COLOUR_SIDE**2
 LEAST_DECODED_SIDE = 2 * SIDE
 _FAINTEST = 1.0  # of 255; compression changes a cell by less
@@ -65,7 +67,8 @@ def outlines(sketches: Sketches, crop: Crop = CROPS[0]) -> Outlines:
 
 
 def mirrored(sketches: Sketches) -> Sketches:
-    grey, colours = sketches[:, : SIDE**2], sketches[:, SIDE**2 :]
+    grey = sketches[:, : SIDE**2]
+    colours = sketches[:, SIDE**2 :]
     parts = ((grey, SIDE), (colours, _COLOUR_SIDE))
     return np.concatenate([part.reshape(-1, side)[:, ::-1].reshape(part.shape) for part, side in parts], axis=1)
 
@@ -84,7 +87,9 @@ def have_like_colours(first: Sketches, second: Sketches) -> NDArray[np.bool_]:
     def strength(chroma: Floats) -> Floats:
         return np.asarray(np.sqrt((chroma**2).mean(1)))
 
-    ours, theirs, turned = (one[:, SIDE**2 :].astype(np.float32) - 128 for one in (first, second, mirrored(second)))
+    ours, theirs, turned = (
+        sketches[:, SIDE**2 :].astype(np.float32) - 128 for sketches in (first, second, mirrored(second))
+    )
     apart = np.minimum(strength(ours - theirs), strength(ours - turned))
     return apart <= 0.6 * np.maximum(strength(ours), strength(theirs)) + _FAINTEST
 

@@ -12,8 +12,13 @@ from diptych.data.media.raster import DECODING_VERSION, Header, Raster
 MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE = range(4)
 _PILLOWS_COMPRESSIONS = (*range(1, 9), 32773, 32946, 34925, 50000)
-_ASSOCIATED_ALPHA, _ALPHA = 1, 2
-_ORIENTATION, _DNG_VERSION, _GDAL_NO_DATA, _PROFILE, _MAKE = 274, 50706, 42113, 34675, 271
+_ASSOCIATED_ALPHA = 1
+_ALPHA = 2
+_ORIENTATION = 274
+_DNG_VERSION = 50706
+_GDAL_NO_DATA = 42113
+_PROFILE = 34675
+_MAKE = 271
 
 # Without a handler, tifffile's complaints about harmless tags would be printed.
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
@@ -64,7 +69,8 @@ def _read(page: Any) -> Raster:
     no_data = None
     with suppress(TypeError, ValueError):
         no_data = float(page.tags.valueof(_GDAL_NO_DATA))
-    orientation, profile = page.tags.valueof(_ORIENTATION, 1), page.tags.valueof(_PROFILE)
+    orientation = page.tags.valueof(_ORIENTATION, 1)
+    profile = page.tags.valueof(_PROFILE)
     is_inverted = page.photometric == _WHITE_IS_ZERO
     return Raster(bands[..., :shown], profile, orientation, alpha, no_data, is_inverted, DECODING_VERSION)
 
@@ -72,9 +78,9 @@ def _read(page: Any) -> Raster:
 def _as_alpha(band: Any) -> Any:
     """GIS programs tag a fourth band, such as near infrared, as alpha. A true one is mostly opaque or clear."""
     opaque = 1 if band.dtype.kind == "f" else np.iinfo(band.dtype).max
-    some = band[:: 1 + len(band) // 500]
-    if np.mean((some == opaque) | (some == 0)) < 0.5 or not (some == opaque).any():
+    sampled = band[:: 1 + len(band) // 500]
+    if np.mean((sampled == opaque) | (sampled == 0)) < 0.5 or not (sampled == opaque).any():
         return None
-    return (
-        band if band.dtype == np.uint8 else (band.clip(0, opaque) * np.float32(255 / opaque)).round().astype(np.uint8)
-    )
+    if band.dtype == np.uint8:
+        return band
+    return (band.clip(0, opaque) * np.float32(255 / opaque)).round().astype(np.uint8)

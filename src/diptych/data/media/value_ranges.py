@@ -44,25 +44,31 @@ RangeText = Annotated[str, AfterValidator(lambda text: describe_range(parse_rang
 
 def fit_range(images: Iterable[ImageRef]) -> Range | None:
     """None if no image is deep, or if their values lie so far apart that one range would leave most of them blank."""
-    levels = [image.levels for image in images if image.levels is not None]
-    if not levels:
+    measured = [image.levels for image in images if image.levels is not None]
+    if not measured:
         return None
-    levels = _without_strays(levels)
-    if len(own_ranges := set(map(usual_range, levels))) == 1:
-        return own_ranges.pop()
-    low, high = min(one.low for one in levels), max(one.high for one in levels)
-    is_float, is_photo = any(one.is_float for one in levels), all(one.is_photo for one in levels)
-    least = statistics.median_low(one.high - one.low for one in levels) / _LEAST_CONTRAST
+    measured = _without_strays(measured)
+    usual_ranges = set(map(usual_range, measured))
+    if len(usual_ranges) == 1:
+        return usual_ranges.pop()
+    low = min(levels.low for levels in measured)
+    high = max(levels.high for levels in measured)
+    is_float = any(levels.is_float for levels in measured)
+    is_photo = all(levels.is_photo for levels in measured)
+    widest = statistics.median_low(levels.high - levels.low for levels in measured) / _LEAST_CONTRAST
     # A usual range is up to four times as wide as the values.
-    ranges = usual_range(Levels(low, high, is_float, is_photo)), (low, high)
-    return next((one for one in ranges if 0 < one[1] - one[0] <= least), None)
+    candidates = usual_range(Levels(low, high, is_float, is_photo)), (low, high)
+    return next(((black, white) for black, white in candidates if 0 < white - black <= widest), None)
 
 
-def _without_strays(levels: list[Levels]) -> list[Levels]:
+def _without_strays(measured: list[Levels]) -> list[Levels]:
     """A few images with a dead or a hot spot lie far outside the range that holds nine in ten."""
-    if len(levels) < _FEWEST_WITH_STRAYS:
-        return levels
-    strays = max(1, len(levels) // 10)
-    low, high = sorted(one.low for one in levels)[strays], sorted(one.high for one in levels)[-1 - strays]
+    if len(measured) < _FEWEST_WITH_STRAYS:
+        return measured
+    strays = max(1, len(measured) // 10)
+    low = sorted(levels.low for levels in measured)[strays]
+    high = sorted(levels.high for levels in measured)[-1 - strays]
     reach = 2 * (high - low)
-    return [one for one in levels if low - reach <= one.low and one.high <= high + reach] if reach > 0 else levels
+    if reach > 0:
+        return [levels for levels in measured if low - reach <= levels.low and levels.high <= high + reach]
+    return measured

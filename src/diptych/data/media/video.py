@@ -9,7 +9,8 @@ from PIL import Image
 from diptych.errors import require_extra
 
 VIDEO_SUFFIXES = tuple(".mp4 .m4v .mov .avi .mkv .webm .mpg .mpeg .wmv .flv .ogv .3gp .mts .m2ts".split())
-USUAL_FRAMES, MOST_FRAMES = 8, 256
+USUAL_FRAMES = 8
+MOST_FRAMES = 256
 _MAX_PIXELS = 70_000_000  # of a frame; 8K has 33 million
 # FFmpeg also reads playlists, which name other files and web addresses.
 _CONTAINERS = "mov,avi,matroska,mpeg,mpegts,asf,flv,ogg"
@@ -34,7 +35,7 @@ def decode_frames(path: Path, count: int) -> Iterator[Image.Image]:
 
 
 def _main_stream(video: Any, av: Any) -> Any:
-    streams = [one for one in video.streams.video if not one.disposition & av.stream.Disposition.attached_pic]
+    streams = [stream for stream in video.streams.video if not stream.disposition & av.stream.Disposition.attached_pic]
     if not streams or streams[0].codec_context is None:
         raise ValueError("it has no video track" if not streams else "its codec is unknown")
     if streams[0].width * streams[0].height > _MAX_PIXELS:
@@ -58,7 +59,9 @@ class _Player:
     """Goes forward through a stream."""
 
     def __init__(self, video: Any, stream: Any, start: float) -> None:
-        self._video, self._stream, self._start = video, stream, start
+        self._video = video
+        self._stream = stream
+        self._start = start
         self._frames: Iterator[Any] = iter(())
         self._shown: Any = None
         self._next: Any = None

@@ -19,12 +19,14 @@ _TURNS = dict(
     )
 )
 _PIXELS_AT_ONCE = 1 << 20
-_PIXELS_TO_AN_OUTLIER, _FEWEST_WITH_OUTLIERS = 1000, 64
+_PIXELS_TO_AN_OUTLIER = 1000
+_FEWEST_WITH_OUTLIERS = 64
 _WHITES_OF_INTEGERS = (255, 1023, 4095, 16383, 65535)  # Sensors store 10 to 14 bits in 16.
 _WHITES_OF_FLOATS = (1, 255)
 _OVERSHOOT = 0.05  # of white, as reflectances have it
 _LEAST_FILLED = 0.25  # of a usual range; an image that fills less is stretched
-_NO_DATA, _LARGEST_DATUM = -9999, 1e30
+_NO_DATA = -9999
+_LARGEST_DATUM = 1e30
 _FILLS = (0, 65535, 32767, -32767, -32768, -999, -99999)  # for pixels without data, in files that do not say so
 _FEWEST_MEASURED = 16  # distinct values; a mask has fewer
 _SAME_COLOUR = 2  # of 255
@@ -50,10 +52,10 @@ def measure_levels(values: Values, no_data: float | None = None, has_profile: bo
     if not len(pixels):
         return Levels(0, 0, is_float, False)
     lows, highs = np.sort(pixels.min(1)), np.sort(pixels.max(1))
-    one = int(len(pixels) >= _FEWEST_WITH_OUTLIERS)
-    outliers = max(one, len(pixels) // _PIXELS_TO_AN_OUTLIER)
+    fewest_outliers = 1 if len(pixels) >= _FEWEST_WITH_OUTLIERS else 0
+    outliers = max(fewest_outliers, len(pixels) // _PIXELS_TO_AN_OUTLIER)
     if lows[outliers] == highs[-1 - outliers]:
-        outliers = one  # A few small objects on an even background are the content.
+        outliers = fewest_outliers  # A few small objects on an even background are the content.
     low, high = float(lows[outliers]), float(highs[-1 - outliers])
     is_photo = values.dtype.str[1:] == "u2" and (has_profile or _is_widened(pixels[pixels > 0]))
     return Levels(low, high, is_float, is_photo)
@@ -61,7 +63,9 @@ def measure_levels(values: Values, no_data: float | None = None, has_profile: bo
 
 def _without_fill(pixels: NDArray[Any]) -> NDArray[Any]:
     """[n,bands]. One of the usual fills is no measurement if it lies far from all the others."""
-    for fill in {float(pixels.min()), float(pixels.max())}.intersection(_FILLS) if len(pixels) else ():
+    if not len(pixels):
+        return pixels
+    for fill in {float(pixels.min()), float(pixels.max())}.intersection(_FILLS):
         others = pixels[(pixels != fill).any(1)]
         if len(np.unique(others)) >= _FEWEST_MEASURED:
             low, high = np.quantile(others, [1 / _PIXELS_TO_AN_OUTLIER, 1 - 1 / _PIXELS_TO_AN_OUTLIER])
@@ -105,7 +109,8 @@ def is_deep(image: Image.Image) -> bool:
 
 def as_viewed(image: Image.Image, value_range: Sequence[float] | None = None) -> Image.Image:
     """The image itself stays as it is."""
-    profile, orientation = image.info.get("icc_profile"), orientation_of(image)
+    profile = image.info.get("icc_profile")
+    orientation = orientation_of(image)
     if is_deep(image):
         values = np.asarray(image)[..., None]
         no_data = image.info.get("transparency")
@@ -145,7 +150,9 @@ def transform_for(image: Image.Image, profile: bytes | None) -> ImageCms.ImageCm
     """None unless the ICC profile changes the image's colours."""
     if not isinstance(profile, bytes):
         return None
-    return _transform(profile, "CMYK" if image.mode == "CMYK" else "L" if image.mode in ("1", "L", "LA") else "RGB")
+    if image.mode == "CMYK":
+        return _transform(profile, "CMYK")
+    return _transform(profile, "L" if image.mode in ("1", "L", "LA") else "RGB")
 
 
 @lru_cache(maxsize=16)
@@ -163,8 +170,10 @@ def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
 def _is_valid(values: Values, no_data: float | None) -> NDArray[np.bool_]:
     valid = np.abs(values) < np.float64(_LARGEST_DATUM) if values.dtype.kind == "f" else np.ones(values.shape, bool)
     marks = [] if no_data is None or abs(no_data) >= _LARGEST_DATUM else [no_data]
-    marks += [] if values.dtype.kind == "u" else [_NO_DATA]
-    marks += [np.iinfo(values.dtype).min] if values.dtype.kind == "i" else []
+    if values.dtype.kind != "u":
+        marks.append(_NO_DATA)
+    if values.dtype.kind == "i":
+        marks.append(np.iinfo(values.dtype).min)
     for mark in marks:
         valid &= values != mark
     return valid

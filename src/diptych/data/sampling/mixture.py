@@ -22,7 +22,7 @@ _READ_AT_ONCE = 1024
 
 @dataclass(frozen=True)
 class Drawn:
-    """One process's part of a batch."""
+    """One rank's part of a batch."""
 
     samples: list[Sample]
     places: list[int]  # of the samples in the whole batch
@@ -44,7 +44,7 @@ class _Streamed:
 class Mixture(Pace):
     """An epoch has as many rows as all sources together. Without weights, it visits each row once.
 
-    With weights, each source has its share of every batch, and goes through its own rows at its own pace.
+    With weights, each source has its fraction of every batch, and goes through its own rows at its own pace.
     """
 
     def __init__(self, sources: Sequence[Dataset], weights: Sequence[float], batch_size: int, seed: int) -> None:
@@ -53,12 +53,14 @@ class Mixture(Pace):
         self._weights = [Fraction(weight) for weight in weights or map(count_rows, sources)]
         self._sizes: list[list[Fraction]] = []  # of each source's parts
         for number, source in enumerate(sources):
-            own_seed = [seed] if number == 0 else [seed, 2**32 - number]
+            source_seed = [seed] if number == 0 else [seed, 2**32 - number]
             parts: list[_Held | _Streamed] = []
             if source.samples:
-                parts.append(_Held(source.samples, Shuffle(len(source.samples), own_seed)))
+                parts.append(_Held(source.samples, Shuffle(len(source.samples), source_seed)))
             if (stream := source.stream) is not None:
-                lanes = Lanes(stream.stretches, stream.options, batch_size, _typical_bytes(source), [*own_seed, 2**31])
+                lanes = Lanes(
+                    stream.stretches, stream.options, batch_size, _typical_bytes(source), [*source_seed, 2**31]
+                )
                 parts.append(_Streamed(stream, lanes))
             self._parts += parts
             self._sizes.append([Fraction(part.order.rows) for part in parts])
@@ -84,19 +86,19 @@ class Mixture(Pace):
     def draw(
         self, step: int, world: World, workers: int, decode: Decode | None = None, most_rows: int | None = None
     ) -> Drawn:
-        """This process's part of the batch that follows `step` finished steps. The whole is the same for any team."""
+        """This rank's part of the batch that follows `step` finished steps. The whole is the same at any world size."""
         batch: list[Sample | tuple[_Streamed, Place]] = []
         for part, span in self._spans(step, step + 1):
             if isinstance(part, _Held):
                 batch += [part.samples[row] for row in part.order.between(*span)]
             else:
                 batch += [(part, place) for place in part.order.places(*span)]
-        own = list(enumerate(batch))[world.part(len(batch))][:most_rows]
-        streamed = {place: item for place, item in own if not isinstance(item, Sample)}
+        local = list(enumerate(batch))[world.part(len(batch))][:most_rows]
+        streamed = {place: item for place, item in local if not isinstance(item, Sample)}
         rows = ((part.order.read(place), part.stream) for part, place in streamed.values())
         checked = dict(zip(streamed, map_ahead(lambda pair: check_streamed(*pair, decode), rows, workers), strict=True))
         drawn = Drawn([], [], [])
-        for place, item in own:
+        for place, item in local:
             result = item if isinstance(item, Sample) else checked[place]
             if isinstance(result, Sample):
                 drawn.samples.append(result)
@@ -122,8 +124,8 @@ class Mixture(Pace):
         return list(zip(self._parts, zip(self._positions(start), self._positions(stop), strict=True), strict=True))
 
     def _positions(self, step: int) -> list[int]:
-        shares = apportion(self.samples_in(step), self._weights)
-        return [count for share, sizes in zip(shares, self._sizes, strict=True) for count in apportion(share, sizes)]
+        totals = apportion(self.samples_in(step), self._weights)  # by source
+        return [count for total, sizes in zip(totals, self._sizes, strict=True) for count in apportion(total, sizes)]
 
 
 def count_rows(source: Dataset) -> int:

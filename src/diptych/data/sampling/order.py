@@ -35,12 +35,13 @@ class Shuffle:
     """An endless sequence of rows: all of them in a random order, then all in another, and so on."""
 
     def __init__(self, rows: int, seed: list[int]) -> None:
-        self.rows, self._seed = rows, seed
+        self.rows = rows
+        self._seed = seed
         self._latest: tuple[int, NDArray[np.int64]] | None = None
 
     def between(self, start: int, stop: int) -> NDArray[np.int64]:
         epochs = range(start // self.rows, -(-stop // self.rows))
-        parts = [self._epoch(one)[max(start - one * self.rows, 0) : stop - one * self.rows] for one in epochs]
+        parts = [self._epoch(epoch)[max(start - epoch * self.rows, 0) : stop - epoch * self.rows] for epoch in epochs]
         return np.concatenate([np.empty(0, np.int64), *parts])
 
     def visits(self, start: int, stop: int) -> NDArray[np.int64]:
@@ -53,17 +54,19 @@ class Shuffle:
     def _epoch(self, epoch: int) -> NDArray[np.int64]:
         latest = self._latest
         if latest is None or latest[0] != epoch:
-            latest = self._latest = epoch, np.random.default_rng([*self._seed, epoch]).permutation(self.rows)
+            latest = epoch, np.random.default_rng([*self._seed, epoch]).permutation(self.rows)
+            self._latest = latest
         return latest[1]
 
 
 class WeightedRows(Pace):
-    """Sources that are in memory, laid end to end. With weights, each has its share of every batch."""
+    """Sources that are in memory, laid end to end. With weights, each has its fraction of every batch."""
 
     def __init__(self, sizes: Sequence[int], weights: Sequence[float], batch_size: int, seed: int) -> None:
         super().__init__(sum(sizes), batch_size)
         self._shuffles = [Shuffle(size, [seed, number]) for number, size in enumerate(sizes)]
-        self._weights, self._firsts = list(map(Fraction, weights or sizes)), np.cumsum([0, *sizes[:-1]])
+        self._weights = list(map(Fraction, weights or sizes))
+        self._firsts = np.cumsum([0, *sizes[:-1]])
 
     def rows_at(self, step: int) -> NDArray[np.int64]:
         starts, stops = (apportion(self.samples_in(done), self._weights) for done in (step, step + 1))
@@ -72,12 +75,14 @@ class WeightedRows(Pace):
 
 
 def apportion(count: int, weights: Sequence[Fraction]) -> list[int]:
-    """Whole shares that add up to `count`. None shrinks as `count` grows, and exact ones are met exactly."""
-    shares, rest = [], sum(weights)
+    """Integer parts that add up to `count`. None shrinks as `count` grows, and exact ones are met exactly."""
+    parts = []
+    rest = sum(weights)
     for weight in weights:
-        shares.append(count * weight // rest)
-        count, rest = count - shares[-1], rest - weight
-    return shares
+        parts.append(count * weight // rest)
+        count -= parts[-1]
+        rest -= weight
+    return parts
 
 
 class TokenBudget(Pace):
@@ -87,19 +92,24 @@ class TokenBudget(Pace):
     """
 
     def __init__(self, lengths: NDArray[np.int64], budget: int, seed: int) -> None:
-        self.rows, self._lengths, self._shuffle = len(lengths), lengths, Shuffle(len(lengths), [seed, 0])
-        total, longest = int(lengths.sum()), int(lengths.max())
+        self.rows = len(lengths)
+        self._lengths = lengths
+        self._shuffle = Shuffle(len(lengths), [seed, 0])
+        total = int(lengths.sum())
+        longest = int(lengths.max())
         assert budget >= 3 * longest, "or a batch could be empty"
         self.steps_per_epoch = 1 if total <= budget else -(-total // (budget - longest + 1))
         self._latest: tuple[int, list[NDArray[np.int64]]] | None = None
 
     def rows_at(self, step: int) -> NDArray[np.int64]:
-        (epoch, place), latest = divmod(step, self.steps_per_epoch), self._latest
+        epoch, place = divmod(step, self.steps_per_epoch)
+        latest = self._latest
         if latest is None or latest[0] != epoch:
             rows = self._shuffle.between(epoch * self.rows, (epoch + 1) * self.rows)
             ends = self._lengths[rows].cumsum()
             marks = np.arange(1, self.steps_per_epoch) * ends[-1] // self.steps_per_epoch
-            latest = self._latest = epoch, np.split(rows, np.searchsorted(ends, marks, side="right"))
+            latest = epoch, np.split(rows, np.searchsorted(ends, marks, side="right"))
+            self._latest = latest
         return latest[1][place]
 
 
@@ -109,7 +119,8 @@ def within(items: Sequence[Item], budget: int) -> Iterator[Sequence[Item]]:
     for place, item in enumerate(items):
         if used and used + len(item) > budget:
             yield items[start:place]
-            start, used = place, 0
+            start = place
+            used = 0
         used += max(1, len(item))
     if items:
         yield items[start:]

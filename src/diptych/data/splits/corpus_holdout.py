@@ -2,7 +2,7 @@
 
 from diptych.data.rows import splits_among
 from diptych.data.splits.groups import with_keys
-from diptych.data.splits.holdout import DEFAULT_SHARE, FEWEST_FOR_TWO_PARTS, Sides, held_out
+from diptych.data.splits.holdout import DEFAULT_FRACTION, FEWEST_FOR_TWO_PARTS, Sides, held_out
 from diptych.data.text.corpus import Corpus
 from diptych.files import digest
 
@@ -30,9 +30,11 @@ def own_sentences(corpus: Corpus, split: str) -> Corpus | None:
     return part if part.examples else None
 
 
-def hold_out(corpus: Corpus, share: float | None, has_test: bool, version: int) -> tuple[Corpus | None, Corpus | None]:
+def hold_out(
+    corpus: Corpus, fraction: float | None, has_test: bool, version: int
+) -> tuple[Corpus | None, Corpus | None]:
     """The validation part and the test part. The captions of one image stay together."""
-    val, test = _held_out(corpus, share) if version > 1 else _held_out_in_version_1(corpus, share)
+    val, test = _held_out(corpus, fraction) if version > 1 else _held_out_in_version_1(corpus, fraction)
 
     def part(keys: set[str], name: str) -> Corpus | None:
         return with_keys(corpus, keys, f"the {name} part of {corpus.name}") if keys else None
@@ -42,23 +44,25 @@ def hold_out(corpus: Corpus, share: float | None, has_test: bool, version: int) 
     return part(val, "validation"), None if has_test else part(test - val, "test")
 
 
-def _held_out(corpus: Corpus, share: float | None) -> Sides:
+def _held_out(corpus: Corpus, fraction: float | None) -> Sides:
     # A common sentence would chain the images that share it, so it goes with one of them.
     groups: dict[str, str] = {}
     for example in corpus.examples:
         group = example.group or example.key
         groups[example.key] = min(group, groups.get(example.key, group))
-    val, test = held_out(groups, share, MOST_HELD_OUT)
+    val, test = held_out(groups, fraction, MOST_HELD_OUT)
     return (val, test) if len(val | test) >= FEWEST_FOR_TWO_PARTS else (val | test, set())
 
 
-def _held_out_in_version_1(corpus: Corpus, share: float | None) -> Sides:
+def _held_out_in_version_1(corpus: Corpus, fraction: float | None) -> Sides:
     """Stored runs of that version go on with it."""
     units: dict[str, set[str]] = {}
     for example in corpus.examples:
         units.setdefault(example.group or example.key, set()).add(example.key)
-    share = min(DEFAULT_SHARE, MOST_HELD_OUT / max(len(corpus.inputs), 1)) if share is None else share
-    names = sorted(units, key=lambda name: digest("split", name))[: min(len(units) - 1, round(share * len(units)))]
+    if fraction is None:
+        fraction = min(DEFAULT_FRACTION, MOST_HELD_OUT / max(len(corpus.inputs), 1))
+    count = min(len(units) - 1, round(fraction * len(units)))
+    names = sorted(units, key=lambda name: digest("split", name))[:count]
     held = [units[name] for name in names]
     if len(held) < 2 or sum(map(len, held)) < FEWEST_FOR_TWO_PARTS:
         return set().union(*held), set()

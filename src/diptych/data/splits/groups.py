@@ -1,4 +1,4 @@
-"""The units of a set: what has to stay on one side of a split, and what an interval resamples."""
+"""The units of a dataset: what has to stay on one side of a split, and what an interval resamples."""
 
 from collections.abc import Mapping, Sequence
 from typing import TypeVar

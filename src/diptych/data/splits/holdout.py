@@ -13,11 +13,12 @@ from diptych.errors import InputError
 from diptych.files import digest
 
 SPLIT_VERSION = 2
-DEFAULT_SHARE = 0.2
+DEFAULT_FRACTION = 0.2
 MOST_HELD_OUT = 2000  # images; more would cost time without making the verdict much surer
 FEWEST_PER_SIDE = 2  # one image has nothing to be ranked against
 FEWEST_FOR_TWO_PARTS = 20  # held-out images; below this, there is one part
-FEWEST_TO_JUDGE, FEWEST_UNITS_TO_JUDGE = 20, 8  # images, and units among them; fewer give no honest interval
+FEWEST_TO_JUDGE = 20  # images; fewer give no honest interval
+FEWEST_UNITS_TO_JUDGE = 8  # among those images
 
 Sides = tuple[set[str], set[str]]  # the keys of the validation part, and of the test part
 
@@ -31,28 +32,34 @@ class Split:
     test: Dataset | None
 
 
-def split_dataset(dataset: Dataset, share: float | None, has_test: bool, version: int) -> Split:
-    """Hold out about `share` of the images. If the run `has_test` data of its own, the test part is trained on."""
+def split_dataset(dataset: Dataset, fraction: float | None, has_test: bool, version: int) -> Split:
+    """Hold out about a `fraction` of the images. If the run `has_test` data of its own, the test part is trained on."""
     units = units_of(dataset.samples, copies_among(dataset.samples) if version > 1 else {})
-    val, test = held_out(units, share, MOST_HELD_OUT) if version > 1 else _held_out_in_version_1(units, share)
+    val, test = held_out(units, fraction, MOST_HELD_OUT) if version > 1 else _held_out_in_version_1(units, fraction)
     if len(val | test) < FEWEST_PER_SIDE:
         return Split(lambda _: True, None, None)
     if len(val | test) < FEWEST_FOR_TWO_PARTS or min(len(val), len(test)) < FEWEST_PER_SIDE:
         both = dataset.with_images(val | test, f"the held-out part of {dataset.name}")
         return Split(_outside(both), both, None)
-    parts = [dataset.with_images(val, f"the validation part of {dataset.name}")]
-    parts += [] if has_test else [dataset.with_images(test, f"the test part of {dataset.name}")]
-    return Split(_outside(*parts), parts[0], None if has_test else parts[1])
+    val_part = dataset.with_images(val, f"the validation part of {dataset.name}")
+    if has_test:
+        return Split(_outside(val_part), val_part, None)
+    test_part = dataset.with_images(test, f"the test part of {dataset.name}")
+    return Split(_outside(val_part, test_part), val_part, test_part)
 
 
-def held_out(units: Mapping[str, str], share: float | None, most: int) -> Sides:
-    """`units` names each key's unit. Without a `share`, about `most` keys at most are held out."""
-    sizes, total = Counter(units.values()), len(units)
-    most, share = (total, share) if share is not None else (most, min(DEFAULT_SHARE, most / max(total, 1)))
-    wanted = max(round(total * share), FEWEST_PER_SIDE)
+def held_out(units: Mapping[str, str], fraction: float | None, most: int) -> Sides:
+    """`units` names each key's unit. Without a `fraction`, about `most` keys at most are held out."""
+    sizes = Counter(units.values())
+    total = len(units)
+    if fraction is None:
+        fraction = min(DEFAULT_FRACTION, most / max(total, 1))
+    else:
+        most = total
+    wanted = max(round(total * fraction), FEWEST_PER_SIDE)
     # Chance must not leave a side too small to judge by, so a small one is filled up in the order of the hashes.
     fewest = min(wanted / 2, FEWEST_TO_JUDGE)
-    fewest_units = min(round(len(sizes) * share) / 2, FEWEST_UNITS_TO_JUDGE)
+    fewest_units = min(round(len(sizes) * fraction) / 2, FEWEST_UNITS_TO_JUDGE)
     sides: Sides = set(), set()
     counts = [0, 0]
     for key, name in sorted((digest("split", name), name) for name in sizes):
@@ -60,7 +67,7 @@ def held_out(units: Mapping[str, str], share: float | None, most: int) -> Sides:
         if wanted < FEWEST_FOR_TWO_PARTS:
             is_due = sum(counts) < wanted
         else:
-            is_drawn = wanted > 2 * fewest and int(key[:12], 16) < share * 16**12 and counts[side] < most / 2
+            is_drawn = wanted > 2 * fewest and int(key[:12], 16) < fraction * 16**12 and counts[side] < most / 2
             is_due = is_drawn or counts[side] < fewest or len(sides[side]) < fewest_units
         if is_due and _leaves_enough(sum(counts) + sizes[name], wanted, total):
             sides[side].add(name)
@@ -69,9 +76,10 @@ def held_out(units: Mapping[str, str], share: float | None, most: int) -> Sides:
 
 
 def choosing_half(part: Part) -> Part:
-    """Of a set that has to both choose and report. It stays whole if the rest would be too small to judge by."""
+    """Of a split that has to both choose and report. It stays whole if the rest would be too small to judge by."""
     units = units_of(rows_of(part), copies_among(rows_of(part)))
-    sizes, count = Counter(units.values()), 0
+    sizes = Counter(units.values())
+    count = 0
     for name in sorted(sizes, key=lambda name: digest("half", name)):
         if count + sizes[name] <= len(units) // 2:
             count += sizes.pop(name)
@@ -93,9 +101,11 @@ def own_part(dataset: Dataset, *wanted: str) -> Dataset:
 
 def refuse_held_out_sources(splits: Mapping[str, set[str]]) -> None:
     """`splits` has the values of each training source's split column. Together they can divide what none does alone."""
-    for name, own in splits.items() if any("train" in own for own in splits.values()) else ():
-        if own in ({"val"}, {"test"}):
-            raise InputError(f"Every row of {name} is in the {min(own)} split. Give it as --{min(own)}.")
+    if not any("train" in values for values in splits.values()):
+        return
+    for name, values in splits.items():
+        if values in ({"val"}, {"test"}):
+            raise InputError(f"Every row of {name} is in the {min(values)} split. Give it as --{min(values)}.")
 
 
 def _outside(*parts: Dataset) -> Callable[[Sample], bool]:
@@ -113,11 +123,14 @@ def _keys_of(units: Mapping[str, str], names: set[str]) -> set[str]:
     return {key for key, name in units.items() if name in names}
 
 
-def _held_out_in_version_1(units: Mapping[str, str], share: float | None) -> Sides:
+def _held_out_in_version_1(units: Mapping[str, str], fraction: float | None) -> Sides:
     """Stored runs of that version go on with it. It dealt units to the sides in turns."""
-    sizes, total = Counter(units.values()), len(units)
-    wanted = min(round(total * DEFAULT_SHARE), MOST_HELD_OUT) if share is None else round(total * share)
-    wanted, held, count = max(wanted, FEWEST_PER_SIDE), list[str](), 0
+    sizes = Counter(units.values())
+    total = len(units)
+    wanted = min(round(total * DEFAULT_FRACTION), MOST_HELD_OUT) if fraction is None else round(total * fraction)
+    wanted = max(wanted, FEWEST_PER_SIDE)
+    held = list[str]()
+    count = 0
     for name in sorted(sizes, key=lambda name: digest("split", name)):
         if count < wanted and _leaves_enough(count + sizes[name], wanted, total):
             held.append(name)

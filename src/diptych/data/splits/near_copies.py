@@ -25,14 +25,21 @@ from diptych.data.media.sketches import (
 
 Places = NDArray[np.int64]
 
-_CROPPED, _RETOUCHED, _RESAVED = 0.11, 0.025, 0.004  # the most that such a copy is from its original
-_LEAST_LIKENESS, _LEAST_AMONG_MANY = 0.75, 0.85  # of outlines; among many, chance alone passes the first
+# The largest distance of each kind of copy from its original.
+_CROPPED = 0.11
+_RETOUCHED = 0.025
+_RESAVED = 0.004
+_LEAST_LIKENESS = 0.75  # of outlines
+_LEAST_AMONG_MANY = 0.85  # Among many images, chance alone passes the lower bound.
 _MANY = 10_000
-_SMALLEST_CROWD, _GIANT_FRACTION = 32, 0.25
+_SMALLEST_CROWD = 32
+_GIANT_FRACTION = 0.25
 _FEWEST_NEAR_THE_CENTRE = 0.75  # of a large group, if it is one image's copies
 _LARGEST_SEEKING = 200
 _MOST_COLOURS = 2  # One shape in more is a template, and no photo.
-_LEAF, _TREES, _ROUNDS = 600, 5, 6
+_LEAF = 600
+_TREES = 5
+_ROUNDS = 6
 _PAIRS_AT_ONCE = 256  # so that their cells stay in the cache
 
 
@@ -74,20 +81,22 @@ class Originals:
     def has_copy(self, sketch: bytes) -> bool:
         if not (sketch and len(self._sketches)):
             return False
-        own = stacked([sketch])
-        zoomed = self._cropped.likeness(outlines(own)).reshape(len(CROPS), -1)
-        likeness = np.maximum(zoomed.max(0), self._whole.likeness(outlines(own, CROPS[1]))[:, 0])
+        query = stacked([sketch])
+        zoomed = self._cropped.likeness(outlines(query)).reshape(len(CROPS), -1)
+        likeness = np.maximum(zoomed.max(0), self._whole.likeness(outlines(query, CROPS[1]))[:, 0])
         near = np.flatnonzero(likeness >= _LEAST_LIKENESS)
         near = near[np.argsort(-likeness[near], kind="stable")[: len(CROPS)]]
-        if not len(near := near[have_like_colours(self._sketches[near], own)]):
+        near = near[have_like_colours(self._sketches[near], query)]
+        if not len(near):
             return False
-        aligned, plain = _either_way_round(self._sketches[near], own.repeat(len(near), 0))
+        aligned, plain = _either_way_round(self._sketches[near], query.repeat(len(near), 0))
         return bool(np.where(self._is_crowded[near], plain <= _RESAVED, aligned <= _CROPPED).any())
 
 
 def _group_by_details(sketches: Sketches) -> tuple[Places, NDArray[np.bool_], NDArray[np.bool_]]:
     """Each image's group whatever its colours, whether it is in a crowd, and whether that crowd is a large one."""
-    count, (links, apart) = len(sketches), _links(sketches)
+    count = len(sketches)
+    links, apart = _links(sketches)
     groups = components(count, links)
     is_large = _is_in_large_crowd(sketches, links)
     # The colours of a giant group would take long to count, and a few hundred of it show enough.
@@ -101,18 +110,23 @@ def _group_by_details(sketches: Sketches) -> tuple[Places, NDArray[np.bool_], ND
 
 def _links(sketches: Sketches) -> tuple[Places, Floats]:
     """[L,2] pairs that could be copies, and [L] how far apart they are without any crop."""
-    count, whole = len(sketches), outlines(sketches)
-    groups, seeking = np.arange(count), np.arange(count)
-    links, apart = np.zeros((0, 2), np.int64), np.zeros(0, np.float32)
+    count = len(sketches)
+    whole = outlines(sketches)
+    groups = np.arange(count)
+    seeking = np.arange(count)
+    links = np.zeros((0, 2), np.int64)
+    apart = np.zeros(0, np.float32)
     # An image's nearest neighbours may all be in its group already, so groups that grew look again.
     for _ in range(_ROUNDS):
-        if not len(pairs := _candidates(sketches, whole, seeking, groups)):
+        pairs = _candidates(sketches, whole, seeking, groups)
+        if not len(pairs):
             break
         aligned, plain = _distances_of(sketches, pairs)
-        found = aligned <= _CROPPED
-        links, apart = np.concatenate([links, pairs[found]]), np.concatenate([apart, plain[found]])
+        is_linked = aligned <= _CROPPED
+        links = np.concatenate([links, pairs[is_linked]])
+        apart = np.concatenate([apart, plain[is_linked]])
         groups = components(count, links)
-        seeking = np.flatnonzero(np.isin(groups, groups[pairs[found]]) & (_sizes(groups) <= _LARGEST_SEEKING))
+        seeking = np.flatnonzero(np.isin(groups, groups[pairs[is_linked]]) & (_sizes(groups) <= _LARGEST_SEEKING))
     return links, apart
 
 
@@ -121,12 +135,11 @@ def _is_in_large_crowd(sketches: Sketches, links: Places) -> NDArray[np.bool_]:
     count = len(sketches)
     groups = components(count, links)
     sizes = _sizes(groups)
-    if not len(large := np.flatnonzero(sizes > _SMALLEST_CROWD)):
+    large = np.flatnonzero(sizes > _SMALLEST_CROWD)
+    if not len(large):
         return np.zeros(count, bool)
-    centres, by_links = (
-        np.zeros(count, np.int64),
-        np.argsort(np.bincount(links.ravel(), minlength=count), kind="stable"),
-    )
+    centres = np.zeros(count, np.int64)
+    by_links = np.argsort(np.bincount(links.ravel(), minlength=count), kind="stable")
     centres[groups[by_links]] = by_links  # The best linked comes last, and stays.
     is_near = _distances_of(sketches, np.stack([large, centres[groups[large]]], axis=1))[0] <= _CROPPED
     is_chain = np.bincount(groups[large], is_near, count)[groups] < _FEWEST_NEAR_THE_CENTRE * sizes
@@ -154,7 +167,8 @@ def _candidates(sketches: Sketches, whole: Outlines, seeking: Places, groups: Pl
     least = _LEAST_AMONG_MANY if len(sketches) > _MANY else _LEAST_LIKENESS
     for number, crop in enumerate(CROPS if len(seeking) else ()):
         queries = outlines(sketches[seeking], crop)
-        best, found = np.full(len(seeking), least, np.float32), np.full(len(seeking), -1)
+        best = np.full(len(seeking), least, np.float32)
+        partners = np.full(len(seeking), -1)
         for tree in range(_TREES if len(sketches) > _TREES * _LEAF else 1):
             for asking, leaf in _leaves(queries.even, whole.even, np.random.default_rng([number, tree])):
                 likeness = queries.at(asking).likeness(whole.at(leaf))
@@ -162,8 +176,9 @@ def _candidates(sketches: Sketches, whole: Outlines, seeking: Places, groups: Pl
                 likest = likeness.argmax(1)
                 scores = likeness[np.arange(len(asking)), likest]
                 better = scores > best[asking]
-                best[asking[better]], found[asking[better]] = scores[better], leaf[likest[better]]
-        pairs.append(np.stack([seeking, found], axis=1)[found >= 0])
+                best[asking[better]] = scores[better]
+                partners[asking[better]] = leaf[likest[better]]
+        pairs.append(np.stack([seeking, partners], axis=1)[partners >= 0])
     return np.unique(np.sort(np.concatenate(pairs), axis=1), axis=0)
 
 
@@ -179,7 +194,8 @@ def _leaves(queries: Floats, points: Floats, random: np.random.Generator) -> Ite
         if len(inside) <= largest:
             yield from ((asking[start : start + _LEAF], inside) for start in range(0, len(asking), _LEAF))
         elif len(asking):
-            heights, half = point_heights[level, inside], len(inside) // 2
+            heights = point_heights[level, inside]
+            half = len(inside) // 2
             order = np.argpartition(heights, half)
             is_low = query_heights[level, asking] < heights[order[half]]
             nodes.append((asking[is_low], inside[order[:half]], level + 1))
@@ -188,7 +204,8 @@ def _leaves(queries: Floats, points: Floats, random: np.random.Generator) -> Ite
 
 def _divided_by_colour(sketches: Sketches, groups: Places) -> Places:
     """One product in two colours is two images."""
-    divided, waiting = groups.copy(), np.arange(len(groups))
+    divided = groups.copy()
+    waiting = np.arange(len(groups))
     while len(waiting):
         _, firsts, places = np.unique(groups[waiting], return_index=True, return_inverse=True)
         divided[waiting] = waiting[firsts[places]]

@@ -1,4 +1,4 @@
-"""What a model has seen, as hashes and sketches, and which rows of a set are among it."""
+"""What a model has seen, as hashes and sketches, and which rows of a dataset are among it."""
 
 import zipfile
 import zlib
@@ -42,7 +42,7 @@ class Traces:
         return cls(np.sort(_hashed(marks)), stacked(sorted(set(sketches_of(rows).values()))))
 
     def __or__(self, other: "Traces") -> "Traces":
-        sketches = {bytes(sketch) for one in (self, other) for sketch in one.sketches}
+        sketches = {bytes(sketch) for traces in (self, other) for sketch in traces.sketches}
         return Traces(np.union1d(self.hashes, other.hashes), stacked(sorted(sketches)))
 
     def find(self, rows: Rows, column: str | None) -> set[str]:
@@ -59,10 +59,11 @@ class Traces:
     def _captioned(self, rows: Rows) -> set[str]:
         """Images of a corpus whose captions were mostly read. One that several images share recurs by nature."""
         pairs = list({(row.key, text) for row in rows for text in _texts(row)})
-        owners, totals = Counter(text for _, text in pairs), Counter(key for key, _ in pairs)
+        owners = Counter(text for _, text in pairs)
+        totals = Counter(key for key, _ in pairs)
         is_known = np.isin(_hashed(text for _, text in pairs), self.hashes)
         is_known &= ~np.isin(_hashed(_CAPTION + text for _, text in pairs), self.hashes)
-        known = Counter(key for (key, text), one in zip(pairs, is_known, strict=True) if one and owners[text] == 1)
+        known = Counter(key for key, text in compress(pairs, is_known) if owners[text] == 1)
         return {key for key, count in known.items() if 2 * count > totals[key]}
 
 
@@ -96,13 +97,13 @@ class Seen:
         sketches = sketches_of(rows)
         parts = [stacked(list(sketches.values())), self.trained.sketches, self.validated.sketches]
         copies = group_copies(np.concatenate(parts))
-        own, *known = np.split(copies.groups, np.cumsum([len(part) for part in parts[:2]]))
+        row_groups, *known = np.split(copies.groups, np.cumsum([len(part) for part in parts[:2]]))
         trained, validated = (
-            traces.find(rows, column) | set(compress(sketches, np.isin(own, groups)))
+            traces.find(rows, column) | set(compress(sketches, np.isin(row_groups, groups)))
             for traces, groups in zip((self.trained, self.validated), known, strict=True)
         )
-        doubtful = set(compress(sketches, copies.is_doubtful)) if copies.is_doubtful[len(own) :].any() else set()
-        numbers = dict(zip(sketches, own.tolist(), strict=True))
+        doubtful = set(compress(sketches, copies.is_doubtful)) if copies.is_doubtful[len(row_groups) :].any() else set()
+        numbers = dict(zip(sketches, row_groups.tolist(), strict=True))
         return Exposure(trained, validated - trained, doubtful - trained - validated, numbers)
 
     def write(self, folder: Path) -> None:
@@ -138,9 +139,9 @@ class Seen:
 
 
 def _marks(row: Sample | Example, column: str | None) -> Sequence[str]:
-    own = _plain(row.read) if isinstance(row, Example) and isinstance(row.read, str) else row.key
+    content = _plain(row.read) if isinstance(row, Example) and isinstance(row.read, str) else row.key
     group = f"#{fold(column)}={row.group}" if column and row.group else ""
-    return [mark for mark in (own, row.origin, group) if mark]
+    return [mark for mark in (content, row.origin, group) if mark]
 
 
 def _texts(row: Sample | Example) -> Sequence[str]:

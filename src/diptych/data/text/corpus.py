@@ -57,7 +57,7 @@ class Corpus:
 
     @property
     def unit(self) -> str:
-        return "picture" if self.has_images else "sentence"
+        return "image" if self.has_images else "sentence"
 
     @cached_property
     def languages(self) -> list[str]:
@@ -65,11 +65,13 @@ class Corpus:
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest_all(cell for one in self.examples for cell in (one.key, *one.texts, *one.texts.values()))
+        return digest_all(
+            cell for example in self.examples for cell in (example.key, *example.texts, *example.texts.values())
+        )
 
     def where(self, keeps: Callable[[Example], bool], name: str | None = None) -> "Corpus":
         return replace(self, name=name or self.name, examples=list(filter(keeps, self.examples)))
 
 
 def joined(parts: Sequence[Corpus]) -> Corpus:
-    return Corpus(" + ".join(part.name for part in parts), [one for part in parts for one in part.examples])
+    return Corpus(" + ".join(part.name for part in parts), [example for part in parts for example in part.examples])

@@ -27,7 +27,8 @@ from diptych.data.text.language_names import is_language, language_name, languag
 from diptych.errors import InputError, suggest
 
 Item = TypeVar("Item")
-MOST_EXAMPLES, LONGEST_SENTENCE = 10_000_000, 10_000
+MOST_EXAMPLES = 10_000_000
+LONGEST_SENTENCE = 10_000
 UNKNOWN_LANGUAGE = "und"
 _ROWS_LOOKED_AT = 200
 _PLAIN_SUFFIXES = (".txt", ".text", "")
@@ -38,8 +39,12 @@ class CorpusFile:
 
     def __init__(self, source: Source, options: DataOptions, named: Sequence[str], secondary: bool) -> None:
         """Columns that are `named` are languages, whatever they are called."""
-        self.source, self.name, self._options, self._secondary = source, source_name(source), options, secondary
-        self._named, self._path = set(map(language_name, named)), _one_file(source)
+        self.source = source
+        self.name = source_name(source)
+        self._options = options
+        self._secondary = secondary
+        self._named = set(map(language_name, named))
+        self._path = _one_file(source)
         self._table: Table | None = None
         self._decoding = options.decoding(secondary)
         self.is_lines = self._path is not None and self._holds_lines(self._path)
@@ -50,8 +55,10 @@ class CorpusFile:
         if len(self.columns) < sum(map(self._is_language, columns)):
             raise InputError(f"{self.name} has two columns of one language. {list_columns(columns)}")
         # A plain column of captions beside them is one more language.
-        if self._table and self.columns and (plain := self._roles(self._table, "text").get("text")) is not None:
-            self._add_plain_column(self._table, plain)
+        if self._table and self.columns:
+            plain = self._roles(self._table, "text").get("text")
+            if plain is not None:
+                self._add_plain_column(self._table, plain)
 
     @cached_property
     def has_images(self) -> bool:
@@ -67,8 +74,9 @@ class CorpusFile:
 
     def chosen_columns(self, languages: Sequence[str]) -> list[str]:
         """All by default. One source of several need not have each."""
-        for name in languages if self._table and self.columns and not self._secondary else ():
-            self._require_column(name)
+        if self._table and self.columns and not self._secondary:
+            for name in languages:
+                self._require_column(name)
         return [name for name in languages or self.columns if name in self.columns]
 
     def language(self, texts: Sequence[str]) -> str:
@@ -85,12 +93,12 @@ class CorpusFile:
         """
         skipped: list[Skipped] = []
         if self.columns:
-            found = self._parallel(self.chosen_columns(languages), source_language, skipped)
+            unlimited = self._parallel(self.chosen_columns(languages), source_language, skipped)
         else:
             rows = list(self._limited(islice(self._plain_rows(skipped), first if self.is_lines else None)))
             language = languages[0] if languages else self.language([text for text, _, _ in rows])
-            found = (Example(text, {language: text}, group, split) for text, group, split in rows)
-        examples = list(self._limited(found))
+            unlimited = (Example(text, {language: text}, group, split) for text, group, split in rows)
+        examples = list(self._limited(unlimited))
         if not examples:
             raise InputError(
                 f"{self.name} has no sentence. {describe_first_skipped(skipped) if skipped else ''}".strip()
@@ -119,17 +127,20 @@ class CorpusFile:
 
     def _parallel(self, languages: Sequence[str], source: str | None, skipped: list[Skipped]) -> Iterable[Example]:
         assert self._table is not None
-        table, source = self._table, source or ("en" if "en" in self.columns else next(iter(self.columns)))
+        table = self._table
+        if not source:
+            source = "en" if "en" in self.columns else next(iter(self.columns))
         self._require_column(source)
         for remark in table.remarks:
             console.warn(remark)
         roles = self._roles(table, "image", "split")
         extras = {role: roles[role] for role in ("group", "image", "split") if role in roles}
-        places = list(dict.fromkeys([*(self.columns[one] for one in (source, *languages)), *extras.values()]))
-        for line, found in table.select(places):
-            place, cells = f"{table.unit} {line}", dict(zip(places, found, strict=True))
+        places = list(dict.fromkeys([*(self.columns[language] for language in (source, *languages)), *extras.values()]))
+        for line, selected in table.select(places):
+            place = f"{table.unit} {line}"
+            cells = dict(zip(places, selected, strict=True))
             try:
-                by_language = {one: cell_texts(cells[self.columns[one]]) for one in (source, *languages)}
+                by_language = {language: cell_texts(cells[self.columns[language]]) for language in (source, *languages)}
             except BadCellError as error:
                 raise InputError(f"{self.name}, {place} {error}.") from error
             if len({len(texts) for texts in by_language.values() if any(texts)}) > 1:
@@ -140,8 +151,10 @@ class CorpusFile:
                 role: str(cells[at] or "") for role, at in extras.items() if not isinstance(cells[at], dict | bytes)
             }
             for number in range(max(map(len, by_language.values()))):
-                texts = {one: self._sentence(own[number], place) for one, own in by_language.items() if any(own)}
-                targets = {one: texts[one] for one in languages if texts.get(one)}
+                texts = {
+                    language: self._sentence(cell[number], place) for language, cell in by_language.items() if any(cell)
+                }
+                targets = {language: texts[language] for language in languages if texts.get(language)}
                 if texts.get(source) and targets:
                     split = split_named(about["split"]) if "split" in about else ""
                     yield Example(texts[source], targets, about.get("group") or about.get("image", ""), split)
@@ -157,7 +170,8 @@ class CorpusFile:
 
     def _add_plain_column(self, table: Table, place: int) -> None:
         texts = [str(cells[0] or "") for _, cells in islice(table.select([place]), _ROWS_LOOKED_AT)]
-        if (language := "en" if seems_english(texts) else UNKNOWN_LANGUAGE) not in self.columns:
+        language = "en" if seems_english(texts) else UNKNOWN_LANGUAGE
+        if language not in self.columns:
             self.columns = {language: place} | self.columns
 
     def _sentence(self, text: str, place: str) -> str:
@@ -187,13 +201,12 @@ class CorpusFile:
         suffix = Path(path.name.lower().removesuffix(".gz")).suffix
         if suffix not in _PLAIN_SUFFIXES and not is_language(suffix[1:]):
             return False
-        start = list(islice(filter(None, map(str.strip, TextFile(path, self._decoding).lines())), _ROWS_LOOKED_AT)) or [
-            ""
-        ]
-        cells = [cell.strip(' "') for cell in re.split("[\t,;|#]", start[0])]
+        lines = filter(None, map(str.strip, TextFile(path, self._decoding).lines()))
+        first_lines = list(islice(lines, _ROWS_LOOKED_AT)) or [""]
+        cells = [cell.strip(' "') for cell in re.split("[\t,;|#]", first_lines[0])]
         if len(cells) > 1 and (self._header_score(cells) > 1 or cells[0].lower().endswith(MEDIA_SUFFIXES)):
             return False
-        if all("\t" in line for line in start):
+        if all("\t" in line for line in first_lines):
             raise InputError(f"{path} has tabs in each line, but no header. Head its columns, as in 'en' and 'de'.")
         return True
 

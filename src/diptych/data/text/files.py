@@ -29,7 +29,9 @@ _BEYOND_ASCII = re.compile(rb"(?<![^\r\n])[^\r\n\x80-\xff]*+[\x80-\xff][^\r\n]*"
 _LONG_ASCII = re.compile(rb"(?<![\x01-\x7f])([\x01-\x7f]{64})[\x01-\x7f]+([\x01-\x7f]{64})")
 _CONTROLS = bytes([*range(1, 9), *range(14, 32)])  # A few make chardet take a short text for binary data.
 _WITHOUT_CONTROLS = bytes.maketrans(_CONTROLS, b" " * len(_CONTROLS))
-_RUNS_SHORTENED, _LINES_COMPARED, _CHARACTERS_SHOWN = 200, 10_000, 100
+_RUNS_SHORTENED = 200
+_LINES_COMPARED = 10_000
+_CHARACTERS_SHOWN = 100
 _END_OF_FILE = "\x1a"  # which some tools add
 
 
@@ -49,10 +51,12 @@ def find_encoding(raw: bytes, name: object, decoding: Decoding | None) -> str:
     # chardet tells code pages apart by the first 16 kB, which must not be spent on ASCII.
     raw = _LONG_ASCII.sub(rb"\1\2", raw.translate(_WITHOUT_CONTROLS), count=_RUNS_SHORTENED)
     candidates = [*_UNICODE, *_CODE_PAGES]
-    found = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=candidates, compat_names=False)["encoding"]
-    if found is None:
+    detected = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=candidates, compat_names=False)["encoding"]
+    if detected is None:
         raise InputError(f"{name} is not a text file. Save it as UTF-8 text.")
-    return "utf-8" if found == "ascii" else str(found if is_unicode(found) else named or found)
+    if detected == "ascii":
+        return "utf-8"
+    return str(detected if is_unicode(detected) else named or detected)
 
 
 def is_unicode(encoding: str) -> bool:
@@ -61,8 +65,10 @@ def is_unicode(encoding: str) -> bool:
 
 def remarks_on(raw: bytes, encoding: str, name: object, decoding: Decoding | None) -> list[str]:
     """A code page can only be guessed, so the user gets a line to judge it by."""
-    matches = () if is_unicode(encoding) else _BEYOND_ASCII.finditer(raw)
-    if not (lines := [match[0] for match in islice(matches, _LINES_COMPARED)]):
+    if is_unicode(encoding):
+        return []
+    lines = [match[0] for match in islice(_BEYOND_ASCII.finditer(raw), _LINES_COMPARED)]
+    if not lines:
         return []
     in_utf8 = [line for line in lines if "\ufffd" not in line.decode(errors="replace")]
     if 10 * len(in_utf8) > len(lines) and not (decoding and decoding.encoding):

@@ -13,11 +13,14 @@ from typing import Any
 
 from diptych.data.text.tokenizer import Tokenizer
 
-_MOST_SAMPLED, _MOST_WORDS, _MOST_PASSAGES = 500, 10_000, 100
+_MOST_SAMPLED = 500
+_MOST_WORDS = 10_000
+_MOST_PASSAGES = 100
 _LETTERS_IN_A_PASSAGE = 60
 # Latin is that of medicine and biology, Nigerian Pidgin is what terse English looks like, and zxx is no language.
 _AS_ENGLISH = ("en", "la", "pcm", "zxx")
-_LEAST_CHANCE, _LEAST_ODDS = 0.4, 10  # of the likeliest language, and against English
+_LEAST_CHANCE = 0.4  # of the likeliest language
+_LEAST_ODDS = 10  # of that language against English
 _LEAST_CHANCE_OF_A_LIST = 0.9
 _FOREIGN_LETTER = re.compile("[^a-zéèêàâçïîôûñ]")  # English borrows words with these accents.
 _FEWEST_MULTILINGUAL = 100_000  # tokens; English vocabularies have up to half as many
@@ -59,7 +62,8 @@ def is_unreadable(texts: Sequence[str], tokenizer: Tokenizer) -> bool:
 def _is_foreign(passage: str, least_chance: float) -> bool:
     if " " not in passage:
         return False  # English borrows single words from everywhere.
-    chances = dict(ranked := _identifier().rank(passage))
+    ranked = _identifier().rank(passage)
+    chances = dict(ranked)
     language, chance = ranked[0]
     return language not in _AS_ENGLISH and chance >= max(least_chance, _LEAST_ODDS * chances["en"])
 

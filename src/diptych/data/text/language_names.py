@@ -33,7 +33,8 @@ def language_name(name: str) -> str:
 
 
 def is_language(column: str) -> bool:
-    (code, _, variety), bare = language_name(column).partition("-"), column.strip().casefold()
+    code, _, variety = language_name(column).partition("-")
+    bare = column.strip().casefold()
     is_code = code in _CODES and _VARIETY.fullmatch(variety) and (code not in _DOUBTFUL or _AFFIX.search(bare))
     return bool(is_code) or _AFFIX.sub("", bare) in _NAMES
 

@@ -44,7 +44,8 @@ LONG = (
 
 def resolve_templates(choice: str | Sequence[str]) -> list[str]:
     """Each choice is `short`, `long`, a template, or a file with one template on each line."""
-    templates = [template for one in ([choice] if isinstance(choice, str) else choice) for template in _resolve(one)]
+    choices = [choice] if isinstance(choice, str) else choice
+    templates = [template for written in choices for template in _resolve(written)]
     if not templates:
         raise InputError("--templates has no template. Write sentences with {} where the class name goes.")
     return templates
@@ -52,7 +53,10 @@ def resolve_templates(choice: str | Sequence[str]) -> list[str]:
 
 def from_version_1(choices: Sequence[str]) -> list[str]:
     """The choices of a model, a run or a search that was stored in format 1, where `short` had two sentences."""
-    return [one for choice in choices or ["short"] for one in (_SHORT_IN_VERSION_1 if choice == "short" else [choice])]
+    converted: list[str] = []
+    for choice in choices or ["short"]:
+        converted += _SHORT_IN_VERSION_1 if choice == "short" else [choice]
+    return converted
 
 
 def _resolve(choice: str) -> Sequence[str]:

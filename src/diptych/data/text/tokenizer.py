@@ -43,7 +43,8 @@ class Encoded:
 
 class Tokenizer:
     def __init__(self, rules: TextRules, vocabulary: bytes) -> None:
-        self.rules, self.vocabulary = rules, vocabulary
+        self.rules = rules
+        self.vocabulary = vocabulary
         if rules.backend == "siglip":
             self._pieces = sentencepiece.SentencePieceProcessor(model_proto=vocabulary)
             self.size: int = self._pieces.get_piece_size()
@@ -71,16 +72,20 @@ class Tokenizer:
         return self.rules.backend != "siglip" and isinstance(self._fast.decoder, tokenizers.decoders.WordPiece)
 
     def id_of(self, *spellings: str) -> int | None:
-        ids = [] if self.rules.backend == "siglip" else map(self._fast.token_to_id, spellings)
-        return next((one for one in ids if one is not None), None)
+        if self.rules.backend == "siglip":
+            return None
+        ids = map(self._fast.token_to_id, spellings)
+        return next((token_id for token_id in ids if token_id is not None), None)
 
     def ordinary_ids(self) -> list[int]:
         """Without special and unused tokens."""
         if self.rules.backend == "siglip":
             return list(range(3, self.size))
-        special = {one for one, token in self._fast.get_added_tokens_decoder().items() if token.special}
+        special = {token_id for token_id, token in self._fast.get_added_tokens_decoder().items() if token.special}
         tokens = self._fast.get_vocab().items()
-        return sorted(one for token, one in tokens if one not in special and not token.startswith("[unused"))
+        return sorted(
+            token_id for token, token_id in tokens if token_id not in special and not token.startswith("[unused")
+        )
 
     def with_max_length(self, max_length: int) -> "Tokenizer":
         return Tokenizer(self.rules.model_copy(update={"max_length": max_length}), self.vocabulary)
@@ -96,7 +101,8 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         if self.rules.backend == "siglip":
             return str(self._pieces.decode(list(ids)))
-        text, mark = str(self._fast.decode(list(ids))), getattr(self._fast.model, "end_of_word_suffix", None)
+        text = str(self._fast.decode(list(ids)))
+        mark = getattr(self._fast.model, "end_of_word_suffix", None)
         return text.replace(mark, " ") if mark else text  # CLIP's decoder leaves its marks in.
 
     def encode(self, texts: Sequence[str]) -> Encoded:

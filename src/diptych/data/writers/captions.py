@@ -18,7 +18,7 @@ _COCO_NAME = re.compile(r"(?:COCO_\w+_)?(\d{1,18})")
 
 def write_captions(path: Path, images: Sequence[ImageRef], captions: Sequence[str], sources: Sequence[Source]) -> None:
     is_coco = path.suffix.lower() == ".json"
-    names = _coco_ids(images, sources) if is_coco else [path_from(path.parent, one) for one in images]
+    names = _coco_ids(images, sources) if is_coco else [path_from(path.parent, image) for image in images]
     column = "image_id" if is_coco else "image"
     write_table(path, [{column: name, "caption": text} for name, text in zip(names, captions, strict=True)])
 
@@ -33,7 +33,8 @@ def side_file(image: ImageRef) -> Path:
 
 def side_files(images: Sequence[ImageRef]) -> list[Path]:
     """Images that differ only in their suffix get one each."""
-    files, owners = list(map(side_file, images)), dict[Path, set[str]]()
+    files = list(map(side_file, images))
+    owners = dict[Path, set[str]]()
     for file, image in zip(files, images, strict=True):
         owners.setdefault(file, set()).add(image.name)
     return [
@@ -44,9 +45,10 @@ def side_files(images: Sequence[ImageRef]) -> list[Path]:
 
 def _coco_ids(images: Sequence[ImageRef], sources: Sequence[Source]) -> Sequence[object]:
     """Those of a COCO or Karpathy file; else the numbers that the files are named by; else their names."""
-    known = {name: one for source in sources for name, one in _listed_ids(Path(name_of(source))).items()}
+    known = {name: image_id for source in sources for name, image_id in _listed_ids(Path(name_of(source))).items()}
     names = [PurePath(image.source) for image in images]
-    numbers = [(found := _COCO_NAME.fullmatch(name.stem)) and int(found[1]) for name in names]
+    matches = [_COCO_NAME.fullmatch(name.stem) for name in names]
+    numbers = [int(match[1]) if match else None for match in matches]
     for ids in ([known.get(name.name) for name in names], numbers):
         if None not in ids and len(set(ids)) == len(ids):
             return ids
@@ -56,10 +58,9 @@ def _coco_ids(images: Sequence[ImageRef], sources: Sequence[Source]) -> Sequence
 def _listed_ids(path: Path) -> Mapping[str, object]:
     with suppress(ValueError, TypeError, KeyError, AttributeError):
         if path.suffix.lower() == ".json" and path.is_file():
-            return {
-                PurePath(one.get("file_name") or one["filename"]).name: one.get(
-                    "id", one.get("cocoid", one.get("imgid"))
-                )
-                for one in json.loads("".join(TextFile(path).pieces()))["images"]
-            }
+            ids = {}
+            for image in json.loads("".join(TextFile(path).pieces()))["images"]:
+                name = PurePath(image.get("file_name") or image["filename"]).name
+                ids[name] = image.get("id", image.get("cocoid", image.get("imgid")))
+            return ids
     return {}

@@ -44,7 +44,7 @@ def write_embeddings(path: Path, names: Names, blocks: Blocks, width: int, kind:
             np.lib.format.write_array_header_1_0(file, shape)
             for block in blocks:
                 file.write(block.astype("<f4").tobytes())
-        write_json(listing, header | {"width": width} | {f"{column}s": own for column, own in names.items()})
+        write_json(listing, header | {"width": width} | {f"{column}s": values for column, values in names.items()})
         # Two files cannot be replaced at once, and old embeddings must never stand beside new names.
         path.unlink(missing_ok=True)
     return [path, _sources_file(path)]
@@ -53,13 +53,16 @@ def write_embeddings(path: Path, names: Names, blocks: Blocks, width: int, kind:
 def _write_parquet(path: Path, names: Names, blocks: Blocks, width: int, header: dict[str, Any]) -> None:
     kinds = dict.fromkeys(names, pa.string()) | {"embedding": pa.list_(pa.float32(), width)}
     columns = [(column, kinds[column]) for column in _COLUMNS if column in kinds]
-    schema, done = pa.schema(columns, metadata={"diptych": json.dumps(header)}), 0
+    schema = pa.schema(columns, metadata={"diptych": json.dumps(header)})
+    done = 0
     with staged(path) as draft, draft.open("wb") as file, pq.ParquetWriter(file, schema) as writer:
         for block in blocks:
-            rows = slice(done, done := done + len(block))
+            rows = slice(done, done + len(block))
+            done += len(block)
             # Parquet holds only UTF-8, so the other bytes of a file's name are escaped.
             cells = {
-                column: [one if is_text(one) else printable(one) for one in own[rows]] for column, own in names.items()
+                column: [name if is_text(name) else printable(name) for name in values[rows]]
+                for column, values in names.items()
             }
             embeddings = pa.FixedSizeListArray.from_arrays(block.ravel(), width)
             writer.write_table(pa.table({**cells, "embedding": embeddings}, schema=schema))

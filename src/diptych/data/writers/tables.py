@@ -40,7 +40,8 @@ def write_table(path: Path, rows: Rows, for_people: bool = True) -> None:
 
 
 def delimited(rows: Rows, delimiter: str, for_people: bool = True) -> bytes:
-    text, header = io.StringIO(), list(dict.fromkeys(name for row in rows for name in row))
+    text = io.StringIO()
+    header = list(dict.fromkeys(name for row in rows for name in row))
     cells = ([_inert(row.get(name), "./" if name == "image" else " ") for name in header] for row in rows)
     csv.writer(text, delimiter=delimiter).writerows([header, *cells])
     return text.getvalue().encode("utf-8-sig" if for_people else "utf-8", "backslashreplace")
@@ -56,9 +57,8 @@ def path_from(folder: Path, image: ImageRef) -> str:
     if isinstance(image.location, Path):
         name = os.path.abspath(image.location)
         with suppress(ValueError):  # On Windows, another drive.
-            name = PurePath(
-                os.path.relpath(image.location.parent.resolve() / image.location.name, folder.resolve())
-            ).as_posix()
+            resolved = image.location.parent.resolve() / image.location.name
+            name = PurePath(os.path.relpath(resolved, folder.resolve())).as_posix()
     return name if is_text(name) else printable(name)
 
 
@@ -72,5 +72,6 @@ def _parquet(rows: Rows) -> bytes:
     import pyarrow.parquet as pq
 
     columns = dict.fromkeys(name for row in rows for name in row)
-    pq.write_table(pa.table({name: [row.get(name) for row in rows] for name in columns}), content := io.BytesIO())
+    content = io.BytesIO()
+    pq.write_table(pa.table({name: [row.get(name) for row in rows] for name in columns}), content)
     return content.getvalue()

@@ -9,4 +9,6 @@ Target = Literal["transformers", "open_clip", "onnx"]
 
 
 class ExportOptions(Options):
-    int8: bool = _output(False, "For ONNX: 8-bit weights and matrix products, for CPUs, at a small loss of accuracy.")
+    int8: bool = _output(
+        False, "Quantise an ONNX export's weights and matrix products to int8, for CPUs, at a small loss of accuracy."
+    )

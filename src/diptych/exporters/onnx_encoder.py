@@ -31,8 +31,10 @@ class OnnxEncoder:
         rules = json.loads((root / RULES_FILE).read_text(encoding="utf-8"))
         if rules["format_version"] > FORMAT_VERSION:
             raise ValueError(f"{root} is a newer export. Use the onnx_encoder.py that came with it.")
-        self.image_rules, self.text_rules = rules["image"], rules["text"]
-        self.templates, self.label_scale = rules.get("templates", _TEMPLATES_OF_VERSION_1), rules["label_scale"]
+        self.image_rules = rules["image"]
+        self.text_rules = rules["text"]
+        self.templates = rules.get("templates", _TEMPLATES_OF_VERSION_1)
+        self.label_scale = rules["label_scale"]
         if "sess_options" not in session_options:
             session_options["sess_options"] = onnxruntime.SessionOptions()
         if rules.get("int8"):  # Without this, 8-bit products overflow on x86 processors that lack VNNI.
@@ -56,7 +58,8 @@ class OnnxEncoder:
 
     def embed_texts(self, texts: Sequence[str]) -> NDArray[np.float32]:
         """Unit rows, computed as one batch."""
-        rows, fixed_length = [self.tokenize(text) for text in texts], self.text_rules["padded_length"]
+        rows = [self.tokenize(text) for text in texts]
+        fixed_length = self.text_rules["padded_length"]
         length = fixed_length or max(map(len, rows))
         inputs = {"input_ids": np.array([row + [self.text_rules["pad_id"]] * (length - len(row)) for row in rows])}
         if not fixed_length:
@@ -66,13 +69,15 @@ class OnnxEncoder:
     def classify(self, images: Sequence[Image.Image], labels: Sequence[str]) -> NDArray[np.float32]:
         """[images,labels] scores, of which each row sums to 1."""
         names = [label.replace("_", " ") for label in labels]
-        classes = np.mean([self.embed_texts([one.replace("{}", name) for name in names]) for one in self.templates], 0)
+        prompts = [[template.replace("{}", name) for name in names] for template in self.templates]
+        classes = np.mean([self.embed_texts(texts) for texts in prompts], 0)
         logits = self.label_scale * self.embed_images(images) @ classes.T / np.linalg.norm(classes, axis=1)
         return np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
 
     def fit(self, image: Image.Image) -> Image.Image:
         """The square that the model sees. The graph scales and normalises its pixels."""
-        rules, size = self.image_rules, self.image_rules["size"]
+        rules = self.image_rules
+        size = rules["size"]
         resample = Image.Resampling[rules["resample"].upper()]
         image = as_viewed(image, rules.get("value_range"))
         width, height = image.size
@@ -84,7 +89,8 @@ class OnnxEncoder:
             canvas = Image.new("RGB", (size, size), "white")
             canvas.paste(image, ((size - image.width) // 2, (size - image.height) // 2))
             return canvas
-        short, target = min(width, height), round(size / rules["crop_share"])
+        short = min(width, height)
+        target = round(size / rules["crop_share"])
         image = image.resize((width * target // short, height * target // short), resample)
         left, top = (image.width - size) // 2, (image.height - size) // 2
         return image.crop((left, top, left + size, top + size))

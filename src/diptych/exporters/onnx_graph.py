@@ -10,7 +10,8 @@ from torch import Tensor
 
 Value = ir.Value
 
-OPSET, _IR_VERSION = 20, 9  # the first opset with Gelu
+OPSET = 20  # the first with Gelu
+_IR_VERSION = 9
 # Protobuf cannot hold 2 GiB, so larger weights go into a file beside the graph.
 LARGEST_SINGLE_FILE = 2_000_000_000
 _ZERO_POINT = 128  # x86 multiplies unsigned activations by signed weights fastest
@@ -48,11 +49,9 @@ class Graph:
         return self.op("Mul", self.cast(self.op("Gather", levels, ids), "FLOAT"), self.op("Gather", steps, ids))
 
     def save(self, path: Path, embeddings: Value, width: int) -> None:
-        embeddings.name, embeddings.dtype, embeddings.shape = (
-            "embeddings",
-            ir.DataType.FLOAT,
-            ir.Shape(["batch", width]),
-        )
+        embeddings.name = "embeddings"
+        embeddings.dtype = ir.DataType.FLOAT
+        embeddings.shape = ir.Shape(["batch", width])
         graph = ir.Graph(
             self._inputs,
             [embeddings],
@@ -69,7 +68,8 @@ class Graph:
             array = content.detach().numpy()
         else:
             array = np.asarray(content, np.float32 if isinstance(content, float) else None)
-        self._constants, self._bytes = self._constants + 1, self._bytes + array.nbytes
+        self._constants += 1
+        self._bytes += array.nbytes
         return self._tape.initializer(ir.tensor(array, name=f"constant_{self._constants}"))
 
     def _int8_product(self, tokens: Value, weight: Tensor) -> Value:

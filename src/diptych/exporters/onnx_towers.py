@@ -14,12 +14,15 @@ from diptych.models.mlp import Mlp
 from diptych.models.text_tower import TextTower
 from diptych.models.transformer import Block
 
-_HIDDEN = -1e9  # added to a score; minus infinity would give NaN for a row that is all padding
+_MASKED = -1e9  # added to a score; minus infinity would give NaN for a row that is all padding
 
 
 def build_image_tower(graph: Graph, tower: ImageTower) -> Value:
-    config, rules = tower.config, tower.config.preprocess
-    grid, side, width = config.grid, config.patch_size, config.transformer.width
+    config = tower.config
+    rules = config.preprocess
+    grid = config.grid
+    side = config.patch_size
+    width = config.transformer.width
     pixels = graph.input("pixels", "UINT8", ["batch", rules.size, rules.size, 3])
     if grid * side < rules.size:
         pixels = graph.op("Slice", pixels, [0, 0], [grid * side] * 2, [1, 2])
@@ -33,28 +36,31 @@ def build_image_tower(graph: Graph, tower: ImageTower) -> Value:
         hidden = graph.op("Concat", _for_each(graph, tower.class_token, hidden), hidden, axis=1)
     hidden = _encode(graph, tower, hidden, None)
     if (pooler := tower.pooler) is not None:
-        found = _attend(graph, pooler.attention, _for_each(graph, pooler.query, hidden), hidden, None)  # [B,1,D]
-        hidden = graph.op("Add", found, _mlp(graph, pooler.mlp, _norm(graph, pooler.mlp_norm, found)))
+        pooled = _attend(graph, pooler.attention, _for_each(graph, pooler.query, hidden), hidden, None)  # [B,1,D]
+        hidden = graph.op("Add", pooled, _mlp(graph, pooler.mlp, _norm(graph, pooler.mlp_norm, pooled)))
     return _project(graph, tower, hidden, None)
 
 
 def build_text_tower(graph: Graph, tower: TextTower) -> Value:
     config = tower.config
     if config.attends_to_padding:
-        ids, real = graph.input("input_ids", "INT64", ["batch", config.positions]), None
-        hidden = graph.op("Add", _words(graph, tower, ids), tower.positions)
+        ids = graph.input("input_ids", "INT64", ["batch", config.positions])
+        real = None
+        hidden = graph.op("Add", _token_embeddings(graph, tower, ids), tower.positions)
     else:
-        ids, mask = (graph.input(name, "INT64", ["batch", "length"]) for name in ("input_ids", "attention_mask"))
+        ids = graph.input("input_ids", "INT64", ["batch", "length"])
+        mask = graph.input("attention_mask", "INT64", ["batch", "length"])
         real = graph.cast(mask, "FLOAT")  # [B,L] 1 for a token, 0 for the padding after the text
         used = graph.op("Slice", tower.positions, [0], graph.op("Shape", ids, start=1))
-        hidden = graph.op("Add", _words(graph, tower, ids), used)
+        hidden = graph.op("Add", _token_embeddings(graph, tower, ids), used)
     return _project(graph, tower, _encode(graph, tower, hidden, real), real)
 
 
-def _words(graph: Graph, tower: TextTower, ids: Value) -> Value:
+def _token_embeddings(graph: Graph, tower: TextTower, ids: Value) -> Value:
     if tower.config.compact_words is None:
         return graph.look_up(tower.words, ids)
-    places, exact = graph.op("Gather", tower.word_places, ids), len(tower.words)
+    places = graph.op("Gather", tower.word_places, ids)
+    exact = len(tower.words)
     codes = graph.look_up(tower.word_codes, graph.op("Max", graph.op("Sub", places, exact), 0))
     whole = graph.look_up(tower.words, graph.op("Min", places, exact - 1))
     is_exact = graph.op("Unsqueeze", graph.op("Less", places, exact), [-1])
@@ -65,11 +71,11 @@ def _encode(graph: Graph, tower: ImageTower | TextTower, hidden: Value, real: Va
     """[B,L,D] -> [B,L,D]; or [B,1,D] where one token is pooled, which the last block computes alone."""
     padding = None  # [B,1,1,L]
     if real is not None:
-        padding = graph.op("Unsqueeze", graph.op("Mul", graph.op("Sub", 1.0, real), _HIDDEN), [1, 2])
+        padding = graph.op("Unsqueeze", graph.op("Mul", graph.op("Sub", 1.0, real), _MASKED), [1, 2])
     mask = last_mask = padding
     if tower.config.transformer.causal:
         length = graph.op("Shape", hidden, start=1, end=2)
-        mask = graph.op("Trilu", graph.op("Expand", _HIDDEN, graph.op("Concat", length, length, axis=0)), 1)  # [L,L]
+        mask = graph.op("Trilu", graph.op("Expand", _MASKED, graph.op("Concat", length, length, axis=0)), 1)  # [L,L]
         # The last token sees the whole text, and the first only itself.
         if tower.pooling != "last":
             last_mask = graph.op("Slice", mask, [0], [1]) if tower.pooling == "first" else mask
@@ -80,7 +86,8 @@ def _encode(graph: Graph, tower: ImageTower | TextTower, hidden: Value, real: Va
         source = hidden if block.post_norm else _norm(graph, block.attention_norm, hidden)
         queries = source
         if is_last and tower.pooled_token is not None:
-            hidden, queries = (_pick(graph, tokens, tower.pooled_token, real) for tokens in (hidden, source))
+            hidden = _pick(graph, hidden, tower.pooled_token, real)
+            queries = _pick(graph, source, tower.pooled_token, real)
         hidden = _attention_branch(graph, block, hidden, queries, source, last_mask if is_last else mask)
         # In SigLIP, this MLP's outlying activations would cause most of int8's error.
         hidden = _mlp_branch(graph, block, hidden, exact=number == 0 and isinstance(tower, ImageTower))
@@ -110,7 +117,8 @@ def _add(graph: Graph, hidden: Value, update: Value | Tensor | None, scale: Tens
 
 def _attend(graph: Graph, attention: Attention, queries: Value, source: Value, mask: Value | None) -> Value:
     """[B,Q,D] reads [B,L,D] -> [B,Q,D]"""
-    weights, biases = attention.qkv.weight.chunk(3), attention.qkv.bias.chunk(3)
+    weights = attention.qkv.weight.chunk(3)
+    biases = attention.qkv.bias.chunk(3)
 
     def heads(tokens: Value, part: int, order: list[int], scale: float = 1.0) -> Value:
         projected = graph.linear(tokens, scale * weights[part], scale * biases[part])
@@ -119,8 +127,8 @@ def _attend(graph: Graph, attention: Attention, queries: Value, source: Value, m
 
     query = heads(queries, 0, [0, 2, 1, 3], attention.head_width**-0.5)  # [B,H,Q,d]
     scores = graph.op("MatMul", query, heads(source, 1, [0, 2, 3, 1]))  # [B,H,Q,L]
-    shares = graph.op("Softmax", scores if mask is None else graph.op("Add", scores, mask), axis=-1)
-    mixed = graph.op("Transpose", graph.op("MatMul", shares, heads(source, 2, [0, 2, 1, 3])), perm=[0, 2, 1, 3])
+    probabilities = graph.op("Softmax", scores if mask is None else graph.op("Add", scores, mask), axis=-1)
+    mixed = graph.op("Transpose", graph.op("MatMul", probabilities, heads(source, 2, [0, 2, 1, 3])), perm=[0, 2, 1, 3])
     joined = graph.op("Reshape", mixed, [0, 0, attention.heads * attention.head_width])
     return graph.linear(joined, attention.out.weight, attention.out.bias)
 
@@ -129,23 +137,23 @@ def _mlp(graph: Graph, mlp: Mlp, tokens: Value, exact: bool = False) -> Value:
     if mlp.activation == "swiglu":
         halves = zip(mlp.up.weight.chunk(2), mlp.up.bias.chunk(2), strict=True)
         gates, values = (graph.linear(tokens, weight, bias, exact) for weight, bias in halves)
-        units = graph.op("Mul", graph.op("Mul", gates, graph.op("Sigmoid", gates)), values)
+        hidden = graph.op("Mul", graph.op("Mul", gates, graph.op("Sigmoid", gates)), values)
     else:
-        units = graph.linear(tokens, mlp.up.weight, mlp.up.bias, exact)
+        hidden = graph.linear(tokens, mlp.up.weight, mlp.up.bias, exact)
     if mlp.activation == "quick_gelu":
-        units = graph.op("Mul", units, graph.op("Sigmoid", graph.op("Mul", units, 1.702)))
+        hidden = graph.op("Mul", hidden, graph.op("Sigmoid", graph.op("Mul", hidden, 1.702)))
     elif mlp.activation == "relu":
-        units = graph.op("Relu", units)
+        hidden = graph.op("Relu", hidden)
     elif mlp.activation != "swiglu":
-        units = graph.op("Gelu", units, approximate="tanh" if mlp.activation == "gelu_tanh" else "none")
-    return graph.linear(units, mlp.down.weight, mlp.down.bias, exact)
+        hidden = graph.op("Gelu", hidden, approximate="tanh" if mlp.activation == "gelu_tanh" else "none")
+    return graph.linear(hidden, mlp.down.weight, mlp.down.bias, exact)
 
 
 def _project(graph: Graph, tower: ImageTower | TextTower, hidden: Value, real: Value | None) -> Value:
     """[B,L or 1,D] -> [B,E] unit vectors"""
     if tower.pooling == "mean" and real is not None:
-        shares = graph.op("Div", real, graph.op("ReduceSum", real, [1]))
-        hidden = graph.op("MatMul", graph.op("Unsqueeze", shares, [1]), hidden)
+        mean_weights = graph.op("Div", real, graph.op("ReduceSum", real, [1]))
+        hidden = graph.op("MatMul", graph.op("Unsqueeze", mean_weights, [1]), hidden)
     pooled = graph.op("ReduceMean", hidden, [1], keepdims=0)
     if isinstance(tower.projection, nn.Linear):
         pooled = graph.linear(pooled, tower.projection.weight, tower.projection.bias, exact=True)

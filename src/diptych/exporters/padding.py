@@ -1,6 +1,6 @@
 """A pruned tower as one of equal layers whose heads fill its width, computing the same function.
 
-Shapes: width D, H heads of width d, U units of an MLP.
+Shapes: width D, H heads of width d, U MLP neurons.
 """
 
 import math
@@ -26,7 +26,8 @@ def pad_tower(config: Config, weights: Weights, library: str) -> tuple[Config, W
     old = config.transformer
     pooler = pooled_width = None
     if isinstance(config, ImageTowerConfig) and config.pooling == "attention":
-        pooler, pooled_width = config.pooler or old.layers[-1], config.pooler_width or old.width
+        pooler = config.pooler or old.layers[-1]
+        pooled_width = config.pooler_width or old.width
     new = _even_shape(old, pooler, pooled_width, library)
     weights = dict(weights)
     for number, layer in enumerate(old.layers):
@@ -45,8 +46,11 @@ def pad_tower(config: Config, weights: Weights, library: str) -> tuple[Config, W
 def _even_shape(
     old: TransformerConfig, pooler: LayerConfig | None, pooled_width: int | None, library: str
 ) -> TransformerConfig:
-    layers = [*old.layers, *([pooler] if pooler else [])]
-    heads, units = max(1, *(layer.heads for layer in layers)), max(1, *(layer.mlp_width for layer in layers))
+    layers = list(old.layers)
+    if pooler:
+        layers.append(pooler)
+    heads = max(1, *(layer.heads for layer in layers))
+    neurons = max(1, *(layer.mlp_width for layer in layers))
     # Both libraries have a pooler as wide as the blocks, and its output is the embedding.
     width = pooled_width or old.width
     if pooled_width is None and not old.input_norm:
@@ -61,7 +65,7 @@ def _even_shape(
             f"a tower's width of {width} does not divide into {heads} or more heads of {old.head_width} or more "
             "channels, and this tower cannot be widened exactly",
         )
-    even = uniform_layers(len(old.layers), width // head_width, units)
+    even = uniform_layers(len(old.layers), width // head_width, neurons)
     return old.model_copy(update={"width": width, "head_width": head_width, "layers": even})
 
 
@@ -69,8 +73,10 @@ def _add_empty_branches(weights: Weights, block: str, width: int, layer: LayerCo
     for branch, size, first, last in (("attention", layer.heads, "qkv", "out"), ("mlp", layer.mlp_width, "up", "down")):
         if not size:
             name = f"{block}.{branch}"
-            weights[f"{name}_norm.weight"], weights[f"{name}_norm.bias"] = torch.ones(width), torch.zeros(width)
-            weights[f"{name}.{first}.weight"], weights[f"{name}.{first}.bias"] = torch.zeros(0, width), torch.zeros(0)
+            weights[f"{name}_norm.weight"] = torch.ones(width)
+            weights[f"{name}_norm.bias"] = torch.zeros(width)
+            weights[f"{name}.{first}.weight"] = torch.zeros(0, width)
+            weights[f"{name}.{first}.bias"] = torch.zeros(0)
             weights[f"{name}.{last}.weight"] = torch.zeros(width, 0)
             weights[f"{name}.{last}.bias"] = weights.pop(f"{name}_bias", torch.zeros(width))
 
@@ -78,14 +84,16 @@ def _add_empty_branches(weights: Weights, block: str, width: int, layer: LayerCo
 def _pad_branches(
     weights: Weights, block: str, layer: LayerConfig, old: TransformerConfig, new: TransformerConfig
 ) -> None:
-    had, has = (layer.heads, old.head_width), (new.layers[0].heads, new.head_width)
+    old_heads = (layer.heads, old.head_width)
+    new_heads = (new.layers[0].heads, new.head_width)
     for part in ("weight", "bias"):
-        qkv = _padded(weights[f"{block}.attention.qkv.{part}"].unflatten(0, (3, *had)), 1, *has)  # [3,H,d,...]
+        qkv = weights[f"{block}.attention.qkv.{part}"].unflatten(0, (3, *old_heads))
+        qkv = _padded(qkv, 1, *new_heads)  # [3,H,d,...]
         qkv[0] *= math.sqrt(new.head_width / old.head_width)  # Scores are divided by the root of d.
         weights[f"{block}.attention.qkv.{part}"] = qkv.flatten(0, 2)
         weights[f"{block}.mlp.up.{part}"] = _padded(weights[f"{block}.mlp.up.{part}"], 0, new.layers[0].mlp_width)
-    out = weights[f"{block}.attention.out.weight"].unflatten(1, had)  # [D,H,d]
-    weights[f"{block}.attention.out.weight"] = _padded(out, 1, *has).flatten(1)
+    out = weights[f"{block}.attention.out.weight"].unflatten(1, old_heads)  # [D,H,d]
+    weights[f"{block}.attention.out.weight"] = _padded(out, 1, *new_heads).flatten(1)
     weights[f"{block}.mlp.down.weight"] = _padded(weights[f"{block}.mlp.down.weight"], 1, new.layers[0].mlp_width)
 
 

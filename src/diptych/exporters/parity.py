@@ -12,7 +12,8 @@ from diptych.models.encoder import Pretrained
 from diptych.models.image_tower import ImageInput
 from diptych.models.text_tower import TextInput
 
-LEAST_COSINE, LEAST_INT8_COSINE = 0.999, 0.95
+LEAST_COSINE = 0.999
+LEAST_INT8_COSINE = 0.95
 
 
 class Reader(Protocol):
@@ -26,8 +27,10 @@ class Reader(Protocol):
 @torch.no_grad()
 def measure_parity(parts: Pretrained, reader: Reader) -> dict[str, float]:
     """The lowest cosines, with the inputs taken one by one and as one batch."""
-    model, config = parts.model, parts.model.config
-    images, texts = awkward_images(config.image.preprocess.size), awkward_texts(config.text.positions)
+    model = parts.model
+    config = model.config
+    images = awkward_images(config.image.preprocess.size)
+    texts = awkward_texts(config.text.positions)
     pixels = np.stack([config.image.preprocess.pixels(image) for image in images])
     our_images = model.image(ImageInput(torch.from_numpy(pixels))).hidden.numpy()
     our_texts = model.text(TextInput.of_ids(parts.tokenizer.encode(texts).ids, config.text)).hidden.numpy()
@@ -42,13 +45,18 @@ def awkward_images(size: int) -> list[Image.Image]:
 
     Resized to `size`, each sticks out by an even number of pixels, since libraries split an odd one differently.
     """
-    random, extra = np.random.default_rng(0), 2 * max(1, size // 5)
+    random = np.random.default_rng(0)
+    extra = 2 * max(1, size // 5)
+    wide = (3 * (size + extra), 3 * size)
+    tall = (2 * size, 2 * (size + 2 * extra))
+    small = (size // 2 + 1, size // 2 + 1)
     images = []
-    for width, height in ((3 * (size + extra), 3 * size), (2 * size, 2 * (size + 2 * extra)), (size // 2 + 1,) * 2):
+    for width, height in (wide, tall, small):
         colours = random.integers(0, 256, (3, 4, 3), dtype=np.uint8)
         image = Image.fromarray(colours).resize((width, height), Image.Resampling.BICUBIC)
         for _ in range(6):
-            centre, colour = random.uniform(0, (width, height)).tolist(), tuple(random.integers(0, 256, 3).tolist())
+            centre = random.uniform(0, (width, height)).tolist()
+            colour = tuple(random.integers(0, 256, 3).tolist())
             ImageDraw.Draw(image).circle(centre, random.uniform(0.05, 0.25) * width, colour)
         images.append(image)
     return [*images, images[0].convert("L")]

@@ -29,7 +29,8 @@ def with_reachable_length(parts: Pretrained, library: str) -> tuple[Pretrained, 
 
 def standardise(parts: Pretrained, library: str) -> tuple[Pretrained, list[str]]:
     """The same embeddings from equal layers, learned positions and no layer scale; with notes for the user."""
-    model, config = parts.model, parts.model.config
+    model = parts.model
+    config = model.config
     for shape in (config.image.transformer, config.text.transformer):
         if shape.post_norm:
             raise refusal(library, "it has a tower in BERT's layout")
@@ -62,17 +63,20 @@ def is_siglip_image(image: ImageTowerConfig) -> bool:
 def _sizes(image: ImageTowerConfig, text: TextTowerConfig) -> list[object]:
     pooler = (image.pooler or image.transformer.layers[-1],) if image.pooling == "attention" else ()
     layers = (*image.transformer.layers, *pooler, *text.transformer.layers)
-    widths = [(one.transformer.width, one.transformer.head_width) for one in (image, text)]
+    widths = [(tower.transformer.width, tower.transformer.head_width) for tower in (image, text)]
     return [*widths, *((layer.heads, layer.mlp_width) for layer in layers)]
 
 
 def _plain_image(config: ImageTowerConfig, weights: Weights) -> tuple[ImageTowerConfig, Weights]:
-    """A tower with a class token has no patch bias there, and one without has."""
+    """In both libraries, a tower has either a class token or a patch bias."""
     width = config.transformer.width
     if config.positions == "sincos":
         weights["positions"] = sincos_positions(config.grid, width, torch.device("cpu"))
     bias = weights.pop("patches.bias", torch.zeros(width))
-    weights |= {"positions": weights["positions"] + bias} if config.class_token else {"patches.bias": bias}
+    if config.class_token:
+        weights["positions"] = weights["positions"] + bias
+    else:
+        weights["patches.bias"] = bias
     shape = fold_layer_scales(config.transformer, weights)
     changes = {"transformer": shape, "positions": "learned", "patch_bias": not config.class_token}
     return config.model_copy(update=changes), weights
@@ -80,7 +84,7 @@ def _plain_image(config: ImageTowerConfig, weights: Weights) -> tuple[ImageTower
 
 def _plain_text(tower: TextTower, tokenizer: Tokenizer) -> tuple[TextTowerConfig, Weights, Tokenizer]:
     config = tower.config
-    weights = {name: one for name, one in tower.state_dict().items() if name not in ("word_codes", "word_basis")}
+    weights = {name: tensor for name, tensor in tower.state_dict().items() if name not in ("word_codes", "word_basis")}
     weights["words"] = tower.look_up(torch.arange(config.vocab_size)).detach()
     weights["positions"] = weights["positions"][: tokenizer.rules.max_length]
     if config.pooling == "last" and not config.attends_to_padding:

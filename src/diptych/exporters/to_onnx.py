@@ -46,7 +46,9 @@ def write_onnx(parts: Pretrained, folder: Path, int8: bool = False) -> Written:
     from diptych.exporters.onnx_graph import Graph
     from diptych.exporters.onnx_towers import build_image_tower, build_text_tower
 
-    model, config, text = parts.model, parts.model.config, parts.model.config.text
+    model = parts.model
+    config = model.config
+    text = config.text
     graph = Graph(int8)
     graph.save(folder / "image.onnx", build_image_tower(graph, model.image), config.embed_width)
     graph = Graph(int8)

@@ -45,7 +45,8 @@ def write_open_clip(parts: Pretrained, folder: Path) -> Written:
     _refuse_other_towers(parts.model.config)
     preprocess = _preprocess_config(parts.model.config.image.preprocess)
     plain, notes = standardise(expected, _LIBRARY)
-    config, weights = plain.model.config, _weights(plain.model)
+    config = plain.model.config
+    weights = _weights(plain.model)
     model = {
         "embed_dim": config.embed_width,
         "custom_text": True,
@@ -80,7 +81,9 @@ class OpenClipReader:
 
 
 def _refuse_other_towers(config: DualEncoderConfig) -> None:
-    image, text, rules = config.image, config.text, config.text.rules
+    image = config.image
+    text = config.text
+    rules = text.rules
     is_timm = is_siglip_image(image) and image.transformer.norm_eps == TIMM_NORM_EPS
     if not is_timm and not (image.class_token and image.pooling != "attention" and image.projection == "linear"):
         raise refusal(_LIBRARY, "its image tower is laid out as neither CLIP's nor SigLIP's")
@@ -92,7 +95,9 @@ def _refuse_other_towers(config: DualEncoderConfig) -> None:
         if not text.transformer.causal and rules.pad_id in (*rules.start_ids, *rules.end_ids, rules.unknown_id):
             raise refusal(_LIBRARY, "its tokenizer pads with a token that texts have too, and that would be masked")
     # One switch turns on the quick GELU in both of open_clip's own towers.
-    activations = {text.transformer.activation, *([] if is_timm else [image.transformer.activation])}
+    activations = {text.transformer.activation}
+    if not is_timm:
+        activations.add(image.transformer.activation)
     if activations != {"quick_gelu"} and not activations <= {"gelu", "gelu_tanh"}:
         raise refusal(_LIBRARY, f"its layers use {' and '.join(sorted(activations))}")
 
@@ -108,7 +113,8 @@ def _preprocess_config(rules: Preprocess) -> dict[str, Any]:
 
 
 def _vision_config(image: ImageTowerConfig) -> dict[str, Any]:
-    shape, size = image.transformer, image.preprocess.size
+    shape = image.transformer
+    size = image.preprocess.size
     if image.pooling != "attention":
         return _tower_config(shape) | {
             "image_size": size,
@@ -136,7 +142,8 @@ def _vision_config(image: ImageTowerConfig) -> dict[str, Any]:
 
 
 def _text_config(text: TextTowerConfig, tokens: int) -> dict[str, Any]:
-    shape, rules = text.transformer, text.rules
+    shape = text.transformer
+    rules = text.rules
     settings = _tower_config(shape) | {
         "heads": shape.layers[0].heads,
         "context_length": text.positions,
@@ -168,13 +175,15 @@ def _tower_config(shape: TransformerConfig) -> dict[str, Any]:
 
 
 def _mlp_ratio(shape: TransformerConfig) -> float:
-    """open_clip rounds width x ratio down, which can lose a unit."""
-    units, width = shape.layers[0].mlp_width, shape.width
-    return units / width if int(width * (units / width)) == units else (units + 0.5) / width
+    """open_clip rounds width x ratio down, which can lose an MLP neuron."""
+    neurons = shape.layers[0].mlp_width
+    width = shape.width
+    return neurons / width if int(width * (neurons / width)) == neurons else (neurons + 0.5) / width
 
 
 def _weights(model: DualEncoder) -> Weights:
-    config, ours = model.config, dict(model.state_dict())
+    config = model.config
+    ours = dict(model.state_dict())
     ours["image.patches.weight"] = patch_kernel(ours["image.patches.weight"], config.image.patch_size)
     names = weight_names(config, "text.")
     theirs = {name: ours[our_name].T if name in TRANSPOSED else ours[our_name] for our_name, name in names.items()}

@@ -86,11 +86,12 @@ class TransformersReader:
 
 
 def _refuse_other_layouts(config: DualEncoderConfig) -> None:
-    image, text = config.image, config.text
-    reading = (text.pooling, text.projection, text.transformer.causal, text.attends_to_padding)
-    seeing = (image.pooling, image.projection, image.class_token, image.transformer.input_norm)
-    is_clip = seeing == ("first", "linear", True, True) and reading == ("last", "linear", True, False)
-    if not is_clip and not (is_siglip_image(image) and reading == ("last", "affine", False, True)):
+    image = config.image
+    text = config.text
+    text_layout = (text.pooling, text.projection, text.transformer.causal, text.attends_to_padding)
+    image_layout = (image.pooling, image.projection, image.class_token, image.transformer.input_norm)
+    is_clip = image_layout == ("first", "linear", True, True) and text_layout == ("last", "linear", True, False)
+    if not is_clip and not (is_siglip_image(image) and text_layout == ("last", "affine", False, True)):
         raise refusal(
             _LIBRARY,
             f"its towers, which pool by '{image.pooling}' and '{text.pooling}', are laid out as neither CLIP's nor "
@@ -101,7 +102,9 @@ def _refuse_other_layouts(config: DualEncoderConfig) -> None:
 
 
 def _model_config(config: DualEncoderConfig, is_clip: bool) -> dict[str, Any]:
-    image, text, rules = config.image, config.text, config.text.rules
+    image = config.image
+    text = config.text
+    rules = text.rules
     projection = {"projection_dim": config.embed_width} if is_clip else {}
     return projection | {
         "architectures": ["CLIPModel" if is_clip else "SiglipModel"],

@@ -60,7 +60,8 @@ def with_last_end_token(tokenizer: Tokenizer, words: Tensor) -> tuple[Tokenizer,
 
 
 def _with_rules(tokenizer: Tokenizer) -> Any:
-    rules, vocabulary = tokenizer.rules, tokenizer.vocabulary
+    rules = tokenizer.rules
+    vocabulary = tokenizer.vocabulary
     if rules.lower_case:
         vocabulary = normalizing_first(vocabulary, [{"type": "Lowercase"}])
     complete = tokenizers.Tokenizer.from_str(vocabulary.decode())

@@ -12,8 +12,10 @@ from diptych.models.linear import Linear
 
 # The CPU's fused kernel is slow in 16 bits, except for the few queries of a decoding step. Plain products
 # keep the attention weights instead, which is affordable up to this length.
-_PLAIN_DTYPES, _LONGEST_PLAIN, _FEW_QUERIES = (torch.bfloat16, torch.float16), 256, 16
-_FLOATS_IN_A_VECTOR = 16
+_PLAIN_DTYPES = (torch.bfloat16, torch.float16)
+_LONGEST_PLAIN = 256
+_FEW_QUERIES = 16
+_SIMD_FLOATS = 16  # in one vector register
 
 
 class Attention(nn.Module):
@@ -21,7 +23,9 @@ class Attention(nn.Module):
         self, width: int, heads: int, head_width: int, causal: bool = False, out_width: int | None = None
     ) -> None:
         super().__init__()
-        self.heads, self.head_width, self.causal = heads, head_width, causal
+        self.heads = heads
+        self.head_width = head_width
+        self.causal = causal
         self.qkv = Linear(width, 3 * heads * head_width)
         self.out = Linear(heads * head_width, out_width or width)
         self.dropout = 0.0
@@ -45,12 +49,12 @@ class Attention(nn.Module):
         dropout = self.dropout if self.training else 0.0
         if queries is not None:
             return self._read_with_one_query(queries, layout.pad(tokens), layout.real, dropout)
-        qkv, shape = self.qkv(tokens), (3, self.heads, self.head_width)
+        qkv = self.qkv(tokens)
+        shape = (3, self.heads, self.head_width)
         if layout.bounds is not None and cache is None and not dropout and varlen.takes(qkv.unflatten(1, shape)):
             return varlen.attend(qkv.unflatten(1, shape), layout.bounds, layout.length, self.causal).flatten(1)
-        query, key, value = (
-            part.transpose(1, 2) for part in layout.pad(qkv).unflatten(2, shape).unbind(2)
-        )  # [B,H,L,d]
+        padded = layout.pad(qkv).unflatten(2, shape)  # [B,L,3,H,d]
+        query, key, value = (part.transpose(1, 2) for part in padded.unbind(2))  # [B,H,L,d]
         # Padding comes last, so a causal mask already hides it from every real token.
         visible = None if self.causal or layout.real is None else layout.real[:, None, None]
         if cache is not None:
@@ -81,14 +85,18 @@ class Attention(nn.Module):
 class CrossAttention(nn.Module):
     def __init__(self, width: int, heads: int, head_width: int) -> None:
         super().__init__()
-        self.heads, self.head_width = heads, head_width
-        self.query, self.key, self.value = (Linear(width, heads * head_width) for _ in range(3))
+        self.heads = heads
+        self.head_width = head_width
+        self.query = Linear(width, heads * head_width)
+        self.key = Linear(width, heads * head_width)
+        self.value = Linear(width, heads * head_width)
         self.out = Linear(heads * head_width, width)
         self.dropout = 0.0
 
     def forward(self, tokens: Tensor, layout: Layout, memory: Memory, cache: LayerCache | None = None) -> Tensor:
         """[N,D] -> [N,D]. A lone token of memory has all the weight, so it needs no queries or keys."""
-        dropout, is_lone = self.dropout if self.training else 0.0, memory.tokens.shape[1] == 1
+        dropout = self.dropout if self.training else 0.0
+        is_lone = memory.tokens.shape[1] == 1
         if is_lone and dropout:
             values = layout.repeat(self.value(memory.tokens[:, 0])).unflatten(1, (self.heads, -1))  # [N,H,d]
             return self.out((values * dropped(values.new_ones(len(values), self.heads, 1), dropout)).flatten(1))
@@ -113,7 +121,7 @@ class CrossAttention(nn.Module):
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, causal: bool) -> Tensor:
     """`mask` is True for what is visible, or else is added to the scores."""
-    # A chunk's replay must draw the dropout of its first pass, which had no gradient, and so take the same way.
+    # A chunk's replay must draw the dropout of its first pass, which had no gradient, and so use the same kernel.
     is_decoding = query.shape[2] < _FEW_QUERIES and not (query.requires_grad or dropout)
     if query.is_cpu and query.dtype in _PLAIN_DTYPES and key.shape[2] <= _LONGEST_PLAIN and not is_decoding:
         return _plain_attention(query, key, value, mask, dropout, causal)
@@ -130,6 +138,6 @@ def _plain_attention(
         scores = scores + scores.new_full(scores.shape[2:], -torch.inf).triu_(1)
     elif mask is not None:
         scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
-    if _FLOATS_IN_A_VECTOR <= scores.shape[3] < 2 * _FLOATS_IN_A_VECTOR:  # Softmax is slow on less than one vector.
+    if _SIMD_FLOATS <= scores.shape[3] < 2 * _SIMD_FLOATS:  # Softmax is slow on rows that do not fill a register.
         return dropped(scores.float().softmax(3).to(value.dtype), dropout) @ value
     return dropped(scores.softmax(3), dropout) @ value

@@ -7,7 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from diptych.data.media.preprocess import Preprocess
 from diptych.data.text.tokenizer import TextRules
 
-SIGLIP, SIGLIP_2 = "google/siglip-base-patch16-224", "google/siglip2-base-patch16-224"
+SIGLIP = "google/siglip-base-patch16-224"
+SIGLIP_2 = "google/siglip2-base-patch16-224"
 DEFAULT_MODEL = SIGLIP_2
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "relu", "swiglu"]
 Loss = Literal["softmax", "sigmoid"]
@@ -18,7 +19,7 @@ class Shape(BaseModel):
 
 
 class LayerConfig(Shape):
-    """Zero heads, or zero MLP units, means that the layer lacks that branch."""
+    """Zero heads, or zero MLP neurons, means that the layer lacks that branch."""
 
     heads: int = Field(ge=0)
     mlp_width: int = Field(ge=0)
@@ -60,7 +61,7 @@ class ImageTowerConfig(Shape):
 
 
 class CompactWords(Shape):
-    """The `exact` tokens have whole rows. Every other has `rank` weights over a shared basis."""
+    """Low-rank token embeddings. The `exact` tokens have full rows; others have `rank` weights over a shared basis."""
 
     rank: int = Field(gt=0)
     exact: tuple[int, ...] = Field(min_length=1)
@@ -79,7 +80,8 @@ class TextTowerConfig(Shape):
     @model_validator(mode="after")
     def _exact_words_exist(self) -> "TextTowerConfig":
         exact = self.compact_words.exact if self.compact_words else ()
-        if sum(0 <= token < self.vocab_size for token in set(exact)) != len(exact) or len(exact) == self.vocab_size:
+        valid = {token for token in exact if 0 <= token < self.vocab_size}
+        if len(valid) != len(exact) or len(exact) == self.vocab_size:
             raise ValueError("the exact words must be distinct tokens, and not all of them")
         return self
 

@@ -27,15 +27,19 @@ class LayerCache:
         if self._stored is None:
             self._stored = keys.new_empty(2, batch, heads, self._room, width)
         end = self.visible.shape[3]
-        self._stored[0, :, :, end - new : end], self._stored[1, :, :, end - new : end] = keys, values
+        self._stored[0, :, :, end - new : end] = keys
+        self._stored[1, :, :, end - new : end] = values
         return self._stored[0, :, :, :end], self._stored[1, :, :, :end]
 
     def keep(self, sequences: Tensor) -> None:
-        self._stored, self.memory = (None if one is None else one[:, sequences] for one in (self._stored, self.memory))
+        if self._stored is not None:
+            self._stored = self._stored[:, sequences]
+        if self.memory is not None:
+            self.memory = self.memory[:, sequences]
 
 
 class Cache:
-    """A key-value cache for all layers, with room for so many tokens of each sequence, its beams together."""
+    """A key-value cache for all layers, which holds up to `room` tokens of each sequence, its beams together."""
 
     def __init__(self, layers: int, room: int) -> None:
         self.layers = [LayerCache(room) for _ in range(layers)]

@@ -37,15 +37,18 @@ def copy_files(source: Path, target: Path, folders: Sequence[str] = ()) -> None:
 
 
 def files_fingerprint(folder: Path) -> str:
-    """Of another library's weights and vocabulary, without loading them."""
-    words = [file for pattern in ("tokenizer.json", "vocab.*", "*.model") for file in sorted(folder.glob(pattern))]
-    return digest(*map(checksum, [*weight_files(folder), *words[:1]]))
+    """A hash of another library's weights and vocabulary, without loading them."""
+    vocabularies = [
+        file for pattern in ("tokenizer.json", "vocab.*", "*.model") for file in sorted(folder.glob(pattern))
+    ]
+    return digest(*map(checksum, [*weight_files(folder), *vocabularies[:1]]))
 
 
 def weight_bytes(name: str) -> int:
     """About what a copy of a local model takes."""
     folder = model_root(locate(name))
-    folders = (
-        filter(Path.is_dir, folder.iterdir()) if (folder / PIPELINE_INDEX).is_file() else [our_folder(folder) or folder]
-    )
-    return sum(file.stat().st_size for one in folders for file in weight_files(one) or diffusion_files(one))
+    if (folder / PIPELINE_INDEX).is_file():
+        parts = [path for path in folder.iterdir() if path.is_dir()]
+    else:
+        parts = [our_folder(folder) or folder]
+    return sum(file.stat().st_size for part in parts for file in weight_files(part) or diffusion_files(part))

@@ -1,4 +1,4 @@
-"""Options of writing captions. Imports no torch."""
+"""Options for generating captions. Imports no torch."""
 
 from typing import Annotated, Literal
 
@@ -10,24 +10,51 @@ from diptych.options import Options, section
 
 FramesAs = Literal["mean", "memory"]
 Language = Annotated[str, Field(min_length=1, max_length=64), AfterValidator(language_name)]
-FRAMES_AS = "Average a video's frames, or let cross-attention read each."
+FRAMES_AS = "How the decoder reads a video: 'mean' averages its frames, and 'memory' cross-attends to each frame."
 
 _decoding = section("Decoding")
 
 
 class DecodingOptions(Options):
-    lang: Language | None = _decoding(None, "The language to write. Default: the model's first.")
-    beams: int | None = _decoding(None, "Width of the beam search; 1 is greedy. Default: 3.", ge=1, le=64)
-    length_penalty: float = _decoding(1.0, "Beams are ranked by log-probability over length to this power.", ge=0, le=9)
-    rerank_beams: bool = _decoding(False, "Take the beam that the encoder finds nearest to the image.")
-    sample: bool = _decoding(False, "Draw each token at random, in place of a search.")
-    temperature: float = _decoding(1.0, "Of sampling; lower is safer.", ge=0.01, le=100)
-    top_p: float = _decoding(0.9, "Sample from the likeliest tokens that have this much of the chance.", gt=0, le=1)
-    seed: int = _decoding(0, "Of sampling. An image's draws depend on this and on its content.", ge=0, lt=2**32)
-    min_length: int = _decoding(1, "Fewest tokens.", ge=1)
-    max_length: int | None = _decoding(None, "Most tokens. Default: as many as the longest training text had.", ge=1)
-    no_repeat: int = _decoding(4, "No run of this many tokens comes twice; 0 is off.", ge=0, le=100)
-    prompt: str = _decoding("", "Words that every caption begins with.", max_length=10_000)
+    lang: Language | None = _decoding(None, "Language of the generated captions. Default: the model's first language.")
+    beams: int | None = _decoding(
+        None, "Number of beams in beam search; 1 is greedy decoding. Default: 3.", ge=1, le=64
+    )
+    length_penalty: float = _decoding(
+        1.0,
+        "Length penalty of beam search: a beam's log-probability is divided by its length to this power.",
+        ge=0,
+        le=9,
+    )
+    rerank_beams: bool = _decoding(
+        False, "Rerank the finished beams with the encoder, and return the caption most similar to the image."
+    )
+    sample: bool = _decoding(False, "Sample each token from the model's distribution instead of using beam search.")
+    temperature: float = _decoding(
+        1.0, "Softmax temperature for --sample. Lower values give more predictable captions.", ge=0.01, le=100
+    )
+    top_p: float = _decoding(
+        0.9,
+        "Nucleus sampling: --sample draws from the likeliest tokens whose probabilities sum to this value.",
+        gt=0,
+        le=1,
+    )
+    seed: int = _decoding(
+        0,
+        "Random seed for --sample. An image's draws depend only on this seed and on the image's content.",
+        ge=0,
+        lt=2**32,
+    )
+    min_length: int = _decoding(1, "Minimum caption length in tokens, including the prompt.", ge=1)
+    max_length: int | None = _decoding(
+        None,
+        "Maximum caption length in tokens, including the prompt. Default: that of the longest training text.",
+        ge=1,
+    )
+    no_repeat: int = _decoding(
+        4, "Size of the token n-grams that may not repeat within a caption; 0 allows any repetition.", ge=0, le=100
+    )
+    prompt: str = _decoding("", "Text that every generated caption begins with.", max_length=10_000)
     frames_as: FramesAs | None = _decoding(None, f"{FRAMES_AS} Default: as in training.")
 
     def check_decoding(self) -> None:

@@ -22,7 +22,7 @@ def usable_devices() -> list[str]:
 
 
 def cuda_obstacle() -> str | None:
-    """With what to install. None if the GPU works, or if there is none."""
+    """Why torch cannot use the GPU, and what to install. None if the GPU works, or if there is none."""
     build = f"torch {torch.__version__}"
     if torch.cuda.is_available():
         if _has_kernels():
@@ -52,9 +52,9 @@ def warn_of_idle_gpu() -> None:
 
 
 def _has_kernels() -> bool:
-    built = [found for name in torch.cuda.get_arch_list() if (found := _ARCHITECTURE.fullmatch(name))]
+    built = [match for name in torch.cuda.get_arch_list() if (match := _ARCHITECTURE.fullmatch(name))]
     # An AMD build names its architectures otherwise.
-    return not built or any(_runs_on(found, torch.cuda.get_device_capability()) for found in built)
+    return not built or any(_runs_on(architecture, torch.cuda.get_device_capability()) for architecture in built)
 
 
 def _runs_on(architecture: re.Match[str], capability: tuple[int, int]) -> bool:

@@ -20,7 +20,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 # The logit scale and bias that each loss starts from.
 STARTING_LOGITS: dict[Loss, tuple[float, float]] = {"softmax": (1 / 0.07, 0.0), "sigmoid": (10.0, -10.0)}
-LARGEST_HELD = 1 << 28  # bytes of a table of words; SigLIP 2 has three times as many
+LARGEST_HELD = 1 << 28  # bytes of token embeddings; SigLIP 2 has three times as many
 _HASHED_AT_ONCE = 1 << 25
 
 
@@ -40,7 +40,7 @@ class DualEncoder(nn.Module):
 
     @property
     def label_scale(self) -> float:
-        """Turns cosines into honest label scores. A training temperature can be far too soft for that."""
+        """Turns cosines into calibrated label scores. A training temperature can be far too soft for that."""
         return self.config.label_scale or self.log_scale.exp().item()
 
     def set_label_scale(self, scale: float) -> None:
@@ -60,7 +60,7 @@ class DualEncoder(nn.Module):
 
     @classmethod
     def from_scratch(cls, config: DualEncoderConfig) -> "DualEncoder":
-        """Initialise as FLIP does: Xavier matrices, zero biases, and a deviation of 0.02 for embeddings."""
+        """Initialise as FLIP does: Xavier matrices, zero biases, and a standard deviation of 0.02 for embeddings."""
         with torch.device("meta"):
             shapes = cls(config).state_dict()
         weights = {name: torch.zeros(tensor.shape) for name, tensor in shapes.items()}
@@ -97,7 +97,7 @@ def filled(model: Model, weights: Weights, source: object) -> Model:
 
 
 def count_parameters(module: nn.Module) -> int:
-    """Of the model that is saved, so without adapters and gates."""
+    """Counts the model as it is saved, so without adapters and gates."""
     return sum(
         parameter.numel()
         for name, parameter in module.named_parameters()
@@ -115,15 +115,16 @@ def hash_weights(weights: Weights) -> str:
 
 
 def _hash_tensor(tensor: Tensor) -> str:
-    own = tensor.detach().cpu().contiguous().flatten()
-    content = own.numpy().view("B").data
-    if own.nbytes <= LARGEST_HELD or own.data_ptr() != tensor.data_ptr() or tensor.untyped_storage().resizable():
+    flat = tensor.detach().cpu().contiguous().flatten()
+    content = flat.numpy().view("B").data
+    if flat.nbytes <= LARGEST_HELD or flat.data_ptr() != tensor.data_ptr() or tensor.untyped_storage().resizable():
         return digest(content)
 
     def pieces() -> Iterator[memoryview]:
         """A table that is mapped from its file would otherwise stay in memory for having been hashed."""
         for start in range(0, len(content), _HASHED_AT_ONCE):
-            yield (piece := content[start : start + _HASHED_AT_ONCE])
-            page_out(own.data_ptr() + start, len(piece))
+            piece = content[start : start + _HASHED_AT_ONCE]
+            yield piece
+            page_out(flat.data_ptr() + start, len(piece))
 
     return digest_pieces(len(content), pieces())

@@ -54,8 +54,11 @@ class Encoder:
     KIND = DUAL_ENCODER
 
     def __init__(self, parts: Pretrained, runtime: Runtime, workers: int | None = None) -> None:
-        self.model, self.tokenizer, self.runtime = parts.model.to(runtime.device), parts.tokenizer, runtime
-        self.workers, self.frames = default_workers(workers), USUAL_FRAMES
+        self.model = parts.model.to(runtime.device)
+        self.tokenizer = parts.tokenizer
+        self.runtime = runtime
+        self.workers = default_workers(workers)
+        self.frames = USUAL_FRAMES
         self.image_runner = TowerRunner(self.model.image, runtime)
         self.text_runner = TowerRunner(self.model.text, runtime)
         self.origin = ""  # the name that it was loaded by
@@ -68,13 +71,14 @@ class Encoder:
     def embed_images(self, images: Iterable[ImageLike]) -> Embeddings:
         """Unit float32 rows, one for each path or PIL image. A video gives the mean of its frames."""
         items = _as_items(images)
-        if not any(clips := list(map(is_video, items))):
+        video_mask = [is_video(item) for item in items]
+        if not any(video_mask):
             return self._embed_images(items)
         embeddings = np.empty((len(items), self.model.config.embed_width), np.float32)
-        stills = np.flatnonzero(np.logical_not(clips))
+        stills = np.flatnonzero(np.logical_not(video_mask))
         embeddings[stills] = self._embed_images([items[place] for place in stills])
-        with console.progress("Embedding", sum(clips), "videos") as meter:
-            for place in np.flatnonzero(clips):
+        with console.progress("Embedding", sum(video_mask), "videos") as meter:
+            for place in np.flatnonzero(video_mask):
                 with console.silenced():
                     mean = self._embed_images(open_frames(items[place], self.frames)).mean(0)
                 embeddings[place] = mean / np.linalg.norm(mean)
@@ -83,7 +87,7 @@ class Encoder:
 
     def _embed_images(self, items: Sequence[ImageLike]) -> Embeddings:
         keys = [item.cache_key if isinstance(item, ImageRef) else None for item in items]
-        return self._embed(self.image_runner, items, keys, self.load_images, self.image_batches(len(items)), "pictures")
+        return self._embed(self.image_runner, items, keys, self.load_images, self.image_batches(len(items)), "images")
 
     def embed_texts(self, texts: Iterable[str]) -> Embeddings:
         """Unit float32 rows, one for each string."""
@@ -126,18 +130,18 @@ class Encoder:
         for note in unread_notes(self, labels, "the labels"):
             console.warn(note)
         items = _as_items(images)
-        sentences = resolve_templates(templates) if templates else self.model.templates
-        classes = embed_classes(self.embed_texts, labels, sentences)
-        nouns = embed_classes(self.embed_texts, NOUNS, sentences) if multi_label else None
+        resolved_templates = resolve_templates(templates) if templates else self.model.templates
+        classes = embed_classes(self.embed_texts, labels, resolved_templates)
+        nouns = embed_classes(self.embed_texts, NOUNS, resolved_templates) if multi_label else None
         with console.progress("Classifying", len(items), "images") as meter:
             for start in range(0, len(items), _CLASSIFIED_AT_ONCE):
                 with console.silenced():
-                    image_refs = self.embed_images(items[start : start + _CLASSIFIED_AT_ONCE])
+                    embeddings = self.embed_images(items[start : start + _CLASSIFIED_AT_ONCE])
                 if nouns is None:
-                    scores = label_scores(image_refs, classes, self.model.label_scale)
+                    scores = label_scores(embeddings, classes, self.model.label_scale)
                 else:
-                    scores = tag_scores(image_refs, classes, nouns)
-                meter.advance(len(image_refs))
+                    scores = tag_scores(embeddings, classes, nouns)
+                meter.advance(len(embeddings))
                 for row in scores:
                     order = np.argsort(-row, kind="stable")
                     yield dict(zip((labels[place] for place in order.tolist()), row[order].tolist(), strict=True))
@@ -164,8 +168,9 @@ class Encoder:
     def load_images(self, images: Sequence[Item], prepare: Callable[[Item], Pixels] | None = None) -> ImageInput:
         convert: Callable[[Any], Pixels] = prepare or self.model.config.image.preprocess.pixels
         # One PIL image may be listed twice, and must not be loaded by two threads at once.
-        alone = len(images) == 1 or any(isinstance(image, Image.Image) for image in images)
-        pixels = torch.from_numpy(np.stack(list(map_ahead(convert, images, 0 if alone else self.workers))))
+        is_serial = len(images) == 1 or any(isinstance(image, Image.Image) for image in images)
+        workers = 0 if is_serial else self.workers
+        pixels = torch.from_numpy(np.stack(list(map_ahead(convert, images, workers))))
         if self.runtime.device.type != "cuda":
             return ImageInput(pixels)
         with torch.cuda.device(self.runtime.device):  # A background thread would take the first GPU.
@@ -182,11 +187,14 @@ class Encoder:
         return self._batches([config.positions if config.attends_to_padding else len(row) for row in ids])
 
     def _batches(self, tokens: Sequence[int]) -> list[slice]:
-        batches, start, used = [], 0, 0
+        batches = []
+        start = 0
+        used = 0
         for place, count in enumerate(tokens):
             if used and used + count > _TOKENS_PER_BATCH[self.runtime.device.type]:
                 batches.append(slice(start, place))
-                start, used = place, 0
+                start = place
+                used = 0
             used += count
         return [*batches, slice(start, len(tokens))] if tokens else []
 
@@ -205,7 +213,8 @@ class Encoder:
 
         self.model.eval()
         embeddings = np.empty((len(items), self.model.config.embed_width), dtype=np.float32)
-        fetched = map_ahead(fetch, batches, int(self.workers > 0 and len(batches) > 1), ahead=2)
+        prefetch_threads = 1 if self.workers > 0 and len(batches) > 1 else 0
+        fetched = map_ahead(fetch, batches, prefetch_threads, ahead=2)
         with console.progress("Embedding", len(items), unit) as meter:
             for batch, inputs in zip(batches, fetched, strict=True):
                 embeddings[batch] = runner.compute(inputs).cpu().numpy()

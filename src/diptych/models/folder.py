@@ -26,7 +26,8 @@ from diptych.models.hub import CONFIG_FILE
 FORMAT_VERSION = 2
 WEIGHTS_FILE = "model.safetensors"
 Config = TypeVar("Config", bound=Shape)
-LABELS_FILE, _LABELS_VERSION = "diptych-labels.json", 1
+LABELS_FILE = "diptych-labels.json"
+_LABELS_VERSION = 1
 
 
 class _Labelling(BaseModel):
@@ -104,8 +105,8 @@ def kind_of(folder: Path) -> str:
 
 def read_config(folder: Path, kind: str, shape: type[Config]) -> Config:
     path = folder / CONFIG_FILE
-    if (found := kind_of(folder)) != kind:
-        raise InputError(f"{folder} holds a model of the kind '{found}', and this needs '{kind}'.")
+    if (stored_kind := kind_of(folder)) != kind:
+        raise InputError(f"{folder} holds a model of the kind '{stored_kind}', and this needs '{kind}'.")
     try:
         return shape.model_validate(read_versioned(path, FORMAT_VERSION).get("config"))
     except ValidationError as error:

@@ -22,8 +22,8 @@ def gated_norm(norm: nn.Module, hidden: Tensor, gate: Tensor | None) -> Tensor:
     if gate is None or not isinstance(norm, nn.LayerNorm):
         return norm(hidden)
     is_open = (gate > 0).to(hidden.dtype)
-    share = is_open / is_open.sum().clamp(min=1)
+    mean_weights = is_open / is_open.sum().clamp(min=1)
     # Not as matrix products, which mixed precision would round.
-    centred = hidden - (hidden * share).sum(1, keepdim=True)
-    deviation = torch.rsqrt((centred.square() * share).sum(1, keepdim=True) + norm.eps)
-    return torch.addcmul(norm.bias * is_open, centred * deviation, norm.weight * is_open)
+    centred = hidden - (hidden * mean_weights).sum(1, keepdim=True)
+    inverse_std = torch.rsqrt((centred.square() * mean_weights).sum(1, keepdim=True) + norm.eps)
+    return torch.addcmul(norm.bias * is_open, centred * inverse_std, norm.weight * is_open)

@@ -25,18 +25,19 @@ _PART_FILES = (
     "pytorch_model.bin",
     "diffusion_pytorch_model.bin",
 )
-OPEN_CLIP_CONFIG, OPEN_CLIP_WEIGHTS = "open_clip_config.json", "open_clip_model.safetensors"
+OPEN_CLIP_CONFIG = "open_clip_config.json"
+OPEN_CLIP_WEIGHTS = "open_clip_model.safetensors"
 _OPEN_CLIP_FILES = {name: name for name in (OPEN_CLIP_WEIGHTS, "open_clip_pytorch_model.bin")}
 _INNER_CLIP = "0_CLIPModel"  # where sentence-transformers keeps a Transformers model
 
 
 def locate(name: str, *, weights: bool = True) -> Path:
     """The local folder of a path or a hub name, which may end in `@revision`."""
-    return _local(name) or _download(name, _is_whole if weights else _has_words, weights)
+    return _local(name) or _download(name, _is_whole if weights else _has_vocabulary, weights)
 
 
 def locate_rules(name: str) -> Path:
-    """The same with its configs and vocabulary at least, which tell whether its weights are worth fetching."""
+    """Like `locate`, but fetches only the configs and vocabulary, which tell whether its weights are worth fetching."""
     return _local(name) or _download(name, _has_rules, weights=False)
 
 
@@ -47,7 +48,7 @@ def model_root(folder: Path) -> Path:
 
 
 def locate_parts(name: str, parts: Sequence[str]) -> Path:
-    """The same for a diffusers pipeline. Of its folders, only `parts` are fetched with their weights."""
+    """Like `locate`, for a diffusers pipeline. Of its folders, only `parts` are fetched with their weights."""
 
     def lacking(folder: Path) -> list[str]:
         return [part for part in parts if not any((folder / part / file).is_file() for file in _PART_FILES)]
@@ -90,7 +91,9 @@ def pinned(name: str, folder: Path | None = None) -> str:
 
 
 def unpinned(name: str | None) -> str:
-    return (name or "").rpartition("@")[0] or name or ""
+    if not name:
+        return ""
+    return name.rpartition("@")[0] or name
 
 
 def is_local(name: str) -> bool:
@@ -171,14 +174,16 @@ def hub_client() -> Any:
 
 def _fetch(name: str, patterns: list[str], offline: bool = False, depth: int | None = None) -> Path:
     repository, _, revision = name.partition("@")
-    found = hub_client().snapshot_download(
+    if not depth:
+        depth = 2 if "/" in patterns[-1] else 1
+    snapshot = hub_client().snapshot_download(
         repository,
         revision=revision or None,
         allow_patterns=patterns,
-        ignore_patterns=["*/" * (depth or 1 + ("/" in patterns[-1])) + "*"],
+        ignore_patterns=["*/" * depth + "*"],
         local_files_only=offline,
     )
-    return Path(str(found))
+    return Path(str(snapshot))
 
 
 @contextmanager
@@ -205,7 +210,7 @@ def _is_whole(folder: Path) -> bool:
     return bool(weight_files(folder)) and _has_rules(folder)
 
 
-def _has_words(folder: Path) -> bool:
+def _has_vocabulary(folder: Path) -> bool:
     return has_tokenizer(folder) or _has_rules(folder)
 
 
@@ -216,6 +221,7 @@ def _has_rules(folder: Path) -> bool:
     if is_open_clip(folder):
         return has_tokenizer(folder)
     config = _transformers_config(folder)
-    sees, reads = config.keys() & {"vision_config", "patch_size"}, "patch_size" not in config
+    takes_images = "vision_config" in config or "patch_size" in config
+    takes_text = "patch_size" not in config
     has_image_rules = any(folder.glob("*processor_config.json"))
-    return bool(config) and (has_image_rules or not sees) and (has_tokenizer(folder) or not reads)
+    return bool(config) and (has_image_rules or not takes_images) and (has_tokenizer(folder) or not takes_text)

@@ -21,7 +21,7 @@ class ImageInput:
 
 
 class AttentionPooler(nn.Module):
-    """SigLIP's head: a learned query reads the tokens, and an MLP refines what it found."""
+    """SigLIP's head: a learned query reads the tokens, and an MLP refines the result."""
 
     def __init__(self, config: TransformerConfig, shape: LayerConfig, out_width: int) -> None:
         super().__init__()
@@ -31,8 +31,8 @@ class AttentionPooler(nn.Module):
         self.mlp = Mlp(out_width, shape.mlp_width, config.activation)
 
     def forward(self, hidden: Tensor, layout: Layout) -> Tensor:
-        found = self.attention(hidden, layout, self.query.expand(layout.batch, -1)).to(hidden.dtype)  # [B,D]
-        return found + self.mlp(self.mlp_norm(found))
+        pooled = self.attention(hidden, layout, self.query.expand(layout.batch, -1)).to(hidden.dtype)  # [B,D]
+        return pooled + self.mlp(self.mlp_norm(pooled))
 
 
 class ImageTower(Tower[ImageInput]):
@@ -50,7 +50,9 @@ class ImageTower(Tower[ImageInput]):
             self.pooler = AttentionPooler(config.transformer, shape, config.pooler_width or width)
 
     def embed(self, inputs: ImageInput) -> Tokens:
-        grid, side, device = self.config.grid, self.config.patch_size, self.device
+        grid = self.config.grid
+        side = self.config.patch_size
+        device = self.device
         pixels = to_device(inputs.pixels, device)[:, : grid * side, : grid * side]
         batch = len(pixels)
         patches = pixels.reshape(batch, grid, side, grid, 3 * side).transpose(2, 3).reshape(batch * grid**2, -1)
@@ -70,7 +72,8 @@ class ImageTower(Tower[ImageInput]):
         return super().pool(hidden, layout) if self.pooler is None else self.pooler(hidden, layout)
 
     def _normalise(self, patches: Tensor) -> Tensor:
-        rules, dtype = self.config.preprocess, self.patches.weight.dtype
+        rules = self.config.preprocess
+        dtype = self.patches.weight.dtype
         values = torch.tensor([rules.mean, rules.std], dtype=dtype).repeat(1, self.config.patch_size**2)
         mean, std = to_device(values, patches.device)
         return torch.addcmul(-mean / std, patches.to(dtype), 1 / (255 * std))
@@ -80,7 +83,8 @@ def sincos_positions(grid: int, width: int, device: torch.device) -> Tensor:
     """[P,D]: the sine and cosine of the column, then of the row, at D/4 frequencies."""
     frequencies = 10000 ** (-4 * torch.arange(width // 4, device=device) / width)
     places = torch.arange(grid**2, device=device)[:, None]
-    across, down = places % grid * frequencies, places // grid * frequencies
+    across = places % grid * frequencies
+    down = places // grid * frequencies
     return torch.cat([across.sin(), across.cos(), down.sin(), down.cos()], dim=1)
 
 

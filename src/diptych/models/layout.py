@@ -18,8 +18,9 @@ ROWS_ROUNDED_TO = 64
 
 def rounded_rows(tokens: Tensor) -> int:
     """In 16 bits, oneDNN compiles and keeps a kernel for each number of rows, so there should be few."""
-    is_rounded = tokens.is_cpu and torch.is_autocast_enabled("cpu")
-    return len(tokens) + (-len(tokens) % ROWS_ROUNDED_TO if is_rounded else 0)
+    if tokens.is_cpu and torch.is_autocast_enabled("cpu"):
+        return len(tokens) + (-len(tokens) % ROWS_ROUNDED_TO)
+    return len(tokens)
 
 
 @dataclass(frozen=True)

@@ -58,11 +58,15 @@ class NormedLinear(nn.Module):
         self, inputs: int, width: int, eps: float, activation: Callable[[Tensor], Tensor] | None = None
     ) -> None:
         super().__init__()
-        self.linear, self.norm, self.activation = nn.Linear(inputs, width), nn.LayerNorm(width, eps), activation
+        self.linear = nn.Linear(inputs, width)
+        self.norm = nn.LayerNorm(width, eps)
+        self.activation = activation
 
     def forward(self, inputs: Tensor) -> Tensor:
         hidden = self.linear(inputs)
-        return self.norm((self.activation(hidden) if self.activation else hidden).to(inputs.dtype))
+        if self.activation:
+            hidden = self.activation(hidden)
+        return self.norm(hidden.to(inputs.dtype))
 
 
 def linear_layers(module: nn.Module) -> list[Linear]:

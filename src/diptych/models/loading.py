@@ -21,21 +21,22 @@ Opener = Callable[[str], Pretrained]
 
 
 def load_pretrained(model: str | os.PathLike[str]) -> Pretrained:
-    if our_folder(folder := locate_rules(name := os.fspath(model))):
+    name = os.fspath(model)
+    folder = locate_rules(name)
+    if our_folder(folder):
         return load_model_folder(our_folder(locate(name)) or folder)
     source = Source(name, folder)
     if is_in_transformers_form(source.folder):
         source = source.with_weights()
     parts = import_open_clip(source) if is_open_clip(source.folder) else import_dual_encoder(source)
-    labelling, config = read_labelling(source.folder), parts.model.config
+    labelling = read_labelling(source.folder)
+    config = parts.model.config
     if value_range := labelling.pop("value_range", None):
         rules = config.image.preprocess.model_copy(update={"value_range": value_range})
         labelling["image"] = config.image.model_copy(update={"preprocess": rules})
-    return (
-        Pretrained(parts.model.reconfigured(config.model_copy(update=labelling)), parts.tokenizer)
-        if labelling
-        else parts
-    )
+    if not labelling:
+        return parts
+    return Pretrained(parts.model.reconfigured(config.model_copy(update=labelling)), parts.tokenizer)
 
 
 def load_any_encoder(name: str, runtime: Runtime, workers: int | None, open_model: Opener) -> AnyEncoder:

@@ -13,57 +13,55 @@ from diptych.models.config import Activation
 from diptych.models.linear import Linear
 
 _VALUES_IN_CACHE = 1 << 17
-_QUICK = 1.702
+_QUICK_GELU_SCALE = 1.702
 
 
-def _swiglu(units: Tensor) -> Tensor:
-    gates, values = units.chunk(2, dim=-1)
+def _swiglu(hidden: Tensor) -> Tensor:
+    gates, values = hidden.chunk(2, dim=-1)
     return F.silu(gates) * values
 
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "quick_gelu": lambda units: F.silu(_QUICK * units) / _QUICK,
+    "quick_gelu": lambda hidden: F.silu(_QUICK_GELU_SCALE * hidden) / _QUICK_GELU_SCALE,
     "relu": F.relu,
     "swiglu": _swiglu,
 }
 
 
 class Mlp(nn.Module):
-    def __init__(self, width: int, units: int, activation: Activation) -> None:
+    def __init__(self, width: int, neurons: int, activation: Activation) -> None:
         super().__init__()
         self.activation = activation
-        self.up = Linear(width, 2 * units if activation == "swiglu" else units)
-        self.down = Linear(units, width)
+        self.up = Linear(width, 2 * neurons if activation == "swiglu" else neurons)
+        self.down = Linear(neurons, width)
 
     def forward(self, tokens: Tensor, gates: Tensor | None = None) -> Tensor:
-        up, down = self.up, self.down
-        if (
-            self.activation == "quick_gelu"
-            and gates is None
-            and all(one.is_prepacked_for(tokens) for one in (up, down))
-        ):
-            # It is a SiLU between two factors, which the matrices can take in.
-            units = prepacked.product(tokens, up.weight, _QUICK * up.bias, "silu", _QUICK)
-            return prepacked.product(units, down.weight, down.bias, scale=1 / _QUICK)
+        up = self.up
+        down = self.down
+        can_fuse = self.activation == "quick_gelu" and gates is None
+        if can_fuse and up.is_prepacked_for(tokens) and down.is_prepacked_for(tokens):
+            # QuickGELU is a SiLU between two constant factors, which are folded into the matrices.
+            hidden = prepacked.product(tokens, up.weight, _QUICK_GELU_SCALE * up.bias, "silu", _QUICK_GELU_SCALE)
+            return prepacked.product(hidden, down.weight, down.bias, scale=1 / _QUICK_GELU_SCALE)
         return down(self.activations(tokens), gates)
 
     def activations(self, tokens: Tensor) -> Tensor:
         """[N,D] -> [N,U]: what the output matrix reads."""
         if self.activation in prepacked.FUSED and self.up.is_prepacked_for(tokens):
             return prepacked.product(tokens, self.up.weight, self.up.bias, self.activation)
-        units = self.up(tokens)
-        frozen_on_cpu = units.is_cpu and units.dtype == torch.float32 and not units.requires_grad
+        hidden = self.up(tokens)
+        frozen_on_cpu = hidden.is_cpu and hidden.dtype == torch.float32 and not hidden.requires_grad
         if self.activation == "gelu_tanh" and frozen_on_cpu and not torch.compiler.is_compiling():
-            return _gelu_tanh_in_place(units)
-        return _ACTIVATIONS[self.activation](units)
+            return _gelu_tanh_in_place(hidden)
+        return _ACTIVATIONS[self.activation](hidden)
 
 
-def _gelu_tanh_in_place(units: Tensor) -> Tensor:
+def _gelu_tanh_in_place(hidden: Tensor) -> Tensor:
     """The same function as x·sigmoid(2u), in pieces that stay in the cache. The CPU's tanh kernel is slow."""
-    linear = units.new_full((), 2 * math.sqrt(2 / math.pi))
+    linear = hidden.new_full((), 2 * math.sqrt(2 / math.pi))
     cubic = 0.044715 * 2 * math.sqrt(2 / math.pi)
-    for piece in units.view(-1).split(_VALUES_IN_CACHE):
+    for piece in hidden.view(-1).split(_VALUES_IN_CACHE):
         piece.mul_(torch.addcmul(linear, piece, piece, value=cubic).mul_(piece).sigmoid_())
-    return units
+    return hidden

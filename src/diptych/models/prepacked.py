@@ -62,9 +62,10 @@ def product(
 ) -> Tensor:
     """`scale` is folded into the matrix, and not into the bias."""
     state, packed = _packs.get(weight, (None, None))
-    if state != (now := (weight.data_ptr(), weight._version, scale)):
+    current_state = (weight.data_ptr(), weight._version, scale)
+    if state != current_state:
         packed = torch.ops.mkldnn._reorder_linear_weight((scale * weight).bfloat16().contiguous(), _USUAL_ROWS)
-        _packs[weight] = now, packed
+        _packs[weight] = current_state, packed
     name, algorithm = FUSED[activation]
     bias = None if bias is None else bias.bfloat16()
     return torch.ops.mkldnn._linear_pointwise(inputs.bfloat16(), packed, bias, name, [], algorithm)
@@ -89,7 +90,8 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        (inputs, weight), (for_inputs, for_weight, for_bias) = context.saved_tensors, context.needs_input_grad
+        inputs, weight = context.saved_tensors
+        for_inputs, for_weight, for_bias = context.needs_input_grad
         return (
             gradient @ weight if for_inputs else None,
             gradient.T @ inputs if for_weight else None,

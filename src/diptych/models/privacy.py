@@ -14,27 +14,31 @@ from diptych.models.hub import CONFIG_FILE
 
 CARD_FILE = "README.md"
 _TRAINED_FIRST_TOKENS = ("<pad>", "<start>", "<end>"), ("<unknown>",)  # of the tokenizers that Diptych trains
-_PLACE_KEY = re.compile(r"_?name_or_path|\w+_file|cache_dir")
+_PATH_KEY = re.compile(r"_?name_or_path|\w+_file|cache_dir")
 _LOCAL = re.compile(r"[/\\~.]|[A-Za-z]:|[^/]*/[^/]*/")  # not a name on the hub
+_HAS_PARENT = re.compile(r"[^/\\][/\\][^/\\]|^/.")
 _LARGEST_CONFIG = 4 << 20
-# In format 1, the paragraph below the title and the indented block named the data and the starting model.
+# In format 1, the paragraph below the title and the indented block named the data and the base model.
 _NAMING_PATHS = re.compile(r"(?<=with Diptych\n\n)[^\n]*\n\n(?=    )|^(?:    [^\n]*\n)+\n?", re.MULTILINE)
 
 
 def card_without_paths(card: str, names: Iterable[str]) -> str:
     """Each of these files, folders and URLs keeps only its last part. A name on the hub stays whole."""
     short: dict[str, str] = {}
-    for name in (name_of(split_cap(one)[0]) for one in names):
+    for source in names:
+        name = name_of(split_cap(source)[0])
         home = os.path.expanduser(name)
         if is_url(name) or os.path.exists(home) or _LOCAL.match(name) or re.search(r"[*?{\[]", name):
-            spellings = (
-                [name] if is_url(name) else [name, home, str(Path(home)), os.path.abspath(home), os.path.realpath(home)]
-            )
-            last = PurePath(name if is_url(name) else os.path.abspath(home)).name
-            short |= {one.rstrip("/"): last for one in spellings if re.search(r"[^/\\][/\\][^/\\]|^/.", one)}
+            if is_url(name):
+                spellings = [name]
+                last = PurePath(name).name
+            else:
+                spellings = [name, home, str(Path(home)), os.path.abspath(home), os.path.realpath(home)]
+                last = PurePath(os.path.abspath(home)).name
+            short |= {spelling.rstrip("/"): last for spelling in spellings if _HAS_PARENT.search(spelling)}
     escaped = {one_line(path): one_line(last) for path, last in short.items()} | short
     pattern = "|".join(map(re.escape, sorted(escaped, key=len, reverse=True)))
-    return re.sub(pattern, lambda found: escaped[found[0]], card) if pattern else card
+    return re.sub(pattern, lambda match: escaped[match[0]], card) if pattern else card
 
 
 def content_to_share(file: Path) -> bytes | None:
@@ -48,27 +52,29 @@ def content_to_share(file: Path) -> bytes | None:
         config = json.loads(file.read_bytes())
     except (ValueError, RecursionError):
         return None
-    return None if (shared := _without_places(config)) == config else json.dumps(shared, indent=2).encode()
+    cleaned = _without_paths(config)
+    return None if cleaned == config else json.dumps(cleaned, indent=2).encode()
 
 
 def training_text_in(folder: Path) -> list[str]:
     """What anyone with the folder can read of the texts that its models were trained on."""
-    found = []
+    leaks = []
     for path in sorted(folder.glob(f"**/{CONFIG_FILE}")):
         described = read_json(path)
-        config, where = described.get("config", {}), "" if path.parent == folder else f" in {path.parent.name}/"
+        config = described.get("config", {})
+        where = "" if path.parent == folder else f" in {path.parent.name}/"
         space = config.get("space", {})
         if space.get("concepts"):
-            found.append(f"{len(space['concepts']):,} phrases of its corpus, such as '{space['concepts'][-1]}'")
+            leaks.append(f"{len(space['concepts']):,} phrases of its corpus, such as '{space['concepts'][-1]}'")
         if space.get("bank_size"):
-            found.append(f"embeddings of {space['bank_size']:,} of its sentences, which its own decoder can write out")
+            leaks.append(f"embeddings of {space['bank_size']:,} of its sentences, which its own decoder can write out")
         if space:
-            found.append("a decoder that may repeat training sentences word for word")
+            leaks.append("a decoder that may repeat training sentences word for word")
         if answers := config.get("answers"):
-            found.append(f"{len(answers):,} answers or labels of its data, such as '{answers[-1]}'")
+            leaks.append(f"{len(answers):,} answers or labels of its data, such as '{answers[-1]}'")
         if _is_trained(path.with_name("tokenizer.json")):
-            found.append(f"a tokenizer{where} that was trained on its texts, and holds their words, rare names too")
-    return found
+            leaks.append(f"a tokenizer{where} that was trained on its texts, and holds their words, rare names too")
+    return leaks
 
 
 def _is_trained(tokenizer: Path) -> bool:
@@ -77,12 +83,12 @@ def _is_trained(tokenizer: Path) -> bool:
     return any(tokens[: len(first)] == first for first in _TRAINED_FIRST_TOKENS)
 
 
-def _without_places(config: Any) -> Any:
+def _without_paths(config: Any) -> Any:
     """Transformers and diffusers note in their configs where they were loaded from."""
     if not isinstance(config, dict):
         return config
     return {
-        key: _without_places(value)
+        key: _without_paths(value)
         for key, value in config.items()
-        if not (isinstance(value, str) and _PLACE_KEY.fullmatch(key) and (_LOCAL.match(value) or os.path.exists(value)))
+        if not (isinstance(value, str) and _PATH_KEY.fullmatch(key) and (_LOCAL.match(value) or os.path.exists(value)))
     }

@@ -9,7 +9,8 @@ from typing import Any
 def quietly(library: Any) -> Iterator[None]:
     """The caller's settings come back afterwards."""
     logging = library.utils.logging
-    had_bars, verbosity = logging.is_progress_bar_enabled(), logging.get_verbosity()
+    had_bars = logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
     logging.disable_progress_bar()
     logging.set_verbosity_error()
     try:

@@ -14,14 +14,15 @@ Loader = Callable[[Sequence[int]], Any]
 
 class TowerRunner:
     def __init__(self, tower: Tower[Any], runtime: Runtime) -> None:
-        self.tower, self.runtime = tower, runtime
+        self.tower = tower
+        self.runtime = runtime
 
     def uncached(self) -> "TowerRunner":
         """For inputs that differ from step to step."""
         return self
 
     def fetch(self, keys: Sequence[str | None], load: Loader) -> Any:
-        """`keys` name the items' content, for runners that cache. None marks an item that must not be."""
+        """`keys` name the items' content, for runners that cache. None marks an item that must not be cached."""
         return load(range(len(keys)))
 
     def compute(self, fetched: Any) -> Tensor:

@@ -69,7 +69,8 @@ class Runtime:
             return int(getattr(psutil.Process().memory_info(), "peak_wset", 0))
         import resource
 
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # bytes on macOS, KiB elsewhere
+        return peak if platform.system() == "Darwin" else peak * 1024
 
 
 def choose_runtime(device: str | None = None, precision: str | None = None) -> Runtime:
@@ -93,7 +94,9 @@ def _fastest_precision(device: str) -> str:
     if device == "cuda":
         # Ampere brought bf16, and Volta fast fp16.
         major = torch.cuda.get_device_capability()[0]
-        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+        if major >= 8:
+            return "bf16"
+        return "fp16" if major == 7 else "fp32"
     return "bf16" if device == "cpu" and _cpu_has_bf16() else "fp32"
 
 

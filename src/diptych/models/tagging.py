@@ -32,8 +32,12 @@ _KIN = {
     for noun in (kind, *members.split())
 }
 
-_SYNONYM, _RELATED = 0.7, 0.4  # cosines between names, without what all names share
-_BAR, _SLOPE = 2.0, 2.0  # in deviations of an image's cosines
+# Cosines between names, after subtracting the nouns' mean embedding.
+_SYNONYM = 0.7
+_RELATED = 0.4
+# The sigmoid that turns a z-score among an image's cosines into a label's score.
+_THRESHOLD = 2.0
+_SLOPE = 2.0
 _RIVALRY = 0.5
 _BONUS_FOR_PEOPLE = 0.75  # A photo is known by what its people do, so they stand out less than any other kind.
 
@@ -41,21 +45,26 @@ _BONUS_FOR_PEOPLE = 0.75  # A photo is known by what its people do, so they stan
 def tag_scores(images: Embeddings, classes: Embeddings, nouns: Embeddings) -> NDArray[np.float64]:
     """[images,classes] from 0 to 1. `nouns` are the embeddings of `NOUNS`. No class affects another's score."""
     cosines = (images @ nouns.T).astype(np.float64)
-    mean, deviation = cosines.mean(1, keepdims=True), cosines.std(1, keepdims=True) + 1e-9
-    standing, known = (images @ classes.T - mean) / deviation, (cosines - mean) / deviation
-    names, others = (_unit(one - nouns.mean(0)) for one in (classes, nouns))
-    for label, likeness in enumerate(names @ others.T):
-        nearest = NOUNS[likeness.argmax()]
-        if likeness.max() < _RELATED or nearest not in _KIN:
+    mean = cosines.mean(1, keepdims=True)
+    std = cosines.std(1, keepdims=True) + 1e-9
+    class_z = (images @ classes.T - mean) / std
+    noun_z = (cosines - mean) / std
+    centred_classes = _unit(classes - nouns.mean(0))
+    centred_nouns = _unit(nouns - nouns.mean(0))
+    for label, similarity in enumerate(centred_classes @ centred_nouns.T):
+        nearest = NOUNS[similarity.argmax()]
+        if similarity.max() < _RELATED or nearest not in _KIN:
             continue
-        own, best = standing[:, label], known[:, _KIN[nearest]].max(1)
-        if nearest in _KINDS and likeness.max() >= _SYNONYM:
+        label_z = class_z[:, label]
+        best_kin_z = noun_z[:, _KIN[nearest]].max(1)
+        if nearest in _KINDS and similarity.max() >= _SYNONYM:
             # Captions seldom say "person" of a child, so the members speak for their kind.
-            standing[:, label] = np.maximum(own, best) + _BONUS_FOR_PEOPLE * (nearest == "person")
+            bonus = _BONUS_FOR_PEOPLE if nearest == "person" else 0.0
+            class_z[:, label] = np.maximum(label_z, best_kin_z) + bonus
         else:
             # "Cat" stands out on a dog, too, but less than "dog" does.
-            standing[:, label] = own - _RIVALRY * np.maximum(best - own, 0)
-    return np.asarray(np.exp(-np.logaddexp(0, _SLOPE * (_BAR - standing))))
+            class_z[:, label] = label_z - _RIVALRY * np.maximum(best_kin_z - label_z, 0)
+    return np.asarray(np.exp(-np.logaddexp(0, _SLOPE * (_THRESHOLD - class_z))))
 
 
 def _unit(embeddings: Embeddings) -> Embeddings:

@@ -35,7 +35,8 @@ class TextTower(Tower[TextInput]):
 
     def __init__(self, config: TextTowerConfig, embed_width: int) -> None:
         super().__init__(config, embed_width)
-        width, compact = config.transformer.width, config.compact_words
+        width = config.transformer.width
+        compact = config.compact_words
         self.words = nn.Parameter(torch.zeros(len(compact.exact) if compact else config.vocab_size, width))
         self.positions = nn.Parameter(torch.zeros(config.positions, width))
         if compact:
@@ -44,7 +45,7 @@ class TextTower(Tower[TextInput]):
 
     @cached_property
     def word_places(self) -> Tensor:
-        """[V] In a compact table: each token's row, among `words` and then `word_codes`."""
+        """[V] With compact token embeddings: each token's row, among `words` and then `word_codes`."""
         assert self.config.compact_words is not None
         is_coded = torch.ones(self.config.vocab_size, dtype=torch.long)
         is_coded[list(self.config.compact_words.exact)] = 0
@@ -54,7 +55,8 @@ class TextTower(Tower[TextInput]):
         """[N] on the CPU -> [N,D]"""
         if self.config.compact_words is None:
             return F.embedding(to_device(ids, self.device), self.words)
-        places, exact = to_device(self.word_places[ids], self.device), len(self.words)
+        places = to_device(self.word_places[ids], self.device)
+        exact = len(self.words)
         coded = F.embedding((places - exact).clamp(min=0), self.word_codes) @ self.word_basis
         return torch.where(places[:, None] < exact, F.embedding(places.clamp(max=exact - 1), self.words), coded)
 

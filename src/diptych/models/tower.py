@@ -27,7 +27,8 @@ class Tower(nn.Module, ABC, Generic[Input]):
         super().__init__()
         self.config = config
         shape = config.transformer
-        self.depth, self.pooling = len(shape.layers), config.pooling
+        self.depth = len(shape.layers)
+        self.pooling = config.pooling
         self.pooled_token = self.pooling if self.pooling in ("first", "last") else None
         self.input_norm = nn.LayerNorm(shape.width, shape.norm_eps) if shape.input_norm else nn.Identity()
         self.transformer = Transformer(shape)

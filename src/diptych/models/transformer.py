@@ -37,9 +37,12 @@ class Block(nn.Module):
         def bias(present: int) -> nn.Parameter | None:
             return nn.Parameter(torch.zeros(width)) if not present and layer.keeps_biases else None
 
-        self.attention_norm, self.attention_scale = norm(layer.heads), scale(layer.heads)
-        self.mlp_norm, self.mlp_scale = norm(layer.mlp_width), scale(layer.mlp_width)
-        self.attention_bias, self.mlp_bias = bias(layer.heads), bias(layer.mlp_width)
+        self.attention_norm = norm(layer.heads)
+        self.attention_scale = scale(layer.heads)
+        self.mlp_norm = norm(layer.mlp_width)
+        self.mlp_scale = scale(layer.mlp_width)
+        self.attention_bias = bias(layer.heads)
+        self.mlp_bias = bias(layer.mlp_width)
         crosses = config.cross_attention and layer.heads
         self.cross = CrossAttention(width, layer.heads, config.head_width) if crosses else None
         self.cross_norm = norm(1) if crosses else nn.Identity()
@@ -55,16 +58,24 @@ class Block(nn.Module):
         cache: LayerCache | None = None,
     ) -> Tensor:
         """[N,D] -> [N,D]; or -> [B,D], computing `only` the `first` or `last` token of each sequence."""
-        heads = units = None
+        head_gates = neuron_gates = None
         scales: Sequence[Tensor | None] = self.attention_scale, self.mlp_scale
         if gates is not None and channels is not None:
             assert scales[0] is None and scales[1] is None, "layer scales are folded in before gating"
-            heads, units, scales = gates.heads, gates.units, (gates.branches[:, None] * channels).unbind()
+            head_gates = gates.heads
+            neuron_gates = gates.units
+            scales = (gates.branches[:, None] * channels).unbind()
         source = hidden if self.post_norm else gated_norm(self.attention_norm, hidden, channels)
-        source_layout, queries = layout, None
+        source_layout = layout
+        queries = None
         if only is not None:
-            hidden, queries, layout = layout.pick(hidden, only), layout.pick(source, only), Layout(layout.batch, 1)
-        update = self.attention(source, source_layout, queries, heads, cache) if self.attention else self.attention_bias
+            hidden = layout.pick(hidden, only)
+            queries = layout.pick(source, only)
+            layout = Layout(layout.batch, 1)
+        if self.attention:
+            update = self.attention(source, source_layout, queries, head_gates, cache)
+        else:
+            update = self.attention_bias
         hidden = self._add(hidden, update, scales[0], layout)
         if self.post_norm:
             hidden = gated_norm(self.attention_norm, hidden, channels)
@@ -73,7 +84,7 @@ class Block(nn.Module):
             hidden = self._add(hidden, self.cross(source, layout, memory, cache), None, layout)
             hidden = self.cross_norm(hidden) if self.post_norm else hidden
         source = hidden if self.post_norm else gated_norm(self.mlp_norm, hidden, channels)
-        hidden = self._add(hidden, self.mlp(source, units) if self.mlp else self.mlp_bias, scales[1], layout)
+        hidden = self._add(hidden, self.mlp(source, neuron_gates) if self.mlp else self.mlp_bias, scales[1], layout)
         return gated_norm(self.mlp_norm, hidden, channels) if self.post_norm else hidden
 
     def _add(self, hidden: Tensor, update: Tensor | None, scale: Tensor | None, layout: Layout) -> Tensor:
@@ -111,7 +122,8 @@ class Transformer(nn.Module):
         cache: Cache | None = None,
     ) -> Tokens:
         """Run blocks `start` to `stop`. The stack's last block computes `only` the pooled token."""
-        hidden, layout = tokens.hidden, tokens.layout
+        hidden = tokens.hidden
+        layout = tokens.layout
         if layout.places is not None and rounded_rows(hidden) > len(hidden):
             layout = layout.rounded_up(ROWS_ROUNDED_TO)
             assert layout.places is not None
@@ -119,7 +131,8 @@ class Transformer(nn.Module):
         learning = self.training and torch.is_grad_enabled()
         for number, block in list(enumerate(self.blocks))[start:stop]:
             # Compiled code draws its dropout in its own way, and a chunk's first pass must draw as its replay does.
-            call = self._call if learning or (self.training and (block.dropout or block.drop_path)) else _call_block
+            draws_dropout = self.training and (block.dropout or block.drop_path)
+            call = self._call if learning or draws_dropout else _call_block
             if learning and self.recompute:
                 call = partial(checkpoint, call, use_reentrant=False)
             pooled = only if number == len(self.blocks) - 1 else None
@@ -133,7 +146,8 @@ class Transformer(nn.Module):
         """Regularise the blocks from `first_block` on. Drop-path rises with depth, to `drop_path` at the top."""
         for number, block in list(enumerate(self.blocks))[first_block:]:
             assert isinstance(block, Block)
-            block.dropout, block.drop_path = dropout, drop_path * number / max(len(self.blocks) - 1, 1)
+            block.dropout = dropout
+            block.drop_path = drop_path * number / max(len(self.blocks) - 1, 1)
             for attention in (block.attention, block.cross):
                 if attention is not None:
                     attention.dropout = dropout

@@ -34,12 +34,13 @@ class TransformersEncoder:
         import transformers
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-        if not {"vision_config", "text_config"} <= source.config.keys() or (
-            can_do(source.config, "IMAGE_TEXT_TO_TEXT") and not can_do(source.config, DUAL)
-        ):
+        has_both_towers = {"vision_config", "text_config"} <= source.config.keys()
+        if not has_both_towers or (can_do(source.config, "IMAGE_TEXT_TO_TEXT") and not can_do(source.config, DUAL)):
             raise InputError(f"{source.name} is {source.kind}, which does not embed both images and text.")
         source = source.with_weights()
-        self.runtime, self.folder, self._name = runtime, source.folder, source.name
+        self.runtime = runtime
+        self.folder = source.folder
+        self._name = source.name
         folder = os.fspath(source.folder)
         try:
             with quietly(transformers):
@@ -65,7 +66,7 @@ class TransformersEncoder:
 
     def embed_images(self, images: Iterable[ImageLike]) -> Embeddings:
         def features(batch: Sequence[ImageLike]) -> Any:
-            inputs = self._processor([open_image(one, _LARGEST_SIDE) for one in batch], return_tensors="pt")
+            inputs = self._processor([open_image(image, _LARGEST_SIDE) for image in batch], return_tensors="pt")
             return self.model.get_image_features(**inputs.to(self.runtime.device))
 
         return self._embed(features, list(images))

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-_DTYPES, _HEAD_WIDTHS = (torch.bfloat16, torch.float16), range(8, 129, 8)
+_DTYPES = (torch.bfloat16, torch.float16)
+_HEAD_WIDTHS = range(8, 129, 8)
 
 
 def takes(qkv: Tensor) -> bool:
@@ -33,7 +34,8 @@ def is_offered(device: torch.device) -> bool:
 @cache
 def agrees_with_plain(device: torch.device) -> bool:
     """The kernel is missing on older GPUs and in some builds of torch, so it is tried once, with its gradient."""
-    lengths, bounds = (5, 19), torch.tensor([0, 5, 24], dtype=torch.int32, device=device)
+    lengths = (5, 19)
+    bounds = torch.tensor([0, 5, 24], dtype=torch.int32, device=device)
     with torch.enable_grad(), torch.autocast(device.type, enabled=False):
         qkv = torch.randn(24, 3, 2, 16, generator=torch.Generator().manual_seed(0)).to(device).requires_grad_()
         try:
@@ -48,5 +50,6 @@ def agrees_with_plain(device: torch.device) -> bool:
                 for query, key, value in (part.permute(1, 2, 0, 3) for part in qkv.split(lengths))
             ]
         )
-        pairs = (fast, plain), (fast_gradient, torch.autograd.grad(plain.square().sum(), qkv)[0])
+        plain_gradient = torch.autograd.grad(plain.square().sum(), qkv)[0]
+    pairs = [(fast, plain), (fast_gradient, plain_gradient)]
     return all(torch.allclose(*pair, atol=0.05, rtol=0.02) for pair in pairs)

@@ -65,8 +65,9 @@ def bert_weights(stored: Weights, depth: int, first_position: int) -> Weights:
     weights["positions"] = stored["embeddings.position_embeddings.weight"][first_position:]
     weights["types"] = stored["embeddings.token_type_embeddings.weight"]
     for ours, names in _OPTIONAL_LAYERS.items():
-        for theirs in (one for one in names if f"{one}.weight" in stored):
-            weights |= layer_weights(stored, theirs, ours)
+        for theirs in names:
+            if f"{theirs}.weight" in stored:
+                weights |= layer_weights(stored, theirs, ours)
     for name in stored.keys() & {"cls.predictions.bias", "lm_head.bias", "cls.bias"}:
         weights["word_bias"] = stored[name]
     return {name: tensor.float() for name, tensor in weights.items()}

@@ -33,7 +33,8 @@ class BlockNames:
 
 
 def transformer_config(settings: dict[str, Any], **layout: bool) -> TransformerConfig:
-    width, heads = settings["hidden_size"], settings["num_attention_heads"]
+    width = settings["hidden_size"]
+    heads = settings["num_attention_heads"]
     return TransformerConfig(
         width=width,
         head_width=width // heads,
@@ -58,7 +59,8 @@ def backbone(stored: Weights) -> Weights:
 def block_weights(stored: Weights, prefix: str, names: BlockNames, depth: int) -> Weights:
     weights: Weights = {}
     for number in range(depth):
-        theirs, ours = f"{prefix}.{number}", f"transformer.blocks.{number}"
+        theirs = f"{prefix}.{number}"
+        ours = f"transformer.blocks.{number}"
         matrices = [stored[f"{theirs}.{name}.weight"] for name in names.query_key_value]
         biases = [stored.get(f"{theirs}.{name}.bias", torch.zeros(len(matrices[0]))) for name in names.query_key_value]
         weights[f"{ours}.attention.qkv.weight"] = torch.cat(matrices)
@@ -95,7 +97,9 @@ def prefixed(prefix: str, weights: Weights) -> Weights:
 def detached(weights: Weights, map_words: Callable[[], Tensor]) -> Weights:
     """Copies, so that the mapped file can be released, and can change without changing the model.
 
-    A very large table of words is mapped anew instead, and only the rows that texts use are ever read.
+    Very large token embeddings are mapped anew instead, and only the rows that texts use are ever read.
     """
     is_large = weights["text.words"].nbytes > LARGEST_HELD
-    return {name: map_words() if is_large and name == "text.words" else one.clone() for name, one in weights.items()}
+    return {
+        name: map_words() if is_large and name == "text.words" else tensor.clone() for name, tensor in weights.items()
+    }

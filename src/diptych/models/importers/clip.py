@@ -38,7 +38,7 @@ _BASE = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12,
 _CLIP = _BASE | {"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}
 _SIGLIP = _BASE | {"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
 _CLIP_TEXT = _CLIP | {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 8}
-_WORDS = "text_model.embeddings.token_embedding.weight"
+_TOKEN_EMBEDDINGS = "text_model.embeddings.token_embedding.weight"
 _PAIRING = " To pair a ViT or DINOv2 with a BERT or XLM-R, train with --image-tower and --text-tower."
 _USES = {
     DUAL: " It can be a frozen --encoder, or the --teacher of `shrink`.",
@@ -64,17 +64,17 @@ def import_dual_encoder(source: Source) -> Pretrained:
     refuse_other_families(source)
     family = source.config["model_type"]
     with source.explaining_gaps():
-        stored, is_clip = source.weights(), family == "clip"
+        stored = source.weights()
+        is_clip = family == "clip"
         image, image_weights = _image_tower(source, stored, is_clip)
         positions = stored["text_model.embeddings.position_embedding.weight"]
         # SigLIP 2 was trained on lower case, which its stored tokenizer does not apply.
         tokenizer = import_tokenizer(source, len(positions), lower_case=not is_clip)
+        text_settings = _settings(source, "text", _CLIP_TEXT if is_clip else _SIGLIP)
         text = TextTowerConfig(
-            transformer=transformer_config(
-                _settings(source, "text", _CLIP_TEXT if is_clip else _SIGLIP), causal=is_clip
-            ),
+            transformer=transformer_config(text_settings, causal=is_clip),
             rules=tokenizer.rules,
-            vocab_size=len(stored[_WORDS]),
+            vocab_size=len(stored[_TOKEN_EMBEDDINGS]),
             positions=len(positions),
             attends_to_padding=not is_clip,
             projection="linear" if is_clip else "affine",
@@ -89,7 +89,7 @@ def import_dual_encoder(source: Source) -> Pretrained:
         weights = prefixed("image", image_weights) | prefixed("text", text_weights)
         weights["log_scale"] = stored["logit_scale"].reshape(1)
         weights["logit_bias"] = torch.zeros(1) if is_clip else stored["logit_bias"].reshape(1)
-        weights = detached(weights, lambda: source.weights()[_WORDS])
+        weights = detached(weights, lambda: source.weights()[_TOKEN_EMBEDDINGS])
         return Pretrained(DualEncoder.with_weights(config, weights, source.name), tokenizer)
 
 
@@ -126,7 +126,8 @@ def _image_tower(source: Source, stored: Weights, is_clip: bool) -> tuple[ImageT
     else:
         weights["patches.bias"] = stored["vision_model.embeddings.patch_embedding.bias"]
         weights |= prefixed("pooler", _pooler_weights(stored))
-    weights["positions"] = resample_positions(positions[int(is_clip) :], config.grid)
+    patch_positions = positions[1:] if is_clip else positions
+    weights["positions"] = resample_positions(patch_positions, config.grid)
     return config, weights
 
 
@@ -146,7 +147,7 @@ def _pooler_weights(stored: Weights) -> Weights:
 def _text_weights(stored: Weights, depth: int, is_clip: bool) -> Weights:
     weights = block_weights(stored, "text_model.encoder.layers", CLIP_NAMES, depth)
     weights |= layer_weights(stored, "text_model.final_layer_norm", "final_norm")
-    weights["words"] = stored[_WORDS]
+    weights["words"] = stored[_TOKEN_EMBEDDINGS]
     weights["positions"] = stored["text_model.embeddings.position_embedding.weight"]
     if is_clip:
         return weights | {"projection.weight": stored["text_projection.weight"]}

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-DUAL, LANGUAGE, DETECTION = "ZERO_SHOT_IMAGE_CLASSIFICATION", "CAUSAL_LM", "OBJECT_DETECTION"
+DUAL = "ZERO_SHOT_IMAGE_CLASSIFICATION"
+LANGUAGE = "CAUSAL_LM"
+DETECTION = "OBJECT_DETECTION"
 # A family may be on several lists, and the first names it.
 KINDS = {
     DUAL: "a dual encoder",
@@ -30,6 +32,7 @@ def describe_kind(config: Mapping[str, Any]) -> str:
     """Completes "It is"."""
     if (family := config.get("model_type")) is None:
         return "an image model from timm" if "architecture" in config else "a model that states no type"
-    if kind := next((kind for task, kind in KINDS.items() if can_do(config, task)), None):
-        return f"{kind} ('{family}')"
+    for task, kind in KINDS.items():
+        if can_do(config, task):
+            return f"{kind} ('{family}')"
     return f"a '{family}' model" + (" that needs code of its own" if "auto_map" in config else "")

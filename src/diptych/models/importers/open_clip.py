@@ -60,7 +60,8 @@ def import_open_clip_tokenizer(source: Source, max_length: int) -> Tokenizer:
         text = source.optional_json(OPEN_CLIP_CONFIG)["model_cfg"]["text_cfg"]
         named = text.get("hf_tokenizer_name")
         cleaning = (text.get("tokenizer_kwargs") or {}).get("clean", "whitespace" if named else "lower")
-        steps, lower_case = [*_REPAIRS, *_CLEANING[cleaning]], cleaning in ("lower", "canonicalize")
+        steps = [*_REPAIRS, *_CLEANING[cleaning]]
+        lower_case = cleaning in ("lower", "canonicalize")
     if not has_tokenizer(source.folder):
         if not named:
             raise InputError(

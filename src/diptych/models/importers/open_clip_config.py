@@ -1,7 +1,7 @@
 """open_clip's settings in our terms. What we cannot reproduce raises a ValueError that names it."""
 
 import re
-from typing import Any
+from typing import Any, Literal
 
 from diptych.data.media.preprocess import Fit, Preprocess
 from diptych.data.text.tokenizer import Tokenizer
@@ -37,7 +37,8 @@ _VARIANTS = {
 
 
 def refuse_variants(model: Settings) -> None:
-    vision, text = model["vision_cfg"], model.get("text_cfg") or {}
+    vision = model["vision_cfg"]
+    text = model.get("text_cfg") or {}
     settings = model | vision | text | (text.get("tokenizer_kwargs") or {})
     for name, meaning in _VARIANTS.items():
         if settings.get(name):
@@ -47,8 +48,9 @@ def refuse_variants(model: Settings) -> None:
     if isinstance(vision.get("layers"), list):
         raise _unsupported("its image tower is a ResNet")
     is_siglip = (vision.get("timm_pool"), vision.get("timm_proj")) == ("map", "none")
-    if (name := vision.get("timm_model_name")) and not (is_siglip and _TIMM_SIGLIP.fullmatch(name)):
-        raise _unsupported(f"its image tower is timm's {name}, and not laid out as SigLIP's")
+    timm_name = vision.get("timm_model_name")
+    if timm_name and not (is_siglip and _TIMM_SIGLIP.fullmatch(timm_name)):
+        raise _unsupported(f"its image tower is timm's {timm_name}, and not laid out as SigLIP's")
 
 
 def image_config(settings: Settings, stored: Weights) -> ImageTowerConfig:
@@ -72,8 +74,10 @@ def image_config(settings: Settings, stored: Weights) -> ImageTowerConfig:
 
 
 def text_config(model: Settings, tokenizer: Tokenizer) -> TextTowerConfig:
-    text, rules = model["text_cfg"], tokenizer.rules
-    causal, pooling = not text.get("no_causal_mask"), text.get("pool_type", "argmax")
+    text = model["text_cfg"]
+    rules = tokenizer.rules
+    causal = not text.get("no_causal_mask")
+    pooling = text.get("pool_type", "argmax")
     hides_padding = causal or bool(text.get("use_pad_mask") and model.get("custom_text"))
     # These two poolings look for a token, which has to be the one that ends every text.
     sought = {"argmax": tokenizer.size - 1, "eos": text.get("eos_id")}
@@ -90,17 +94,24 @@ def text_config(model: Settings, tokenizer: Tokenizer) -> TextTowerConfig:
         positions=rules.max_length,
         attends_to_padding=pooling == "last" or not hides_padding,
         pooling="first" if pooling == "first" else "last",
-        projection="none" if text.get("proj_type") == "none" else "affine" if text.get("proj_bias") else "linear",
+        projection=_text_projection(text),
     )
+
+
+def _text_projection(text: Settings) -> Literal["linear", "affine", "none"]:
+    if text.get("proj_type") == "none":
+        return "none"
+    return "affine" if text.get("proj_bias") else "linear"
 
 
 def _transformer(model: Settings, tower: Settings, width: int, heads: int, **layout: bool) -> TransformerConfig:
     is_tanh = (tower.get("act_kwargs") or {}).get("approximate") == "tanh"
+    gelu: Activation = "gelu_tanh" if is_tanh else "gelu"
     return TransformerConfig(
         width=width,
         head_width=width // heads,
         layers=uniform_layers(tower.get("layers", 12), heads, int(width * tower.get("mlp_ratio", 4))),
-        activation="quick_gelu" if model.get("quick_gelu") else "gelu_tanh" if is_tanh else "gelu",
+        activation="quick_gelu" if model.get("quick_gelu") else gelu,
         norm_eps=(tower.get("norm_kwargs") or {}).get("eps", 1e-5),
         layer_scale=tower.get("ls_init_value") is not None,
         **layout,
@@ -108,14 +119,15 @@ def _transformer(model: Settings, tower: Settings, width: int, heads: int, **lay
 
 
 def _timm_config(vision: Settings, preprocess: Preprocess, stored: Weights) -> ImageTowerConfig:
-    name, changes = vision["timm_model_name"], vision.get("timm_model_kwargs") or {}
+    name = vision["timm_model_name"]
+    changes = vision.get("timm_model_kwargs") or {}
     activation = changes.get("act_layer", "gelu_tanh" if _TIMM_TANH.fullmatch(name) else "gelu")
     if changes.keys() - _TIMM_SHAPE or activation not in TIMM_ACTIVATIONS:
         raise _unsupported("its timm_model_kwargs change more than the tower's shape")
     heads = changes.get("num_heads", 12 if name.startswith("vit_base") else 16)
-    units, width = stored["visual.trunk.blocks.0.mlp.fc1.weight"].shape
+    neurons, width = stored["visual.trunk.blocks.0.mlp.fc1.weight"].shape
     depth = sum(key.endswith(".attn.qkv.weight") for key in stored)
-    layers = uniform_layers(depth, heads, units)
+    layers = uniform_layers(depth, heads, neurons)
     return ImageTowerConfig(
         transformer=TransformerConfig(
             width=width, head_width=width // heads, layers=layers, activation=activation, norm_eps=TIMM_NORM_EPS

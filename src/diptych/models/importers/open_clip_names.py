@@ -37,7 +37,8 @@ def weight_names(config: DualEncoderConfig, text_prefix: str) -> dict[str, str]:
 
     `text_prefix` is "text." in open_clip's CustomTextCLIP, and empty in its CLIP.
     """
-    image, text = config.image, config.text
+    image = config.image
+    text = config.text
     names = {
         "text.words": f"{text_prefix}token_embedding.weight",
         "text.positions": f"{text_prefix}positional_embedding",

@@ -56,9 +56,11 @@ def import_image_tower(source: Source) -> tuple[ImageTowerConfig, Weights]:
     is_dino = source.family(("vit", "dinov2"), "--image-tower") == "dinov2"
     with source.explaining_gaps():
         stored = backbone(source.weights())
-        settings, names = dict(source.config), _DINO if is_dino else _VIT
+        settings = dict(source.config)
+        names = _DINO if is_dino else _VIT
         if settings.get("use_swiglu_ffn"):
-            settings["hidden_act"], names = "swiglu", _DINO_SWIGLU
+            settings["hidden_act"] = "swiglu"
+            names = _DINO_SWIGLU
         settings["intermediate_size"] = stored[f"encoder.layer.0.{names.mlp_down}.weight"].shape[1]
         usual = Preprocess(size=settings.get("image_size", 224), fit="squash", resample="bilinear")
         if is_dino:
@@ -70,12 +72,12 @@ def import_image_tower(source: Source) -> tuple[ImageTowerConfig, Weights]:
             patch_size=kernel.shape[2],
         )
         depth = len(config.transformer.layers)
-        weights = block_weights(stored, "encoder.layer", names, depth) | layer_weights(
-            stored, "layernorm", "final_norm"
-        )
-        for number in range(depth if is_dino else 0):
-            for ours, theirs in (("attention_scale", "layer_scale1"), ("mlp_scale", "layer_scale2")):
-                weights[f"transformer.blocks.{number}.{ours}"] = stored[f"encoder.layer.{number}.{theirs}.lambda1"]
+        weights = block_weights(stored, "encoder.layer", names, depth)
+        weights |= layer_weights(stored, "layernorm", "final_norm")
+        if is_dino:
+            for number in range(depth):
+                for ours, theirs in (("attention_scale", "layer_scale1"), ("mlp_scale", "layer_scale2")):
+                    weights[f"transformer.blocks.{number}.{ours}"] = stored[f"encoder.layer.{number}.{theirs}.lambda1"]
         positions = stored["embeddings.position_embeddings"][0].float()
         weights["class_token"] = stored["embeddings.cls_token"].flatten() + positions[0]
         weights["positions"] = resample_positions(positions[1:], config.grid)
@@ -95,4 +97,5 @@ def import_text_tower(source: Source) -> tuple[TextTowerConfig, Weights, Tokeniz
         positions=positions,
         pooling="mean",
     )
-    return config, {name: one for name, one in bert.weights.items() if not name.startswith(WORD_HEAD)}, tokenizer
+    weights = {name: tensor for name, tensor in bert.weights.items() if not name.startswith(WORD_HEAD)}
+    return config, weights, tokenizer

@@ -21,7 +21,8 @@ def import_preprocess(source: Source, default: Preprocess) -> Preprocess:
     stored = source.optional_json("processor_config.json").get("image_processor")
     stored = stored or source.optional_json("preprocessor_config.json")
     rules = default.model_dump()
-    resized, cropped = _side(stored.get("size")), _side(stored.get("crop_size"))
+    resized = _side(stored.get("size"))
+    cropped = _side(stored.get("crop_size"))
     if stored.get("image_processor_type") == PADDING_PROCESSOR and resized:
         if stored.get("image_mean") != [1, 1, 1]:
             raise InputError(f"Cannot import {source.name}: it pads images with another colour than white.")
@@ -74,8 +75,8 @@ def import_tokenizer(source: Source, max_length: int, lower_case: bool = False) 
 def normalizing_first(vocabulary: bytes, steps: list[dict[str, Any]]) -> bytes:
     """A tokenizer.json that applies these normalizers before its own."""
     stored = json.loads(vocabulary)
-    own = [stored["normalizer"]] if stored.get("normalizer") else []
-    return json.dumps(stored | {"normalizer": {"type": "Sequence", "normalizers": [*steps, *own]}}).encode()
+    existing = [stored["normalizer"]] if stored.get("normalizer") else []
+    return json.dumps(stored | {"normalizer": {"type": "Sequence", "normalizers": [*steps, *existing]}}).encode()
 
 
 def _load_with_transformers(source: Source) -> Any:
@@ -89,7 +90,12 @@ def _load_with_transformers(source: Source) -> Any:
     config = PreTrainedConfig(tokenizer_class=stored.get("tokenizer_class"))
     config.model_type = stored.get("model_type", "")
     is_named = config.tokenizer_class or source.optional_json("tokenizer_config.json").get("tokenizer_class")
-    family = None if is_named else "clip" if is_open_clip(source.folder) else config.model_type or None
+    if is_named:
+        family = None
+    elif is_open_clip(source.folder):
+        family = "clip"
+    else:
+        family = config.model_type or None
     try:
         tokenizer = AutoTokenizer.from_pretrained(
             source.folder, config=config, tokenizer_type=family, trust_remote_code=False

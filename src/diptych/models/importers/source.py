@@ -28,7 +28,8 @@ from diptych.models.importers.kinds import KINDS, can_do, describe_kind
 
 class Source:
     def __init__(self, name: str, folder: Path) -> None:
-        self.name, self.folder = name, text_path(model_root(folder))
+        self.name = name
+        self.folder = text_path(model_root(folder))
         if model_root(folder) != folder and (extra := sorted(folder.glob("[1-9]_Dense"))):
             raise InputError(f"Cannot import {name}: it has a layer after its CLIP model, {extra[0].name}.")
 

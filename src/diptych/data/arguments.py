@@ -35,10 +35,13 @@ def text_or_image(argument: Any, is_text: bool = False, is_image: bool = False) 
 def parts_of_line(line: str) -> list[str | Path]:
     """A typed line's texts, with the images that it names between them."""
     parts: list[str | Path] = []
-    done = 0
-    for found in _WORDS.finditer(line):
-        word = found[1] or found[2] or found[3].replace("\\ ", " ")
+    position = 0
+    for match in _WORDS.finditer(line):
+        word = match[1] or match[2] or match[3].replace("\\ ", " ")
         if word.lower().endswith(MEDIA_SUFFIXES):
-            parts += [line[done : found.start() + found[0].startswith("(")].strip(), text_or_image(word)]
-            done = found.end()
-    return [part for part in (*parts, line[done:].strip()) if part != ""]
+            text_end = match.start()
+            if match[0].startswith("("):
+                text_end += 1  # The bracket stays with the text.
+            parts += [line[position:text_end].strip(), text_or_image(word)]
+            position = match.end()
+    return [part for part in (*parts, line[position:].strip()) if part != ""]

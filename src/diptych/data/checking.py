@@ -26,24 +26,24 @@ def check_listing(
     listing: Listing, name: str, needs: str, names: Mapping[str, str] | None, images: Mapping[object, ImageRef | str]
 ) -> Iterator[Sample | Skipped]:
     for row in listing.rows:
-        yield _judged(row, images[row.content or row.source], needs, names, listing.place_of(row), name)
+        yield _check_row(row, images[row.content or row.source], needs, names, listing.place_of(row), name)
 
 
 def check_streamed(row: Row, stream: Stream, decode: Decode | None = None) -> Sample | Skipped | None:
     """None for a row that the stream leaves out on purpose. `decode` may keep what it decodes."""
     try:
         if row.content is None or isinstance(row.content, Problem):
-            return _judged(row, row.content.reason if row.content else "", stream.needs, stream.names)
-        judged = _judged(row, fetch_image(row.source, row.content), stream.needs, stream.names)
-        if isinstance(judged, Sample):
-            judged = replace(judged, image=sketched(judged.image))
-            if not stream.keeps(judged):
+            return _check_row(row, row.content.reason if row.content else "", stream.needs, stream.names)
+        checked = _check_row(row, fetch_image(row.source, row.content), stream.needs, stream.names)
+        if isinstance(checked, Sample):
+            checked = replace(checked, image=sketched(checked.image))
+            if not stream.keeps(checked):
                 return None
             if decode is not None:
-                decode(judged.image)
+                decode(checked.image)
     except UnreadableImageError as error:
         return Skipped(row.source, error.reason)
-    return judged
+    return checked
 
 
 def read_stream(stream: Stream, workers: int) -> Iterator[Sample | Skipped]:
@@ -55,7 +55,7 @@ def read_stream(stream: Stream, workers: int) -> Iterator[Sample | Skipped]:
             meter.advance()
 
 
-def _judged(
+def _check_row(
     row: Row, image: ImageRef | str, needs: str, names: Mapping[str, str] | None, place: str = "", name: str = ""
 ) -> Sample | Skipped:
     if isinstance(image, str):
@@ -64,7 +64,7 @@ def _judged(
         return Skipped(row.source, f"no {needs}{place}")
     if row.label and names is not None and row.label not in names:
         return Skipped(row.source, f"--class-names has no name for its label '{row.label}'")
-    label = row.label and (names[row.label] if names else row.label)
+    label = names[row.label] if row.label and names else row.label
     return Sample(image, row.caption, label, row.group, row.split, row.origin, row.details)
 
 
@@ -84,7 +84,8 @@ def inspect_images(listing: Listing, workers: int, takes_videos: bool) -> dict[o
             image = inspect_image(row.source, location)
         except UnreadableImageError as error:
             return error.reason
-        path, sketch = str(location) if row.content is None else None, base64.b64encode(image.sketch).decode()
+        path = str(location) if row.content is None else None
+        sketch = base64.b64encode(image.sketch).decode()
         return path, image.key, sketch, image.levels, image.decoding
 
     def inspect_all(rows: Sequence[Row]) -> list[_Inspected]:
@@ -94,7 +95,8 @@ def inspect_images(listing: Listing, workers: int, takes_videos: bool) -> dict[o
             meter.advance(world.size)
         return results
 
-    world, pending = current_world(), list(first_rows.values())
+    world = current_world()
+    pending = list(first_rows.values())
     images: dict[object, ImageRef | str] = {}
     with console.progress("Checking images", len(pending), "files") as meter:
         for start in range(0, len(pending), _IMAGES_AT_ONCE):

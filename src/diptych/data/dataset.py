@@ -1,4 +1,4 @@
-"""The one sample type, and sets of samples."""
+"""The one sample type, and datasets of samples."""
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -69,7 +69,7 @@ class Dataset:
 
     @cached_property
     def first_rows(self) -> list[Sample]:
-        """One for each image."""
+        """The first sample of each image."""
         first: dict[str, Sample] = {}
         for sample in self.samples:
             first.setdefault(sample.image.key, sample)
@@ -82,12 +82,12 @@ class Dataset:
 
     @cached_property
     def places(self) -> dict[str, int]:
-        """Of each image among `images`, by its key."""
+        """Each image's index in `images`, by its key."""
         return {image.key: number for number, image in enumerate(self.images)}
 
     @cached_property
     def keys(self) -> set[str]:
-        """Of its images, and of those that they were resized from."""
+        """The keys of its images, and of those that they were resized from."""
         return {key for sample in self.samples for key in (sample.image.key, sample.origin) if key}
 
     @property
@@ -111,11 +111,11 @@ class Dataset:
     def fingerprint(self) -> str:
         """Changes with the content, but not when the files move."""
         cells = (cell for row in self.samples for cell in (row.image.key, row.caption, row.label, row.group))
-        counts = (
-            [*map(str, map(len, self.stream.stretches)), *first_samples(self.stream.stretches)] if self.stream else []
-        )
+        streamed: list[str] = []
+        if self.stream:
+            streamed = [*map(str, map(len, self.stream.stretches)), *first_samples(self.stream.stretches)]
         details = (repr(row.details) for row in self.samples if row.details is not NO_DETAILS)
-        return digest_all(cell for part in (cells, self.classes, counts, details) for cell in part)
+        return digest_all(cell for part in (cells, self.classes, streamed, details) for cell in part)
 
     def where(self, keeps: Callable[[Sample], bool], name: str | None = None) -> "Dataset":
         """The samples that pass, streamed ones too."""
@@ -138,11 +138,11 @@ class Dataset:
 
 
 def union(datasets: Sequence[Dataset]) -> Dataset:
-    """Of the samples that are in memory."""
+    """Joins the samples that are in memory. Streams are dropped."""
     if len(datasets) == 1:
         return replace(datasets[0], stream=None)
     return Dataset(
-        " + ".join(one.name for one in datasets),
-        [sample for one in datasets for sample in one.samples],
-        list(dict.fromkeys(name for one in datasets for name in one.classes)),
+        " + ".join(dataset.name for dataset in datasets),
+        [sample for dataset in datasets for sample in dataset.samples],
+        list(dict.fromkeys(name for dataset in datasets for name in dataset.classes)),
     )

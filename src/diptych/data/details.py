@@ -6,8 +6,9 @@ from typing import Literal
 
 Task = Literal["pretrain", "match", "vqa", "choice", "classify"]
 Layout = Literal["", "vqa", "vcr", "memes"]  # a benchmark's files, which have a submission format
-Box = tuple[float, ...]  # left, top, right, bottom: in pixels, or as shares of the image if none is above 1
-MOST_BOXES, MOST_CHOICES = 1000, 1000
+Box = tuple[float, ...]  # left, top, right, bottom: in pixels, or as fractions of the image if none is above 1
+MOST_BOXES = 1000
+MOST_CHOICES = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +47,12 @@ NO_DETAILS = Details()
 
 def plain(text: Text) -> str:
     """Tokens are shown as their numbers."""
-    return " ".join(
-        part if isinstance(part, str) else f"{part.name}{part.box}" if isinstance(part, Mention) else str(list(part))
-        for part in text
-    )
+    return " ".join(map(_plain_part, text))
+
+
+def _plain_part(part: str | Mention | tuple[int, ...]) -> str:
+    if isinstance(part, str):
+        return part
+    if isinstance(part, Mention):
+        return f"{part.name}{part.box}"
+    return str(list(part))

@@ -55,7 +55,7 @@ def announced(dataset: Dataset) -> Dataset:
 
 
 def warn_of_reading(read: Listing | Dataset, source: str) -> None:
-    """Of what was inferred, and what was left alone."""
+    """Warn of what was inferred, and what was left alone."""
     for remark in read.remarks:
         console.warn(remark)
     if read.unused:
@@ -63,7 +63,7 @@ def warn_of_reading(read: Listing | Dataset, source: str) -> None:
 
 
 def read_images(sources: Sequence[Source], options: DataOptions) -> tuple[list[ImageRef], list[Skipped]]:
-    """Those of a command's arguments, each once: files, folders or tables."""
+    """The images of a command's arguments (files, folders or tables), each once."""
     images: dict[tuple[str, str], ImageRef] = {}
     skipped = []
     for source in sources:
@@ -116,14 +116,16 @@ def inspect_source(
     refuse_web_addresses(listing, name)
     if need_text and not has_text:
         raise InputError(f"{name} has no captions or labels. {listing.hint}")
-    needs = "" if need_text is False or not has_text else "caption" if "text" in listing.roles else "label"
+    needs = ""
+    if need_text is not False and has_text:
+        needs = "caption" if "text" in listing.roles else "label"
     labels = sorted({row.label for row in listing.rows} - {""})
     names = None
     if options.class_names is not None and labels:
         names = read_class_names(options.class_names, set(labels), secondary, options.decoding())
     classes = list(dict.fromkeys(names.values())) if names else labels
     warn_of_lookalikes(classes, name)
-    if needs == "label" and classes and all(re.fullmatch(r"n?\d+", one) for one in classes):
+    if needs == "label" and classes and all(re.fullmatch(r"n?\d+", label) for label in classes):
         console.warn(
             f"The labels of {name}, such as '{classes[0]}', mean little as text. Name them with --class-names."
         )

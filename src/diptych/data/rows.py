@@ -1,6 +1,7 @@
 """Any source as rows of image, caption and label, before any image is opened."""
 
 import ast
+import math
 import re
 import sys
 import unicodedata
@@ -83,7 +84,7 @@ def split_named(cell: str) -> str:
 
 
 def splits_in(name: str) -> set[str]:
-    """Those that the words of a file's or a folder's name stand for."""
+    """The splits that the words of a file's or a folder's name stand for."""
     return {SPLITS[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLITS}
 
 
@@ -126,10 +127,14 @@ def _text(value: Any) -> str:
             value = value.decode()
         except UnicodeDecodeError as error:
             raise BadCellError("has bytes that are not UTF-8 where text is expected") from error
-    if isinstance(value, float):
-        # pandas turns a column of whole numbers into floats if any is missing.
-        value = None if value != value else int(value) if value.is_integer() else value
-    text = "" if value is None else str(value).lower() if isinstance(value, bool) else str(value).strip()
+    # pandas turns a column of whole numbers into floats if any is missing, and the missing ones into NaN.
+    if isinstance(value, float) and math.isnan(value):
+        value = None
+    elif isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool):
+        value = str(value).lower()
+    text = "" if value is None else str(value).strip()
     if len(text) > MAX_CELL_CHARACTERS:
         raise BadCellError(f"has a cell over the limit of {MAX_CELL_CHARACTERS:,} characters")
     if _SURROGATE.search(text):

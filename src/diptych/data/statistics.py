@@ -28,7 +28,9 @@ class DataStatistics:
         self._files: dict[tuple[str, str], ImageRef] = {}  # by name and key, without their content
         self._trained: set[str] = set()  # their keys, where they are for training
         self.is_partial = False  # whether there were more files than are compared
-        self._images, self._texts, self._names = array("q"), array("q"), array("q")
+        self._images = array("q")
+        self._texts = array("q")
+        self._names = array("q")
         self._words: Counter[int] = Counter()
         self._labels: Counter[str] = Counter()
         self._splits: Counter[str] = Counter()
@@ -66,37 +68,42 @@ class DataStatistics:
             self.is_partial = True
         elif image.sketch:
             self._files.setdefault(file, ImageRef(image.name, b"", image.key, image.sketch))
-            self._trained.update([image.key] if self._unseen and sample.split in ("", "train") else [])
+            if self._unseen and sample.split in ("", "train"):
+                self._trained.add(image.key)
 
     def near_duplicates(self) -> list[list[str]]:
         """Groups of files, the largest first. Those in the training data that copy an unseen one join the `leaks`."""
         files = list(self._files.values())
         numbers = group_copies(stacked([*(file.sketch for file in files), *self._unseen_sketches])).groups.tolist()
-        unseen, groups = set(numbers[len(files) :]), defaultdict(list)
+        unseen = set(numbers[len(files) :])
+        groups = defaultdict(list)
         for file, number in zip(files, numbers, strict=False):
             groups[number].append(file.source)
             if number in unseen and file.key in self._trained:
                 self.leaks.setdefault(file.key, file.source)
-        return sorted((sorted(names) for names in groups.values() if len(names) > 1), key=lambda one: (-len(one), one))
+        duplicates = [sorted(names) for names in groups.values() if len(names) > 1]
+        return sorted(duplicates, key=lambda names: (-len(names), names))
 
     @property
     def groups(self) -> int:
         return len(self._groups)
 
     def result(self) -> dict[str, Any]:
-        image_refs, texts, names = (np.frombuffer(one, np.int64) for one in (self._images, self._texts, self._names))
-        pairs = np.unique(np.stack([texts, image_refs], axis=1), axis=0)
-        owners = np.unique(pairs[pairs[:, 0] & 1 == 1, 0], return_counts=True)[1]
-        images = len(np.unique(image_refs))
+        image_hashes = np.frombuffer(self._images, np.int64)
+        texts = np.frombuffer(self._texts, np.int64)
+        names = np.frombuffer(self._names, np.int64)
+        pairs = np.unique(np.stack([texts, image_hashes], axis=1), axis=0)
+        images_per_caption = np.unique(pairs[pairs[:, 0] & 1 == 1, 0], return_counts=True)[1]
+        images = len(np.unique(image_hashes))
         result: dict[str, Any] = {
-            "samples": len(image_refs),
+            "samples": len(image_hashes),
             "images": images,
             "duplicate_images": len(np.unique(names)) - images,
             "copies": [{"source": source, "same_as": first} for source, first in self._copies.items()],
             "near_duplicates": self.near_duplicates(),
-            "duplicate_rows": len(image_refs) - len(pairs),
-            "captions": len(owners),
-            "shared_captions": int((owners > 1).sum()),
+            "duplicate_rows": len(image_hashes) - len(pairs),
+            "captions": len(images_per_caption),
+            "shared_captions": int((images_per_caption > 1).sum()),
             "labels": {label: count for label, count in self._labels.most_common() if label},
             "splits": {split: count for split, count in self._splits.most_common() if split},
         }

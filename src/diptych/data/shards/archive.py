@@ -61,18 +61,19 @@ class _Forward:
     """The forward seeks that tarfile makes, on a stream."""
 
     def __init__(self, stream: io.BufferedIOBase) -> None:
-        self._stream, self._place = stream, 0
+        self._stream = stream
+        self._position = 0
 
     def read(self, size: int) -> bytes:
         piece = self._stream.read(size)
-        self._place += len(piece)
+        self._position += len(piece)
         return piece
 
     def tell(self) -> int:
-        return self._place
+        return self._position
 
-    def seek(self, place: int) -> None:
-        while self._place < place and self.read(min(place - self._place, 1 << 20)):
+    def seek(self, position: int) -> None:
+        while self._position < position and self.read(min(position - self._position, 1 << 20)):
             pass
 
 
@@ -89,11 +90,14 @@ def read_entries(shard: str, reads: Callable[[int], bool] = lambda _: True) -> I
                 stem, dot, suffix = name.partition(".")
                 if member.isdir() or not dot or not all(map(is_wanted, [name, *_real_folders(folder)])):
                     continue
-                key, suffix = folder + slash + stem, suffix.lower()
+                key = folder + slash + stem
+                suffix = suffix.lower()
                 if entry is None or key != entry.key or suffix in suffixes:
                     if entry is not None:
                         yield entry
-                    entry, suffixes, number = Entry(key), set(), number + 1
+                    entry = Entry(key)
+                    suffixes = set()
+                    number += 1
                 suffixes.add(suffix)
                 if len(suffixes) > MAX_MEMBERS_OF_SAMPLE:
                     raise InputError(f"In {name_of(shard)}, '{key}' has over {MAX_MEMBERS_OF_SAMPLE} members.")

@@ -53,19 +53,20 @@ def count_by_reading(shards: Sequence[str]) -> dict[str, int]:
 
 
 def packed_range(sources: Iterable[Source]) -> Range | None:
-    """The one by which `diptych pack` scaled the deep images of these sources, if they are its shards."""
-    names = [os.fspath(one) for one in sources if not is_hub_dataset(one)]
+    """The value range by which `diptych pack` scaled the deep images of these sources, if they are its shards."""
+    names = [os.fspath(source) for source in sources if not is_hub_dataset(source)]
     folders = [
         os.path.join(name, "") if os.path.isdir(name) else _folder_and_name(name)[0]
         for name in names
         if os.path.isdir(name) or is_shard(name)
     ]
     stated = (_read_beside(folder + MANIFEST).get("value_range") for folder in folders)
-    return next(((float(one[0]), float(one[1])) for one in stated if one), None)
+    return next(((float(bounds[0]), float(bounds[1])) for bounds in stated if bounds), None)
 
 
 def _folder_and_name(shard: str) -> tuple[str, str]:
-    folder, slash, name = (shard.partition("?")[0] if is_url(shard) else Path(shard).as_posix()).rpartition("/")
+    path = shard.partition("?")[0] if is_url(shard) else Path(shard).as_posix()
+    folder, slash, name = path.rpartition("/")
     return folder + slash, name
 
 
@@ -73,8 +74,10 @@ def _folder_counts(folder: str) -> dict[str, Any]:
     if manifest := _read_beside(folder + MANIFEST):
         check_version(manifest.get("format_version"), FORMAT_VERSION, Path(folder + MANIFEST))
     counts = _read_beside(folder + SIZES)
+    if counts:
+        return counts
     with suppress(KeyError, TypeError, AttributeError, ValueError):
-        for split in () if counts else _read_beside(folder + "_info.json")["splits"].values():
+        for split in _read_beside(folder + "_info.json")["splits"].values():
             counts |= zip(split["filenames"], split["shard_lengths"], strict=True)
     return counts
 

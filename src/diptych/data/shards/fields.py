@@ -16,16 +16,19 @@ ORIGIN = "original_hash"  # of the image before `pack` resized it, so that leaks
 
 def rows_of(entry: Entry, shard: str, options: DataOptions) -> list[Row]:
     """At least one. A column flag names a member's suffix, or a key of the `.json` member."""
-    source = f"{name_of(shard).replace(chr(92), '/').rpartition('/')[2]}/{entry.key}"
+    shard_name = name_of(shard).replace("\\", "/").rpartition("/")[2]
+    source = f"{shard_name}/{entry.key}"
     try:
-        suffix, fields = _image_suffix(entry, options), _fields(entry, options.encoding or "utf-8")
+        suffix = _image_suffix(entry, options)
+        fields = _fields(entry, options.encoding or "utf-8")
         text = options.text_column or (None if options.label_column else _caption_field(entry, fields))
         label = options.label_column or usual_field(fields, "label")
         captions, labels, groups = (cell_texts(fields.get(name or "")) for name in (text, label, options.group))
     except (BadCellError, InputError) as error:
         reason = f"it {error}" if isinstance(error, BadCellError) else str(error).rstrip(".")
         return [Row(source, content=Problem(reason))]
-    content, group = entry.images[suffix], clean(groups[0])
+    content = entry.images[suffix]
+    group = clean(groups[0])
     origin = str(fields.get(ORIGIN, ""))[:32]
     return [
         Row(f"{source}.{suffix}", *texts, group, content=content, origin=origin) for texts in paired(captions, labels)
@@ -57,11 +60,14 @@ def _fields(entry: Entry, encoding: str) -> dict[str, Any]:
             value = json.loads(text, parse_int=str, parse_float=str, parse_constant=lambda _: None)
         except (ValueError, RecursionError) as error:
             raise InputError(f"its .{suffix} is not valid JSON: {first_line(error)}") from error
-        fields |= value if isinstance(value, dict) else {}
+        if isinstance(value, dict):
+            fields |= value
     return fields
 
 
 def _caption_field(entry: Entry, fields: dict[str, Any]) -> str | None:
     """The .txt member comes first, as for every other reader of shards."""
     texts = [suffix for suffix in entry.texts if suffix.endswith("txt")]
-    return "txt" if "txt" in texts else usual_field(fields, "text") or (texts[0] if len(texts) == 1 else None)
+    if "txt" in texts:
+        return "txt"
+    return usual_field(fields, "text") or (texts[0] if len(texts) == 1 else None)

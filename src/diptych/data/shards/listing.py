@@ -53,7 +53,7 @@ def first_samples(stretches: Sequence[Stretch]) -> Iterator[str]:
     for stretch in stretches[:: -(-len(stretches) // _SHARDS_SAMPLED)]:
         with suppress(NoTarError):
             for entry in itertools.islice(read_entries(stretch.shard), 1):
-                images = (one if isinstance(one, bytes) else one.read() for one in entry.images.values())
+                images = (image if isinstance(image, bytes) else image.read() for image in entry.images.values())
                 yield digest(entry.key, *entry.texts.values(), *images)
 
 
@@ -72,11 +72,13 @@ def list_shards(
                 break
             counts[shard], is_damaged = _list_shard(shard, options, room, spool, rows)
             listed[shard] = counts[shard] if room is None else min(room, counts[shard])
-            room = None if room is None else room - listed[shard]
+            if room is not None:
+                room -= listed[shard]
             if stated.get(shard, counts[shard]) != counts[shard]:
                 cause = "It is damaged" if is_damaged else "The shards are counted afresh"
                 console.warn(f"{name_of(shard)} has {counts[shard]:,} of a stated {stated[shard]:,} samples. {cause}.")
-                stated = stated if is_damaged else {}
+                if not is_damaged:
+                    stated = {}
             meter.advance()
     counts = stated | counts
     counts |= count_by_reading([shard for shard in shards if shard not in counts])
@@ -86,12 +88,15 @@ def list_shards(
 
 def _list_shard(shard: str, options: DataOptions, room: int | None, spool: Spool, rows: list[Row]) -> tuple[int, bool]:
     """Add the rows of up to `room` samples. Returns the number of all its samples, and whether it is damaged."""
-    count, entry = 0, Entry("")
+    count = 0
+    entry = Entry("")
     for count, entry in enumerate(read_entries(shard, lambda number: room is None or number < room), start=1):
         if room is None or count <= room:
-            found = rows_of(entry, shard, options)
-            content = spool.add(found[0].content) if isinstance(found[0].content, bytes) else found[0].content
-            rows += [replace(row, content=content) for row in found]
+            sample_rows = rows_of(entry, shard, options)
+            content = sample_rows[0].content
+            if isinstance(content, bytes):
+                content = spool.add(content)
+            rows += [replace(row, content=content) for row in sample_rows]
     return count, "damaged" in entry.problem
 
 
@@ -107,5 +112,7 @@ def _listing(rows: list[Row], shards: Sequence[str], options: DataOptions, secon
         "Give each image a .txt or .cls member of the same name right beside it (tar --sort=name), "
         "or name a key of its .json member with --text-column."
     )
-    roles = {"image", *(role for role, found in present.items() if found or (role == "text" and not is_readable))}
+    roles = {"image", *(role for role, is_present in present.items() if is_present)}
+    if not is_readable:
+        roles.add("text")
     return Listing(rows, frozenset(roles), f"WebDataset, {console.counted(len(shards), 'shard')}", hint)

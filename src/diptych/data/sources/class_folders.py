@@ -34,12 +34,11 @@ def find_classes(parts: Collection[Sequence[Chain]], options: DataOptions, sourc
     ends = {chain: chain for chain in counts} if level else _without_subfolders(counts)
     advice = []
     if level is None:
-        own_ends = [{ends[chain] for chain in part} for part in parts]
-        level = next((one for one in range(depth, 1, -1) if all(_are_distinct(own, one) for own in own_ends)), 1)
+        level = _deepest_distinct_level([{ends[chain] for chain in part} for part in parts], depth)
         if depth > 1:
-            sizes = [len({chain[:one][-1] for chain in counts if chain}) for one in range(1, depth + 1)]
+            sizes = [len({chain[:number][-1] for chain in counts if chain}) for number in range(1, depth + 1)]
             chosen = len({end[:level][-1] for end in ends.values() if end})
-            others = ", ".join(f"{one} gives {size:,}" for one, size in enumerate(sizes, start=1))
+            others = ", ".join(f"{number} gives {size:,}" for number, size in enumerate(sizes, start=1))
             advice.append(f"{source} has nested folders, read as {chosen:,} classes. --label-level {others}.")
     folders = {chain: end[:level][-1] if end else "" for chain, end in ends.items()}
     names, remarks = _as_text(set(folders.values()), options, source)
@@ -52,10 +51,17 @@ def _without_subfolders(counts: Counter[Chain]) -> dict[Chain, Chain]:
         below.update({chain[:length]: count for length in range(1, len(chain) + 1)})
 
     def end_of(chain: Chain) -> Chain:
-        starts = (chain[:length] for length in range(1, len(chain)))
-        return next((start for start in starts if counts[start] >= _OWN_FRACTION * below[start]), chain)
+        prefixes = (chain[:length] for length in range(1, len(chain)))
+        return next((prefix for prefix in prefixes if counts[prefix] >= _OWN_FRACTION * below[prefix]), chain)
 
     return {chain: end_of(chain) for chain in counts}
+
+
+def _deepest_distinct_level(parts: Sequence[set[Chain]], depth: int) -> int:
+    for level in range(depth, 1, -1):
+        if all(_are_distinct(chains, level) for chains in parts):
+            return level
+    return 1
 
 
 def _are_distinct(chains: Iterable[Chain], level: int) -> bool:
@@ -65,9 +71,12 @@ def _are_distinct(chains: Iterable[Chain], level: int) -> bool:
 
 def _as_text(folders: set[str], options: DataOptions, source: object) -> tuple[dict[str, str], list[str]]:
     """A name that is not UTF-8 comes from an archive in some code page."""
-    names, remarks = {name: name for name in folders}, []
+    names = {name: name for name in folders}
+    remarks = []
     if odd := sorted(name for name in folders if not is_text(name)):
-        raw, decoding, about = b"\n".join(map(os.fsencode, odd)), Decoding(options.encoding), f"names in {source}"
+        raw = b"\n".join(map(os.fsencode, odd))
+        decoding = Decoding(options.encoding)
+        about = f"names in {source}"
         encoding = find_encoding(raw, about, decoding)
         remarks = remarks_on(raw, encoding, about, decoding)
         names |= {name: os.fsencode(name).decode(encoding, "backslashreplace") for name in odd}

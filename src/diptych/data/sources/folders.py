@@ -42,31 +42,41 @@ def list_folder(
     tops: dict[Path, Path] = {}  # by a folder with images: where its class folders begin
     images: dict[Path, list[Path]] = {}  # by folder
     for top in splits or [folder]:
-        tree |= (own := walk(top))
-        for parent, names in own.items():
-            if found := [parent / name for name in names if name.lower().endswith(suffixes)]:
-                tops[parent], images[parent] = top, found
+        subtree = walk(top)
+        tree |= subtree
+        for parent, names in subtree.items():
+            if paths := [parent / name for name in names if name.lower().endswith(suffixes)]:
+                tops[parent] = top
+                images[parent] = paths
     if not tops:
         raise InputError(f"There is no image in {folder}. Pass a folder of images, or a table that lists them.")
     if not splits:
         # An archive often unpacks into one more folder, which is no class.
         tops = dict.fromkeys(tops, Path(os.path.commonpath(list(tops))))
-    notes = _annotations(folder, images, tops, tree, options, secondary, bool(splits))
+    annotations = _annotations(folder, images, tops, tree, options, secondary, bool(splits))
     needs_text = bool({"text", "label"} & set(wanted))
-    remarks = [*notes.remarks, *(notes.advice if needs_text else [])]
+    remarks = list(annotations.remarks)
+    if needs_text:
+        remarks += annotations.advice
     rows = []
     for parent, paths in images.items():
-        start = "".join(f"{name}/" for name in parent.relative_to(folder).parts)
+        prefix = "".join(f"{name}/" for name in parent.relative_to(folder).parts)
         split = splits.get(tops[parent], "") if len(splits) > 1 else ""
         for path in paths:
-            if needs_text and path in notes.problems:
-                rows.append(Row(start + path.name, split=split, content=Problem(notes.problems[path])))
-                notes.files.append(path)
+            if needs_text and path in annotations.problems:
+                rows.append(Row(prefix + path.name, split=split, content=Problem(annotations.problems[path])))
+                annotations.files.append(path)
                 continue
-            texts = product(notes.labels.get(path) or _NOTHING, notes.captions.get(path) or _NOTHING)
-            rows += [Row(start + path.name, text, label, split=split, content=path) for label, text in texts]
-    roles = {"image"} | {role for role, found in (("text", notes.captions), ("label", notes.labels)) if found}
-    return Listing(rows, frozenset(roles), notes.description, notes.hint, remarks=remarks, files=notes.files)
+            texts = product(annotations.labels.get(path) or _NOTHING, annotations.captions.get(path) or _NOTHING)
+            rows += [Row(prefix + path.name, text, label, split=split, content=path) for label, text in texts]
+    roles = {"image"}
+    if annotations.captions:
+        roles.add("text")
+    if annotations.labels:
+        roles.add("label")
+    return Listing(
+        rows, frozenset(roles), annotations.description, annotations.hint, remarks=remarks, files=annotations.files
+    )
 
 
 def _annotations(
@@ -79,8 +89,9 @@ def _annotations(
     is_split: bool,
 ) -> _Annotations:
     """A split may have one class only."""
-    decoding, every = options.decoding(secondary), [path for own in images.values() for path in own]
-    side_files = find_side_files(every, tree)
+    decoding = options.decoding(secondary)
+    all_images = [path for paths in images.values() for path in paths]
+    side_files = find_side_files(all_images, tree)
     if (objects := read_objects(images, side_files.get(".txt", {}), decoding)) is not None:
         if objects.names_file is None and options.class_names is None:
             return _Annotations(
@@ -99,18 +110,17 @@ def _annotations(
     captions = read_captions(side_files, decoding)
     captioned = sum(map(bool, captions.lines.values()))
     # A few notes among class folders are no captions.
-    if captioned >= (len(every) / 2 if has_classes else 1):
+    if captioned >= (len(all_images) / 2 if has_classes else 1):
         suffixes = " or ".join(sorted({file.suffix.lower() for file in captions.files.values()}))
         files = list(captions.files.values())
         description = f"images with {suffixes} captions"
         return _Annotations(description, _HINT, captions.lines, {}, captions.problems, files, captions.remarks)
     if not has_classes:
         return _Annotations()
-    labels = {path: [classes.labels[chains[parent]]] for parent, own in images.items() for path in own}
-    few = f"Only {captioned:,} of the {len(every):,} images in {folder} have a caption, so none is used."
-    return _Annotations(
-        "a folder for each class",
-        labels=labels,
-        remarks=classes.remarks,
-        advice=[*classes.advice, *([few] if captioned else [])],
-    )
+    labels = {path: [classes.labels[chains[parent]]] for parent, paths in images.items() for path in paths}
+    advice = list(classes.advice)
+    if captioned:
+        advice.append(
+            f"Only {captioned:,} of the {len(all_images):,} images in {folder} have a caption, so none is used."
+        )
+    return _Annotations("a folder for each class", labels=labels, remarks=classes.remarks, advice=advice)

@@ -70,10 +70,15 @@ def list_rows(
 class _Lister:
     def __init__(self, options: DataOptions, secondary: bool, wanted: Collection[str], tabler: Tabler) -> None:
         self._list_table = tabler
-        self.options, self.secondary, self.wanted, self.spool = options, secondary, wanted, Spool()
+        self.options = options
+        self.secondary = secondary
+        self.wanted = wanted
+        self.spool = Spool()
 
     def refuse(self, names: Sequence[str], reason: str) -> None:
-        for name in () if self.secondary else names:
+        if self.secondary:
+            return
+        for name in names:
             if getattr(self.options, name) is not None:
                 raise InputError(f"{flag(name)} would have no effect: {reason}.")
 
@@ -99,9 +104,11 @@ class _Lister:
             return Listing(
                 [Row(str(path), content=path)], frozenset({"image"}), "pictures", "Pass a table or a folder."
             )
-        options, decoding = self.options, self.options.decoding(self.secondary)
+        options = self.options
+        decoding = self.options.decoding(self.secondary)
         table = read_table(path, lambda columns: count_known(columns, options), options.sheet, decoding)
-        self.refuse([] if table.description.startswith("Excel") else ["sheet"], f"{path} is no workbook")
+        if not table.description.startswith("Excel"):
+            self.refuse(["sheet"], f"{path} is no workbook")
         return self._rows_of(table, path)
 
     def _rows_of(self, table: Table, path: Path | None) -> Listing:
@@ -126,22 +133,23 @@ class _Lister:
         """A folder that says nothing about its images may hold a table that does, as a labelling tool's export."""
         listing = list_folder(folder, self.options, self.secondary, self.wanted, splits)
         if listing.roles == {"image"} and {"text", "label"} & set(self.wanted):
-            found = list(islice(self._tables_in(folder), 2))
-            if len(found) == 1 and isinstance(own := found[0][1], Listing) and _lists_most(own, folder, listing):
-                remarks = [f"{folder} is read by its table {found[0][0].name}.", *own.remarks]
-                return replace(_with_splits_of_paths(own), remarks=remarks)
-            if found:
-                advice = f"To use a table in it, pass that: {found[0][0]}"
+            tables = list(islice(self._tables_in(folder), 2))
+            if tables:
+                path, table = tables[0]
+                if len(tables) == 1 and table is not None and _lists_most(table, folder, listing):
+                    remarks = [f"{folder} is read by its table {path.name}.", *table.remarks]
+                    return replace(_with_splits_of_paths(table), remarks=remarks)
+                advice = f"To use a table in it, pass that: {path}"
                 listing = replace(listing, description=f"{listing.description}. {advice}", hint=advice)
         self.refuse(_FOR_TABLES, f"{folder} is a folder, not a table")
         return listing
 
     def _tables_in(self, folder: Path) -> Iterator[tuple[Path, Listing | None]]:
-        """Those with images and texts, but none of held-out rows. One that still needs --images has no listing."""
+        """Tables with images and texts, except held-out splits. A table that still needs --images has no listing."""
         files = [*folder.iterdir(), *folder.glob("annotations/*")]
-        tables = [one for one in files if one.suffix.lower() in _TABLES and is_wanted(one.name)]
-        tables = [one for one in tables if splits_in(one.stem) <= {"train"}]
-        tables.sort(key=lambda one: ("caption" not in one.name.lower(), not splits_in(one.stem), one))
+        tables = [file for file in files if file.suffix.lower() in _TABLES and is_wanted(file.name)]
+        tables = [file for file in tables if splits_in(file.stem) <= {"train"}]
+        tables.sort(key=lambda file: ("caption" not in file.name.lower(), not splits_in(file.stem), file))
         for table in tables[:_MOST_TABLES_TRIED]:
             with suppress(InputError):
                 try:
@@ -153,12 +161,12 @@ class _Lister:
                     yield table, listing
 
     def _split_folders(self, folder: Path) -> list[Path]:
-        """Those of train, val and test, also inside the extra folders that unpacking an archive leaves."""
+        """The train, val and test folders, also inside the extra folders that unpacking an archive leaves."""
         for _ in range(MAX_DEPTH):
             entries = [entry for entry in os.scandir(folder) if is_wanted(entry.name)]
             inner = sorted(filter(_holds_data, (Path(entry) for entry in entries if entry.is_dir())))
             named = [splits_in(entry.name) for entry in inner]  # as by seg_train, or by val2017
-            if all(len(one) == 1 for one in named) and len(set().union(*named)) > 1:
+            if all(len(names) == 1 for names in named) and len(set().union(*named)) > 1:
                 return inner
             if any(entry.name.lower().endswith(IMAGE_SUFFIXES) for entry in entries):
                 break
@@ -227,10 +235,10 @@ def _with_splits_of_paths(listing: Listing) -> Listing:
 def _follow_inner_splits(listing: Listing, folder: Path) -> None:
     """As in cat/train/ and cat/test/."""
     parents = [row.source.rpartition("/")[0] for row in listing.rows]
-    splits = {one: {SPLITS[name] for name in one.lower().split("/") if name in SPLITS} for one in set(parents)}
+    splits = {parent: {SPLITS[name] for name in parent.lower().split("/") if name in SPLITS} for parent in set(parents)}
     if len(set().union(*splits.values())) < 2 or any(row.split for row in listing.rows):
         return
-    if all(len(own) == 1 for own in splits.values()):
+    if all(len(names) == 1 for names in splits.values()):
         for row, parent in zip(listing.rows, parents, strict=True):
             row.split = min(splits[parent])
     elif listing.roles != {"image"}:
@@ -244,24 +252,24 @@ def _data_files(folder: Path) -> list[str]:
         return []
     if any((folder / name).is_dir() and not name.startswith("_") for name in names):
         return _data_files(folder / "data") if (folder / "data").is_dir() else []
-    found = list(filter(is_shard, names)) or [name for name in names if name.lower().endswith(".parquet")]
-    return [str(folder / name) for name in found]
+    files = list(filter(is_shard, names)) or [name for name in names if name.lower().endswith(".parquet")]
+    return [str(folder / name) for name in files]
 
 
 def _splits_in_names(names: Sequence[str]) -> list[str]:
-    """Of files named like train-00000-of-00004.parquet or cc3m-validation-0000.tar, if they are of several splits."""
-    found = []
-    shared = len(os.path.commonprefix([name_of(name) for name in names]).rpartition("/")[0])  # noqa: RUF071
+    """Each file's split, as in train-00000-of-00004.parquet or cc3m-validation-0000.tar, if there are several."""
+    splits = []
+    prefix_length = len(os.path.commonprefix([name_of(name) for name in names]).rpartition("/")[0])  # noqa: RUF071
     for name in names:
-        words = splits_in(name_of(name)[shared:])
-        found.append(words.pop() if len(words) == 1 else "")
-    if len(set(found) - {""}) < 2:
+        words = splits_in(name_of(name)[prefix_length:])
+        splits.append(words.pop() if len(words) == 1 else "")
+    if len(set(splits) - {""}) < 2:
         return [""] * len(names)
-    if is_shard(names[0]) or not all(found):
-        first, second = sorted(set(found) - {""})[:2]
-        examples = " and ".join(name_of(names[found.index(split)]) for split in (first, second))
+    if is_shard(names[0]) or not all(splits):
+        first, second = sorted(set(splits) - {""})[:2]
+        examples = " and ".join(name_of(names[splits.index(split)]) for split in (first, second))
         raise InputError(f"{examples} belong to different splits. {_ONE_SPLIT}")
-    return found
+    return splits
 
 
 def _joined(parts: dict[str, tuple[Listing, str]]) -> Listing:

@@ -43,7 +43,7 @@ def name_of(source: Source) -> str:
 def without_secrets(value: Any) -> Any:
     """Options as they may be stored: no URL among them keeps its password or signature."""
     if isinstance(value, dict):
-        return {name: without_secrets(one) for name, one in value.items()}
+        return {name: without_secrets(item) for name, item in value.items()}
     if isinstance(value, list):
         return list(map(without_secrets, value))
     if not (isinstance(value, str) and is_url(value)):

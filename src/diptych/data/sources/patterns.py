@@ -29,8 +29,10 @@ def expand(name: str) -> list[str]:
         return [name]
     if name.startswith("pipe:"):
         raise InputError("Diptych runs no commands for data. Give the shards' URL, such as s3://bucket/{00..99}.tar.")
-    found = [match for one in _expand_braces(name) for match in (_remote(one) if is_url(one) else _local(one))]
-    return list(dict.fromkeys(found))
+    matches = []
+    for pattern in _expand_braces(name):
+        matches += _remote(pattern) if is_url(pattern) else _local(pattern)
+    return list(dict.fromkeys(matches))
 
 
 def _expand_braces(name: str) -> list[str]:
@@ -46,8 +48,10 @@ def _expand_braces(name: str) -> list[str]:
 
 def _local(name: str) -> list[str]:
     name = os.path.expanduser(name)
-    if found := [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True)):
-        return found
+    if os.path.exists(name):
+        return [name]
+    if matches := sorted(glob.glob(name, recursive=True)):
+        return matches
     path = Path(name)
     siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
     raise InputError(f"There is no file or folder at {name}.{suggest(path.name, siblings)}")

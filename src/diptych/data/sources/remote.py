@@ -22,7 +22,8 @@ class UnreachableError(DiptychError):
 
 class RemoteFile(io.RawIOBase):
     def __init__(self, url: str) -> None:
-        self._url, self._place = url, 0
+        self._url = url
+        self._position = 0
         self._file: Any = None
 
     def readable(self) -> bool:
@@ -31,7 +32,7 @@ class RemoteFile(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         piece = _with_retries(lambda: self._read(min(len(buffer), _PIECE)), self._url, self._disconnect)
         buffer[: len(piece)] = piece
-        self._place += len(piece)
+        self._position += len(piece)
         return len(piece)
 
     def close(self) -> None:
@@ -47,40 +48,43 @@ class RemoteFile(io.RawIOBase):
         system, path = _file_system(self._url)
         if not self._url.startswith(("http://", "https://")):
             self._file = system.open(path, "rb", block_size=4 << 20)
-            self._file.seek(self._place)
+            self._file.seek(self._position)
             return
-        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={self._place}-"} if self._place else {})
+        headers = {"Accept-Encoding": "identity"}
+        if self._position:
+            headers["Range"] = f"bytes={self._position}-"
         # One streamed request. Any `size` keeps fsspec from asking for the real one first.
         self._file = system.open(path, "rb", block_size=0, size=1, headers=headers)
-        passed = self._place if self._file.r.status == 206 else 0
-        while passed < self._place:  # This server knows no ranges, and starts from the front.
-            if not (piece := self._file.read(min(self._place - passed, _PIECE))):
+        passed = self._position if self._file.r.status == 206 else 0
+        while passed < self._position:  # This server knows no ranges, and starts from the front.
+            if not (piece := self._file.read(min(self._position - passed, _PIECE))):
                 raise ConnectionError("the answer ended early")
             passed += len(piece)
 
     def _disconnect(self) -> None:
-        file, self._file = self._file, None
+        file = self._file
+        self._file = None
         with suppress(Exception):
             file.close()
 
 
 def glob_remote(pattern: str) -> list[str]:
     system, path = _file_system(pattern)
-    found = sorted(map(system.unstrip_protocol, _with_retries(lambda: system.glob(path), pattern, lambda: None)))
-    if not found:
+    urls = sorted(map(system.unstrip_protocol, _with_retries(lambda: system.glob(path), pattern, lambda: None)))
+    if not urls:
         raise InputError(f"Nothing matches {name_of(pattern)}. If it cannot be listed, write it as {{000..099}}.tar.")
-    return found
+    return urls
 
 
 def _file_system(url: str) -> tuple[Any, str]:
-    settings = {}
+    storage_options = {}
     if url.startswith(("http://", "https://")):
         from aiohttp import ClientTimeout
 
         timeout = ClientTimeout(total=None, sock_connect=30, sock_read=60)
-        settings["client_kwargs"] = {"timeout": timeout, "trust_env": True}  # for HTTPS_PROXY and its like
+        storage_options["client_kwargs"] = {"timeout": timeout, "trust_env": True}  # for HTTPS_PROXY and its like
     try:
-        system, path = fsspec.url_to_fs(url, **settings)
+        system, path = fsspec.url_to_fs(url, **storage_options)
     except (ImportError, ValueError) as error:
         raise InputError(f"Cannot read {name_of(url)}: {first_line(error)}") from error
     return system, path

@@ -44,20 +44,23 @@ def find_side_files(images: Iterable[Path], tree: Tree) -> dict[str, SideFiles]:
     """By suffix. photo.jpg.txt comes before photo.txt."""
     by_stem: dict[tuple[Path, str], list[str]] = defaultdict(list)
     for parent, names in tree.items():
-        for name in (one for one in names if not one.lower().endswith(MEDIA_SUFFIXES)):
-            by_stem[parent, clean(os.path.splitext(name)[0])].append(name)
-    found: dict[str, SideFiles] = defaultdict(dict)
-    for image in images if by_stem else ():
+        for name in names:
+            if not name.lower().endswith(MEDIA_SUFFIXES):
+                by_stem[parent, clean(os.path.splitext(name)[0])].append(name)
+    by_suffix: dict[str, SideFiles] = defaultdict(dict)
+    if not by_stem:
+        return by_suffix
+    for image in images:
         for stem in (image.stem, image.name):
             for name in by_stem.get((image.parent, clean(stem)), ()):
-                found[os.path.splitext(name)[1].lower()][image] = image.with_name(name)
-    return found
+                by_suffix[os.path.splitext(name)[1].lower()][image] = image.with_name(name)
+    return by_suffix
 
 
 def read_captions(side_files: Mapping[str, SideFiles], decoding: Decoding) -> Captions:
     """A suffix is judged by all its files together, so that a folder is read in one way."""
     captions = Captions()
-    for suffix in sorted(side_files, key=lambda one: [*_FOR_CAPTIONS, one].index(one)):
+    for suffix in sorted(side_files, key=_preference):
         files = {image: file for image, file in side_files[suffix].items() if image not in captions.files}
         if not _hold_captions(suffix, files, decoding):
             continue
@@ -65,27 +68,37 @@ def read_captions(side_files: Mapping[str, SideFiles], decoding: Decoding) -> Ca
         captions.remarks += read.remarks
         captions.problems |= read.problems
         for image, text in read.texts.items():
+            lines = _captions_in_json(text)
             # Among words, a lone number is a year or a name.
-            lines = _captions_in_json(text) or (lines_of(text) if text.strip().isdecimal() or not is_data(text) else [])
+            if not lines and (text.strip().isdecimal() or not is_data(text)):
+                lines = lines_of(text)
             if lines or not text.strip():
-                captions.lines[image], captions.files[image] = list(map(clean, lines)), files[image]
+                captions.lines[image] = list(map(clean, lines))
+                captions.files[image] = files[image]
     return captions
+
+
+def _preference(suffix: str) -> int:
+    return _FOR_CAPTIONS.index(suffix) if suffix in _FOR_CAPTIONS else len(_FOR_CAPTIONS)
 
 
 def read_texts(files: SideFiles, decoding: Decoding) -> Texts:
     """One caption is too short to tell a code page by, so those that are not Unicode are judged together."""
-    read, others = Texts(), {}
+    read = Texts()
+    others = {}
     for image, file in files.items():
         try:
             raw = _read(file)
-            if is_unicode(encoding := find_encoding(raw, file.name, Decoding(decoding.encoding, secondary=True))):
+            encoding = find_encoding(raw, file.name, Decoding(decoding.encoding, secondary=True))
+            if is_unicode(encoding):
                 read.texts[image] = decode(raw, encoding, file.name)
             else:
                 others[image] = raw
         except InputError as error:
             read.problems[image] = str(error).rstrip(".")
     if others:
-        joined, first = b"\n".join(others.values()), files[next(iter(others))]
+        joined = b"\n".join(others.values())
+        first = files[next(iter(others))]
         name = f"{first}" + (f" and {len(others) - 1:,} more" if len(others) > 1 else "")
         encoding = decoding.encoding or find_encoding(joined, name, decoding)
         read.remarks = remarks_on(joined, encoding, name, decoding)
@@ -99,9 +112,9 @@ def read_texts(files: SideFiles, decoding: Decoding) -> Texts:
 
 def probe(files: SideFiles, decoding: Decoding) -> list[str]:
     """The texts of a few, evenly spaced, without the empty ones."""
-    some = dict(list(files.items())[:: 1 + len(files) // _FILES_PROBED])
+    sampled = dict(list(files.items())[:: 1 + len(files) // _FILES_PROBED])
     with suppress(InputError):  # Reading them in earnest says why.
-        return [text for text in read_texts(some, decoding).texts.values() if text.strip()]
+        return [text for text in read_texts(sampled, decoding).texts.values() if text.strip()]
     return []
 
 
@@ -114,10 +127,12 @@ def _hold_captions(suffix: str, files: SideFiles, decoding: Decoding) -> bool:
 
 def _captions_in_json(text: str) -> list[str]:
     record = json_in(text)
-    value = next((record[key] for key in _CAPTION_KEYS if key in record), None) if isinstance(record, dict) else None
+    if not isinstance(record, dict):
+        return []
+    value = next((record[key] for key in _CAPTION_KEYS if key in record), None)
     listed = value if isinstance(value, list) else [value]
-    texts = [one.encode(errors="replace").decode().strip() for one in listed if isinstance(one, str)]
-    return [one for one in texts if one and not is_data(one)]
+    texts = [item.encode(errors="replace").decode().strip() for item in listed if isinstance(item, str)]
+    return [caption for caption in texts if caption and not is_data(caption)]
 
 
 def _read(file: Path) -> bytes:

@@ -13,8 +13,10 @@ from diptych.data.rows import Listing, Unused, clean
 from diptych.errors import InputError
 
 MAX_DEPTH = 64
-IMAGES, VIDEOS = "picture", "video"
-_KINDS_SHOWN, _NAMES_LISTED = 8, 100
+IMAGES = "picture"
+VIDEOS = "video"
+_KINDS_SHOWN = 8
+_NAMES_LISTED = 100
 _LEFT_BY_SYSTEMS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "__pycache__", "lost+found"}
 _LEFT_BY_SYSTEMS |= {"Thumbs.db", "desktop.ini"}
 
@@ -42,15 +44,16 @@ def walk(folder: Path) -> Tree:
 
 
 def find_unused(folder: Path, listing: Listing) -> Unused:
-    used, others = set(map(os.path.abspath, _paths_in(listing))), []
+    used = set(map(os.path.abspath, _paths_in(listing)))
+    others = []
     for parent, names in walk(folder).items():
-        start = os.path.join(os.path.abspath(parent), "")
-        others += [(parent, start, name) for name in names if start + name not in used]
-        used.difference_update(start + name for name in names)
+        prefix = os.path.join(os.path.abspath(parent), "")
+        others += [(parent, prefix, name) for name in names if prefix + name not in used]
+        used.difference_update(prefix + name for name in names)
     spelled_otherwise = set(map(_plain, used))
     unused = defaultdict(list)
-    for parent, start, name in others:
-        if _plain(start + name) not in spelled_otherwise:
+    for parent, prefix, name in others:
+        if _plain(prefix + name) not in spelled_otherwise:
             unused[_kind_of(name)].append((parent / name).relative_to(folder).as_posix())
     return dict(sorted(unused.items(), key=lambda pair: (pair[0] not in (IMAGES, VIDEOS), -len(pair[1]), pair[0])))
 
@@ -84,8 +87,10 @@ def _plain(path: str) -> str:
 
 def _kind_of(name: str) -> str:
     suffix = os.path.splitext(name)[1].lower()
-    if suffix in IMAGE_SUFFIXES or suffix in VIDEO_SUFFIXES:
-        return IMAGES if suffix in IMAGE_SUFFIXES else VIDEOS
+    if suffix in IMAGE_SUFFIXES:
+        return IMAGES
+    if suffix in VIDEO_SUFFIXES:
+        return VIDEOS
     return f"{suffix} file" if suffix else "suffixless file"
 
 

@@ -42,24 +42,29 @@ def read_objects(images: Mapping[Path, Sequence[Path]], beside: SideFiles, decod
     names = {file: _read_names(file, decoding) for file in set(names_files.values()) if file}
     labels = {}
     for image, text in read.texts.items():
-        numbers, source = _numbers_in(text), names_files[files[image].parent]
+        numbers = _numbers_in(text)
+        names_file = names_files[files[image].parent]
         if numbers is None:
             read.problems[image] = f"{files[image].name} has a line that is not a class's number and a box"
-        elif names and (unknown := [one for one in numbers if source is None or one not in names[source]]):
+            continue
+        unknown = [number for number in numbers if names_file is None or number not in names[names_file]]
+        if names and unknown:
             read.problems[image] = f"{files[image].name} has the class {unknown[0]}, which has no name"
         else:
-            labels[image] = [names[source][one] if source else one for one in numbers]
+            labels[image] = [names[names_file][number] if names_file else number for number in numbers]
     return Objects(labels, read.problems, [*files.values(), *names], min(names, default=None))
 
 
 def _numbers_in(text: str) -> list[str] | None:
-    found = list(map(_OBJECT.fullmatch, lines_of(text)))
-    return list(dict.fromkeys(str(int(one[1])) for one in found if one)) if all(found) else None
+    matches = list(map(_OBJECT.fullmatch, lines_of(text)))
+    if not all(matches):
+        return None
+    return list(dict.fromkeys(str(int(match[1])) for match in matches if match))
 
 
 def _in_labels_folder(images: Mapping[Path, Sequence[Path]]) -> SideFiles:
     folders = {parent: folder for parent in images if (folder := _labels_folder(parent))}
-    files = {one: folder / f"{one.stem}.txt" for parent, folder in folders.items() for one in images[parent]}
+    files = {image: folder / f"{image.stem}.txt" for parent, folder in folders.items() for image in images[parent]}
     return {image: file for image, file in files.items() if os.path.isfile(file)}
 
 
@@ -68,19 +73,21 @@ def _labels_folder(folder: Path) -> Path | None:
     if "images" not in parts:
         return None
     last = len(parts) - 1 - parts[::-1].index("images")
-    return labels if (labels := Path(*parts[:last], "labels", *parts[last + 1 :])).is_dir() else None
+    labels = Path(*parts[:last], "labels", *parts[last + 1 :])
+    return labels if labels.is_dir() else None
 
 
 def _names_file(folder: Path) -> Path | None:
-    return next((file for one in _up_to_top(folder) for name in _NAME_FILES if (file := one / name).is_file()), None)
+    candidates = (ancestor / name for ancestor in _up_to_top(folder) for name in _NAME_FILES)
+    return next((file for file in candidates if file.is_file()), None)
 
 
 def _up_to_top(folder: Path) -> Iterator[Path]:
-    """Of the export. Whatever lies above it belongs to something else."""
+    """The folder and its parents, up to the top of the export. Whatever lies above it belongs to something else."""
     folder = Path(os.path.abspath(folder))
-    for one in (folder, *folder.parents):
-        yield one
-        if one.name.lower().rstrip("0123456789") not in _INNER_FOLDERS:
+    for ancestor in (folder, *folder.parents):
+        yield ancestor
+        if ancestor.name.lower().rstrip("0123456789") not in _INNER_FOLDERS:
             return
 
 

@@ -12,7 +12,8 @@ import pyarrow.parquet as pq
 from diptych.data.tables.table import Record, Table
 from diptych.errors import InputError, first_line
 
-_ROWS_AT_ONCE, _IMAGES_AT_ONCE = 8192, 64
+_ROWS_AT_ONCE = 8192
+_IMAGES_AT_ONCE = 64
 
 Batches = Callable[[list[str], int], Iterator[Any]]  # given columns and a size, Arrow batches or tables
 

@@ -75,12 +75,15 @@ def assign_roles(
     # Naming only the label column asks for labels, whatever titles or descriptions stand beside them.
     settled = {*roles, "text"} if "label" in roles else set(roles)
     for role, tiers in _USUAL_NAMES.items():
-        for tier in tiers if role in wanted and role not in settled else ():
+        if role not in wanted or role in settled:
+            continue
+        for tier in tiers:
             places = [place for place, column in enumerate(columns) if fold(column) in tier and place not in taken]
             numbered = [place for place, column in enumerate(columns) if fold(column).rstrip("0123456789") in tier]
-            if role == "text" and _are_numbered([columns[place] for place in numbered if place not in taken]):
-                places, *more = ([place] for place in numbered if place not in taken)
-                roles |= {f"{MORE_TEXT} {number}": place for number, (place,) in enumerate(more, start=2)}
+            numbered = [place for place in numbered if place not in taken]
+            if role == "text" and _are_numbered([columns[place] for place in numbered]):
+                places = numbered[:1]
+                roles |= {f"{MORE_TEXT} {number}": place for number, place in enumerate(numbered[1:], start=2)}
             if places:
                 roles[role] = _only(places, role, columns, path)
                 if named.get(role) is not None:
@@ -108,11 +111,10 @@ def _are_numbered(names: list[str]) -> bool:
 def _only(places: list[int], role: str, columns: Sequence[str], path: str) -> int:
     if len(places) > 1:
         names = [columns[place] for place in places]
-        fix = (
-            f"Choose one with {_FLAGS[role]}"
-            if role in _FLAGS and len(set(names)) == len(names)
-            else "Rename one of them"
-        )
+        if role in _FLAGS and len(set(names)) == len(names):
+            fix = f"Choose one with {_FLAGS[role]}"
+        else:
+            fix = "Rename one of them"
         raise InputError(f"{path} has several possible {role} columns: {', '.join(map(repr, names))}. {fix}.")
     return places[0]
 

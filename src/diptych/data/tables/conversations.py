@@ -8,9 +8,11 @@ from typing import Any
 from diptych.data.tables.table import Record, Table
 from diptych.data.text.prose import is_data
 
-_TURNS, _IMAGES = ("conversations", "messages"), ("image", "images")
-_OWN_COLUMNS = ("image", "question", "answer", "caption")
-_ASKING, _ANSWERING = ("human", "user"), ("gpt", "assistant", "model")
+_TURNS = ("conversations", "messages")
+_IMAGES = ("image", "images")
+_OUTPUT_COLUMNS = ("image", "question", "answer", "caption")
+_USER_ROLES = ("human", "user")
+_ASSISTANT_ROLES = ("gpt", "assistant", "model")
 _PLACEHOLDER = re.compile(r"\s*<image>\s*")
 _FEWEST_WORDS = 2  # of an answer that can serve as a caption; "yes" cannot
 
@@ -18,7 +20,7 @@ _FEWEST_WORDS = 2  # of an answer that can serve as a caption; "yes" cannot
 def table_of_answers(table: Table) -> Table | None:
     """None for any other table."""
     turns = next((place for place, name in enumerate(table.columns) if name in _TURNS), None)
-    if turns is None or set(_OWN_COLUMNS[1:]) & set(table.columns):
+    if turns is None or set(_OUTPUT_COLUMNS[1:]) & set(table.columns):
         return None
     if not any(_is_conversation(cell) for _, (cell,) in table.select([turns])):
         return None
@@ -26,11 +28,12 @@ def table_of_answers(table: Table) -> Table | None:
     others = [place for place in range(len(table.columns)) if place != turns and place not in images]
 
     def select(places: Sequence[int]) -> Iterator[Record]:
-        number = left_out = 0
+        number = 0
+        left_out = 0
         for _, (conversation, *cells) in table.select([turns, *images, *others]):
-            listed = [one for cell in cells[: len(images)] for one in _as_list(cell)]
-            messages = [one for one in _as_list(conversation) if isinstance(one, dict)]
-            shown = listed or [one for message in messages for one in _images_in(message)]
+            listed = [image for cell in cells[: len(images)] for image in _as_list(cell)]
+            messages = [message for message in _as_list(conversation) if isinstance(message, dict)]
+            shown = listed or [image for message in messages for image in _images_in(message)]
             if len(shown) > 1:
                 left_out += 1
                 continue
@@ -42,21 +45,23 @@ def table_of_answers(table: Table) -> Table | None:
         if left_out and remark not in table.remarks:
             table.remarks.append(remark)
 
-    columns = [*_OWN_COLUMNS, *(table.columns[place] for place in others)]
+    columns = [*_OUTPUT_COLUMNS, *(table.columns[place] for place in others)]
     description = f"conversations in {table.description}"
     return replace(table, columns=columns, select=select, description=description, unit="answer", images=())
 
 
 def _is_conversation(cell: Any) -> bool:
-    return isinstance(cell, list) and any(isinstance(one, dict) and _speaker(one) in _ASKING for one in cell)
+    return isinstance(cell, list) and any(
+        isinstance(message, dict) and _speaker(message) in _USER_ROLES for message in cell
+    )
 
 
 def _exchanges(messages: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
     question = ""
     for message in messages:
-        if _speaker(message) in _ASKING:
+        if _speaker(message) in _USER_ROLES:
             question = f"{question} {_text_in(message)}".strip()
-        elif _speaker(message) in _ANSWERING:
+        elif _speaker(message) in _ASSISTANT_ROLES:
             yield question, _text_in(message)
             question = ""
 
@@ -72,7 +77,7 @@ def _speaker(message: dict[str, Any]) -> str:
 
 def _parts(message: dict[str, Any]) -> list[dict[str, Any]]:
     content = message.get("value") or message.get("content")
-    return [one if isinstance(one, dict) else {"text": one} for one in _as_list(content)]
+    return [part if isinstance(part, dict) else {"text": part} for part in _as_list(content)]
 
 
 def _text_in(message: dict[str, Any]) -> str:
@@ -90,4 +95,6 @@ def _images_in(message: dict[str, Any]) -> Iterator[Any]:
 
 
 def _as_list(cell: Any) -> list[Any]:
-    return cell if isinstance(cell, list) else [cell] if cell else []
+    if isinstance(cell, list):
+        return cell
+    return [cell] if cell else []

@@ -24,27 +24,28 @@ _TOKEN_LINE = re.compile(r"([^\t#]+)#(?:\w+#)?\d+(?:[\t ](.*))?")  # 1000.jpg#0,
 
 
 def read_delimited(file: TextFile, header_score: HeaderScore) -> Table:
-    start = [line[:MAX_CELL_CHARACTERS] for line in itertools.islice(file.lines(), 20 * MAX_ROWS_ABOVE_HEADER)]
-    first = _TOKEN_LINE.fullmatch(next(filter(None, map(str.strip, start)), ""))
+    first_lines = [line[:MAX_CELL_CHARACTERS] for line in itertools.islice(file.lines(), 20 * MAX_ROWS_ABOVE_HEADER)]
+    first = _TOKEN_LINE.fullmatch(next(filter(None, map(str.strip, first_lines)), ""))
     if first and first[1].lower().endswith(MEDIA_SUFFIXES):
         description = f"Flickr token file, {file.encoding}"
         return Table(["image", "caption"], lambda places: _token_records(file, places), description)
-    separator, header_line, columns = _find_header(start, header_score)
+    separator, header_line, columns = _find_header(first_lines, header_score)
     description = f"{_SEPARATORS[separator]}-separated, {file.encoding}"
-    if not header_score(columns) and (unnamed := _without_header(start)):
+    if not header_score(columns) and (unnamed := _without_header(first_lines)):
         separator, header_line, columns = unnamed
         description = f"{_SEPARATORS[separator]}-separated, {file.encoding}, no header"
     # What stands under a trailing separator of the header is the rest of an unquoted caption.
-    header, columns = columns, list(itertools.dropwhile(lambda name: not name, columns[::-1]))[::-1] or columns
+    header = columns
+    columns = list(itertools.dropwhile(lambda name: not name, columns[::-1]))[::-1] or columns
 
     remarks: list[str] = []
 
     def select(places: Sequence[int]) -> Iterator[Record]:
         for line, cells in _records_of(file, separator):
             if _could_be_rows(cells, separator, len(header)):
-                _doubt_quotes(cells, separator, f"{file.path}, line {line}", remarks)
+                _check_quotes(cells, separator, f"{file.path}, line {line}", remarks)
             # Files that were joined end to end repeat their header.
-            if line <= header_line or (cells[0].strip() == columns[0] and [one.strip() for one in cells] == header):
+            if line <= header_line or (cells[0].strip() == columns[0] and [cell.strip() for cell in cells] == header):
                 continue
             if len(cells) != len(columns):
                 if any(cell.strip() for cell in cells[len(columns) :]):
@@ -64,7 +65,7 @@ def _could_be_rows(cells: list[str], separator: str, width: int) -> bool:
     return width > 1 and len(lines) > 1 and min(lines[0].count(separator), lines[-1].count(separator)) >= width - 1
 
 
-def _doubt_quotes(cells: list[str], separator: str, place: str, remarks: list[str]) -> None:
+def _check_quotes(cells: list[str], separator: str, place: str, remarks: list[str]) -> None:
     """CSV has one meaning for a quote. In tab-separated files it is plain text as often as not."""
     fix = "If the quote is a part of the text, double it, and put quotes around its cell."
     if separator == "\t":
@@ -73,23 +74,23 @@ def _doubt_quotes(cells: list[str], separator: str, place: str, remarks: list[st
             "If they are one row, save the table as CSV."
         )
     last = separator.join(cells).rpartition("\n")[2]
-    has_image = any(one.lower().endswith(MEDIA_SUFFIXES) for one in last.split(separator))
+    has_image = any(cell.lower().endswith(MEDIA_SUFFIXES) for cell in last.split(separator))
     if has_image and not any("quoted cell" in remark for remark in remarks):
         remarks.append(f"{place} has a quoted cell whose lines look like rows. It is read as one cell. {fix}")
 
 
 def _token_records(file: TextFile, places: Sequence[int]) -> Iterator[Record]:
     for number, line in enumerate(map(str.strip, file.lines()), start=1):
-        if found := _TOKEN_LINE.fullmatch(line):
-            yield number, [found[place + 1] for place in places]
+        if match := _TOKEN_LINE.fullmatch(line):
+            yield number, [match[place + 1] for place in places]
         elif line:
             raise InputError(f"{file.path}, line {number} is not like the others: NAME#NUMBER, a tab, and a caption.")
 
 
-def _early_rows(start: list[str], separator: str) -> list[tuple[int, list[str]]]:
+def _early_rows(first_lines: list[str], separator: str) -> list[tuple[int, list[str]]]:
     rows = []
     try:
-        for line, cells in itertools.islice(_records(start, separator, strict=False), MAX_ROWS_ABOVE_HEADER):
+        for line, cells in itertools.islice(_records(first_lines, separator, strict=False), MAX_ROWS_ABOVE_HEADER):
             if not cells[0].lower().startswith("sep="):
                 rows.append((line, [cell.strip() for cell in cells]))
     except _BadRecordError:
@@ -97,21 +98,21 @@ def _early_rows(start: list[str], separator: str) -> list[tuple[int, list[str]]]
     return rows
 
 
-def _find_header(start: list[str], score: HeaderScore) -> tuple[str, int, list[str]]:
-    candidates = [(separator, *row) for separator in _SEPARATORS for row in _early_rows(start, separator)]
-    return max(candidates, key=lambda one: rate_header(one[2], one[1], score), default=(",", 1, [""]))
+def _find_header(first_lines: list[str], score: HeaderScore) -> tuple[str, int, list[str]]:
+    candidates = [(separator, *row) for separator in _SEPARATORS for row in _early_rows(first_lines, separator)]
+    return max(candidates, key=lambda candidate: rate_header(candidate[2], candidate[1], score), default=(",", 1, [""]))
 
 
-def _without_header(start: list[str]) -> tuple[str, int, list[str]] | None:
+def _without_header(first_lines: list[str]) -> tuple[str, int, list[str]] | None:
     """If the first row is data already: its separator, the line above it, and names that follow from its cells."""
     for separator in ("\t", ";", "|", ","):
-        rows = _early_rows(start, separator)
+        rows = _early_rows(first_lines, separator)
         cells = rows[0][1] if rows else []
         is_image = [cell.lower().endswith(MEDIA_SUFFIXES) or cell.startswith(("http://", "https://")) for cell in cells]
         if sum(is_image) == 1 and (len(cells) > 1 or separator == ","):
             has_caption = len(cells) == 2 and not is_data(cells[is_image.index(False)])
             others = ("caption" if has_caption else str(place + 1) for place in range(len(cells)))
-            names = ["image" if found else other for found, other in zip(is_image, others, strict=True)]
+            names = ["image" if holds_image else other for holds_image, other in zip(is_image, others, strict=True)]
             return separator, rows[0][0] - 1, names
     return None
 

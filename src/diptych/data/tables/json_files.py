@@ -33,8 +33,8 @@ def read_json_table(file: TextFile) -> Table:
 
 def _table(objects: Callable[[], Objects], file: TextFile, kind: str, unit: str) -> Table:
     keys: dict[str, Any] = {}
-    for _, one in objects():
-        keys |= one
+    for _, record in objects():
+        keys |= record
         if len(keys) > MAX_KEYS:
             raise InputError(f"{file.path} has over {MAX_KEYS:,} different keys. Use the same keys in every {unit}.")
     return table_of_objects(objects, keys, f"{kind}, {file.encoding}", unit)
@@ -59,16 +59,18 @@ def _lines(file: TextFile) -> Objects:
 
 def _items(file: TextFile) -> Objects:
     pieces = file.pieces()
-    text, place, number = next(pieces).lstrip(), 1, 1
+    text = next(pieces).lstrip()
+    position = 1
+    number = 1
     while True:
-        gap = _BETWEEN_ITEMS.match(text, place)
-        begin = gap.end() if gap else place
+        gap = _BETWEEN_ITEMS.match(text, position)
+        begin = gap.end() if gap else position
         if text.startswith("]", begin):
             if text[begin + 1 :].strip() or any(map(str.strip, pieces)):
                 raise InputError(f"{file.path} goes on after the end of its JSON list. Keep one list in a file.")
             return
         try:
-            value, place = DECODER.raw_decode(text, begin)
+            value, position = DECODER.raw_decode(text, begin)
         except (ValueError, RecursionError) as error:
             # The item may only be cut off by the end of this piece.
             more = next(pieces, "") if len(text) - begin < MAX_LINE_CHARACTERS else ""
@@ -77,7 +79,8 @@ def _items(file: TextFile) -> Objects:
                     f"{file.path}, item {number} is not valid JSON ({_cause(error)}), or is over the limit of "
                     f"{MAX_LINE_CHARACTERS:,} characters."
                 ) from error
-            text, place = text[place:] + more, 0
+            text = text[position:] + more
+            position = 0
             continue
         if not isinstance(value, dict):
             raise InputError(

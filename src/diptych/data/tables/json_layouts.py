@@ -14,23 +14,29 @@ def table_of_document(document: dict[str, Any], name: str) -> Table:
     lists = {key: value for key, value in document.items() if value and _is_objects(value)}
     rows: Objects
     if "images" in lists and _is_objects(document.get("annotations")):
-        rows, kind = _coco(document, name), "COCO annotations"
+        rows = _coco(document, name)
+        kind = "COCO annotations"
     elif "sentences" in lists.get("images", [{}])[0]:
-        rows, kind = [_karpathy(image) for image in lists["images"]], "Karpathy JSON"
+        rows = [_karpathy(image) for image in lists["images"]]
+        kind = "Karpathy JSON"
     elif any(key.lower().endswith(MEDIA_SUFFIXES) for key in document):
         values = (value if isinstance(value, dict) else {"caption": value} for value in document.values())
-        rows, kind = [value | {"image": key} for key, value in zip(document, values, strict=True)], "JSON by image"
+        rows = [value | {"image": key} for key, value in zip(document, values, strict=True)]
+        kind = "JSON by image"
     elif isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
-        rows, kind = _split_frame(document, name), "JSON with columns and data"
+        rows = _split_frame(document, name)
+        kind = "JSON with columns and data"
     elif len(lists) == 1:
         ((key, rows),) = lists.items()
         kind = f"the JSON list '{key}'"
     elif lists:
         if not all(key.lower() in SPLITS for key in lists):
             raise InputError(f"{name} has several lists: {', '.join(map(repr, lists))}. Save one of them as a file.")
-        rows, kind = [row | {"split": key} for key, part in lists.items() for row in part], "JSON lists by split"
+        rows = [row | {"split": key} for key, part in lists.items() for row in part]
+        kind = "JSON lists by split"
     else:
-        rows, kind = _from_columns(document, name), "a JSON object"
+        rows = _from_columns(document, name)
+        kind = "a JSON object"
     columns = dict.fromkeys(key for row in rows for key in row)
     return table_of_objects(lambda: enumerate(rows, start=1), columns, kind, "item")
 
@@ -49,7 +55,8 @@ def _coco(document: dict[str, Any], name: str) -> Objects:
     rows: Objects = []
     seen: set[tuple[str, str]] = set()
     for annotation in document["annotations"]:
-        image, category = str(annotation.get("image_id")), str(annotation.get("category_id"))
+        image = str(annotation.get("image_id"))
+        category = str(annotation.get("category_id"))
         if "caption" in annotation or category not in classes:
             rows.append({"image": files.get(image), "caption": annotation.get("caption")})
         elif (image, category) not in seen:
@@ -63,8 +70,11 @@ def _karpathy(image: dict[str, Any]) -> dict[str, Any]:
     path = "/".join(part for key in ("filepath", "filename") if isinstance(part := image.get(key), str) and part)
     captions = sentences = image.get("sentences")
     if isinstance(sentences, list) and _is_objects(sentences):
-        captions = [one.get("raw") or " ".join(map(str, one.get("tokens") or ())) for one in sentences]
-    return {"image": path, "caption": captions} | ({"split": image["split"]} if "split" in image else {})
+        captions = [sentence.get("raw") or " ".join(map(str, sentence.get("tokens") or ())) for sentence in sentences]
+    row = {"image": path, "caption": captions}
+    if "split" in image:
+        row["split"] = image["split"]
+    return row
 
 
 def _split_frame(document: dict[str, Any], name: str) -> Objects:
@@ -78,9 +88,8 @@ def _from_columns(document: dict[str, Any], name: str) -> Objects:
     """Columns as pandas saves them or as lists, rows by their id, or a single row."""
     values = list(document.values())
     if values and all(isinstance(value, dict) for value in values):
-        if any(str(cell).lower().endswith(MEDIA_SUFFIXES) for cell in values[0].values()) and all(
-            not key.isdecimal() for key in values[0]
-        ):
+        has_image = any(str(cell).lower().endswith(MEDIA_SUFFIXES) for cell in values[0].values())
+        if has_image and not any(key.isdecimal() for key in values[0]):
             return values
         ids = dict.fromkeys(key for value in values for key in value)
         return [{column: cells.get(key) for column, cells in document.items()} for key in ids]

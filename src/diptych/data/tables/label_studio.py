@@ -31,19 +31,20 @@ def table_of_tasks(table: Table) -> Table | None:
 def plain_cell(cell: Any) -> Any:
     """Several choices, texts or boxes stand in one cell as JSON. Any other cell stays as it is."""
     value = json_in(cell) if isinstance(cell, str) else cell
-    values = [one for one in (value if isinstance(value, list) else [value]) if isinstance(one, dict)]
-    return (_labels(values) or _texts(values) or cell) if values else cell
+    values = _objects(value if isinstance(value, list) else [value])
+    return _labels(values) or _texts(values) or cell
 
 
 def path_in(address: str) -> str:
     """Label Studio serves a file under an address that holds its path."""
-    found = _ADDRESS.fullmatch(address) if "/data/" in address else None
-    return unquote(found[1], errors="surrogateescape") if found and not os.path.exists(address) else address
+    match = _ADDRESS.fullmatch(address) if "/data/" in address else None
+    return unquote(match[1], errors="surrogateescape") if match and not os.path.exists(address) else address
 
 
 def _values(annotations: Any) -> Iterator[dict[str, Any]]:
-    done = [one for one in _objects(annotations) if not one.get("was_cancelled")]
-    for annotation in [one for one in done if one.get("ground_truth")] or done:
+    done = [annotation for annotation in _objects(annotations) if not annotation.get("was_cancelled")]
+    ground_truth = [annotation for annotation in done if annotation.get("ground_truth")]
+    for annotation in ground_truth or done:
         for result in _objects(annotation.get("result")):
             yield from _objects([result.get("value")])
 
@@ -53,7 +54,8 @@ def _labels(values: list[dict[str, Any]]) -> list[str]:
     for value in values:
         for kind, listed in value.items():
             if isinstance(listed, list) and (kind in ("choices", "taxonomy") or kind.endswith("labels")):
-                labels += [one[-1] if isinstance(one, list) and one else one for one in listed]  # a taxonomy's leaf
+                # A taxonomy gives a path, whose leaf is the label.
+                labels += [item[-1] if isinstance(item, list) and item else item for item in listed]
     return list(dict.fromkeys(label for label in labels if isinstance(label, str)))
 
 
@@ -62,4 +64,4 @@ def _texts(values: list[dict[str, Any]]) -> list[str]:
 
 
 def _objects(value: Any) -> list[dict[str, Any]]:
-    return [one for one in value if isinstance(one, dict)] if isinstance(value, list) else []
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []

@@ -43,6 +43,6 @@ def table_of_objects(
 
     def select(places: Sequence[int]) -> Iterator[Record]:
         keys = [names[place] for place in places]
-        return ((number, [*map(one.get, keys)]) for number, one in objects())
+        return ((number, [*map(record.get, keys)]) for number, record in objects())
 
     return Table(names, select, description, unit)

@@ -32,7 +32,9 @@ def list_table(
     """`path` is None for a table in memory."""
     name = "the dataset" if path is None else str(path)
     is_one_hot = path is not None and path.name.lower() == "_classes.csv"  # whose classes may be called text or label
-    sought = {*wanted, "split"} - ({"text", "label", "split"} if is_one_hot else set())
+    sought = {*wanted, "split"}
+    if is_one_hot:
+        sought -= {"text", "label", "split"}
     roles = assign_roles(table.columns, options, name, secondary, sought, table.images)
     rows = _read_rows(table, roles, name, spool) if roles else []
     _refuse_data(rows, table, roles, options, name)
@@ -46,7 +48,8 @@ def list_table(
     locator = find_locator(rows, path, options.images, secondary)
     hint = f"{list_columns(table.columns)} Name them with --image-column and --text-column or --label-column."
     description = f"{table.description}; {used}{locator.description}"
-    remarks, files = [*table.remarks, *locator.remarks], [path] if path else []
+    remarks = [*table.remarks, *locator.remarks]
+    files = [path] if path else []
     if options.text_column is None and (odd := [row for row in rows if _is_odd_caption(row.caption)]):
         remarks.append(
             f"{name} has numbers or JSON in place of {counted(len(odd), 'caption')}, such as "
@@ -58,27 +61,32 @@ def list_table(
 def _read_rows(table: Table, roles: dict[str, int], name: str, spool: Spool) -> list[Row]:
     rows: list[Row] = []
     image, text, label, group, split = (list(roles).index(role) if role in roles else None for role in _ROLES)
-    previous, more = "", [place for place, role in enumerate(roles) if role.startswith(MORE_TEXT)]
+    previous = ""
+    more_texts = [place for place, role in enumerate(roles) if role.startswith(MORE_TEXT)]
     for line, cells in table.select(list(roles.values())):
         try:
-            image_ref, content = None if image is None else cells[image], None
-            if isinstance(image_ref, bytes | dict):
-                image_ref, content = _embedded(image_ref)
-            source = path_in(one_name(image_ref))
-            source = source or ("" if content is None else f"{Path(name).name}, {table.unit} {line}")
-            source = previous = previous if source == previous else source  # one string for an image's rows
+            image_cell = None if image is None else cells[image]
+            content = None
+            if isinstance(image_cell, bytes | dict):
+                image_cell, content = _embedded(image_cell)
+            source = path_in(one_name(image_cell))
+            if not source and content is not None:
+                source = f"{Path(name).name}, {table.unit} {line}"
+            if source == previous:
+                source = previous  # An image's rows share a single string.
+            previous = source
             captions = _NOTHING if text is None else cell_texts(plain_cell(cells[text]))
-            if more:
-                captions = [*captions, *(one for place in more for one in cell_texts(cells[place]))]
+            if more_texts:
+                captions = [*captions, *(caption for place in more_texts for caption in cell_texts(cells[place]))]
                 captions = list(filter(None, captions)) or _NOTHING
             labels = _NOTHING if label is None else cell_texts(plain_cell(cells[label]))
-            unit = "" if group is None else sys.intern(clean(one_text(cells[group])))
-            part = "" if split is None else sys.intern(split_named(one_text(cells[split])))
+            group_name = "" if group is None else sys.intern(clean(one_text(cells[group])))
+            split_name = "" if split is None else sys.intern(split_named(one_text(cells[split])))
         except BadCellError as error:
             raise InputError(f"{name}, {table.unit} {line} {error}.") from error
         extent = None if content is None else spool.add(content)
         for caption, class_name in paired(captions, labels):
-            rows.append(Row(source, caption, class_name, unit, part, line, extent))
+            rows.append(Row(source, caption, class_name, group_name, split_name, line, extent))
     return rows
 
 
@@ -88,7 +96,8 @@ def _refuse_data(rows: list[Row], table: Table, roles: Mapping[str, int], option
     odd_captions = [row for row in captions if is_data(row.caption)]
     is_chance = len(odd_captions) < 3 and all(row.caption.isdecimal() for row in odd_captions)  # as "1984" may be
     if options.text_column is None and 2 * len(odd_captions) > len(captions) and not is_chance:
-        column, row = table.columns[roles["text"]], odd_captions[0]
+        column = table.columns[roles["text"]]
+        row = odd_captions[0]
         other = f"--label-column '{table.columns[roles['label']]}'" if "label" in roles else "another column"
         raise InputError(
             f"The column '{column}' of {name} holds numbers or JSON, such as '{row.caption[:60]}' ({table.unit} "
@@ -96,10 +105,11 @@ def _refuse_data(rows: list[Row], table: Table, roles: Mapping[str, int], option
         )
     lines = {row.label: row.line for row in reversed(rows) if row.label}
     odd_labels = [label for label in lines if json_in(label) is not None]
-    if len(lines) > max(2, len(rows) / 2):  # Measurements seldom recur, as classes do.
-        odd_labels += list(filter(_FRACTION.fullmatch, lines)) if all(map(is_data, lines)) else []
+    if len(lines) > max(2, len(rows) / 2) and all(map(is_data, lines)):  # Measurements seldom recur, as classes do.
+        odd_labels += filter(_FRACTION.fullmatch, lines)
     if options.label_column is None and odd_labels:
-        column, label = table.columns[roles["label"]], min(odd_labels, key=lines.__getitem__)
+        column = table.columns[roles["label"]]
+        label = min(odd_labels, key=lines.__getitem__)
         raise InputError(
             f"The column '{column}' of {name} holds measurements or JSON, such as '{label[:60]}' ({table.unit} "
             f"{lines[label]}). Put class names there, or pass --label-column '{column}' if those are its classes."
@@ -113,8 +123,10 @@ def _is_odd_caption(caption: str) -> bool:
 def _one_hot(table: Table, roles: Mapping[str, int], fewest: int) -> dict[int, list[str]]:
     """Each record's labels, if all other columns hold nothing but 0 and 1, as in Roboflow's `_classes.csv`."""
     places = [place for place, column in enumerate(table.columns) if column and place not in roles.values()]
+    if len(places) < fewest:
+        return {}
     labels = {}
-    for line, cells in table.select(places) if len(places) >= fewest else ():
+    for line, cells in table.select(places):
         marks = [_ONE_HOT.get(str(cell).strip()) for cell in cells]
         if None in marks:
             return {}
@@ -124,7 +136,7 @@ def _one_hot(table: Table, roles: Mapping[str, int], fewest: int) -> dict[int, l
 
 
 def one_name(cell: Any) -> str:
-    """Of a file. JSON escapes a byte that is not UTF-8 as half of a surrogate pair."""
+    """A file's name. JSON escapes a byte that is not UTF-8 as half of a surrogate pair."""
     is_escaped = isinstance(cell, str) and not cell.isascii() and _ESCAPED_BYTES.fullmatch(cell)
     return cell.strip() if is_escaped else one_text(cell)
 

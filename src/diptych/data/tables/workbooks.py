@@ -23,12 +23,14 @@ def read_workbook(path: Path, header_score: HeaderScore, sheet: str | None) -> T
         if sheet is not None and sheet not in book.sheetnames:
             names = ", ".join(map(repr, book.sheetnames))
             raise InputError(f"{path} has no sheet '{sheet}'. It has {names}.{suggest(sheet, book.sheetnames)}")
-        sheets = [book[sheet]] if sheet is not None else [one for one in book if one.sheet_state == "visible"]
-        headers = {
-            one.title: max(rows, key=lambda row: rate_header(row[1], row[0], header_score))
-            for one in sheets
-            if (rows := list(itertools.islice(_rows(one), MAX_ROWS_ABOVE_HEADER)))
-        }
+        if sheet is not None:
+            sheets = [book[sheet]]
+        else:
+            sheets = [worksheet for worksheet in book if worksheet.sheet_state == "visible"]
+        headers = {}
+        for worksheet in sheets:
+            if rows := list(itertools.islice(_rows(worksheet), MAX_ROWS_ABOVE_HEADER)):
+                headers[worksheet.title] = max(rows, key=lambda row: rate_header(row[1], row[0], header_score))
     if not headers:
         raise InputError(f"{path} is empty. It needs a header and a row for each image.")
     scores = {title: min(header_score(cells), 2) for title, (_, cells) in headers.items()}

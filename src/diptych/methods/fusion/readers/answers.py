@@ -18,7 +18,8 @@ _CONTRACTIONS = {
     for word in """ain't aren't can't couldn't didn't doesn't don't hadn't hasn't haven't he's isn't o'clock shouldn't
     that's there's they're wasn't weren't what's where's who's won't wouldn't you're""".split()
 }
-_DROPPED, _SPACED = re.compile(r"(?<=\d),(?=\d)|\.(?!\d)"), re.compile(r"""[;/\[\]"{}()=+\\_\-><@`,?!]""")
+_DROPPED = re.compile(r"(?<=\d),(?=\d)|\.(?!\d)")
+_SPACED = re.compile(r"""[;/\[\]"{}()=+\\_\-><@`,?!]""")
 
 
 def answer_name(answer: str) -> str:
@@ -52,9 +53,9 @@ def read_answer_list(path: Path) -> list[str]:
                 listed = sorted(listed, key=listed.__getitem__)
         except (ValueError, TypeError, RecursionError):
             listed = []
-    if not isinstance(listed, list) or len(listed) < 2 or not all(isinstance(one, str | int) for one in listed):
+    if not isinstance(listed, list) or len(listed) < 2 or not all(isinstance(item, str | int) for item in listed):
         raise InputError(f"{path} should list two answers or more: in lines, a JSON list, or as answer: place from 0.")
-    names = [answer_name(str(one)) for one in listed]
+    names = [answer_name(str(answer)) for answer in listed]
     if twice := [name for name, count in Counter(names).items() if count > 1]:
         raise InputError(f"{path} lists the answer '{twice[0]}' twice.")
     return names

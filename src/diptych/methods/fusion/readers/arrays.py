@@ -21,26 +21,27 @@ Arrays = dict[str, NDArray[Any]]
 def read_npz(content: Path | bytes, wanted: Collection[str], name: object) -> Arrays:
     try:
         with zipfile.ZipFile(io.BytesIO(content) if isinstance(content, bytes) else content) as archive:
-            members = [one for one in archive.infolist() if one.filename.removesuffix(".npy") in wanted]
-            if sum(one.file_size for one in members) > MOST_BYTES:
+            members = [member for member in archive.infolist() if member.filename.removesuffix(".npy") in wanted]
+            if sum(member.file_size for member in members) > MOST_BYTES:
                 raise ValueError(f"it is over the limit of {MOST_BYTES >> 20} MiB")
-            return {one.filename.removesuffix(".npy"): _npy(archive.read(one)) for one in members}
+            return {member.filename.removesuffix(".npy"): _npy(archive.read(member)) for member in members}
     except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"Cannot read {name} as a NumPy archive: {first_line(error)}.") from error
 
 
 def _npy(content: bytes) -> NDArray[Any]:
     """np.load would allocate whatever the header claims."""
-    file, formats = io.BytesIO(content), np.lib.format
+    file = io.BytesIO(content)
+    formats = np.lib.format
     read_header = formats.read_array_header_1_0 if formats.read_magic(file) == (1, 0) else formats.read_array_header_2_0
-    shape, is_fortran, kind = read_header(file)
-    return _numbers(content[file.tell() :], kind).reshape(shape, order="F" if is_fortran else "C")
+    shape, is_fortran, dtype = read_header(file)
+    return _numbers(content[file.tell() :], dtype).reshape(shape, order="F" if is_fortran else "C")
 
 
-def _numbers(content: bytes, kind: Any) -> NDArray[Any]:
-    if np.dtype(kind).kind not in "fiub":
+def _numbers(content: bytes, dtype: Any) -> NDArray[Any]:
+    if np.dtype(dtype).kind not in "fiub":
         raise ValueError("an array holds something other than numbers")
-    return np.frombuffer(content, kind)
+    return np.frombuffer(content, dtype)
 
 
 def is_lmdb(path: Path) -> bool:
@@ -49,8 +50,10 @@ def is_lmdb(path: Path) -> bool:
 
 class Lmdb:
     def __init__(self, path: Path) -> None:
-        self.path, self._lmdb = path, require_extra("lmdb", "lmdb")
-        self._msgpack, self._lz4 = require_extra("msgpack", "lmdb"), require_extra("lz4.frame", "lmdb")
+        self.path = path
+        self._lmdb = require_extra("lmdb", "lmdb")
+        self._msgpack = require_extra("msgpack", "lmdb")
+        self._lz4 = require_extra("lz4.frame", "lmdb")
         try:
             stat = (path / "data.mdb").stat()
             self._store = _opened(str(text_path(path.resolve())), stat.st_ino)
@@ -60,15 +63,15 @@ class Lmdb:
             raise InputError(f"Cannot open the LMDB store {path}: {first_line(error)}.") from error
 
     def keys(self) -> Iterator[str]:
-        with self._store.begin() as reading:
-            keys = reading.cursor().iternext(values=False)
+        with self._store.begin() as transaction:
+            keys = transaction.cursor().iternext(values=False)
             yield from (key.decode(errors="replace") for key in keys if key != b"__keys__")
 
     def record(self, key: str) -> dict[Any, Any]:
         """A msgpack map, bare or in an LZ4 frame, or a NumPy archive of regions."""
         try:
-            with self._store.begin() as reading:
-                content = reading.get(key.encode())
+            with self._store.begin() as transaction:
+                content = transaction.get(key.encode())
             if content is None:
                 raise ValueError("there is none")
             if content.startswith(b"PK"):

@@ -20,7 +20,8 @@ def boxes_in(cell: Any) -> tuple[Box, ...]:
     try:
         if isinstance(cell, str):
             cell = json.loads(cell.replace("(", "[").replace(")", "]").strip() or "[]")
-        listed = [cell] if cell and not isinstance(cell[0], list | tuple) else cell or []
+        is_single_box = cell and not isinstance(cell[0], list | tuple)
+        listed = [cell] if is_single_box else (cell or [])
         boxes = tuple(tuple(map(float, box)) for box in listed)
     except (ValueError, TypeError, KeyError, RecursionError):
         boxes = ((),)
@@ -35,9 +36,9 @@ def boxes_in(cell: Any) -> tuple[Box, ...]:
 
 def alignment_in(cell: str) -> tuple[tuple[int, int], ...]:
     """Pairs such as 0-0 1-2, which count words from 0, as fast_align writes them."""
-    found = list(map(_LINK.fullmatch, cell.split()))
-    links = tuple((int(link[1]), int(link[2])) for link in found if link)
-    if len(links) < len(found):
+    matches = list(map(_LINK.fullmatch, cell.split()))
+    links = tuple((int(link[1]), int(link[2])) for link in matches if link)
+    if len(links) < len(matches):
         raise BadCellError("has an alignment that is not like 0-0 1-2")
     return links
 
@@ -45,11 +46,12 @@ def alignment_in(cell: str) -> tuple[tuple[int, int], ...]:
 def listed_in(cell: Any) -> list[str]:
     """A cell's answers or choices. Hub datasets keep each as an object, and pandas prints such lists into a cell."""
     if isinstance(cell, str) and len(cell) <= MAX_CELL_CHARACTERS and re.fullmatch(r"\s*\[\s*[-\d{].*]\s*", cell, re.S):
-        commas = re.sub(r"(?<=})\s+(?={)", ",", cell) if "{" in cell else re.sub(r"(?<=[\d.])\s+(?=[-\d])", ",", cell)
+        gaps = r"(?<=})\s+(?={)" if "{" in cell else r"(?<=[\d.])\s+(?=[-\d])"
+        commas = re.sub(gaps, ",", cell)
         with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
             cell = list(ast.literal_eval(commas.strip()))
     if isinstance(cell, list):
-        cell = [one.get("answer", one) if isinstance(one, dict) else one for one in cell]
+        cell = [item.get("answer", item) if isinstance(item, dict) else item for item in cell]
     return list(map(whole_number, cell_texts(cell)))
 
 
@@ -66,25 +68,41 @@ def chosen_places(
     None stands for an empty answer, and -1 for one that names no choice in the way that most rows do.
     """
     # Hub datasets mark a withheld answer with -1.
-    rows = [("" if one == "-1" and one not in own else one, own) for one, own in zip(answers, choices, strict=True)]
-    numbers = [(int(one), len(own)) for one, own in rows if re.fullmatch("[0-9]{1,6}", one)]
-    has_zero, has_last = any(not one for one, _ in numbers), any(one == count for one, count in numbers)
+    rows = [
+        ("" if answer == "-1" and answer not in row_choices else answer, row_choices)
+        for answer, row_choices in zip(answers, choices, strict=True)
+    ]
+    numbers = [(int(answer), len(row_choices)) for answer, row_choices in rows if re.fullmatch("[0-9]{1,6}", answer)]
+    has_zero = any(number == 0 for number, _ in numbers)
+    has_last = any(number == count for number, count in numbers)
+    first_number = 1 if has_last and not has_zero else 0
 
-    def by_text(answer: str, own: Sequence[str]) -> int:
-        folded = [one.casefold() for one in own]
-        return own.index(answer) if answer in own else [*folded, answer.casefold()].index(answer.casefold())
+    def by_text(answer: str, row_choices: Sequence[str]) -> int:
+        if answer in row_choices:
+            return row_choices.index(answer)
+        folded = [choice.casefold() for choice in row_choices]
+        return folded.index(answer.casefold()) if answer.casefold() in folded else -1
 
-    def by_letter(answer: str, own: Sequence[str]) -> int:
-        return ord(found[1].upper()) - ord("A") if (found := re.fullmatch(r"\(?([A-Za-z])[.)]?", answer)) else -1
+    def by_letter(answer: str, row_choices: Sequence[str]) -> int:
+        match = re.fullmatch(r"\(?([A-Za-z])[.)]?", answer)
+        return ord(match[1].upper()) - ord("A") if match else -1
 
-    def by_number(answer: str, own: Sequence[str]) -> int:
-        return int(answer) - (has_last and not has_zero) if re.fullmatch("[0-9]{1,6}", answer) else -1
+    def by_number(answer: str, row_choices: Sequence[str]) -> int:
+        return int(answer) - first_number if re.fullmatch("[0-9]{1,6}", answer) else -1
 
     def places(read: Callable[[str, Sequence[str]], int]) -> list[int | None]:
-        return [(place if 0 <= (place := read(one, own)) < len(own) else -1) if one else None for one, own in rows]
+        chosen: list[int | None] = []
+        for answer, row_choices in rows:
+            if not answer:
+                chosen.append(None)
+                continue
+            place = read(answer, row_choices)
+            chosen.append(place if 0 <= place < len(row_choices) else -1)
+        return chosen
 
     texts, letters, counted = map(places, (by_text, by_letter, by_number))
-    best = min([letters, counted] if are_places else [texts, letters, counted], key=lambda one: one.count(-1))
+    readings = [letters, counted] if are_places else [texts, letters, counted]
+    best = min(readings, key=lambda reading: reading.count(-1))
     if best is texts and -1 not in counted and counted != texts:
         raise BadCellError(
             "has answers that could be the choices' texts or their places. "

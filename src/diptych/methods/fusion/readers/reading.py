@@ -46,12 +46,14 @@ class Stores:
         return bool(self.detected.stores or self.given.stores)
 
     def image(self, name: str, given_name: str = "") -> ImageRef | str:
-        """One that has no content, or the reason why there is none."""
+        """A reference that has no content, or the reason why there is none."""
         keys = []
         for stores, wanted in ((self.detected, name), (self.given, given_name or name)):
-            if stores.stores and (found := stores.find(wanted)) is None:
+            if not stores.stores:
+                continue
+            if (entry := stores.find(wanted)) is None:
                 return "no regions are stored for it"
-            keys += [found[1]] if stores.stores and found else []
+            keys.append(entry[1])
         return ImageRef(name, b"", digest("stored", keys[0]))
 
 
@@ -88,30 +90,36 @@ def inspect_cases(
             raise InputError(f"{name} is a text store, so it needs its image store. Give that as --regions.")
         listing = list_text_store(Path(source), task, answers)
     else:
-        is_stored = (lambda one: isinstance(stores.image(one), ImageRef)) if stores else None
+        is_stored = (lambda image_name: isinstance(stores.image(image_name), ImageRef)) if stores else None
         listing = list_rows(source, options, secondary, tabler=partial(list_cases, task, needs_truth, is_stored))[0]
-    truth = _TRUTHS.get(task) if needs_truth else None
-    for role in filter(None, ("image", "text", "choices" * (task == "choice"), truth)):
+    required = ["image", "text"]
+    if task == "choice":
+        required.append("choices")
+    if needs_truth and task in _TRUTHS:
+        required.append(_TRUTHS[task])
+    for role in required:
         if role not in listing.roles:
             raise InputError(f"{name} has no {role} column, which --task {task} needs. {listing.hint}")
     language = language_of_file(source) if isinstance(source, str | os.PathLike) else None
     for row in listing.rows:
         if lack := _lack(row, task, needs_truth):
             row.content = Problem(lack)
-        row.label = row.label if task == "classify" else ""
+        if task != "classify":
+            row.label = ""
         if language and not row.details.language:
             row.details = replace(row.details, language=language)
-    labels, names = sorted({row.label for row in listing.rows} - {""}), None
+    labels = sorted({row.label for row in listing.rows} - {""})
+    names = None
     if options.class_names is not None and labels:
         names = read_class_names(options.class_names, set(labels), secondary, options.decoding())
     results = list(check_listing(listing, name, "", names, _images(listing, name, options, stores)))
-    samples = [one for one in results if isinstance(one, Sample)]
-    classes = list(dict.fromkeys(names[one] for one in labels if one in names)) if names else labels
-    if stores and any(one.details.boxes for one in samples):
+    samples = [result for result in results if isinstance(result, Sample)]
+    classes = list(dict.fromkeys(names[label] for label in labels if label in names)) if names else labels
+    if stores and any(sample.details.boxes for sample in samples):
         console.warn(f"The boxes of {name} are not used, since the regions are precomputed.")
     if classes:
         warn_of_lookalikes(classes, name)
-    skipped = [one for one in results if isinstance(one, Skipped)]
+    skipped = [result for result in results if isinstance(result, Skipped)]
     return Dataset(name, samples, classes, skipped, listing.description, None, listing.remarks, listing.unused)
 
 
@@ -130,18 +138,20 @@ def _images(listing: Listing, name: str, options: StoreOptions, stores: Stores) 
     if not stores:
         refuse_web_addresses(listing, name)
         return inspect_images(listing, default_workers(options.workers), takes_videos=False)
-    found: dict[object, ImageRef | str] = {}
+    images: dict[object, ImageRef | str] = {}
     for row in listing.rows:
-        if (key := row.content or row.source) not in found:
-            found[key] = key.reason if isinstance(key, Problem) else stores.image(row.source, row.details.given_regions)
-    firsts: dict[str, str] = {}
-    for one in found.values():
-        if (
-            isinstance(one, ImageRef)
-            and Path(first := firsts.setdefault(one.key, one.source)).parent != Path(one.source).parent
-        ):
+        key = row.content or row.source
+        if key in images:
+            continue
+        images[key] = key.reason if isinstance(key, Problem) else stores.image(row.source, row.details.given_regions)
+    first_sources: dict[str, str] = {}
+    for image in images.values():
+        if not isinstance(image, ImageRef):
+            continue
+        first = first_sources.setdefault(image.key, image.source)
+        if Path(first).parent != Path(image.source).parent:
             raise InputError(
-                f"{name} has both {first} and {one.source}, and the same regions are found for them. "
+                f"{name} has both {first} and {image.source}, and the same regions are found for them. "
                 "Store each one's under its whole path."
             )
-    return found
+    return images

@@ -37,7 +37,7 @@ class CountRule(BaseModel):
 @dataclass(frozen=True)
 class Regions:
     features: Floats  # [R,F]
-    boxes: Floats  # [R,4] left, top, right, bottom, as shares of the image
+    boxes: Floats  # [R,4] left, top, right, bottom, as fractions of the image
     classes: Floats | None = None  # [R,C] with the background first; zeros for a region that has none
     given: range = range(0)  # the row's own boxes, which its text may mention
 
@@ -47,14 +47,17 @@ class Regions:
 
 class RegionStore:
     def __init__(self, path: Path, rule: CountRule) -> None:
-        self.path, self._rule, self._counts = path, rule, dict[str, int]()
+        self.path = path
+        self._rule = rule
+        self._counts: dict[str, int] = {}
         inner = _inner_store(path, rule)
         self._lmdb = None if inner is None else Lmdb(inner)
-        keys = self._lmdb.keys() if self._lmdb else (one.relative_to(path).as_posix() for one in path.rglob("*.npz"))
+        keys = self._lmdb.keys() if self._lmdb else (file.relative_to(path).as_posix() for file in path.rglob("*.npz"))
         self.keys = sorted(keys)
         if not self.keys:
             raise InputError(f"{path} has no regions. It should be an image LMDB, or a folder of .npz files.")
-        self._exact, self._by_stem = set(self.keys), dict[str, str | None]()
+        self._exact = set(self.keys)
+        self._by_stem: dict[str, str | None] = {}  # None where several keys have the stem
         for key in self.keys:
             self._by_stem[_stem(key)] = None if _stem(key) in self._by_stem else key
         counted = (inner or path).parent / f"nbb_{_variant(rule)}.json"
@@ -67,15 +70,14 @@ class RegionStore:
 
     def exact_key(self, name: str) -> str | None:
         path = name.replace("\\", "/")
-        return next(
-            (one for one in (name, f"{path}.npz", f"{path.rpartition('.')[0]}.npz") if one in self._exact), None
-        )
+        spellings = (name, f"{path}.npz", f"{path.rpartition('.')[0]}.npz")
+        return next((key for key in spellings if key in self._exact), None)
 
     @property
     def fingerprint(self) -> str:
         """Stores are too large to read whole, so the features of a few entries stand for all."""
         probes = (self.record(key).get("features", ()) for key in self.keys[:: 1 + len(self.keys) // _PROBES])
-        return digest(json.dumps(self.keys), *(np.asarray(one).tobytes() for one in probes))
+        return digest(json.dumps(self.keys), *(np.asarray(features).tobytes() for features in probes))
 
     def count(self, key: str) -> int:
         if key not in self._counts:
@@ -86,13 +88,19 @@ class RegionStore:
         return self._lmdb.record(key) if self._lmdb else read_npz(self.path / key, (*_ARRAYS, "img_soft_label"), key)
 
     def read(self, key: str) -> Regions:
-        record, rule = self.record(key), self._rule
+        record = self.record(key)
+        rule = self._rule
         try:
-            features, boxes = np.asarray(record["features"], np.float32), np.asarray(record["norm_bb"], np.float32)
+            features = np.asarray(record["features"], np.float32)
+            boxes = np.asarray(record["norm_bb"], np.float32)
             confidences = np.asarray(record["conf"], np.float32) if "conf" in record else np.ones(len(features))
             classes = np.asarray(record["soft_labels"], np.float32) if "soft_labels" in record else None
-            arrays = [features, boxes, *([] if classes is None else [classes])]
-            fits = all(one.ndim == 2 and len(one) == len(confidences) and np.isfinite(one).all() for one in arrays)
+            arrays = [features, boxes]
+            if classes is not None:
+                arrays.append(classes)
+            fits = all(
+                array.ndim == 2 and len(array) == len(confidences) and np.isfinite(array).all() for array in arrays
+            )
             fits = fits and features.size > 0 and boxes.shape[1] >= 4 and boxes.max() <= 1.5
         except (KeyError, ValueError, TypeError):
             fits = False
@@ -119,13 +127,15 @@ class RegionStores:
         return digest(*(store.fingerprint for store in self.stores))
 
     def find(self, name: str) -> tuple[RegionStore, str] | None:
-        ways = RegionStore.exact_key, RegionStore.key_of
-        return next(((store, key) for way in ways for store in self.stores if (key := way(store, name))), None)
+        lookups = RegionStore.exact_key, RegionStore.key_of
+        return next(((store, key) for lookup in lookups for store in self.stores if (key := lookup(store, name))), None)
 
     def entry(self, name: str) -> tuple[RegionStore, str]:
-        if (found := self.find(name)) is None:
-            raise InputError(f"There is no entry for '{name}' in {', '.join(str(one.path) for one in self.stores)}.")
-        return found
+        if (entry := self.find(name)) is None:
+            raise InputError(
+                f"There is no entry for '{name}' in {', '.join(str(store.path) for store in self.stores)}."
+            )
+        return entry
 
 
 def _stem(name: str) -> str:
@@ -142,8 +152,12 @@ def _inner_store(path: Path, rule: CountRule) -> Path | None:
         raise InputError(f"There is no folder of regions at {path}.")
     if is_lmdb(path):
         return path
-    found = {one.name.removesuffix("_compressed"): one for one in sorted(path.iterdir(), reverse=True) if is_lmdb(one)}
-    chosen = found.get(f"feat_{_variant(rule)}") or found.get("all")
-    if chosen is None and len(found) > 1:
-        raise InputError(f"{path} has no store feat_{_variant(rule)}, but {', '.join(found)}. Pass one of these.")
-    return chosen or next(iter(found.values()), None)
+    stores = {
+        folder.name.removesuffix("_compressed"): folder
+        for folder in sorted(path.iterdir(), reverse=True)
+        if is_lmdb(folder)
+    }
+    chosen = stores.get(f"feat_{_variant(rule)}") or stores.get("all")
+    if chosen is None and len(stores) > 1:
+        raise InputError(f"{path} has no store feat_{_variant(rule)}, but {', '.join(stores)}. Pass one of these.")
+    return chosen or next(iter(stores.values()), None)

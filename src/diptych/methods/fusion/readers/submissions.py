@@ -19,7 +19,7 @@ def submitted(
         **{f"answer_{choice}": chance for choice, chance in enumerate(chances)},
         **{
             f"rationale_conditioned_on_a{choice}_{reason}": chance
-            for choice, own in rationales.items()
-            for reason, chance in enumerate(own)
+            for choice, rationale_chances in rationales.items()
+            for reason, chance in enumerate(rationale_chances)
         },
     }

@@ -54,7 +54,8 @@ def list_cases(
     spool: Spool,
 ) -> Listing:
     """`is_stored` tells whether a name has precomputed regions, if those stand in for the images."""
-    columns, name = set(table.columns), "the dataset" if path is None else str(path)
+    columns = set(table.columns)
+    name = "the dataset" if path is None else str(path)
     if path is not None and {"annot_id", "answer_choices", "img_fn"} <= columns:
         options.require(f"{name} is a VCR file", secondary, "image_column", "text_column", "label_column")
         return list_vcr(table, path, options, secondary, reads_boxes=is_stored is None)
@@ -69,7 +70,8 @@ def list_cases(
         questions = [] if prefers_captions else _matching(table, _QUESTIONS)
         options = options.replace(text_column=table.columns[questions[0]] if questions else options.text_column)
     if task != "classify":
-        options, wanted = options.replace(label_column=None), ("image", "text")
+        options = options.replace(label_column=None)
+        wanted = ("image", "text")
     elif options.label_column is None and not _matching(table, ("labels?|class",)):
         others = _matching(table, ("goldlabel|answer",))
         options = options.replace(label_column=table.columns[others[0]] if others else None)
@@ -77,12 +79,15 @@ def list_cases(
         texts = _matching(table, ("captions?", "texts?|sentence", "description|title"))
         options = options.replace(text_column=table.columns[texts[0]] if texts else None)
     listing = list_table(table, path, options, secondary, wanted, spool)
-    usual = Details(layout="memes" if {"id", "img", "text"} == columns - {"label"} and task == "classify" else "")
-    details = _details(table, roles, task, name, Path() if path is None else path.parent, usual)
-    firsts: dict[int, Row] = {}
+    is_memes = task == "classify" and columns - {"label"} == {"id", "img", "text"}
+    defaults = Details(layout="memes" if is_memes else "")
+    details = _details(table, roles, task, name, Path() if path is None else path.parent, defaults)
+    first_rows: dict[int, Row] = {}
     for row in listing.rows:
-        row.details, row.label = details[row.line], whole_number(row.label)
-        if (first := firsts.setdefault(row.line, row)).label != row.label:
+        row.details = details[row.line]
+        row.label = whole_number(row.label)
+        first = first_rows.setdefault(row.line, row)
+        if first.label != row.label:
             raise InputError(f"{name}, {table.unit} {row.line} has several labels, and a row takes one.")
         if first is not row and task in ("vqa", "choice"):
             raise InputError(f"{name}, {table.unit} {row.line} has several questions. Give each its own row.")
@@ -101,14 +106,17 @@ def _is_vqa(table: Table, options: DataOptions) -> bool:
 
 
 def _matching(table: Table, patterns: Sequence[str]) -> list[int]:
-    found = ([n for n, name in enumerate(table.columns) if re.fullmatch(one, fold(name))] for one in patterns)
-    return next(filter(None, found), [])
+    for pattern in patterns:
+        if places := [place for place, name in enumerate(table.columns) if re.fullmatch(pattern, fold(name))]:
+            return places
+    return []
 
 
 def _roles(table: Table, task: Task, options: DataOptions, name: str, secondary: bool) -> dict[str, list[int]]:
     roles = {role: _matching(table, patterns) for role, patterns in (_ALWAYS | _BY_TASK.get(task, {})).items()}
     if "answer" in roles and (named := options.label_column) is not None:
-        if not (places := _matching(table, [re.escape(fold(named))])) and not secondary:
+        places = _matching(table, [re.escape(fold(named))])
+        if not places and not secondary:
             hint = list_columns(table.columns) + suggest(named, table.columns)
             raise InputError(f"{name} has no column '{named}' (--label-column). {hint}")
         roles["answer"] = places or roles["answer"]
@@ -116,50 +124,59 @@ def _roles(table: Table, task: Task, options: DataOptions, name: str, secondary:
         if len(places) > 1 and (role not in _SEVERAL or (task, role) == ("choice", "answer")):
             names = ", ".join(repr(table.columns[place]) for place in places)
             raise InputError(f"{name} has several possible {role} columns: {names}. Rename all but one.")
-    if len(choices := roles.get("choices", [])) > 1:
+    choices = roles.get("choices", [])
+    if len(choices) > 1:
         choices.sort(key=lambda place: (len(table.columns[place]), fold(table.columns[place])))
         # After a gap, a letter is something else, such as h for the height.
         letters = [fold(table.columns[place]) for place in choices]
-        roles["choices"] = [one for n, one in enumerate(choices) if len(letters[n]) > 1 or letters[n] == chr(97 + n)]
+        roles["choices"] = [
+            place for n, place in enumerate(choices) if len(letters[n]) > 1 or letters[n] == chr(ord("a") + n)
+        ]
     return {role: places for role, places in roles.items() if places}
 
 
 def _details(
-    table: Table, roles: dict[str, list[int]], task: Task, name: str, folder: Path, usual: Details
+    table: Table, roles: dict[str, list[int]], task: Task, name: str, folder: Path, defaults: Details
 ) -> dict[int, Details]:
     """By the record's number."""
-    places = [place for own in roles.values() for place in own]
-    found, answers, key_of = {}, [], cache(graph_key)
+    places = [place for role_places in roles.values() for place in role_places]
+    by_line = {}
+    answers = []
+    key_of = cache(graph_key)
     for line, values in table.select(places or [0]):
         by_place = dict(zip(places, values, strict=False))
-        cells = {role: [by_place[place] for place in own] for role, own in roles.items()}
+        cells = {role: [by_place[place] for place in role_places] for role, role_places in roles.items()}
         try:
-            found[line] = details = _of_cells(cells, usual)
+            details = _of_cells(cells, defaults)
             votes = [text for cell in cells.get("answer", ()) for text in listed_in(cell) if text]
             if task == "vqa":
-                found[line] = details = replace(details, answers=soft_scores(list(map(answer_name, votes))))
+                details = replace(details, answers=soft_scores(list(map(answer_name, votes))))
             elif task == "choice":
                 answers.append(clean(one_text(votes)))
             if graph := _text(cells, "graph"):
-                found[line] = replace(details, graph=folder / graph, graph_key=key_of(folder / graph))
+                details = replace(details, graph=folder / graph, graph_key=key_of(folder / graph))
+            by_line[line] = details
         except BadCellError as error:
             raise InputError(f"{name}, {table.unit} {line} {error}.") from error
     if task != "choice" or "choices" not in roles:
-        return found
+        return by_line
     first = 0 if re.search(r"\D0$", table.columns[roles["choices"][0]]) else None
     try:
-        choices = [[str(text[0]) for text in one.choices] for one in found.values()]
+        choices = [[str(text[0]) for text in details.choices] for details in by_line.values()]
         are_places = any(fold(table.columns[place]).endswith(("idx", "index")) for place in roles.get("answer", ()))
         chosen = chosen_places(answers, choices, first, are_places)
     except BadCellError as error:
         raise InputError(f"{name} {error}.") from error
     if -1 in chosen:
-        line, answer = list(found)[chosen.index(-1)], answers[chosen.index(-1)]
+        line = list(by_line)[chosen.index(-1)]
+        answer = answers[chosen.index(-1)]
         raise InputError(f"{name}, {table.unit} {line} has the answer '{answer[:80]}', which is none of its choices.")
-    return {line: replace(one, choice=place) for (line, one), place in zip(found.items(), chosen, strict=True)}
+    return {
+        line: replace(details, choice=place) for (line, details), place in zip(by_line.items(), chosen, strict=True)
+    }
 
 
-def _of_cells(cells: dict[str, list[Any]], usual: Details) -> Details:
+def _of_cells(cells: dict[str, list[Any]], defaults: Details) -> Details:
     choices = [clean(text) for cell in cells.get("choices", ()) for text in listed_in(cell)]
     while choices and not choices[-1]:
         choices.pop()
@@ -167,7 +184,7 @@ def _of_cells(cells: dict[str, list[Any]], usual: Details) -> Details:
         raise BadCellError(f"has an empty choice before its last, or over the limit of {MOST_CHOICES:,}")
     knowledge = " ".join(cell_texts(cells["knowledge"][0])) if "knowledge" in cells else ""
     return replace(
-        usual,
+        defaults,
         id=_text(cells, "id"),
         language=language_name(_text(cells, "language")),
         choices=tuple((text,) for text in choices),
@@ -179,7 +196,8 @@ def _of_cells(cells: dict[str, list[Any]], usual: Details) -> Details:
 
 
 def _aligned(details: Details, caption: str, place: str) -> Details:
-    words, translated = caption.split(), [word for part in details.translation for word in str(part).split()]
+    words = caption.split()
+    translated = [word for part in details.translation for word in str(part).split()]
     if any(first >= len(words) or second >= len(translated) for first, second in details.alignment):
         raise InputError(f"{place} has an alignment that points past the last word. It counts words from 0.")
     return replace(details, text=tuple(words), translation=tuple(translated))

@@ -26,13 +26,16 @@ class StoreTokens:
 def store_tokens(path: Path) -> StoreTokens:
     meta = read_json(path / "meta.json")
     name = meta.get("bert") or meta.get("tokenizer") or meta.get("toker")
-    size = span[-1] if isinstance(span := meta.get("v_range"), list) and span and isinstance(span[-1], int) else None
+    span = meta.get("v_range")
+    size = span[-1] if isinstance(span, list) and span and isinstance(span[-1], int) else None
     return StoreTokens(name if isinstance(name, str) else None, meta.get("CLS"), meta.get("SEP"), size)
 
 
 def list_text_store(path: Path, task: Task, answers: Sequence[str]) -> Listing:
-    store, rows = Lmdb(path), []
-    listed = next((one for name in ("id2len.json", "id2len_qa.json") if (one := path / name).is_file()), None)
+    store = Lmdb(path)
+    rows = []
+    candidates = (path / "id2len.json", path / "id2len_qa.json")
+    listed = next((file for file in candidates if file.is_file()), None)
     if task == "vqa" and (names := path / "ans2label.json").is_file():
         answers = read_answer_list(names)
     for number, key in enumerate(read_json(listed) if listed else store.keys(), start=1):
@@ -41,7 +44,7 @@ def list_text_store(path: Path, task: Task, answers: Sequence[str]) -> Listing:
         except InputError:
             raise
         except (KeyError, ValueError, TypeError, IndexError, AttributeError) as error:
-            fix = " Put ans2label.json into the store." * (task == "vqa" and not answers)
+            fix = " Put ans2label.json into the store." if task == "vqa" and not answers else ""
             raise InputError(
                 f"The entry '{key}' of {path} does not fit --task {task}: {first_line(error)}.{fix}"
             ) from error
@@ -53,11 +56,14 @@ def list_text_store(path: Path, task: Task, answers: Sequence[str]) -> Listing:
 
 
 def _row(key: str, record: dict[str, Any], task: Task, answers: Sequence[str]) -> Row:
-    details, target, label = Details(key, text=_whole(record["input_ids"])), record.get("target"), ""
+    details = Details(key, text=_whole(record["input_ids"]))
+    target = record.get("target")
+    label = ""
     given, image = ("", record["img_fname"]) if isinstance(record["img_fname"], str) else record["img_fname"]
     if "input_ids_as" in record:
         choices, rationales = (tuple(map(_whole, record[f"input_ids_{kind}"])) for kind in ("as", "rs"))
-        choice, rationale = _place(record.get("qa_target"), choices), _place(record.get("qar_target"), rationales)
+        choice = _place(record.get("qa_target"), choices)
+        rationale = _place(record.get("qar_target"), rationales)
         details = replace(details, layout="vcr", choices=choices, choice=choice, rationales=rationales)
         details = replace(details, rationale=rationale, given_regions=given)
     elif "input_ids_lang1" in record:
@@ -69,11 +75,14 @@ def _row(key: str, record: dict[str, Any], task: Task, answers: Sequence[str]) -
         details = replace(details, text=text, translation=translation, alignment=links)
     elif task == "vqa":
         scored = zip(target["labels"], target["scores"], strict=True) if target else ()
-        soft = sorted(((answers[place], float(score)) for place, score in scored), key=lambda one: -one[1])
-        # An answer outside the list has left no trace, and the question still counts.
-        details = replace(details, layout="vqa", answers=tuple(soft) or ((("", 0.0),) if target else ()))
+        soft = sorted(((answers[place], float(score)) for place, score in scored), key=lambda pair: -pair[1])
+        if target and not soft:
+            # An answer outside the list has left no trace, and the question still counts.
+            soft = [("", 0.0)]
+        details = replace(details, layout="vqa", answers=tuple(soft))
     elif task == "classify":
-        details, label = replace(details, layout="memes"), "" if target is None else str(int(target))
+        details = replace(details, layout="memes")
+        label = "" if target is None else str(int(target))
     return Row(str(image), plain(details.text), label, details=details)
 
 
@@ -91,8 +100,9 @@ def _place(target: Any, choices: tuple[Text, ...]) -> int | None:
 
 
 def _words(record: dict[str, Any], language: str) -> Text:
-    ids, offsets = record[f"input_ids_{language}"], record.get(f"word2ids_{language}")
+    ids = record[f"input_ids_{language}"]
+    offsets = record.get(f"word2ids_{language}")
     if not offsets:
         return _whole(ids)
-    words = [offsets[one] for one in sorted(offsets, key=int)] if isinstance(offsets, dict) else offsets
+    words = [offsets[number] for number in sorted(offsets, key=int)] if isinstance(offsets, dict) else offsets
     return tuple(_whole([ids[place] for place in word])[0] for word in words)

@@ -19,7 +19,8 @@ from diptych.files import read_json
 def list_vcr(table: Table, path: Path, options: DataOptions, secondary: bool, reads_boxes: bool) -> Listing:
     if options.group is not None and options.group not in table.columns and not secondary:
         raise InputError(f"{path} has no column '{options.group}' (--group). {list_columns(table.columns)}")
-    rows, box_files = [], []
+    rows = []
+    box_files = []
     for line, cells in table.select(range(len(table.columns))):
         record = dict(zip(table.columns, cells, strict=True))
         try:
@@ -31,15 +32,19 @@ def list_vcr(table: Table, path: Path, options: DataOptions, secondary: bool, re
         box_files.append(str(record.get("metadata_fn") or ""))
     locate = find_locator(rows, path, options.images, secondary)
     boxes_of = lru_cache(maxsize=1024)(_boxes)
-    for row, name in zip(rows, box_files, strict=True) if reads_boxes else ():
-        if isinstance(boxes := boxes_of(name, locate), Problem):
-            row.content = boxes
-        else:
-            row.details = replace(row.details, boxes=boxes)
-    roles = frozenset({"image", "text", "choices"} | ({"answer"} if "answer_label" in table.columns else set()))
+    if reads_boxes:
+        for row, name in zip(rows, box_files, strict=True):
+            boxes = boxes_of(name, locate)
+            if isinstance(boxes, Problem):
+                row.content = boxes
+            else:
+                row.details = replace(row.details, boxes=boxes)
+    roles = {"image", "text", "choices"}
+    if "answer_label" in table.columns:
+        roles.add("answer")
     return Listing(
         rows,
-        roles,
+        frozenset(roles),
         f"VCR{locate.description}",
         "It has no answer_label.",
         locate,
@@ -51,11 +56,15 @@ def _details(record: dict[str, Any]) -> Details:
     def text(tokens: list[Any]) -> Text:
         parts: list[str | Mention] = []
         for token in [tokens] if isinstance(tokens, str) else tokens:
-            for place, box in enumerate(token if isinstance(token, list) else ()):
+            if not isinstance(token, list):
+                parts.append(str(token))
+                continue
+            for place, box in enumerate(token):
                 if int(box) < 0:
                     raise IndexError("an object's number is negative")
-                parts += ["and"] * (place > 0) + [Mention(int(box), str(record["objects"][int(box)]))]
-            parts += [] if isinstance(token, list) else [str(token)]
+                if place > 0:
+                    parts.append("and")
+                parts.append(Mention(int(box), str(record["objects"][int(box)])))
         return tuple(parts)
 
     def label(kind: str) -> int | None:
@@ -77,7 +86,7 @@ def _details(record: dict[str, Any]) -> Details:
 
 
 def _boxes(name: str, locate: Callable[[str], Path]) -> tuple[Box, ...] | Problem:
-    """As shares of the image."""
+    """As fractions of the image."""
     if not name or not locate(name).is_file():
         return Problem(f"its file of boxes, '{name}', is not found")
     try:

@@ -22,30 +22,34 @@ def list_vqa(
 ) -> Listing:
     if "question" not in table.columns:
         raise InputError(f"{path} has VQA's annotations. Pass the file of questions, and keep this one beside it.")
-    beside = path.with_name(path.name.replace("OpenEnded_", "").replace("questions", "annotations"))
-    votes = _votes(beside) if beside != path and beside.is_file() else None
+    annotations = path.with_name(path.name.replace("OpenEnded_", "").replace("questions", "annotations"))
+    votes = _votes(annotations) if annotations != path and annotations.is_file() else None
     rows = []
-    for number, cells in table.select([table.columns.index(one) for one in ("question_id", "image_id", "question")]):
+    places = [table.columns.index(column) for column in ("question_id", "image_id", "question")]
+    for number, cells in table.select(places):
         try:
             question_id, image, question = map(one_text, cells)
         except BadCellError as error:
             raise InputError(f"{path}, item {number} {error}.") from error
         details = Details(question_id, "vqa", answers=soft_scores(votes.get(question_id, ()) if votes else ()))
         rows.append(Row(image, clean(question), line=number, details=details))
-    name, locator = _naming(rows, path, options, secondary, is_stored)
+    template, locator = _naming(rows, path, options, secondary, is_stored)
     for row in rows:
-        row.source = name.format(row.source)
-    roles = frozenset({"image", "text"} | ({"answer"} if votes else set()))
-    hint = f"Its answers are looked for in {beside.name}, beside it."
-    description = f"VQA v2{f' with {beside.name}' * bool(votes)}{locator.description}"
-    return Listing(rows, roles, description, hint, locator, "item", [*table.remarks, *locator.remarks], [path, beside])
+        row.source = template.format(row.source)
+    roles = frozenset({"image", "text", "answer"} if votes else {"image", "text"})
+    hint = f"Its answers are looked for in {annotations.name}, beside it."
+    kind = f"VQA v2 with {annotations.name}" if votes else "VQA v2"
+    description = kind + locator.description
+    return Listing(
+        rows, roles, description, hint, locator, "item", [*table.remarks, *locator.remarks], [path, annotations]
+    )
 
 
 def _votes(path: Path) -> dict[str, list[str]]:
     table = read_side_table(path, len)
     try:
-        records = table.select([table.columns.index(one) for one in ("question_id", "answers")])
-        return {question: [vqa_name(one["answer"]) for one in answers] for _, (question, answers) in records}
+        records = table.select([table.columns.index(column) for column in ("question_id", "answers")])
+        return {question: [vqa_name(vote["answer"]) for vote in answers] for _, (question, answers) in records}
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise InputError(f"In {path}, each annotation needs a question_id, and answers with an 'answer'.") from error
 
@@ -54,20 +58,22 @@ def _naming(
     rows: list[Row], path: Path, options: DataOptions, secondary: bool, is_stored: Callable[[str], bool] | None
 ) -> tuple[str, Locator]:
     """The files give only an image's number, and COCO's releases have named it in several ways."""
-    found = re.search(r"(train|val|test)(?:-dev)?(20\d\d)", path.name)
-    parts = ["".join(found.groups())] if found else ["train2014", "val2014", "test2015"]
+    match = re.search(r"(train|val|test)(?:-dev)?(20\d\d)", path.name)
+    parts = ["".join(match.groups())] if match else ["train2014", "val2014", "test2015"]
     folders = ("", "{0}/", "../{0}/")  # --images may name the folder of all parts, or that of another
-    names = [f"{folder.format(part)}COCO_{part}_{{:0>12}}.jpg" for folder in folders for part in parts]
-    names += ["{:0>12}.jpg", "{}.jpg"]
-    locator, warning = Locator((Path(),)), None
-    for name in names:
-        probes = [Row(name.format(row.source)) for row in rows[:: max(1, len(rows) // _PROBES)]]
+    templates = [f"{folder.format(part)}COCO_{part}_{{:0>12}}.jpg" for folder in folders for part in parts]
+    templates += ["{:0>12}.jpg", "{}.jpg"]
+    locator = Locator((Path(),))
+    first_error = None
+    for template in templates:
+        probes = [Row(template.format(row.source)) for row in rows[:: max(1, len(rows) // _PROBES)]]
         try:
-            locator = locator if is_stored else find_locator(probes, path, options.images, secondary)
+            if not is_stored:
+                locator = find_locator(probes, path, options.images, secondary)
         except UncertainPlaceError as error:
-            warning = warning or error
-        if any((is_stored or locator.has)(one.source) for one in probes):
-            return name, locator
-    if warning is not None:
-        raise warning
-    return names[0], locator
+            first_error = first_error or error
+        if any((is_stored or locator.has)(probe.source) for probe in probes):
+            return template, locator
+    if first_error is not None:
+        raise first_error
+    return templates[0], locator

@@ -1,7 +1,7 @@
 """Softmax (CLIP) and sigmoid (SigLIP) losses, in row blocks so that the full matrix never exists.
 
 Shapes: I distinct images, T distinct texts, E embedding width, P pairs in the batch.
-In a job of several processes, each is given the whole batch and computes its own rows of the matrix.
+In a distributed run, each rank is given the whole batch and computes its own rows of the matrix.
 The mean of what they return is the batch's loss.
 """
 
@@ -33,7 +33,7 @@ class Matches:
 
 class Contrast(NamedTuple):
     loss: Tensor
-    accuracy: Tensor  # share of pairs whose text beats every wrong text of their image
+    accuracy: Tensor  # fraction of pairs whose text beats every wrong text of their image
 
 
 def softmax_loss(
@@ -48,9 +48,10 @@ def softmax_loss(
         logits = _without(rows @ texts.T, known)  # [block,T]
         return logits.logsumexp(1), logits.logsumexp(0), logits.detach().amax(1)
 
-    images, matches, weight = _own_rows(images, matches)
+    images, matches, weight = _local_rows(images, matches)
     scaled = images * scale
-    per_image, hardest = [], []
+    per_image = []
+    hardest = []
     per_text = texts.new_full((len(texts),), _EXCLUDED)
     for rows, columns, row_maxima in _over_blocks(block_terms, scaled, texts, matches, block_rows):
         per_image.append(rows)
@@ -73,7 +74,7 @@ def sigmoid_loss(
         logits = _without(rows @ texts.T + bias, known)  # [block,T]
         return F.softplus(logits).sum(), logits.detach().amax(1)
 
-    images, matches, weight = _own_rows(images, matches)
+    images, matches, weight = _local_rows(images, matches)
     scaled = images * scale
     wrong, hardest = zip(*_over_blocks(block_terms, scaled, texts, matches, block_rows), strict=True)
     true = _pair_logits(scaled, texts, matches.pairs) + bias  # [P]
@@ -81,15 +82,15 @@ def sigmoid_loss(
     return Contrast(loss, (true > torch.cat(hardest)[to_device(matches.pairs[:, 0], images.device)]).sum() * weight)
 
 
-def _own_rows(images: Tensor, matches: Matches) -> tuple[Tensor, Matches, float]:
-    """This process's images with their matches, and the weight of a pair in its loss."""
+def _local_rows(images: Tensor, matches: Matches) -> tuple[Tensor, Matches, float]:
+    """This rank's images with their matches, and the weight of a pair in its loss."""
     world = current_world()
-    own = world.part(len(images))
+    local = world.part(len(images))
     pairs, known = (
-        links[(links[:, 0] >= own.start) & (links[:, 0] < own.stop)] - torch.tensor([own.start, 0])
+        links[(links[:, 0] >= local.start) & (links[:, 0] < local.stop)] - torch.tensor([local.start, 0])
         for links in (matches.pairs, matches.known)
     )
-    return images[own], Matches(pairs, known), world.size / len(matches.pairs)
+    return images[local], Matches(pairs, known), world.size / len(matches.pairs)
 
 
 def _over_blocks(

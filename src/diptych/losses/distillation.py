@@ -1,6 +1,6 @@
 """Losses against a teacher's unit embeddings. Shapes: I images, T texts, E and F the two embedding widths.
 
-As with the contrastive losses, each process is given the whole batch, and the mean of what they return is its loss.
+As with the contrastive losses, each rank is given the whole batch, and the mean of what they return is its loss.
 """
 
 import torch
@@ -23,14 +23,16 @@ def affinity_loss(
         wanted = (teacher_rows @ teacher_columns.T).softmax(1)  # [block,columns]
         return -(wanted * (rows @ columns.T).log_softmax(1)).sum()
 
-    world, terms = current_world(), []
+    world = current_world()
+    terms = []
     for (rows, columns), (teacher_rows, teacher_columns) in ((student, teacher), (student[::-1], teacher[::-1])):
-        own, size = world.part(len(rows)), block_rows or max(1, _LOGITS_PER_BLOCK // len(columns))
-        blocks = zip((rows[own] * scale).split(size), (teacher_rows[own] * teacher_scale).split(size), strict=True)
+        local = world.part(len(rows))
+        size = block_rows or max(1, _LOGITS_PER_BLOCK // len(columns))
+        blocks = zip((rows[local] * scale).split(size), (teacher_rows[local] * teacher_scale).split(size), strict=True)
         for block, teacher_block in blocks:
             arguments = block, columns, teacher_block, teacher_columns
             # A block's logits are dropped here and computed again in the backward pass.
-            is_whole = own.stop - own.start <= size
+            is_whole = local.stop - local.start <= size
             loss = block_loss(*arguments) if is_whole else checkpoint(block_loss, *arguments, use_reentrant=False)
             terms.append(loss * world.size / len(rows))
     return torch.stack(terms).sum() / 2

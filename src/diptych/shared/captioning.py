@@ -31,7 +31,9 @@ class CaptioningModel(ABC):
     beams_at_once = 384
 
     def __init__(self, encoder: FrozenEncoder, frames: int) -> None:
-        self.runtime, self.encoder, self.frames = encoder.encoder.runtime, encoder, frames
+        self.runtime = encoder.encoder.runtime
+        self.encoder = encoder
+        self.frames = frames
 
     @abstractmethod
     def rules(self, options: DecodingOptions) -> Rules:
@@ -47,7 +49,7 @@ class CaptioningModel(ABC):
     def text_of(self, ids: Sequence[int]) -> str: ...
 
     def caption(self, images: Iterable[ImageLike], **options: Any) -> list[str]:
-        """One for each path or PIL image. `options` are the decoding flags of `diptych caption`, such as `beams`."""
+        """One for each path or PIL image. `options` are the fields of `DecodingOptions`, such as `beams`."""
         if isinstance(images, str | os.PathLike | Image.Image):
             raise InputError("caption takes a list. For one image, pass [image].")
         return self.captions_of(list(images), DecodingOptions.parse(options))
@@ -68,31 +70,33 @@ class CaptioningModel(ABC):
 
     @torch.no_grad()
     def write(self, items: Sequence[ImageLike], embeddings: Embeddings, options: DecodingOptions) -> list[str]:
-        rules, beams = self.rules(options), 1 if options.sample else options.beams or _USUAL_BEAMS
-        size, found = max(1, self.beams_at_once // beams), list[list[list[int]]]()
+        rules = self.rules(options)
+        beams = 1 if options.sample else options.beams or _USUAL_BEAMS
+        size = max(1, self.beams_at_once // beams)
+        decoded: list[list[list[int]]] = []  # for each item, the token ids of each beam
         with console.progress("Writing", len(items), "captions") as meter:
             for start in range(0, len(items), size):
-                own = items[start : start + size]
+                batch = items[start : start + size]
                 with self.stepping(embeddings[start : start + size], rules, beams, options) as steps:
                     if options.sample:
-                        draws = _draws(own, options.seed, rules.max_length + 1)
-                        found += ([ids] for ids in sample(steps, rules, draws, options.temperature, options.top_p))
+                        draws = _draws(batch, options.seed, rules.max_length + 1)
+                        decoded += ([ids] for ids in sample(steps, rules, draws, options.temperature, options.top_p))
                     else:
                         searched = beam_search(steps, rules, beams, options.length_penalty)
-                        found += ([one.tokens for one in best] or [[]] for best in searched)
-                meter.advance(len(own))
+                        decoded += ([beam.tokens for beam in best] or [[]] for best in searched)
+                meter.advance(len(batch))
         if not options.rerank_beams:
-            return [self.text_of(own[0]) for own in found]
-        return self._reranked([list(map(self.text_of, own)) for own in found], embeddings)
+            return [self.text_of(candidates[0]) for candidates in decoded]
+        return self._reranked([list(map(self.text_of, candidates)) for candidates in decoded], embeddings)
 
     def _reranked(self, beams: list[list[str]], embeddings: Embeddings) -> list[str]:
-        texts = list(dict.fromkeys(text for own in beams for text in own))
+        texts = list(dict.fromkeys(text for candidates in beams for text in candidates))
         if not self.can_read(texts):
             raise InputError("The encoder does not read this language, so it cannot rerank. Leave --rerank-beams out.")
         of_text = dict(zip(texts, self.encoder.texts.live(texts), strict=True))
         return [
-            max(own, key=lambda text: of_text[text] @ image)
-            for own, image in zip(beams, embeddings.mean(1), strict=True)
+            max(candidates, key=lambda text: of_text[text] @ image)
+            for candidates, image in zip(beams, embeddings.mean(1), strict=True)
         ]
 
 
@@ -101,5 +105,5 @@ def _draws(items: Sequence[ImageLike], seed: int, count: int) -> Tensor:
         return digest(open_image(item).tobytes()) if isinstance(item, Image.Image) else as_image_ref(item).key
 
     return torch.from_numpy(
-        np.stack([generator(seed, "sampling", int(key(one), 16)).random(count, np.float32) for one in items])
+        np.stack([generator(seed, "sampling", int(key(item), 16)).random(count, np.float32) for item in items])
     )

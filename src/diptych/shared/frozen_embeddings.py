@@ -1,4 +1,4 @@
-"""A frozen encoder's embeddings of a whole set, made by all processes together."""
+"""A frozen encoder's embeddings of a whole dataset, made by all ranks together."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,9 +13,11 @@ from diptych.losses.gathering import gather_rows
 
 
 def embeddings_of(items: Sequence[Any], encoder: FrozenEncoder, frames: int) -> Tensor:
-    """[n,T,E] of sentences, or of images and videos. Each process embeds a part."""
-    is_text, own = isinstance(items[0], str), items[current_world().part(len(items))]
+    """[n,T,E] of sentences, or of images and videos. Each rank embeds a part."""
+    is_text = isinstance(items[0], str)
+    local_items = items[current_world().part(len(items))]
     frames = frames if not is_text and any(map(is_video, items)) else 1
-    embeddings = encoder.sides[is_text].by_frame(own, frames)
-    share_store(encoder.sides[is_text].store)  # Later work may divide the items in another way.
+    side = encoder.texts if is_text else encoder.images
+    embeddings = side.by_frame(local_items, frames)
+    share_store(side.store)  # Later work may divide the items in another way.
     return gather_rows(torch.from_numpy(embeddings))

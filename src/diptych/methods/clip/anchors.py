@@ -1,4 +1,4 @@
-"""The general inputs that anchor a run, with what its starting model made of them.
+"""The general inputs that anchor a run, with what its base model made of them.
 
 Shapes: V variants of each of n inputs, locked features of width D, embeddings of width E.
 """
@@ -29,15 +29,18 @@ class ShiftedChunk(Chunk):
         if self.shifts is None:
             return super().compute()
         assert isinstance(self.runner, CachingRunner)
-        features = [own + shift for own, shift in zip(self.runner.complete(self.fetched), self.shifts, strict=True)]
+        features = [
+            tokens + shift for tokens, shift in zip(self.runner.complete(self.fetched), self.shifts, strict=True)
+        ]
         return self.runner.compute(replace(self.fetched, features=features))
 
 
 class Anchors:
-    """One tower's. A head would learn a few photos by heart, so noise on their locked features makes many of each."""
+    """One tower's anchors. A head would memorise a few photos, so noise on their locked features varies them."""
 
     def __init__(self, feed: Feed[Any], items: Sequence[Any], is_varied: bool) -> None:
-        self.feed, self.items = feed, items
+        self.feed = feed
+        self.items = items
         runner = feed.runner
         # Below the last block, the variants' targets would cost too much.
         is_cheap = isinstance(runner, CachingRunner) and runner.locked >= runner.tower.depth - 1
@@ -47,14 +50,15 @@ class Anchors:
 
     @torch.no_grad()
     def fix(self, random: np.random.Generator) -> None:
-        """Call it while the tower still has its starting weights."""
-        runner, parts = self.feed.runner, self.feed.batches(self.items)
+        """Call it while the tower still has its base weights."""
+        runner = self.feed.runner
+        parts = self.feed.batches(self.items)
         runner.tower.eval()
         chunks = [self._chunk(np.arange(len(self.items))[part], 0) for part in parts]
         variants = [chunks]
         if self._is_varied:
             assert isinstance(runner, CachingRunner)
-            tokens = np.concatenate([own for chunk in chunks for own in runner.complete(chunk.fetched)])
+            tokens = np.concatenate([features for chunk in chunks for features in runner.complete(chunk.fetched)])
             deviations = tokens.std(0, dtype=np.float32)
             self._shifts = deviations * random.standard_normal(
                 (_VARIANTS, len(self.items), len(deviations)), np.float32
@@ -63,7 +67,7 @@ class Anchors:
                 [replace(chunk, shifts=shifts[part]) for chunk, part in zip(chunks, parts, strict=True)]
                 for shifts in self._shifts
             ]
-        self._targets = torch.stack([torch.cat([chunk.compute().cpu() for chunk in own]) for own in variants])
+        self._targets = torch.stack([torch.cat([chunk.compute().cpu() for chunk in variant]) for variant in variants])
 
     def draw(self, places: Indices, step: int, chunk_size: int) -> tuple[list[Chunk], Tensor]:
         """These inputs in the step's variant, and their targets."""

@@ -23,7 +23,7 @@ from diptych.models.loading import Opener, load_pretrained, load_tokenizer
 from diptych.models.presets import find_preset
 from diptych.shared.contrastive.trainable import merge_adapters, prepare_for_training
 
-START = "the starting model"  # its name among a run's inputs
+BASE_INPUT = "the starting model"  # its name among a run's inputs
 _DEFAULT_VOCAB_SIZE = 32_000
 _PAIRED_EMBED_WIDTH = 512
 
@@ -36,29 +36,31 @@ def base_model(
         if options.arch is not None:
             return _from_scratch(options, options.arch, captions)
         if options.image_tower is not None and options.text_tower is not None:
-            start = pair_towers(options.image_tower, options.text_tower, options.embed_width or _PAIRED_EMBED_WIDTH)
+            base = pair_towers(options.image_tower, options.text_tower, options.embed_width or _PAIRED_EMBED_WIDTH)
         else:
-            start = open_model(options.from_ or DEFAULT_MODEL)
-    tokenizer, config = start.tokenizer, _with_image_rules(start.model.config, options)
+            base = open_model(options.from_ or DEFAULT_MODEL)
+    tokenizer = base.tokenizer
+    config = _with_image_rules(base.model.config, options)
     if options.max_tokens is not None:
         if options.max_tokens > config.text.positions:
             raise InputError(f"--max-tokens is at most {config.text.positions} for this model.")
         tokenizer = tokenizer.with_max_length(options.max_tokens)
         config = config.model_copy(update={"text": config.text.model_copy(update={"rules": tokenizer.rules})})
-    return start if config == start.model.config else Pretrained(start.model.reconfigured(config), tokenizer)
+    return base if config == base.model.config else Pretrained(base.model.reconfigured(config), tokenizer)
 
 
 def with_value_range(
-    start: Pretrained, requested: ClipOptions, record: RunRecord | None, images: Sequence[ImageRef]
+    base: Pretrained, requested: ClipOptions, record: RunRecord | None, images: Sequence[ImageRef]
 ) -> tuple[Pretrained, str | None]:
     """With the option that repeats the choice. A model that has a range keeps it."""
     chosen = requested.value_range if record is None else record.resolved.get("value_range")
-    if record is None and chosen is None and start.model.config.image.preprocess.value_range is None:
-        chosen = describe_range(fitted) if (fitted := fit_range(images) or packed_range(requested.data)) else None
-    config = _with_image_rules(start.model.config, requested.replace(value_range=chosen))
-    if config != start.model.config:
-        start = Pretrained(start.model.reconfigured(config), start.tokenizer)
-    return start, chosen
+    if record is None and chosen is None and base.model.config.image.preprocess.value_range is None:
+        fitted = fit_range(images) or packed_range(requested.data)
+        chosen = describe_range(fitted) if fitted else None
+    config = _with_image_rules(base.model.config, requested.replace(value_range=chosen))
+    if config != base.model.config:
+        base = Pretrained(base.model.reconfigured(config), base.tokenizer)
+    return base, chosen
 
 
 def unchanged_base(options: ClipOptions, open_model: Opener) -> Pretrained | None:
@@ -76,26 +78,26 @@ def describe_base(options: ClipOptions) -> str:
     return options.from_ or DEFAULT_MODEL
 
 
-def fingerprint_base(start: Pretrained, options: ClipOptions) -> str:
+def fingerprint_base(base: Pretrained, options: ClipOptions) -> str:
     # Random weights are left out, so that a run from scratch resumes under another version of torch.
-    weights = "" if options.arch is not None else hash_weights(start.model.state_dict())
-    return digest(weights, repr(start.tokenizer.size), repr(start.tokenizer.encode(["A sample, 12 Wörter."]).ids))
+    weights = "" if options.arch is not None else hash_weights(base.model.state_dict())
+    return digest(weights, repr(base.tokenizer.size), repr(base.tokenizer.encode(["A sample, 12 Wörter."]).ids))
 
 
 def clip_at_checkpoint(run: RunFolder, record: RunRecord, step: int, open_model: Opener) -> Pretrained:
-    """A checkpoint holds only what is trained, so the run's start is built again from its recipe."""
+    """A checkpoint holds only what is trained, so the run's base model is built again from its recipe."""
     checkpoint = Checkpoints(run.path, keep=0).load(step)
     options = run.options(ClipOptions)
-    own_tokenizer = Tokenizer.load(run.tokenizer, trained_rules(3)) if options.trains_tokenizer else None
-    start = base_model(options, own_tokenizer or [], open_model)
-    if fingerprint_base(start, options) != record.inputs[START]:
+    trained_tokenizer = Tokenizer.load(run.tokenizer, trained_rules(3)) if options.trains_tokenizer else None
+    base = base_model(options, trained_tokenizer or [], open_model)
+    if fingerprint_base(base, options) != record.inputs[BASE_INPUT]:
         raise InputError(f"{describe_base(options)} has changed since {run.path} started from it.")
-    prepare_for_training(start.model, options)
-    checkpoint.copy_into(start.model)
-    merge_adapters(start.model)
-    start.model.set_label_scale(start.model()[0].item())
-    start.model.eval()
-    return start
+    prepare_for_training(base.model, options)
+    checkpoint.copy_into(base.model)
+    merge_adapters(base.model)
+    base.model.set_label_scale(base.model()[0].item())
+    base.model.eval()
+    return base
 
 
 def _from_scratch(options: ClipOptions, arch: str, captions: Sequence[str] | Tokenizer) -> Pretrained:
@@ -118,7 +120,8 @@ def _from_scratch(options: ClipOptions, arch: str, captions: Sequence[str] | Tok
 
 
 def _with_image_rules(config: DualEncoderConfig, options: ClipOptions) -> DualEncoderConfig:
-    rules, patch = config.image.preprocess, config.image.patch_size
+    rules = config.image.preprocess
+    patch = config.image.patch_size
     size = options.image_size or rules.size
     if size % patch and (size != rules.size or options.patch_size is not None):
         raise InputError(

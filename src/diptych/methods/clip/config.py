@@ -10,7 +10,7 @@ from diptych.shared.contrastive.config import DualEvalOptions, DualOptions
 
 SHAPE_OPTIONS = ("patch_size", "image_width", "image_depth", "text_width", "text_depth", "embed_width")
 
-_start = section("Starting point")
+_base = section("Starting point")
 _scratch = section("From scratch")
 _tuning = section("What is trained")
 _inputs = section("Images and text")
@@ -21,23 +21,57 @@ class ClipOptions(DualOptions):
     PARENTS: ClassVar[tuple[str, ...]] = ("from_",)
     RIVALS: ClassVar[tuple[tuple[str, ...], ...]] = (*DualOptions.RIVALS, ("from_", "arch"))
 
-    from_: Name | None = _start(
-        None, f"A run, checkpoint, model folder or hub name; only its weights. Default: {DEFAULT_MODEL}."
+    from_: Name | None = _base(
+        None,
+        "Base model to fine-tune: a run, checkpoint, model folder or hub name. Only its weights are used. "
+        f"Default: {DEFAULT_MODEL}.",
     )
-    arch: str | None = _start(None, "Train from scratch: tiny, small, B/32, B/16, L/16, L/14, H/14, or flip-B/16 etc.")
-    image_tower: Name | None = _start(None, "A ViT or DINOv2 checkpoint, to pair with --text-tower.")
-    text_tower: Name | None = _start(None, "A BERT or XLM-R checkpoint, to pair with --image-tower.")
-    embed_width: int | None = _start(None, "Width of a new embedding space.", ge=2, le=16384)
+    arch: str | None = _base(
+        None, "Train from scratch with this preset: tiny, small, B/32, B/16, L/16, L/14, H/14, or flip-B/16 etc."
+    )
+    image_tower: Name | None = _base(
+        None, "ViT or DINOv2 checkpoint to use as the image tower, paired with --text-tower."
+    )
+    text_tower: Name | None = _base(
+        None, "BERT or XLM-R checkpoint to use as the text tower, paired with --image-tower."
+    )
+    embed_width: int | None = _base(
+        None,
+        "Width of a new model's embeddings. Default: the --arch preset's, or 512 for paired towers.",
+        ge=2,
+        le=16384,
+    )
 
-    tokenizer: Name | None = _scratch(None, "A folder or hub name. Default: one trained on the captions.")
-    vocab_size: int | None = _scratch(None, "Most tokens of a trained tokenizer. Default: 32,000.", ge=259, le=10**6)
-    patch_size: int | None = _scratch(None, "Replaces the preset's.", ge=2, le=256)
-    image_width: int | None = _scratch(None, "Replaces the preset's.", ge=8, le=16384)
-    image_depth: int | None = _scratch(None, "Replaces the preset's.", ge=1, le=200)
-    text_width: int | None = _scratch(None, "Replaces the preset's.", ge=8, le=16384)
-    text_depth: int | None = _scratch(None, "Replaces the preset's.", ge=1, le=200)
-    image_pooling: Literal["first", "mean", "attention"] | None = _scratch(None, "Replaces the preset's.")
-    text_pooling: Literal["first", "last", "mean"] | None = _scratch(None, "Replaces the preset's.")
+    tokenizer: Name | None = _scratch(
+        None, "Tokenizer for a model from scratch, as a folder or hub name. Default: one trained on the captions."
+    )
+    vocab_size: int | None = _scratch(
+        None,
+        "Maximum vocabulary size of the tokenizer that is trained on the captions. Default: 32,000.",
+        ge=259,
+        le=10**6,
+    )
+    patch_size: int | None = _scratch(
+        None, "Side of an image patch in pixels. Default: the --arch preset's.", ge=2, le=256
+    )
+    image_width: int | None = _scratch(
+        None, "Hidden width of the image tower. Default: the --arch preset's.", ge=8, le=16384
+    )
+    image_depth: int | None = _scratch(
+        None, "Number of layers in the image tower. Default: the --arch preset's.", ge=1, le=200
+    )
+    text_width: int | None = _scratch(
+        None, "Hidden width of the text tower. Default: the --arch preset's.", ge=8, le=16384
+    )
+    text_depth: int | None = _scratch(
+        None, "Number of layers in the text tower. Default: the --arch preset's.", ge=1, le=200
+    )
+    image_pooling: Literal["first", "mean", "attention"] | None = _scratch(
+        None, "How the image tower pools its tokens into one embedding. Default: the --arch preset's."
+    )
+    text_pooling: Literal["first", "last", "mean"] | None = _scratch(
+        None, "How the text tower pools its tokens into one embedding. Default: the --arch preset's."
+    )
 
     anchor: float | None = _tuning(
         None,
@@ -45,18 +79,27 @@ class ClipOptions(DualOptions):
         "Default: 6 for a pretrained model of 10 million parameters or more.",
         ge=0,
     )
-    blend: float = _tuning(0.0, "Share of the starting weights to mix into the result, against forgetting.", ge=0, le=1)
+    blend: float = _tuning(
+        0.0, "Fraction of the base model's weights to mix into the result, to limit forgetting.", ge=0, le=1
+    )
 
     image_size: int | None = _inputs(
-        None, "Side in pixels. A pretrained model's positions are resampled.", ge=2, le=4096
+        None,
+        "Side of the model's input images in pixels. A pretrained model's position embeddings are resampled.",
+        ge=2,
+        le=4096,
     )
-    fit: Literal["crop", "pad", "squash"] | None = _inputs(None, "How images become square. Default: the model's.")
+    fit: Literal["crop", "pad", "squash"] | None = _inputs(
+        None, "How images are made square before they are embedded. Default: the model's."
+    )
     value_range: RangeText | None = _inputs(
         None,
-        "The values that are black and white in images of over 8 bits, such as 0,4095; or each, to scale every "
-        "image by its own. Default: the model's, or else fitted to the training images.",
+        "Pixel values that count as black and white in images of over 8 bits, such as 0,4095; or each, to scale every"
+        " image by its own range. Default: the model's, or else fitted to the training images.",
     )
-    max_tokens: int | None = _inputs(None, "Tokens of a text, start and end included.", ge=3, le=8192)
+    max_tokens: int | None = _inputs(
+        None, "Maximum number of tokens in a text, including the start and end tokens.", ge=3, le=8192
+    )
 
     @property
     def trains_tokenizer(self) -> bool:
@@ -76,9 +119,9 @@ class ClipOptions(DualOptions):
 
     def check(self) -> None:
         super().check()
-        starts = [flag(name) for name in ("from_", "arch", "image_tower") if getattr(self, name) is not None]
-        if len(starts) > 1:
-            raise InputError(f"Give one starting point, not {' and '.join(starts)}.")
+        bases = [flag(name) for name in ("from_", "arch", "image_tower") if getattr(self, name) is not None]
+        if len(bases) > 1:
+            raise InputError(f"Give one starting point, not {' and '.join(bases)}.")
         if (self.image_tower is None) != (self.text_tower is None):
             raise InputError("Give both --image-tower and --text-tower.")
         from_scratch = ("tokenizer", "vocab_size", *SHAPE_OPTIONS[:-1], "image_pooling", "text_pooling")

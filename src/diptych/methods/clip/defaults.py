@@ -31,36 +31,37 @@ def choose_defaults(
         weight_decay=0.2 if scratch else 0.05,
         learn_temperature=requested.temperature is None and (requested.has_new_heads or requested.loss == "sigmoid"),
     )
-    light = _trains_only_readers(options, model)
-    options = options.with_defaults(batch_size=_batch_size(rows, scratch, light, runtime))
+    only_top = _trains_only_top(options, model)
+    options = options.with_defaults(batch_size=_batch_size(rows, scratch, only_top, runtime))
     if requested.loss == "softmax" and not options.learn_temperature:
-        # The softer loss generalised better on validation data, but moves a model further from its start.
-        options = options.with_defaults(temperature=0.07 if light or requested.has_new_heads else 0.02)
+        # The softer loss generalised better on validation data, but moves a model further from its base.
+        options = options.with_defaults(temperature=0.07 if only_top or requested.has_new_heads else 0.02)
     options = options.with_defaults(lr=_learning_rate(options, model))
     return options.with_defaults(chunk_size=fitting_chunk_size(options, model, runtime))
 
 
 def default_epochs(options: ClipOptions, model: DualEncoder, rows: int) -> float:
-    """Small sets need more visits to add up to enough steps."""
+    """Small datasets need more visits to add up to enough steps."""
     if options.arch is not None:
         return min(100.0, max(10.0, round(100_000 / rows)))
     is_cached = not (options.masks or options.flip or options.random_crop < 1)
-    if is_cached and _trains_only_readers(options, model):
+    if is_cached and _trains_only_top(options, model):
         return min(16.0, max(1.0, round(20_000 / rows)))
     return min(10.0, max(1.0, round(10_000 / rows)))
 
 
-def _reading_layers(model: DualEncoder) -> tuple[int, int]:
-    """The top layers of each tower that it takes to change what is read from the tokens.
+def _top_layers(model: DualEncoder) -> tuple[int, int]:
+    """How many blocks of each tower have to be trained, beside its head, to change how tokens are pooled.
 
-    These are nearly free to train: attention pooling, or a last block that computes one token.
+    These are nearly free to train: an attention pooling head, or a last block that computes one token.
     """
     return int(model.config.image.pooling != "attention"), 1
 
 
-def _trains_only_readers(options: ClipOptions, model: DualEncoder) -> bool:
+def _trains_only_top(options: ClipOptions, model: DualEncoder) -> bool:
+    """Whether nothing below the pooling head and last block is trained."""
     requested = {"image": options.layers, "text": options.text_layers}
-    pairs = zip(requested.items(), _reading_layers(model), strict=True)
+    pairs = zip(requested.items(), _top_layers(model), strict=True)
     return all(options.lock == tower or (isinstance(layers, int) and layers <= most) for (tower, layers), most in pairs)
 
 
@@ -71,24 +72,31 @@ def _layers(requested: ClipOptions, model: DualEncoder, images: int, runtime: Ru
     on_gpu = runtime.device.type == "cuda"
     if requested.arch is not None or requested.lora or small or (on_gpu and images >= _IMAGES_FOR_WHOLE_MODEL):
         return "all", "all"
-    return _reading_layers(model)
+    return _top_layers(model)
 
 
-def _batch_size(rows: int, scratch: bool, light: bool, runtime: Runtime) -> int:
+def _batch_size(rows: int, scratch: bool, only_top: bool, runtime: Runtime) -> int:
     on_gpu = runtime.device.type == "cuda"
-    largest = 1024 if on_gpu and scratch else 256 if on_gpu or light else 64
+    if on_gpu and scratch:
+        largest = 1024
+    elif on_gpu or only_top:
+        largest = 256
+    else:
+        largest = 64
     # At least four steps in an epoch, where that leaves a useful number of negatives.
-    return int(max(2, min(rows, largest, max(32, 2 ** math.floor(math.log2(max(rows / 4, 1)))))))
+    quarter = 2 ** math.floor(math.log2(max(rows / 4, 1)))
+    return int(max(2, min(rows, largest, max(32, quarter))))
 
 
 def _learning_rate(options: ClipOptions, model: DualEncoder) -> float:
     assert options.batch_size is not None
-    rows, width = options.batch_size * options.accumulate, model.config.image.transformer.width
+    rows = options.batch_size * options.accumulate
+    width = model.config.image.transformer.width
     if options.arch is not None:
-        # A wide model with a small batch collapses at the rates that large batches take.
+        # A wide model with a small batch collapses at the learning rates that large batches take.
         return float(f"{min(1e-3 if width <= 64 else 5e-4, 1e-2 * math.sqrt(rows) / width):.2g}")
     if options.lora or width <= 256:
         return 3e-4
-    if _trains_only_readers(options, model):
+    if _trains_only_top(options, model):
         return float(f"{3e-4 * math.sqrt(min(rows, 256) / 256):.2g}")
     return 1e-5 if 0 in locked_in_towers(options, model) else 1e-4

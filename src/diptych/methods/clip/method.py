@@ -10,7 +10,7 @@ from diptych.files import staged
 from diptych.forgetting.drift import Probed, drift, probe
 from diptych.forgetting.general import general_inputs
 from diptych.methods.clip.base_model import (
-    START,
+    BASE_INPUT,
     base_model,
     describe_base,
     fingerprint_base,
@@ -26,7 +26,7 @@ from diptych.models.readability import unreadable_language_warning
 from diptych.shared.contrastive.evaluator import MatchingEvaluator
 from diptych.shared.contrastive.method import ContrastiveMethod
 from diptych.shared.contrastive.pairs import texts_of, training_texts
-from diptych.shared.contrastive.summary import masking_notes, setting_warnings
+from diptych.shared.contrastive.summary import masking_notes, option_warnings
 from diptych.shared.contrastive.trainable import blend_with_base, merge_adapters
 from diptych.shared.contrastive.workload import ContrastiveWorkload, Scored, keys_of
 from diptych.training.method import Outcome
@@ -48,7 +48,7 @@ class ClipMethod(ContrastiveMethod[ClipOptions]):
         self._probed: Probed | None = None
 
     def fingerprints(self) -> dict[str, str]:
-        return {START: fingerprint_base(self._base, self.requested)} | super().fingerprints()
+        return {BASE_INPUT: fingerprint_base(self._base, self.requested)} | super().fingerprints()
 
     def resolve_defaults(self) -> ClipOptions:
         options = self.requested.replace(value_range=self._value_range)
@@ -63,7 +63,7 @@ class ClipMethod(ContrastiveMethod[ClipOptions]):
         options.require("no block is trained", task.sharding.is_active, "strategy")
         self._baseline = self._other_baseline(options)
         is_apart = isinstance(self._baseline, Encoder)
-        self._scored = self._scored_splits(task, self._baseline is None, is_apart) + _general_sets(task, is_apart)
+        self._scored = self._scored_splits(task, self._baseline is None, is_apart) + _general_scored(task, is_apart)
         return task, MatchingEvaluator(self.splits, task.encoder, self.templates)
 
     def workload(self) -> ContrastiveWorkload:
@@ -77,7 +77,7 @@ class ClipMethod(ContrastiveMethod[ClipOptions]):
         return clip_plan(self.task, self.splits)
 
     def warnings(self) -> list[str]:
-        return clip_warnings(self.task.options, self.task.locked) + setting_warnings(self.task)
+        return clip_warnings(self.task.options, self.task.locked) + option_warnings(self.task)
 
     def score_before(self) -> Validation | None:
         task = self.task
@@ -92,7 +92,8 @@ class ClipMethod(ContrastiveMethod[ClipOptions]):
         return validation
 
     def finalize(self, state: LoopState, notes: list[str]) -> Outcome:
-        task, options = self.task, self.task.options
+        task = self.task
+        options = self.task.options
         entries: dict[str, object] = dict(task.parameter_counts())
         merge_adapters(task.model)
         if options.blend:
@@ -120,8 +121,8 @@ class ClipMethod(ContrastiveMethod[ClipOptions]):
             self.task.encoder.tokenizer.save(draft)
 
 
-def _general_sets(task: ClipTask, is_probed_apart: bool) -> list[Scored]:
-    """The drift probe and the anchors, which cost about what a set of their size does."""
+def _general_scored(task: ClipTask, is_probed_apart: bool) -> list[Scored]:
+    """The drift probe and the anchors, which cost about what a split of their size does."""
     if task.options.has_new_heads:
         return []
     scored = [Scored(keys_of(task, *general_inputs("probe")), False, not is_probed_apart, is_probed_apart)]

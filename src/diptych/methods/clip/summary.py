@@ -10,9 +10,9 @@ from diptych.training.splits import DatasetSplits
 
 def clip_plan(task: DualTask[ClipOptions], splits: DatasetSplits) -> dict[str, str]:
     options = task.options
-    start = describe_base(options) + (f", blended back in at {options.blend:.0%}" if options.blend else "")
+    base = describe_base(options) + (f", blended back in at {options.blend:.0%}" if options.blend else "")
     anchor = f"; anchored to the start with weight {options.anchor:g}" if options.anchor else ""
-    return {"Start": start} | plan_of(task, splits, f"{options.loss} loss, {describe_temperature(task)}{anchor}")
+    return {"Start": base} | plan_of(task, splits, f"{options.loss} loss, {describe_temperature(task)}{anchor}")
 
 
 def clip_warnings(options: ClipOptions, locked: dict[str, int]) -> list[str]:
@@ -24,4 +24,8 @@ def clip_warnings(options: ClipOptions, locked: dict[str, int]) -> list[str]:
 def forgetting_notes(options: ClipOptions, splits: DatasetSplits, changes: list[Change]) -> list[str]:
     advice = "" if options.has_new_heads else " `diptych blend` mixes the starting weights back in."
     watched = changes[len(changes) - len(splits.watch) :]
-    return [f"The model got worse on {one.name}. {one.numbers}{advice}" for one in watched if one.outcome == "hurt"]
+    return [
+        f"The model got worse on {change.name}. {change.numbers}{advice}"
+        for change in watched
+        if change.outcome == "hurt"
+    ]

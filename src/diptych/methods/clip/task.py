@@ -1,4 +1,4 @@
-"""Contrastive training that is anchored to the starting model."""
+"""Contrastive training that is anchored to the base model."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,7 +17,8 @@ from diptych.models.transfer import to_device
 from diptych.shared.contrastive.feeds import Chunk
 from diptych.shared.contrastive.task import UNMASKED, DualBatch, DualTask
 
-_FEWEST_ANCHORS, _ROWS_FOR_AN_ANCHOR = 16, 4  # images in a step, with twice as many texts
+_FEWEST_ANCHORS = 16  # images in a step, with twice as many texts
+_ROWS_FOR_AN_ANCHOR = 4
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class AnchoredBatch(DualBatch):
 
     @property
     def sides(self) -> list[list[Chunk]]:
-        return [[*own, *anchors] for own, (anchors, _) in zip(super().sides, self.anchors, strict=True)]
+        return [[*chunks, *anchors] for chunks, (anchors, _) in zip(super().sides, self.anchors, strict=True)]
 
 
 class ClipTask(DualTask[ClipOptions]):
@@ -37,9 +38,10 @@ class ClipTask(DualTask[ClipOptions]):
         return Anchors(self.feeds[0], general.images, is_varied=True), Anchors(self.feeds[1], texts, is_varied=False)
 
     def fix_anchors(self) -> None:
-        """Call it while the model still has its starting weights."""
-        for anchors in self._anchors if self.options.anchor else ():
-            anchors.fix(generator(self.options.seed, "anchor shifts"))
+        """Call it while the model still has its base weights."""
+        if self.options.anchor:
+            for anchors in self._anchors:
+                anchors.fix(generator(self.options.seed, "anchor shifts"))
 
     def batch(self, step: int, phase: Phase, most_rows: int | None = None) -> DualBatch:
         batch = super().batch(step, phase, most_rows)

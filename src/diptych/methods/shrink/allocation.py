@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from diptych.methods.shrink.sizes import Budget, TowerSize
 from diptych.models.config import LayerConfig, TransformerConfig
 
-# A tower's blocks may keep this much more than the share that all blocks keep, so that both towers get faster.
-SLACK, _DEEP_CUT = 0.12, 0.6  # Below that share, half as much weighs alike.
+# A tower's blocks may keep this much more than the fraction that all blocks keep, so that both towers get faster.
+SLACK = 0.12
+_DEEP_CUT = 0.6  # Where the blocks keep no more than this fraction, the slack is halved.
 
 
 @dataclass(frozen=True)
 class Curve:
-    """One branch's choices, from all of its heads or units down to none."""
+    """One branch's choices, from all of its heads or MLP neurons down to none."""
 
     kept: list[int]
     errors: list[float]
@@ -34,71 +35,88 @@ class _Choice:
 
     def cheapest_cut(self, most: int) -> tuple[float, int] | None:
         """The error for each parameter saved, and the place, of the best cut that saves no more than `most`."""
-        size, error = self.sizes[self.place], self.curve.errors[self.place]
+        size = self.sizes[self.place]
+        error = self.curve.errors[self.place]
         later = (place for place in range(self.place + 1, len(self.sizes)) if size - self.sizes[place] <= most)
-        return min((((self.curve.errors[one] - error) / (size - self.sizes[one]), one) for one in later), default=None)
+        cuts = (((self.curve.errors[place] - error) / (size - self.sizes[place]), place) for place in later)
+        return min(cuts, default=None)
 
 
 def block_share(budget: Budget, sizes: Mapping[str, TowerSize]) -> float:
-    """The share of their parameters that the blocks can keep at full width. Below zero, the rest alone is too large."""
-    blocks = budget.current({name: one.blocks(one.shape.width, one.shape.layers) for name, one in sizes.items()})
+    """The fraction of the blocks' parameters that can stay at full width. Below 0, the rest alone is too large."""
+    blocks = budget.current({name: size.blocks(size.shape.width, size.shape.layers) for name, size in sizes.items()})
     return 1 - (budget.current(whole_sizes(sizes)) - budget.parameters) / blocks
 
 
 def whole_sizes(sizes: Mapping[str, TowerSize]) -> dict[str, int]:
-    return {name: one.exact(one.shape.width, one.shape.layers) for name, one in sizes.items()}
+    return {name: size.exact(size.shape.width, size.shape.layers) for name, size in sizes.items()}
 
 
 def allocate(
     budget: Budget, curves: Mapping[str, Sequence[Curve]], sizes: Mapping[str, TowerSize]
 ) -> dict[str, list[int]]:
-    """The heads or units that each branch of the budget's towers keeps."""
-    choices = {
-        name: [
-            _Choice([sizes[name].branch(number % 2 == 1, sizes[name].shape.width, n, min(n, 1)) for n in one.kept], one)
-            for number, one in enumerate(curves[name])
-        ]
-        for name in budget.towers
-    }
-    for own in choices.values():
+    """The heads or MLP neurons that each branch of the budget's towers keeps."""
+    choices = {name: _choices(curves[name], sizes[name]) for name in budget.towers}
+    for branches in choices.values():
         # Without any head, the pooled token would read nothing.
-        vital = max(own[::2], key=lambda choice: choice.curve.errors[-1])
+        vital = max(branches[::2], key=lambda choice: choice.curve.errors[-1])
         vital.sizes = vital.sizes[:-1] or vital.sizes
-    excess, share = budget.current(whole_sizes(sizes)) - budget.parameters, block_share(budget, sizes)
-    most = share + (SLACK if share > _DEEP_CUT else SLACK / 2)
-    for own in choices.values():
-        excess -= _cut(own, round((1 - most) * sum(choice.sizes[0] for choice in own)))
-    every = [choice for own in choices.values() for choice in own]
+    excess = budget.current(whole_sizes(sizes)) - budget.parameters
+    fraction = block_share(budget, sizes)
+    most = fraction + (SLACK if fraction > _DEEP_CUT else SLACK / 2)
+    for branches in choices.values():
+        excess -= _cut(branches, round((1 - most) * sum(choice.sizes[0] for choice in branches)))
+    every = [choice for branches in choices.values() for choice in branches]
     _trade(every, excess - _cut(every, excess))
-    return {name: [choice.curve.kept[choice.place] for choice in own] for name, own in choices.items()}
+    return {name: [choice.curve.kept[choice.place] for choice in branches] for name, branches in choices.items()}
 
 
-def even_layers(shape: TransformerConfig, share: float) -> list[LayerConfig]:
-    return [LayerConfig(heads=round(one.heads * share), mlp_width=round(one.mlp_width * share)) for one in shape.layers]
+def even_layers(shape: TransformerConfig, fraction: float) -> list[LayerConfig]:
+    return [
+        LayerConfig(heads=round(layer.heads * fraction), mlp_width=round(layer.mlp_width * fraction))
+        for layer in shape.layers
+    ]
+
+
+def _choices(curves: Sequence[Curve], size: TowerSize) -> list[_Choice]:
+    """A tower's branches alternate between attention and MLP."""
+    choices = []
+    for number, curve in enumerate(curves):
+        is_mlp = number % 2 == 1
+        parameters = [size.branch(is_mlp, size.shape.width, kept, min(kept, 1)) for kept in curve.kept]
+        choices.append(_Choice(parameters, curve))
+    return choices
 
 
 def _cut(choices: Sequence[_Choice], wanted: int) -> int:
     """Save as near to `wanted` parameters as the steps allow. Returns what was saved."""
-    steps = [one.sizes[0] - one.sizes[1] for one in choices if len(one.sizes) > 1]
-    saved, overshoot = 0, min(steps, default=0) // 2
-    while cuts := [(cut, one) for one in choices if (cut := one.cheapest_cut(wanted - saved + overshoot))]:
+    steps = [choice.sizes[0] - choice.sizes[1] for choice in choices if len(choice.sizes) > 1]
+    saved = 0
+    overshoot = min(steps, default=0) // 2
+    while True:
+        most = wanted - saved + overshoot
+        cuts = [(cut, choice) for choice in choices if (cut := choice.cheapest_cut(most))]
+        if not cuts:
+            return saved
         (_, place), choice = min(cuts, key=lambda pair: pair[0])
         saved += choice.sizes[choice.place] - choice.sizes[place]
         choice.place = place
-    return saved
 
 
 def _trade(choices: Sequence[_Choice], wanted: int) -> None:
-    """If only heads are left to cut, and each saves too much, one goes and units come back."""
-    steps = [one.sizes[0] - one.sizes[1] for one in choices if len(one.sizes) > 1]
-    cuttable = [one for one in choices if one.place + 1 < len(one.sizes)]
+    """If only heads are left to cut, and each saves too much, a head goes and MLP neurons come back."""
+    steps = [choice.sizes[0] - choice.sizes[1] for choice in choices if len(choice.sizes) > 1]
+    cuttable = [choice for choice in choices if choice.place + 1 < len(choice.sizes)]
     if not cuttable or wanted <= min(steps):
         return
-    cut = min(cuttable, key=lambda one: one.curve.errors[one.place + 1] - one.curve.errors[one.place])
-    places, spare = [one.place for one in choices], cut.sizes[cut.place] - cut.sizes[cut.place + 1] - wanted
+    cut = min(cuttable, key=lambda choice: choice.curve.errors[choice.place + 1] - choice.curve.errors[choice.place])
+    places = [choice.place for choice in choices]
+    spare = cut.sizes[cut.place] - cut.sizes[cut.place + 1] - wanted
     cut.place += 1
-    while fitting := [one for one in choices if one.place and one.last_saving <= spare]:
-        best = max(fitting, key=lambda one: one.last_error / one.last_saving)
-        spare, best.place = spare - best.last_saving, best.place - 1
-    for one, place in zip(choices, places, strict=True) if spare > wanted else ():
-        one.place = place
+    while fitting := [choice for choice in choices if choice.place and choice.last_saving <= spare]:
+        best = max(fitting, key=lambda choice: choice.last_error / choice.last_saving)
+        spare = spare - best.last_saving
+        best.place = best.place - 1
+    if spare > wanted:  # The trade misses the budget by more than no trade does.
+        for choice, place in zip(choices, places, strict=True):
+            choice.place = place

@@ -38,19 +38,21 @@ class BaseModels:
         """The towers whose embeddings lie near the teacher's, as those of a model that was shrunk from it do."""
         near = set(self.from_teacher)
         if self.config.embed_width == self.teacher.width:
-            image, models = Image.linear_gradient("L"), (self.encoder, self.teacher.encoder)
+            image = Image.linear_gradient("L")
             for name in set(TOWERS) - near:
                 ours, theirs = (
-                    one.embed_images([image]) if name == "image" else one.embed_texts(["a"]) for one in models
+                    model.embed_images([image]) if name == "image" else model.embed_texts(["a"])
+                    for model in (self.encoder, self.teacher.encoder)
                 )
-                near |= {name} if float((ours * theirs).sum()) > _LEAST_COSINE else set()
+                if float((ours * theirs).sum()) > _LEAST_COSINE:
+                    near.add(name)
         return near
 
     def fingerprints(self) -> dict[str, str]:
         models = {"the model": self.model, "the source of a tower": self.encoder}
-        is_known = self.teacher.encoder
         hashes = {
-            name: self.teacher.fingerprint if one is is_known else fingerprint_of(one) for name, one in models.items()
+            name: self.teacher.fingerprint if model is self.teacher.encoder else fingerprint_of(model)
+            for name, model in models.items()
         }
         return hashes | {"the teacher": self.teacher.fingerprint}
 
@@ -69,12 +71,12 @@ def load_base_models(options: ShrinkOptions, runtime: Runtime, open_model: Opene
         known.append(encoder)
         return next(other for other in known if other is encoder or fingerprint_of(other) == fingerprint_of(encoder))
 
-    foreign = None
+    wrapped = None
     if teacher_name != options.model and needs_transformers(source := Source.open(teacher_name)):
         if options.teacher_tower is not None:
             raise InputError(f"Only a CLIP or SigLIP tower can be a part of the result, and {teacher_name} is neither.")
-        foreign = TransformersEncoder(source, teacher_runtime)
-    teacher = FrozenEncoder(foreign or opened(teacher_name), FeatureCache() if options.feature_cache else None)
+        wrapped = TransformersEncoder(source, teacher_runtime)
+    teacher = FrozenEncoder(wrapped or opened(teacher_name), FeatureCache() if options.feature_cache else None)
     sources = {name: opened(options.source_of(name)) for name in TOWERS}
     from_teacher = frozenset(name for name in TOWERS if sources[name] is teacher.encoder)
     assembled = _assembled(sources, options.lock or options.teacher_tower, runtime)
@@ -83,16 +85,18 @@ def load_base_models(options: ShrinkOptions, runtime: Runtime, open_model: Opene
 
 def _assembled(sources: dict[str, Encoder], locked: str | None, runtime: Runtime) -> Encoder:
     """The embedding is as wide as the locked tower's, or else as the image tower's."""
-    leader = sources[locked or "image"]
+    primary = sources[locked or "image"]
     towers = {name: towers_of(source.model)[name] for name, source in sources.items()}
-    if sources["image"] is sources["text"] and not any(one.config.transformer.layer_scale for one in towers.values()):
-        return leader
-    width = leader.model.config.embed_width
+    if sources["image"] is sources["text"] and not any(
+        tower.config.transformer.layer_scale for tower in towers.values()
+    ):
+        return primary
+    width = primary.model.config.embed_width
     parts = {
         name: _projected(without_layer_scale(parts_of(tower)), sources[name].model.config.embed_width, width)
         for name, tower in towers.items()
     }
-    return Encoder(Pretrained(with_towers(leader.model, parts), sources["text"].tokenizer), runtime, leader.workers)
+    return Encoder(Pretrained(with_towers(primary.model, parts), sources["text"].tokenizer), runtime, primary.workers)
 
 
 def _projected(parts: TowerParts, old_width: int, width: int) -> TowerParts:
@@ -101,6 +105,6 @@ def _projected(parts: TowerParts, old_width: int, width: int) -> TowerParts:
         return parts
     change: Tensor = torch.eye(width, old_width)
     weights = {"projection.weight": torch.eye(old_width)} | parts.weights
-    weights |= {name: change @ one.cpu() for name, one in weights.items() if name.startswith("projection.")}
+    weights |= {name: change @ weight.cpu() for name, weight in weights.items() if name.startswith("projection.")}
     kind = "affine" if "projection.bias" in weights else "linear"
     return TowerParts(parts.config.model_copy(update={"projection": kind}), weights)

@@ -51,8 +51,10 @@ class Branch:
 
     def at_rows(self, tokens: Tokens, rows: Tensor) -> tuple[Tokens, Tensor]:
         """Some tokens, and their activations. Only attention has to compute the others."""
-        some = Tokens(tokens.hidden[rows], Layout(len(rows), 1))
-        return some, self.activations(tokens)[rows] if isinstance(self.module, Attention) else self.activations(some)
+        picked = Tokens(tokens.hidden[rows], Layout(len(rows), 1))
+        if isinstance(self.module, Attention):
+            return picked, self.activations(tokens)[rows]
+        return picked, self.activations(picked)
 
     def cut(self, is_kept: Tensor, matrix: Tensor, bias: Tensor) -> "Branch":
         """With only these inputs of `out`, and a new `out`."""
@@ -60,12 +62,13 @@ class Branch:
         if not len(kept):
             return replace(self, module=None, leftover=bias)
         assert self.module is not None
-        module = copy.deepcopy(self.module, {id(one): one for one in self.module.parameters()})
+        module = copy.deepcopy(self.module, {id(parameter): parameter for parameter in self.module.parameters()})
         first, out = (module.qkv, module.out) if isinstance(module, Attention) else (module.up, module.down)
         rows = is_kept.repeat(len(first.weight) // len(is_kept))
-        first.weight, first.bias, out.weight, out.bias = (
-            nn.Parameter(one, requires_grad=False) for one in (first.weight[rows], first.bias[rows], matrix, bias)
-        )
+        first.weight = nn.Parameter(first.weight[rows], requires_grad=False)
+        first.bias = nn.Parameter(first.bias[rows], requires_grad=False)
+        out.weight = nn.Parameter(matrix, requires_grad=False)
+        out.bias = nn.Parameter(bias, requires_grad=False)
         if isinstance(module, Attention):
             module.heads = len(kept) // self.group
         return replace(self, module=module)

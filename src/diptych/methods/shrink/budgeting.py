@@ -19,8 +19,8 @@ from diptych.models.transformers_encoder import AnyEncoder
 
 FEWEST_IMAGES, MOST_IMAGES = 32, 1024  # for one-shot; their hidden states are all in memory
 _FEWEST_SCORED = 100
-_SHARE_FOR_SCORING = 0.2
-_SHARE_BESIDE_TRAINING = 0.4
+_FRACTION_FOR_SCORING = 0.2
+_FRACTION_BESIDE_TRAINING = 0.4
 # The costs of one-shot pruning, in passes through the whole tower.
 _PASSES_FOR_EACH_SAMPLE = 3.0
 _PASSES_TO_SURVEY = {"image": 15 * 8, "text": 15 * 25}
@@ -34,8 +34,8 @@ def seconds_per_item(model: AnyEncoder, train: Dataset) -> tuple[float, float]:
     seconds = []
     with console.silenced():
         for embed, items in ((model.embed_images, train.images[:8]), (model.embed_texts, texts)):
-            own = fastest_of(2, partial(embed, items))  # type: ignore[arg-type]
-            seconds.append(max(current_world().gather(own)) / len(items))
+            local_seconds = fastest_of(2, partial(embed, items))  # type: ignore[arg-type]
+            seconds.append(max(current_world().gather(local_seconds)) / len(items))
     return seconds[0], seconds[1]
 
 
@@ -43,7 +43,8 @@ class Times:
     """In seconds, from a short measurement of the model that is being shrunk."""
 
     def __init__(self, encoder: Encoder, train: Dataset) -> None:
-        self.per_item, self._towers = seconds_per_item(encoder, train), towers_of(encoder.model)
+        self.per_item = seconds_per_item(encoder, train)
+        self._towers = towers_of(encoder.model)
         probe = general_inputs("probe")
         probing = len(probe.images) * self.per_item[0] + len(probe.texts) * self.per_item[1]
         self.finishing = _PASSES_TO_FINISH * sum(self.per_item) + 2 * probing / current_world().size
@@ -53,26 +54,30 @@ class Times:
         self._per_cube = max(current_world().gather(seconds)) / side**3
 
     def scoring(self, splits: Sequence[Dataset]) -> float:
-        texts = sum(len({sample.caption for sample in one.samples}) + len(one.classes) for one in splits)
-        seconds = sum(len(one.images) for one in splits) * self.per_item[0] + texts * self.per_item[1]
+        texts = sum(len({sample.caption for sample in dataset.samples}) + len(dataset.classes) for dataset in splits)
+        seconds = sum(len(dataset.images) for dataset in splits) * self.per_item[0] + texts * self.per_item[1]
         return seconds / current_world().size
 
     def pruning(self, options: ShrinkOptions, stage: Stage, images: int) -> float:
+        if not options.has_one_shot:
+            return 0.0
         total = 0.0
-        for name in (name for budget in stage.budgets for name in budget.towers) if options.has_one_shot else ():
+        for name in (name for budget in stage.budgets for name in budget.towers):
             samples = images if name == "image" else TEXTS_PER_IMAGE * images
             passes = _PASSES_FOR_EACH_SAMPLE * samples + min(_PASSES_TO_SURVEY[name], 4 * samples)
             cubes = sum(layer.mlp_width**3 for layer in self._towers[name].config.transformer.layers)
-            total += passes * self.per_item[name == "text"] + _PRODUCTS_TO_SOLVE * cubes * self._per_cube
+            per_item = self.per_item[0] if name == "image" else self.per_item[1]
+            total += passes * per_item + _PRODUCTS_TO_SOLVE * cubes * self._per_cube
         return total
 
     def images_to_score(self, parts: Sequence[Dataset], seconds: float) -> int:
         """In each of the held-out `parts`, which are scored before and after."""
-        each = 2 * self.scoring(parts) / max(len(part.images) for part in parts)
-        return max(_FEWEST_SCORED, int(_SHARE_FOR_SCORING * seconds / each))
+        per_image = 2 * self.scoring(parts) / max(len(part.images) for part in parts)
+        return max(_FEWEST_SCORED, int(_FRACTION_FOR_SCORING * seconds / per_image))
 
     def images_to_prune(self, options: ShrinkOptions, stages: list[Stage], seconds: float, trains: bool) -> int:
-        seconds *= _SHARE_BESIDE_TRAINING if trains else 1
+        if trains:
+            seconds *= _FRACTION_BESIDE_TRAINING
         counts = range(FEWEST_IMAGES, MOST_IMAGES + 1, 16)
-        fitting = (count for count in counts if sum(self.pruning(options, one, count) for one in stages) <= seconds)
+        fitting = (count for count in counts if sum(self.pruning(options, stage, count) for stage in stages) <= seconds)
         return max(fitting, default=FEWEST_IMAGES)

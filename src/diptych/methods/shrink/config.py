@@ -29,61 +29,134 @@ class ShrinkOptions(DualOptions):
     PARENTS: ClassVar[tuple[str, ...]] = ("model", "teacher", "image_from", "text_from")
 
     model: Name | None = Field(None, description="The model to shrink.")
-    steps: int | None = section("Length")(None, "Optimiser steps; 0 only prunes.", ge=0, le=10**9)
+    steps: int | None = section("Length")(
+        None, "Total number of optimiser steps. With 0, the model is pruned and not trained.", ge=0, le=10**9
+    )
 
-    keep: float | None = _size(None, "Share of the shrunk towers' parameters to keep. Default: 0.5.", gt=0, le=1)
-    image_keep: float | None = _size(None, "The same for the image tower, on a budget of its own.", gt=0, le=1)
-    text_keep: float | None = _size(None, "The same for the text tower.", gt=0, le=1)
-    image_width: int | None = _size(None, "Inherit by hand to this width, in place of a share.", ge=2)
-    image_depth: int | None = _size(None, "Inherit by hand to this many layers.", ge=1)
-    text_width: int | None = _size(None, "The same for the text tower.", ge=2)
-    text_depth: int | None = _size(None, "The same for the text tower.", ge=1)
-    stages: int = _size(1, "Go down in this many even stages, each from the last one's student.", ge=1, le=20)
-    stage_steps: int | None = _size(None, "Steps of each stage but the last. Default: an even share.", ge=0)
+    keep: float | None = _size(
+        None, "Fraction of the parameters to keep, counted over the towers that are shrunk. Default: 0.5.", gt=0, le=1
+    )
+    image_keep: float | None = _size(
+        None, "Fraction of the image tower's parameters to keep, as a budget separate from --keep.", gt=0, le=1
+    )
+    text_keep: float | None = _size(
+        None, "Fraction of the text tower's parameters to keep, as a budget separate from --keep.", gt=0, le=1
+    )
+    image_width: int | None = _size(
+        None, "Hidden width of the student's image tower, in place of a fraction to keep.", ge=2
+    )
+    image_depth: int | None = _size(
+        None, "Number of layers in the student's image tower, in place of a fraction to keep.", ge=1
+    )
+    text_width: int | None = _size(
+        None, "Hidden width of the student's text tower, in place of a fraction to keep.", ge=2
+    )
+    text_depth: int | None = _size(
+        None, "Number of layers in the student's text tower, in place of a fraction to keep.", ge=1
+    )
+    stages: int = _size(
+        1, "Number of equal pruning stages. Each starts from the previous stage's student.", ge=1, le=20
+    )
+    stage_steps: int | None = _size(
+        None, "Optimiser steps in each stage but the last. Default: the run's steps, divided evenly.", ge=0
+    )
 
     held_out_scored: int | None = section("Evaluation")(
-        None, "Most images to score in each held-out part. Default: by the time, or all.", ge=2
+        None,
+        "Maximum number of images scored in each held-out split. Default: what --minutes allows; 250 for a model of "
+        "30 million parameters or more on a CPU with no length given; otherwise all.",
+        ge=2,
     )
 
-    pick: Pick | None = _student(None, "Default: one-shot; manual for a given shape; gates for very small sizes.")
-    image_from: Name | None = _student(None, "Take the image tower from this model instead.")
-    text_from: Name | None = _student(None, "Take the text tower from this model instead.")
-    layer_choice: Literal["even", "stride"] = _student("even", "Which layers manual keeps; stride is the paper's.")
+    pick: Pick | None = _student(
+        None,
+        "How the student is pruned: one-shot refits by least squares, gates learns what to drop, and manual keeps "
+        "whole layers and the leading channels. Default: one-shot; manual if a width or depth is given; "
+        "one-shot+gates if the blocks would keep under a tenth of their parameters (manual with --steps 0).",
+    )
+    image_from: Name | None = _student(None, "Model to take the student's image tower from. Default: MODEL.")
+    text_from: Name | None = _student(None, "Model to take the student's text tower from. Default: MODEL.")
+    layer_choice: Literal["even", "stride"] = _student(
+        "even",
+        "Which layers --pick manual keeps: even spreads them from the first to the last, and stride takes every n-th,"
+        " as TinyCLIP does.",
+    )
     calibration: int | None = _student(
-        None, "Images for one-shot, with twice as many texts. Default: by the time.", ge=2, le=100_000
+        None,
+        "Number of calibration images for one-shot pruning, which also uses twice as many texts. Default: 512, or "
+        "what --minutes allows.",
+        ge=2,
+        le=100_000,
     )
     word_rank: int | None = _student(
-        None, "Store the words that the data rarely uses at this rank; 0 is off. Default: by the cut's depth.", ge=0
+        None,
+        "Rank at which the embeddings of tokens that are rare in the data are stored; 0 keeps them whole. Default: "
+        "chosen by how much is pruned, and off with --pick gates or manual.",
+        ge=0,
     )
     gate: Annotated[list[GateKind], BeforeValidator(as_list), Field(min_length=1)] = _student(
-        ["hidden", "heads", "units"], "What gets gates; may repeat."
+        ["hidden", "heads", "units"],
+        "Kind of part that gets learned gates: hidden channels, attention heads, MLP neurons (units) or whole "
+        "branches. May be repeated.",
     )
     prune_step: Annotated[list[Annotated[int, Field(ge=1)]], BeforeValidator(as_list)] = _student(
-        [], "Steps with gates: one number, or one for each stage. Default: half of a stage, up to 3,000."
+        [],
+        "Number of steps that learn the gates before a stage is pruned: one number, or one for each stage. Default: "
+        "half of the shortest stage, up to 3,000.",
     )
-    ramp_steps: int | None = _student(None, "Steps until the target is the stage's. Default: a third of those.", ge=1)
-    gate_lr: float | None = _student(None, "Rate of the gates. Default: 0.02, and more in short runs.", gt=0, le=100)
-    multiplier_lr: float = _student(0.02, "Rate at which the size loss's two multipliers rise.", gt=0, le=100)
+    ramp_steps: int | None = _student(
+        None,
+        "Number of steps over which the gates' sparsity target rises to the stage's. Default: a third of the smallest"
+        " --prune-step.",
+        ge=1,
+    )
+    gate_lr: float | None = _student(
+        None, "Learning rate of the gates. Default: 0.02, and more in short runs.", gt=0, le=100
+    )
+    multiplier_lr: float = _student(0.02, "Learning rate of the size loss's two Lagrange multipliers.", gt=0, le=100)
 
-    teacher: Name | None = _teaching(None, "Any Transformers image-text model, or one of ours. Default: MODEL.")
-    teacher_tower: Literal["image", "text"] | None = _teaching(None, "Use this tower of the teacher, locked.")
-    alpha: float | None = _teaching(
-        None, "Share of affinity mimicking; the rest is the contrastive loss. Default: 1.", ge=0, le=1
+    teacher: Name | None = _teaching(
+        None, "Model to distil from: any Transformers image-text model, or a Diptych dual encoder. Default: MODEL."
     )
-    distill_weight: float | None = _teaching(None, "Weight of that mix. Default: 1, or 0 without texts.", ge=0)
+    teacher_tower: Literal["image", "text"] | None = _teaching(
+        None, "Use this tower of the teacher in the student, locked, and shrink only the other."
+    )
+    alpha: float | None = _teaching(
+        None,
+        "Fraction of the distillation loss that is affinity mimicking; the rest is the contrastive loss. Default: 1.",
+        ge=0,
+        le=1,
+    )
+    distill_weight: float | None = _teaching(
+        None,
+        "Weight of the distillation loss, which mixes affinity mimicking and the contrastive loss by --alpha. "
+        "Default: 1, or 0 without texts.",
+        ge=0,
+    )
     match: float | None = _teaching(
-        None, "Weight of matching the teacher's embeddings. Default: 10 if its space is the student's.", ge=0
+        None,
+        "Weight of the loss that pulls the student's embeddings to the teacher's. Default: 10 if both have the same "
+        "embedding space, otherwise 0.",
+        ge=0,
     )
     temperature: float | None = section("Objective")(
-        None, "One over the logit scale, for both models. Default: 0.02.", ge=1e-3, le=100
+        None,
+        "Temperature (one over the logit scale) of both the student and the teacher. With --learn-temperature, it is "
+        "only the student's initial value. Default: 0.02, or the teacher's if it is learned.",
+        ge=1e-3,
+        le=100,
     )
     learn_temperature: bool | None = section("Objective")(
-        None, "The student learns its own, and the teacher keeps its."
+        None, "Train the student's temperature, while the teacher keeps its own."
     )
 
-    image_precision: Precision | None = _machine(None, "Of the student's image tower. Default: --precision.")
-    text_precision: Precision | None = _machine(None, "Of the student's text tower.")
-    teacher_precision: Precision | None = _machine(None, "Of the teacher.")
+    image_precision: Precision | None = _machine(
+        None, "Compute precision of the student's image tower. Default: --precision."
+    )
+    text_precision: Precision | None = _machine(
+        None, "Compute precision of the student's text tower. Default: --precision."
+    )
+    teacher_precision: Precision | None = _machine(None, "Compute precision of the teacher. Default: --precision.")
 
     @property
     def has_shape(self) -> bool:
@@ -113,9 +186,9 @@ class ShrinkOptions(DualOptions):
         if self.model is None:
             raise InputError("Give the model to shrink: as the first argument, or as `model` in the recipe.")
         super().check()
-        shares = [flag(name) for name in KEEPS if getattr(self, name) is not None]
-        if self.has_shape and (shares or self.pick not in (None, "manual")):
-            rival = shares[0] if shares else f"--pick {self.pick}"
+        keep_flags = [flag(name) for name in KEEPS if getattr(self, name) is not None]
+        if self.has_shape and (keep_flags or self.pick not in (None, "manual")):
+            rival = keep_flags[0] if keep_flags else f"--pick {self.pick}"
             raise InputError(f"A width or depth fixes the student's shape, so leave {rival} out.")
         self.require("each tower has its own", self.image_keep is None or self.text_keep is None, "keep")
         if self.teacher_tower is not None:
@@ -124,7 +197,7 @@ class ShrinkOptions(DualOptions):
             self.require("that tower is the teacher's", False, f"{self.teacher_tower}_from")
         if (locked := self.lock or self.teacher_tower) is not None:
             self.require(
-                f"the {locked} tower is locked", False, *(f"{locked}_{one}" for one in ("keep", "width", "depth"))
+                f"the {locked} tower is locked", False, *(f"{locked}_{what}" for what in ("keep", "width", "depth"))
             )
         self.require("--val replaces the held-out part", not self.val, "held_out_scored")
         self.require("there is one stage", self.stages > 1, "stage_steps")
@@ -138,7 +211,7 @@ class ShrinkOptions(DualOptions):
             self.require("--steps 0 trains nothing", False, *FOR_TRAINING)
 
     def check_choices(self) -> None:
-        """Refuse what does not fit the way of picking, once that is known."""
+        """Refuse what does not fit --pick, once that is known."""
         gates = "gate", "prune_step", "ramp_steps", "gate_lr", "multiplier_lr"
         self.require(f"--pick {self.pick} has no gates", self.has_gates, *gates)
         self.require("it belongs to --pick one-shot", self.has_one_shot, "calibration")

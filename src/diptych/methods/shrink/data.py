@@ -58,13 +58,16 @@ def within_time(
 
 def scored_part(splits: DatasetSplits, options: ShrinkOptions, only_prunes: bool) -> DatasetSplits:
     """Of the held-out parts, as much as there is time for. Without training, validation only fits the label scale."""
-    parts, most, notes = _held_out(splits, options), options.held_out_scored, list(splits.notes)
+    parts = _held_out(splits, options)
+    most = options.held_out_scored
+    notes = list(splits.notes)
     capped = {id(part): part.capped(most) for part in parts}
-    test, val = capped.get(id(splits.test), splits.test), [capped.get(id(one), one) for one in splits.val]
+    test = capped.get(id(splits.test), splits.test)
+    val = [capped.get(id(dataset), dataset) for dataset in splits.val]
     if test is not splits.test:
         notes.append(f"{most:,} of the {len(splits.test.images):,} held-out images were scored (--held-out-scored).")
     if only_prunes and not options.val:
-        val = [one.capped(_IMAGES_FOR_THE_SCALE) for one in val if one.has_texts]
+        val = [dataset.capped(_IMAGES_FOR_THE_SCALE) for dataset in val if dataset.has_texts]
     return replace(splits, val=val, test=test, notes=notes)
 
 
@@ -74,10 +77,9 @@ def _must_train(options: ShrinkOptions, requested: ShrinkOptions, base: BaseMode
 
 
 def _held_out(splits: DatasetSplits, options: ShrinkOptions) -> list[Dataset]:
-    """The scored sets that the user has not named."""
+    """The scored splits that the user has not named."""
     if options.val:
         return []
-    return [
-        *splits.val,
-        *([] if options.test is not None or any(one is splits.test for one in splits.val) else [splits.test]),
-    ]
+    if options.test is not None or any(dataset is splits.test for dataset in splits.val):
+        return list(splits.val)
+    return [*splits.val, splits.test]

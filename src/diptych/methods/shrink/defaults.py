@@ -5,29 +5,30 @@ from diptych.methods.shrink.allocation import block_share, whole_sizes
 from diptych.methods.shrink.base_models import BaseModels
 from diptych.methods.shrink.config import KEEPS, TOWERS, ShrinkOptions
 from diptych.methods.shrink.gating import TowerLogits
-from diptych.methods.shrink.sizes import TowerSize
-from diptych.methods.shrink.stages import plan_stages, shares_of, sizes_of
+from diptych.methods.shrink.sizes import Budget, TowerSize
+from diptych.methods.shrink.stages import Stage, keep_fractions, plan_stages, sizes_of
 from diptych.methods.shrink.token_embeddings import compacted, usual_rank
 from diptych.models.runtime import Runtime
 from diptych.shared.contrastive.chunk_size import fitting_chunk_size
 
-_LEAST_SHARE_FOR_ONE_SHOT = 0.1  # of the blocks; below it, the embeddings have to get narrower too
+_LEAST_FRACTION_FOR_ONE_SHOT = 0.1  # of the blocks; below it, the embeddings have to get narrower too
 _MATCH = 10.0
 
 
 def choose_defaults(
-    requested: ShrinkOptions, start: BaseModels, rows: int, has_captions: bool, has_texts: bool, runtime: Runtime
+    requested: ShrinkOptions, base: BaseModels, rows: int, has_captions: bool, has_texts: bool, runtime: Runtime
 ) -> ShrinkOptions:
     """Everything but the length and the calibration."""
-    options = _with_objective(_with_sizes(requested, has_captions, has_texts), start, has_texts)
-    model = start.encoder.model
-    options, sizes = _with_words(options, start)
-    options = options.with_defaults(pick=_pick(options, start, sizes))
+    options = _with_objective(_with_sizes(requested, has_captions, has_texts), base, has_texts)
+    model = base.encoder.model
+    options, sizes = _with_word_rank(options, base)
+    options = options.with_defaults(pick=_pick(options, base, sizes))
     options.check_choices()
     on_gpu = runtime.device.type == "cuda"
+    layers = "all" if options.layers is None else options.layers
     options = options.with_defaults(
         layers="all",
-        text_layers=None if options.lock == "text" else options.layers if options.layers is not None else "all",
+        text_layers=None if options.lock == "text" else layers,
         lora_alpha=requested.lora and 2.0 * requested.lora,
         head_lr_factor=1.0,
         weight_decay=0.0,
@@ -58,14 +59,15 @@ def _with_sizes(requested: ShrinkOptions, has_captions: bool, has_texts: bool) -
     options.require("the text tower is locked", lock != "text", "text_layers", "text_mask")
     if not requested.has_shape and all(getattr(requested, name) is None for name in KEEPS):
         return options.replace(keep=0.5)
-    options.require("the other tower is locked", len(shares_of(options)) > sum(map(is_sized, TOWERS)), "keep")
+    options.require("the other tower is locked", len(keep_fractions(options)) > sum(map(is_sized, TOWERS)), "keep")
     return options
 
 
-def _with_objective(options: ShrinkOptions, start: BaseModels, has_texts: bool) -> ShrinkOptions:
-    width, trained = start.config.embed_width, [name for name in TOWERS if name != options.lock]
+def _with_objective(options: ShrinkOptions, base: BaseModels, has_texts: bool) -> ShrinkOptions:
+    width = base.config.embed_width
+    trained = [name for name in TOWERS if name != options.lock]
     # A locked tower that is not the teacher's has a space of its own, which the other has to stay in.
-    near = start.in_teachers_space()
+    near = base.in_teachers_space()
     shares_space = options.lock in near or (options.lock is None and len(near) > 0)
     options.require("the data has no texts", has_texts, "alpha", "distill_weight", "temperature", "learn_temperature")
     if not has_texts and not shares_space:
@@ -73,9 +75,9 @@ def _with_objective(options: ShrinkOptions, start: BaseModels, has_texts: bool) 
             "Without captions, the image tower can only learn the teacher's embeddings, which the model's text tower "
             "does not match. Add --teacher-tower text, or leave --teacher out."
         )
-    options = options.with_defaults(match=_MATCH if shares_space and width == start.teacher.width else 0.0)
-    if options.match and width != start.teacher.width:
-        raise InputError(f"--match needs embeddings of one width, not the teacher's {start.teacher.width} and {width}.")
+    options = options.with_defaults(match=_MATCH if shares_space and width == base.teacher.width else 0.0)
+    if options.match and width != base.teacher.width:
+        raise InputError(f"--match needs embeddings of one width, not the teacher's {base.teacher.width} and {width}.")
     if has_texts:
         options = options.with_defaults(distill_weight=1.0)
     if options.distill_weight:
@@ -86,10 +88,13 @@ def _with_objective(options: ShrinkOptions, start: BaseModels, has_texts: bool) 
     return options
 
 
-def _with_words(options: ShrinkOptions, start: BaseModels) -> tuple[ShrinkOptions, dict[str, TowerSize]]:
-    """Also the towers' sizes once the word table is compact."""
-    stages, sizes, text = plan_stages(options, start.encoder.model), sizes_of(start.encoder.model), start.config.text
-    first, last = (next((one for one in stages[end].budgets if "text" in one.towers), None) for end in (0, -1))
+def _with_word_rank(options: ShrinkOptions, base: BaseModels) -> tuple[ShrinkOptions, dict[str, TowerSize]]:
+    """Also the towers' sizes once the token embeddings are compact."""
+    stages = plan_stages(options, base.encoder.model)
+    sizes = sizes_of(base.encoder.model)
+    text = base.config.text
+    first = _text_budget(stages[0])
+    last = _text_budget(stages[-1])
     if first is None or last is None:
         options.require("the text tower has no share to meet", not options.word_rank, "word_rank")
         return options, sizes
@@ -97,8 +102,9 @@ def _with_words(options: ShrinkOptions, start: BaseModels) -> tuple[ShrinkOption
         options = options.with_defaults(word_rank=usual_rank(text, sizes, first, last))
     if not options.word_rank or (text.compact_words and text.compact_words.rank == options.word_rank):
         return options, sizes
-    smaller = sizes | {"text": TowerSize(compacted(text, options.word_rank), start.config.embed_width)}
-    before, after = (last.current(whole_sizes(one)) for one in (sizes, smaller))
+    smaller = sizes | {"text": TowerSize(compacted(text, options.word_rank), base.config.embed_width)}
+    before = last.current(whole_sizes(sizes))
+    after = last.current(whole_sizes(smaller))
     if text.compact_words or options.word_rank >= text.transformer.width or after >= before:
         raise InputError(f"--word-rank {options.word_rank} would not make this word table smaller. Leave it out.")
     if after < last.parameters:
@@ -106,29 +112,34 @@ def _with_words(options: ShrinkOptions, start: BaseModels) -> tuple[ShrinkOption
     return options, smaller
 
 
-def _pick(options: ShrinkOptions, start: BaseModels, sizes: dict[str, TowerSize]) -> str:
+def _text_budget(stage: Stage) -> Budget | None:
+    return next((budget for budget in stage.budgets if "text" in budget.towers), None)
+
+
+def _pick(options: ShrinkOptions, base: BaseModels, sizes: dict[str, TowerSize]) -> str:
     if options.has_shape:
         return "manual"
-    budgets = plan_stages(options, start.encoder.model)[-1].budgets
+    budgets = plan_stages(options, base.encoder.model)[-1].budgets
     if not budgets:
         if options.pick != "manual":  # which the run's own recipe has
             options.require("nothing is pruned", False, "pick")
         options.require("nothing is pruned", False, "stages", "calibration", "layer_choice")
         return "manual"
-    for budget in budgets if options.pick == "gates" else ():
-        fewest = budget.current({name: TowerLogits(sizes[name], options.gate).fewest() for name in budget.towers})
-        if fewest > 1.01 * budget.parameters:
-            raise InputError(
-                f"With gates on {' and '.join(options.gate)}, at least {fewest / budget.original:.0%} stays. "
-                "Raise --keep, or add another --gate."
-            )
-    share = min(block_share(budget, sizes) for budget in budgets)
+    if options.pick == "gates":
+        for budget in budgets:
+            fewest = budget.current({name: TowerLogits(sizes[name], options.gate).fewest() for name in budget.towers})
+            if fewest > 1.01 * budget.parameters:
+                raise InputError(
+                    f"With gates on {' and '.join(options.gate)}, at least {fewest / budget.original:.0%} stays. "
+                    "Raise --keep, or add another --gate."
+                )
+    block_fraction = min(block_share(budget, sizes) for budget in budgets)
     is_narrowed = options.pick == "manual" or (options.pick != "one-shot" and "hidden" in options.gate)
-    if share <= 0 and not is_narrowed:
+    if block_fraction <= 0 and not is_narrowed:
         raise InputError(
             "The embeddings and heads alone are larger than that, so the towers have to get narrower. "
             "Use --pick gates with hidden gates, or --pick manual, or raise --keep."
         )
-    if share >= _LEAST_SHARE_FOR_ONE_SHOT:
+    if block_fraction >= _LEAST_FRACTION_FOR_ONE_SHOT:
         return "one-shot"
     return "manual" if options.steps == 0 else "one-shot+gates"

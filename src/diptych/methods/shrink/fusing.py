@@ -39,17 +39,20 @@ def with_towers(model: DualEncoder, towers: Mapping[str, TowerParts], **changes:
         key: tensor for name, parts in towers.items() for key, tensor in prefixed(name, parts.weights).items()
     }
     config = model.config.model_copy(update={name: parts.config for name, parts in towers.items()} | changes)
-    return DualEncoder.with_weights(config, {name: one.detach().to("cpu", copy=True) for name, one in weights.items()})
+    return DualEncoder.with_weights(
+        config, {name: weight.detach().to("cpu", copy=True) for name, weight in weights.items()}
+    )
 
 
 def without_layer_scale(parts: TowerParts) -> TowerParts:
     """So that pruning has one kind of block to deal with."""
-    fold_layer_scales(parts.config.transformer, weights := dict(parts.weights))
+    weights = dict(parts.weights)
+    fold_layer_scales(parts.config.transformer, weights)
     return TowerParts(_reshaped(parts.config, layer_scale=False), weights)
 
 
 def leading_gates(shape: TransformerConfig, width: int, kept: Sequence[LayerConfig]) -> TowerGates:
-    """Open for the first channels, and for the first heads and units of each layer."""
+    """Open for the first channels, and for the first heads and MLP neurons of each layer."""
 
     def leading(count: int, total: int) -> Tensor:
         return (torch.arange(total) < count).float()
@@ -74,7 +77,8 @@ def narrowed(config: TowerConfig, width: int) -> TowerConfig:
 @torch.no_grad()
 def fuse(parts: TowerParts, gates: TowerGates, layers: Sequence[int] | None = None) -> TowerParts:
     """Multiply the gates into the weights, and delete what they close. `layers` keeps only those."""
-    config, shape = parts.config, parts.config.transformer
+    config = parts.config
+    shape = parts.config.transformer
     weights = {name: tensor.cpu() for name, tensor in parts.weights.items()}
     hidden = gates.hidden.cpu()
     channels = hidden.nonzero()[:, 0]
@@ -84,11 +88,12 @@ def fuse(parts: TowerParts, gates: TowerGates, layers: Sequence[int] | None = No
         if config.positions == "sincos" and not bool((hidden == 1).all()):
             config = config.model_copy(update={"positions": "learned"})
             weights["positions"] = sincos_positions(config.grid, shape.width, hidden.device)
-    fused, shapes = _fuse_outside_blocks(weights, hidden, channels), []
+    fused = _fuse_outside_blocks(weights, hidden, channels)
+    shapes = []
     for new, old in enumerate(range(len(shape.layers)) if layers is None else layers):
         prefix = f"transformer.blocks.{old}."
         block = {name.removeprefix(prefix): tensor for name, tensor in weights.items() if name.startswith(prefix)}
-        layer, block = _fuse_block(block, shape, LayerGates(*(one.cpu() for one in gates.layers[old])), hidden)
+        layer, block = _fuse_block(block, shape, LayerGates(*(gate.cpu() for gate in gates.layers[old])), hidden)
         fused |= prefixed(f"transformer.blocks.{new}", block)
         shapes.append(layer)
     return TowerParts(_reshaped(narrowed(config, len(channels)), layers=tuple(shapes)), fused)
@@ -122,12 +127,15 @@ def _fuse_outside_blocks(weights: Weights, hidden: Tensor, channels: Tensor) -> 
 def _fuse_block(
     block: Weights, shape: TransformerConfig, gates: LayerGates, hidden: Tensor
 ) -> tuple[LayerConfig, Weights]:
-    channels, fused, counts = hidden.nonzero()[:, 0], {}, []
+    channels = hidden.nonzero()[:, 0]
+    fused = {}
+    counts = []
     inner = gates.heads.repeat_interleave(shape.head_width), gates.units
     for (branch, out), first, values, whole in zip(
         BRANCHES.items(), ("attention.qkv", "mlp.up"), inner, gates.branches, strict=True
     ):
-        kept, scale = (values * whole).nonzero()[:, 0], whole * hidden
+        kept = (values * whole).nonzero()[:, 0]
+        scale = whole * hidden
         bias = block.get(f"{out}.bias", block.get(f"{branch}_bias", torch.zeros_like(hidden)))
         fused[f"{out}.bias" if len(kept) else f"{branch}_bias"] = (bias * scale)[channels]
         if len(kept):

@@ -18,7 +18,8 @@ from diptych.models.tower import Tower
 from diptych.models.transfer import to_device
 
 LARGEST_LOGIT = math.log(100)
-_BETA, _LOW, _HIGH = 2 / 3, -0.1, 1.1
+_BETA = 2 / 3  # the hard-concrete distribution's temperature
+_LOW, _HIGH = -0.1, 1.1  # and the interval that it is stretched to
 _FIRST_MULTIPLIER = 10.0
 _WIDEST_SHIFT = 30.0  # of all logits, to meet a size; it closes or opens every gate
 
@@ -33,7 +34,7 @@ def sampled(logits: Tensor, uniform: Tensor) -> Tensor:
 
 
 class TowerLogits(nn.Module):
-    """One tower's gates, as one embedding: the hidden channels, then each layer's heads, units and two branches."""
+    """One tower's gates, as one vector: the hidden channels, then each layer's heads, MLP neurons and two branches."""
 
     def __init__(self, size: TowerSize, kinds: Collection[str]) -> None:
         super().__init__()
@@ -41,7 +42,8 @@ class TowerLogits(nn.Module):
         groups = [("hidden", size.shape.width)]
         for layer in size.shape.layers:
             groups += [("heads", layer.heads), ("units", layer.mlp_width), ("branches", 2)]
-        self.kinds, self.lengths = [kind for kind, _ in groups], [length for _, length in groups]
+        self.kinds = [kind for kind, _ in groups]
+        self.lengths = [length for _, length in groups]
         self.logits = nn.Parameter(torch.full((sum(self.lengths),), LARGEST_LOGIT))
         self.is_gated: Tensor
         is_gated = torch.cat([torch.full((length,), kind in kinds) for kind, length in groups])
@@ -52,52 +54,56 @@ class TowerLogits(nn.Module):
         values = open_chance(self.logits) if uniform is None else sampled(self.logits, uniform)
         return self._grouped(torch.where(self.is_gated, values, 1.0).split(self.lengths))
 
-    def discrete(self, shift: float, unit_shift: float) -> TowerGates:
+    def discrete(self, shift: float, neuron_shift: float) -> TowerGates:
         """In each group, close as many of the lowest as are expected to be closed, had the logits been shifted."""
-        logits, groups = self.logits.detach().cpu(), []
+        logits = self.logits.detach().cpu()
+        groups = []
         closing = zip(logits.split(self.lengths), self.is_gated.cpu().split(self.lengths), strict=True)
-        for (own, is_gated), closed in zip(closing, self._closed(logits, shift, unit_shift), strict=True):
-            values = torch.where(is_gated, torch.sigmoid(0.8 * own / _BETA), 1.0)
-            groups.append(values.index_fill(0, own.argsort(stable=True)[:closed], 0).to(self.logits.device))
+        for (group, is_gated), closed in zip(closing, self._closed(logits, shift, neuron_shift), strict=True):
+            values = torch.where(is_gated, torch.sigmoid(0.8 * group / _BETA), 1.0)
+            groups.append(values.index_fill(0, group.argsort(stable=True)[:closed], 0).to(self.logits.device))
         return self._grouped(groups)
 
-    def parameters_at(self, shift: float, unit_shift: float) -> int:
+    def parameters_at(self, shift: float, neuron_shift: float) -> int:
         logits = self.logits.detach().cpu()
-        width, *left = (
-            all_ - closed for all_, closed in zip(self.lengths, self._closed(logits, shift, unit_shift), strict=True)
-        )
+        closed = self._closed(logits, shift, neuron_shift)
+        width, *left = (length - count for length, count in zip(self.lengths, closed, strict=True))
         layers = []
-        for heads, units, branches, own in zip(
+        for heads, neurons, branches, branch_logits in zip(
             left[::3], left[1::3], left[2::3], logits.split(self.lengths)[3::3], strict=True
         ):
-            is_open = own.argsort(stable=True).argsort() >= 2 - branches
-            layers.append(LayerConfig(heads=heads * bool(is_open[0]), mlp_width=units * bool(is_open[1])))
+            is_open = branch_logits.argsort(stable=True).argsort() >= 2 - branches
+            layers.append(LayerConfig(heads=heads if is_open[0] else 0, mlp_width=neurons if is_open[1] else 0))
         return self.size.exact(width, layers)
 
     def fewest(self) -> int:
         return self.parameters_at(-_WIDEST_SHIFT, 0)
 
     @torch.no_grad()
-    def doubt(self, orders: Sequence[Tensor], kept: Sequence[int]) -> None:
-        """Start half open the heads and units of each branch that a ranking would drop."""
+    def start_half_open(self, orders: Sequence[Tensor], kept: Sequence[int]) -> None:
+        """Start half open the heads and MLP neurons of each branch that a ranking would drop."""
         groups = zip(self.kinds, self.logits.split(self.lengths), strict=True)
-        own = [logits for kind, logits in groups if kind in ("heads", "units")]
-        for logits, order, count in zip(own, orders, kept, strict=True):
-            doubted = order[: max(0, len(order) - count)]
-            logits[doubted] = torch.linspace(-1, 1, len(doubted), device=logits.device)
+        ranked = [logits for kind, logits in groups if kind in ("heads", "units")]
+        for logits, order, count in zip(ranked, orders, kept, strict=True):
+            weakest = order[: max(0, len(order) - count)]
+            logits[weakest] = torch.linspace(-1, 1, len(weakest), device=logits.device)
 
-    def _closed(self, logits: Tensor, shift: float, unit_shift: float) -> list[int]:
+    def _closed(self, logits: Tensor, shift: float, neuron_shift: float) -> list[int]:
         counts = []
-        for kind, own, is_gated in zip(
+        for kind, group, is_gated in zip(
             self.kinds, logits.split(self.lengths), self.is_gated.cpu().split(self.lengths), strict=True
         ):
-            chances = open_chance(own.double() + shift + unit_shift * (kind == "units"))
+            shifted = group.double() + shift
+            if kind == "units":
+                shifted = shifted + neuron_shift
+            chances = open_chance(shifted)
             closed = round(float(((1 - chances) * is_gated).sum()))
-            counts.append(min(closed, len(own) - 2) if kind == "hidden" else closed)  # A norm needs two channels.
+            counts.append(min(closed, len(group) - 2) if kind == "hidden" else closed)  # A norm needs two channels.
         # Without any head, the pooled token would read nothing. The best one stays, with its layer's branches.
-        heads = [float(own.max()) if len(own) else -math.inf for own in logits.split(self.lengths)[1::3]]
+        heads = [float(group.max()) if len(group) else -math.inf for group in logits.split(self.lengths)[1::3]]
         best = 1 + 3 * heads.index(max(heads))
-        counts[best], counts[best + 2] = max(0, min(counts[best], self.lengths[best] - 1)), 0
+        counts[best] = max(0, min(counts[best], self.lengths[best] - 1))
+        counts[best + 2] = 0
         return counts
 
     @staticmethod
@@ -118,35 +124,36 @@ class Gates(nn.Module):
         self.multipliers = nn.Parameter(torch.full((len(budgets), 2), _FIRST_MULTIPLIER))
 
     def draw(self, random: np.random.Generator) -> None:
-        """One draw serves a whole step: every chunk, its replay, and every process."""
-        for name, one in self.towers.items():
-            self.noise[name] = to_device(
-                torch.from_numpy(random.random(len(one.logits), np.float32)), one.logits.device
-            )
+        """One draw serves a whole step: every chunk, its replay, and every rank."""
+        for name, tower in self.towers.items():
+            uniform = torch.from_numpy(random.random(len(tower.logits), np.float32))
+            self.noise[name] = to_device(uniform, tower.logits.device)
 
     @torch.no_grad()
     def chances(self) -> dict[str, TowerGates]:
-        return {name: one() for name, one in self.towers.items()}
+        return {name: tower() for name, tower in self.towers.items()}
 
     def sparsities(self) -> Tensor:
-        """The expected share of the starting model's parameters that is gone, for each budget."""
-        sizes = {name: one.size.expected(one()) for name, one in self.towers.items()}
+        """The expected fraction of the base model's parameters that is gone, for each budget."""
+        sizes = {name: tower.size.expected(tower()) for name, tower in self.towers.items()}
         return torch.stack([1 - budget.current(sizes) / budget.original for budget in self.budgets]).float()
 
     def forward(self, ramp: float) -> tuple[Tensor, dict[str, Tensor]]:
         """The size loss, `ramp` of the way to the budgets, and what to log. The multipliers climb this loss."""
-        whole = whole_sizes({name: one.size for name, one in self.towers.items()})
-        sizes = [(one.current(whole) * (1 - ramp) + one.parameters * ramp) / one.original for one in self.budgets]
+        whole = whole_sizes({name: tower.size for name, tower in self.towers.items()})
+        sizes = [
+            (budget.current(whole) * (1 - ramp) + budget.parameters * ramp) / budget.original for budget in self.budgets
+        ]
         sparsities = self.sparsities()
         targets = 1 - to_device(torch.tensor(sizes), sparsities.device)
         gaps = (targets - sparsities).clamp(min=0)
-        facts: dict[str, Tensor] = {}
+        diagnostics: dict[str, Tensor] = {}
         for place, budget in enumerate(self.budgets):
             prefix = f"{budget.towers[0]}_" if len(self.budgets) > 1 else ""
             values = sparsities[place], targets[place], *self.multipliers[place].detach().clone()
             names = "expected_sparsity", "target_sparsity", "multiplier_1", "multiplier_2"
-            facts |= {prefix + name: value for name, value in zip(names, values, strict=True)}
-        return (self.multipliers * torch.stack([gaps, gaps.square()], dim=1)).sum(), facts
+            diagnostics |= {prefix + name: value for name, value in zip(names, values, strict=True)}
+        return (self.multipliers * torch.stack([gaps, gaps.square()], dim=1)).sum(), diagnostics
 
     def discrete(self, to_size: bool) -> dict[str, TowerGates]:
         """The structure as it stands, or moved to meet the budgets, which rounding and a short run would miss."""
@@ -158,20 +165,20 @@ class Gates(nn.Module):
 
     @torch.no_grad()
     def clamp(self) -> None:
-        for one in self.towers.values():
-            one.logits.clamp_(-LARGEST_LOGIT, LARGEST_LOGIT)
+        for tower in self.towers.values():
+            tower.logits.clamp_(-LARGEST_LOGIT, LARGEST_LOGIT)
 
     def _shifts(self, budget: Budget) -> tuple[float, float]:
-        """One shift for all gates comes close. Another for the units, which are the smallest parts, does the rest."""
+        """One shift for all gates comes close. Another for the MLP neurons, the smallest parts, does the rest."""
 
-        def excess(shift: float, unit_shift: float) -> int:
-            sizes = {name: self.towers[name].parameters_at(shift, unit_shift) for name in budget.towers}
+        def excess(shift: float, neuron_shift: float) -> int:
+            sizes = {name: self.towers[name].parameters_at(shift, neuron_shift) for name in budget.towers}
             return budget.current(sizes) - budget.parameters
 
-        def with_units(shift: float) -> list[tuple[float, float]]:
-            return [(shift, one) for one in _bracket(lambda unit_shift: excess(shift, unit_shift))]
+        def with_neuron_shifts(shift: float) -> list[tuple[float, float]]:
+            return [(shift, bound) for bound in _bracket(lambda neuron_shift: excess(shift, neuron_shift))]
 
-        candidates = [pair for shift in _bracket(lambda shift: excess(shift, 0)) for pair in with_units(shift)]
+        candidates = [pair for shift in _bracket(lambda shift: excess(shift, 0)) for pair in with_neuron_shifts(shift)]
         return min(candidates, key=lambda pair: abs(excess(*pair)))
 
 
@@ -180,7 +187,9 @@ class GatedRunner(TowerRunner):
 
     def __init__(self, tower: Tower[Any], runtime: Runtime, gates: Gates, name: str) -> None:
         super().__init__(tower, runtime)
-        self._logits, self._noise, self._name = gates.towers[name], gates.noise, name
+        self._logits = gates.towers[name]
+        self._noise = gates.noise
+        self._name = name
 
     def compute(self, fetched: Any) -> Tensor:
         gates = self._logits(self._noise[self._name]) if self.tower.training else self._logits.discrete(0, 0)

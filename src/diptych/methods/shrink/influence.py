@@ -23,7 +23,7 @@ _FEWEST_PER_CHANNEL = 16  # tokens, where there are that many
 class Influence:
     weights: Tensor  # of each kind of token, with a mean over the tokens of about 1
     metric: Tensor  # [D,D]: an error e costs |metric·e|²
-    sampled: float  # about the share of the tokens that is drawn
+    sampled: float  # about the fraction of the tokens that is drawn
 
     def sample(self, kinds: Tensor) -> tuple[Tensor, Tensor]:
         """Tokens drawn by their weight, and the weights that make up for the drawing."""
@@ -48,25 +48,29 @@ def measure_influence(
     tower: Tower[Any], batches: Sequence[Tokens], kinds: Sequence[Tensor], runtime: Runtime
 ) -> list[Influence]:
     """From the gradient of a random direction of each embedding."""
-    branches, width = branches_of(tower, runtime), batches[0].hidden.shape[1]
+    branches = branches_of(tower, runtime)
+    width = batches[0].hidden.shape[1]
     products = torch.zeros(len(branches), width, width, device=runtime.device)
-    norms, counts = torch.zeros(len(branches), len(_KINDS)), torch.zeros(len(_KINDS))
-    for tokens, own_kinds in zip(batches, kinds, strict=False):
+    norms = torch.zeros(len(branches), len(_KINDS))
+    counts = torch.zeros(len(_KINDS))
+    for tokens, batch_kinds in zip(batches, kinds, strict=False):
         with torch.enable_grad():
-            tokens, sums = Tokens(tokens.hidden.detach().requires_grad_(), tokens.layout), []
+            tokens = Tokens(tokens.hidden.detach().requires_grad_(), tokens.layout)
+            sums = []
             for branch in branches:
                 sums.append(branch.summed(tokens))
                 tokens = branch.finished(sums[-1], tokens)
             embeddings = embeddings_from(tower, tokens, runtime)
             gradients = torch.autograd.grad(embeddings, sums, torch.randn(embeddings.shape).to(embeddings))
-        counts += own_kinds.bincount(minlength=len(_KINDS))
+        counts += batch_kinds.bincount(minlength=len(_KINDS))
         for norm, product, gradient in zip(norms, products, gradients, strict=True):
             # Lengths and not their squares, so that a few tokens with huge gradients do not decide alone.
             lengths = gradient.norm(dim=1)
-            norm.index_add_(0, own_kinds, lengths.cpu())
+            norm.index_add_(0, batch_kinds, lengths.cpu())
             scaled = gradient * lengths.clamp(min=1e-30).rsqrt()[:, None]
             product.addmm_(scaled.T, scaled)
-    influences, sampled = [], max(_SAMPLED, _FEWEST_PER_CHANNEL * width / sum(map(len, kinds)))
+    influences = []
+    sampled = max(_SAMPLED, _FEWEST_PER_CHANNEL * width / sum(map(len, kinds)))
     for norm, product in zip(norms, products, strict=True):
         weights = norm / counts.clamp(min=1) / (norm.sum() / counts.sum()).clamp(min=1e-30) + _LEAST_WEIGHT
         product = product.cpu() / product.diagonal().mean().clamp(min=1e-30).item()

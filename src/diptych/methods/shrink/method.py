@@ -28,7 +28,7 @@ from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.runtime import Runtime
 from diptych.shared.contrastive.evaluator import MatchingEvaluator
 from diptych.shared.contrastive.method import ContrastiveMethod
-from diptych.shared.contrastive.summary import masking_notes, setting_warnings
+from diptych.shared.contrastive.summary import masking_notes, option_warnings
 from diptych.shared.contrastive.trainable import merge_adapters
 from diptych.shared.contrastive.workload import Scored
 from diptych.training.length import has_same_length
@@ -36,7 +36,7 @@ from diptych.training.method import Outcome, Precompute
 from diptych.training.run import Run
 
 _TIMED = {"cpu": 8, "mps": 32, "cuda": 128}  # images in a timed batch, and a third of its texts
-_SOME_TEXTS = [f"a photo of {number} people who walk a dog along a street" for number in range(384)]
+_FALLBACK_TEXTS = [f"a photo of {number} people who walk a dog along a street" for number in range(384)]
 _PLANNED = 0.94  # of the time; pruning cannot be hurried, and runs a little slower than a short measurement of it
 _MOST_ROWS_ON_A_CPU = 10_000
 
@@ -56,7 +56,9 @@ class ShrinkMethod(ContrastiveMethod[ShrinkOptions]):
 
     def resolve_defaults(self) -> ShrinkOptions:
         """It also sets `steps` to 0 for a run that only prunes."""
-        base, splits, requested = self._base, self.splits, self.requested
+        base = self._base
+        splits = self.splits
+        requested = self.requested
         if len({source.has_texts for source in splits.sources}) > 1:
             raise InputError("Some sources have captions or labels and others do not. Give sources of one kind.")
         train = splits.train
@@ -83,7 +85,9 @@ class ShrinkMethod(ContrastiveMethod[ShrinkOptions]):
         return Precompute(seconds=lambda: self._times.pruning(options, stages[0], options.calibration or 0))
 
     def build(self, options: ShrinkOptions) -> tuple[ShrinkTask, MatchingEvaluator]:
-        base, splits, record = _with_borrowed(self._base, options), self.splits, self.run.record
+        base = _with_borrowed(self._base, options)
+        splits = self.splits
+        record = self.run.record
         if options.has_one_shot and not options.dry_run and (record is None or record.resolved["steps"] is None):
             images = min(options.calibration or 0, len(splits.train.images))
             console.note(f"Pruning {options.model} in one shot, from {console.counted(images, 'image')}.")
@@ -118,19 +122,21 @@ class ShrinkMethod(ContrastiveMethod[ShrinkOptions]):
         return shrink_plan(self.task, self.splits)
 
     def warnings(self) -> list[str]:
-        return shrink_warnings(self.task, self.splits) + setting_warnings(self.task)
+        return shrink_warnings(self.task, self.splits) + option_warnings(self.task)
 
     def score_before(self) -> Validation | None:
         self._cache_when_scored(self._scored)
         return self.evaluator.score_before(self._original)
 
     def finalize(self, state: LoopState, notes: list[str]) -> Outcome:
-        task, splits, evaluator = self.task, self.splits, self.evaluator
+        task = self.task
+        splits = self.splits
+        evaluator = self.evaluator
         notes = notes + masking_notes(task, state) + size_notes(task)
         entries: dict[str, Any] = task.parameter_counts() | {"untrained": None}
         facts = {}
         merge_adapters(task.model)
-        is_taught = state.step > 0
+        is_distilled = state.step > 0
         known = evaluator.validated if state.best_step == state.step else {}
         if splits.val and state.step:
             picked = read_student(self.run.folder.stages / task.stages[-1].pruned).model
@@ -140,10 +146,10 @@ class ShrinkMethod(ContrastiveMethod[ShrinkOptions]):
                 notes.append("Training did not improve on the pruned model, so that is the result. Try a lower --lr.")
                 facts["Checkpoint"] = "none: the pruned model before its training"
                 task.use(picked)
-                is_taught = len(task.stages) > 1 or task.options.has_gates
+                is_distilled = len(task.stages) > 1 or task.options.has_gates
                 known = {id(splits.val[0]): scores}
         changes = evaluator.score_result(known)
-        task.restore_logits(is_taught)
+        task.restore_logits(is_distilled)
         self._calibrate(changes)
         advice = "A higher --keep, or more varied data, limits that."
         entries["drift"] = drift(probe(self._original), probe(DistributedEmbedder(task)), advice)
@@ -158,13 +164,14 @@ class ShrinkMethod(ContrastiveMethod[ShrinkOptions]):
 
     def _measured(self, change: Change) -> dict[str, Any]:
         """The result's entries on size and speed."""
-        task, base = self.task, self._base
+        task = self.task
+        base = self._base
         models: dict[str, Any] = {"before": base.model}
         if base.teacher.encoder is not base.model:
             models["teacher"] = base.teacher.encoder
         models["after"] = Encoder(Pretrained(task.model, task.encoder.tokenizer), base.model.runtime)
         count = _TIMED[task.runtime.device.type]
-        texts = (change.after.searches.texts or _SOME_TEXTS)[: 3 * count]
+        texts = (change.after.searches.texts or _FALLBACK_TEXTS)[: 3 * count]
         return shrink_result(task, change, measure_footprints(models, self.splits.test.images[:count], texts))
 
 
@@ -173,8 +180,6 @@ def _with_borrowed(base: BaseModels, options: ShrinkOptions) -> BaseModels:
     if options.lock is None or options.lock not in base.from_teacher:
         return base
     is_alike = runtime_of(options, options.lock, base.encoder) == base.teacher.encoder.runtime
-    return (
-        replace(base, borrowed=frozenset([options.lock]))
-        if is_alike and not (options.lock == "image" and options.mask)
-        else base
-    )
+    if not is_alike or (options.lock == "image" and options.mask):
+        return base
+    return replace(base, borrowed=frozenset([options.lock]))

@@ -1,4 +1,4 @@
-"""Each stage's student, by the way that the options name."""
+"""Each stage's student, pruned as --pick says."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,10 +36,14 @@ class Student:
 class Picker:
     def __init__(self, options: ShrinkOptions, train: Dataset, templates: Sequence[str], is_rough: bool) -> None:
         """A dry run `is_rough`: it needs a student of the right size, not a good one."""
-        self._options, self._train, self._templates, self._is_rough = options, train, templates, is_rough
+        self._options = options
+        self._train = train
+        self._templates = templates
+        self._is_rough = is_rough
 
     def begin(self, stage: Stage, encoder: Encoder) -> Student:
-        options, model = self._options, encoder.model
+        options = self._options
+        model = encoder.model
         if options.word_rank and model.config.text.compact_words is None:
             text = with_compact_words(parts_of(model.text), options.word_rank, encoder.tokenizer, self._texts())
             model = with_towers(model, {"text": text})
@@ -47,20 +51,22 @@ class Picker:
         if options.pick == "manual":
             return Student(with_towers(model, self._inherited(stage, model)))
         towers: dict[str, TowerParts] = {}
-        warnings: dict[str, Any] = {}
-        for budget in stage.budgets if options.has_one_shot else ():
-            with seeded(encoder.runtime.device, options.seed, "calibration", stage.number):
-                self._one_shot(budget, stage, encoder, towers, warnings)
+        rankings: dict[str, Any] = {}  # by tower, what the gates start from
+        if options.has_one_shot:
+            for budget in stage.budgets:
+                with seeded(encoder.runtime.device, options.seed, "calibration", stage.number):
+                    self._one_shot(budget, stage, encoder, towers, rankings)
         model = with_towers(model, towers)
         if not options.has_gates:
             return Student(model)
         gates = Gates(sizes_of(model), options.gate, stage.budgets)
-        for name, (orders, kept) in warnings.items():
-            gates.towers[name].doubt(orders, kept)
+        for name, (orders, kept) in rankings.items():
+            gates.towers[name].start_half_open(orders, kept)
         return Student(model, dict(gates.state_dict()))
 
     def _inherited(self, stage: Stage, model: DualEncoder) -> dict[str, TowerParts]:
-        parts, choice = {name: parts_of(tower) for name, tower in towers_of(model).items()}, self._options.layer_choice
+        parts = {name: parts_of(tower) for name, tower in towers_of(model).items()}
+        choice = self._options.layer_choice
         towers = {name: inherit(parts[name], *shape, choice) for name, shape in stage.shapes.items()}
         sizes = sizes_of(model)
         whole = whole_sizes(sizes)
@@ -71,20 +77,26 @@ class Picker:
         return towers
 
     def _one_shot(
-        self, budget: Budget, stage: Stage, encoder: Encoder, towers: dict[str, TowerParts], warnings: dict[str, Any]
+        self, budget: Budget, stage: Stage, encoder: Encoder, towers: dict[str, TowerParts], rankings: dict[str, Any]
     ) -> None:
-        sizes, whole = sizes_of(encoder.model), towers_of(encoder.model)
-        now, first = budget.current(whole_sizes(sizes)), budget
+        sizes = sizes_of(encoder.model)
+        whole = towers_of(encoder.model)
+        now = budget.current(whole_sizes(sizes))
+        first = budget
         if self._options.has_gates:
             # Gates can narrow the embeddings too, so their part may be more than the blocks have.
-            spare = budget.current({name: one.blocks(one.shape.width, one.shape.layers) for name, one in sizes.items()})
+            spare = budget.current(
+                {name: size.blocks(size.shape.width, size.shape.layers) for name, size in sizes.items()}
+            )
             cut = _ONE_SHOT_BEFORE_GATES * min(now - budget.parameters, spare)
             first = Budget(budget.towers, round(now - cut), budget.original)
-        share = block_share(first, sizes)
+        fraction = block_share(first, sizes)
         if self._is_rough:
             for name in budget.towers:
                 shape = sizes[name].shape
-                towers[name] = fuse(parts_of(whole[name]), leading_gates(shape, shape.width, even_layers(shape, share)))
+                towers[name] = fuse(
+                    parts_of(whole[name]), leading_gates(shape, shape.width, even_layers(shape, fraction))
+                )
             return
         surgeries = {
             name: Surgery(
@@ -92,23 +104,25 @@ class Picker:
             )
             for name in budget.towers
         }
-        curves = {name: surgery.survey(share) for name, surgery in surgeries.items()}
+        curves = {name: surgery.survey(fraction) for name, surgery in surgeries.items()}
         kept = allocate(first, curves, sizes)
-        at_last = kept if first is budget else allocate(budget, curves, sizes)
+        finally_kept = kept if first is budget else allocate(budget, curves, sizes)
         for name in budget.towers:
             towers[name], orders = surgeries.pop(name).prune(kept[name])
-            warnings[name] = orders, at_last[name]
+            rankings[name] = orders, finally_kept[name]
 
     def _texts(self) -> Sequence[str]:
         return training_texts(self._train, self._templates)
 
     def _inputs(self, name: str, stage: Stage, encoder: Encoder) -> list[Any]:
-        count, random = self._options.calibration or 0, generator(self._options.seed, f"{name} samples", stage.number)
+        count = self._options.calibration or 0
+        random = generator(self._options.seed, f"{name} samples", stage.number)
         items: Sequence[Any] = self._train.images if name == "image" else self._texts()
-        items = [
-            items[place] for place in random.permutation(len(items))[: count * (1, TEXTS_PER_IMAGE)[name == "text"]]
-        ]
-        items = items * 2 if len(items) == 1 else items  # One is fitted, and one held out.
+        if name == "text":
+            count *= TEXTS_PER_IMAGE
+        items = [items[place] for place in random.permutation(len(items))[:count]]
+        if len(items) == 1:
+            items = items * 2  # One is fitted, and one held out.
         if name == "text":
             items = encoder.tokenizer.encode(items).ids
         batches = encoder.image_batches(len(items)) if name == "image" else encoder.text_batches(items)
@@ -120,7 +134,8 @@ class Picker:
 def fused(model: DualEncoder, gates: Gates, to_size: bool) -> DualEncoder:
     towers = towers_of(model)
     return with_towers(
-        model, {name: fuse(parts_of(towers[name]), one) for name, one in gates.discrete(to_size).items()}
+        model,
+        {name: fuse(parts_of(towers[name]), tower_gates) for name, tower_gates in gates.discrete(to_size).items()},
     )
 
 

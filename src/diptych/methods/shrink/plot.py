@@ -1,4 +1,4 @@
-"""An image of what survives in each layer."""
+"""A plot of what survives in each layer."""
 
 from collections.abc import Mapping
 
@@ -8,8 +8,16 @@ from diptych.methods.shrink.config import TOWERS
 from diptych.models.config import DualEncoderConfig, TransformerConfig
 from diptych.models.gates import TowerGates
 
-_PANEL, _MARGIN, _BARS, _ROW = 900, 30, 150, 215
-_INK, _SOFT, _GONE, _KEPT = "#1d2330", "#626b7d", "#e1e4ea", ("#2458d6", "#15803d")
+# In pixels:
+_PANEL = 900
+_MARGIN = 30
+_BARS = 150
+_ROW = 215
+
+_INK = "#1d2330"
+_SOFT = "#626b7d"
+_GONE = "#e1e4ea"
+_KEPT = ("#2458d6", "#15803d")  # heads, MLP neurons
 
 
 def draw_structure(
@@ -19,7 +27,8 @@ def draw_structure(
     image = Image.new("RGB", (2 * _PANEL, 80 + 2 * _ROW + 20), "white")
     canvas = ImageDraw.Draw(image)
     for place, name in enumerate(TOWERS):
-        whole, shape = getattr(original, name).transformer, getattr(now, name).transformer
+        whole = getattr(original, name).transformer
+        shape = getattr(now, name).transformer
         _draw_tower(canvas, place * _PANEL + _MARGIN, name, whole, *_counts(shape, chances.get(name)))
     return image
 
@@ -28,7 +37,8 @@ def _counts(shape: TransformerConfig, chances: TowerGates | None) -> tuple[float
     if chances is None:
         return shape.width, [(layer.heads, layer.mlp_width) for layer in shape.layers]
     layers = [
-        (float(one.heads.sum() * one.branches[0]), float(one.units.sum() * one.branches[1])) for one in chances.layers
+        (float(layer.heads.sum() * layer.branches[0]), float(layer.units.sum() * layer.branches[1]))
+        for layer in chances.layers
     ]
     return float(chances.hidden.sum()), layers
 
@@ -41,15 +51,19 @@ def _draw_tower(
     width: float,
     layers: list[tuple[float, float]],
 ) -> None:
-    large, step = ImageFont.load_default(26), (_PANEL - 2 * _MARGIN) / len(whole.layers)
-    medium, small = ImageFont.load_default(21), ImageFont.load_default(min(19, max(7, step / 2.7)))
+    large = ImageFont.load_default(26)
+    step = (_PANEL - 2 * _MARGIN) / len(whole.layers)
+    medium = ImageFont.load_default(21)
+    small = ImageFont.load_default(min(19, max(7, step / 2.7)))
     title = f"{name.title()} tower: width {width:.0f} of {whole.width}, {len(layers)} of {len(whole.layers)} layers"
     canvas.text((left, 18), title, _INK, large)
     totals = [(layer.heads, layer.mlp_width) for layer in whole.layers]
     for row, title in enumerate(("Heads", "MLP units")):
-        bottom, most = 80 + row * _ROW + 45 + _BARS, max(1, *(total[row] for total in totals))
-        kept, all_ = (sum(layer[row] for layer in one) for one in (layers, totals))
-        canvas.text((left, bottom - _BARS - 52), f"{title} by layer: {kept:,.0f} of {all_:,}", _SOFT, medium)
+        bottom = 80 + row * _ROW + 45 + _BARS
+        most = max(1, *(total[row] for total in totals))
+        kept = sum(layer[row] for layer in layers)
+        before = sum(total[row] for total in totals)
+        canvas.text((left, bottom - _BARS - 52), f"{title} by layer: {kept:,.0f} of {before:,}", _SOFT, medium)
         for number, total in enumerate(totals):
             count = layers[number][row] if number < len(layers) else 0
             start, stop = left + number * step, left + (number + 0.85) * step

@@ -25,7 +25,7 @@ class Budget:
 
     towers: tuple[str, ...]
     parameters: int
-    original: int  # in the starting model
+    original: int  # in the base model
 
     def current(self, sizes: Mapping[str, Amount]) -> Amount:
         return reduce(add, (sizes[name] for name in self.towers))
@@ -48,9 +48,11 @@ class TowerSize:
 
     def branch(self, is_mlp: bool, width: Amount, parts: Amount, is_present: Amount) -> Amount:
         """With its norm, and with the bias that even an empty one keeps."""
-        inputs = (2 if self.shape.activation == "swiglu" else 1) if is_mlp else 3
-        each = ((inputs + 1) * width + inputs) * (1 if is_mlp else self.shape.head_width)
-        return parts * each + width + (2 * width if self.shape.post_norm else 2 * width * is_present)
+        mlp_inputs = 2 if self.shape.activation == "swiglu" else 1
+        inputs = mlp_inputs if is_mlp else 3
+        per_part = ((inputs + 1) * width + inputs) * (1 if is_mlp else self.shape.head_width)
+        norm = 2 * width if self.shape.post_norm else 2 * width * is_present  # `is_present` may be a probability
+        return parts * per_part + width + norm
 
     def blocks(self, width: int, layers: Sequence[LayerConfig]) -> int:
         return sum(

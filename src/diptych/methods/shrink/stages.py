@@ -1,4 +1,4 @@
-"""The way from the starting model to the student: each stage's size, and its steps."""
+"""The way from the base model to the student: each stage's size, and its steps."""
 
 from dataclasses import dataclass
 
@@ -34,22 +34,27 @@ def sizes_of(model: DualEncoder) -> dict[str, TowerSize]:
     return {name: TowerSize(tower.config, model.config.embed_width) for name, tower in towers_of(model).items()}
 
 
-def shares_of(options: ShrinkOptions) -> dict[tuple[str, ...], float]:
-    """By the towers that share a budget."""
-    own = {name: getattr(options, f"{name}_keep") for name in TOWERS}
-    rest = tuple(name for name in TOWERS if own[name] is None and name != options.lock)
-    shares: dict[tuple[str, ...], float] = {(name,): share for name, share in own.items() if share is not None}
-    return shares | ({rest: options.keep} if rest and options.keep is not None else {})
+def keep_fractions(options: ShrinkOptions) -> dict[tuple[str, ...], float]:
+    """The fraction of parameters to keep, by the towers that share a budget."""
+    by_tower = {name: getattr(options, f"{name}_keep") for name in TOWERS}
+    fractions: dict[tuple[str, ...], float] = {(name,): keep for name, keep in by_tower.items() if keep is not None}
+    rest = tuple(name for name in TOWERS if by_tower[name] is None and name != options.lock)
+    if rest and options.keep is not None:
+        fractions[rest] = options.keep
+    return fractions
 
 
-def plan_stages(options: ShrinkOptions, start: DualEncoder) -> list[Stage]:
-    towers, stages = towers_of(start), []
+def plan_stages(options: ShrinkOptions, base: DualEncoder) -> list[Stage]:
+    towers = towers_of(base)
+    stages = []
     for number in range(1, options.stages + 1):
-        gone, budgets = number / options.stages, []
-        for names, share in shares_of(options).items():
+        progress = number / options.stages
+        budgets = []
+        for names, keep in keep_fractions(options).items():
             original = sum(count_parameters(towers[name]) for name in names)
-            budgets += [Budget(names, round(original * (1 - gone * (1 - share))), original)] * (share < 1)
-        stages.append(Stage(number, budgets, _shapes(options, start, gone)))
+            if keep < 1:
+                budgets.append(Budget(names, round(original * (1 - progress * (1 - keep))), original))
+        stages.append(Stage(number, budgets, _shapes(options, base, progress)))
     return stages
 
 
@@ -65,7 +70,8 @@ def with_schedule(options: ShrinkOptions, steps: int, strict: bool = True) -> Sh
         gate_lr = float(f"{max(_PAPERS_GATE_LR, min(1.0, _GATE_TRAVEL / fewest)):.2g}")
         options = options.with_defaults(ramp_steps=max(1, fewest // 3), gate_lr=gate_lr)
     gated = _gated_steps(options)
-    if strict and steps and (last <= gated[-1] or any(map(int.__lt__, lengths, gated))):
+    is_overrun = any(length < with_gates for length, with_gates in zip(lengths, gated, strict=False))
+    if strict and steps and (last <= gated[-1] or is_overrun):
         gates = f" after up to {max(gated):,} with gates" if options.has_gates else ""
         raise InputError(
             f"{steps:,} steps leave a stage none to train{gates}. Make the run longer, or lower --stages, "
@@ -79,8 +85,10 @@ def _gated_steps(options: ShrinkOptions) -> list[int]:
 
 
 def phases_of(options: ShrinkOptions, stages: list[Stage], steps: int, warmup_steps: int) -> list[Phase]:
-    """While gates are learned, the weights' rate rises. Each pruned model then gets a schedule of its own."""
-    options, phases, start = with_schedule(options, steps, strict=False), [], 0
+    """While gates are learned, the weights' learning rate rises. Each pruned model then gets a schedule of its own."""
+    options = with_schedule(options, steps, strict=False)
+    phases = []
+    start = 0
     for stage, gated in zip(stages, _gated_steps(options), strict=True):
         stop = steps if stage is stages[-1] else min(steps, start + (options.stage_steps or 0))
         if gated:
@@ -93,9 +101,9 @@ def phases_of(options: ShrinkOptions, stages: list[Stage], steps: int, warmup_st
     return phases
 
 
-def _shapes(options: ShrinkOptions, start: DualEncoder, gone: float) -> dict[str, tuple[int, int]]:
+def _shapes(options: ShrinkOptions, base: DualEncoder, progress: float) -> dict[str, tuple[int, int]]:
     shapes = {}
-    for name, tower in towers_of(start).items():
+    for name, tower in towers_of(base).items():
         shape = tower.config.transformer
         whole = {"width": shape.width, "depth": len(shape.layers)}
         requested = {what: getattr(options, f"{name}_{what}") for what in whole}
@@ -103,8 +111,7 @@ def _shapes(options: ShrinkOptions, start: DualEncoder, gone: float) -> dict[str
             if (count or 0) > whole[what]:
                 raise InputError(f"--{name}-{what} is at most {whole[what]}, which the {name} tower has now.")
         if any(requested.values()):
-            width, depth = (
-                round(whole[what] - gone * (whole[what] - (requested[what] or whole[what]))) for what in whole
-            )
+            cuts = {what: whole[what] - (requested[what] or whole[what]) for what in whole}
+            width, depth = (round(whole[what] - progress * cuts[what]) for what in whole)
             shapes[name] = width, depth
     return shapes

@@ -25,10 +25,11 @@ _CARD = "# A student before its training\n\nDiptych picked it for one stage of a
 
 class Students:
     def __init__(self, run: RunFolder, tokenizer: Tokenizer) -> None:
-        self._folder, self._tokenizer = run.stages, tokenizer
+        self._folder = run.stages
+        self._tokenizer = tokenizer
 
     def get(self, name: str, pick: Callable[[], Student] | None) -> Student:
-        """The first process picks, and all load what it has written."""
+        """The main process picks, and all ranks load what it has written."""
 
         def write(draft: Path) -> None:
             assert pick is not None
@@ -51,7 +52,8 @@ def student_at_checkpoint(run: RunFolder, step: int) -> Pretrained:
     options = run.options(ShrinkOptions)
     name = checkpoint.state.phase if checkpoint.state.phase.startswith("stage-") else f"stage-{options.stages}"
     parts = load_model_folder(run.stages / Path(name).name)
-    model, gates = parts.model, None
+    model = parts.model
+    gates = None
     prepare_for_training(model, options)
     if name.endswith("-gated"):
         gates = model.gates = Gates(sizes_of(model), options.gate, plan_stages(options, model)[0].budgets)

@@ -5,7 +5,7 @@ from typing import Any
 from diptych import console
 from diptych.evaluation.verdict import Change
 from diptych.methods.shrink.config import TOWERS
-from diptych.methods.shrink.stages import shares_of
+from diptych.methods.shrink.stages import keep_fractions
 from diptych.methods.shrink.task import ShrinkTask
 from diptych.metrics.titles import TITLES
 from diptych.models.dual_encoder import count_parameters
@@ -19,8 +19,8 @@ def shrink_plan(task: ShrinkTask, splits: DatasetSplits) -> dict[str, str]:
         f"the {name} tower of {options.source_of(name)}" for name in TOWERS if options.source_of(name) != options.model
     ]
     sizes = [
-        f"{share:.0%} of the {' and '.join(names)} tower{'s' * (len(names) > 1)}"
-        for names, share in shares_of(options).items()
+        f"{fraction:.0%} of the {' and '.join(names)} {'towers' if len(names) > 1 else 'tower'}"
+        for names, fraction in keep_fractions(options).items()
     ]
     sizes += [
         f"the {name} tower {width} wide, with {console.counted(depth, 'layer')}"
@@ -57,7 +57,8 @@ def shrink_warnings(task: ShrinkTask, splits: DatasetSplits) -> list[str]:
 
 
 def size_notes(task: ShrinkTask) -> list[str]:
-    sizes, notes = {name: count_parameters(getattr(task.model, name)) for name in TOWERS}, []
+    sizes = {name: count_parameters(getattr(task.model, name)) for name in TOWERS}
+    notes = []
     for budget in task.stages[-1].budgets:
         if abs(budget.current(sizes) / budget.parameters - 1) > 0.01:
             notes.append(
@@ -68,7 +69,9 @@ def size_notes(task: ShrinkTask) -> list[str]:
 
 
 def shrink_result(task: ShrinkTask, change: Change, footprints: dict[str, dict[str, float]]) -> dict[str, Any]:
-    before, after, score = footprints["before"], footprints["after"], change.fairest[1].headline
+    before = footprints["before"]
+    after = footprints["after"]
+    score = change.fairest[1].headline
     verdict = (
         f"The model has {after['parameters'] / before['parameters']:.0%} of its parameters, and embeds images "
         f"{after['images_per_second'] / before['images_per_second']:.1f} and texts "
@@ -88,8 +91,8 @@ def shrink_result(task: ShrinkTask, change: Change, footprints: dict[str, dict[s
         "structure": {
             name: {
                 "width": shape.width,
-                "heads": [one.heads for one in shape.layers],
-                "units": [one.mlp_width for one in shape.layers],
+                "heads": [layer.heads for layer in shape.layers],
+                "units": [layer.mlp_width for layer in shape.layers],
             }
             for name, shape in shapes.items()
         },
@@ -97,7 +100,8 @@ def shrink_result(task: ShrinkTask, change: Change, footprints: dict[str, dict[s
 
 
 def _objective(task: ShrinkTask) -> str:
-    options, terms = task.options, []
+    options = task.options
+    terms = []
     if options.distill_weight and options.alpha is not None:
         weights = options.distill_weight * options.alpha, options.distill_weight * (1 - options.alpha)
         names = "affinity mimicking", f"{options.loss} loss"

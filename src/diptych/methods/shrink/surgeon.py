@@ -1,10 +1,11 @@
 """Dropping inputs of a matrix and refitting the rest by least squares (Hassibi and Stork, 1993).
 
-Shapes: N tokens, C inputs in groups (a head's channels, or one MLP unit), D outputs.
+Shapes: N tokens, C inputs in groups (a head's channels, or one MLP neuron), D outputs.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,10 +13,19 @@ from torch import Tensor
 from diptych.errors import TrainingError
 from diptych.models.runtime import Runtime
 
-# A ridge is a share of each input's variance. It pulls toward the present weights, not toward zero.
-FIRST_RIDGE, _RIDGE_STEP, _RIDGES = 0.04, 4, (0.002, 200)
+# A ridge is a fraction of each input's variance. It pulls toward the present weights, not toward zero.
+FIRST_RIDGE = 0.04
+_RIDGE_STEP = 4
+_LEAST_RIDGE, _MOST_RIDGE = 0.002, 200
 _TOKENS_AT_ONCE = 2048  # Each product is rounded to the arithmetic's precision, and added up in fp32.
 _ROUNDS = 48  # in which all of a matrix's groups are dropped
+
+
+class _Refit(NamedTuple):
+    loss: float
+    matrix: Tensor
+    bias: Tensor
+    ridge: float
 
 
 class Moments:
@@ -42,7 +52,7 @@ class Moments:
             self._origin = (weights @ inputs.float() / weights.sum()).to(inputs.dtype)
         roots = weights.sqrt()[:, None].to(inputs.dtype)
         scaled = (inputs - self._origin).mul_(roots)
-        sides = torch.cat([roots, *((one * roots).to(inputs.dtype) for one in errors)], dim=1)  # [N,1+D]
+        sides = torch.cat([roots, *((error * roots).to(inputs.dtype) for error in errors)], dim=1)  # [N,1+D]
         with self._runtime.autocast():
             products = [scaled.T @ scaled, scaled.T @ sides]
         products.append((roots.float() * sides).sum(0))
@@ -57,10 +67,13 @@ class Moments:
         assert self._origin is not None
         # An Apple GPU lacks some of the solvers.
         device = torch.device("cpu") if matrix.device.type == "mps" else matrix.device
-        squares, products, sides = ((one / self._sums[2][0]).to(device) for one in self._sums)
-        matrix, bias = matrix.to(device), bias.to(device)
-        shift, mean_error = products[:, 0], sides[1:]
-        covariance, mean = squares.addr_(shift, shift, alpha=-1), self._origin.to(device) + shift
+        squares, products, sides = ((total / self._sums[2][0]).to(device) for total in self._sums)
+        matrix = matrix.to(device)
+        bias = bias.to(device)
+        shift = products[:, 0]
+        mean_error = sides[1:]
+        covariance = squares.addr_(shift, shift, alpha=-1)
+        mean = self._origin.to(device) + shift
         if not covariance.diagonal().isfinite().all():
             raise TrainingError("The model's hidden states are not numbers. Try --precision fp32.")
         if not len(mean_error):
@@ -98,16 +111,21 @@ class Fit:
         count = len(inverse) // group
         left = torch.arange(count, device=matrix.device)
         places = torch.arange(len(inverse), device=matrix.device).view(count, group)  # of the groups that are left
-        order, dropped, errors = [], [0], [0.0]
+        order = []
+        dropped = [0]
+        errors = [0.0]
         while len(left):
-            rows, own = matrix[places], inverse[places[:, :, None], places[:, None]]
-            costs = (rows * (rows / own if group == 1 else torch.linalg.solve(own, rows))).sum((1, 2))
+            rows = matrix[places]
+            blocks = inverse[places[:, :, None], places[:, None]]
+            costs = (rows * (rows / blocks if group == 1 else torch.linalg.solve(blocks, rows))).sum((1, 2))
             if len(left) <= fewest:
                 order.append(left[costs.argsort(stable=True)])
                 break
-            chosen, kept = costs.argsort(stable=True).tensor_split([min(max(1, count // _ROUNDS), len(left) - fewest)])
+            at_once = min(max(1, count // _ROUNDS), len(left) - fewest)
+            chosen, kept = costs.argsort(stable=True).tensor_split([at_once])
             gone = places[chosen].flatten()
-            links, weights = inverse[gone], matrix[gone]
+            links = inverse[gone]
+            weights = matrix[gone]
             solved = torch.linalg.inv(links[:, gone]) @ torch.cat([weights, links], dim=1)
             change, inverse_change = solved.tensor_split([matrix.shape[1]], dim=1)
             errors.append(errors[-1] + max(0.0, float((weights * change).sum())))
@@ -115,10 +133,12 @@ class Fit:
             inverse.addmm_(links.T, inverse_change, alpha=-1)
             order.append(left[chosen])
             dropped.append(dropped[-1] + len(chosen))
-            left, places = left[kept], places[kept]
+            left = left[kept]
+            places = places[kept]
             if places.numel() < 0.85 * len(inverse):  # Now and then, the dead rows are worth taking out.
                 alive = places.flatten()
-                inverse, matrix = inverse[alive].index_select(1, alive), matrix[alive]
+                inverse = inverse[alive].index_select(1, alive)
+                matrix = matrix[alive]
                 places = torch.arange(len(alive), device=matrix.device).view(-1, group)
         return Ranking(torch.cat(order).to(metric.device), dropped, errors)
 
@@ -131,21 +151,27 @@ class Fit:
         """
         kept, gone = (mask.nonzero()[:, 0].to(self.matrix.device) for mask in (is_kept, ~is_kept))
         rows = self.covariance[kept]
-        own, missed = rows[:, kept], self.errors[kept] + rows[:, gone] @ self.matrix[:, gone].T  # [K,K], [K,D]
+        covariance = rows[:, kept]  # [K,K]
+        missed = self.errors[kept] + rows[:, gone] @ self.matrix[:, gone].T  # [K,D]
 
-        def solved(ridge: float) -> tuple[float, Tensor, Tensor, float]:
-            matrix = self.matrix[:, kept] + torch.cholesky_solve(missed, self._factor(own, ridge)).T
+        def solved(ridge: float) -> _Refit:
+            matrix = self.matrix[:, kept] + torch.cholesky_solve(missed, self._factor(covariance, ridge)).T
             bias = self.mean_output - matrix @ self.mean_input[kept]
-            matrix, bias = matrix.to(is_kept.device), bias.to(is_kept.device)
-            return loss(matrix, bias) if loss else 0.0, matrix, bias, ridge
+            matrix = matrix.to(is_kept.device)
+            bias = bias.to(is_kept.device)
+            return _Refit(loss(matrix, bias) if loss else 0.0, matrix, bias, ridge)
 
         best = solved(ridge)
-        for factor in (_RIDGE_STEP, 1 / _RIDGE_STEP) if loss and len(kept) else ():
-            while _RIDGES[0] <= best[3] * factor <= _RIDGES[1] and (other := solved(best[3] * factor))[0] < best[0]:
-                best = other
-            if best[3] != ridge:
-                break
-        return best[1:]
+        if loss and len(kept):
+            for factor in (_RIDGE_STEP, 1 / _RIDGE_STEP):
+                while _LEAST_RIDGE <= best.ridge * factor <= _MOST_RIDGE:
+                    other = solved(best.ridge * factor)
+                    if not other.loss < best.loss:  # which a NaN never is
+                        break
+                    best = other
+                if best.ridge != ridge:
+                    break
+        return best.matrix, best.bias, best.ridge
 
     def _factor(self, covariance: Tensor, ridge: float) -> Tensor:
         # The median stands in for what an input that is quiet in these samples might do in others.

@@ -41,13 +41,13 @@ from diptych.shared.contrastive.trainable import merge_adapters
 
 @dataclass(frozen=True)
 class ShrinkBatch(DualBatch):
-    taught: list[Tensor] = field(default_factory=list)  # the teacher's embeddings, once they are computed
+    teacher_embeddings: list[Tensor] = field(default_factory=list)  # for each tower, once they are computed
 
 
 class ShrinkTask(DualTask[ShrinkOptions]):
     def __init__(
         self,
-        start: BaseModels,
+        base: BaseModels,
         sources: Sequence[Dataset],
         templates: Sequence[str],
         options: ShrinkOptions,
@@ -56,13 +56,18 @@ class ShrinkTask(DualTask[ShrinkOptions]):
         students: Students | None,
     ) -> None:
         """Picks the first student. Without `students`, as in a dry run, it is not stored."""
-        self.start, self.teacher, self.stages, self.options = start, start.teacher, stages, options
-        self._picker, self._students, self.encoder = picker, students, start.encoder
+        self.base = base
+        self.teacher = base.teacher
+        self.stages = stages
+        self.options = options
+        self._picker = picker
+        self._students = students
+        self.encoder = base.encoder
         self.has_texts = any(source.has_texts for source in sources)
         self.gates: Gates | None = None
         self._gate_phase: Phase | None = None
         self._entered = stages[0].gated if options.has_gates else stages[0].pruned
-        first = self._student(self._entered, lambda: picker.begin(stages[0], start.encoder))
+        first = self._student(self._entered, lambda: picker.begin(stages[0], base.encoder))
         super().__init__(self._encoder_of(first, stages[0]), sources, templates, options)
         if options.learn_temperature and options.temperature is None:
             self.model.log_scale.data.fill_(math.log(self.teacher.scale))
@@ -100,7 +105,7 @@ class ShrinkTask(DualTask[ShrinkOptions]):
 
     def borrows(self, side: int) -> bool:
         """Whether this tower is the teacher's own, whose embeddings need not be computed twice."""
-        return TOWERS[side] in self.start.borrowed
+        return TOWERS[side] in self.base.borrowed
 
     def embed_images(self, images: Iterable[ImageLike]) -> Embeddings:
         return (self.teacher if self.borrows(0) else self.encoder).embed_images(images)
@@ -118,23 +123,26 @@ class ShrinkTask(DualTask[ShrinkOptions]):
         assert isinstance(batch, ShrinkBatch)
         if self.gates is not None:
             self.gates.draw(generator(self.options.seed, "gates", batch.view.step))
-        batch.taught[:] = batch.taught or [self._taught(side, batch) for side in range(2)]
+        if not batch.teacher_embeddings:
+            batch.teacher_embeddings[:] = [self._teacher_embeddings(side, batch) for side in range(2)]
         sides = []
-        for chunks, feed, taught in zip((batch.images, batch.texts), self.feeds, batch.taught, strict=True):
-            own = passes.in_chunks(Chunk.compute, chunks, feed.trains) if chunks else taught
-            sides.append(torch.cat([own, taught], dim=1))  # so that both are joined alike
+        for chunks, feed, targets in zip(
+            (batch.images, batch.texts), self.feeds, batch.teacher_embeddings, strict=True
+        ):
+            student = passes.in_chunks(Chunk.compute, chunks, feed.trains) if chunks else targets
+            sides.append(torch.cat([student, targets], dim=1))  # so that both are joined alike
         *joined, matches = join_batch(batch.selection, *sides)
-        (images, teacher_images), (texts, teacher_texts) = (
-            embeddings.tensor_split([-self.teacher.width], dim=1) for embeddings in joined
-        )
+        images, teacher_images = joined[0].tensor_split([-self.teacher.width], dim=1)
+        texts, teacher_texts = joined[1].tensor_split([-self.teacher.width], dim=1)
         if len(matches.pairs):
             teacher = teacher_images.detach(), teacher_texts.detach()
             terms, diagnostics = self._terms((images, texts), teacher, matches)
         else:  # Every row was unusable.
-            terms, diagnostics = {"matching": images.sum() + texts.sum()}, {}
+            terms = {"matching": images.sum() + texts.sum()}
+            diagnostics = {}
         if self.gates is not None:
-            terms["size"], facts = self.gates(self._ramp(batch.view.step))
-            diagnostics |= facts
+            terms["size"], gate_diagnostics = self.gates(self._ramp(batch.view.step))
+            diagnostics |= gate_diagnostics
         return Losses(terms, len(matches.pairs), diagnostics, batch.skipped)
 
     def parameter_rule(self, name: str, parameter: nn.Parameter) -> ParameterRule:
@@ -162,9 +170,9 @@ class ShrinkTask(DualTask[ShrinkOptions]):
         self.model = model
 
     @torch.no_grad()
-    def restore_logits(self, is_taught: bool) -> None:
+    def restore_logits(self, is_distilled: bool) -> None:
         """A student that mimics cosines at a fixed scale takes back the scale and bias that they were made for."""
-        mimicked = self.teacher.encoder if is_taught else self.start.encoder
+        mimicked = self.teacher.encoder if is_distilled else self.base.encoder
         if isinstance(mimicked, Encoder) and not self.options.learn_temperature and self.options.alpha in (None, 1):
             source = mimicked.model
             self.model.log_scale.copy_(source.log_scale)
@@ -173,10 +181,11 @@ class ShrinkTask(DualTask[ShrinkOptions]):
 
     def plots(self) -> dict[str, Image.Image]:
         chances = self.gates.chances() if self.gates is not None else {}
-        return {"structure": draw_structure(self.start.config, self.model.config, chances)}
+        return {"structure": draw_structure(self.base.config, self.model.config, chances)}
 
     def _terms(self, student: Sides, teacher: Sides, matches: Matches) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        options, terms = self.options, {}
+        options = self.options
+        terms = {}
         diagnostics: dict[str, Tensor] = {}
         if options.distill_weight and options.alpha is not None:
             contrast, diagnostics = self._contrast(*student, matches)
@@ -194,7 +203,7 @@ class ShrinkTask(DualTask[ShrinkOptions]):
             terms["matching"] = options.match * torch.stack(gaps).mean()
         return terms, diagnostics
 
-    def _taught(self, side: int, batch: DualBatch) -> Tensor:
+    def _teacher_embeddings(self, side: int, batch: DualBatch) -> Tensor:
         items: Sequence[Any] = (batch.selection.images, batch.selection.strings)[side]
         if not self.asks_teacher(side):
             embeddings = np.zeros((len(items), self.teacher.width), np.float32)
@@ -205,7 +214,9 @@ class ShrinkTask(DualTask[ShrinkOptions]):
             rules = self.model.config.image.preprocess
             rules = rules.model_copy(update={"size": self.teacher.image_size or max(rules.size, 224)})
             crops = (
-                map_ahead(lambda one: self._images.augmented(one, batch.view, rules), items[part], self.encoder.workers)
+                map_ahead(
+                    lambda image: self._images.augmented(image, batch.view, rules), items[part], self.encoder.workers
+                )
                 for part in self.teacher.sides[0].batches(items)
             )
             embeddings = np.concatenate(
@@ -252,4 +263,4 @@ class ShrinkTask(DualTask[ShrinkOptions]):
         if self.gates is not None and name in self.gates.towers:
             return GatedRunner(plain.tower, runtime, self.gates, name)
         plain = TowerRunner(plain.tower, runtime)
-        return plain if name in self.start.borrowed else super()._runner(name, plain)
+        return plain if name in self.base.borrowed else super()._runner(name, plain)

@@ -1,4 +1,4 @@
-"""A smaller word table that still has every word, after adaptive inputs (Baevski and Auli, 2019)."""
+"""Smaller token embeddings that still cover every token, after adaptive inputs (Baevski and Auli, 2019)."""
 
 import math
 from collections import Counter
@@ -12,21 +12,22 @@ from diptych.methods.shrink.fusing import TowerParts
 from diptych.methods.shrink.sizes import Budget, TowerSize
 from diptych.models.config import CompactWords, TextTowerConfig
 
-_EXACT_SHARE = 1 / 8  # of the vocabulary
+_EXACT_FRACTION = 1 / 8  # of the vocabulary
 _LOWEST_RANK = 1 / 4  # of the width
-_SHARE_FOR_BLOCKS = 0.6  # Below it, they need the parameters more than rare words do.
+_FRACTION_FOR_BLOCKS = 0.6  # Below it, they need the parameters more than rare tokens do.
 _MOST_IN_CODES = 1 / 4  # of a budget, since gates cannot narrow them
-_LEAST_SAVING = 0.05  # of the table
+_LEAST_SAVING = 0.05  # of the token embeddings
 _MOST_TEXTS = 200_000  # that are counted
 
 
 def usual_rank(config: TextTowerConfig, sizes: Mapping[str, TowerSize], first: Budget, last: Budget) -> int:
-    """What spares the blocks in a deep cut, as far as the first stage goes; 0 if the table is to stay whole."""
-    width, coded = config.transformer.width, config.vocab_size - _exact_count(config)
-    blocks = last.current({name: one.blocks(one.shape.width, one.shape.layers) for name, one in sizes.items()})
-    wanted = min(
-        (_SHARE_FOR_BLOCKS - block_share(last, sizes)) * blocks, first.current(whole_sizes(sizes)) - first.parameters
-    )
+    """What spares the blocks in a deep cut, as far as the first stage goes; 0 if the embeddings are to stay whole."""
+    width = config.transformer.width
+    coded = config.vocab_size - _exact_count(config)
+    blocks = last.current({name: size.blocks(size.shape.width, size.shape.layers) for name, size in sizes.items()})
+    blocks_lack = (_FRACTION_FOR_BLOCKS - block_share(last, sizes)) * blocks
+    first_cut = first.current(whole_sizes(sizes)) - first.parameters
+    wanted = min(blocks_lack, first_cut)
     if config.compact_words or wanted < _LEAST_SAVING * config.vocab_size * width:
         return 0
     lowest = min(round(_LOWEST_RANK * width), int(_MOST_IN_CODES * last.parameters / coded))
@@ -40,20 +41,22 @@ def compacted(config: TextTowerConfig, rank: int, exact: Sequence[int] | None = 
 
 
 def with_compact_words(parts: TowerParts, rank: int, tokenizer: Tokenizer, texts: Sequence[str]) -> TowerParts:
-    """The commonest words of `texts` keep their rows. All others keep their leading principal components."""
-    config, table = parts.config, parts.weights["words"].cpu()
+    """The commonest tokens of `texts` keep their rows. All others keep their leading principal components."""
+    config = parts.config
+    table = parts.weights["words"].cpu()
     assert isinstance(config, TextTowerConfig)
     exact = _exact_count(config)
     counted = tokenizer.encode(texts[:: 1 + len(texts) // _MOST_TEXTS]).ids
     counts = Counter(token for ids in counted for token in ids)
     counts[config.rules.pad_id] += len(counted)
-    # Vocabularies tend to begin with their commonest words, so those fill the places that are left.
+    # Vocabularies tend to begin with their commonest tokens, so those fill the places that are left.
     order = sorted(range(config.vocab_size), key=lambda token: -counts[token])
-    kept, others = sorted(order[:exact]), table[sorted(order[exact:])]
+    kept = sorted(order[:exact])
+    others = table[sorted(order[exact:])]
     basis = torch.linalg.eigh(others.T @ others).eigenvectors[:, -rank:]  # [D,R]
     weights = parts.weights | {"words": table[kept], "word_codes": others @ basis, "word_basis": basis.T}
     return TowerParts(compacted(config, rank, kept), weights)
 
 
 def _exact_count(config: TextTowerConfig) -> int:
-    return max(1, round(_EXACT_SHARE * config.vocab_size))
+    return max(1, round(_EXACT_FRACTION * config.vocab_size))

@@ -16,7 +16,7 @@ from diptych.shared.contrastive.task import UNMASKED
 from diptych.shared.contrastive.workload import ContrastiveWorkload, Scored
 from diptych.training.workload import Remaining
 
-_VALIDATION_COST = 4  # against fine-tuning, where the validation set is mostly cached
+_VALIDATION_COST = 4  # against fine-tuning, where the validation split is mostly cached
 
 
 class ShrinkWorkload(ContrastiveWorkload):
@@ -37,9 +37,10 @@ class ShrinkWorkload(ContrastiveWorkload):
 
     def baseline_seconds(self) -> float:
         """The original's embeddings may be in the cache."""
-        task, parts = self._task, self._evaluator.parts
+        task = self._task
+        parts = self._evaluator.parts
         images = [image for part in parts for image in part.images]
-        is_teacher = task.teacher.encoder is task.start.model
+        is_teacher = task.teacher.encoder is task.base.model
         missing = sum(not (is_teacher and task.teacher.images.has(image)) for image in images)
         return self._times().scoring(parts) * missing / len(images)
 
@@ -52,7 +53,9 @@ class ShrinkWorkload(ContrastiveWorkload):
         coming = {phase.name for phase in rest.phases[1:]}
         later = [stage for stage in task.stages[1:] if stage.pruned in coming and stage.gated not in begun]
         pruning = sum(self._times().pruning(task.options, stage, task.options.calibration or 0) for stage in later)
-        teaching = sum(count * each for count, each in zip(self._taught(rest), self._teacher_speeds, strict=True))
+        teaching = sum(
+            count * seconds for count, seconds in zip(self._teacher_items(rest), self._teacher_speeds, strict=True)
+        )
         return super().other_seconds(rest) + pruning + teaching / current_world().size
 
     def model_bytes(self, rest: Remaining) -> int:
@@ -63,21 +66,22 @@ class ShrinkWorkload(ContrastiveWorkload):
         task = self._task
         if not task.options.feature_cache:
             return super().cache_bytes(rest)
-        stored = sum(count for side, count in enumerate(self._taught(rest)) if task.caches_teacher(side))
+        stored = sum(count for side, count in enumerate(self._teacher_items(rest)) if task.caches_teacher(side))
         return super().cache_bytes(rest) + stored * 2 * task.teacher.width
 
     @cached_property
     def _teacher_speeds(self) -> tuple[float, float]:
         task = self._task
-        if task.teacher.encoder is task.start.encoder:
+        if task.teacher.encoder is task.base.encoder:
             return self._times().per_item
         return seconds_per_item(task.teacher.encoder, Dataset("", task.order.held))
 
-    def _taught(self, rest: Remaining) -> list[int]:
+    def _teacher_items(self, rest: Remaining) -> list[int]:
         """How many images and texts the teacher has yet to embed."""
         if not rest.phases:
             return [0, 0]
-        task, counts = self._task, []
+        task = self._task
+        counts = []
         steps = Phase("", rest.phases[0].start, rest.phases[-1].stop, 0)
         drawn, recurring = task.order.streamed(steps.start, steps.stop)
         held = task.inventory.images, task.inventory.strings
@@ -101,7 +105,7 @@ class ShrinkWorkload(ContrastiveWorkload):
         ratios = {}
         for stage in task.stages:
             cut = sum(budget.original - budget.parameters for budget in stage.budgets)
-            after = min(now, count_parameters(task.start.encoder.model) - cut)
+            after = min(now, count_parameters(task.base.encoder.model) - cut)
             ratios[stage.gated] = before / now
             ratios[stage.pruned] = after / now
             before = after

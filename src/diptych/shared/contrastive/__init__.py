@@ -1,1 +1,1 @@
-"""Training a dual encoder on images and texts: what `train clip` and `shrink` share."""
+"""Training a dual encoder on images and texts, for every method that does so."""

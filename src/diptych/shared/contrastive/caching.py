@@ -31,25 +31,31 @@ class Cacheable(Protocol):
 
 
 DueIn = Callable[[range], Sequence[NDArray[np.bool_]]]  # for each side, which held items these steps read
-_TITLE, _FILLS_IN_AN_EPOCH = "Caching frozen features", 100
+_TITLE = "Caching frozen features"
+_FILLS_IN_AN_EPOCH = 100
 
 
 class GradualFill:
     """Caches a side's held items as they fall due."""
 
     def __init__(self, feed: Cacheable, store: FeatureStore, items: Sequence[Any], wanted: NDArray[np.bool_]) -> None:
-        self._feed, self._store, self._items, self._waiting = feed, store, items, wanted.copy()
+        self._feed = feed
+        self._store = store
+        self._items = items
+        self._waiting = wanted.copy()
         share_store(store)
         missing = sum(feed.key(items[place]) not in store for place in np.flatnonzero(wanted).tolist())
         self._meter = console.Meter(_TITLE, math.ceil(missing / current_world().size), feed.unit, 0)
-        self._waiting &= any(current_world().gather(missing > 0))
+        if not any(current_world().gather(missing > 0)):
+            self._waiting[:] = False
 
     @property
     def is_done(self) -> bool:
         return not self._waiting.any()
 
     def take(self, due: NDArray[np.bool_]) -> None:
-        feed, world = self._feed, current_world()
+        feed = self._feed
+        world = current_world()
         items = [self._items[place] for place in np.flatnonzero(self._waiting & due).tolist()]
         # Batches are cut from all that are due, so that an interrupted fill goes on with the same ones.
         batches = [items[part] for part in feed.batches(items)][world.rank :: world.size]
@@ -66,7 +72,10 @@ class FillAhead:
     """Fills a stretch of steps at a time, so that training need not wait for the whole cache."""
 
     def __init__(self, fills: Mapping[int, GradualFill], steps: range, stretch: int, due_in: DueIn) -> None:
-        self._fills, self._coming, self._stretch, self._due_in = fills, steps, stretch, due_in
+        self._fills = fills
+        self._coming = steps
+        self._stretch = stretch
+        self._due_in = due_in
 
     def reach(self, step: int) -> int:
         """Fills through `step`, and returns the first step that is not filled.
@@ -84,7 +93,7 @@ class FillAhead:
 
 
 def stretch_for(steps: range, steps_per_epoch: int, device: torch.device) -> int:
-    """A short stretch has too few batches to divide among processes, or to load ahead of an accelerator."""
+    """A short stretch has too few batches to divide among ranks, or to load ahead of an accelerator."""
     at_once = current_world().size > 1 or device.type != "cpu"
     return max(1, len(steps) if at_once else steps_per_epoch // _FILLS_IN_AN_EPOCH)
 
@@ -92,8 +101,9 @@ def stretch_for(steps: range, steps_per_epoch: int, device: torch.device) -> int
 def cache_streamed(
     feeds: Sequence[tuple[Cacheable, FeatureStore | None]], steps: range, items_at: Callable[[int], Sequence[Any]]
 ) -> None:
-    """`items_at` gives this process's items of a step, for each feed."""
-    world, stores = current_world(), [store for _, store in feeds if store is not None]
+    """`items_at` gives this rank's items of a step, for each feed."""
+    world = current_world()
+    stores = [store for _, store in feeds if store is not None]
     with console.progress(_TITLE, len(steps), "steps") as meter:
         for step in steps:
             if all(world.gather(all(store.is_full for store in stores))):

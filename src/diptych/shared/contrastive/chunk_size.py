@@ -27,16 +27,17 @@ def fitting_chunk_size(options: DualOptions, model: DualEncoder, runtime: Runtim
 
 def _activation_bytes(options: DualOptions, model: DualEncoder, runtime: Runtime) -> float:
     """About how much memory one row of a chunk takes until its backward pass."""
-    image, text = model.config.image, model.config.text
+    image = model.config.image
+    text = model.config.text
 
     def tower(config: TransformerConfig, tokens: int, locked: int) -> float:
-        # A block keeps about 8 widths and twice its MLP units for each token, and its attention weights.
+        # A block keeps about 8 widths and twice its MLP neurons for each token, and its attention weights.
         sizes = [8 * config.width + 2 * layer.mlp_width + layer.heads * min(tokens, 256) for layer in config.layers]
         kept = len(sizes[locked:]) * config.width if options.activation_checkpointing else sum(sizes[locked:])
         return tokens * (kept + max(sizes)) * (4 if runtime.precision == "fp32" else 3)
 
     patches = kept_count(image.grid**2, options.mask) + image.class_token
     # Packed captions are mostly far shorter than the limit.
-    words = text.positions if text.attends_to_padding else min(text.rules.max_length, 32)
+    tokens_per_text = text.positions if text.attends_to_padding else min(text.rules.max_length, 32)
     image_locked, text_locked = locked_in_towers(options, model)
-    return tower(image.transformer, patches, image_locked) + tower(text.transformer, words, text_locked)
+    return tower(image.transformer, patches, image_locked) + tower(text.transformer, tokens_per_text, text_locked)

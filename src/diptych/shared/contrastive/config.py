@@ -20,32 +20,70 @@ class DualOptions(TrainOptions):
     SOURCES: ClassVar[frozenset[str]] = TrainOptions.SOURCES | {"templates"}
 
     layers: Layers | None = _tuning(
-        None, "Top layers to train beside the heads, or all. Default: by the model, the data and the machine."
+        None,
+        "Number of top layers to train in each tower beside its head, or all. Default: by the model, the data and the"
+        " machine.",
     )
-    text_layers: Layers | None = _tuning(None, "The same for the text tower alone. Default: as --layers.")
-    lock: Literal["image", "text"] | None = _tuning(None, "Leave this tower as it is.")
+    text_layers: Layers | None = _tuning(
+        None, "Number of top layers to train in the text tower beside its head, or all. Default: as --layers."
+    )
+    lock: Literal["image", "text"] | None = _tuning(None, "Freeze this tower, and train only the other.")
     lora: int | None = _tuning(None, "Train LoRA adapters of this rank; they are merged on saving.", ge=1, le=4096)
-    lora_alpha: float | None = _tuning(None, "Adapters are scaled by alpha / rank. Default: twice the rank.", gt=0)
-    layer_decay: float = _tuning(1.0, "Each layer's rate is this times that of the one above.", gt=0, le=1)
-    head_lr_factor: float | None = _tuning(None, "Rate of the heads over --lr. Default: 10 for new heads, or 1.", gt=0)
+    lora_alpha: float | None = _tuning(
+        None, "LoRA's alpha: the adapters are scaled by alpha / rank. Default: twice the rank.", gt=0
+    )
+    layer_decay: float = _tuning(
+        1.0,
+        "Layer-wise learning rate decay: each layer's learning rate is this times that of the layer above.",
+        gt=0,
+        le=1,
+    )
+    head_lr_factor: float | None = _tuning(
+        None,
+        "Learning rate of the heads and the temperature, as a multiple of --lr. Default: 10 for newly paired towers "
+        "without LoRA, otherwise 1.",
+        gt=0,
+    )
 
-    loss: Literal["softmax", "sigmoid"] = _objective("softmax", "CLIP's loss, or SigLIP's.")
-    temperature: float | None = _objective(None, "One over the logit scale. Default: by the model.", ge=1e-3, le=100)
-    learn_temperature: bool | None = _objective(None, "Default: yes from scratch, unless --temperature is given.")
-    mask: float = _objective(0.0, "Share of each image's patches to drop (FLIP).", ge=0, lt=1)
-    text_mask: float = _objective(0.0, "Share of each text's positions to drop.", ge=0, lt=1)
-    text_mask_order: Literal["padding-first", "random"] = _objective("padding-first", "Which positions go first.")
-    unmasked_share: float = _objective(0.1, "Share of the steps, at the end, that run without masks.", ge=0, lt=1)
-    unmasked_lr_factor: float = _objective(0.1, "Peak rate of those steps over --lr.", gt=0)
-    drop_path: float = _objective(0.0, "Chance that the top layer skips a branch; less below it.", ge=0, lt=1)
+    loss: Literal["softmax", "sigmoid"] = _objective(
+        "softmax", "Contrastive loss: softmax as in CLIP, or sigmoid as in SigLIP."
+    )
+    temperature: float | None = _objective(
+        None, "Temperature of the contrastive loss (one over the logit scale). Default: by the model.", ge=1e-3, le=100
+    )
+    learn_temperature: bool | None = _objective(
+        None,
+        "Train the temperature along with the weights. Default: yes from scratch, for newly paired towers and with "
+        "the sigmoid loss, unless --temperature is given.",
+    )
+    mask: float = _objective(0.0, "Fraction of each image's patches to drop in training (FLIP).", ge=0, lt=1)
+    text_mask: float = _objective(0.0, "Fraction of each text's token positions to drop in training.", ge=0, lt=1)
+    text_mask_order: Literal["padding-first", "random"] = _objective(
+        "padding-first", "Which positions --text-mask drops: padding before any token, or any at random."
+    )
+    unmasked_share: float = _objective(
+        0.1, "Fraction of the steps, at the end of a masked run, that train without masks.", ge=0, lt=1
+    )
+    unmasked_lr_factor: float = _objective(
+        0.1, "Peak learning rate of the closing steps without masks, as a multiple of --lr.", gt=0
+    )
+    drop_path: float = _objective(
+        0.0,
+        "Stochastic depth: the probability that the top layer skips a residual branch. It falls linearly to 0 at the "
+        "first layer.",
+        ge=0,
+        lt=1,
+    )
 
-    random_crop: float = _inputs(1.0, "Smallest share of the area that a random crop keeps; 1 is off.", ge=0.01, le=1)
-    crop_aspect: float = _inputs(4 / 3, "Most that a random crop changes the ratio of the sides.", ge=1, le=10)
-    flip: bool = _inputs(False, "Mirror half of the training images.")
+    random_crop: float = _inputs(
+        1.0, "Smallest fraction of an image's area that a random crop keeps; 1 turns cropping off.", ge=0.01, le=1
+    )
+    crop_aspect: float = _inputs(4 / 3, "Largest factor by which a random crop changes the aspect ratio.", ge=1, le=10)
+    flip: bool = _inputs(False, "Flip each training image horizontally with probability 0.5.")
     templates: Names = _inputs(
         [],
         "How a class name becomes text: short, long, a sentence with {} in it, or a file of them. "
-        "They are stored with the model. Default: the starting model's, or short.",
+        "They are stored with the model. Default: the base model's, or short.",
     )
 
     @property

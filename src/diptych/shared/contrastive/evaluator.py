@@ -15,7 +15,7 @@ from diptych.training.splits import Splits
 
 
 class MatchingEvaluator(Evaluator[Dataset]):
-    """Of a dual encoder. Sets without any text are scored against the `teacher`."""
+    """Scores a dual encoder. Splits without any text are scored against the `teacher`."""
 
     def __init__(
         self,
@@ -34,10 +34,11 @@ class MatchingEvaluator(Evaluator[Dataset]):
             check_scorable(dataset)
 
     def score_before(self, baseline: Embedder | None = None) -> Validation | None:
-        # A made-up baseline costs nothing, and gives an input another embedding in each set.
+        # A made-up baseline costs nothing, and gives an input another embedding in each split.
         is_model = baseline is not None and not isinstance(baseline, CommonestTexts)
         self._baseline = RememberingEmbedder(baseline) if baseline and is_model else baseline
-        validation, self._baseline = super().score_before(), None  # It may be a whole second model.
+        validation = super().score_before()
+        self._baseline = None  # It may be a whole second model.
         return validation
 
     def score_baseline(self, part: Dataset) -> Scores:
@@ -50,14 +51,16 @@ class MatchingEvaluator(Evaluator[Dataset]):
         return score_matching(model, part, self._templates)
 
     def _score_all(self, score: Callable[[Dataset], Scores], known: Mapping[int, Scores]) -> dict[int, Scores]:
-        """A set and its parts share their embeddings."""
-        model, self._model = self._model, RememberingEmbedder(self._model)
-        scores, self._model = super()._score_all(score, known), model
+        """A split and its parts share their embeddings."""
+        model = self._model
+        self._model = RememberingEmbedder(self._model)
+        scores = super()._score_all(score, known)
+        self._model = model
         return scores
 
 
 def fitted_label_scale(validations: Sequence[Scores]) -> float | None:
-    """On the first with labels, or else with captions."""
+    """Fitted on the first validation split with labels, or else with captions."""
     labelled_first = sorted(validations, key=lambda scores: "top1" not in scores.values)
     choices = next(filter(None, (scores.choices for scores in labelled_first)), None)
     return None if choices is None else best_softmax_scale(*choices)

@@ -55,12 +55,14 @@ class Chunk:
 
 
 class Feed(ABC, Generic[Item]):
-    """One tower's side of the training data. Random draws belong to an item and a step, not to a chunk or process."""
+    """One tower's side of the training data. Random draws belong to an item and a step, not to a chunk or rank."""
 
     unit: str
 
     def __init__(self, encoder: Encoder, runner: TowerRunner, options: DualOptions) -> None:
-        self.encoder, self.runner, self.options = encoder, runner, options
+        self.encoder = encoder
+        self.runner = runner
+        self.options = options
         self.trains = any(parameter.requires_grad for parameter in runner.tower.parameters())
 
     @abstractmethod
@@ -82,7 +84,8 @@ class Feed(ABC, Generic[Item]):
         return self.runner if isinstance(self.runner, CachingRunner) and not self.is_random(masked) else None
 
     def store(self, masked: bool) -> FeatureStore | None:
-        return runner.store if (runner := self.caching_runner(masked)) else None
+        runner = self.caching_runner(masked)
+        return runner.store if runner else None
 
     def chunks(self, items: Sequence[Item], size: int, view: View) -> list[Chunk]:
         runner = self.caching_runner(view.masked) or self.runner.uncached()
@@ -171,7 +174,8 @@ class TextFeed(Feed[TokenIds]):
         if view is None or not self.is_random(view.masked):
             return text
         randoms = (self._random(item, "tokens", view) for item in items)
-        noise = torch.from_numpy(np.stack([one.random(text_window(self.config), dtype=np.float32) for one in randoms]))
+        window = text_window(self.config)
+        noise = torch.from_numpy(np.stack([random.random(window, dtype=np.float32) for random in randoms]))
         word_counts = torch.tensor([len(row) for row in items])
         padding_first = self.options.text_mask_order == "padding-first"
         return mask_text(text, word_counts, noise, self.config, self.options.text_mask, padding_first)

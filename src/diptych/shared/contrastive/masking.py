@@ -32,7 +32,9 @@ def mask_text(
 ) -> TextInput:
     """Keep the positions with the lowest `noise`, [B,window] in [0,1), and always the pooled one."""
     window = noise.shape[1]
-    priority = noise + (torch.arange(window) >= word_counts[:, None]) * padding_first
+    priority = noise
+    if padding_first:
+        priority = noise + (torch.arange(window) >= word_counts[:, None])
     pooled = text.lengths - 1 if config.pooling == "last" else torch.zeros_like(text.lengths)
     priority = priority.scatter(1, pooled[:, None], -1.0)
     kept = priority.argsort(dim=1, stable=True)[:, : kept_count(window, ratio)].sort(dim=1).values  # [B,kept]

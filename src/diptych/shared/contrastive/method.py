@@ -71,15 +71,15 @@ scores = model.embed_texts(["a description"]) @ model.embed_images(["image.jpg"]
             scored.append(Scored(keys_of(task, dataset.images, texts), is_validated, is_scored_before, is_scored_apart))
         return scored
 
-    def _cache_when_scored(self, scored_sets: Sequence[Scored]) -> None:
-        """Of those that are scored more than once."""
-        for scored in scored_sets:
+    def _cache_when_scored(self, scored_splits: Sequence[Scored]) -> None:
+        """Have the cache keep the features of the splits that are scored more than once."""
+        for scored in scored_splits:
             if scored.is_validated or scored.is_scored_before:
                 for feed, keys in zip(self.task.feeds, scored.keys, strict=True):
                     feed.expect_again(keys)
 
     def _calibrate(self, changes: list[Change]) -> None:
-        """For `classify`."""
+        """Store the label scale and the templates that `classify` uses."""
         model = self.task.model
         model.set_label_scale(fitted_label_scale(validation_scores(self.splits, changes)) or model()[0].item())
         model.set_templates(self.templates)

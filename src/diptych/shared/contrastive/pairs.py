@@ -1,7 +1,7 @@
 """A batch's distinct images and texts, and which of them belong together.
 
 Images are equal by content, and texts by their tokens: to the model, they are the same input.
-Between processes, each is known by a 60-bit part of its hash.
+Between ranks, each is known by a 60-bit part of its hash.
 """
 
 import threading
@@ -44,12 +44,12 @@ def number_of(key: str) -> int:
 
 @dataclass(frozen=True)
 class Selection:
-    """One process's part of a batch. Each of its distinct images and texts is embedded once."""
+    """One rank's part of a batch. Each of its distinct images and texts is embedded once."""
 
     images: list[ImageRef]
     texts: list[TokenIds]
     strings: list[str]  # what `texts` were made from
-    numbers: tuple[Tensor, Tensor]  # of `pictures` and of `texts`
+    numbers: tuple[Tensor, Tensor]  # of `images` and of `texts`
     pairs: Tensor  # [P,2] the rows, as the numbers of an image and a text
     known: Tensor  # [K,2] every text that is true of these images, in the batch or not
 
@@ -57,7 +57,9 @@ class Selection:
 class Pairs:
     def __init__(self, held: Dataset, templates: Sequence[str], tokenizer: Tokenizer) -> None:
         """`held` is the training data that is in memory. Of streamed rows, only those in the batch are known."""
-        self._templates, self._tokenizer, self._filler = templates, tokenizer, held.samples[0]
+        self._templates = templates
+        self._tokenizer = tokenizer
+        self._filler = held.samples[0]
         self._tokens: dict[str, tuple[TokenIds, int]] = {}
         self._guard = threading.Lock()
         counts = Counter(sample.image.key for sample in held.samples)
@@ -70,7 +72,7 @@ class Pairs:
 
     def select(self, drawn: Drawn, random: np.random.Generator) -> Selection:
         """A text that belongs to an image anywhere in the data is a match, whichever rows were drawn."""
-        # A process whose rows were all unusable still has to run the towers with the others.
+        # A rank whose rows were all unusable still has to run the towers with the others.
         samples, places = (drawn.samples, drawn.places) if drawn.samples else ([self._filler], [0])
         choices = random.random(places[-1] + 1)[places]
         offered = [texts_of(sample, self._templates) for sample in samples]
@@ -81,15 +83,15 @@ class Pairs:
         texts = {tokens[text][1]: text for text in chosen}
         pairs = [(number_of(row.image.key), tokens[text][1]) for row, text in zip(samples, chosen, strict=True)]
         known = [(number_of(key), tokens[text][1]) for key, text in true]
-        real = None if drawn.samples else 0
-        numbers = torch.tensor(list(images))[:real], torch.tensor(list(texts))[:real]
+        usable = None if drawn.samples else 0  # as the end of a slice: all, or none of the filler's
+        numbers = torch.tensor(list(images))[:usable], torch.tensor(list(texts))[:usable]
         return Selection(
             list(images.values()),
             [tokens[text][0] for text in texts.values()],
             list(texts.values()),
             numbers,
-            torch.tensor(pairs)[:real],
-            torch.tensor(known)[:real],
+            torch.tensor(pairs)[:usable],
+            torch.tensor(known)[:usable],
         )
 
     def _true_texts(self, sample: Sample) -> list[str]:
@@ -123,16 +125,17 @@ class Pairs:
             console.warn(f"{cut:,} of {len(texts):,} texts were cut to {self._tokenizer.rules.max_length} tokens.")
 
 
-def join_batch(own: Selection, images: Tensor, texts: Tensor) -> tuple[Tensor, Tensor, Matches]:
-    """From this process's embeddings to the distinct ones of the whole batch, [I,E] and [T,E], with their matches."""
-    links = gather_rows(own.pairs).numpy(), gather_rows(own.known).numpy()
-    embeddings, places = [], []
-    for side, (own_numbers, own_embeddings) in enumerate(zip(own.numbers, (images, texts), strict=True)):
-        # What two processes have both embedded counts once.
-        numbers, first = np.unique(gather_rows(own_numbers).numpy(), return_index=True)
-        joined = gather_rows(own_embeddings[: len(own_numbers)])
+def join_batch(local: Selection, images: Tensor, texts: Tensor) -> tuple[Tensor, Tensor, Matches]:
+    """From this rank's embeddings to the distinct ones of the whole batch, [I,E] and [T,E], with their matches."""
+    links = gather_rows(local.pairs).numpy(), gather_rows(local.known).numpy()
+    embeddings = []
+    places = []
+    for side, (local_numbers, local_embeddings) in enumerate(zip(local.numbers, (images, texts), strict=True)):
+        # What two ranks have both embedded counts once.
+        numbers, first = np.unique(gather_rows(local_numbers).numpy(), return_index=True)
+        joined = gather_rows(local_embeddings[: len(local_numbers)])
         embeddings.append(joined.index_select(0, to_device(torch.from_numpy(first), joined.device)))
-        places.append([_find(one[:, side], numbers) for one in links])
+        places.append([_find(link[:, side], numbers) for link in links])
     pairs, known = (np.stack(sides, axis=1) for sides in zip(*places, strict=True))
     known = np.unique(known[known[:, 1] >= 0], axis=0)
     return embeddings[0], embeddings[1], Matches(torch.from_numpy(pairs), torch.from_numpy(known))

@@ -10,9 +10,11 @@ from diptych.training.splits import DatasetSplits
 from diptych.training.summary import describe_data, describe_length, describe_machine, describe_optimiser
 
 
-def setting_warnings(task: DualTask[Any]) -> list[str]:
+def option_warnings(task: DualTask[Any]) -> list[str]:
     """What is allowed, but will hardly do what the user has in mind."""
-    options, text, warnings = task.options, task.model.config.text, []
+    options = task.options
+    text = task.model.config.text
+    warnings = []
     if (options.warmup_steps or 0) > options.steps > 0:
         warnings.append(f"--warmup-steps is longer than the run, so it is cut to {options.steps}.")
     if options.text_mask and options.text_mask_order == "padding-first" and not text.attends_to_padding:
@@ -38,11 +40,13 @@ def describe_temperature(task: DualTask[Any]) -> str:
 
 
 def plan_of(task: DualTask[Any], splits: DatasetSplits, objective: str) -> dict[str, str]:
-    options, counts = task.options, task.parameter_counts()
+    options = task.options
+    counts = task.parameter_counts()
     if options.masks:
         objective += f"; masking {options.mask:.0%} of patches and {options.text_mask:.0%} of text positions"
-        objective += f", except in the last {options.unmasked_share:.0%} of steps" * bool(options.unmasked_share)
-    validation = ", ".join(f"{one.name} ({len(one.images):,} images)" for one in splits.val)
+        if options.unmasked_share:
+            objective += f", except in the last {options.unmasked_share:.0%} of steps"
+    validation = ", ".join(f"{dataset.name} ({len(dataset.images):,} images)" for dataset in splits.val)
     return {
         "Data": describe_data(splits, options.weight),
         "Validation": validation or "none",
@@ -59,14 +63,14 @@ def plan_of(task: DualTask[Any], splits: DatasetSplits, objective: str) -> dict[
 
 
 def _scaling(task: DualTask[Any], splits: DatasetSplits) -> dict[str, str]:
-    if not (deep := sum(image.levels is not None for image in splits.train.images)):
+    deep = sum(image.levels is not None for image in splits.train.images)
+    if not deep:
         return {}
     value_range = task.model.config.image.preprocess.value_range
-    how = (
-        "each by its own values"
-        if value_range is None
-        else "from {:g} for black to {:g} for white".format(*value_range)
-    )
+    if value_range is None:
+        how = "each by its own values"
+    else:
+        how = "from {:g} for black to {:g} for white".format(*value_range)
     return {"Scaling": f"{console.counted(deep, 'image')} of over 8 bits, {how} (--value-range)"}
 
 

@@ -59,7 +59,9 @@ class DualTask(Task[DualBatch], Generic[Config]):
     def __init__(self, encoder: Encoder, sources: Sequence[Dataset], templates: Sequence[str], options: Config) -> None:
         """Prepares `encoder` in place. From here on it, too, takes its locked stages from the cache."""
         assert options.batch_size is not None
-        self.options, self.templates, self._world = options, templates, current_world()
+        self.options = options
+        self.templates = templates
+        self._world = current_world()
         self.runtime = encoder.runtime
         self.pairs = Pairs(union(sources), templates, encoder.tokenizer)
         self.order = Mixture(sources, options.weight, options.batch_size * options.accumulate, options.seed)
@@ -102,12 +104,13 @@ class DualTask(Task[DualBatch], Generic[Config]):
 
     def begin_phase(self, phase: Phase, step: int) -> None:
         stores = [(feed, feed.store(self.is_masked(phase))) for feed in self.feeds]
-        fills, steps = dict[int, GradualFill](), range(phase.start, phase.stop)
+        fills: dict[int, GradualFill] = {}
+        steps = range(phase.start, phase.stop)
         if step < phase.stop and any(store is not None for _, store in stores):
             for side, ((feed, store), (items, uses)) in enumerate(zip(stores, self.uses(phase), strict=True)):
                 if store is not None:
                     fills[side] = GradualFill(feed, store, items, uses > 1)
-            self._cache_streamed(stores, phase, lambda chosen: (chosen.images, chosen.texts))
+            self._cache_streamed(stores, phase, lambda selection: (selection.images, selection.texts))
 
         def due_in(coming: range) -> list[NDArray[np.bool_]]:
             return [uses > 0 for _, uses in self.uses(replace(phase, start=coming.start, stop=coming.stop))]
@@ -159,14 +162,15 @@ class DualTask(Task[DualBatch], Generic[Config]):
         return True
 
     def batch(self, step: int, phase: Phase, most_rows: int | None = None) -> DualBatch:
-        size, view = self.chunk_size(phase), View(step, self.is_masked(phase), {})
+        size = self.chunk_size(phase)
+        view = View(step, self.is_masked(phase), {})
         preloaded = max(1, _PRELOADED_BYTES // (3 * self.model.config.image.preprocess.size**2 * size))
-        chosen, skipped = self._select(view, preloaded * size, most_rows)
-        images = self.feeds[0].chunks(chosen.images, size, view) if self.embeds(0) else []
-        texts = self.feeds[1].chunks(chosen.texts, size, view) if self.embeds(1) else []
+        selection, skipped = self._select(view, preloaded * size, most_rows)
+        images = self.feeds[0].chunks(selection.images, size, view) if self.embeds(0) else []
+        texts = self.feeds[1].chunks(selection.texts, size, view) if self.embeds(1) else []
         for chunk in (*images[:preloaded], *texts[:preloaded]):
             chunk.preload()
-        return DualBatch(images, texts, chosen, skipped, view)
+        return DualBatch(images, texts, selection, skipped, view)
 
     def losses(self, batch: DualBatch, passes: Passes) -> Losses:
         images = passes.in_chunks(Chunk.compute, batch.images, self.feeds[0].trains)
@@ -203,8 +207,9 @@ class DualTask(Task[DualBatch], Generic[Config]):
             return ParameterRule(self.options.head_lr_factor or 1.0, decays)
         tower = self.model.image if tower_name == "image" else self.model.text
         below_head = tower.depth - tower.stage_of(inner)
-        share = self.options.layer_decay**below_head if below_head else self.options.head_lr_factor or 1.0
-        return ParameterRule(share, decays)
+        if below_head:
+            return ParameterRule(self.options.layer_decay**below_head, decays)
+        return ParameterRule(self.options.head_lr_factor or 1.0, decays)
 
     def after_update(self) -> None:
         # Clamping in the forward pass instead would leave a scale at its limit without a gradient.

@@ -53,13 +53,14 @@ def merge_adapters(model: DualEncoder) -> None:
 
 
 @torch.no_grad()
-def blend_with_base(model: DualEncoder, base: DualEncoder, share: float) -> None:
-    """Move every weight `share` of the way back to the base's (Wortsman et al., 2022). At 1, it is the base again."""
-    label_scale, weights = model.label_scale ** (1 - share) * base.label_scale**share, base.state_dict()
+def blend_with_base(model: DualEncoder, base: DualEncoder, fraction: float) -> None:
+    """Move every weight `fraction` of the way back to the base's (Wortsman et al., 2022). At 1, it is the base."""
+    label_scale = model.label_scale ** (1 - fraction) * base.label_scale**fraction
+    weights = base.state_dict()
     for name, parameter in model.named_parameters():
-        parameter.lerp_(weights[name].to(parameter.device), share)
+        parameter.lerp_(weights[name].to(parameter.device), fraction)
     model.set_label_scale(label_scale)
-    if share == 1:
+    if fraction == 1:
         model.config = base.config
 
 

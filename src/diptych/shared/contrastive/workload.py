@@ -79,9 +79,9 @@ class ContrastiveWorkload(Workload):
         return self._seconds_by_phase[phase.name]
 
     def baseline_seconds(self) -> float:
-        own = self._scoring_seconds(scored for scored in self._scored if scored.is_scored_before)
+        trained = self._scoring_seconds(scored for scored in self._scored if scored.is_scored_before)
         apart = self._scoring_seconds((scored for scored in self._scored if scored.is_scored_apart), is_whole=True)
-        return own + apart
+        return trained + apart
 
     def validation_seconds(self) -> float:
         return self._scoring_seconds(scored for scored in self._scored if scored.is_validated)
@@ -101,7 +101,8 @@ class ContrastiveWorkload(Workload):
 
     def memory_bytes(self) -> int:
         """Only one chunk was timed, so the pixels and embeddings of the others are added."""
-        task, config = self._task, self._task.model.config
+        task = self._task
+        config = self._task.model.config
         rows = task.order.mean_batch_size / current_world().size
         if rows <= (task.options.chunk_size or rows):
             return super().memory_bytes()
@@ -115,13 +116,13 @@ class ContrastiveWorkload(Workload):
     def _items(self) -> list[_ItemCost]:
         """For each tower."""
         task = self._task
-        some = Inventory(task.order.held[:2000], task.templates, task.encoder.tokenizer)
-        return [_measure_items(task.feeds[0], some.images), _measure_items(task.feeds[1], some.texts)]
+        inventory = Inventory(task.order.held[:2000], task.templates, task.encoder.tokenizer)
+        return [_measure_items(task.feeds[0], inventory.images), _measure_items(task.feeds[1], inventory.texts)]
 
-    def _scoring_seconds(self, scored_sets: Iterable[Scored], is_whole: bool = False) -> float:
+    def _scoring_seconds(self, scored_splits: Iterable[Scored], is_whole: bool = False) -> float:
         """Of the trained layers alone, unless the model runs `is_whole`."""
-        each = [cost.upper_seconds + (cost.locked_seconds if is_whole else 0) for cost in self._items]
-        seconds = sum(len(keys) * each[side] for scored in scored_sets for side, keys in enumerate(scored.keys))
+        per_item = [cost.upper_seconds + (cost.locked_seconds if is_whole else 0) for cost in self._items]
+        seconds = sum(len(keys) * per_item[side] for scored in scored_splits for side, keys in enumerate(scored.keys))
         return seconds / current_world().size
 
     def _locked_work(self, side: int, rest: Remaining) -> tuple[int, int]:
@@ -130,14 +131,14 @@ class ContrastiveWorkload(Workload):
         if not isinstance(feed.runner, CachingRunner):
             return 0, 0
         uses: dict[str, int] = {}
-        streamed = (0, 0)
+        streamed, streamed_again = 0, 0
         for phase in rest.phases:
             if feed.caching_runner(self._task.is_masked(phase)):
                 items, visits = self._task.uses(phase)[side]
                 if side not in self._training_keys:
                     self._training_keys[side] = list(map(feed.key, items))
                 uses = dict(zip(self._training_keys[side], visits.tolist(), strict=True))
-                streamed = self._task.order.streamed(phase.start, phase.stop)
+                streamed, streamed_again = self._task.order.streamed(phase.start, phase.stop)
         for scored in self._scored:
             for key in scored.keys[side]:
                 uses[key] = uses.get(key, 0) + scored.scorings(rest)
@@ -146,12 +147,13 @@ class ContrastiveWorkload(Workload):
         recurring = [count for count in counts if count > 1]
         room = store.room() // self._items[side].cached_bytes if store else 0
         stored = min(len(recurring), room)
-        stored_streamed = min(streamed[1], room - stored)
+        stored_streamed = min(streamed_again, room - stored)
         saved = sum(count - 1 for count in recurring[:stored]) + stored_streamed
-        return sum(counts) + streamed[0] - saved, stored + stored_streamed
+        return sum(counts) + streamed - saved, stored + stored_streamed
 
     def _measure_step(self, phase: Phase) -> float:
-        task, runtime = self._task, self._task.encoder.runtime
+        task = self._task
+        runtime = self._task.encoder.runtime
         batch = self._first_chunk(phase)
         # Any features take the same time, and computing the batch's own could take minutes.
         for side, cost in zip(batch.sides, self._items, strict=True):

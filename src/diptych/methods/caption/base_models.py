@@ -48,9 +48,10 @@ class BaseModels:
         cls, options: CaptionOptions, encoder: FrozenEncoder, name: str, earlier: CaptionParts | None
     ) -> "BaseModels":
         bert = None if options.bert is None else _decoder_of_bert(options.bert, options.depth)
-        tokenizer = (own.tokenizer if (own := earlier or bert) else None) or (
-            None if options.tokenizer is None else load_tokenizer(options.tokenizer, 3)
-        )
+        pretrained = earlier or bert
+        tokenizer = pretrained.tokenizer if pretrained else None
+        if tokenizer is None and options.tokenizer is not None:
+            tokenizer = load_tokenizer(options.tokenizer, 3)
         listed = None
         if options.concept_list is not None:
             listed = list(dict.fromkeys(map(tidy, read_lines(Path(options.concept_list), options.decoding()))))
@@ -59,10 +60,14 @@ class BaseModels:
         return cls(encoder, name, earlier, bert, tokenizer, listed)
 
     def fingerprints(self) -> dict[str, str]:
-        weights = self.earlier.decoder.state_dict() if self.earlier else self.bert.weights if self.bert else {}
+        weights: Weights = {}
+        if self.earlier:
+            weights = dict(self.earlier.decoder.state_dict())
+        elif self.bert:
+            weights = self.bert.weights
         return {
             "the encoder": self.encoder.fingerprint,
-            "the starting model": hash_weights(dict(weights)),
+            "the starting model": hash_weights(weights),
             "the tokenizer": digest(self.tokenizer.vocabulary if self.tokenizer else b""),
             "--concept-list": digest(*self.listed_concepts or ()),
         }
@@ -70,25 +75,30 @@ class BaseModels:
 
 def _decoder_of_bert(name: str, depth: int | None) -> Bert:
     bert = import_bert(Source.open(name), "--bert").with_one_type()
-    if (depth or 0) > (layers := len(bert.shape.layers)):
+    layers = len(bert.shape.layers)
+    if (depth or 0) > layers:
         raise InputError(f"--depth is at most {layers}, which {name} has.")
-    end, words = (bert.tokenizer.rules.end_ids or (0,))[-1], bert.weights["words"]
-    bert.weights["words"] = torch.cat([words, words[end : end + 1]])  # The boundary token starts as the end token.
+    end = (bert.tokenizer.rules.end_ids or (0,))[-1]
+    token_embeddings = bert.weights["words"]
+    # The boundary token starts as the end token.
+    bert.weights["words"] = torch.cat([token_embeddings, token_embeddings[end : end + 1]])
     return bert.first_layers(depth or layers)
 
 
 class Draft:
     """All of the untrained model that needs no embeddings, so that a mistake shows before the encoder runs."""
 
-    def __init__(self, start: BaseModels, options: CaptionOptions, corpus: Corpus) -> None:
-        self._start, self._options, self._corpus = start, options, corpus
-        config = start.earlier.decoder.config if start.earlier else None
+    def __init__(self, base: BaseModels, options: CaptionOptions, corpus: Corpus) -> None:
+        self._base = base
+        self._options = options
+        self._corpus = corpus
+        config = base.earlier.decoder.config if base.earlier else None
         self.languages = tuple(dict.fromkeys([*(config.languages if config else ()), *corpus.languages]))
         self._max_tokens = config.max_tokens if config else options.max_tokens or 0
-        if start.bert is not None and self._max_tokens >= (positions := len(start.bert.weights["positions"])):
+        if base.bert is not None and self._max_tokens >= (positions := len(base.bert.weights["positions"])):
             raise InputError(f"{options.bert} has {positions} positions. Give a --max-tokens below that.")
-        self.tokenizer = start.tokenizer or train_vocabulary(
-            [tidy(text) for one in corpus.examples for text in one.texts.values()],
+        self.tokenizer = base.tokenizer or train_vocabulary(
+            [tidy(text) for example in corpus.examples for text in example.texts.values()],
             options.vocab_size or 0,
             self._max_tokens,
         )
@@ -99,18 +109,17 @@ class Draft:
 
     def _check_spelling(self) -> None:
         targets = self.targets
-        owners, is_unknown = (
-            targets.languages.repeat(targets.lengths),
-            targets.tokens == self.tokenizer.rules.unknown_id,
-        )
+        owners = targets.languages.repeat(targets.lengths)
+        is_unknown = targets.tokens == self.tokenizer.rules.unknown_id
         for number, language in enumerate(self.languages):
-            if (own := is_unknown[owners == number]).any() and own.mean() > _MOST_UNKNOWN:
+            unknowns = is_unknown[owners == number]
+            if unknowns.any() and (fraction := unknowns.mean()) > _MOST_UNKNOWN:
                 raise InputError(
-                    f"The vocabulary cannot spell {own.mean():.0%} of the tokens in '{language}'. Start from a model "
+                    f"The vocabulary cannot spell {fraction:.0%} of the tokens in '{language}'. Start from a model "
                     "or tokenizer that knows this script, or leave --from, --bert and --tokenizer out."
                 )
         if is_unknown.any():
-            signs = sorted(set().union(*(text for one in self._corpus.examples for text in one.texts.values())))
+            signs = sorted(set().union(*(text for example in self._corpus.examples for text in example.texts.values())))
             unknown = self.tokenizer.rules.unknown_id
             lacking = [sign for sign, ids in zip(signs, self.tokenizer.pieces(signs), strict=True) if unknown in ids]
             self.warnings.append(
@@ -119,20 +128,24 @@ class Draft:
             )
 
     def _concepts(self) -> list[str]:
-        corpus, options = self._corpus, self._options
+        corpus = self._corpus
+        options = self._options
         texts = [example.sentence for example in corpus.examples]
-        found = self._start.listed_concepts or mine_concepts(texts, options.concept_count or 0, options.concept_kind)
-        if not found:
+        concepts = self._base.listed_concepts or mine_concepts(texts, options.concept_count or 0, options.concept_kind)
+        if not concepts:
             raise InputError(f"No concept was found in {corpus.name}. Give --concept-list, or --concepts 0.")
-        return found
+        return concepts
 
     def build(
         self, embeddings: Tensor, image_mean: Tensor | None, embed_texts: Callable[[list[str]], Tensor]
     ) -> CaptionParts:
         """`embeddings` [n,T,E] are of the corpus's inputs. New weights are drawn from torch's generator."""
-        options, earlier, is_text = self._options, self._start.earlier, not self._corpus.has_images
+        options = self._options
+        earlier = self._base.earlier
+        is_text = not self._corpus.has_images
         bank = embeddings[:, 0] if is_text else embeddings[:0, 0]
-        bank = torch.cat([earlier.decoder.space.bank.cpu(), bank]) if earlier else bank
+        if earlier:
+            bank = torch.cat([earlier.decoder.space.bank.cpu(), bank])
         bank = bank[:: 1 + len(bank) // MOST_IN_BANK].half().float() if options.gap == "projection" else bank[:0]
         config = self._config(len(bank))
         weights = random_weights(config)
@@ -157,40 +170,42 @@ class Draft:
         return CaptionParts(decoder_with(config, weights), self.tokenizer)
 
     def _from_bert(self, config: CaptionerConfig) -> Weights:
-        if (bert := self._start.bert) is None:
+        if (bert := self._base.bert) is None:
             return {}
         return bert.weights | {"positions": bert.weights["positions"][: config.max_tokens + 1]}
 
     def _config(self, bank_size: int) -> CaptionerConfig:
-        start, options, longest = self._start, self._options, max(1, int(np.max(self.targets.lengths)))
+        base = self._base
+        options = self._options
+        longest = max(1, int(np.max(self.targets.lengths)))
         assert options.gap is not None and options.frames_as is not None
-        earlier = start.earlier.decoder.config if start.earlier else None
+        earlier = base.earlier.decoder.config if base.earlier else None
         space = SpaceConfig(
-            width=start.encoder.width,
+            width=base.encoder.width,
             gap=options.gap,
             bank_size=bank_size,
             concepts=earlier.space.concepts if earlier else tuple(self.new_concepts),
             **{"gap_scale": options.gap_scale} if options.gap_scale else {},
         )
         shared = {
-            "encoder": start.encoder_name,
-            "encoder_fingerprint": start.encoder.fingerprint,
+            "encoder": base.encoder_name,
+            "encoder_fingerprint": base.encoder.fingerprint,
             "languages": self.languages,
             "frames_as": options.frames_as,
             "space": space,
         }
         if earlier is not None:
             return earlier.model_copy(update=shared | {"longest_text": max(longest, earlier.longest_text)})
-        shape = start.bert.shape if start.bert else preset_shape(options.arch or "", options.depth)
+        shape = base.bert.shape if base.bert else preset_shape(options.arch or "", options.depth)
         layout = {"causal": True, "input_norm": True, "cross_attention": options.feature_as == "cross-attention"}
-        own = {
+        of_a_new_model = {
             "transformer": shape.model_copy(update=layout),
             "rules": self.tokenizer.rules,
-            "vocab_size": len(start.bert.weights["words"]) if start.bert else self.tokenizer.size + 1,
+            "vocab_size": len(base.bert.weights["words"]) if base.bert else self.tokenizer.size + 1,
             "max_tokens": self._max_tokens,
             "longest_text": longest,
             "nearest_concepts": min(options.concepts or 0, len(self.new_concepts)),
             "concepts_in": options.concepts_in or "prefix",
             "learned_prompts": options.learned_prompts,
         }
-        return CaptionerConfig.model_validate(shared | own)
+        return CaptionerConfig.model_validate(shared | of_a_new_model)

@@ -26,15 +26,17 @@ _BREAKS = _FUNCTION_WORDS | frozenset(
     の に を が は で と""".split()
 )
 _CLAUSES = regex.compile(r"[.,;:!?()\"，。、；]")
-_LONGEST, _MOST_SENTENCES = 3, 200_000
-_SHARE_AFTER_ARTICLE = 0.15  # from which a word is no verb
+_LONGEST = 3
+_MOST_SENTENCES = 200_000
+_FRACTION_AFTER_ARTICLE = 0.15  # from which a word is no verb
 
 
 def mine_concepts(sentences: Sequence[str], count: int, kind: str) -> list[str]:
     """Commonest first."""
     sampled = sentences[:: 1 + len(sentences) // _MOST_SENTENCES]
     clauses = [words_of(clause) for sentence in sampled for clause in _CLAUSES.split(sentence)]
-    verbs, phrases = _verbs(clauses), Counter[str]()
+    verbs = _verbs(clauses)
+    phrases = Counter[str]()
     for words in clauses:
         if kind != "verbs":
             phrases.update(_noun_phrases(words, verbs))
@@ -51,12 +53,12 @@ def _verbs(clauses: list[list[str]]) -> dict[str, str]:
     for word in uses:
         stem = word.removesuffix("s")
         forms = [word] if word.endswith("ing") else [stem + "ing", stem[:-1] + "ing", stem + stem[-1:] + "ing"]
-        is_noun = as_noun[word] + as_noun[stem] * (stem != word) >= _SHARE_AFTER_ARTICLE * (
-            uses[word] + uses[stem] * (stem != word)
-        )
-        found = [form for form in forms if len(form) > 5 and 10 * uses[form] >= uses[word] and uses[form]]
-        if found and not is_noun and word not in _BREAKS:
-            verbs[word] = found[0]
+        spellings = {word, stem}
+        noun_uses = sum(as_noun[spelling] for spelling in spellings)
+        is_noun = noun_uses >= _FRACTION_AFTER_ARTICLE * sum(uses[spelling] for spelling in spellings)
+        attested = [form for form in forms if len(form) > 5 and 10 * uses[form] >= uses[word] and uses[form]]
+        if attested and not is_noun and word not in _BREAKS:
+            verbs[word] = attested[0]
     return verbs
 
 

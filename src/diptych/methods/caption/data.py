@@ -1,4 +1,4 @@
-"""The sets of a caption run. Each is sentences alone, or images with captions in one language."""
+"""The splits of a caption run. Each is sentences alone, or images with captions in one language."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -26,7 +26,8 @@ from diptych.training.splits import (
     refuse_missing,
 )
 
-_IMAGES_FOR_THE_MEAN, _FEWEST_FOR_THE_MEAN = 1000, 50
+_IMAGES_FOR_THE_MEAN = 1000
+_FEWEST_FOR_THE_MEAN = 50
 CaptionSplits = Splits[Corpus]
 _Divided = tuple[list[Corpus], Corpus | None, Corpus | None]  # for training, validation and the test
 
@@ -52,7 +53,8 @@ def read_caption_splits(options: CaptionOptions, earlier: CaptionParts | None) -
     options.check_weights(len(parts))
     if empty := [part.name for part in parts if not part.examples]:
         raise InputError(f"All of {empty[0]} falls into the held-out part. Give --val, or a smaller --holdout.")
-    train, known = joined(parts), earlier.decoder.config.languages if earlier else ()
+    train = joined(parts)
+    known = earlier.decoder.config.languages if earlier else ()
     languages = list(dict.fromkeys([*train.languages, *known]))
     _check_languages(options, train, files, known)
 
@@ -71,7 +73,7 @@ def read_caption_splits(options: CaptionOptions, earlier: CaptionParts | None) -
         console.warn(note)
         notes.append(note)
     reported = test or (vals[0] if vals else most_inputs(_one_language(train), TRAINING_ROWS_SCORED))
-    skipped = {one.name: one for one in (*parts, *vals, reported, *watch) if one.skipped}
+    skipped = {corpus.name: corpus for corpus in (*parts, *vals, reported, *watch) if corpus.skipped}
     return Splits(
         parts, train, choosing(vals, reported, options), reported, watch, notes, skipped, inherited, options.group
     )
@@ -90,7 +92,7 @@ def encoded_part(splits: CaptionSplits, most: int | None) -> CaptionSplits:
     return replace(splits, sources=sources, train=joined(sources), notes=[*splits.notes, note])
 
 
-def _own_languages(files: Sequence[CorpusFile], options: CaptionOptions) -> list[list[str]]:
+def _source_languages(files: Sequence[CorpusFile], options: CaptionOptions) -> list[list[str]]:
     """What --lang says of each source."""
     if len(options.lang) > 1 and not all(file.columns for file in files):
         if len(options.lang) != len(files) or any(file.columns for file in files):
@@ -104,41 +106,43 @@ def _own_languages(files: Sequence[CorpusFile], options: CaptionOptions) -> list
 
 def _of_pairs(files: Sequence[CorpusFile], options: CaptionOptions) -> _Divided:
     """Each language of a table is a source."""
-    wholes, languages, is_one_of_many = [], [], len(files) > 1
-    for file, named in zip(files, _own_languages(files, options), strict=True):
+    datasets = []
+    languages = []
+    is_one_of_many = len(files) > 1
+    for file, named in zip(files, _source_languages(files, options), strict=True):
         for column in list[str | None](file.chosen_columns(named)) or [None]:
-            whole = read_training_source(file.source, file.options_for(column), True, is_one_of_many, streams=False)
-            wholes.append(replace(whole, name=f"{whole.name} ({column})") if len(file.columns) > 1 else whole)
-            languages.append(column or _plain_language(file, named, whole.captions))
-    division = divide(wholes, 0 if options.val else options.holdout, options.test is not None, options.split_version)
+            dataset = read_training_source(file.source, file.options_for(column), True, is_one_of_many, streams=False)
+            datasets.append(replace(dataset, name=f"{dataset.name} ({column})") if len(file.columns) > 1 else dataset)
+            languages.append(column or _plain_language(file, named, dataset.captions))
+    division = divide(datasets, 0 if options.val else options.holdout, options.test is not None, options.split_version)
 
     def held_out(part: Dataset | None) -> Corpus | None:
         if part is None:
             return None
-        every = joined(list(map(Corpus.of_pairs, wholes, languages)))
+        every = joined(list(map(Corpus.of_pairs, datasets, languages)))
         return _one_language(every.where(lambda example: example.key in part.keys, part.name))
 
     parts = []
     for source, language in zip(division.sources, languages, strict=True):
         part = _first(Corpus.of_pairs(source, language), options) if source.samples else Corpus(source.name, [])
-        share = None if options.image_share is None else max(2, round(options.image_share * len(part.inputs)))
-        parts.append(most_inputs(part, share, f"share {options.seed}"))
+        image_count = None if options.image_share is None else max(2, round(options.image_share * len(part.inputs)))
+        parts.append(most_inputs(part, image_count, f"share {options.seed}"))
     return parts, held_out(division.val), held_out(division.test)
 
 
 def _of_sentences(files: Sequence[CorpusFile], options: CaptionOptions) -> _Divided:
-    named = _own_languages(files, options)
-    wholes = [
+    named = _source_languages(files, options)
+    corpora = [
         file.sentences(languages, options.source_lang, options.sentences)
         for file, languages in zip(files, named, strict=True)
     ]
-    for file, languages, whole in zip(files, named, wholes, strict=True):
+    for file, languages, corpus in zip(files, named, corpora, strict=True):
         if not file.columns:
-            _plain_language(file, languages, list(whole.inputs))
+            _plain_language(file, languages, list(corpus.inputs))
     if options.split_version != 1:
-        refuse_held_out_sources({whole.name: {one.split for one in whole.examples} for whole in wholes})
-    parts = [_first(own_sentences(whole, "train") or replace(whole, examples=[]), options) for whole in wholes]
-    val, test = (own_sentences(joined(wholes), split) for split in ("val", "test"))
+        refuse_held_out_sources({corpus.name: {example.split for example in corpus.examples} for corpus in corpora})
+    parts = [_first(own_sentences(corpus, "train") or replace(corpus, examples=[]), options) for corpus in corpora]
+    val, test = (own_sentences(joined(corpora), split) for split in ("val", "test"))
     val, test = (part and most_inputs(part, MOST_HELD_OUT) for part in (val, test))
     if options.val or options.holdout == 0:
         return parts, None, test
@@ -146,9 +150,9 @@ def _of_sentences(files: Sequence[CorpusFile], options: CaptionOptions) -> _Divi
         options.require(f"{val.name} is used", False, "holdout")
         return parts, val, test
     has_test = bool(test or options.test is not None)
-    val, own_test = hold_out(joined(parts), options.holdout, has_test, options.split_version or SPLIT_VERSION)
-    held = {key for part in (val, own_test) if part for key in part.inputs}
-    return [part.where(lambda example: example.key not in held) for part in parts], val, test or own_test
+    val, held_out_test = hold_out(joined(parts), options.holdout, has_test, options.split_version or SPLIT_VERSION)
+    held = {key for part in (val, held_out_test) if part for key in part.inputs}
+    return [part.where(lambda example: example.key not in held) for part in parts], val, test or held_out_test
 
 
 def _check_languages(
@@ -158,7 +162,9 @@ def _check_languages(
     if missing := [language for language in options.lang if language not in train.languages]:
         raise InputError(f"{train.name} has no text in '{missing[0]}' (--lang).")
     if options.source_share is not None:
-        is_mixed = any(len(one.texts) > 1 and (options.source_lang or "en") in one.texts for one in train.examples)
+        is_mixed = any(
+            len(example.texts) > 1 and (options.source_lang or "en") in example.texts for example in train.examples
+        )
         options.require(f"no row has both {options.source_lang or 'en'} and another language", is_mixed, "source_share")
     if UNKNOWN_LANGUAGE in train.languages and UNKNOWN_LANGUAGE not in earlier:
         console.warn(

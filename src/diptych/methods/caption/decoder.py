@@ -23,8 +23,10 @@ class CaptionDecoder(nn.Module):
 
     def __init__(self, config: CaptionerConfig) -> None:
         super().__init__()
-        self.config, self.dropout = config, 0.0
-        width, eps = config.transformer.width, config.transformer.norm_eps
+        self.config = config
+        self.dropout = 0.0
+        width = config.transformer.width
+        eps = config.transformer.norm_eps
         self.space = FeatureSpace(config.space)
         self.feature_projector = NormedLinear(config.space.width, width, eps)
         self.concept_projector = NormedLinear(config.space.width, width, eps) if config.nearest_concepts else None
@@ -45,12 +47,14 @@ class CaptionDecoder(nn.Module):
 
         `features` are [B,T,E]. `ids` [B,L] and `lengths` [B] are on the CPU, and have no boundary tokens.
         """
-        device, boundary = self.words.device, self.config.boundary
+        device = self.words.device
+        boundary = self.config.boundary
         prefix, memory = self.read(to_device(features, device))
         places = torch.arange(ids.shape[1] + 1)
         targets = F.pad(ids, (0, 1)).where(places < lengths[:, None], boundary)[places <= lengths[:, None]]
         targets = to_device(targets, device)
-        text = self.embed(*(to_device(one, device) for one in (F.pad(ids, (1, 0), value=boundary), places, languages)))
+        inputs = F.pad(ids, (1, 0), value=boundary)
+        text = self.embed(to_device(inputs, device), to_device(places, device), to_device(languages, device))
         layout = Layout.of_lengths(prefix.shape[1] + 1 + lengths, device)
         packed = layout.unpad(torch.cat([prefix, text], dim=1)[:, : layout.length])
         hidden = self.transformer(Tokens(packed, layout), memory=memory).hidden
@@ -63,19 +67,28 @@ class CaptionDecoder(nn.Module):
 
     def read(self, features: Tensor) -> tuple[Tensor, Memory | None]:
         """[B,T,E] -> the prefix [B,P,D], and the memory."""
-        config, frames = self.config, features.shape[1]
-        own = self._dropped(self.feature_projector(features))
-        prefix, memory = ([own[:, :0]], [own]) if config.transformer.cross_attention else ([own], [])
+        config = self.config
+        frames = features.shape[1]
+        projected = self._dropped(self.feature_projector(features))
+        if config.transformer.cross_attention:
+            prefix = [projected[:, :0]]
+            memory = [projected]
+        else:
+            prefix = [projected]
+            memory = []
         if self.concept_projector is not None:
             concepts = self.space.nearest_concepts(features, config.nearest_concepts)
             concepts = self._dropped(self.concept_projector(concepts))
-            prefix += [concepts] * (config.concepts_in != "memory")
-            memory += [concepts] * (config.concepts_in != "prefix")
+            if config.concepts_in != "memory":
+                prefix.append(concepts)
+            if config.concepts_in != "prefix":
+                memory.append(concepts)
         if self.prompts is not None:
             prefix.append(self.prompts.expand(len(features), -1, -1))
         if not memory:
             return torch.cat(prefix, dim=1), None
-        tokens, bias = torch.cat(memory, dim=1), None
+        tokens = torch.cat(memory, dim=1)
+        bias = None
         if frames > 1 and len(memory) > 1:  # Against the concepts, all frames together weigh as one image.
             bias = -math.log(frames) * (torch.arange(tokens.shape[1], device=tokens.device) < frames)
         return torch.cat(prefix, dim=1), Memory(tokens, bias)
@@ -116,10 +129,12 @@ class CachedSteps:
         self, decoder: CaptionDecoder, features: Tensor, language: int, prompt: tuple[int, ...], room: int
     ) -> None:
         """`room` is for the tokens that follow, of all beams together."""
-        self._decoder, device = decoder, decoder.words.device
+        self._decoder = decoder
+        device = decoder.words.device
         self._prefix, self._memory = decoder.read(features.to(device))
         self._start = torch.tensor([[decoder.config.boundary, *prompt]], device=device)
-        self._language, self._position = torch.tensor([language], device=device), len(prompt)
+        self._language = torch.tensor([language], device=device)
+        self._position = len(prompt)
         self._banned = decoder.used_tokens[language].log()
         self._cache = Cache(len(decoder.transformer.blocks), self._prefix.shape[1] + len(prompt) + 1 + room)
 

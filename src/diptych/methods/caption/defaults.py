@@ -9,35 +9,45 @@ from diptych.models.runtime import Runtime
 
 _ROWS_FOR_PRESET = {"base": 300_000, "medium": 60_000, "small": 0}  # on a GPU
 _TOKENS_FOR_EACH_LANGUAGE = {"cpu": 4000, "mps": 4000, "cuda": 8000}
-_BYTES_FOR_ACTIVATIONS = 0.4  # of the memory
+_ACTIVATION_FRACTION = 0.4  # of the memory
 
 
-def choose_defaults(requested: CaptionOptions, start: BaseModels, corpus: Corpus, runtime: Runtime) -> CaptionOptions:
+def choose_defaults(requested: CaptionOptions, base: BaseModels, corpus: Corpus, runtime: Runtime) -> CaptionOptions:
     """Everything but the length, and how much is encoded."""
-    options, kind, rows = _with_gap(requested, start, corpus.has_images), runtime.device.type, len(corpus.examples)
+    options = _with_gap(requested, base, corpus.has_images)
+    kind = runtime.device.type
+    rows = len(corpus.examples)
     if corpus.has_images:
         options.require("the run trains on images", False, *FOR_TEXT)
     else:
         options.require("the run trains on text", False, "image_share")
         options = options.with_defaults(noise=1.5, neighbours=5)
-    if start.earlier is None:
+    if base.earlier is None:
         options = _with_new_model(options, corpus, kind)
-    earlier = start.earlier.decoder.config if start.earlier else None
+    earlier = base.earlier.decoder.config if base.earlier else None
     if earlier and options.frames_as == "memory" and not earlier.transformer.cross_attention:
         raise InputError("--frames-as memory needs cross-attention, which the model of --from lacks.")
-    shape = earlier.transformer if earlier else start.bert.shape if start.bert else None
+    shape = None
+    if earlier:
+        shape = earlier.transformer
+    elif base.bert:
+        shape = base.bert.shape
     depth, width = (len(shape.layers), shape.width) if shape else PRESETS[options.arch or ""]
     lr = min(3e-3, 0.4 / width * (3 / max(options.depth or depth, 3)) ** 0.5)
-    vocabulary = start.tokenizer.size if start.tokenizer else options.vocab_size or 0
+    if base.bert:
+        lr = 1e-4
+    elif earlier:
+        lr /= 8
+    vocabulary = base.tokenizer.size if base.tokenizer else options.vocab_size or 0
     row_bytes = 64 * (120 * width * (options.depth or depth) + 16 * vocabulary)
     return options.with_defaults(
         frames_as=earlier.frames_as if earlier else "mean",
         batch_size=max(2, min(rows // 4, 256 if kind == "cuda" and rows > 100_000 else 64)),
-        lr=float(f"{1e-4 if start.bert else lr / 8 if earlier else lr:.2g}"),
-        head_lr_factor=10.0 if start.bert else None,
+        lr=float(f"{lr:.2g}"),
+        head_lr_factor=10.0 if base.bert else None,
         weight_decay=0.1,
         dropout=0.1 if width > PRESETS["small"][1] or corpus.has_images else 0.0,
-        chunk_size=max(1, min(4096, int(_BYTES_FOR_ACTIVATIONS * runtime.memory() / row_bytes))),
+        chunk_size=max(1, min(4096, int(_ACTIVATION_FRACTION * runtime.memory() / row_bytes))),
     )
 
 
@@ -47,7 +57,7 @@ def default_epochs(options: CaptionOptions, steps_per_epoch: int) -> float:
 
 
 def _with_new_model(options: CaptionOptions, corpus: Corpus, kind: str) -> CaptionOptions:
-    rows = len(corpus.examples) * (kind == "cuda")
+    rows = len(corpus.examples) if kind == "cuda" else 0
     options = options.with_defaults(
         arch=None if options.bert else next(name for name, fewest in _ROWS_FOR_PRESET.items() if rows >= fewest),
         max_tokens=96,
@@ -64,8 +74,8 @@ def _with_new_model(options: CaptionOptions, corpus: Corpus, kind: str) -> Capti
     )
 
 
-def _with_gap(options: CaptionOptions, start: BaseModels, has_images: bool) -> CaptionOptions:
-    earlier = start.earlier.decoder.config.space if start.earlier else None
+def _with_gap(options: CaptionOptions, base: BaseModels, has_images: bool) -> CaptionOptions:
+    earlier = base.earlier.decoder.config.space if base.earlier else None
     usual = "mean" if options.pictures is not None or (has_images and not earlier) else "projection"
     options = options.with_defaults(gap=earlier.gap if earlier and options.pictures is None else usual)
     if earlier and (earlier.gap == "none") != (options.gap == "none"):
@@ -79,6 +89,7 @@ def _with_gap(options: CaptionOptions, start: BaseModels, has_images: bool) -> C
     ):
         raise InputError("--gap mean needs the images' mean. Give a folder of them with --pictures.")
     options.require("it belongs to --gap projection", options.gap == "projection", "gap_scale")
-    return options.with_defaults(
-        gap_scale=(earlier.gap_scale if earlier else 100.0) if options.gap == "projection" else None
-    )
+    gap_scale = None
+    if options.gap == "projection":
+        gap_scale = earlier.gap_scale if earlier else 100.0
+    return options.with_defaults(gap_scale=gap_scale)

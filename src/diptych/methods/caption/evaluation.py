@@ -1,4 +1,4 @@
-"""Scoring a caption run's sets."""
+"""Scoring a caption run's splits."""
 
 from functools import cached_property
 from typing import Any
@@ -18,14 +18,17 @@ from diptych.models.decoding_options import DecodingOptions
 from diptych.shared.frozen_embeddings import embeddings_of
 from diptych.training.evaluator import Evaluator
 
-_ROWS_FOR_A_CAPTION, _ROWS_FOR_A_SENTENCE = 4, 2  # the work of scoring one, in training rows
+# The cost of scoring, in training rows.
+_ROWS_FOR_A_CAPTION = 4
+_ROWS_FOR_A_SENTENCE = 2
 
 
 def captions_for(model: Captioner, pairs: Corpus, embeddings: Tensor, options: DecodingOptions) -> list[str]:
-    """In the set's language. Each process writes a part."""
-    images, options = list[Any](pairs.inputs.values()), options.replace(lang=pairs.languages[0])
+    """In the language of `pairs`. Each rank writes a part."""
+    images = list[Any](pairs.inputs.values())
+    options = options.replace(lang=pairs.languages[0])
     return current_world().divide(
-        lambda places: model.write([images[one] for one in places], embeddings[list(places)].numpy(), options),
+        lambda places: model.write([images[place] for place in places], embeddings[list(places)].numpy(), options),
         range(len(images)),
     )
 
@@ -35,12 +38,15 @@ class CaptionEvaluator(Evaluator[Corpus]):
         self, splits: CaptionSplits, model: Captioner, trained_on: Tensor, targets: Targets, earlier: Captioner | None
     ) -> None:
         super().__init__(splits)
-        self._model, self._trained_on, self._targets, self._earlier = model, trained_on, targets, earlier
+        self._model = model
+        self._trained_on = trained_on
+        self._targets = targets
+        self._earlier = earlier
 
     @cached_property
     def _embeddings(self) -> dict[int, Tensor]:
         model = self._model
-        return {id(one): embeddings_of(list(one.inputs.values()), model.encoder, model.frames) for one in self.parts}
+        return {id(part): embeddings_of(list(part.inputs.values()), model.encoder, model.frames) for part in self.parts}
 
     def embed(self) -> None:
         """Ahead of the first scoring, so that the run's length is planned with this behind it."""
@@ -85,6 +91,7 @@ class CaptionEvaluator(Evaluator[Corpus]):
             return score_captions(captions_for(model, part, embeddings, DecodingOptions()), part)
 
     def _sentences(self, part: Corpus) -> Sentences:
-        config, places = self._model.decoder.config, {key: place for place, key in enumerate(part.inputs)}
+        config = self._model.decoder.config
+        places = {key: place for place, key in enumerate(part.inputs)}
         targets = Targets(part, config.languages, self._model.tokenizer, config.max_tokens)
         return Sentences(targets, self._embeddings[id(part)][[places[example.key] for example in part.examples]])

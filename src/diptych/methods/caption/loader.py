@@ -53,7 +53,8 @@ class CaptionLoader(Loader[CaptionParts]):
     def with_encoder_name(self, name: Name, encoder: str | None) -> tuple[CaptionParts, str]:
         """For a run that goes on from it. `encoder` may be a copy of its encoder."""
         parts = self.parts(name)
-        stored, fingerprint = _stored_encoder(name, parts), parts.decoder.config.encoder_fingerprint
+        stored = _stored_encoder(name, parts)
+        fingerprint = parts.decoder.config.encoder_fingerprint
         return parts, self.models.stored_encoder_name(FrozenModels(name, encoder), stored, fingerprint)
 
     def evaluate(
@@ -67,11 +68,11 @@ class CaptionLoader(Loader[CaptionParts]):
         named = [options.lang] if options.lang else []
         file = CorpusFile(source, options, named, secondary=False)
         options = options.with_defaults(lang=next(iter(file.chosen_columns(named)), None))
-        whole = read_dataset(source, file.options_for(options.lang))
-        dataset = rows.choose(whole, cap, has_texts=True)
+        all_rows = read_dataset(source, file.options_for(options.lang))
+        dataset = rows.choose(all_rows, cap, has_texts=True)
         captioner = self.models.open(Captioner, model, options, dataset.images)
         scores = _score_captioner(captioner, dataset, source, options, rows.seen)
-        return scores | {"skipped": [asdict(entry) for entry in whole.skipped]}
+        return scores | {"skipped": [asdict(entry) for entry in all_rows.skipped]}
 
 
 def _stored_encoder(name: Name, parts: CaptionParts) -> str:
@@ -90,12 +91,13 @@ def _score_captioner(
         console.warn(note)
     images: list[Any] = list(pairs.inputs.values())
     embeddings = embeddings_of(images, model.encoder, model.frames)
-    captions, both = captions_for(model, pairs, embeddings, options), None
+    captions = captions_for(model, pairs, embeddings, options)
+    clip_embeddings = None
     if options.clip_score and model.can_read(captions):
         texts = embeddings_of(captions, model.encoder, 1)[:, 0]
-        both = normalize(embeddings.mean(1), dim=1).numpy(), texts.numpy()
+        clip_embeddings = normalize(embeddings.mean(1), dim=1).numpy(), texts.numpy()
     elif options.clip_score:
         console.note(f"There is no CLIPScore, since the encoder does not read '{language}'.")
     if (out := options.out) is not None:
         current_world().on_main_process(lambda: write_captions(out, images, captions, [source]))
-    return score_captions(captions, pairs, both).values | {"lang": language}
+    return score_captions(captions, pairs, clip_embeddings).values | {"lang": language}

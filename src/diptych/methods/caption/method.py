@@ -38,7 +38,9 @@ from diptych.training.splits import LANGUAGES
 from diptych.training.workload import Workload
 
 # On a CPU, for a run without a length. They keep it near half an hour on a recent laptop.
-_MOST_SENTENCES, _MOST_IMAGES, _MOST_ROWS = 20_000, 6000, 300_000
+_MOST_SENTENCES = 20_000
+_MOST_IMAGES = 6000
+_MOST_ROWS = 300_000
 
 
 class CaptionMethod(Method[CaptionOptions]):
@@ -48,7 +50,8 @@ class CaptionMethod(Method[CaptionOptions]):
     _parts: CaptionParts
 
     def __init__(self, requested: CaptionOptions, run: Run) -> None:
-        earlier, encoder = None, str(requested.encoder)
+        earlier = None
+        encoder = str(requested.encoder)
         if requested.from_ is not None:
             earlier, encoder = CaptionLoader(run.models).with_encoder_name(requested.from_, requested.encoder)
         super().__init__(requested, run)
@@ -61,8 +64,8 @@ class CaptionMethod(Method[CaptionOptions]):
         self._draft: Draft | None = None  # in the processes that build the initial model
 
     def fingerprints(self) -> dict[str, str]:
-        own = {"--pictures": self._plain.fingerprint, LANGUAGES: json.dumps(self.splits.train.languages)}
-        return self._base.fingerprints() | own
+        of_the_data = {"--pictures": self._plain.fingerprint, LANGUAGES: json.dumps(self.splits.train.languages)}
+        return self._base.fingerprints() | of_the_data
 
     def resolve_defaults(self) -> CaptionOptions:
         train = self.splits.train
@@ -95,7 +98,9 @@ class CaptionMethod(Method[CaptionOptions]):
         return Precompute(data_plan(options, self.splits), costs.seconds, costs.cache_bytes, ENCODING_FRACTION)
 
     def build(self, options: CaptionOptions) -> tuple[CaptionTask, CaptionEvaluator]:
-        base, splits, frames = self._base, self.splits, options.frames or USUAL_FRAMES
+        base = self._base
+        splits = self.splits
+        frames = options.frames or USUAL_FRAMES
         embeddings = self._embedded(list(splits.train.inputs.values()), options)
         self._parts = self._initial_model(options, embeddings)
         decoder = self._parts.decoder
@@ -121,7 +126,9 @@ class CaptionMethod(Method[CaptionOptions]):
         return training_plan(self.task)
 
     def finalize(self, state: LoopState, notes: list[str]) -> Outcome:
-        decoder, val, name = self._parts.decoder, self.splits.val, self._base.encoder_name
+        decoder = self._parts.decoder
+        val = self.splits.val
+        name = self._base.encoder_name
         outcome = super().finalize(state, notes)
         outcome.entries = {
             "parameters": count_parameters(decoder),
@@ -140,11 +147,13 @@ class CaptionMethod(Method[CaptionOptions]):
 
     def _encoder_costs(self, options: CaptionOptions) -> EncoderCosts:
         concepts = len(self._base.listed_concepts or ()) or options.concept_count or 0
-        frames, searches = options.frames or USUAL_FRAMES, (options.neighbours or 1) > 1
+        frames = options.frames or USUAL_FRAMES
+        searches = (options.neighbours or 1) > 1
         return EncoderCosts(self._base.encoder, self.splits, self._plain.images, concepts, frames, searches)
 
     def _initial_model(self, options: CaptionOptions, embeddings: Tensor) -> CaptionParts:
-        earlier, encoder = self._base.earlier, self._base.encoder
+        earlier = self._base.earlier
+        encoder = self._base.encoder
         images = self._embedded(self._plain.images, options) if self._plain.images else None
         # A model that has learned from pairs has learned them around its own mean.
         has_mean = earlier is not None and earlier.decoder.config.space.gap == "mean"

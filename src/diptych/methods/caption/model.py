@@ -33,7 +33,8 @@ class Captioner(CaptioningModel):
 
     def __init__(self, parts: CaptionParts, encoder: FrozenEncoder, frames: int = USUAL_FRAMES) -> None:
         super().__init__(encoder, frames)
-        self.decoder, self.tokenizer = parts.decoder.to(self.runtime.device), parts.tokenizer
+        self.decoder = parts.decoder.to(self.runtime.device)
+        self.tokenizer = parts.tokenizer
         self.origin = ""  # the name that it was loaded by
 
     @property
@@ -42,7 +43,8 @@ class Captioner(CaptioningModel):
 
     @contextmanager
     def stepping(self, embeddings: Embeddings, rules: Rules, beams: int, options: DecodingOptions) -> Iterator[Stepper]:
-        decoder, language = self.decoder.eval(), self.languages.index(options.lang or self.languages[0])
+        decoder = self.decoder.eval()
+        language = self.languages.index(options.lang or self.languages[0])
         features = decoder.space.of_images(torch.from_numpy(embeddings), self._averages(options))
         # On a CPU, 16 bits would compile a kernel whenever a caption ends.
         with nullcontext() if features.is_cpu else self.runtime.autocast():
@@ -55,7 +57,8 @@ class Captioner(CaptioningModel):
         options.check_decoding()
         config = self.decoder.config
         if options.lang not in (None, *config.languages):
-            known, hint = ", ".join(config.languages), suggest(str(options.lang), config.languages)
+            known = ", ".join(config.languages)
+            hint = suggest(str(options.lang), config.languages)
             raise InputError(f"This model does not write '{options.lang}'. It knows: {known}.{hint}")
         self._averages(options)
         (prompt,) = self.tokenizer.pieces([tidy(options.prompt)])

@@ -1,4 +1,4 @@
-"""The sets that a captioner is scored on: their language, and whether it has seen their texts."""
+"""The splits that a captioner is scored on: their language, and whether it has seen their texts."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,21 +23,22 @@ def read_scored(source: Source, options: CaptionOptions, languages: Sequence[str
     name, cap = split_cap(source)
     file = CorpusFile(name, options, [*languages, *filter(None, [options.source_lang])], secondary=True)
     if file.has_images:
-        language = next((one for one in languages if one in file.columns), None)
+        language = next((column for column in languages if column in file.columns), None)
         dataset = read_part(source, file.options_for(language), *splits)
         return Corpus.of_pairs(dataset, language or language_among(languages, file.name, dataset.captions))
-    whole = file.sentences(languages if file.columns else [], options.source_lang)
-    part = next(filter(None, (own_sentences(whole, split) for split in splits)), whole)
+    corpus = file.sentences(languages if file.columns else [], options.source_lang)
+    part = next(filter(None, (own_sentences(corpus, split) for split in splits)), corpus)
     if not file.columns:
         language = language_among(languages, file.name, list(part.inputs))
-        part = replace(part, examples=[replace(one, texts={language: one.key}) for one in part.examples])
+        part = replace(part, examples=[replace(example, texts={language: example.key}) for example in part.examples])
     return most_inputs(part, cap)
 
 
 def language_among(known: Sequence[str], name: str, texts: Sequence[str]) -> str:
     """By the file's name, or else by its words."""
-    named, is_english = language_of_file(name), seems_english(texts)
-    fitting = [one for one in known if (one == "en") == is_english]
+    named = language_of_file(name)
+    is_english = seems_english(texts)
+    fitting = [language for language in known if (language == "en") == is_english]
     if named is not None and named in known:
         return named
     if (len(known) == 1 and (named is None or known[0] == UNKNOWN_LANGUAGE)) or (named is None and len(fitting) == 1):

@@ -26,21 +26,22 @@ class Sentences:
     @torch.no_grad()
     def score(self, decoder: CaptionDecoder) -> Scores:
         """How well each is rebuilt from its own feature, without noise."""
-        losses, hits = [], []
+        losses = []
+        hits = []
         for chosen in torch.arange(len(self.targets.rows)).split(_TEXTS_AT_ONCE):
             features = decoder.space.of_texts(self.embeddings[self.targets.rows[chosen.numpy()]])
-            own, logits, true = decoder.eval()(features, *self.targets.padded(chosen.numpy()))
-            losses.append(own.cpu())
+            chunk_losses, logits, true = decoder.eval()(features, *self.targets.padded(chosen.numpy()))
+            losses.append(chunk_losses.cpu())
             hits.append((logits.argmax(1) == true).cpu())
         return self._scores(torch.cat(losses).numpy(), torch.cat(hits).numpy())
 
     def score_commonest(self, counts: Indices) -> Scores:
-        """Of guessing each token by how often training has it, [languages,V]."""
+        """The scores of a unigram baseline, from the training `counts` [languages,V]."""
         targets = self.targets
         true = np.insert(targets.tokens, targets.lengths.cumsum(), counts.shape[1] - 1)
         languages = targets.languages.repeat(targets.lengths + 1)
-        chances = (counts + 1) / (counts + 1).sum(1, keepdims=True)
-        return self._scores(-np.log(chances[languages, true]), counts.argmax(1)[languages] == true)
+        probabilities = (counts + 1) / (counts + 1).sum(1, keepdims=True)
+        return self._scores(-np.log(probabilities[languages, true]), counts.argmax(1)[languages] == true)
 
     def _scores(self, losses: np.ndarray, hits: np.ndarray) -> Scores:
         owners = self.targets.rows.repeat(self.targets.lengths + 1)
@@ -50,9 +51,9 @@ class Sentences:
 
 
 def nearest_texts(images: Tensor, corpus: Corpus, embeddings: Tensor, language: str) -> Iterable[str]:
-    """For each image [n,T,E], the text of the nearest training sentence or image. `embeddings` are those's."""
-    texts = {one.key: one.texts[language] for one in reversed(corpus.examples) if language in one.texts}
+    """For each image [n,T,E], the text of the nearest input of `corpus`, whose `embeddings` are given."""
+    texts = {example.key: example.texts[language] for example in reversed(corpus.examples) if language in example.texts}
     keys = list(corpus.inputs)
     places = [place for place, key in enumerate(keys) if key in texts]
     among = F.normalize(embeddings[places].mean(1), dim=1)
-    return (texts[keys[places[found]]] for found in nearest(images.mean(1), among).tolist())
+    return (texts[keys[places[match]]] for match in nearest(images.mean(1), among).tolist())

@@ -62,13 +62,13 @@ def nearest(queries: Tensor, among: Tensor) -> Tensor:
 def neighbours_of(embeddings: Tensor, count: int, device: torch.device) -> Tensor:
     """[n,E] -> [n,count] places of the nearest, led by the embedding's own."""
     parts = -(-len(embeddings) // _SEARCHED_TOGETHER)
-    found = torch.empty(len(embeddings), min(count, len(embeddings) // parts), dtype=torch.long)
+    neighbours = torch.empty(len(embeddings), min(count, len(embeddings) // parts), dtype=torch.long)
     with console.progress("Finding neighbours", len(embeddings), "sentences") as meter:
         for part in range(parts):
             among = embeddings[part::parts].to(device)
             for rows in torch.arange(len(among)).split(max(1, _SCORES_AT_ONCE // len(among))):
                 scores = among[rows] @ among.T
                 scores[torch.arange(len(rows)), rows] = torch.inf  # Two sentences may have one embedding.
-                found[part + parts * rows] = part + parts * scores.topk(found.shape[1], dim=1).indices.cpu()
+                neighbours[part + parts * rows] = part + parts * scores.topk(neighbours.shape[1], dim=1).indices.cpu()
                 meter.advance(len(rows))
-    return found
+    return neighbours

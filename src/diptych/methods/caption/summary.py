@@ -24,33 +24,39 @@ _GAPS = {
 
 def data_plan(options: CaptionOptions, splits: CaptionSplits) -> dict[str, str]:
     """What is known before the encoder runs."""
-    shares = options.weight or [len(source.examples) for source in splits.sources]
-    sources = [
-        f"{console.counted(len(source.examples), 'row')} of {_size(source)} from {source.name}"
-        + f", in {', '.join(source.languages)}"
-        + f" ({share / sum(shares):.0%} of each batch)" * (len(shares) > 1)
-        for source, share in zip(splits.sources, shares, strict=True)
-    ]
+    weights = options.weight or [len(source.examples) for source in splits.sources]
+    sources = []
+    for source, weight in zip(splits.sources, weights, strict=True):
+        rows = console.counted(len(source.examples), "row")
+        description = f"{rows} of {_size(source)} from {source.name}, in {', '.join(source.languages)}"
+        if len(weights) > 1:
+            description += f" ({weight / sum(weights):.0%} of each batch)"
+        sources.append(description)
     return {
         "Start" if options.from_ else "Encoder": str(options.from_ or options.encoder),
         "Data": "; ".join(sources),
-        "Validation": ", ".join(f"{one.name} ({_size(one)})" for one in splits.val) or "none",
+        "Validation": ", ".join(f"{corpus.name} ({_size(corpus)})" for corpus in splits.val) or "none",
         "Test": f"{splits.test.name} ({_size(splits.test)})",
     }
 
 
 def training_plan(task: CaptionTask) -> dict[str, str]:
-    options, config = task.options, task.decoder.config
+    options = task.options
+    config = task.decoder.config
     shape = config.transformer
     parts = [f"the feature by {'cross-attention' if shape.cross_attention else 'prefix'}"]
     if config.nearest_concepts:
         place = "prefix and memory" if config.concepts_in == "both" else config.concepts_in
         parts.append(f"{config.nearest_concepts} of {len(config.space.concepts):,} concepts in the {place}")
-    parts += [f"{options.neighbours} neighbours"] * ((options.neighbours or 1) > 1)
-    parts += [f"noise of length {options.noise:g}"] if options.noise else []
+    if (options.neighbours or 1) > 1:
+        parts.append(f"{options.neighbours} neighbours")
+    if options.noise:
+        parts.append(f"noise of length {options.noise:g}")
+    decoder = f"{len(shape.layers)}×{shape.width}"
+    if options.bert:
+        decoder += f" from {options.bert}"
     return {
-        "Decoder": f"{len(shape.layers)}×{shape.width}{f' from {options.bert}' * bool(options.bert)}, "
-        f"{config.vocab_size:,} tokens, {count_parameters(task.decoder):,} parameters",
+        "Decoder": f"{decoder}, {config.vocab_size:,} tokens, {count_parameters(task.decoder):,} parameters",
         "Method": "; ".join(parts),
         "Gap": _GAPS[config.space.gap].format(config.space.bank_size),
         "Length": describe_length(options, task.order),
@@ -59,16 +65,15 @@ def training_plan(task: CaptionTask) -> dict[str, str]:
     }
 
 
-def reading_warnings(start: BaseModels, splits: CaptionSplits, concepts: Sequence[str]) -> list[str]:
-    encoder = start.encoder.encoder
-    read = [(one.name, list(one.inputs)) for one in splits.sources if not one.has_images]
+def reading_warnings(base: BaseModels, splits: CaptionSplits, concepts: Sequence[str]) -> list[str]:
+    encoder = base.encoder.encoder
+    read = [(source.name, list(source.inputs)) for source in splits.sources if not source.has_images]
+    if not read and concepts:
+        read = [("the concepts", [*concepts, *(example.sentence for example in splits.train.examples[:200])])]
     return [
         f"The encoder does not seem to read the language of {name}. Give a table that also has an English column, or "
         "as --encoder a dual encoder with a multilingual text tower, which `diptych train clip --text-tower` makes."
-        for name, texts in (
-            read
-            or [("the concepts", [*concepts, *(one.sentence for one in splits.train.examples[:200])])] * bool(concepts)
-        )
+        for name, texts in read
         if isinstance(encoder, Encoder) and is_unreadable(texts, encoder.tokenizer)
     ]
 

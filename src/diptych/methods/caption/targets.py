@@ -17,16 +17,24 @@ _TEXTS_AT_ONCE = 20_000
 
 class Targets:
     def __init__(self, corpus: Corpus, languages: Sequence[str], tokenizer: Tokenizer, max_tokens: int) -> None:
-        has = np.array([[language in example.texts for language in languages] for example in corpus.examples])
-        self.of_row = np.where(has, has.cumsum().reshape(has.shape) - 1, -1)  # [rows,languages] -1 for none
-        self.rows, self.languages = has.nonzero()  # of each target
-        texts = [one.texts[language] for one in corpus.examples for language in languages if language in one.texts]
-        tokens, lengths = [np.empty(0, np.int32)], list[int]()
+        has_text = np.array([[language in example.texts for language in languages] for example in corpus.examples])
+        # [rows,languages] each target's number, or -1 for none
+        self.of_row = np.where(has_text, has_text.cumsum().reshape(has_text.shape) - 1, -1)
+        self.rows, self.languages = has_text.nonzero()  # of each target
+        texts = [
+            example.texts[language]
+            for example in corpus.examples
+            for language in languages
+            if language in example.texts
+        ]
+        tokens = [np.empty(0, np.int32)]
+        lengths = list[int]()
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
             pieces = tokenizer.pieces(list(map(tidy, texts[start : start + _TEXTS_AT_ONCE])))
             tokens.append(np.fromiter(chain.from_iterable(row[:max_tokens] for row in pieces), np.int32))
             lengths += map(len, pieces)
-        self.tokens, self.lengths = np.concatenate(tokens), np.minimum(lengths, max_tokens).astype(np.int64)
+        self.tokens = np.concatenate(tokens)
+        self.lengths = np.minimum(lengths, max_tokens).astype(np.int64)
         self.cut = sum(length > max_tokens for length in lengths)
         self._starts = self.lengths.cumsum() - self.lengths
 

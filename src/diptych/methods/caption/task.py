@@ -56,12 +56,17 @@ class CaptionTask(Task[CaptionBatch]):
         """`embeddings` [n,T,E] are the encoder's, of the joined sources' inputs."""
         assert options.batch_size is not None
         self.module = self.decoder = decoder.to(runtime.device)
-        self.options, self.runtime, self.targets, self._world = options, runtime, targets, current_world()
-        corpus, sizes = joined(sources), [len(source.examples) for source in sources]
+        self.options = options
+        self.runtime = runtime
+        self.targets = targets
+        self._world = current_world()
+        corpus = joined(sources)
+        sizes = [len(source.examples) for source in sources]
         self.order = WeightedRows(sizes, options.weight, options.batch_size * options.accumulate, options.seed)
         places = {key: place for place, key in enumerate(corpus.inputs)}
         self._inputs = np.array([places[example.key] for example in corpus.examples])
-        space, averaged = decoder.space, decoder.config.frames_as == "mean"
+        space = decoder.space
+        averaged = decoder.config.frames_as == "mean"
         self._features = torch.cat(
             [
                 (space.of_images(block, averaged) if corpus.has_images else space.of_texts(block)).cpu().half()
@@ -70,7 +75,7 @@ class CaptionTask(Task[CaptionBatch]):
         )
         count = 1 if options.dry_run else options.neighbours or 1
         self.neighbours = neighbours_of(embeddings[:, 0], count, runtime.device).numpy() if count > 1 else None
-        self._is_source = np.array([one == options.source_lang for one in decoder.config.languages])
+        self._is_source = np.array([language == options.source_lang for language in decoder.config.languages])
         decoder.set_dropout(options.dropout or 0.0)
         decoder.transformer.recompute = options.activation_checkpointing
         for name, parameter in decoder.named_parameters():
@@ -79,14 +84,16 @@ class CaptionTask(Task[CaptionBatch]):
 
     def draw(self, step: int) -> tuple[Tensor, Indices]:
         """The whole batch's features [B,T,E], swapped and noised, and its targets."""
-        options, rows = self.options, self.order.rows_at(step)
-        random, inputs = generator(options.seed, "captions", step), self._inputs[rows]
-        chances = (self.targets.of_row[rows] >= 0).astype(np.float64)
-        if (share := options.source_share) is not None:
-            others = chances[:, ~self._is_source].sum(1, keepdims=True).clip(1)
-            chances *= np.where(self._is_source, share, (1 - share) / others)
-        chances = chances.cumsum(1)
-        languages = (chances <= random.random((len(rows), 1)) * chances[:, -1:]).sum(1)
+        options = self.options
+        rows = self.order.rows_at(step)
+        random = generator(options.seed, "captions", step)
+        inputs = self._inputs[rows]
+        weights = (self.targets.of_row[rows] >= 0).astype(np.float64)
+        if (fraction := options.source_share) is not None:
+            others = weights[:, ~self._is_source].sum(1, keepdims=True).clip(1)
+            weights *= np.where(self._is_source, fraction, (1 - fraction) / others)
+        weights = weights.cumsum(1)
+        languages = (weights <= random.random((len(rows), 1)) * weights[:, -1:]).sum(1)
         if self.neighbours is not None:
             ranks = random.integers(self.neighbours.shape[1], size=len(rows))
             inputs = self.neighbours[inputs, ranks * (random.random(len(rows)) < options.swap_chance)]
@@ -99,24 +106,26 @@ class CaptionTask(Task[CaptionBatch]):
     def batch(self, step: int, phase: Phase) -> CaptionBatch:
         features, chosen = self.draw(step)
         most = -(-len(chosen) // self._world.size)
-        own, chunks = np.arange(len(chosen))[self._world.part(len(chosen))], []
-        for part in np.array_split(own, -(-most // (self.options.chunk_size or most))):
+        rank_rows = np.arange(len(chosen))[self._world.part(len(chosen))]
+        chunks = []
+        for part in np.array_split(rank_rows, -(-most // (self.options.chunk_size or most))):
             rows = part if len(part) else np.zeros(1, np.int64)
             chunks.append(Chunk(features[rows], self.targets.padded(chosen[rows]), float(len(part) > 0)))
         return CaptionBatch(chunks, len(chosen), int((self.targets.lengths[chosen] + 1).sum()))
 
     def losses(self, batch: CaptionBatch, passes: Passes) -> Losses:
-        done, hits = torch.zeros(2, device=self.runtime.device)
+        earlier_losses, hits = torch.zeros(2, device=self.runtime.device)
         for chunk in batch.chunks:
             with self.runtime.autocast():
                 losses, logits, true = self.decoder(chunk.features, *chunk.texts, self.options.label_smoothing)
-            share = chunk.weight * self._world.size / batch.tokens  # The loop averages over the processes.
-            loss, logits = share * losses.sum(), logits.detach()
-            hits = hits + share * (logits.gather(1, true[:, None])[:, 0] >= logits.amax(1)).sum()
+            scale = chunk.weight * self._world.size / batch.tokens  # The loop averages over the processes.
+            loss = scale * losses.sum()
+            logits = logits.detach()
+            hits = hits + scale * (logits.gather(1, true[:, None])[:, 0] >= logits.amax(1)).sum()
             if chunk is not batch.chunks[-1]:
                 passes.backward(loss)
-                done = done + loss.detach()
-        return Losses({"caption": loss + done}, batch.rows, {"batch_accuracy": 100 * hits})
+                earlier_losses = earlier_losses + loss.detach()
+        return Losses({"caption": loss + earlier_losses}, batch.rows, {"batch_accuracy": 100 * hits})
 
     def shrink_chunks(self, batch: CaptionBatch, phase: Phase) -> int | None:
         size = len(batch.chunks[0].features) // 2

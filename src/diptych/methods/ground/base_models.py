@@ -1,4 +1,4 @@
-"""What a run loads before it trains, and the shape and settings that follow from that."""
+"""What a run loads before it trains, and the shape and options that follow from that."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,10 +24,11 @@ from diptych.models.importers.kinds import LANGUAGE
 from diptych.models.importers.source import Source
 from diptych.models.runtime import Runtime
 
-_USUAL_IMG_TOKENS, _USUAL_FIT_ROWS = 8, 6000
+_USUAL_IMG_TOKENS = 8
+_USUAL_FIT_ROWS = 6000
 _FIT_ROWS_A_MINUTE = 200  # a tenth of a slow CPU's time
 _TEXTS_MEASURED = 20_000
-_BYTES_FOR_ACTIVATIONS = 0.4  # of the memory
+_ACTIVATION_FRACTION = 0.4  # of the memory
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,10 @@ class BaseModels:
             console.warn("Training outdates the model's decision head. To fit it again, give --decisions.")
         requested = {LM: options.lm or DEFAULT_LM, ENCODER: options.encoder or DEFAULT_MODEL}
         given = {PAINTER: options.painter, TARGET_ENCODER: options.target_encoder}
+        frozen = earlier.config.frozen if earlier else requested | given
         names = {
             role: pinned(name, locate_painter(name, whole=False) if role == PAINTER else None)
-            for role, name in (earlier.config.frozen if earlier else requested | given).items()
+            for role, name in frozen.items()
             if name is not None
         }
         target = open_target(names, runtime, FeatureCache() if options.feature_cache else None)
@@ -78,15 +80,18 @@ class BaseModels:
         }
 
     def shape(self, options: GroundOptions, train: Dataset) -> tuple[GroundConfig, float]:
-        """With the share of the captions that are cut."""
+        """The model's config, and the fraction of the captions that are cut."""
         captions = train.captions[:: 1 + len(train.samples) // _TEXTS_MEASURED]
         lengths = list(map(len, self.lm.words.ids(list(map(tidy, captions)))))
         longest = max(1, min(options.max_tokens, max(lengths)), self.earlier.config.longest_text if self.earlier else 1)
-        config = (self.earlier.config if self.earlier else self._new_shape(options)).model_copy(
+        config = self.earlier.config if self.earlier else self._new_shape(options)
+        config = config.model_copy(
             update={"frozen": self.names, "max_tokens": options.max_tokens, "longest_text": longest}
         )
         fixed = len(self.lm.words.ids([config.prompt])[0]) + max(config.visual_tokens, config.img_tokens) + 1
-        if options.max_tokens > (most := self.lm.positions // (2 if options.join_chance else 1) - fixed):
+        positions = self.lm.positions // 2 if options.join_chance else self.lm.positions  # of each example
+        most = positions - fixed
+        if options.max_tokens > most:
             raise InputError(
                 f"The language model has {self.lm.positions} positions, so --max-tokens is at most {most}."
             )
@@ -94,7 +99,8 @@ class BaseModels:
         return config, sum(length > options.max_tokens for length in lengths) / len(lengths)
 
     def _new_shape(self, options: GroundOptions) -> GroundConfig:
-        count, target = options.img_tokens, self.target
+        count = options.img_tokens
+        target = self.target
         if count is None:
             count = _USUAL_IMG_TOKENS if target or options.retrieval_head == "mapper" else 1
         retrieval = HeadConfig(kind=options.retrieval_head, tokens=1, width=options.embed_width) if count else None
@@ -140,14 +146,15 @@ def choose_defaults(options: GroundOptions, config: GroundConfig, lm: LanguageMo
     row_bytes = tokens * (100 * lm.width * layers + 24 * lm.size)
     if config.mapper is not None:
         row_bytes += 100 * config.mapper.width * config.mapper.depth * (config.painter_tokens + 2 * config.img_tokens)
+    fit_rows = None
+    if not options.from_:
+        fit_rows = min(rows, _USUAL_FIT_ROWS, 1 + int(_FIT_ROWS_A_MINUTE * (options.minutes or 1e6)))
     return options.with_defaults(
         batch_size=max(2, min(rows // 4, 128 if lm.device.type == "cuda" and rows > 100_000 else 32)),
         lr=2e-4 if options.from_ else 1e-3,
         weight_decay=0.01,
-        fit_rows=None
-        if options.from_
-        else min(rows, _USUAL_FIT_ROWS, 1 + int(_FIT_ROWS_A_MINUTE * (options.minutes or 1e6))),
-        chunk_size=max(2, min(4096, int(_BYTES_FOR_ACTIVATIONS * lm.runtime.memory() / row_bytes))),
+        fit_rows=fit_rows,
+        chunk_size=max(2, min(4096, int(_ACTIVATION_FRACTION * lm.runtime.memory() / row_bytes))),
     )
 
 
@@ -163,6 +170,7 @@ def _refuse_unused(options: GroundOptions, config: GroundConfig) -> None:
     options.require("neither head is a mapper", config.mapper, *OF_A_MAPPER, "dropout", "strategy")
     options.require("it acts on a mapper, and neither head is one", config.mapper, "activation_checkpointing")
     options.require("only a mapper is compiled", config.mapper or not options.compile, "compile")
-    weights = options.retrieval_weight * bool(config.retrieval), options.generation_weight * bool(config.generation)
-    if not (options.caption_weight or any(weights)):
+    learns_retrieval = config.retrieval and options.retrieval_weight
+    learns_generation = config.generation and options.generation_weight
+    if not (options.caption_weight or learns_retrieval or learns_generation):
         raise InputError("Every loss has the weight 0, so nothing would be learned.")

@@ -20,32 +20,58 @@ OF_A_NEW_MODEL = (
 )
 OF_PAINTING = ("candidates", "paint_steps", "guidance")
 
-_start, _shape, _objective = section("Starting point"), section("What is trained"), section("Objective")
-_decoding, _images = section("Decoding"), section("Images in a reply")
+_start = section("Starting point")
+_shape = section("What is trained")
+_objective = section("Objective")
+_decoding = section("Decoding")
+_images = section("Images in a reply")
 
 
 class PaintingOptions(Options):
-    paint_steps: int = _images(50, "Denoising steps for a generated image.", ge=1, le=999)
-    guidance: float = _images(7.5, "Scale of classifier-free guidance; 1 is none.", ge=1, le=100)
+    paint_steps: int = _images(50, "Number of denoising steps for each generated image.", ge=1, le=999)
+    guidance: float = _images(
+        7.5, "Classifier-free guidance scale for generated images; 1 turns guidance off.", ge=1, le=100
+    )
 
 
 class ReplyOptions(PaintingOptions):
-    sample: bool = _decoding(False, "Draw each token at random, in place of the likeliest.")
-    temperature: float = _decoding(1.0, "Of sampling; lower is safer.", ge=0.01, le=100)
-    top_p: float = _decoding(0.9, "Sample from the likeliest tokens that have this much of the chance.", gt=0, le=1)
-    seed: int = _decoding(0, "Of sampling and painting, which also depend on the conversation.", ge=0, lt=2**32)
-    min_length: int = _decoding(0, "Fewest tokens before the reply ends or shows an image.", ge=0, le=4096)
-    max_length: int = _decoding(48, "Most tokens of text in a reply.", ge=0, le=4096)
-    no_repeat: int = _decoding(4, "No run of this many tokens comes twice; 0 is off.", ge=0, le=100)
-    max_context: int = _decoding(2048, "Most tokens of history and reply, if the model has as many.", ge=8, le=10**6)
+    sample: bool = _decoding(False, "Sample each token of the reply instead of taking the likeliest.")
+    temperature: float = _decoding(
+        1.0, "Softmax temperature for --sample; lower values give more predictable text.", ge=0.01, le=100
+    )
+    top_p: float = _decoding(
+        0.9, "Nucleus sampling: draw from the likeliest tokens whose probabilities add up to this.", gt=0, le=1
+    )
+    seed: int = _decoding(
+        0, "Random seed for sampling and image generation, which also depend on the conversation.", ge=0, lt=2**32
+    )
+    min_length: int = _decoding(0, "Minimum number of tokens before the reply may end or show an image.", ge=0, le=4096)
+    max_length: int = _decoding(48, "Maximum number of text tokens in a reply.", ge=0, le=4096)
+    no_repeat: int = _decoding(4, "Block repeated n-grams of this many tokens; 0 turns the block off.", ge=0, le=100)
+    max_context: int = _decoding(
+        2048,
+        "Maximum number of tokens of history and reply, capped at the language model's context length.",
+        ge=8,
+        le=10**6,
+    )
 
-    picture: Literal["auto", "force", "forbid"] = _images("auto", "Whether the reply has one.")
-    boost: float = _images(1.0, "Multiplies the odds of an image at each token.", gt=0, le=1e12)
-    max_pictures: int = _images(1, "The reply ends after asking for an image so many times.", ge=1, le=16)
-    source: Literal["auto", "retrieve", "generate"] = _images("auto", "Where an image comes from.")
-    top: int = _images(1, "Found images to show each time.", ge=1, le=100)
-    where: Names = _images([], "A condition on the index's columns, such as year>=2020; may repeat.")
-    candidates: int = _images(2, "Images that are generated, of which the best is shown.", ge=1, le=64)
+    picture: Literal["auto", "force", "forbid"] = _images(
+        "auto", "Whether the reply shows an image: as the model decides (auto), always, or never."
+    )
+    boost: float = _images(1.0, "Factor that multiplies the odds of showing an image at each token.", gt=0, le=1e12)
+    max_pictures: int = _images(
+        1, "Maximum number of times that a reply calls for an image; it ends after the last.", ge=1, le=16
+    )
+    source: Literal["auto", "retrieve", "generate"] = _images(
+        "auto", "Whether images are retrieved from the index or generated; auto lets the model choose."
+    )
+    top: int = _images(1, "Number of retrieved images shown each time the reply calls for an image.", ge=1, le=100)
+    where: Names = _images(
+        [], "Retrieve only images whose index columns meet this condition, such as year>=2020; may repeat."
+    )
+    candidates: int = _images(
+        2, "Number of candidates generated for each image, of which the best match is shown.", ge=1, le=64
+    )
 
     def check_reply(self) -> None:
         self.require("it belongs to --sample", self.sample, "temperature", "top_p")
@@ -63,52 +89,93 @@ class GroundOptions(TrainOptions, PaintingOptions):
     }
     PARENTS: ClassVar[tuple[str, ...]] = ("from_", "encoder")
 
-    from_: Name | None = _start(None, "A grounded model to go on from.")
+    from_: Name | None = _start(None, "A grounded model to continue training from.")
     lm: Name | None = _start(None, f"The frozen causal language model. Default: {DEFAULT_LM}.")
-    encoder: Name | None = _start(None, f"The frozen model that sees the images. Default: {DEFAULT_MODEL}.")
+    encoder: Name | None = _start(None, f"The frozen image encoder. Default: {DEFAULT_MODEL}.")
     painter: Name | None = _start(
-        None, "A Stable Diffusion 1.x or 2.x pipeline. Without one, the model only retrieves."
+        None, "A Stable Diffusion 1.x or 2.x pipeline that generates images. Without one, the model only retrieves."
     )
-    target_encoder: Name | None = _start(None, "The text encoder whose output is learned. Default: the painter's.")
-    max_encoded: int | None = _start(None, "Train on at most so many images. Default: all that the time allows.", ge=2)
+    target_encoder: Name | None = _start(
+        None, "The text encoder whose output the generation head learns to predict. Default: the painter's."
+    )
+    max_encoded: int | None = _start(
+        None, "Maximum number of images to encode and train on. Default: all that the time allows.", ge=2
+    )
 
-    visual_tokens: int = _shape(6, "Input embeddings for each image.", ge=1, le=256)
+    visual_tokens: int = _shape(
+        6, "Number of input embeddings that represent each image to the language model.", ge=1, le=256
+    )
     img_tokens: int | None = _shape(
-        None, "IMG tokens; 0 gives a plain captioner. Default: 8, or 1 if only the first is read.", ge=0, le=256
+        None,
+        "Number of learned IMG tokens; 0 gives a plain captioner. Default: 8, or 1 if only the first is read.",
+        ge=0,
+        le=256,
     )
-    retrieval_head: HeadKind = _shape("linear", "From the IMG tokens' states to a query.")
-    embed_width: int = _shape(256, "Of the embeddings that are searched.", ge=2, le=8192)
-    generation_head: HeadKind = _shape("mapper", "From the IMG tokens' states to the painter's conditioning.")
+    retrieval_head: HeadKind = _shape(
+        "linear", "Type of the head that maps the IMG tokens' hidden states to a retrieval query."
+    )
+    embed_width: int = _shape(256, "Dimension of the image and text embeddings used for retrieval.", ge=2, le=8192)
+    generation_head: HeadKind = _shape(
+        "mapper", "Type of the head that maps the IMG tokens' hidden states to the painter's conditioning."
+    )
     target_tokens: int | None = _shape(
-        None, "Positions of the conditioning. Default: the target's, or for a linear head --img-tokens.", ge=1, le=512
+        None,
+        "Sequence length of the conditioning that the generation head predicts. Default: the target encoder's, or "
+        "for a linear head --img-tokens.",
+        ge=1,
+        le=512,
     )
-    mapper_width: int = _shape(512, "Of a mapper.", ge=4, le=8192)
-    mapper_depth: int = _shape(4, "Layers of a mapper's encoder, and of its decoder.", ge=1, le=100)
-    mapper_heads: int = _shape(4, "Attention heads of a mapper.", ge=1, le=256)
+    mapper_width: int = _shape(
+        512, "Hidden size of a mapper head, which is an encoder-decoder transformer.", ge=4, le=8192
+    )
+    mapper_depth: int = _shape(4, "Number of layers in a mapper head's encoder, and in its decoder.", ge=1, le=100)
+    mapper_heads: int = _shape(4, "Number of attention heads in each layer of a mapper head.", ge=1, le=256)
     fit_rows: int | None = _shape(
         None,
-        "Rows to which the retrieval heads are first fitted; 0 starts all at random. Default: up to 6,000.",
+        "Number of rows to which the retrieval heads are fitted in closed form before training; 0 initialises all "
+        "weights at random. Default: up to 6,000.",
         ge=0,
         le=10**6,
     )
 
-    caption_weight: float = _objective(1.0, "Of the caption loss.", ge=0)
-    retrieval_weight: float = _objective(1.0, "Of the retrieval loss, and of half the IMG-token loss.", ge=0)
-    generation_weight: float = _objective(1.0, "Of the generation loss, and of half the IMG-token loss.", ge=0)
-    extra_negatives: int = _objective(1024, "Other training images that each text must reject.", ge=0, le=10**6)
-    join_chance: float = _objective(0.5, "Share of the batches whose rows are joined in twos.", ge=0, le=1)
-    prompt: str = _objective("", "Words before each description of an image, in training and in use.", max_length=1000)
-    caption_end: bool = _objective(True, "Also learn where a caption ends. Otherwise `caption` cuts it at a full stop.")
-    max_tokens: int = _objective(64, "A caption is cut to so many tokens.", ge=1, le=4096)
+    caption_weight: float = _objective(1.0, "Weight of the captioning loss.", ge=0)
+    retrieval_weight: float = _objective(
+        1.0, "Weight of the retrieval loss. Half of it is added to the weight of the IMG-token loss.", ge=0
+    )
+    generation_weight: float = _objective(
+        1.0, "Weight of the generation loss. Half of it is added to the weight of the IMG-token loss.", ge=0
+    )
+    extra_negatives: int = _objective(
+        1024,
+        "Number of random training images added to each batch as negatives for the retrieval loss.",
+        ge=0,
+        le=10**6,
+    )
+    join_chance: float = _objective(
+        0.5, "Fraction of the batches whose rows are concatenated in pairs, to teach interleaved input.", ge=0, le=1
+    )
+    prompt: str = _objective(
+        "", "Text placed between an image and its caption, in training and at inference.", max_length=1000
+    )
+    caption_end: bool = _objective(
+        True, "Train the model to end its captions. Without this, a caption is cut at its first full stop."
+    )
+    max_tokens: int = _objective(
+        64, "Maximum length of a training caption in tokens; longer ones are cut.", ge=1, le=4096
+    )
     decisions: Path | None = _objective(
-        None, "A table of prompts labelled retrieve or generate, to fit that choice on."
+        None, "A table of prompts labelled retrieve or generate, on which the head that makes this choice is fitted."
     )
 
     painted: int = section("Evaluation")(
-        0, "Images of each scored set to generate, which loads the whole painter.", ge=0
+        0,
+        "Number of test images to generate and score (at most 4 in a validation). This loads the whole painter.",
+        ge=0,
     )
-    dropout: float = section("Optimiser")(0.0, "In a mapper.", ge=0, lt=1)
-    activation_checkpointing: bool = section("Machine")(False, "Compute a mapper's activations again.")
+    dropout: float = section("Optimiser")(0.0, "Dropout probability in the mapper heads.", ge=0, lt=1)
+    activation_checkpointing: bool = section("Machine")(
+        False, "Recompute the mapper heads' activations in the backward pass, to save memory."
+    )
 
     def unused(self) -> frozenset[str]:
         return super().unused() | set(OF_A_NEW_MODEL if self.from_ else ())
@@ -129,7 +196,7 @@ class GroundOptions(TrainOptions, PaintingOptions):
 
 class GroundEvalOptions(EvalOptions, FrozenOptions, CaptionFileOptions, PaintingOptions):
     stories: str | None = section("Scoring")(
-        None, "For a grounded model: the column whose rows form a story or a dialogue."
+        None, "Score a grounded model on stories or dialogues: rows with one value in this column form one."
     )
     painted: int = section("Scoring")(
         0, "Number of images that a grounded model generates, to compare with the real ones.", ge=0

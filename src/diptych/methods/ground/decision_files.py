@@ -24,15 +24,18 @@ def read_decisions(path: Path, decoding: Decoding | None = None) -> list[Decisio
     names = (*_COLUMNS[0], *_COLUMNS[1])
     table = read_side_table(path, lambda cells: sum(fold(cell) in names for cell in cells), decoding)
     folded = list(map(fold, table.columns))
-    places = [
-        folded.index(found) for names in _COLUMNS if (found := next((one for one in names if one in folded), None))
-    ]
+    places = []
+    for spellings in _COLUMNS:
+        if present := [name for name in spellings if name in folded]:
+            places.append(folded.index(present[0]))
     if len(places) < 2:
         raise InputError(f"{path} needs the columns prompt and decision. {list_columns(table.columns)}")
-    decisions, undecided = [], 0
+    decisions = []
+    undecided = 0
     for line, (text, cell) in table.select(places):
         try:
-            prompt, votes = one_text(text), re.split(r"[\s,;]+", " ".join(cell_texts(cell)).casefold())
+            prompt = one_text(text)
+            votes = re.split(r"[\s,;]+", " ".join(cell_texts(cell)).casefold())
             if not prompt or not _RETRIEVES.keys() >= set(votes):
                 raise BadCellError("needs a prompt, and the decision retrieve, generate or same")
         except BadCellError as error:
@@ -45,7 +48,7 @@ def read_decisions(path: Path, decoding: Decoding | None = None) -> list[Decisio
             raise InputError(f"{path} has over the limit of {MOST_DECISIONS:,} prompts.")
     if undecided:
         console.warn(f"Left out {console.counted(undecided, 'prompt')} of {path}, for which neither way wins.")
-    if any(sum(own == kind for _, own in decisions) < FEWEST_OF_EACH for kind in (True, False)):
+    if any(sum(retrieves == kind for _, retrieves in decisions) < FEWEST_OF_EACH for kind in (True, False)):
         raise InputError(f"{path} needs at least {FEWEST_OF_EACH} prompts of each decision.")
     return decisions
 

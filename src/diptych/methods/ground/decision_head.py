@@ -6,26 +6,32 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from diptych.evaluation.scores import Searches
-from diptych.metrics.ranks import Embeddings
 
-_STEPS, _RATE, _DROPOUT = 2000, 1e-3, 0.5
+_STEPS = 2000
+_LEARNING_RATE = 1e-3
+_DROPOUT = 0.5
 _HELD_OUT_EVERY = 3  # of each decision's prompts
 _SCORES_AT_ONCE = 1 << 24
 
 
 def fitted_head(states: Tensor, retrieves: Tensor) -> tuple[Tensor, float]:
     """[n,D] -> the head [2,D+1], and its macro-F1 on a third of the prompts when fitted on the others."""
-    states, truths = states.cpu(), retrieves.long()
+    states = states.cpu()
+    labels = retrieves.long()
     ranks = torch.where(retrieves, retrieves.cumsum(0), (~retrieves).cumsum(0))
     is_held = ranks % _HELD_OUT_EVERY == 2
-    head = _fit(states[~is_held], truths[~is_held])
-    said, true = F.linear(states[is_held], head[:, :-1], head[:, -1]).argmax(1), truths[is_held]
-    f1 = [2 * ((said == one) & (true == one)).sum() / ((said == one).sum() + (true == one).sum()) for one in (0, 1)]
-    return _fit(states, truths), round(50 * float(sum(f1)), 2)
+    head = _fit(states[~is_held], labels[~is_held])
+    predicted = F.linear(states[is_held], head[:, :-1], head[:, -1]).argmax(1)
+    true = labels[is_held]
+    f1 = [
+        2 * ((predicted == label) & (true == label)).sum() / ((predicted == label).sum() + (true == label).sum())
+        for label in (0, 1)
+    ]
+    return _fit(states, labels), round(50 * float(sum(f1)), 2)
 
 
 def calibrated_threshold(searches: Searches) -> float | None:
-    """The best match that parts texts whose image is in the set from the same texts without it."""
+    """The best-match score that best separates texts whose image is a candidate from the same texts without it."""
     with_it, without = _best_matches(searches)
     cuts = np.unique(np.concatenate([with_it, without[np.isfinite(without)]]))
     if len(cuts) < 2:
@@ -39,24 +45,29 @@ def threshold_accuracy(searches: Searches, threshold: float) -> float:
     return round(50 * float((with_it >= threshold).mean() + (without < threshold).mean()), 2)
 
 
-def _best_matches(searches: Searches) -> tuple[Embeddings, Embeddings]:
-    """Each text's best cosine, with its own images in the set and without them. Both are sorted."""
-    texts, images, links = searches.text_embeddings, searches.image_embeddings, searches.links
-    present, absent = [], []
-    for start in range(0, len(texts), size := max(1, _SCORES_AT_ONCE // len(images))):
-        scores, own = texts[start : start + size] @ images.T, links[links[:, 0] // size == start // size]
+def _best_matches(searches: Searches) -> tuple[np.ndarray, np.ndarray]:
+    """Each text's best cosine, with its own images among the candidates and without them. Both are sorted."""
+    texts = searches.text_embeddings
+    images = searches.image_embeddings
+    links = searches.links
+    present = []
+    absent = []
+    size = max(1, _SCORES_AT_ONCE // len(images))
+    for start in range(0, len(texts), size):
+        scores = texts[start : start + size] @ images.T
+        block_links = links[links[:, 0] // size == start // size]
         present.append(scores.max(1))
-        scores[own[:, 0] - start, own[:, 1]] = -np.inf
+        scores[block_links[:, 0] - start, block_links[:, 1]] = -np.inf
         absent.append(scores.max(1))
     return np.sort(np.concatenate(present)), np.sort(np.concatenate(absent))
 
 
 @torch.enable_grad()
-def _fit(states: Tensor, truths: Tensor) -> Tensor:
+def _fit(states: Tensor, labels: Tensor) -> Tensor:
     head = torch.zeros(2, states.shape[1] + 1, requires_grad=True)
-    optimizer = torch.optim.Adam([head], _RATE)
+    optimizer = torch.optim.Adam([head], _LEARNING_RATE)
     for _ in range(_STEPS):
         optimizer.zero_grad()
-        F.cross_entropy(F.linear(F.dropout(states, _DROPOUT), head[:, :-1], head[:, -1]), truths).backward()
+        F.cross_entropy(F.linear(F.dropout(states, _DROPOUT), head[:, :-1], head[:, -1]), labels).backward()
         optimizer.step()
     return head.detach()

@@ -1,6 +1,6 @@
 """Writing with the language model: captions by search, and replies token by token.
 
-Shapes: B sequences, W beams, V words. Two more columns stand for the end of the text and for an image.
+Shapes: B sequences, W beams, V tokens. Two more columns stand for the end of the text and for an image.
 """
 
 import math
@@ -19,10 +19,12 @@ from diptych.models.decoding import Rules, drawn_tokens
 
 def next_logits(script: Script, network: GroundNetwork, hidden: Tensor, shows: bool, boost: float = 1.0) -> Tensor:
     """[B,V+2]. All tokens that end a line are one, and so is IMG0 unless the reply `shows` images."""
-    lm, words = script.lm, script.lm.words
+    lm = script.lm
+    words = script.lm.words
     logits = lm.logits(hidden, network.table("outputs")[:1])
     never = torch.full_like(logits[:, 0], -torch.inf)
-    end, image = logits[:, words.enders].logsumexp(1), logits[:, lm.size] if script.block else never
+    end = logits[:, words.enders].logsumexp(1)
+    image = logits[:, lm.size] if script.block else never
     last = [end, image + math.log(boost)] if shows else [torch.logaddexp(end, image), never]
     logits[:, words.enders + words.special] = -torch.inf
     logits[:, words.size :] = -torch.inf
@@ -33,7 +35,8 @@ class CaptionSteps:
     """A `Stepper`. Its end token is V."""
 
     def __init__(self, script: Script, network: GroundNetwork, embeddings: Tensor, prompt: Sequence[int]) -> None:
-        self._script, self._network = script, network
+        self._script = script
+        self._network = network
         ids = [token for number in range(len(embeddings)) for token in (*script.opening(number), *prompt)]
         self._reading = Reading(script.lm, script.embedded(ids, network.inputs(embeddings)).chunk(len(embeddings)))
         self._rows = torch.arange(len(embeddings), device=script.lm.device)[:, None]  # [B,W] among the reading's
@@ -62,7 +65,7 @@ class Draft:
 
     texts: list[Ids] = field(default_factory=lambda: [[]])
     blocks: list[Tensor] = field(default_factory=list)
-    chances: list[float] = field(default_factory=list)  # the logarithms, of its words
+    log_probs: list[float] = field(default_factory=list)  # of its text tokens
     pending: list[Tensor] | None = None  # the states of a block that is being read
 
 
@@ -73,28 +76,36 @@ def write_replies(
     draws: Tensor,
     options: ReplyOptions,
     shows: bool,
-    tell: Callable[[int, Draft], None] = lambda number, draft: None,
+    on_growth: Callable[[int, Draft], None] = lambda number, draft: None,
     questions: Collection[int] = (),
 ) -> list[Draft]:
-    """`draws` [B,n] are uniform numbers. `tell` hears of each draft that has grown.
+    """`draws` [B,n] are uniform numbers. `on_growth` is called with each draft that has grown.
 
     The contexts that are `questions` get a word before any image.
     """
-    lm, drafts, open_ones = script.lm, [Draft() for _ in contexts], list(range(len(contexts)))
-    end, image, trained = lm.size, lm.size + 1, network.table("inputs")
-    rules, reading = Rules(end, 0, options.max_length + 1, options.no_repeat), Reading(lm, contexts)
+    lm = script.lm
+    drafts = [Draft() for _ in contexts]
+    unfinished = list(range(len(contexts)))
+    end = lm.size
+    image = lm.size + 1
+    trained = network.table("inputs")
+    rules = Rules(end, 0, options.max_length + 1, options.no_repeat)
+    reading = Reading(lm, contexts)
 
     def choose(number: int, logits: Tensor) -> int | None:
         """The next input of a draft that is between blocks; None ends it."""
         draft = drafts[number]
         written = torch.tensor(draft.texts[-1], dtype=torch.long, device=lm.device)
         scores = rules.applied(logits[None, None], written[None, None])[0]
-        if len(draft.chances) < max(options.min_length, number in questions and options.max_length > 0):
+        fewest = options.min_length
+        if number in questions and options.max_length > 0:
+            fewest = max(fewest, 1)
+        if len(draft.log_probs) < fewest:
             scores[:, end:] = -torch.inf
-        if len(draft.chances) >= options.max_length or not scores.isfinite().any():
+        if len(draft.log_probs) >= options.max_length or not scores.isfinite().any():
             token = image if int(scores.argmax()) == image else end
         elif options.sample:
-            draw = draws[number, len(draft.chances) + len(draft.blocks), None].to(lm.device)
+            draw = draws[number, len(draft.log_probs) + len(draft.blocks), None].to(lm.device)
             token = int(drawn_tokens(scores, draw, options.temperature, options.top_p))
         else:
             token = int(scores.argmax())
@@ -104,8 +115,8 @@ def write_replies(
         if token == end:
             return None
         draft.texts[-1].append(token)
-        draft.chances.append(float(scores[0, token]))
-        tell(number, draft)
+        draft.log_probs.append(float(scores[0, token]))
+        on_growth(number, draft)
         return token
 
     def advance(number: int, state: Tensor, logits: Tensor) -> int | None:
@@ -117,15 +128,15 @@ def write_replies(
             draft.blocks.append(torch.stack(draft.pending).float())
             draft.texts.append([])
             draft.pending = None
-            tell(number, draft)
+            on_growth(number, draft)
         return choose(number, logits) if len(draft.blocks) < options.max_pictures else None
 
     while True:
-        every = next_logits(script, network, reading.hidden, shows, options.boost)
-        inputs = list(map(advance, open_ones, reading.hidden, every))
-        if not (going := [row for row, token in enumerate(inputs) if token is not None]):
+        all_logits = next_logits(script, network, reading.hidden, shows, options.boost)
+        inputs = list(map(advance, unfinished, reading.hidden, all_logits))
+        if not (continuing := [row for row, token in enumerate(inputs) if token is not None]):
             return drafts
-        if len(going) < len(open_ones):
-            reading.select(torch.tensor(going, device=lm.device))
-            open_ones = [open_ones[row] for row in going]
+        if len(continuing) < len(unfinished):
+            reading.select(torch.tensor(continuing, device=lm.device))
+            unfinished = [unfinished[row] for row in continuing]
         reading.extend(script.embedded([token for token in inputs if token is not None], trained))

@@ -1,4 +1,4 @@
-"""Scoring a grounding run's sets, and fitting the choice between finding and generating."""
+"""Scoring a grounding run's splits, and fitting the choice between retrieval and generation."""
 
 from dataclasses import replace
 from typing import Any
@@ -24,46 +24,50 @@ from diptych.training.evaluator import Evaluator, validation_scores
 from diptych.training.splits import DatasetSplits
 
 # Scoring, in training rows.
-_ROWS_FOR_A_TEXT, _ROWS_FOR_A_LOSS, _ROWS_FOR_A_BEAM = 0.25, 0.35, 0.4
+_ROWS_FOR_A_TEXT = 0.25
+_ROWS_FOR_A_LOSS = 0.35
+_ROWS_FOR_A_BEAM = 0.4
 _PAINTED_IN_A_VALIDATION = 4
 _TRAINING_IMAGES_FITTED_ON = 200
 
 
 class GroundEvaluator(Evaluator[Dataset]):
-    def __init__(self, splits: DatasetSplits, model: Grounded, start: BaseModels, options: GroundOptions) -> None:
+    def __init__(self, splits: DatasetSplits, model: Grounded, base: BaseModels, options: GroundOptions) -> None:
         super().__init__(splits)
-        self._model, self._start, self._options = model, start, options
+        self._model = model
+        self._base = base
+        self._options = options
         self._is_validating = False
 
     @property
     def baseline(self) -> str:
-        if self._start.earlier is not None:
+        if self._base.earlier is not None:
             return "the model that the run started from"
         return "a baseline that ignores the images (commonest caption, token and texts; usual target)"
 
     def work(self, part: Dataset) -> float:
-        """Of scoring it, in training rows."""
-        texts = len(part.samples) * _ROWS_FOR_A_TEXT * bool(self._model.script.block)
+        """The cost of scoring it, in training rows."""
+        texts = len(part.samples) * _ROWS_FOR_A_TEXT if self._model.script.block else 0.0
         return texts + len(part.images) * (_ROWS_FOR_A_LOSS + _ROWS_FOR_A_BEAM)
 
     def baseline_work(self) -> float:
-        return self.closing_work() if self._start.earlier is not None else 0.0
+        return self.closing_work() if self._base.earlier is not None else 0.0
 
     def closing_work(self) -> float:
         return super().closing_work() + _ROWS_FOR_A_BEAM * self.work(self._splits.test)
 
     def score(self, part: Dataset) -> Scores:
-        """Only the proof gets a beam search, as in `eval`."""
+        """Only the test split gets a beam search, as in `eval`."""
         is_test = part is self._splits.test and not self._is_validating
-        searches = is_test or (part is self.reporting and not self._is_validating)
-        scores = score_grounded(self._model, part, self._start.target, DecodingOptions(beams=None if searches else 1))
+        uses_beams = is_test or (part is self.reporting and not self._is_validating)
+        scores = score_grounded(self._model, part, self._base.target, DecodingOptions(beams=None if uses_beams else 1))
         count = self._options.painted if is_test else min(self._options.painted, _PAINTED_IN_A_VALIDATION)
         return with_paintings(scores, self._model, part, count, self._options)
 
     def score_baseline(self, part: Dataset) -> Scores:
-        if self._start.earlier is not None:
+        if self._base.earlier is not None:
             return self.score(part)
-        return score_blind(self._model, part, self._start.target, self._splits.train)
+        return score_blind(self._model, part, self._base.target, self._splits.train)
 
     def validate(self, step: int) -> Validation:
         self._is_validating = True
@@ -73,12 +77,16 @@ class GroundEvaluator(Evaluator[Dataset]):
         return replace(validation, plots={"examples": example_grid(self.validated[id(self._splits.val[0])])})
 
     def changes(self, is_as_validated: bool) -> list[Change]:
-        known = {key: one for key, one in self.validated.items() if is_as_validated and key != id(self._splits.test)}
+        known = {
+            key: scores for key, scores in self.validated.items() if is_as_validated and key != id(self._splits.test)
+        }
         return self.score_result(known)
 
     def fit_decision(self, changes: list[Change]) -> tuple[list[str], dict[str, Any]]:
         """Returns notes, and entries for the result."""
-        network, decisions, splits = self._model.network, self._start.decisions, self._splits
+        network = self._model.network
+        decisions = self._base.decisions
+        splits = self._splits
         if self._model.painter is None:
             return [], {}
         if decisions:

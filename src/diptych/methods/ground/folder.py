@@ -22,7 +22,7 @@ from diptych.models.transformers_encoder import AnyEncoder
 def save_grounded(
     folder: Path, network: GroundNetwork, card: str, encoder: Callable[[], AnyEncoder] | None = None
 ) -> None:
-    """With a way to its `encoder`, the folder is made complete. Without, local models are only named."""
+    """Given `encoder`, which loads the encoder, local frozen models are copied in. Otherwise they are only named."""
     frozen = network.config.frozen
     local = {role: locate(name) for role, name in frozen.items() if encoder and name and is_local(name)}
     config = naming(network.config, dict.fromkeys(local))

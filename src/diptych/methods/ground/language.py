@@ -31,16 +31,20 @@ from diptych.models.runtime import Runtime
 from diptych.models.transfer import to_device
 
 _UNLIMITED = 1 << 20
-_PROBE_LENGTHS, _PROBE_FROZEN = np.array([7, 3, 5]), np.array([4, 0, 2])
+_PROBE_LENGTHS = np.array([7, 3, 5])
+_PROBE_FROZEN = np.array([4, 0, 2])
 
 
 class LanguageModel:
     def __init__(self, name: str, runtime: Runtime) -> None:
         import transformers
 
-        source, self.runtime = Source.open(name), runtime
+        source = Source.open(name)
+        self.runtime = runtime
         source.require(LANGUAGE, "--lm")
-        self.folder, self.dtype, self.device = source.with_weights().folder, runtime.dtype, runtime.device
+        self.folder = source.with_weights().folder
+        self.dtype = runtime.dtype
+        self.device = runtime.device
         self._is_16_bit_cpu = self.device.type == "cpu" and self.dtype != torch.float32
         try:
             with quietly(transformers):
@@ -50,9 +54,10 @@ class LanguageModel:
                 if loading["missing_keys"]:
                     raise ValueError(f"'{min(loading['missing_keys'])}' is missing from its weights")
                 self.model.to(self.device).eval().requires_grad_(False)
-                self._table, self._head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+                self._token_embeddings = self.model.get_input_embeddings()
+                self._head = self.model.get_output_embeddings()
                 self.size, self.width = self._head.weight.shape
-                self.words = Words(self.folder, min(self.size, len(self._table.weight)))
+                self.words = Words(self.folder, min(self.size, len(self._token_embeddings.weight)))
                 self._examine(self.model.config.get_text_config())
         except Exception as error:  # Transformers raises many kinds for a folder that it cannot read.
             raise InputError(
@@ -64,11 +69,11 @@ class LanguageModel:
         return files_fingerprint(self.folder)
 
     def rows(self) -> tuple[Tensor, Tensor]:
-        """The frozen input and output tables."""
-        return self._table.weight, self._head.weight
+        """The frozen input and output token embeddings."""
+        return self._token_embeddings.weight, self._head.weight
 
     def embed(self, ids: Tensor) -> Tensor:
-        return self._table(to_device(ids, self.device))
+        return self._token_embeddings(to_device(ids, self.device))
 
     def logits(self, hidden: Tensor, more_rows: Tensor) -> Tensor:
         """[n,D] -> [n,V+k] in fp32, with the logits of k trained rows last."""
@@ -76,7 +81,7 @@ class LanguageModel:
         return self.as_logits(torch.cat([self._head(hidden.to(self.dtype)).float(), more], dim=1))
 
     def as_logits(self, logits: Tensor) -> Tensor:
-        """Of products of states and output rows."""
+        """Applies the model's scale and soft cap to products of hidden states and output embeddings."""
         logits = logits if self._logit_scale == 1 else logits * self._logit_scale
         return logits if self._cap is None else self._cap * (logits / self._cap).tanh()
 
@@ -84,10 +89,11 @@ class LanguageModel:
         """[N,D] -> [N,D], for sequences laid end to end. The first `frozen` inputs of each need no gradient."""
         inputs = inputs.to(self.dtype)
         if self.packs:
-            is_split = frozen is not None and inputs.requires_grad
+            if frozen is None or not inputs.requires_grad:
+                frozen = np.zeros_like(lengths)
             # In 16 bits, a CPU compiles a kernel for each shape.
             multiple = 16 if self._is_16_bit_cpu else 1
-            stages = packed(lengths, frozen if is_split and frozen is not None else 0 * lengths, multiple)
+            stages = packed(lengths, frozen, multiple)
             if sum(stage.width for stage in stages) <= self._window:
                 return self._read_packed(inputs, stages)
         return self._read_padded(inputs, lengths)
@@ -102,14 +108,19 @@ class LanguageModel:
         return layout.unpad(self.run(layout.pad(inputs)))  # Padding comes last, so no real token sees it.
 
     def _read_packed(self, inputs: Tensor, stages: list[Stage]) -> Tensor:
-        cache, parts, places = new_cache() if len(stages) > 1 else None, [], []
+        cache = new_cache() if len(stages) > 1 else None
+        parts = []
+        places = []
         for number, stage in enumerate(stages, start=1):
             mask = torch.where(to_device(visible(stages[:number]), self.device), 0.0, torch.finfo(self.dtype).min)
             learns = torch.is_grad_enabled() and number == len(stages)
             with torch.set_grad_enabled(learns), _plain_attention() if self._is_16_bit_cpu else nullcontext():
-                own = F.embedding(to_device(stage.places, self.device), inputs)
+                stage_inputs = F.embedding(to_device(stage.places, self.device), inputs)
                 hidden = self.run(
-                    own, cache, attention_mask=mask.to(self.dtype), position_ids=to_device(stage.positions, self.device)
+                    stage_inputs,
+                    cache,
+                    attention_mask=mask.to(self.dtype),
+                    position_ids=to_device(stage.positions, self.device),
                 )
             parts.append(hidden.flatten(0, 1))
             places.append(stage.places.where(stage.owners >= 0, len(inputs)).flatten())
@@ -122,21 +133,21 @@ class LanguageModel:
 
         self.positions = limit("max_position_embeddings", "max_seq_len")
         self._window = min(self.positions, limit("sliding_window", "window_size", "attention_chunk_size"))
-        takes = inspect.signature(self.model.base_model.forward).parameters
-        self._cache_name = "cache" if "cache" in takes else "past_key_values"  # Transformers is renaming it.
-        self.is_tied = self._head.weight is self._table.weight
+        parameters = inspect.signature(self.model.base_model.forward).parameters
+        self._cache_name = "cache" if "cache" in parameters else "past_key_values"  # Transformers is renaming it.
+        self.is_tied = self._head.weight is self._token_embeddings.weight
         ids = torch.arange(int(_PROBE_LENGTHS.sum()), device=self.device) * 7 % self.words.size
-        inputs, first = self.embed(ids), int(_PROBE_LENGTHS[0])
-        self.input_scale = float(inputs.float().norm() / self._table.weight[ids].float().norm())  # Gemma has one.
+        inputs = self.embed(ids)
+        first = int(_PROBE_LENGTHS[0])
+        # Gemma scales its token embeddings.
+        self.input_scale = float(inputs.float().norm() / self._token_embeddings.weight[ids].float().norm())
         plain = self._read_padded(inputs, _PROBE_LENGTHS)
         if not self._agree(lambda: self.run(inputs[None, :2])[0], plain[:2]):
             raise ValueError("its tokens see those that follow them")
-        true, self._cap = (
-            self.model(ids[None, :first]).logits[0].float(),
-            getattr(config, "final_logit_softcapping", None),
-        )
+        true_logits = self.model(ids[None, :first]).logits[0].float()
+        self._cap = getattr(config, "final_logit_softcapping", None)
         self._logit_scale = getattr(config, "logit_scale", None) or 1 / (getattr(config, "logits_scaling", None) or 1)
-        if not self._agree(lambda: self.logits(plain[:first], inputs[:0].float()), true):
+        if not self._agree(lambda: self.logits(plain[:first], inputs[:0].float()), true_logits):
             raise ValueError("its logits are no linear function of its last hidden states")
         self.packs = self._agree(lambda: self._read_packed(inputs, packed(_PROBE_LENGTHS, _PROBE_FROZEN, 1)), plain)
 
@@ -162,7 +173,8 @@ class Reading:
     """Sequences that grow by a token at a time. `hidden` [B,D] is the state at each one's last."""
 
     def __init__(self, lm: LanguageModel, rows: Sequence[Tensor]) -> None:
-        self._lm, self._rows = lm, [row.to(lm.dtype) for row in rows]
+        self._lm = lm
+        self._rows = [row.to(lm.dtype) for row in rows]
         if not lm.caches:
             self._read_all()
             return
@@ -181,7 +193,7 @@ class Reading:
             self._read_all()
 
     def select(self, rows: Tensor) -> None:
-        """Go on with these, of which some may be the same."""
+        """Keep only these sequences, which may repeat."""
         self.hidden: Tensor = self.hidden[rows]
         if self._lm.caches:
             self._real = self._real[rows]

@@ -58,7 +58,8 @@ class GroundLoader(Loader[GroundNetwork]):
 
     def with_frozen_names(self, name: Name, encoder: str | None) -> GroundNetwork:
         """For a run that goes on from it. Its config names the frozen models where they are today."""
-        network, frozen = self.parts(name), FrozenModels(name, encoder)
+        network = self.parts(name)
+        frozen = FrozenModels(name, encoder)
         self.models.stored_encoder_name(frozen, str(network.config.frozen[ENCODER]), network.config.encoder_fingerprint)
         network.config = _with_frozen(network.config, frozen)
         return network
@@ -74,24 +75,25 @@ class GroundLoader(Loader[GroundNetwork]):
         source, cap = split_cap(data)
         if cap is not None and options.stories is not None:
             raise InputError("A number of images would cut the stories apart. Give a shorter table.")
-        whole = read_dataset(source, options.with_defaults(group=options.stories))
-        if options.stories is not None and whole.skipped:
-            cause = describe_first_skipped(whole.skipped)
+        dataset = read_dataset(source, options.with_defaults(group=options.stories))
+        if options.stories is not None and dataset.skipped:
+            cause = describe_first_skipped(dataset.skipped)
             raise InputError(f"A story that lacks a row would be scored against the wrong image. {cause}")
-        pairs = captioned(rows.choose(whole, cap, keeps_groups=options.stories is not None))
+        pairs = captioned(rows.choose(dataset, cap, keeps_groups=options.stories is not None))
         grounded = self.models.open(Grounded, model, options, pairs.images)
         options.require("the model has no painter", grounded.painter, "painted", "paint_steps", "guidance")
         options.require("it belongs to --painted", options.painted, "paint_steps", "guidance")
         if options.painted:
             import_diffusers()  # A missing package should not wait for the other scores.
-        painted, skipped = options.painted, {"skipped": [asdict(entry) for entry in whole.skipped]}
+        painted = options.painted
+        skipped = {"skipped": [asdict(entry) for entry in dataset.skipped]}
         if options.stories is not None:
             return score_stories(grounded, pairs, painted, options).values | skipped
         grounded.rules(options)
         names = {role: str(name) for role, name in grounded.network.config.frozen.items()}
         scores = score_grounded(grounded, pairs, open_target(names, grounded.runtime, FeatureCache()), options)
         if (out := options.out) is not None:
-            texts = [one.text for one in scores.captions]
+            texts = [caption.text for caption in scores.captions]
             current_world().on_main_process(lambda: write_captions(out, pairs.images, texts, [source]))
         return with_paintings(scores, grounded, pairs, painted, options).values | skipped
 

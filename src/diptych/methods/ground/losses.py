@@ -12,28 +12,32 @@ from diptych.methods.ground.language import LanguageModel
 from diptych.methods.ground.sequences import Rows
 from diptych.models.transfer import to_device
 
-_LABELS_AT_ONCE, _LABELS_ON_A_CPU = 1024, 128
+_LABELS_AT_ONCE = 1024
+_LABELS_ON_A_CPU = 128
 
 
 def label_sums(lm: LanguageModel, img_rows: Tensor, rows: Rows, hidden: Tensor, examples: int) -> Tensor:
     """[examples,kinds,3]: the sums of its labels' losses and of their hits, and their number."""
-    sums, head = torch.zeros(2 * examples, 3, device=hidden.device), partial(lm.logits, more_rows=img_rows)
+    sums = torch.zeros(2 * examples, 3, device=hidden.device)
+    head = partial(lm.logits, more_rows=img_rows)
     labels = torch.tensor(rows.labels, dtype=torch.long).view(-1, 5)
     for is_frozen in (False, True):
         # At a frozen place only the IMG rows learn, so the vocabulary's head needs no backward pass.
-        own, source = (
-            to_device(labels[labels[:, 4] == is_frozen], hidden.device),
-            hidden.detach() if is_frozen else hidden,
-        )
-        for part in own.split(_LABELS_ON_A_CPU if hidden.is_cpu else _LABELS_AT_ONCE) if len(own) else ():
+        selected = to_device(labels[labels[:, 4] == is_frozen], hidden.device)
+        source = hidden.detach() if is_frozen else hidden
+        if not len(selected):
+            continue
+        for part in selected.split(_LABELS_ON_A_CPU if hidden.is_cpu else _LABELS_AT_ONCE):
             places, targets, owners, kinds, _ = part.unbind(1)
             # Logits are the largest tensors of a step, so they are computed again instead of kept.
-            losses, hits = checkpoint(_judged, head, source.index_select(0, places), targets, use_reentrant=False)
+            losses, hits = checkpoint(
+                _losses_and_hits, head, source.index_select(0, places), targets, use_reentrant=False
+            )
             sums = sums.index_add(0, 2 * owners + kinds, torch.stack([losses, hits, torch.ones_like(losses)], dim=1))
     return sums.view(examples, 2, 3)
 
 
-def _judged(head: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def _losses_and_hits(head: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     losses, logits = token_losses(head, hidden, targets)
     return losses, logits.detach().gather(1, targets[:, None])[:, 0] >= logits.detach().amax(1)
 

@@ -36,7 +36,8 @@ from diptych.training.workload import Remaining, Workload
 
 _ENCODING_FRACTION = 0.45  # of --minutes
 # On a CPU, for a run without a length. They keep it near half an hour on a recent laptop.
-_MOST_IMAGES, _MOST_ROWS = 4000, 10_000
+_MOST_IMAGES = 4000
+_MOST_ROWS = 10_000
 
 
 class GroundMethod(Method[GroundOptions]):
@@ -57,7 +58,8 @@ class GroundMethod(Method[GroundOptions]):
         return self._base.fingerprints()
 
     def resolve_defaults(self) -> GroundOptions:
-        splits, side = self.splits, self._base.encoder.images
+        splits = self.splits
+        side = self._base.encoder.images
         options = choose_defaults(self.requested, self._config, self._base.lm, len(splits.train.samples))
         if options.max_encoded is not None:
             return options
@@ -74,7 +76,8 @@ class GroundMethod(Method[GroundOptions]):
             self.note(
                 f"{self._cut_fraction:.1%} of the captions are cut to {options.max_tokens} tokens (--max-tokens)."
             )
-        encoder, images = self._base.encoder, self._every_image()
+        encoder = self._base.encoder
+        images = self._every_image()
 
         def cache_bytes() -> int:
             missing = sum(not encoder.images.has(image) for image in images)
@@ -84,7 +87,8 @@ class GroundMethod(Method[GroundOptions]):
         return Precompute(plan, lambda: encoder.images.seconds_for(images), cache_bytes, _ENCODING_FRACTION)
 
     def build(self, options: GroundOptions) -> tuple[GroundTask, GroundEvaluator]:
-        base, splits = self._base, self.splits
+        base = self._base
+        splits = self.splits
         embeddings = self._training_embeddings(options)
         network = self.run.initial_model(
             options,
@@ -150,5 +154,5 @@ class _GroundWorkload(Workload):
 
 def _read_splits(options: GroundOptions) -> DatasetSplits:
     refuse_missing(options)
-    wholes = list(map(captioned, read_training_sources(options, need_text=True, streams=False)))
-    return splits_of(options, wholes, lambda source: captioned(read_dataset(source, options, secondary=True)))
+    datasets = list(map(captioned, read_training_sources(options, need_text=True, streams=False)))
+    return splits_of(options, datasets, lambda source: captioned(read_dataset(source, options, secondary=True)))

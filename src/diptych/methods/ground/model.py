@@ -1,69 +1,28 @@
-"""The trained network with its frozen models: the object that `diptych.load` returns for a grounded model."""
+"""The object that `diptych.load` returns for a grounded model."""
 
-import math
 import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from PIL.Image import Image
-from torch import Tensor
-from torch.nn import functional as F
-
-from diptych import console
-from diptych.data.media.images import ImageLike, as_image_ref
-from diptych.data.media.video import USUAL_FRAMES
-from diptych.data.sampling.order import within
-from diptych.data.text.tidying import tidy
-from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.errors import InputError
-from diptych.files import digest
 from diptych.indexing.store import Index
 from diptych.methods.ground.chat import Conversation, Listener, Reply, reply_to
-from diptych.methods.ground.config import PaintingOptions, ReplyOptions
-from diptych.methods.ground.decoding import CaptionSteps, write_replies
-from diptych.methods.ground.language import LanguageModel
-from diptych.methods.ground.losses import label_sums
-from diptych.methods.ground.network import GroundNetwork
-from diptych.methods.ground.painter import Painter
-from diptych.methods.ground.sequences import TEXT, Rows, Script
-from diptych.methods.ground.shape import GROUNDED, PAINTER
-from diptych.methods.ground.turns import Context, Message, Turn, context_of, turn_of
-from diptych.metrics.ranks import Embeddings
-from diptych.models.decoding import Rules, Stepper
-from diptych.models.decoding_options import DecodingOptions
-from diptych.models.dual_encoder import hash_weights
-from diptych.shared.captioning import CaptioningModel
+from diptych.methods.ground.config import ReplyOptions
+from diptych.methods.ground.inference import GroundedInference
+from diptych.methods.ground.shape import GROUNDED
+from diptych.methods.ground.turns import Message, turn_of
 
-_TOKENS_AT_ONCE = {"cpu": 1500, "mps": 6000, "cuda": 20_000}
-_MOST_CONTEXT, _LONGEST_ANSWER, _ANSWERS_AT_ONCE = 2048, 24, 32
-_FULL_STOP = re.compile(r"(?<=[.。])(\s.*)?$", re.DOTALL)
 Folder = str | os.PathLike[str]
 
 
-class Grounded(CaptioningModel):
+class Grounded(GroundedInference):
     """Reads images among texts, and answers with both.
 
     `chat`, `chat_batch`, `conversation`, `caption`, `ask`, `log_likelihood` and the two `embed_` methods are public.
     """
 
-    beams_at_once = 96
-
     KIND = GROUNDED
-
-    def __init__(
-        self, network: GroundNetwork, lm: LanguageModel, encoder: FrozenEncoder, frames: int = USUAL_FRAMES
-    ) -> None:
-        super().__init__(encoder, frames)
-        self.network, self.script = network.to(self.runtime.device), Script(network.config, lm)
-        self.origin = ""  # the name that it was loaded by
-        self.painter = Painter(name, self.runtime) if (name := network.config.frozen.get(PAINTER)) else None
 
     def chat(
         self, message: Message, index: Folder | None = None, on_part: Listener | None = None, **options: Any
@@ -80,175 +39,5 @@ class Grounded(CaptioningModel):
         return reply_to(conversations, [turn_of(message, self.look) for message in messages])
 
     def conversation(self, index: Folder | None = None, **options: Any) -> Conversation:
-        """`options` are flags of `diptych chat`, such as `image` and `sample`."""
+        """`options` are flags of `diptych chat`, such as `picture` and `sample`."""
         return Conversation(self, None if index is None else Index(Path(index)), ReplyOptions.parse(options))
-
-    def ask(self, image: ImageLike, text: str, choices: Sequence[str] = ()) -> list[tuple[str, float]]:
-        """The answer with its tokens' mean chance; or all `choices`, likeliest first."""
-        if not choices:
-            return self.answers([image], [text])
-        if isinstance(choices, str) or len({tidy(one) for one in choices} - {""}) < len(choices):
-            raise InputError("The choices must be a list of different texts, none of them empty.")
-        turn, answers = self._question(image, text), [tidy(one) for one in choices]
-        endings = self.script.lm.words.ids([" " * one[0].isalnum() + one for one in answers])
-        requested = self.context([turn], spare=max(map(len, endings)))
-        contexts = [replace(requested, ids=requested.ids + ending) for ending in endings]
-        chances = self.log_chances(contexts, first=len(requested)).softmax(0).tolist()
-        return sorted(zip(choices, chances, strict=True), key=lambda one: -one[1])
-
-    def log_likelihood(self, message: Message) -> float:
-        """The mean over the tokens of its texts."""
-        context = self.context([Turn(turn_of(message, self.look).parts)], awaits_reply=False)
-        return float(self.log_chances([context])[0])
-
-    @torch.no_grad()
-    def embed_images(self, images: Iterable[ImageLike]) -> Embeddings:
-        """Unit embeddings of the retrieval head."""
-        if isinstance(images, str | os.PathLike | Image):
-            raise InputError("embed_images takes a list. For one image, pass [image].")
-        return self.network.image_embeddings(self.look(list(images))).cpu().numpy().reshape(-1, self.width)
-
-    def embed_texts(self, texts: Iterable[str]) -> Embeddings:
-        listed = [None] if isinstance(texts, str) else list(texts)
-        if not all(isinstance(one, str) for one in listed):
-            raise InputError("embed_texts takes a list of strings. For one text, pass [text].")
-        return self.through(self.queries, self.text_contexts(list(map(str, listed)))).numpy().reshape(-1, self.width)
-
-    @property
-    def width(self) -> int:
-        if self.network.config.retrieval is None:
-            raise InputError("This model was trained without IMG tokens, so it only writes. It has no embeddings.")
-        return self.network.config.retrieval.width
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """Of all that its embeddings depend on."""
-        weights = {name: one for name, one in self.network.state_dict().items() if name != "decision"}
-        return digest(hash_weights(weights), self.encoder.fingerprint, self.script.lm.fingerprint)
-
-    def look(self, images: list[ImageLike]) -> Tensor:
-        """[n,E] the encoder's embeddings. A video has the mean of its frames."""
-        return F.normalize(torch.from_numpy(self.look_at(images)).mean(1), dim=1)
-
-    def context(self, turns: Sequence[Turn], awaits_reply: bool = True, spare: int = 0) -> Context:
-        """With room for `spare` tokens after it."""
-        room = min(self.script.lm.positions, _MOST_CONTEXT) - spare
-        if (context := context_of(self.script, turns, room, awaits_reply)).dropped:
-            console.warn(f"A text is too long for the model, so its first {context.dropped:,} tokens are left out.")
-        return context
-
-    @property
-    def most_tokens(self) -> int:
-        """Of a text that is embedded."""
-        return min(self.script.lm.positions, _MOST_CONTEXT) - len(self.script.start) - len(self.script.block)
-
-    def count_tokens(self, texts: Sequence[str]) -> list[int]:
-        return list(map(len, self.script.texts(texts)))
-
-    def text_contexts(self, texts: Sequence[str]) -> list[Context]:
-        """As in training, but for a text's length, which only the model's positions limit."""
-        script, nothing, room = self.script, torch.zeros(0, self.network.config.picture_width), self.most_tokens
-        ids = script.texts(texts)
-        if cut := sum(len(one) > room for one in ids):
-            console.warn(f"Cut {console.counted(cut, 'text')} to the model's {room:,} tokens.")
-        return [Context(script.start + one[:room], nothing, [], 0) for one in ids]
-
-    def embedded(self, context: Context) -> Tensor:
-        return self.script.embedded(context.ids, self.network.inputs(context.embeddings))
-
-    @torch.no_grad()
-    def through(
-        self, head: Callable[[Tensor], Tensor], contexts: Sequence[Context], tokens: int | None = None
-    ) -> Tensor:
-        """A `head` of the states [B,K,D] at an IMG block after each context, on the CPU."""
-        block, outputs = self.script.block[: tokens or self.network.config.tokens_read], [torch.zeros(0)]
-        with console.progress("Reading", len(contexts), "texts") as meter:
-            for own in within(contexts, _TOKENS_AT_ONCE[self.runtime.device.type]):
-                hidden, ends = self._read([Context(one.ids + block, one.embeddings, [], 0) for one in own])
-                places = torch.from_numpy(ends)[:, None] + torch.arange(-len(block), 0)
-                outputs.append(head(hidden[places.to(hidden.device)].float()).cpu())
-                meter.advance(len(own))
-        return torch.cat(outputs)
-
-    def first_states(self, texts: Sequence[str]) -> Tensor:
-        """[n,D] at IMG0."""
-        return self.through(lambda states: states[:, 0], self.text_contexts(texts), tokens=1)
-
-    @torch.no_grad()
-    def queries(self, states: Tensor) -> Tensor:
-        self.width  # noqa: B018 - refuses a plain captioner
-        with self.runtime.autocast():
-            return self.network.eval().queries(states).cpu()
-
-    @torch.no_grad()
-    def conditions(self, states: Tensor) -> Tensor:
-        with self.runtime.autocast():
-            return self.network.eval().conditions(states)
-
-    def paint(self, states: Tensor, seeds: Sequence[int], options: PaintingOptions) -> list[Image | None]:
-        assert self.painter is not None
-        conditions = self.conditions(states.to(self.runtime.device))
-        return self.painter.paint(conditions, self.network.empty_target, seeds, options)
-
-    @torch.no_grad()
-    def log_chances(self, contexts: Sequence[Context], first: int = 0) -> Tensor:
-        """[n] the mean over each one's words from the place `first` on."""
-        rows, start = Rows(), self.script.start
-        for number, one in enumerate(contexts):
-            words = [(at, token, number) for at, token in enumerate(one.ids) if token >= 0][len(start) :]
-            if not (labels := [label for label in words if label[0] >= max(first, 1)]):
-                raise InputError("There is no text to score.")
-            rows.add(one.ids, labels)
-        sums = label_sums(self.script.lm, self.network.table("outputs"), rows, self._read(contexts)[0], len(contexts))
-        return (-sums[:, TEXT, 0] / sums[:, TEXT, 2]).cpu()
-
-    @torch.no_grad()
-    def answers(self, images: Sequence[ImageLike], questions: Sequence[str]) -> list[tuple[str, float]]:
-        options, answers = ReplyOptions(min_length=1, max_length=_LONGEST_ANSWER), []
-        with console.progress("Answering", len(images), "questions") as meter:
-            for start in range(0, len(images), _ANSWERS_AT_ONCE):
-                own = slice(start, start + _ANSWERS_AT_ONCE)
-                self.look(list(images[own]))  # in one batch
-                turns = map(self._question, images[own], questions[own])
-                contexts = [self.embedded(self.context([turn], spare=_LONGEST_ANSWER)) for turn in turns]
-                for draft in write_replies(self.script, self.network, contexts, torch.zeros(0), options, False):
-                    text = _FULL_STOP.sub("", tidy(self.script.lm.words.text(draft.texts[0])), 1)
-                    answers.append((text, math.exp(np.mean(draft.chances or [-np.inf]))))
-                meter.advance(len(contexts))
-        return answers
-
-    def rules(self, options: DecodingOptions) -> Rules:
-        options.check_decoding()
-        options.require("it belongs to a model of `train caption`", False, "lang", "frames_as")
-        config, lm = self.network.config, self.script.lm
-        (prompt,) = self.script.texts([options.prompt], follow_prompt=True) if tidy(options.prompt) else [[]]
-        fewest, room = (
-            max(options.min_length, len(prompt)),
-            min(lm.positions, _MOST_CONTEXT) - len(self.script.opening(0)),
-        )
-        most = options.max_length or min(room, max(config.longest_text, 2 * fewest))
-        if max(most, fewest) > room:
-            raise InputError(f"This model writes at most {room:,} tokens. Ask for a shorter text.")
-        if len(prompt) > most:
-            raise InputError(f"--prompt has {len(prompt)} tokens, which is above --max-length.")
-        return Rules(lm.size, options.min_length, most, options.no_repeat, tuple(prompt))
-
-    @contextmanager
-    def stepping(self, embeddings: Embeddings, rules: Rules, beams: int, options: DecodingOptions) -> Iterator[Stepper]:
-        yield CaptionSteps(
-            self.script, self.network, F.normalize(torch.from_numpy(embeddings).mean(1), dim=1), rules.prompt
-        )
-
-    def text_of(self, ids: Sequence[int]) -> str:
-        text = tidy(self.script.lm.words.text(ids))
-        return text if self.network.config.caption_end else _FULL_STOP.sub("", text, 1)
-
-    def _question(self, image: ImageLike, text: str) -> Turn:
-        if not isinstance(text, str) or not tidy(text):
-            raise InputError("The question must be a text, and not an empty one.")
-        return Turn(turn_of([as_image_ref(image), text], self.look).parts, "question")
-
-    def _read(self, contexts: Sequence[Context]) -> tuple[Tensor, np.ndarray]:
-        """[N,D], and where each context ends."""
-        lengths = np.array([len(one.ids) for one in contexts])
-        return self.script.lm.read(torch.cat(list(map(self.embedded, contexts))), lengths), lengths.cumsum()

@@ -22,16 +22,21 @@ class Mapper(nn.Module):
 
     def __init__(self, inputs: int, head: HeadConfig, config: MapperConfig) -> None:
         super().__init__()
-        width, layers = config.width, uniform_layers(config.depth, config.heads, 4 * config.width)
+        width = config.width
+        layers = uniform_layers(config.depth, config.heads, 4 * config.width)
         shape = TransformerConfig(width=width, head_width=width // config.heads, layers=layers, activation="relu")
-        self.into, self.out = nn.Linear(inputs, width), nn.Linear(width, head.width)
-        self.encoder, self.decoder = Transformer(shape), Transformer(shape.model_copy(update={"cross_attention": True}))
-        self.encoder_norm, self.decoder_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.into = nn.Linear(inputs, width)
+        self.out = nn.Linear(width, head.width)
+        self.encoder = Transformer(shape)
+        self.decoder = Transformer(shape.model_copy(update={"cross_attention": True}))
+        self.encoder_norm = nn.LayerNorm(width)
+        self.decoder_norm = nn.LayerNorm(width)
         self.queries = nn.Parameter(torch.randn(head.tokens, width))
 
     def forward(self, states: Tensor, rows: Tensor) -> Tensor:
         """[B,K,D] and the IMG tokens' own rows -> [B,tokens,width]"""
-        batch, hidden = len(states), self.into(states + rows).flatten(0, 1).float()
+        batch = len(states)
+        hidden = self.into(states + rows).flatten(0, 1).float()
         encoded = self.encoder_norm(self.encoder(Tokens(hidden, Layout(batch, len(rows)))).hidden)
         queries = Tokens(self.queries.repeat(batch, 1), Layout(batch, len(self.queries)))
         decoded = self.decoder(queries, memory=Memory(encoded.unflatten(0, (batch, -1)))).hidden
@@ -43,7 +48,8 @@ class LinearHead(nn.Module):
 
     def __init__(self, inputs: int, head: HeadConfig) -> None:
         super().__init__()
-        self.out, self.tokens = nn.Linear(inputs, head.width), head.tokens
+        self.out = nn.Linear(inputs, head.width)
+        self.tokens = head.tokens
 
     def forward(self, states: Tensor, rows: Tensor) -> Tensor:
         with torch.autocast(states.device.type, enabled=False):
@@ -72,19 +78,24 @@ class Standardiser(nn.Module):
 
 
 class GroundNetwork(nn.Module):
-    row_norms: Tensor  # the mean norms of the frozen input and output rows
+    row_norms: Tensor  # the mean norms of the frozen input and output token embeddings
     usual_target: Tensor  # [tokens,width] what the generation head adds to
     empty_target: Tensor  # that of an empty text, which guidance leads away from
     decision: Tensor  # [2,D+1] weights and bias, for generating and for retrieving
 
     def __init__(self, config: GroundConfig) -> None:
         super().__init__()
-        self.config, width, count = config, config.lm_width, config.img_tokens
+        self.config = config
+        width = config.lm_width
+        count = config.img_tokens
         # Attributes name stored weights, so `pictures` and `picture_head` keep their spelling.
-        self.pictures, self.states = Standardiser(config.picture_width), Standardiser(width)
+        self.pictures = Standardiser(config.picture_width)
+        self.states = Standardiser(width)
         self.prefix = nn.Linear(config.picture_width, config.visual_tokens * width)
         self.register_buffer("row_norms", torch.ones(2))
-        tables = ("inputs", "outputs")[: bool(count) * (2 - config.is_tied)]
+        tables = []
+        if count:
+            tables = ["inputs"] if config.is_tied else ["inputs", "outputs"]
         self.img_rows = nn.ParameterDict({name: nn.Parameter(torch.randn(count, width)) for name in tables})
         if config.retrieval is not None:
             self.picture_head = nn.Linear(config.picture_width, config.retrieval.width)
@@ -131,7 +142,7 @@ class GroundNetwork(nn.Module):
         return head(self.states(states), self.table("inputs") / self.row_size()).float()
 
     def row_size(self) -> Tensor:
-        """Of a frozen row's coordinates."""
+        """The typical size of a coordinate of a frozen token embedding."""
         return self.row_norms[0] / math.sqrt(self.config.lm_width)
 
 

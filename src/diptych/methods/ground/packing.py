@@ -32,17 +32,20 @@ def packed(lengths: Indices, frozen: Indices, multiple: int) -> list[Stage]:
     """The stages that have any token. Their widths are rounded up to a `multiple`."""
     sizes = np.stack([frozen, lengths - frozen], axis=1)  # [sequences,2]
     loads = np.zeros((max(1, int(lengths.sum()) // max(_TOKENS_IN_A_ROW, 2 * int(lengths.max()))), 2), np.int64)
-    rows, offsets = np.zeros(len(lengths), np.int64), np.zeros_like(sizes)
+    rows = np.zeros(len(lengths), np.int64)
+    offsets = np.zeros_like(sizes)
     for sequence in np.argsort(-lengths, kind="stable").tolist():
         rows[sequence] = row = (loads @ sizes[sequence]).argmin()
         offsets[sequence] = loads[row]
         loads[row] += sizes[sequence]
-    starts, stages = lengths.cumsum() - lengths, []
+    starts = lengths.cumsum() - lengths
+    stages = []
     for stage in np.flatnonzero(loads.max(0)):
-        own, width = sizes[:, stage], -(-loads[:, stage].max() // multiple) * multiple
-        owners = np.repeat(np.arange(len(lengths)), own)
-        steps = np.arange(len(owners)) - (own.cumsum() - own)[owners]
-        positions = steps + stage * frozen[owners]
+        stage_sizes = sizes[:, stage]
+        width = -(-loads[:, stage].max() // multiple) * multiple
+        owners = np.repeat(np.arange(len(lengths)), stage_sizes)
+        steps = np.arange(len(owners)) - (stage_sizes.cumsum() - stage_sizes)[owners]
+        positions = steps + frozen[owners] if stage else steps
         grids = np.zeros((3, len(loads), width), np.int64)
         grids[1] = -1
         grids[:, rows[owners], offsets[owners, stage] + steps] = starts[owners] + positions, owners, positions
@@ -52,6 +55,7 @@ def packed(lengths: Indices, frozen: Indices, multiple: int) -> list[Stage]:
 
 def visible(stages: list[Stage]) -> Tensor:
     """[rows,1,width,all] True for what the last stage's tokens may attend to. Padding attends to padding."""
-    owners, positions = (torch.cat([getattr(one, name) for one in stages], 1) for name in ("owners", "positions"))
+    owners = torch.cat([stage.owners for stage in stages], 1)
+    positions = torch.cat([stage.positions for stage in stages], 1)
     last = stages[-1]
     return ((last.owners[:, :, None] == owners[:, None]) & (last.positions[:, :, None] >= positions[:, None]))[:, None]

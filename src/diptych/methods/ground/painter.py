@@ -30,9 +30,9 @@ def locate_painter(name: str, whole: bool) -> Path:
     if (kind := index.get("_class_name")) != "StableDiffusionPipeline":
         raise InputError(f"{name} is a {kind}. A painter is a StableDiffusionPipeline, of version 1.x or 2.x.")
     parts = {part: entry for part, entry in index.items() if isinstance(entry, list) and entry and entry[0] is not None}
-    if foreign := [part for part, entry in parts.items() if entry[0] not in _LIBRARIES]:
-        raise InputError(f"The {foreign[0]} of {name} needs code of its own, which Diptych does not run.")
-    if is_local(name) and (bare := [one for one in ("unet", "vae") if not diffusion_files(folder / one)]):
+    if custom := [part for part, entry in parts.items() if entry[0] not in _LIBRARIES]:
+        raise InputError(f"The {custom[0]} of {name} needs code of its own, which Diptych does not run.")
+    if is_local(name) and (bare := [part for part in ("unet", "vae") if not diffusion_files(folder / part)]):
         raise InputError(f"{name} has no weights in {bare[0]}/, so it could never paint.")
     weighted = ("unet", "vae", "safety_checker") if whole else ("text_encoder",)
     return text_path(locate_parts(name, [part for part in weighted if part in parts]))
@@ -50,7 +50,8 @@ def condition_width(name: str) -> object:
 class Painter:
     def __init__(self, name: str, runtime: Runtime) -> None:
         """It is loaded when it first paints."""
-        self.name, self._runtime = name, runtime
+        self.name = name
+        self._runtime = runtime
 
     def paint(
         self, conditions: Tensor, empty: Tensor, seeds: Sequence[int], options: PaintingOptions
@@ -59,26 +60,28 @@ class Painter:
 
         It is None where the pipeline's safety checker has blacked it out.
         """
-        pipeline, images = self._pipeline, list[Image | None]()
+        pipeline = self._pipeline
+        images = list[Image | None]()
         conditions = F.pad(conditions, (0, 0, 0, len(empty) - conditions.shape[1])).to(pipeline.dtype)
         for start in range(0, len(seeds), _AT_ONCE):
-            own = conditions[start : start + _AT_ONCE]
+            batch = conditions[start : start + _AT_ONCE]
             painted = pipeline(
-                prompt_embeds=own,
-                negative_prompt_embeds=empty.to(own).expand_as(own),
+                prompt_embeds=batch,
+                negative_prompt_embeds=empty.to(batch).expand_as(batch),
                 num_inference_steps=options.paint_steps,
                 guidance_scale=options.guidance,
                 generator=[torch.Generator().manual_seed(seed) for seed in seeds[start : start + _AT_ONCE]],
             )
-            flags = painted.nsfw_content_detected or [False] * len(own)
-            images += [None if is_flagged else one for one, is_flagged in zip(painted.images, flags, strict=True)]
+            flags = painted.nsfw_content_detected or [False] * len(batch)
+            images += [None if is_flagged else image for image, is_flagged in zip(painted.images, flags, strict=True)]
         return images
 
     @cached_property
     def _pipeline(self) -> Any:
         import transformers
 
-        diffusers, folder = import_diffusers(), locate_painter(self.name, whole=True)
+        diffusers = import_diffusers()
+        folder = locate_painter(self.name, whole=True)
         try:
             with quietly(diffusers), quietly(transformers):
                 pipeline = diffusers.StableDiffusionPipeline.from_pretrained(

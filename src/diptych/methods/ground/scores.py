@@ -31,16 +31,19 @@ from diptych.metrics.ranks import Indices
 from diptych.models.decoding_options import DecodingOptions
 
 MOST_TARGETS = 1000  # among which an output has to find its own
-_TOKENS_AT_ONCE, _ROWS_COUNTED = 1500, 20_000
+_TOKENS_AT_ONCE = 1500
+_ROWS_COUNTED = 20_000
 
 
 def score_grounded(model: Grounded, pairs: Dataset, target: TargetEncoder | None, decoding: DecodingOptions) -> Scores:
     """Recall uses every caption. The losses use each image's first."""
-    world, images, firsts = current_world(), pairs.images, pairs.first_rows
+    world = current_world()
+    images = pairs.images
+    firsts = pairs.first_rows
     embeddings = gather_rows(model.look(list(images[world.part(len(images))])))
 
     def write(places: Sequence[int]) -> list[str]:
-        return model.write([images[one] for one in places], embeddings[list(places), None].numpy(), decoding)
+        return model.write([images[place] for place in places], embeddings[list(places), None].numpy(), decoding)
 
     sums = _caption_sums(model, model.script.captions(firsts), embeddings)
     parts = [
@@ -57,23 +60,25 @@ def score_grounded(model: Grounded, pairs: Dataset, target: TargetEncoder | None
 def score_targets(model: Grounded, firsts: Sequence[Sample], target: TargetEncoder) -> Scores:
     """`firsts` has a row for each image."""
     texts, owners = _distinct_texts(firsts)
-    own = model.text_contexts(texts[current_world().part(len(texts))])
-    conditions = model.through(model.conditions, own).view(-1, *model.network.usual_target.shape)
+    contexts = model.text_contexts(texts[current_world().part(len(texts))])
+    conditions = model.through(model.conditions, contexts).view(-1, *model.network.usual_target.shape)
     return _target_scores(gather_rows(conditions), target, texts, owners, len(firsts))
 
 
 def score_blind(model: Grounded, pairs: Dataset, target: TargetEncoder | None, train: Dataset) -> Scores:
     """The commonest caption and token, the commonest texts first, and the usual target."""
-    firsts, end = pairs.first_rows, [model.script.end] * model.network.config.caption_end
+    firsts = pairs.first_rows
+    end = [model.script.end] if model.network.config.caption_end else []
     rows = train.samples[:: 1 + len(train.samples) // _ROWS_COUNTED]
     counts = Counter(token for ids in model.script.captions(rows) for token in ids + end)
-    commonest, total = counts.most_common(1)[0][0], counts.total() + model.script.lm.size + 1
+    commonest = counts.most_common(1)[0][0]
+    total = counts.total() + model.script.lm.size + 1
     labels = [ids + end for ids in model.script.captions(firsts)]
-    losses = [sum(np.log(total / (counts[token] + 1)) for token in own) for own in labels]
+    losses = [sum(np.log(total / (counts[token] + 1)) for token in ids) for ids in labels]
     parts = [
         score_captions([Counter(train.captions).most_common(1)[0][0]] * len(firsts), Corpus.of_pairs(pairs, "")),
         _token_scores(
-            np.array(losses), np.array([own.count(commonest) for own in labels]), np.array(list(map(len, labels)))
+            np.array(losses), np.array([ids.count(commonest) for ids in labels]), np.array(list(map(len, labels)))
         ),
     ]
     if model.network.config.retrieval is not None:
@@ -89,20 +94,23 @@ def score_painting(
     model: Grounded, rows: Sequence[Sample], contexts: Sequence[Context], options: PaintingOptions
 ) -> Scores:
     """An image is generated after each context, and the encoder compares it with that of its row."""
-    states, paintings = model.through(lambda states: states, contexts), []
+    states = model.through(lambda states: states, contexts)
+    paintings = []
     with console.progress("Painting", len(rows), "images") as meter:
-        for number, (row, own) in enumerate(zip(rows, states, strict=True)):
-            (image,) = model.paint(own[None], [int(generator(0, "painting", number).integers(2**63))], options)
+        for number, (row, row_states) in enumerate(zip(rows, states, strict=True)):
+            (image,) = model.paint(row_states[None], [int(generator(0, "painting", number).integers(2**63))], options)
             if image is not None:
-                ours, real = model.look([image, row.image])
-                paintings.append(Painted(row.image, row.caption, image, float(ours @ real)))
+                generated, real = model.look([image, row.image])
+                paintings.append(Painted(row.image, row.caption, image, float(generated @ real)))
             meter.advance()
     if blacked := len(rows) - len(paintings):
         console.warn(f"The safety checker blacked out {blacked} of {len(rows)} generated images, which are not scored.")
     if not paintings:
         return Scores({}, {})
     return Scores(
-        {"painted_cosine": round(float(np.mean([one.cosine for one in paintings])), 4)}, {}, paintings=paintings
+        {"painted_cosine": round(float(np.mean([painting.cosine for painting in paintings])), 4)},
+        {},
+        paintings=paintings,
     )
 
 
@@ -110,7 +118,7 @@ def with_paintings(scores: Scores, model: Grounded, pairs: Dataset, count: int, 
     if not count or model.painter is None:
         return scores
     rows = pairs.first_rows[:: max(1, len(pairs.images) // count)][:count]
-    return merged([scores, score_painting(model, rows, model.text_contexts([one.caption for one in rows]), options)])
+    return merged([scores, score_painting(model, rows, model.text_contexts([row.caption for row in rows]), options)])
 
 
 def captioned(pairs: Dataset) -> Dataset:
@@ -121,13 +129,16 @@ def captioned(pairs: Dataset) -> Dataset:
 @torch.no_grad()
 def _caption_sums(model: Grounded, captions: list[Ids], embeddings: Tensor) -> Tensor:
     """[n,3]: loss, hits and labels."""
-    script, own, sums = model.script, current_world().part(len(captions)), [torch.zeros(0, 3)]
-    done = own.start
-    for part in within(captions[own], _TOKENS_AT_ONCE):
+    script = model.script
+    rank_slice = current_world().part(len(captions))
+    sums = [torch.zeros(0, 3)]
+    done = rank_slice.start
+    for part in within(captions[rank_slice], _TOKENS_AT_ONCE):
         rows = Rows()
         for number, ids in enumerate(part):
             script.add_captions(rows, {number: ids}, learns_start=False)
-        hidden, done = script.read(rows, model.network.inputs(embeddings[done : done + len(part)])), done + len(part)
+        hidden = script.read(rows, model.network.inputs(embeddings[done : done + len(part)]))
+        done = done + len(part)
         sums.append(label_sums(script.lm, model.network.table("outputs"), rows, hidden, len(part))[:, CAPTION].cpu())
     return gather_rows(torch.cat(sums))
 
@@ -139,15 +150,18 @@ def _token_scores(losses: np.ndarray, hits: np.ndarray, labels: np.ndarray) -> S
 
 def _distinct_texts(firsts: Sequence[Sample]) -> tuple[list[str], Indices]:
     """With the image that each goes with."""
-    places = list({one.caption: place for place, one in enumerate(firsts)}.values())
-    places = [places[one] for one in np.linspace(0, len(places) - 1, min(len(places), MOST_TARGETS)).astype(int)]
+    places = list({row.caption: place for place, row in enumerate(firsts)}.values())
+    places = [places[pick] for pick in np.linspace(0, len(places) - 1, min(len(places), MOST_TARGETS)).astype(int)]
     return [firsts[place].caption for place in places], np.array(places)
 
 
 def _target_scores(conditions: Tensor, target: TargetEncoder, texts: list[str], owners: Indices, images: int) -> Scores:
-    own = texts[current_world().part(len(texts))]
-    targets = gather_rows(target.of(own, stores=True).cpu()[:, : conditions.shape[1]] if own else conditions[:0])
-    loss, centre = float(generation_losses(conditions, targets).mean()), targets.mean(0)
+    rank_texts = texts[current_world().part(len(texts))]
+    targets = gather_rows(
+        target.of(rank_texts, stores=True).cpu()[:, : conditions.shape[1]] if rank_texts else conditions[:0]
+    )
+    loss = float(generation_losses(conditions, targets).mean())
+    centre = targets.mean(0)
     distances = torch.cdist((conditions - centre).flatten(1), (targets - centre).flatten(1))
     hits = (distances.argmin(1) == torch.arange(len(texts))).numpy()
     others = {"generation_loss": round(loss, 4), "targets": len(texts)}

@@ -1,6 +1,6 @@
 """How images, captions and IMG tokens are laid out, alike in training and in use.
 
-An id from 0 is a word. Below it come the rows of `GroundNetwork.inputs`: -1 is IMG0.
+An id from 0 up is a token of the vocabulary. Negative ids are the rows of `GroundNetwork.inputs`: -1 is IMG0.
 """
 
 from collections.abc import Sequence
@@ -34,7 +34,8 @@ class Rows:
 
     def add(self, ids: Ids, labels: Sequence[tuple[int, int, int]] = (), kind: int = TEXT) -> None:
         """A label is the place of its own token, its target and its example. A first token has none."""
-        start, frozen = len(self.ids), next((place for place, token in enumerate(ids) if token < 0), len(ids))
+        start = len(self.ids)
+        frozen = next((place for place, token in enumerate(ids) if token < 0), len(ids))
         self.labels += [(start + at - 1, target, owner, kind, at <= frozen) for at, target, owner in labels if at]
         self.ids += ids
         self.lengths.append(len(ids))
@@ -43,7 +44,9 @@ class Rows:
 
 class Script:
     def __init__(self, config: GroundConfig, lm: LanguageModel) -> None:
-        self.config, self.lm, self.start = config, lm, lm.words.start
+        self.config = config
+        self.lm = lm
+        self.start = lm.words.start
         (self.prompt,) = lm.words.ids([config.prompt.strip()])
         self.block = [-1 - token for token in range(config.img_tokens)]
 
@@ -58,12 +61,13 @@ class Script:
 
     def texts(self, texts: Sequence[str], follow_prompt: bool = False) -> list[Ids]:
         """At full length."""
-        return self.lm.words.ids([" " * bool(follow_prompt and self.prompt) + tidy(text) for text in texts])
+        gap = " " if follow_prompt and self.prompt else ""
+        return self.lm.words.ids([gap + tidy(text) for text in texts])
 
     def captions(self, rows: Sequence[Sample]) -> list[Ids]:
         """As they follow an image. None is empty."""
         ids = self.texts([row.caption for row in rows], follow_prompt=True)
-        return [own[: self.config.max_tokens] or [self.lm.words.enders[0]] for own in ids]
+        return [caption[: self.config.max_tokens] or [self.lm.words.enders[0]] for caption in ids]
 
     def opening(self, number: int) -> Ids:
         """What an image's description follows."""
@@ -78,14 +82,15 @@ class Script:
             ids += self.image(number)
             labels += [(len(ids), token, number) for token in start if learns_start]
             ids += start + self.prompt
-            targets = caption + [self.end] * self.config.caption_end
+            targets = [*caption, self.end] if self.config.caption_end else caption
             labels += [(len(ids) + at, token, number) for at, token in enumerate(targets)]
             ids += caption
         rows.add(ids[: labels[-1][0]], labels, CAPTION)  # The last label's own token need not be read.
 
     def add_texts(self, rows: Rows, texts: dict[int, Ids]) -> None:
         """[start text IMG], and for a joined example [text IMG]."""
-        ids, labels = list(self.start), []
+        ids = list(self.start)
+        labels = []
         for number, text in texts.items():
             labels += [(len(ids) + at, token, number) for at, token in enumerate([*text, self.lm.size])]
             rows.blocks.append(len(rows.ids) + len(ids) + len(text))
@@ -95,11 +100,11 @@ class Script:
     def embedded(self, ids: Sequence[int], trained: Tensor) -> Tensor:
         """[n,D], with the `trained` inputs in their places."""
         numbers = to_device(torch.tensor(ids), trained.device)
-        words = self.lm.embed(numbers.clamp(min=0)).float()
+        frozen_inputs = self.lm.embed(numbers.clamp(min=0)).float()
         if not len(trained):
-            return words
-        own = F.embedding((-1 - numbers).clamp(min=0), trained) * self.lm.input_scale
-        return torch.where(numbers[:, None] < 0, own, words)
+            return frozen_inputs
+        trained_inputs = F.embedding((-1 - numbers).clamp(min=0), trained) * self.lm.input_scale
+        return torch.where(numbers[:, None] < 0, trained_inputs, frozen_inputs)
 
     def read(self, rows: Rows, trained: Tensor) -> Tensor:
         return self.lm.read(self.embedded(rows.ids, trained), np.array(rows.lengths), np.array(rows.frozen))

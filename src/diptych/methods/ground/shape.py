@@ -45,4 +45,4 @@ class GroundConfig(Shape):
     def tokens_read(self) -> int:
         """Of an IMG block, how many the heads need."""
         heads = filter(None, (self.retrieval, self.generation))
-        return max((self.img_tokens if one.kind == "mapper" else one.tokens for one in heads), default=0)
+        return max((self.img_tokens if head.kind == "mapper" else head.tokens for head in heads), default=0)

@@ -10,7 +10,7 @@ from diptych.evaluation.scores import Scores, scores_of, tally_hits
 from diptych.methods.ground.config import PaintingOptions
 from diptych.methods.ground.model import Grounded
 from diptych.methods.ground.scores import score_painting
-from diptych.methods.ground.turns import Context, Turn, turn_of
+from diptych.methods.ground.turns import Context, Item, Turn, turn_of
 from diptych.metrics.ranks import best_ranks, numbered
 
 MOST_TURNS = 20
@@ -26,11 +26,14 @@ def score_stories(model: Grounded, rows: Dataset, painted: int, options: Paintin
         groups.setdefault(row.group, []).append(row)
     stories = list(groups.values())
     lasts = [story[-1] for story in stories]
-    owners, distinct = numbered(one.image.key for one in lasts), {one.image.key: one.image for one in lasts}
+    owners = numbered(row.image.key for row in lasts)
+    distinct = {row.image.key: row.image for row in lasts}
     model.look(list(rows.images))  # in large batches
-    images, links = model.embed_images(distinct.values()), np.stack([np.arange(len(stories)), owners], axis=1)
-    tallies, others = {}, dict[str, float](stories=len(stories), images=len(images))
-    for name, contexts in _ways(model, stories):
+    images = model.embed_images(distinct.values())
+    links = np.stack([np.arange(len(stories)), owners], axis=1)
+    tallies = {}
+    others = dict[str, float](stories=len(stories), images=len(images))
+    for name, contexts in _context_variants(model, stories):
         ranks = best_ranks(model.through(model.queries, contexts).numpy(), images, links)
         for depth in (1, 5, 10):
             tallies[f"{name}/text_to_image_r{depth}"] = tally_hits(ranks <= depth, owners, len(images))
@@ -40,18 +43,20 @@ def score_stories(model: Grounded, rows: Dataset, painted: int, options: Paintin
     return scores_of(tallies, others)
 
 
-def _ways(model: Grounded, stories: Sequence[Story]) -> Iterator[tuple[str, list[Context]]]:
+def _context_variants(model: Grounded, stories: Sequence[Story]) -> Iterator[tuple[str, list[Context]]]:
     """A story that is shorter than a length counts whole."""
 
     def context(story: Story, length: int, with_images: bool) -> Context:
         is_dialogue = all(row.image.key == story[-1].image.key for row in story)
-        own = story[:length] if is_dialogue else story[-length:]
-        shown = [with_images and row.image.key != story[-1].image.key for row in own]
-        items = [one for row, sees in zip(own, shown, strict=True) for one in [row.image] * sees + [row.caption]]
+        items: list[Item] = []
+        for row in story[:length] if is_dialogue else story[-length:]:
+            if with_images and row.image.key != story[-1].image.key:
+                items.append(row.image)
+            items.append(row.caption)
         return model.context([Turn(turn_of(items, model.look).parts)], spare=len(model.script.block))
 
     has_images = any(row.image.key != story[-1].image.key for story in stories for row in story)
     for length in range(1, min(MOST_TURNS, max(map(len, stories))) + 1):
-        for with_images in (False, True)[: 1 + (has_images and length > 1)]:
-            name = f"{length}_turns" + "_with_pictures" * with_images
-            yield name, [context(story, length, with_images) for story in stories]
+        yield f"{length}_turns", [context(story, length, with_images=False) for story in stories]
+        if has_images and length > 1:
+            yield f"{length}_turns_with_pictures", [context(story, length, with_images=True) for story in stories]

@@ -20,20 +20,22 @@ def data_plan(options: GroundOptions, config: GroundConfig, splits: DatasetSplit
 
 
 def training_plan(task: GroundTask) -> dict[str, str]:
-    options, config = task.options, task.network.config
+    options = task.options
+    config = task.network.config
     parts = [f"a prefix of {config.visual_tokens}", console.counted(config.img_tokens, "IMG token")]
-    parts += [
-        _head(name, one) for name, one in (("retrieval", config.retrieval), ("generation", config.generation)) if one
-    ]
-    weights = {
-        "caption": options.caption_weight,
-        "retrieval": options.retrieval_weight * bool(config.retrieval),
-        "generation": options.generation_weight * bool(config.generation),
-    }
+    weights = {"caption": options.caption_weight}
+    if config.retrieval:
+        parts.append(_head("retrieval", config.retrieval))
+        weights["retrieval"] = options.retrieval_weight
+    if config.generation:
+        parts.append(_head("generation", config.generation))
+        weights["generation"] = options.generation_weight
+    objective = ", ".join(name if weight == 1 else f"{name} × {weight:g}" for name, weight in weights.items() if weight)
+    if options.join_chance:
+        objective += f"; rows are joined in {options.join_chance:.0%} of the batches"
     return {
         "Trained": f"{', '.join(parts)}; {count_parameters(task.network):,} parameters",
-        "Objective": ", ".join(name + f" × {weight:g}" * (weight != 1) for name, weight in weights.items() if weight)
-        + f"; rows are joined in {options.join_chance:.0%} of the batches" * bool(options.join_chance),
+        "Objective": objective,
         "Length": describe_length(options, task.order),
         "Optimiser": describe_optimiser(options),
         "Machine": describe_machine(options, task.runtime),

@@ -27,9 +27,11 @@ class TargetEncoder:
     def __init__(self, name: str, is_painter: bool, runtime: Runtime, cache: FeatureCache | None) -> None:
         import transformers
 
-        self.runtime, self.name = runtime, name
+        self.runtime = runtime
+        self.name = name
         folder = locate_painter(name, whole=False) if is_painter else Source.open(name).with_weights().folder
-        weights, words = (folder / "text_encoder", folder / "tokenizer") if is_painter else (folder, folder)
+        weights = folder / "text_encoder" if is_painter else folder
+        words = folder / "tokenizer" if is_painter else folder
         try:
             with quietly(transformers):
                 self._model = _text_tower(weights).to(runtime.device).eval().requires_grad_(False)
@@ -48,23 +50,25 @@ class TargetEncoder:
 
     def of(self, texts: Sequence[str], stores: bool = False) -> Tensor:
         """[n,tokens,width], padding included. Live values get the same rounding as stored ones."""
-        found = {text: self.store.get(digest(text)) if self.store else None for text in texts}
-        missing = [text for text, values in found.items() if values is None]
+        targets = {text: self.store.get(digest(text)) if self.store else None for text in texts}
+        missing = [text for text, values in targets.items() if values is None]
         for start in range(0, len(missing), _TEXTS_AT_ONCE):
-            own = missing[start : start + _TEXTS_AT_ONCE]
-            if not (values := self._live(own).half()).isfinite().all():
+            batch = missing[start : start + _TEXTS_AT_ONCE]
+            values = self._live(batch).half()
+            if not values.isfinite().all():
                 raise InputError(f"The output of the text encoder of {self.name} is not finite in 16 bits.")
-            found |= (new := dict(zip(own, values.cpu().numpy(), strict=True)))
+            new = dict(zip(batch, values.cpu().numpy(), strict=True))
+            targets |= new
             if stores and self.store is not None:
-                self.store.add({digest(text): one for text, one in new.items()})
+                self.store.add({digest(text): target for text, target in new.items()})
         return to_device(
-            torch.from_numpy(np.stack([np.asarray(found[text]) for text in texts])), self.runtime.device
+            torch.from_numpy(np.stack([np.asarray(targets[text]) for text in texts])), self.runtime.device
         ).float()
 
     @torch.no_grad()
     def _live(self, texts: list[str]) -> Tensor:
         inputs = self._tokenizer(texts, padding="max_length", truncation=True, max_length=self._length)
-        names = ("input_ids", "attention_mask")[: 1 + self._masks]
+        names = ["input_ids", "attention_mask"] if self._masks else ["input_ids"]
         with self.runtime.autocast():
             tensors = {name: torch.tensor(inputs[name], device=self.runtime.device) for name in names}
             return self._model(**tensors).last_hidden_state

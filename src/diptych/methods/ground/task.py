@@ -25,8 +25,9 @@ from diptych.metrics.ranks import Indices, numbered
 from diptych.models.transformer import Transformer
 
 # The images' embeddings are centred, so the bias alone must learn what all prefixes share.
-_RATE_SHARES = {"prefix.bias": 10.0, "prefix.weight": 0.3}
-_FITTED, _FITTED_SHARE = ("img_rows", "picture_head", "query_head"), 0.1  # At the full rate, the steps undo the fit.
+_LR_FACTORS = {"prefix.bias": 10.0, "prefix.weight": 0.3}
+_FITTED = ("img_rows", "picture_head", "query_head")
+_FITTED_LR_FACTOR = 0.1  # At the full learning rate, the steps undo the fit.
 _SUMS = 7  # of an example: three for each kind of label, and its generation loss
 
 
@@ -61,13 +62,19 @@ class GroundTask(Task[GroundBatch]):
     ) -> None:
         """`embeddings` [n,E] are the encoder's, of the joined sources' distinct images."""
         assert options.batch_size is not None
-        self.runtime, self._world = script.lm.runtime, current_world()
+        self.runtime = script.lm.runtime
+        self._world = current_world()
         self.module = self.network = network.to(self.runtime.device)
-        self.script, self.target, self.options, self._embeddings = script, target, options, embeddings
-        sizes, samples = [len(source.samples) for source in sources], union(sources).samples
+        self.script = script
+        self.target = target
+        self.options = options
+        self._embeddings = embeddings
+        sizes = [len(source.samples) for source in sources]
+        samples = union(sources).samples
         self.order = WeightedRows(sizes, options.weight, options.batch_size * options.accumulate, options.seed)
         self._captions = [sample.caption for sample in samples]
-        self._images, self._texts = numbered(one.image.key for one in samples), numbered(self._captions)
+        self._images = numbered(sample.image.key for sample in samples)
+        self._texts = numbered(self._captions)
         self._true_pairs = np.unique(self._texts * len(embeddings) + self._images)
         config = network.config
         self._retrieves = config.retrieval is not None and options.retrieval_weight > 0
@@ -81,15 +88,21 @@ class GroundTask(Task[GroundBatch]):
         self.sharding = Sharding(network, self.runtime.device, options.strategy == "fsdp")
 
     def batch(self, step: int, phase: Phase) -> GroundBatch:
-        options, rows, random = self.options, self.order.rows_at(step), generator(self.options.seed, "grounding", step)
+        options = self.options
+        rows = self.order.rows_at(step)
+        random = generator(self.options.seed, "grounding", step)
         size = 2 if random.random() < options.join_chance else 1  # One draw serves both passes.
         groups = [rows[start : start + size] for start in range(0, len(rows), size)]
-        own, most = groups[self._world.part(len(groups))], max(1, (options.chunk_size or len(rows)) // size)
-        chunks = [self._chunk(own[start : start + most]) for start in range(0, len(own), most)]
-        others = random.choice(
+        rank_groups = groups[self._world.part(len(groups))]
+        groups_per_chunk = max(1, (options.chunk_size or len(rows)) // size)
+        chunks = [
+            self._chunk(rank_groups[start : start + groups_per_chunk])
+            for start in range(0, len(rank_groups), groups_per_chunk)
+        ]
+        negatives = random.choice(
             len(self._embeddings), min(options.extra_negatives, len(self._embeddings)), replace=False
         )
-        images = np.union1d(self._images[rows], others)
+        images = np.union1d(self._images[rows], negatives)
         is_repeated = self.order.samples_in((options.steps or 0) - step) > self.order.rows
         return GroundBatch(
             chunks or [self._chunk([rows[:1]], is_kept=False)],
@@ -99,15 +112,23 @@ class GroundTask(Task[GroundBatch]):
         )
 
     def losses(self, batch: GroundBatch, passes: Passes) -> Losses:
-        options, network = self.options, self.network
+        options = self.options
+        network = self.network
         outputs = gather_rows(passes.in_chunks(lambda chunk: self._outputs(chunk, batch.stores), batch.chunks))
         # Every process has the whole batch's terms, and the loop averages over the processes.
-        labels, terms, diagnostics = outputs[:, : _SUMS - 1].sum(0).view(2, 3), {}, {}
+        labels = outputs[:, : _SUMS - 1].sum(0).view(2, 3)
+        terms = {}
+        diagnostics = {}
         if options.caption_weight:
             terms["caption"] = options.caption_weight * labels[CAPTION, 0] / labels[CAPTION, 2]
             diagnostics["token_accuracy"] = 100 * labels[CAPTION, 1] / labels[CAPTION, 2]
-        if weight := options.retrieval_weight * self._retrieves + options.generation_weight * self._generates:
-            terms["img_token"] = weight / 2 * labels[TEXT, 0] / labels[TEXT, 2].clamp(min=1)
+        img_token_weight = 0.0
+        if self._retrieves:
+            img_token_weight += options.retrieval_weight
+        if self._generates:
+            img_token_weight += options.generation_weight
+        if img_token_weight:
+            terms["img_token"] = img_token_weight / 2 * labels[TEXT, 0] / labels[TEXT, 2].clamp(min=1)
         if self._retrieves:
             images = network.image_embeddings(batch.images)
             contrast = softmax_loss(images, outputs[:, _SUMS:], network.log_scale.exp(), batch.matches)
@@ -123,24 +144,29 @@ class GroundTask(Task[GroundBatch]):
         return size or None
 
     def parameter_rule(self, name: str, parameter: torch.nn.Parameter) -> ParameterRule:
-        share = _FITTED_SHARE if self._keeps_fit and name.startswith(_FITTED) else _RATE_SHARES.get(name, 1.0)
-        return ParameterRule(share, decays=parameter.ndim > 1 and not name.startswith("img_rows"))
+        lr_factor = _FITTED_LR_FACTOR if self._keeps_fit and name.startswith(_FITTED) else _LR_FACTORS.get(name, 1.0)
+        return ParameterRule(lr_factor, decays=parameter.ndim > 1 and not name.startswith("img_rows"))
 
     def after_update(self) -> None:
         self.network.renormalise()
 
     def _chunk(self, groups: Sequence[Indices], is_kept: bool = True) -> Chunk:
-        script, rows, members = self.script, Rows(), np.concatenate(groups)
-        texts, most = [self._captions[row] for row in members], script.config.max_tokens
+        script = self.script
+        rows = Rows()
+        members = np.concatenate(groups)
+        texts = [self._captions[row] for row in members]
+        most = script.config.max_tokens
         plain = script.texts(texts)
-        captions, first = script.texts(texts, follow_prompt=True) if script.prompt else plain, 0
+        captions = script.texts(texts, follow_prompt=True) if script.prompt else plain
+        first = 0
         for group in groups:
-            numbers, first = range(first, first + len(group)), first + len(group)
+            numbers = range(first, first + len(group))
+            first += len(group)
             if self.options.caption_weight:
                 script.add_captions(rows, {number: captions[number][:most] for number in numbers})
             if self._retrieves or self._generates:
                 script.add_texts(rows, {number: plain[number][:most] for number in numbers})
-        return Chunk(rows, self._embeddings[self._images[members]], texts, len(members) * is_kept)
+        return Chunk(rows, self._embeddings[self._images[members]], texts, len(members) if is_kept else 0)
 
     def _matches(self, rows: Indices, images: Indices) -> Matches:
         """A joined text's query depends on its neighbour, so each row is a text of its own."""
@@ -154,7 +180,9 @@ class GroundTask(Task[GroundBatch]):
 
     def _outputs(self, chunk: Chunk, stores: bool) -> Tensor:
         """[examples, sums + width]: each one's sums, and then its query."""
-        network, script, count = self.network, self.script, len(chunk.texts)
+        network = self.network
+        script = self.script
+        count = len(chunk.texts)
         hidden = script.read(chunk.rows, network.inputs(chunk.embeddings))
         sums = label_sums(script.lm, network.table("outputs"), chunk.rows, hidden, count)
         parts = [sums.flatten(1), sums.new_zeros(count, 1)]

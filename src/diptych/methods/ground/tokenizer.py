@@ -17,7 +17,8 @@ class Words:
             raise ValueError("it has no tokenizer")
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(os.fspath(folder), trust_remote_code=False)
         self.size = min(rows, len(self._tokenizer))
-        start, end = self._tokenizer.bos_token_id, self._tokenizer.eos_token_id
+        start = self._tokenizer.bos_token_id
+        end = self._tokenizer.eos_token_id
         self.start: list[int] = [start] if start is not None and start < rows else []
         self.line_break = next(iter(self.ids(["\n"])[0][::-1]), 0)
         if self.start and self._tokenizer("a")["input_ids"][:1] != self.start and "\n" in self.text([self.line_break]):
@@ -38,14 +39,14 @@ class Words:
 
     @cached_property
     def enders(self) -> list[int]:
-        """The first is the plainest."""
+        """The tokens that end a line, the plainest first."""
         spelled = self._tokenizer.batch_decode([[token] for token in range(self.size)])
         breaks = sorted((len(text), token) for token, text in enumerate(spelled) if "\n" in text)
         return [token for _, token in breaks] + self._end or [self.size - 1]
 
     @cached_property
     def special(self) -> list[int]:
-        """Which no reply may have."""
+        """The special tokens, which no reply may have."""
         added = self._tokenizer.added_tokens_decoder.items()
-        marked = {*self._tokenizer.all_special_ids, *(token for token, one in added if one.special)}
+        marked = {*self._tokenizer.all_special_ids, *(token for token, entry in added if entry.special)}
         return sorted(token for token in marked - set(self.enders) if token < self.size)

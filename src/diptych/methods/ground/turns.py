@@ -14,7 +14,8 @@ from diptych.data.text.tidying import tidy
 from diptych.errors import InputError
 from diptych.methods.ground.sequences import Ids, Script
 
-MOST_CHARACTERS, MOST_PARTS = 1_000_000, 1000  # of a message
+MOST_CHARACTERS = 1_000_000  # of a message
+MOST_PARTS = 1000
 Item = str | os.PathLike[str] | Image.Image | ImageRef  # A string is always text.
 Message = Item | Sequence[Item]
 _QUESTION = "Q: {}\nA:"
@@ -46,35 +47,41 @@ class Context:
 def turn_of(message: Message, look: Callable[[list[ImageLike]], Tensor]) -> Turn:
     """A last text that ends in a question mark is a question."""
     items = [message] if isinstance(message, str) or not isinstance(message, Sequence) else list(message)
-    if len(items) > MOST_PARTS or sum(len(one) for one in items if isinstance(one, str)) > MOST_CHARACTERS:
+    if len(items) > MOST_PARTS or sum(len(item) for item in items if isinstance(item, str)) > MOST_CHARACTERS:
         raise InputError(f"A message has at most {MOST_PARTS:,} parts and {MOST_CHARACTERS:,} characters.")
-    found = [tidy(one) if isinstance(one, str) else as_image_ref(one) for one in items]
-    images = [one for one in found if isinstance(one, ImageRef)]
-    seen = map(Seen, (one.key for one in images), look(list(images)))
-    if not (parts := [one if isinstance(one, str) else next(seen) for one in found if one != ""]):
+    cleaned = [tidy(item) if isinstance(item, str) else as_image_ref(item) for item in items]
+    images = [item for item in cleaned if isinstance(item, ImageRef)]
+    seen = map(Seen, (image.key for image in images), look(list(images)))
+    parts = [item if isinstance(item, str) else next(seen) for item in cleaned if item != ""]
+    if not parts:
         raise InputError("The message is empty. Give a text or an image.")
-    return Turn(parts, "question" if isinstance(parts[-1], str) and parts[-1].endswith(("?", "？", "؟")) else "user")
+    is_question = isinstance(parts[-1], str) and parts[-1].endswith(("?", "？", "؟"))
+    return Turn(parts, "question" if is_question else "user")
 
 
 def context_of(script: Script, turns: Sequence[Turn], room: int, awaits_reply: bool = True) -> Context:
     """One start token, before the first text. What does not fit into `room` tokens goes, oldest first."""
     parts = _parts(turns, bool(script.prompt))
-    texts = iter(script.lm.words.ids([one for one in parts if isinstance(one, str)]))
-    pieces: list[Ids | Seen] = [next(texts) if isinstance(one, str) else one or script.prompt for one in parts]
+    texts = iter(script.lm.words.ids([part for part in parts if isinstance(part, str)]))
+    pieces: list[Ids | Seen] = [next(texts) if isinstance(part, str) else part or script.prompt for part in parts]
     if awaits_reply and isinstance(pieces[-1], Seen):
         pieces.append(script.prompt)
-    latest = [one for one in turns[-1].parts if isinstance(one, Seen)]
+    latest = [part for part in turns[-1].parts if isinstance(part, Seen)]
     pieces, dropped = _within(pieces, room - len(script.start), script.config.visual_tokens, latest)
     ids: Ids = []
-    seen, start = list[Seen](), script.start
+    seen = list[Seen]()
+    start = script.start
     for piece in pieces:
         if isinstance(piece, Seen):
             ids += script.image(len(seen))
             seen.append(piece)
         else:
-            ids, start = ids + start + piece, []
-    embeddings = torch.stack([one.embedding for one in seen]) if seen else torch.zeros(0, script.config.picture_width)
-    return Context(ids, embeddings, [one.key for one in seen], dropped)
+            ids = ids + start + piece
+            start = []
+    embeddings = (
+        torch.stack([image.embedding for image in seen]) if seen else torch.zeros(0, script.config.picture_width)
+    )
+    return Context(ids, embeddings, [image.key for image in seen], dropped)
 
 
 def _within(
@@ -82,15 +89,17 @@ def _within(
 ) -> tuple[list[Ids | Seen], int]:
     """With the tokens that were dropped. The message's own images stay, as far as they leave half of the room."""
     spared = set(map(id, latest[::-1][: max(1, room // 2 // image_size)]))
-    total = sum(image_size if isinstance(one, Seen) else len(one) for one in pieces)
-    kept, excess = list[Ids | Seen](), total - room
+    total = sum(image_size if isinstance(piece, Seen) else len(piece) for piece in pieces)
+    kept = list[Ids | Seen]()
+    excess = total - room
     for piece in pieces:
         if excess <= 0 or id(piece) in spared:
             kept.append(piece)
         elif isinstance(piece, Seen):
             excess -= image_size
         else:
-            kept += [piece[excess:]] * (len(piece) > excess)
+            if len(piece) > excess:
+                kept.append(piece[excess:])
             excess -= min(excess, len(piece))
     if excess > 0 or not kept:
         raise InputError("There is no room for the message beside the reply. Lower --max-length.")
@@ -109,9 +118,13 @@ def _parts(turns: Sequence[Turn], has_prompt: bool) -> list[str | Seen | None]:
         for place, part in enumerate(turn.parts):
             if isinstance(part, str):
                 is_question = turn.role == "question" and place == len(turn.parts) - 1
-                gap = "\n" if is_question or (place == 0 and turn.role != "model") else " " * part[0].isalnum()
-                part = gap * bool(parts and (isinstance(parts[-1], str) or (parts[-1] is None and has_prompt))) + (
-                    _QUESTION.format(part) if is_question else part
-                )
+                follows_text = parts and (isinstance(parts[-1], str) or (parts[-1] is None and has_prompt))
+                if not follows_text:
+                    gap = ""
+                elif is_question or (place == 0 and turn.role != "model"):
+                    gap = "\n"
+                else:
+                    gap = " " if part[0].isalnum() else ""
+                part = gap + (_QUESTION.format(part) if is_question else part)
             parts.append(part)
     return parts

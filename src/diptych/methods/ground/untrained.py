@@ -15,25 +15,28 @@ from diptych.methods.ground.shape import GroundConfig
 from diptych.metrics.ranks import Indices, numbered
 from diptych.models.canonical import canonical_maps
 
-_ROWS_FOR_A_MEAN, _ROWS_FOR_THE_PREFIX = 64, 30_000
+_ROWS_FOR_A_MEAN = 64
+_ROWS_FOR_THE_PREFIX = 30_000
 _FROZEN_ROWS_AT_ONCE = 8192
-_RIDGES, _ROWS_OF_THE_RIDGES = (0.1, 2.0), 3000  # for states and for images; chosen on validation data
+_RIDGES = (0.1, 2.0)  # for states and for images; chosen on validation data
+_ROWS_OF_THE_RIDGES = 3000  # at which they apply unscaled
 _WEIGHT_SIZE = 0.1  # of a fitted head, so that the first steps do not undo the fit
 
 
 @torch.no_grad()
 def untrained(
-    start: BaseModels, config: GroundConfig, options: GroundOptions, train: Dataset, embeddings: Tensor
+    base: BaseModels, config: GroundConfig, options: GroundOptions, train: Dataset, embeddings: Tensor
 ) -> GroundNetwork:
     """`embeddings` are those of the distinct images. New weights are drawn from torch's generator."""
-    if start.earlier is not None:
+    if base.earlier is not None:
         network = GroundNetwork(config.model_copy(update={"has_decision_head": False, "threshold": None}))
-        network.load_state_dict(start.earlier.state_dict())
+        network.load_state_dict(base.earlier.state_dict())
         return network
     network = GroundNetwork(config)
     network.pictures.fit(embeddings.float())
-    _like_frozen_rows(network, start.lm.rows())
-    model, owners = Grounded(network, start.lm, start.encoder), numbered(one.image.key for one in train.samples)
+    _like_frozen_rows(network, base.lm.rows())
+    model = Grounded(network, base.lm, base.encoder)
+    owners = numbered(sample.image.key for sample in train.samples)
 
     def spread(count: int) -> tuple[Indices, list[str]]:
         rows = np.linspace(0, len(owners) - 1, min(len(owners), count)).astype(np.int64)
@@ -50,15 +53,16 @@ def untrained(
         return network
     if options.fit_rows:
         fit_img_row(network, model.script, *captions(_ROWS_FOR_A_MEAN))
-    rows, texts = spread(max(_ROWS_FOR_A_MEAN, 0 if options.dry_run else options.fit_rows or 0))
+    fit_rows = 0 if options.dry_run else options.fit_rows or 0
+    rows, texts = spread(max(_ROWS_FOR_A_MEAN, fit_rows))
     states = model.first_states(texts)
     network.states.fit(states)
     if options.fit_rows:
         _fit_retrieval(network, network.states(states), network.pictures(embeddings[owners[rows]]))
-    if start.target is not None:
-        usual = start.target.of(texts[:: 1 + len(texts) // _ROWS_FOR_A_MEAN]).mean(0)
+    if base.target is not None:
+        usual = base.target.of(texts[:: 1 + len(texts) // _ROWS_FOR_A_MEAN]).mean(0)
         network.usual_target.copy_(usual[: len(network.usual_target)])
-        network.empty_target.copy_(start.target.of([""])[0])
+        network.empty_target.copy_(base.target.of([""])[0])
         network.target_head.out.weight.mul_(0.1)  # It starts near the usual target.
     return network
 
@@ -76,11 +80,12 @@ def _like_frozen_rows(network: GroundNetwork, tables: tuple[Tensor, Tensor]) -> 
 
 def _fit_retrieval(network: GroundNetwork, states: Tensor, images: Tensor) -> None:
     """From the rows' standardised states [n,D] and images [n,E]. A head's spare rows stay random, and small."""
-    ridges = [one * (_ROWS_OF_THE_RIDGES / len(states)) ** 0.5 for one in _RIDGES]
+    ridges = [ridge * (_ROWS_OF_THE_RIDGES / len(states)) ** 0.5 for ridge in _RIDGES]
     maps, strongest = canonical_maps((states, images), ridges)
-    heads = network.query_head.out if isinstance(network.query_head, LinearHead) else None, network.picture_head
-    for head, own in zip(heads, maps, strict=True):
+    query_layer = network.query_head.out if isinstance(network.query_head, LinearHead) else None
+    heads = query_layer, network.picture_head
+    for head, projection in zip(heads, maps, strict=True):
         if head is not None and strongest > 1e-6:  # Equal texts fit nothing.
-            components = own.T[: len(head.weight)]
+            components = projection.T[: len(head.weight)]
             head.weight.mul_(0.01)[: len(components)] = (components * _WEIGHT_SIZE / components.std()).to(head.weight)
             head.bias.zero_()

@@ -72,7 +72,8 @@ __all__ = [
     "train_ground",
     "tune",
 ]
-_HOMES = {
+# The module of each public name that is not in `commands/<name>.py`.
+_MODULES = {
     "Captioner": "methods.caption.model",
     "Encoder": "models.encoder",
     "Fusion": "methods.fusion.model",
@@ -92,7 +93,8 @@ def __getattr__(name: str) -> Any:
         return partial(importlib.import_module("diptych.commands.train").train, method)
     if name not in __all__:
         raise AttributeError(f"module 'diptych' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"diptych.{_HOMES.get(name, f'commands.{name}')}"), name)
+    module = _MODULES.get(name, f"commands.{name}")
+    return getattr(importlib.import_module(f"diptych.{module}"), name)
 
 
 def __dir__() -> list[str]:

@@ -5,7 +5,9 @@ import gc
 import os
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's names for two settings of malloc
+# glibc's names for two parameters of malloc
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 _MADV_PAGEOUT = 21
 
 
@@ -24,7 +26,7 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """After a model is dropped."""
+    """Give freed memory back to the system, as after a model is dropped."""
     gc.collect()
     if _is_glibc():
         ctypes.CDLL(None).malloc_trim(0)

@@ -1,4 +1,4 @@
-"""Notes and progress, on the first process's stderr. `DIPTYCH_QUIET=1` leaves only the warnings."""
+"""Notes and progress, on the main process's stderr. `DIPTYCH_QUIET=1` leaves only the warnings."""
 
 import os
 import re
@@ -22,7 +22,7 @@ _collected = ContextVar[list[str] | None]("collected", default=None)
 
 
 def printable(text: str) -> str:
-    return _UNPRINTABLE.sub(lambda found: ascii(found.group())[1:-1], text)
+    return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], text)
 
 
 def one_line(text: str) -> str:
@@ -54,7 +54,8 @@ def silenced() -> Iterator[None]:
 @contextmanager
 def collected() -> Iterator[list[str]]:
     """The warnings go into a list, for someone who is not at this terminal."""
-    token = _collected.set(warnings := list[str]())
+    warnings: list[str] = []
+    token = _collected.set(warnings)
     try:
         yield warnings
     finally:
@@ -72,7 +73,9 @@ def format_bytes(count: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+    if count != 1:
+        noun += "es" if noun.endswith("s") else "s"
+    return f"{count:,} {noun}"
 
 
 class Meter:
@@ -82,7 +85,9 @@ class Meter:
     """
 
     def __init__(self, title: str, total: int, unit: str, done: int) -> None:
-        self._title, self._total, self._unit = title, total, unit
+        self._title = title
+        self._total = total
+        self._unit = unit
         self._done = self._done_at_start = done
         self._started = self._last_line = self._paused_at = time.monotonic()
         self._bar: Progress | None = None
@@ -94,8 +99,10 @@ class Meter:
             return
         speed = max(self._done - self._done_at_start, 1e-9) / (now - self._started)
         left = format_duration((self._total - self._done) / speed)
-        status = f"{self._done:,}/{self._total:,} {self._unit}, {speed:,.{2 if speed < 10 else 0}f}/s, {left} left"
-        status += f", {detail}" if detail else ""
+        digits = 2 if speed < 10 else 0
+        status = f"{self._done:,}/{self._total:,} {self._unit}, {speed:,.{digits}f}/s, {left} left"
+        if detail:
+            status += f", {detail}"
         if self._bar is None and sys.stderr.isatty():
             columns = TextColumn("{task.description}", markup=False), BarColumn(20), TextColumn("{task.fields[status]}")
             self._bar = Progress(*columns, console=_terminal, transient=True, redirect_stdout=False)
@@ -108,7 +115,7 @@ class Meter:
             note(f"{self._title}: {status}")
 
     def pause(self) -> None:
-        """For other work in between, which says nothing about this speed."""
+        """Stop the clock, so that other work in between does not count against the speed."""
         self._paused_at = time.monotonic()
 
     def resume(self) -> None:

@@ -1,7 +1,7 @@
 """The processes that work on one job. Imports no torch: `engine/processes.py` connects them.
 
-Every process runs the same code, and must make the same calls to the team in the same order, from
-its main thread. Outside a job of several processes, the team is this process alone.
+Every process runs the same code, and must make the same collective calls in the same order, from
+its main thread. Outside a job of several processes, the world is this process alone.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -15,11 +15,12 @@ Value = TypeVar("Value")
 
 
 class World:
-    rank, size = 0, 1
+    rank = 0
+    size = 1
 
     @property
     def is_main(self) -> bool:
-        """The first process alone prints, and writes what the team has in common."""
+        """The main process alone prints, and writes the files that all ranks share."""
         return self.rank == 0
 
     def gather(self, value: Value) -> list[Value]:
@@ -30,7 +31,7 @@ class World:
         self.gather(None)
 
     def part(self, count: int) -> slice:
-        """This process's stretch of `count` things."""
+        """This rank's contiguous slice of `count` items."""
         return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
     def on_all_ranks(self, job: Callable[[], Value]) -> list[Value]:
@@ -43,10 +44,10 @@ class World:
         except (DiptychError, OSError) as error:
             outcome = {"error": describe_error(error)}
         outcomes = self.gather(outcome)
-        for one in outcomes:
-            if "error" in one:
-                raise rebuild_error(one["error"])
-        return [one["value"] for one in outcomes]
+        for outcome in outcomes:
+            if "error" in outcome:
+                raise rebuild_error(outcome["error"])
+        return [outcome["value"] for outcome in outcomes]
 
     def on_main_process(self, job: Callable[[], Value]) -> Value:
         results: list[Any] = self.on_all_ranks(lambda: job() if self.is_main else None)
@@ -54,7 +55,8 @@ class World:
 
     def divide(self, job: Callable[[Sequence[Item]], list[Value]], items: Sequence[Item]) -> list[Value]:
         """`job(items)`, of which each process does a part."""
-        return [result for part in self.on_all_ranks(lambda: job(items[self.part(len(items))])) for result in part]
+        parts = self.on_all_ranks(lambda: job(items[self.part(len(items))]))
+        return [result for part in parts for result in part]
 
 
 _worlds = [World()]

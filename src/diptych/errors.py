@@ -40,7 +40,8 @@ def describe_error(error: DiptychError | OSError) -> dict[str, Any]:
 
 
 def rebuild_error(described: dict[str, Any]) -> Exception:
-    return next(kind for kind in _KINDS if kind.__name__ == described["kind"])(*described["arguments"])
+    kind = next(kind for kind in _KINDS if kind.__name__ == described["kind"])
+    return kind(*described["arguments"])
 
 
 def require_extra(module: str, extra: str) -> ModuleType:
@@ -56,12 +57,16 @@ def _how_to_install(extra: str) -> str:
     from importlib import metadata
 
     try:
-        needs = [one.partition(";") for one in metadata.requires("diptych") or ()]
+        requirements = [requirement.partition(";") for requirement in metadata.requires("diptych") or ()]
     except metadata.PackageNotFoundError:
-        needs = []
-    packages = " ".join(f'"{one.strip()}"' for one, _, when in needs if when.replace('"', "'").endswith(f"'{extra}'"))
-    in_checkout = f'In the Diptych checkout, run: pip install ".[{extra}]"'
-    return in_checkout + f". Elsewhere: pip install {packages}" * bool(packages)
+        requirements = []
+    packages = " ".join(
+        f'"{package.strip()}"' for package, _, marker in requirements if marker.replace('"', "'").endswith(f"'{extra}'")
+    )
+    advice = f'In the Diptych checkout, run: pip install ".[{extra}]"'
+    if packages:
+        advice += f". Elsewhere: pip install {packages}"
+    return advice
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -19,7 +19,8 @@ from filelock import FileLock
 from diptych.errors import InputError, NewerFormatError, first_line
 
 PARTIAL_MARK = ".diptych-partial-"
-_WRITER_LOCK, _IN_USE = "lock", "locked"
+_WRITER_LOCK = "lock"
+_IN_USE = "locked"
 
 
 @contextmanager
@@ -29,13 +30,14 @@ def staged(target: Path) -> Iterator[Path]:
     for folder in (target.parent, target):
         _remove_abandoned(folder)
     # An empty folder may be someone's current one, or a mount point, so it is filled and not replaced.
-    is_filled = target.is_dir() and not any(target.iterdir())
-    with _scratch_beside(target / "_" if is_filled else target) as scratch:
-        yield (draft := scratch / f"draft{target.suffix}")
+    fills_in_place = target.is_dir() and not any(target.iterdir())
+    with _scratch_beside(target / "_" if fills_in_place else target) as scratch:
+        draft = scratch / f"draft{target.suffix}"
+        yield draft
         for written in sorted(draft.rglob("*")) if draft.is_dir() else [draft]:
             if written.is_file():
                 flush(written)
-        if draft.is_dir() and is_filled:
+        if draft.is_dir() and fills_in_place:
             for written in list(draft.iterdir()):
                 written.rename(target / written.name)
         elif draft.is_dir() and target.exists():
@@ -52,7 +54,7 @@ def staged(target: Path) -> Iterator[Path]:
 
 @contextmanager
 def _scratch_beside(target: Path) -> Iterator[Path]:
-    """The system frees its lock however the process ends, which tells a later one that it can go."""
+    """A locked scratch folder. The lock is freed however the process ends, which marks the folder as abandoned."""
     scratch = _partial_beside(target)
     scratch.mkdir()
     try:
@@ -75,13 +77,15 @@ def _remove_abandoned(folder: Path) -> None:
 
 def carry_over(folder: Path, draft: Path, ours: Collection[str] = ()) -> None:
     """Whatever the user has put into a folder goes into the draft that is about to replace it."""
-    for theirs in filter(is_complete, folder.iterdir()) if folder.is_dir() else ():
-        if theirs.name in ours or (draft / theirs.name).exists():
+    if not folder.is_dir():
+        return
+    for entry in filter(is_complete, folder.iterdir()):
+        if entry.name in ours or (draft / entry.name).exists():
             continue
-        if theirs.is_dir() and not theirs.is_symlink():
-            shutil.copytree(theirs, draft / theirs.name, symlinks=True)
+        if entry.is_dir() and not entry.is_symlink():
+            shutil.copytree(entry, draft / entry.name, symlinks=True)
         else:
-            shutil.copy2(theirs, draft / theirs.name, follow_symlinks=False)
+            shutil.copy2(entry, draft / entry.name, follow_symlinks=False)
 
 
 def is_complete(path: Path) -> bool:
@@ -175,7 +179,7 @@ def remove_partials(folder: Path) -> None:
 
 
 def is_text(name: str) -> bool:
-    """A file's name need not be."""
+    """Whether a name is valid Unicode, which a file's name need not be."""
     return name.isascii() or name.encode(errors="replace").decode() == name
 
 
@@ -184,8 +188,8 @@ def text_path(path: Path) -> Path:
     absolute = Path(os.path.abspath(path))
     if is_text(str(absolute)):
         return path
-    odd = next(one for one in (absolute, *absolute.parents) if not is_text(one.name))
-    return _link_to(odd) / absolute.relative_to(odd)
+    undecodable = next(ancestor for ancestor in (absolute, *absolute.parents) if not is_text(ancestor.name))
+    return _link_to(undecodable) / absolute.relative_to(undecodable)
 
 
 @cache

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -15,10 +15,13 @@ def _as_text(value: Any) -> Any:
 
 
 def as_list(value: Any) -> Any:
-    return [_as_text(item) for item in (value if isinstance(value, list | tuple) else [] if value is None else [value])]
+    if value is None:
+        return []
+    items = value if isinstance(value, list | tuple) else [value]
+    return [_as_text(item) for item in items]
 
 
-# Strings that may name files, so Python callers may pass paths; and for `Names`, one in place of a list.
+# Strings that may name files, so Python callers may pass paths. `Names` also takes a single value for a list.
 Name = Annotated[str, BeforeValidator(_as_text)]
 Names = Annotated[list[str], BeforeValidator(as_list)]
 
@@ -26,9 +29,12 @@ Names = Annotated[list[str], BeforeValidator(as_list)]
 class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
+    # The fields that `--help` and the reference show first, in this order, instead of in their own sections.
+    COMMON: ClassVar[tuple[str, ...]] = ()
+
     @classmethod
     def parse(cls, values: Mapping[str, Any], where: str = "") -> Self:
-        """Validate settings whose keys are spelled as in Python, in a recipe or as a flag."""
+        """Validate options whose keys are spelled as in Python, in a recipe or as a flag."""
         place = f" in {where}" if where else ""
         fields = {option_name(name): name for name in cls.model_fields}
         named = {}
@@ -48,12 +54,12 @@ class Options(BaseModel):
             raise InputError(describe_invalid(error, place)) from error
 
     def given(self) -> dict[str, Any]:
-        """The settings that were passed, as opposed to left at their defaults."""
+        """The options that were passed, as opposed to left at their defaults."""
         return {name: getattr(self, name) for name in self.model_fields_set}
 
-    def as_json(self, **choice: Any) -> dict[str, Any]:
+    def as_json(self, **selection: Any) -> dict[str, Any]:
         """In JSON's types. pydantic's own way refuses a file's name that is not UTF-8."""
-        return json.loads(json.dumps(self.model_dump(**choice), default=os.fspath))
+        return json.loads(json.dumps(self.model_dump(**selection), default=os.fspath))
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
@@ -64,7 +70,9 @@ class Options(BaseModel):
 
     def require(self, reason: str, condition: object, *names: str) -> None:
         """Refuse options that would do nothing unless `condition` holds."""
-        for name in () if condition else names:
+        if condition:
+            return
+        for name in names:
             if getattr(self, name) != type(self).model_fields[name].default:
                 raise InputError(f"{flag(name)} would have no effect: {reason}.")
 

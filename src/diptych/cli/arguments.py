@@ -9,10 +9,10 @@ from cyclopts import Parameter
 
 from diptych.engine.cluster import find_seat
 
-Model = Annotated[str, Parameter(help="A run folder, one of its checkpoints, a model folder or a hub name.")]
-Data = Annotated[str, Parameter(help="A table, a folder, or shards by a pattern in quotes or a URL.")]
-Sources = Annotated[str, Parameter(help="Tables, folders or shards.")]
-Recipe = Annotated[Path | None, Parameter(help="A TOML or YAML file of options. Flags override it.")]
+Model = Annotated[str, Parameter(help="The model: a run folder, a checkpoint, a model folder or a hub name.")]
+Data = Annotated[str, Parameter(help="The dataset: a table, a folder, or shards as a quoted pattern or a URL.")]
+Sources = Annotated[str, Parameter(help="The datasets: tables, folders or shards.")]
+Recipe = Annotated[Path | None, Parameter(help="Read options from this TOML or YAML file. Flags override it.")]
 Json = Annotated[bool, Parameter(name="--json", negative=(), help="Print the result as one JSON object.")]
 
 

@@ -35,7 +35,7 @@ class Printer:
             console.note("The model had nothing to add. Try a question, --min-length, or --index with --picture force.")
 
     def _end_line(self) -> None:
-        print(end="\n" * self._is_in_line, flush=True)
+        print(end="\n" if self._is_in_line else "", flush=True)
         self._is_in_line = False
 
 
@@ -44,14 +44,17 @@ def converse(model: str, options: dict[str, Any], printer: Printer | None) -> li
     from diptych.commands.chat import Session
     from diptych.commands.config import ChatOptions
 
-    session, turns, is_typed = Session(model, ChatOptions.parse(options)), list[dict[str, Any]](), sys.stdin.isatty()
-    if is_typed:
+    session = Session(model, ChatOptions.parse(options))
+    turns: list[dict[str, Any]] = []
+    is_interactive = sys.stdin.isatty()
+    prompt = "> " if is_interactive and printer is not None else ""
+    if is_interactive:
         with suppress(ImportError):
             import readline  # noqa: F401 - gives `input` editing and a history
         console.note(_GREETING)
     while True:
         try:
-            line = input("> " * (is_typed and printer is not None)).strip()
+            line = input(prompt).strip()
         except EOFError:
             return turns
         if line == "/quit":
@@ -60,10 +63,15 @@ def converse(model: str, options: dict[str, Any], printer: Printer | None) -> li
             session.conversation.reset()
         elif line:
             try:
-                whole = [line] if session.settings.text else [Path(line)] * session.settings.image
-                turns.append(session.say(whole or parts_of_line(line), printer))
+                if session.options.text:
+                    turn = session.say([line], printer)
+                elif session.options.image:
+                    turn = session.say([Path(line)], printer)
+                else:
+                    turn = session.say(parts_of_line(line), printer)
+                turns.append(turn)
             except InputError as error:
-                if not is_typed:
+                if not is_interactive:
                     raise
                 console.warn(str(error))  # A typo should not end the conversation.
                 continue

@@ -7,11 +7,14 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
+from pydantic.fields import FieldInfo
 
 from diptych.options import Options, flag
 
-# In the order of `--help`, after the command's own flags.
-SECTIONS = (
+_COMMON = "Common"
+# In the order of `--help` and the reference.
+_SECTIONS = (
+    _COMMON,
     "Run",
     "Address",
     "Limits",
@@ -46,7 +49,19 @@ SECTIONS = (
     "Machine",
     "Logs and checkpoints",
 )
-_GROUPS = {title: Group(title, sort_key=(1, place)) for place, title in enumerate(SECTIONS)}
+# `--help` shows the positional arguments, the common flags, the command's own flags (see `app.py`), then the rest.
+_GROUPS = {title: Group(title, sort_key=(1 if title == _COMMON else 3, place)) for place, title in enumerate(_SECTIONS)}
+
+
+def fields_by_section(options: type[Options]) -> dict[str, dict[str, FieldInfo]]:
+    """The fields that are flags, in the order to show them. Each is in a single section, and none of those is empty."""
+    sections: dict[str, dict[str, FieldInfo]] = {title: {} for title in _SECTIONS}
+    sections[_COMMON] = {name: options.model_fields[name] for name in options.COMMON}
+    for name, field in options.model_fields.items():
+        # A field without a section is a positional argument.
+        if isinstance(field.json_schema_extra, dict) and name not in options.COMMON:
+            sections[str(field.json_schema_extra["section"])][name] = field
+    return {title: fields for title, fields in sections.items() if fields}
 
 
 def with_flags(options: type[Options]) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -59,30 +74,25 @@ def _flags_of(options: type[Options], command: Callable[..., None]) -> Callable[
     The command gets only the flags that were typed, so that they alone override a recipe. The config
     validates them later, as it does a recipe's and Python's.
     """
-    own = [one for one in inspect.signature(command).parameters.values() if one.kind != one.VAR_KEYWORD]
-    flags = []
-    for name, field in options.model_fields.items():
-        if not isinstance(field.json_schema_extra, dict):
-            continue  # not in a section: a positional argument
-        described = Parameter(
-            name=flag(name),
-            help=field.description,
-            group=_GROUPS[str(field.json_schema_extra["section"])],
-            show_default=bool(field.default),
-        )
-        annotation = Annotated[_plain(field.annotation), described]  # type: ignore[valid-type]
-        flags.append(
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
-        )
+    declared = inspect.signature(command).parameters.values()
+    parameters = [parameter for parameter in declared if parameter.kind != parameter.VAR_KEYWORD]
+    for title, fields in fields_by_section(options).items():
+        parameters += [_flag_parameter(name, field, _GROUPS[title]) for name, field in fields.items()]
 
     @functools.wraps(command)
     def flagged(*arguments: Any, **given: Any) -> None:
         command(*arguments, **given)
 
     del flagged.__wrapped__
-    flagged.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
-    flagged.__annotations__ = {one.name: one.annotation for one in (*own, *flags)}
+    flagged.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    flagged.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return flagged
+
+
+def _flag_parameter(name: str, field: FieldInfo, group: Group) -> inspect.Parameter:
+    described = Parameter(name=flag(name), help=field.description, group=group, show_default=bool(field.default))
+    annotation = Annotated[_plain(field.annotation), described]  # type: ignore[valid-type]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
 
 
 def _plain(annotation: Any) -> Any:

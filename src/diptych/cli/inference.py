@@ -7,9 +7,9 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 import diptych
-from diptych.cli import chat as talking
 from diptych.cli import show
 from diptych.cli.arguments import Data, Json, Model, Sources, print_result
+from diptych.cli.chat import Printer, converse
 from diptych.cli.flags import with_flags
 from diptych.commands.config import (
     AnyEvalOptions,
@@ -32,10 +32,10 @@ def evaluate(model: Model, data: Data, /, *, as_json: Json = False, **options: A
 @with_flags(EmbedOptions)
 def embed(
     model: Model,
-    data: Annotated[str, Parameter(help="A table, a folder, an image, or a .txt file of texts.")],
+    data: Annotated[str, Parameter(help="What to embed: a table, a folder, an image, or a .txt file of texts.")],
     /,
     *,
-    out: Annotated[Path, Parameter(help="A .parquet or .npy file.")],
+    out: Annotated[Path, Parameter(help="Write the embeddings to this .parquet or .npy file.")],
     as_json: Json = False,
     **options: Any,
 ) -> None:
@@ -46,8 +46,10 @@ def embed(
 def classify(
     model: Model,
     /,
-    *image: Annotated[str, Parameter(help="Images, videos, folders or tables.")],
-    labels: Annotated[str, Parameter(help="Names separated by commas, or a .txt file with one on each line.")],
+    *image: Annotated[str, Parameter(help="What to classify: images, videos, folders or tables.")],
+    labels: Annotated[
+        str, Parameter(help="The class names, separated by commas, or a .txt file with a name per line.")
+    ],
     as_json: Json = False,
     **options: Any,
 ) -> None:
@@ -56,11 +58,12 @@ def classify(
     result = classify_lazily(model, image, labels, options)
     predictions = result.pop("predictions")
     if not as_json:
-        for one in predictions:
-            print(show.prediction(one))
+        for prediction in predictions:
+            print(show.prediction(prediction))
         return
-    for number, one in enumerate(predictions):
-        print(", " if number else '{"predictions": [', json.dumps(one), sep="", end="")
+    # The JSON is printed piece by piece, so that the predictions need not fit in memory.
+    for number, prediction in enumerate(predictions):
+        print(", " if number else '{"predictions": [', json.dumps(prediction), sep="", end="")
     print(f"], {json.dumps(result).removeprefix('{')}")
 
 
@@ -68,7 +71,7 @@ def classify(
 def caption(
     model: Model,
     /,
-    *file: Annotated[str, Parameter(help="Images, videos, folders or tables.")],
+    *file: Annotated[str, Parameter(help="What to caption: images, videos, folders or tables.")],
     as_json: Json = False,
     **options: Any,
 ) -> None:
@@ -78,8 +81,8 @@ def caption(
 @with_flags(AskOptions)
 def ask(
     model: Model,
-    data: Annotated[str, Parameter(help="An image, or a table of images and texts.")],
-    text: Annotated[str | None, Parameter(help="The question or text for one image.")] = None,
+    data: Annotated[str, Parameter(help="The image to ask about, or a table of images and texts.")],
+    text: Annotated[str | None, Parameter(help="The question or text, when DATA is a single image.")] = None,
     /,
     *,
     as_json: Json = False,
@@ -92,16 +95,17 @@ def ask(
 def chat(
     model: Model,
     /,
-    *message: Annotated[str, Parameter(help="Texts and images, in order. Without any, the chat is interactive.")],
+    *message: Annotated[
+        str, Parameter(help="The message's texts and images, in order. Without any, the chat is interactive.")
+    ],
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    printer = None if as_json else talking.Printer()
-    result = (
-        diptych.chat(model, message, printer, **options)
-        if message
-        else {"turns": talking.converse(model, options, printer)}
-    )
+    printer = None if as_json else Printer()
+    if message:
+        result = diptych.chat(model, message, printer, **options)
+    else:
+        result = {"turns": converse(model, options, printer)}
     if printer is None:
         print(json.dumps(result))
     elif message:
@@ -113,7 +117,7 @@ def index(
     model: Model,
     /,
     *data: Sources,
-    out: Annotated[Path, Parameter(help="The index's folder. The same command brings it up to date.")],
+    out: Annotated[Path, Parameter(help="The folder of the index. Running the command again updates it.")],
     as_json: Json = False,
     **options: Any,
 ) -> None:
@@ -122,8 +126,8 @@ def index(
 
 @with_flags(SearchOptions)
 def search(
-    index: Annotated[Path, Parameter(help="A folder that `diptych index` wrote.")],
-    query: Annotated[str, Parameter(help="A text, or an image.")],
+    index: Annotated[Path, Parameter(help="The index to search: a folder that `diptych index` wrote.")],
+    query: Annotated[str, Parameter(help="The text or image to search by.")],
     /,
     *,
     as_json: Json = False,
@@ -134,6 +138,7 @@ def search(
 
 @with_flags(ServeOptions)
 def serve(
-    *model_or_index: Annotated[str, Parameter(help="Run folders, model folders, hub names or indexes.")], **options: Any
+    *model_or_index: Annotated[str, Parameter(help="What to serve: run folders, model folders, hub names or indexes.")],
+    **options: Any,
 ) -> None:
     diptych.serve(model_or_index, **options)

@@ -39,9 +39,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # The reader, such as `head`, has seen enough. Python would complain again on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT) and "TMPDIR" not in str(error):
-            return _fail(_DISK_FULL + (f" ({error.filename})" if error.filename else ""), 1)
         place = f" ({error.filename})" if error.filename else ""
+        if error.errno in (errno.ENOSPC, errno.EDQUOT) and "TMPDIR" not in str(error):
+            return _fail(_DISK_FULL + place, 1)
         is_bad_path = isinstance(error, PermissionError | FileNotFoundError | FileExistsError | NotADirectoryError)
         return _fail(f"{error.strerror or error}{place}.", 2 if is_bad_path else 1)
     except MemoryError:

@@ -32,13 +32,16 @@ def check(*data: Sources, as_json: Json = False, **options: Any) -> None:
 def doctor(*, as_json: Json = False, **options: Any) -> None:
     result = diptych.doctor(**options)
     print_result(result, as_json, show.doctor)
-    if failed := [one["name"] for one in result["checks"] if not one["ok"]]:
+    if failed := [outcome["name"] for outcome in result["checks"] if not outcome["ok"]]:
         raise diptych.TrainingError(f"{len(failed)} of the checks failed. Paste the output into a bug report.")
 
 
 @with_flags(PackOptions)
 def pack(
-    *data: Sources, out: Annotated[Path, Parameter(help="A new folder.")], as_json: Json = False, **options: Any
+    *data: Sources,
+    out: Annotated[Path, Parameter(help="Write the shards to this new folder.")],
+    as_json: Json = False,
+    **options: Any,
 ) -> None:
     print_result(diptych.pack(data, out=out, **options), as_json, show.packed)
 
@@ -54,8 +57,8 @@ def export(
     model: Model,
     /,
     *,
-    to: Annotated[Target, Parameter(help="The library or format.")],
-    out: Annotated[Path, Parameter(help="A new folder.")],
+    to: Annotated[Target, Parameter(help="The library or format to export to.")],
+    out: Annotated[Path, Parameter(help="Write the exported model to this new folder.")],
     as_json: Json = False,
     **options: Any,
 ) -> None:
@@ -64,26 +67,28 @@ def export(
 
 def blend(
     model: Model,
-    base: Annotated[str, Parameter(help="The model that it was fine-tuned from.")],
+    base: Annotated[str, Parameter(help="The base model that MODEL was fine-tuned from.")],
     /,
     *,
-    out: Annotated[Path, Parameter(help="A new model folder.")],
-    share: Annotated[float, Parameter(help="The base's share of the mix.")] = 0.5,
+    out: Annotated[Path, Parameter(help="Write the blended model to this new folder.")],
+    share: Annotated[float, Parameter(help="The base model's fraction of the blended weights, from 0 to 1.")] = 0.5,
     as_json: Json = False,
 ) -> None:
     print_result(diptych.blend(model, base, out=out, share=share), as_json, show.saved_model)
 
 
 def push(
-    model: Annotated[str, Parameter(help="A run folder or a model folder.")],
-    name: Annotated[str, Parameter(help="The repository, as user/model.")],
+    model: Annotated[str, Parameter(help="The model to upload: a run folder or a model folder.")],
+    name: Annotated[str, Parameter(help="The repository on the Hugging Face Hub, as user/model.")],
     /,
     *,
-    public: Annotated[bool, Parameter(negative=(), help="Write to a repository that everyone can see.")] = False,
+    public: Annotated[bool, Parameter(negative=(), help="Upload to a public repository, not a private one.")] = False,
     share_training_text: Annotated[
-        bool, Parameter(negative=(), help="Let a public model hold words and phrases of its training data.")
+        bool, Parameter(negative=(), help="Allow a public upload whose files contain text from the training data.")
     ] = False,
-    dry_run: Annotated[bool, Parameter(negative=(), help="Show what would leave, and send nothing.")] = False,
+    dry_run: Annotated[
+        bool, Parameter(negative=(), help="List the files that would be uploaded, and send nothing.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     result = diptych.push(model, name, public=public, share_training_text=share_training_text, dry_run=dry_run)

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from diptych.cli.flags import SECTIONS
+from diptych.cli.flags import fields_by_section
 from diptych.commands import config
 from diptych.exporters.config import ExportOptions
 from diptych.hpo.config import TuneOptions
@@ -41,24 +41,23 @@ def pages() -> dict[str, str]:
         "",
         *(f"- [`diptych {command}`]({name})" for command, name in names.items()),
     ]
-    return {"README.md": "\n".join(contents) + "\n"} | {names[one]: _page(one, own) for one, own in commands.items()}
+    command_pages = {names[command]: _page(command, options) for command, options in commands.items()}
+    return {"README.md": "\n".join(contents) + "\n"} | command_pages
 
 
 def _page(command: str, options: type[Options]) -> str:
     lines = [f"# Options of `diptych {command}`"]
-    for title in SECTIONS:
-        rows = [
+    for title, fields in fields_by_section(options).items():
+        lines += ["", f"## {title}", "", "|Flag|Default|Meaning|", "|-|-|-|"]
+        lines += [
             f"|`{flag(name)}`|{_shown(field.default)}|{field.description}{_choices(field.annotation)}|"
-            for name, field in options.model_fields.items()
-            if field.json_schema_extra == {"section": title}
+            for name, field in fields.items()
         ]
-        if rows:
-            lines += ["", f"## {title}", "", "|Flag|Default|Meaning|", "|-|-|-|", *rows]
     return "\n".join(lines) + "\n"
 
 
 def _choices(annotation: object) -> str:
-    kinds = [one for one in (annotation, *get_args(annotation)) if get_origin(one) is Literal]
+    kinds = [kind for kind in (annotation, *get_args(annotation)) if get_origin(kind) is Literal]
     values = [f"`{value}`" for kind in kinds for value in get_args(kind)]
     return f" One of {', '.join(values)}." if len(values) > 1 else ""
 
@@ -68,7 +67,9 @@ def _shown(default: object) -> str:
         return "on" if default else "off"
     if isinstance(default, list | tuple):
         return " ".join(map(_shown, default))
-    return "" if default is None else f"{default:.3g}" if isinstance(default, float) else str(default)
+    if isinstance(default, float):
+        return f"{default:.3g}"
+    return "" if default is None else str(default)
 
 
 if __name__ == "__main__":

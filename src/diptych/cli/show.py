@@ -12,7 +12,9 @@ from diptych.console import counted, format_bytes, format_duration, one_line
 from diptych.metrics.titles import footprint_rows, scored_items, titled
 
 Result = dict[str, Any]
-_LABELS_SHOWN, _NAMES_SHOWN, _COPIES_SHOWN = 10, 5, 3
+_LABELS_SHOWN = 10
+_NAMES_SHOWN = 5
+_COPIES_SHOWN = 3
 _CELLS_SHOWN = 120  # characters
 
 
@@ -25,7 +27,9 @@ def training(result: Result) -> str:
     if "footprint" in result:
         rows = [["", *result["footprint"], "ratio"], *footprint_rows(result["footprint"])]
         lines += ["", *(f"{row[0]:<22}" + "".join(f"{cell:>10}" for cell in row[1:]) for row in rows)]
-    lines += ["", result["verdict"], *([result["drift"]["summary"]] if result["drift"] else [])]
+    lines += ["", result["verdict"]]
+    if result["drift"]:
+        lines.append(result["drift"]["summary"])
     lines += [*(f"Note: {one_line(note)}" for note in result["notes"]), ""]
     lines += [f"Model:  {one_line(result['model'])}", f"Report: {one_line(result['report'])}"]
     return "\n".join([*lines, f"Time:   {format_duration(result['seconds'])}"])
@@ -34,13 +38,14 @@ def training(result: Result) -> str:
 def doctor(result: Result) -> str:
     lines = [", ".join(f"{name} {version}" for name, version in result["versions"].items()), *result["devices"]]
     lines += [f"A run takes {result['device']}, in {result['precision']}.", ""]
-    rows = [("ok" if one["ok"] else "FAILED", one) for one in result["checks"]]
-    rows += [("-", one) for one in result["not_offered"]]
-    width = max(len(one["name"]) for _, one in rows)
-    lines += [f"{mark:<8}{one['name']:<{width}}  {one_line(one['detail'])}" for mark, one in rows]
+    rows = [("ok" if entry["ok"] else "FAILED", entry) for entry in result["checks"]]
+    rows += [("-", entry) for entry in result["not_offered"]]
+    width = max(len(entry["name"]) for _, entry in rows)
+    lines += [f"{mark:<8}{entry['name']:<{width}}  {one_line(entry['detail'])}" for mark, entry in rows]
     lines += ["", f"Errors are relative to the CPU in fp32. This took {format_duration(result['seconds'])}."]
     if speed := result["speed"]:
-        trained, embedded = speed["trained_pairs_per_second"], speed["embedded_images_per_second"]
+        trained = speed["trained_pairs_per_second"]
+        embedded = speed["embedded_images_per_second"]
         lines.append(
             f"ViT-{speed['arch']} at batch {speed['batch_size']} trains {trained:,g} pairs/s and embeds {embedded:,g} "
             f"images/s. Matrix products reach {speed['gflops']:,g} GFLOP/s."
@@ -49,11 +54,12 @@ def doctor(result: Result) -> str:
 
 
 def tuned(result: Result) -> str:
-    names, best = list(dict.fromkeys(name for row in result["trials"] for name in row["settings"])), result["best"]
+    names = list(dict.fromkeys(name for row in result["trials"] for name in row["settings"]))
+    best = result["best"]
     rows = [["trial", "state", result["metric"] or "score", *names]]
     for row in result["trials"]:
-        settings = (row["settings"].get(name, "") for name in names)
-        cells = [f"{one:.3g}" if isinstance(one, float) else one_line(str(one)) for one in settings]
+        values = (row["settings"].get(name, "") for name in names)
+        cells = [f"{value:.3g}" if isinstance(value, float) else one_line(str(value)) for value in values]
         score = "" if row["score"] is None else f"{row['score']:.2f}"
         rows.append([str(row["trial"]), "best" if row == best else row["state"], score, *cells])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -87,11 +93,12 @@ def demo(result: Result) -> str:
     lines = [f"Searches among {searched['images']} unseen emoji, with the right image's rank:"]
     for search in result["searches"]:
         lines.append(f"  {search['rank_before']:>3} -> {search['rank_after']:<3} {one_line(search['text'])}")
-    own_data = "Try it on your own images, with a table of image and caption columns:"
-    lines += ["", training(result), "", own_data, f"  {_command()} train clip pairs.csv --out runs/mine"]
+    invitation = "Try it on your own images, with a table of image and caption columns:"
+    lines += ["", training(result), "", invitation, f"  {_command()} train clip pairs.csv --out runs/mine"]
     for job in result.get("jobs", ()):
         lines += ["", f"{job['title']} ({one_line(job['result']['report'])})", f"  {job['result']['verdict']}"]
-        lines += [f"  {job['result']['drift']['summary']}"] if job["result"]["drift"] else []
+        if drift := job["result"]["drift"]:
+            lines.append(f"  {drift['summary']}")
         lines += (f"  {one_line(example)}" for example in job["examples"])
     if "serve" in result:
         lines += ["", "See them all on one page:", one_line(f"  {_command()} serve {_quoted(result['serve'])}")]
@@ -99,7 +106,7 @@ def demo(result: Result) -> str:
 
 
 def scores(result: Result) -> str:
-    sizes = {"rows": "row", "images": "picture", "texts": "text", "classes": "class"}
+    sizes = {"rows": "row", "images": "image", "texts": "text", "classes": "class"}
     lines = [", ".join(counted(result[key], noun) for key, noun in sizes.items() if key in result)]
     columns = [result["first_stage"], result] if "first_stage" in result else [result]
     if len(columns) > 1:
@@ -109,7 +116,8 @@ def scores(result: Result) -> str:
     width = max([27, *(len(title) + 1 for title in titled(result).values())])
     for name, title in titled(result).items():
         digits = 2 if name.endswith(("loss", "painted_cosine")) else 1
-        lines.append(one_line(f"{title:<{width}}" + "   ".join(f"{one[name]:>7.{digits}f}" for one in columns)))
+        cells = "   ".join(f"{column[name]:>7.{digits}f}" for column in columns)
+        lines.append(one_line(f"{title:<{width}}{cells}"))
     if unseen := result.get("unseen_answers"):
         lines.append(f"For {counted(unseen, 'row')}, the model lacks every right answer. They count as wrong.")
     return "\n".join([*lines, *(f"Note: {one_line(note)}" for note in result["notes"])])
@@ -117,14 +125,14 @@ def scores(result: Result) -> str:
 
 def answers(result: Result) -> str:
     if "written" in result:
-        kind = " as a submission" * result["submission"]
+        kind = " as a submission" if result["submission"] else ""
         return one_line(f"Wrote {counted(result['rows'], 'answer')} to {result['written']}{kind}.")
     if "predictions" in result:
         rows = result["predictions"]
         return "\n".join(
-            one_line(f"{one['source']}: {one['text']} -> {one['answer']} ({one['confidence']:.0%})") for one in rows
+            one_line(f"{row['source']}: {row['text']} -> {row['answer']} ({row['confidence']:.0%})") for row in rows
         )
-    return "\n".join(one_line(f"{one['confidence']:>6.1%}  {one['answer']}") for one in result["answers"])
+    return "\n".join(one_line(f"{answer['confidence']:>6.1%}  {answer['answer']}") for answer in result["answers"])
 
 
 def check(result: Result) -> str:
@@ -194,16 +202,17 @@ def embedding(result: Result) -> str:
     return one_line(f"Wrote {embeddings} of width {result['width']} to {' and '.join(result['files'])}.")
 
 
-def prediction(one: Result) -> str:
-    labels = ", ".join(f"{label} ({one['scores'][label]:.0%})" for label in one["labels"])
-    return one_line(f"{one['source']}: {labels or 'none'}")
+def prediction(row: Result) -> str:
+    labels = ", ".join(f"{label} ({row['scores'][label]:.0%})" for label in row["labels"])
+    return one_line(f"{row['source']}: {labels or 'none'}")
 
 
 def captions(result: Result) -> str:
-    written, count = result["written"], counted(len(result["captions"]), "caption")
+    written = result["written"]
+    count = counted(len(result["captions"]), "caption")
     if written or result["kept"]:
         return one_line(f"Wrote {count} to {written[0] if len(written) == 1 else 'side files'}.")
-    return "\n".join(one_line(f"{one['source']}: {one['text']}") for one in result["captions"])
+    return "\n".join(one_line(f"{caption['source']}: {caption['text']}") for caption in result["captions"])
 
 
 def indexed(result: Result) -> str:
@@ -213,8 +222,10 @@ def indexed(result: Result) -> str:
     if result["hidden"]:
         hidden = counted(result["hidden"], "image")
         lines.append(f"Hidden but kept: {hidden} that the data lacks, or that you removed. --prune erases them.")
-    lines += [f"Skipped {counted(len(result['skipped']), 'row')}."] * bool(result["skipped"])
-    lines += [f"Columns for --where: {', '.join(result['columns'])}"] * bool(result["columns"])
+    if result["skipped"]:
+        lines.append(f"Skipped {counted(len(result['skipped']), 'row')}.")
+    if result["columns"]:
+        lines.append(f"Columns for --where: {', '.join(result['columns'])}")
     return "\n".join(map(one_line, lines))
 
 
@@ -255,7 +266,7 @@ def _quoted(words: list[str]) -> str:
 
 
 def _comparison(result: Result) -> list[str]:
-    """A set that the model has seen some of gets a second table, of the rest. Only that one has gains."""
+    """A dataset that the model has partly seen gets a second table, of the unseen rows. Only that shows gains."""
     unseen = result.get("unseen")  # A stored result may be older.
     if not unseen or not unseen["after"] or not (unseen["trained"] or unseen["validated"]):
         return _table(result)
@@ -271,12 +282,14 @@ def _table(result: Result) -> list[str]:
         f"{'':<{width}}{'before':>7}{'after':>7}" + (f"{'gain':>7}  95% interval" if result["gain"] else ""),
     ]
     for name, title in titles.items():
-        before, after = result["before"].get(name), result["after"][name]
+        before = result["before"].get(name)
+        after = result["after"][name]
         if (gain := result["gain"].get(name)) is not None:
             numbers = f"{before:>7.1f}{after:>7.1f}{gain['value']:>+7.1f}  {gain['low']:+.1f} to {gain['high']:+.1f}"
         else:
             digits = 2 if name.endswith(("loss", "cosine", "distance")) else 1
-            numbers = f"{'' if before is None else f'{before:.{digits}f}':>7}{after:>7.{digits}f}"
+            shown_before = "" if before is None else f"{before:.{digits}f}"
+            numbers = f"{shown_before:>7}{after:>7.{digits}f}"
         lines.append(f"{title:<{width}}{numbers}")
     return lines
 

@@ -19,14 +19,19 @@ from diptych.methods import METHODS
 @with_flags(MachineOptions)
 def demo(
     *,
-    out: Annotated[Path, Parameter(help="The run folder.")] = Path("runs/demo"),
-    every: Annotated[
-        bool, Parameter(name="--all", negative=(), help="Go on to shrink, caption, answer, chat and index.")
+    out: Annotated[Path, Parameter(help="Write the demo's run to this folder.")] = Path("runs/demo"),
+    all_methods: Annotated[
+        bool,
+        Parameter(
+            name="--all",
+            negative=(),
+            help="After fine-tuning, also demonstrate shrinking, question answering, captioning, chat and search.",
+        ),
     ] = False,
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    print_result(diptych.demo(out, all=every, **options), as_json, show.demo)
+    print_result(diptych.demo(out, all=all_methods, **options), as_json, show.demo)
 
 
 def __getattr__(name: str) -> Callable[..., None]:
@@ -40,7 +45,9 @@ def __getattr__(name: str) -> Callable[..., None]:
         print_result(result, as_json, show.training, is_distributed=True)
 
     def on_model(
-        model: Annotated[str | None, Parameter(help="A run folder, a model folder or a hub name.")] = None,
+        model: Annotated[
+            str | None, Parameter(help="The model to start from: a run folder, a model folder or a hub name.")
+        ] = None,
         /,
         *data: str,
         recipe: Recipe = None,
@@ -57,10 +64,10 @@ def __getattr__(name: str) -> Callable[..., None]:
 
 @with_flags(TuneOptions)
 def tune(
-    recipe: Annotated[Path, Parameter(help="A TOML or YAML recipe with a [tune] table.")],
+    recipe: Annotated[Path, Parameter(help="The recipe to tune: a TOML or YAML file with a [tune] table.")],
     /,
-    *data: Annotated[str, Parameter(help="Replaces the recipe's data.")],
-    out: Annotated[Path, Parameter(help="The search's folder. The same command resumes it.")],
+    *data: Annotated[str, Parameter(help="The training data, which replaces the recipe's.")],
+    out: Annotated[Path, Parameter(help="The folder for the search and its trials. The same command resumes it.")],
     as_json: Json = False,
     **options: Any,
 ) -> None:

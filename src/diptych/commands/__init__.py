@@ -1,1 +1,1 @@
-"""One function per command: wiring only."""
+"""The Python function behind each command."""

@@ -22,14 +22,21 @@ def blend(
     if not 0 <= share <= 1:
         raise InputError(f"--share is the base's share, from 0 to 1, not {share}.")
     refuse_used(target)
-    tuned, start = MODELS.dual_encoder(model), MODELS.dual_encoder(base)
-    ours, theirs = tuned.model.config, start.model.config
-    same_blocks = (ours.image.transformer, ours.text.transformer) == (theirs.image.transformer, theirs.text.transformer)
-    same_words = ours.text.compact_words == theirs.text.compact_words
-    if not (same_blocks and same_words) or tuned.tokenizer.vocabulary != start.tokenizer.vocabulary:
+    tuned = MODELS.dual_encoder(model)
+    original = MODELS.dual_encoder(base)
+    tuned_config = tuned.model.config
+    base_config = original.model.config
+    is_compatible = (
+        tuned_config.image.transformer == base_config.image.transformer
+        and tuned_config.text.transformer == base_config.text.transformer
+        and tuned_config.text.compact_words == base_config.text.compact_words
+        and tuned.tokenizer.vocabulary == original.tokenizer.vocabulary
+    )
+    if not is_compatible:
         raise InputError(f"{model} was not fine-tuned from {base}: their layers or tokenizers differ.")
     # The base under the tuned model's image size and text length.
-    resized = start.model.reconfigured(theirs.model_copy(update={"image": ours.image, "text": ours.text}))
+    resized_config = base_config.model_copy(update={"image": tuned_config.image, "text": tuned_config.text})
+    resized = original.model.reconfigured(resized_config)
     blend_with_base(tuned.model, resized, share)
     sources = f"    {1 - share:.0%} {one_line(os.fspath(model))}\n    {share:.0%} {one_line(os.fspath(base))}\n"
     sources = card_without_paths(sources, [os.fspath(model), os.fspath(base)])

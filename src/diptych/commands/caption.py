@@ -29,34 +29,40 @@ def caption(
     model: str | os.PathLike[str] | Captioner | Grounded, files: Source | Sequence[Source], **options: Any
 ) -> dict[str, Any]:
     """Caption images and videos, given as files, folders or tables. Returns what `diptych caption --json` prints."""
-    settings, sources = CaptioningOptions.parse(options), as_list(files)
-    settings.check_decoding()
+    requested = CaptioningOptions.parse(options)
+    sources = as_list(files)
+    requested.check_decoding()
     unused = "text_column", "label_column", "label_level", "class_names", "group"
-    settings.require("captioning uses no texts, labels or groups", False, *unused)
-    if settings.out is not None:
-        if settings.side_files:
+    requested.require("captioning uses no texts, labels or groups", False, *unused)
+    if requested.out is not None:
+        if requested.side_files:
             raise InputError("Give --out or --side-files, not both.")
-        check_target(settings.out)
-    images, skipped = read_images(sources, settings)
-    targets: list[Path] = side_files(images) if settings.side_files else []
+        check_target(requested.out)
+    images, skipped = read_images(sources, requested)
+    targets: list[Path] = side_files(images) if requested.side_files else []
     captioner: Captioner | Grounded
     if MODELS.kind_of(model) == GROUNDED:
-        captioner = MODELS.open(Grounded, model, settings, images)
+        captioner = MODELS.open(Grounded, model, requested, images)
     else:
-        captioner = MODELS.open(Captioner, model, settings, images)
-    captioner.rules(settings)
+        captioner = MODELS.open(Captioner, model, requested, images)
+    captioner.rules(requested)
     kept = [str(target) for target in targets if os.path.lexists(target)]
     captions: list[str] = []
     written: list[str] = []
     unwritten: list[Skipped] = []
-    if settings.side_files:
-        open_ones = [(one, target) for one, target in zip(images, targets, strict=True) if not os.path.lexists(target)]
-        images = [image for image, _ in open_ones]
+    if requested.side_files:
+        pending = [
+            (image, target) for image, target in zip(images, targets, strict=True) if not os.path.lexists(target)
+        ]
+        images = [image for image, _ in pending]
         for start in range(0, len(images), _WRITTEN_TOGETHER):
-            captions += captioner.captions_of(images[start : start + _WRITTEN_TOGETHER], settings)
-            for (image, target), text in zip(open_ones[start:], captions[start:], strict=False):
+            captions += captioner.captions_of(images[start : start + _WRITTEN_TOGETHER], requested)
+            for (image, target), text in zip(pending[start:], captions[start:], strict=False):
                 try:
-                    (written if write_new(target, f"{text}\n".encode()) else kept).append(str(target))
+                    if write_new(target, f"{text}\n".encode()):
+                        written.append(str(target))
+                    else:
+                        kept.append(str(target))
                 except OSError as error:
                     if error.errno in (errno.ENOSPC, errno.EDQUOT):
                         raise
@@ -67,13 +73,13 @@ def caption(
                 f"Left {console.counted(len(kept), 'side file')} unchanged, such as {console.one_line(kept[0])}."
             )
     else:
-        captions = captioner.captions_of(images, settings)
-    if settings.out is not None:
-        write_captions(settings.out, images, captions, sources)
-        written = [str(settings.out)]
+        captions = captioner.captions_of(images, requested)
+    if requested.out is not None:
+        write_captions(requested.out, images, captions, sources)
+        written = [str(requested.out)]
     return {
         "captions": [image.names | {"text": text} for image, text in zip(images, captions, strict=True)],
-        "lang": settings.lang or (captioner.languages[0] if isinstance(captioner, Captioner) else None),
+        "lang": requested.lang or (captioner.languages[0] if isinstance(captioner, Captioner) else None),
         "written": written,
         "kept": kept,
         "skipped": [asdict(entry) for entry in (*skipped, *unwritten)],

@@ -24,25 +24,27 @@ Part = str | dict[str, Any]  # a piece of text, or an image as in the result
 class Session:
     """A conversation whose generated images go to files."""
 
-    def __init__(self, model: Name | Grounded, settings: ChatOptions) -> None:
-        settings.check_reply()
-        settings.require("--score writes no reply", not settings.score, *ReplyOptions.model_fields, "index", "out")
-        self.settings, index = settings, None if settings.index is None else Index(settings.index)
-        self.conversation = Conversation(MODELS.open(Grounded, model, settings, []), index, settings)
-        settings.require("no image can be generated", self.conversation.paints, "out")
+    def __init__(self, model: Name | Grounded, options: ChatOptions) -> None:
+        options.check_reply()
+        options.require("--score writes no reply", not options.score, *ReplyOptions.model_fields, "index", "out")
+        self.options = options
+        index = None if options.index is None else Index(options.index)
+        self.conversation = Conversation(MODELS.open(Grounded, model, options, []), index, options)
+        options.require("no image can be generated", self.conversation.paints, "out")
 
     def say(self, message: Message, on_part: Callable[[Part], None] | None = None) -> dict[str, Any]:
-        if self.settings.score:
+        if self.options.score:
             return {"log_likelihood": round(self.conversation.model.log_likelihood(message), 4)}
         images = []
 
-        def hear(part: str | Shown) -> None:
+        def collect(part: str | Shown) -> None:
             if isinstance(part, Shown):
                 images.append(self._described(part))
             if on_part is not None:
                 on_part(part if isinstance(part, str) else images[-1])
 
-        reply, described = self.conversation.say(message, hear), iter(images)
+        reply = self.conversation.say(message, collect)
+        described = iter(images)
         for note in reply.notes:
             console.warn(note)
         parts = [{"text": part} if isinstance(part, str) else next(described) for part in reply.parts]
@@ -54,8 +56,10 @@ class Session:
 
     def _saved(self, shown: Shown) -> Path:
         """It is named by its content, so a file of that name is the same image."""
-        shown.open().save(content := io.BytesIO(), "PNG")
-        write_new(path := self.settings.out / f"{digest(content.getvalue())[:16]}.png", content.getvalue())
+        content = io.BytesIO()
+        shown.open().save(content, "PNG")
+        path = self.options.out / f"{digest(content.getvalue())[:16]}.png"
+        write_new(path, content.getvalue())
         return path
 
 
@@ -66,8 +70,9 @@ def chat(
 
     `on_part` gets each piece of text and each image as soon as it is there.
     """
-    settings = ChatOptions.parse(options)
+    requested = ChatOptions.parse(options)
     items = [message] if isinstance(message, str) or not isinstance(message, Sequence) else message
-    if not (parts := [text_or_image(item, settings.text, settings.image) for item in items]):
+    parts = [text_or_image(item, requested.text, requested.image) for item in items]
+    if not parts:
         raise InputError("The message is empty. Give a text or an image.")
-    return Session(model, settings).say(parts, on_part)
+    return Session(model, requested).say(parts, on_part)

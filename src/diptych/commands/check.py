@@ -25,56 +25,64 @@ _CAPTIONS_AT_ONCE = 10_000
 
 def check(data: Source | Sequence[Source], **options: Any) -> dict[str, Any]:
     """Read sources as training would, and return what `diptych check --json` prints."""
-    settings, sources = CheckOptions.parse(options), group_sources(as_list(data))
-    tokenizer = None if settings.model is None else _tokenizer_of(settings.model)
-    settings.require("it belongs to --task", settings.task, "regions", "given_regions")
-    datasets = [_inspect(one, settings, len(sources) > 1) for one in sources]
-    unseen, warnings = list[Sample](), [remark for dataset in datasets for remark in dataset.remarks]
+    requested = CheckOptions.parse(options)
+    sources = group_sources(as_list(data))
+    tokenizer = None if requested.model is None else _tokenizer_of(requested.model)
+    requested.require("it belongs to --task", requested.task, "regions", "given_regions")
+    datasets = [_inspect(source, requested, len(sources) > 1) for source in sources]
+    held_out: list[Sample] = []
+    warnings = [remark for dataset in datasets for remark in dataset.remarks]
     for dataset in datasets:
         try:
-            unseen += [row for row in dataset.samples if row.split in ("val", "test")] if dataset.splits else []
+            if dataset.splits:
+                held_out += [row for row in dataset.samples if row.split in ("val", "test")]
         except InputError as error:
             warnings.append(f"Training will refuse this split. {error}")
-    if settings.val is not None:
-        unseen += _validation_part(settings.val, settings).samples
-    statistics, skipped, cut = DataStatistics(unseen), [entry for dataset in datasets for entry in dataset.skipped], 0
+    if requested.val is not None:
+        held_out += _validation_part(requested.val, requested).samples
+    statistics = DataStatistics(held_out)
+    skipped = [entry for dataset in datasets for entry in dataset.skipped]
+    truncated = 0
     for dataset in datasets:
         for sample in dataset.samples:
             statistics.add(sample)
-        for found in read_stream(dataset.stream, default_workers(settings.workers)) if dataset.stream else ():
-            if isinstance(found, Sample):
-                statistics.add(found)
-                cut += tokenizer.encode([found.caption]).truncated if tokenizer else 0
+        if not dataset.stream:
+            continue
+        for row in read_stream(dataset.stream, default_workers(requested.workers)):
+            if isinstance(row, Sample):
+                statistics.add(row)
+                if tokenizer:
+                    truncated += tokenizer.encode([row.caption]).truncated
             else:
-                skipped.append(found)
+                skipped.append(row)
     result = {"read_as": " + ".join(dataset.description for dataset in datasets), **statistics.result()}
     result |= {"skipped": [asdict(entry) for entry in skipped], "warnings": warnings}
     result["unused"] = [kind for dataset in datasets for kind in unused_kinds(dataset.unused)]
     if statistics.is_partial:
         warnings.append(f"Only the first {MOST_COMPARED:,} files were searched for near copies.")
-    if settings.group is not None:
+    if requested.group is not None:
         result["groups"] = statistics.groups
-    if unseen:
+    if held_out:
         result |= {"shared_with_val": len(statistics.leaks), "leaks": list(statistics.leaks.values())[:NAMES_LISTED]}
     if tokenizer is not None:
-        captions = list(dict.fromkeys(row.caption for one in datasets for row in one.samples if row.caption))
+        captions = list(dict.fromkeys(row.caption for dataset in datasets for row in dataset.samples if row.caption))
         for start in range(0, len(captions), _CAPTIONS_AT_ONCE):
-            cut += tokenizer.encode(captions[start : start + _CAPTIONS_AT_ONCE]).truncated
+            truncated += tokenizer.encode(captions[start : start + _CAPTIONS_AT_ONCE]).truncated
         warning = unreadable_language_warning(captions, tokenizer)
-        result |= {"truncated_captions": cut, "warnings": [*warnings, warning] if warning else warnings}
+        result |= {"truncated_captions": truncated, "warnings": [*warnings, warning] if warning else warnings}
     return result
 
 
-def _inspect(source: Source, settings: CheckOptions, secondary: bool) -> Dataset:
-    if settings.task is None:
-        return inspect_source(source, settings, need_text=None, secondary=secondary, streams=True)
-    return inspect_cases(source, settings, settings.task, Stores.of(settings, CountRule()), secondary=secondary)
+def _inspect(source: Source, options: CheckOptions, secondary: bool) -> Dataset:
+    if options.task is None:
+        return inspect_source(source, options, need_text=None, secondary=secondary, streams=True)
+    return inspect_cases(source, options, options.task, Stores.of(options, CountRule()), secondary=secondary)
 
 
-def _validation_part(source: Source, settings: CheckOptions) -> Dataset:
-    if settings.task is None:
-        return read_part(source, settings, "val", "test", need_text=False)
-    return part_of(source, lambda one: _inspect(one, settings, True), "val", "test")
+def _validation_part(source: Source, options: CheckOptions) -> Dataset:
+    if options.task is None:
+        return read_part(source, options, "val", "test", need_text=False)
+    return part_of(source, lambda name: _inspect(name, options, True), "val", "test")
 
 
 def _tokenizer_of(model: str) -> Tokenizer:

@@ -40,52 +40,50 @@ def classify_lazily(
     model: PathLike | Encoder, images: Source | Sequence[Source], labels: str | Sequence[str], options: dict[str, Any]
 ) -> dict[str, Any]:
     """Its predictions are made as they are read, since a thousand scores for each image would fill the memory."""
-    settings = ClassifyOptions.parse(options)
-    names = _label_names(labels, settings)
-    settings.require("it belongs to --multi-label", settings.multi_label, "calibrate")
-    settings.require("--calibrate fits the thresholds", not settings.calibrate, "threshold")
-    settings.require("it belongs to --calibrate", settings.calibrate, "label_column", "label_level", "class_names")
-    settings.require("labelling uses no captions or groups", False, "text_column", "group")
-    check_labels(names, settings.multi_label)
-    unlabelled = settings.replace(label_column=None, label_level=None, class_names=None)
+    requested = ClassifyOptions.parse(options)
+    names = _label_names(labels, requested)
+    requested.require("it belongs to --multi-label", requested.multi_label, "calibrate")
+    requested.require("--calibrate fits the thresholds", not requested.calibrate, "threshold")
+    requested.require("it belongs to --calibrate", requested.calibrate, "label_column", "label_level", "class_names")
+    requested.require("labelling uses no captions or groups", False, "text_column", "group")
+    check_labels(names, requested.multi_label)
+    unlabelled = requested.replace(label_column=None, label_level=None, class_names=None)
     image_refs, skipped = read_images(as_list(images), unlabelled)
-    encoder = MODELS.open(Encoder, model, settings, image_refs)
-    thresholds = _thresholds(encoder, names, settings)
+    encoder = MODELS.open(Encoder, model, requested, image_refs)
+    thresholds = _thresholds(encoder, names, requested)
 
     def predict(image: ImageRef, scores: dict[str, float]) -> dict[str, Any]:
         passed = [label for label, score in scores.items() if score >= thresholds[label]]
-        chosen = passed if settings.multi_label else passed[:1]
-        if settings.top is not None:
-            scores = {label: scores[label] for label in (*islice(scores, settings.top), *chosen)}
+        chosen = passed if requested.multi_label else passed[:1]
+        if requested.top is not None:
+            scores = {label: scores[label] for label in (*islice(scores, requested.top), *chosen)}
         return image.names | {"label": chosen[0] if chosen else None, "labels": chosen, "scores": scores}
 
-    predictions = map(
-        predict, image_refs, encoder.classify_each(image_refs, names, settings.multi_label, settings.templates)
-    )
+    all_scores = encoder.classify_each(image_refs, names, requested.multi_label, requested.templates)
+    predictions = map(predict, image_refs, all_scores)
     return {"predictions": predictions, "thresholds": thresholds, "skipped": [asdict(entry) for entry in skipped]}
 
 
-def _label_names(labels: str | Sequence[str], settings: ClassifyOptions) -> list[str]:
+def _label_names(labels: str | Sequence[str], options: ClassifyOptions) -> list[str]:
     if not isinstance(labels, str):
         return list(labels)
     if labels.lower().endswith(".txt") and "," not in labels:
-        return read_lines(Path(labels), settings.decoding())
-    return [
-        name.strip() for name in next(csv.reader([" ".join(labels.split())], skipinitialspace=True), []) if name.strip()
-    ]
+        return read_lines(Path(labels), options.decoding())
+    cells = next(csv.reader([" ".join(labels.split())], skipinitialspace=True), [])
+    return [cell.strip() for cell in cells if cell.strip()]
 
 
-def _thresholds(encoder: Encoder, names: list[str], settings: ClassifyOptions) -> dict[str, float]:
-    if settings.calibrate is None:
-        usual = 0.5 if settings.multi_label else 0.0
-        return dict.fromkeys(names, usual if settings.threshold is None else settings.threshold)
-    dataset = read_dataset(settings.calibrate, settings)
-    true = {(sample.image.key, sample.label) for sample in dataset.samples}
-    is_true = np.array([[(image.key, name) in true for name in names] for image in dataset.images])
+def _thresholds(encoder: Encoder, names: list[str], options: ClassifyOptions) -> dict[str, float]:
+    if options.calibrate is None:
+        default = 0.5 if options.multi_label else 0.0
+        return dict.fromkeys(names, default if options.threshold is None else options.threshold)
+    dataset = read_dataset(options.calibrate, options)
+    positives = {(sample.image.key, sample.label) for sample in dataset.samples}
+    is_true = np.array([[(image.key, name) in positives for name in names] for image in dataset.images])
     for name, column in zip(names, is_true.T, strict=True):
         if column.all() or not column.any():
-            raise InputError(f"To fit a threshold for '{name}', {settings.calibrate} needs images with and without it.")
+            raise InputError(f"To fit a threshold for '{name}', {options.calibrate} needs images with and without it.")
     scores = np.empty(is_true.shape)
-    for row, scored in enumerate(encoder.classify_each(dataset.images, names, True, settings.templates)):
+    for row, scored in enumerate(encoder.classify_each(dataset.images, names, True, options.templates)):
         scores[row] = [scored[name] for name in names]
     return dict(zip(names, map(best_f1_threshold, scores.T, is_true.T), strict=True))

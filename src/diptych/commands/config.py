@@ -16,16 +16,18 @@ from diptych.training.config import TEMPLATES_HELP, EvalOptions, FrozenOptions, 
 
 _scoring = section("Scoring")
 _output = section("Output")
-_search, _arguments = section("Searching"), section("Text or image")
+_search = section("Searching")
+_arguments = section("Text or image")
+_machine = section("Machine")
 
 
 class CheckOptions(StoreOptions):
     TAKES_VIDEOS: ClassVar[bool] = True
 
     task: Task | None = _scoring(None, "Read the data as `train fusion` does for this task.")
-    val: Data | None = _scoring(None, "Validation data, to look for images that it shares with the data.")
+    val: Data | None = _scoring(None, "Validation data to check for images that are also in the training data.")
     model: Name | None = _scoring(
-        None, "A model whose tokenizer counts the over-long captions and judges their language."
+        None, "Use this model's tokenizer to count truncated captions and to check their language."
     )
 
 
@@ -38,30 +40,40 @@ AnyEvalOptions: type[EvalOptions] = type(
 
 
 class CaptioningOptions(InferenceOptions, FrozenOptions, DecodingOptions):
-    out: Path | None = _output(None, "A new .csv, .tsv, .jsonl or .parquet table, or .json for COCO's scorers.")
-    side_files: bool = _output(False, "Write photo.txt beside each photo.jpg that has none.")
+    out: Path | None = _output(
+        None, "Write the captions to a new .csv, .tsv, .jsonl or .parquet table, or to .json for COCO's scorers."
+    )
+    side_files: bool = _output(
+        False, "Write each caption beside its image, as photo.txt for photo.jpg. Existing files are kept."
+    )
 
 
 class AskOptions(FrozenOptions, StoreOptions, QuestionOptions):
     out: Path | None = _output(
-        None, "A new table for all rows' answers; for VQA .json, for VCR and memes .csv, the submission."
+        None,
+        "Write every row's answer to this new table. A .json for VQA data, or a .csv for VCR or Hateful Memes, "
+        "is written in the benchmark's submission format.",
     )
 
 
 class PackOptions(DataOptions):
-    size: int = _output(256, "The short side in pixels. No image is enlarged.", ge=8, le=8192)
-    quality: int = _output(90, "Of the JPEG compression.", ge=1, le=100)
-    value_range: RangeText | None = _output(
-        None, "The values for black and white in images of over 8 bits, or each. Default: one range for them all."
+    size: int = _output(
+        256, "Resize each image's shorter side to this many pixels. No image is enlarged.", ge=8, le=8192
     )
-    shard_size: int = _output(5000, "Samples in a shard.", ge=1, le=10**6)
-    seed: int = _output(0, "Seed of the rows' order.", ge=0, lt=2**32)
-    part: Part | None = _output(None, "For data with a split of its own. Default: train.")
+    quality: int = _output(90, "JPEG quality of the packed images, from 1 to 100.", ge=1, le=100)
+    value_range: RangeText | None = _output(
+        None,
+        "Pixel values that become black and white in images of over 8 bits, such as 0,4095, or `each` to scale "
+        "every image separately. Default: one range for them all.",
+    )
+    shard_size: int = _output(5000, "Number of samples per shard.", ge=1, le=10**6)
+    seed: int = _output(0, "Random seed for shuffling the rows.", ge=0, lt=2**32)
+    part: Part | None = _output(None, "The split to pack, if the data defines its own splits. Default: train.")
 
 
 class DoctorOptions(MachineOptions):
-    compile: bool = section("Machine")(True, "Check torch.compile, which takes longest.")
-    speed: bool = section("Machine")(True, "Measure a full-size model's speed, which takes 3 GB of memory.")
+    compile: bool = _machine(True, "Check that torch.compile works. This is the slowest check.")
+    speed: bool = _machine(True, "Measure a full-size model's speed, which takes 3 GB of memory.")
 
 
 class EmbedOptions(InferenceOptions):
@@ -70,43 +82,64 @@ class EmbedOptions(InferenceOptions):
 
 
 class ClassifyOptions(InferenceOptions):
-    multi_label: bool = _scoring(False, "Judge each label on its own, so that an image can have several or none.")
-    threshold: float | None = _scoring(None, "Least score for a label. Default: 0, or 0.5 if multi-label.", ge=0, le=1)
-    calibrate: Data | None = _scoring(None, "Labelled images on which to fit each label's threshold (multi-label).")
+    multi_label: bool = _scoring(False, "Score each label independently, so that an image can have several or none.")
+    threshold: float | None = _scoring(
+        None, "Minimum score for a label to be assigned. Default: 0, or 0.5 if multi-label.", ge=0, le=1
+    )
+    calibrate: Data | None = _scoring(
+        None, "Labelled images on which to fit each label's threshold for the best F1. Needs --multi-label."
+    )
     templates: Names = _scoring([], TEMPLATES_HELP)
     top: int | None = _output(
-        None, "Keep so many of each image's best scores, and those of its labels. Default: all.", ge=1
+        None,
+        "Number of highest scores to report per image. Its assigned labels' scores are always kept. Default: all.",
+        ge=1,
     )
 
 
 class IndexOptions(InferenceOptions):
-    approximate: bool | None = _search(None, "Cluster the embeddings for fast search. Default: from 100,000 rows.")
-    add: bool = _output(False, "The data holds changes only: add its new images, update known ones, and hide none.")
-    remove: Names = _output([], "Hide an image, those in a folder, or those of an earlier source; may repeat.")
-    prune: bool = _output(False, "Erase this data's hidden entries from the disk. Without data, erase all hidden ones.")
+    approximate: bool | None = _search(
+        None, "Cluster the embeddings for fast approximate search. Default: from 100,000 rows."
+    )
+    add: bool = _output(False, "Treat the data as changes only: add its new images, update known ones, and hide none.")
+    remove: Names = _output(
+        [], "Hide an image, a folder's images or an earlier source's images from searches. May be repeated."
+    )
+    prune: bool = _output(
+        False, "Erase the given data's hidden entries from disk. Without data, erase all hidden entries."
+    )
 
 
 class ArgumentOptions(MachineOptions):
-    text: bool = _arguments(False, "What is given is text, even if it looks like a file's name.")
-    image: bool = _arguments(False, "What is given names an image, whatever it looks like.")
+    text: bool = _arguments(False, "Treat the query or message as text, even if it looks like a file name.")
+    image: bool = _arguments(False, "Treat the query or message as an image's path, whatever it looks like.")
 
 
 class SearchOptions(ArgumentOptions):
-    top: int = _search(10, "How many images.", ge=1, le=10**4)
-    where: Names = _search([], "A condition on your columns, such as price<10 or 'colour in (red, blue)'; may repeat.")
-    min_score: float | None = _search(None, "Least cosine of a hit.", ge=-1, le=1)
-    distinct: str | None = _search(None, "A column, such as product, each of whose values gets one hit.")
-    copies: bool = _search(False, "Give each copy of an image a hit of its own.")
-    exact: bool = _search(False, "Scan all embeddings, also of a large index.")
-    model: Name | None = _search(None, "Where the index's model is, if it has moved.")
-    rerank: Name | None = _search(None, "A fusion model that reorders the best.")
-    shortlist: int | None = _search(None, "How many it ranks. Default: as in its run, or --top.", ge=2, le=10**4)
+    top: int = _search(10, "Number of images to return.", ge=1, le=10**4)
+    where: Names = _search(
+        [], "Filter by a column of the index, such as price<10 or 'colour in (red, blue)'. May be repeated."
+    )
+    min_score: float | None = _search(None, "Minimum cosine similarity between the query and a hit.", ge=-1, le=1)
+    distinct: str | None = _search(None, "Return only the best hit for each value of this column, such as product.")
+    copies: bool = _search(False, "Return each duplicate of an image as a separate hit.")
+    exact: bool = _search(False, "Scan all embeddings, even if the index is clustered for approximate search.")
+    model: Name | None = _search(None, "The location of the model that built the index, if it has moved.")
+    rerank: Name | None = _search(None, "Rerank the top hits of a text query with this fusion model.")
+    shortlist: int | None = _search(
+        None,
+        "Number of top hits that --rerank rescores. Default: as in the reranker's run, or --top if that is larger.",
+        ge=2,
+        le=10**4,
+    )
     rerank_weight: float | None = _search(
-        None, "Of its logit, beside the cosine. Default: as fitted in training.", ge=0
+        None,
+        "Weight of the reranker's logit, which is added to the cosine similarity. Default: as fitted in training.",
+        ge=0,
     )
 
 
 class ChatOptions(ArgumentOptions, FrozenOptions, ReplyOptions):
-    index: Path | None = _search(None, "An index of this model, in which it finds images.")
-    score: bool = _output(False, "In place of a reply, give the mean log-likelihood of the message's tokens.")
-    out: Path = _output(Path("generated"), "The folder for generated images. Each gets a new name.")
+    index: Path | None = _search(None, "An index built with this model, from which its replies retrieve images.")
+    score: bool = _output(False, "Instead of replying, print the mean log-likelihood of the message's tokens.")
+    out: Path = _output(Path("generated"), "Save generated images in this folder, each named by its content hash.")

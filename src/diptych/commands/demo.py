@@ -1,4 +1,4 @@
-"""`diptych demo`: fine-tune SigLIP on emoji and their names, and prove the gain on unseen concepts."""
+"""`diptych demo`: fine-tune SigLIP on emoji and their names, and measure the gain on unseen concepts."""
 
 import os
 import time
@@ -14,7 +14,8 @@ from diptych.errors import InputError
 from diptych.files import write_atomically
 from diptych.indexing.database import import_lancedb
 
-TRAINING_IMAGES, TEST_IMAGES = 350, 200
+TRAINING_IMAGES = 350
+TEST_IMAGES = 200
 _CREDIT_FILE = "CREDIT.txt"
 
 
@@ -33,17 +34,21 @@ def demo(out: str | os.PathLike[str] = "runs/demo", *, all: bool = False, **opti
         raise InputError(f"The demo draws its images into {data}, which is in use. Give another --out.")
     console.note(f"Drawing {TRAINING_IMAGES + TEST_IMAGES} emoji into {data}. {CREDIT}")
     write_atomically(credit, f"{CREDIT}\n".encode())
-    train, test = write_table(data, "train", TRAINING_IMAGES), write_table(data, "test", TEST_IMAGES)
-    drawing = time.monotonic() - started
+    train = write_table(data, "train", TRAINING_IMAGES)
+    test = write_table(data, "test", TEST_IMAGES)
+    drawing_seconds = time.monotonic() - started
     # The demo keeps the last checkpoint, since a validation set would take a quarter of its time. The
     # defaults that it runs on were chosen with the emoji set's `val` concepts, never with its `test` ones.
-    settings: dict[str, Any] = {"out": run, "test": test, "group": "concept", "holdout": 0}
-    result = train_clip(train, **settings | options)
-    result |= {"seconds": round(result["seconds"] + drawing, 1), "pictures": str(data)}
+    defaults: dict[str, Any] = {"out": run, "test": test, "group": "concept", "holdout": 0}
+    result = train_clip(train, **defaults | options)
+    result |= {"seconds": round(result["seconds"] + drawing_seconds, 1), "pictures": str(data)}
     if not all:
         return result
     machine = {name: options[name] for name in options.keys() & MachineOptions.model_fields}
-    parts = first_of("train", TRAINING_IMAGES), first_of("test", TEST_IMAGES)
-    model, others = run if run.name else run.absolute(), data.with_name(f"{data.name.removesuffix('-data')}-all")
-    result |= run_every_method(model, data, others, *parts, machine)
-    return result | {"seconds": round(result["seconds"] + sum(job["result"]["seconds"] for job in result["jobs"]), 1)}
+    train_emoji = first_of("train", TRAINING_IMAGES)
+    test_emoji = first_of("test", TEST_IMAGES)
+    model = run if run.name else run.absolute()
+    other_runs = data.with_name(f"{data.name.removesuffix('-data')}-all")
+    result |= run_every_method(model, data, other_runs, train_emoji, test_emoji, machine)
+    job_seconds = sum(job["result"]["seconds"] for job in result["jobs"])
+    return result | {"seconds": round(result["seconds"] + job_seconds, 1)}

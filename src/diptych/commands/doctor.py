@@ -14,9 +14,11 @@ from diptych.models.runtime import choose_runtime
 
 def doctor(**options: Any) -> dict[str, Any]:
     """Try every method on this machine, beside the CPU in fp32. Returns what `diptych doctor --json` prints."""
-    settings, started = DoctorOptions.parse(options), time.monotonic()
-    runtime = choose_runtime(settings.device, settings.precision)
-    results, speed = machine.gpu_check() if settings.device == "auto" else [], dict[str, Any]()
+    requested = DoctorOptions.parse(options)
+    started = time.monotonic()
+    runtime = choose_runtime(requested.device, requested.precision)
+    results = machine.gpu_check() if requested.device == "auto" else []
+    speed: dict[str, Any] = {}
     with tempfile.TemporaryDirectory(prefix="diptych-", ignore_cleanup_errors=True) as scratch:
         folder = Path(scratch)
 
@@ -28,25 +30,28 @@ def doctor(**options: Any) -> dict[str, Any]:
         checks: list[Check] = []
 
         def prepare() -> tuple[bool, str]:
-            checks.extend(Checks(folder, runtime, settings.compile))
+            checks.extend(Checks(folder, runtime, requested.compile))
             return True, "made-up data, a tiny encoder and a tiny language model"
 
         with console.silenced():
             results.append(Check("set-up", prepare).result())
-        checks += [Check("full size", measure)] * settings.speed
+        if requested.speed:
+            checks.append(Check("full size", measure))
         with console.progress("Checking", len(checks), "checks") as meter:
             for check in checks:
                 with console.silenced():
                     results.append(check.result())
                 meter.advance()
     return {
-        "ok": all(one["ok"] is not False for one in results),
+        "ok": all(result["ok"] is not False for result in results),
         "versions": machine.versions(),
         "devices": machine.devices(),
         "device": str(runtime.device),
         "precision": runtime.precision,
-        "checks": [one for one in results if one["ok"] is not None],
-        "not_offered": [{"name": one["name"], "detail": one["detail"]} for one in results if one["ok"] is None],
+        "checks": [result for result in results if result["ok"] is not None],
+        "not_offered": [
+            {"name": result["name"], "detail": result["detail"]} for result in results if result["ok"] is None
+        ],
         "speed": speed or None,
         "seconds": round(time.monotonic() - started, 1),
     }

@@ -31,25 +31,33 @@ def embed(
     **options: Any,
 ) -> dict[str, Any]:
     """Write an embedding for each distinct image or text to Parquet, or to `.npy` with a list of the sources."""
-    settings, source, target = EmbedOptions.parse(options), data, Path(out)
-    if settings.text and settings.image:
+    requested = EmbedOptions.parse(options)
+    target = Path(out)
+    if requested.text and requested.image:
         raise InputError("Give --text or --image, not both. Run the command once for each.")
-    settings.require("embedding uses no labels or groups", False, "label_column", "class_names", "group", "label_level")
+    requested.require(
+        "embedding uses no labels or groups", False, "label_column", "class_names", "group", "label_level"
+    )
     check_target(target)
-    is_lines = _is_lines(source) and not settings.image and settings.text_column is None
-    is_text = settings.text or is_lines or not (settings.image or _has_images(source, settings))
+    is_lines = _is_lines(data) and not requested.image and requested.text_column is None
+    is_text = requested.text or is_lines or not (requested.image or _has_images(data, requested))
     items: Sequence[Any]
     if is_text:
-        items, skipped = _read_texts(source, settings, is_lines)
+        items, skipped = _read_texts(data, requested, is_lines)
         names = {"source": items}
     else:
-        dataset = read_dataset(source, settings, need_text=False)
-        # Embedded images may share a name.
+        dataset = read_dataset(data, requested, need_text=False)
+        # Images stored inside a table may share a name.
         items = list({(row.image.source, row.image.key): row.image for row in dataset.samples}.values())
-        names = {"source": [one.source for one in items], "image": [one.image for one in items]}
-        names["id"], skipped = [one.key for one in items], dataset.skipped
-    encoder = open_embedder(model, settings, [] if is_text else items)
-    kind, width = "text" if is_text else "image", encoder.width
+        names = {
+            "source": [image.source for image in items],
+            "image": [image.image for image in items],
+            "id": [image.key for image in items],
+        }
+        skipped = dataset.skipped
+    encoder = open_embedder(model, requested, [] if is_text else items)
+    kind = "text" if is_text else "image"
+    width = encoder.width
     blocks = _in_blocks(encoder.embed_texts if is_text else encoder.embed_images, items)
     files = write_embeddings(target, names, blocks, width, kind)
     return {
@@ -67,20 +75,22 @@ def _is_lines(source: Source) -> bool:
     return name.endswith(".txt") and not name.endswith("token.txt")
 
 
-def _has_images(source: Source, settings: EmbedOptions) -> bool:
+def _has_images(source: Source, options: EmbedOptions) -> bool:
     """If the source has no text either, the message about images is the more helpful one."""
-    return any(
-        (role in list_rows(source, settings, wanted=[role], most=100)[0].roles) == present
-        for role, present in (("image", True), ("text", False))
-    )
+
+    def has(role: str) -> bool:
+        return role in list_rows(source, options, wanted=[role], most=100)[0].roles
+
+    return has("image") or not has("text")
 
 
-def _read_texts(source: Source, settings: EmbedOptions, is_lines: bool) -> tuple[list[str], list[Skipped]]:
-    skipped, name = [], name_of(source)
+def _read_texts(source: Source, options: EmbedOptions, is_lines: bool) -> tuple[list[str], list[Skipped]]:
+    skipped = []
+    name = name_of(source)
     if is_lines:
-        texts = read_lines(Path(source), settings.decoding(secondary=False))
+        texts = read_lines(Path(source), options.decoding(secondary=False))
     else:
-        listing = list_rows(source, settings, wanted=("image", "text"))[0]
+        listing = list_rows(source, options, wanted=("image", "text"))[0]
         warn_of_reading(listing, name)
         if "text" not in listing.roles:
             raise InputError(f"{name} has no captions. {listing.hint}")

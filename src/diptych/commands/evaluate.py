@@ -19,27 +19,27 @@ from diptych.training.lineage import Name
 
 def evaluate(model: Name | Model, data: Source, **options: Any) -> dict[str, Any]:
     """Score a model of any kind on data that fits it. Returns what `diptych eval --json` prints."""
-    settings = AnyEvalOptions.parse(options)
-    settings.require("it belongs to --part", settings.part not in (None, "all"), "holdout")
-    if must_launch(settings):
+    requested = AnyEvalOptions.parse(options)
+    requested.require("it belongs to --part", requested.part not in (None, "all"), "holdout")
+    if must_launch(requested):
         if not isinstance(model, str | os.PathLike):
             raise InputError("A loaded model cannot be handed to other processes. Pass its folder.")
         name = name_of(data) if is_hub_dataset(data) else os.fspath(data)
-        return launch(evaluate, settings, model=os.fspath(model), data=name)
-    with joined(settings):
-        reranker = getattr(settings, "rerank", None)
+        return launch(evaluate, requested, model=os.fspath(model), data=name)
+    with joined(requested):
+        reranker = getattr(requested, "rerank", None)
         if reranker is not None:
             MODELS.require_kind(reranker, Fusion.KIND)
         entry = MODELS.entry_of(reranker or model)
         names = [model if isinstance(model, str | os.PathLike) else model.origin, reranker]
-        rows = PartChooser.of(list(filter(None, names)), data, _options_for(entry, settings))
-        return entry.loader(MODELS).evaluate(model, data, rows.settings, rows) | rows.result()
+        rows = PartChooser.of(list(filter(None, names)), data, _options_for(entry, requested))
+        return entry.loader(MODELS).evaluate(model, data, rows.options, rows) | rows.result()
 
 
-def _options_for(entry: MethodEntry, settings: EvalOptions) -> EvalOptions:
-    """Refuses those that belong to other kinds of model."""
-    own = entry.eval_options.model_fields
-    for name in settings.model_fields_set - own.keys():
+def _options_for(entry: MethodEntry, options: EvalOptions) -> EvalOptions:
+    """The options for this kind of model. Refuses those that belong to other kinds of model."""
+    accepted = entry.eval_options.model_fields
+    for name in options.model_fields_set - accepted.keys():
         owners = dict.fromkeys(other.title for other in METHODS.values() if name in other.eval_options.model_fields)
-        settings.require(f"it belongs to {' or '.join(owners)}", False, name)
-    return entry.eval_options.parse({name: value for name, value in settings.given().items() if name in own})
+        options.require(f"it belongs to {' or '.join(owners)}", False, name)
+    return entry.eval_options.parse({name: value for name, value in options.given().items() if name in accepted})

@@ -31,33 +31,35 @@ def export(
     model: str | os.PathLike[str] | Encoder, *, to: Target, out: str | os.PathLike[str], **options: Any
 ) -> dict[str, Any]:
     """Write a model for Transformers, open_clip or ONNX, and check that the copy gives the same embeddings."""
-    settings, targets = ExportOptions.parse(options), get_args(Target)
+    requested = ExportOptions.parse(options)
+    targets = get_args(Target)
     if to not in targets:
         raise InputError(f"Unknown --to '{to}'.{suggest(str(to), targets)} Choose from: {', '.join(targets)}.")
-    settings.require("only --to onnx is quantised", to == "onnx", "int8")
+    requested.require("only --to onnx is quantised", to == "onnx", "int8")
     folder = Path(out).resolve()
     refuse_used(folder)
     if to == "onnx":
         require_onnx()
-    parts = _on_the_cpu(model) if isinstance(model, Encoder) else MODELS.dual_encoder(model)
+    pretrained = _on_the_cpu(model) if isinstance(model, Encoder) else MODELS.dual_encoder(model)
     writers: dict[str, Callable[[Pretrained, Path], Written]] = {
         "transformers": write_transformers,
         "open_clip": write_open_clip,
-        "onnx": partial(write_onnx, int8=settings.int8),
+        "onnx": partial(write_onnx, int8=requested.int8),
     }
     with staged(folder) as draft:
         draft.mkdir()
-        written = writers[to](parts, text_path(draft))
-        parity, notes = None, list(written.notes)
+        written = writers[to](pretrained, text_path(draft))
+        parity = None
+        notes = list(written.notes)
         if to != "onnx":
-            write_labelling(draft, parts.model)
-            if value_range := parts.model.config.image.preprocess.value_range:
+            write_labelling(draft, pretrained.model)
+            if value_range := pretrained.model.config.image.preprocess.value_range:
                 notes.append("Scale an image of over 8 bits first: {:g} is black, and {:g} white.".format(*value_range))
         if to == "open_clip" and importlib.util.find_spec("open_clip") is None:
             notes.append("open_clip is not installed, so parity was not checked.")
         else:
-            parity = _checked_parity(written.expected, text_path(draft), to, settings.int8)
-        (draft / "README.md").write_text(_card(to, settings.int8, written.usage, parity, notes), encoding="utf-8")
+            parity = _checked_parity(written.expected, text_path(draft), to, requested.int8)
+        (draft / "README.md").write_text(_card(to, requested.int8, written.usage, parity, notes), encoding="utf-8")
         sizes = {file.name: file.stat().st_size for file in sorted(draft.iterdir())}
         refuse_used(folder)  # Exporting takes a while, and `staged` would replace what has appeared since.
     return {
@@ -65,7 +67,7 @@ def export(
         "to": to,
         "files": list(sizes),
         "bytes": sum(sizes.values()),
-        "parameters": count_parameters(parts.model),
+        "parameters": count_parameters(pretrained.model),
         "exported_parameters": written.parameters,
         "parity": parity,
         "notes": notes,
@@ -78,7 +80,12 @@ def _on_the_cpu(encoder: Encoder) -> Pretrained:
 
 
 def _checked_parity(expected: Pretrained, draft: Path, to: str, int8: bool) -> dict[str, float]:
-    advice = "Leave out --int8." if int8 else "Check the model's weights." if to == "onnx" else "Try --to onnx."
+    if int8:
+        advice = "Leave out --int8."
+    elif to == "onnx":
+        advice = "Check the model's weights."
+    else:
+        advice = "Try --to onnx."
     try:
         parity = measure_parity(expected, _READERS[to](draft))
     except (OSError, MemoryError):

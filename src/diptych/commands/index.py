@@ -28,28 +28,32 @@ def index(
     model: Name | Encoder | Grounded, data: Source | Sequence[Source] = None, *, out: Name, **options: Any
 ) -> dict[str, Any]:
     """Make a searchable index of images, or add to one. Returns what `diptych index --json` prints."""
-    settings, folder, sources = IndexOptions.parse(options), Path(out), as_list(data)
-    settings.require("an index keeps every column", False, "text_column", "label_column", "class_names", "group")
-    settings.require("no data is given", sources, "add")
-    if not sources and not (is_index(folder) and (settings.remove or settings.prune)):
+    requested = IndexOptions.parse(options)
+    folder = Path(out)
+    sources = as_list(data)
+    requested.require("an index keeps every column", False, "text_column", "label_column", "class_names", "group")
+    requested.require("no data is given", sources, "add")
+    if not sources and not (is_index(folder) and (requested.remove or requested.prune)):
         raise InputError("Give the images to index: folders, tables or shards.")
     import_lancedb()
     refuse_foreign(folder)
-    listed = list_entries(sources, settings)
+    listed = list_entries(sources, requested)
     name = source_name(sources) if sources else str(folder)
     if sources and not listed.entries:
         raise InputError(f"{name} has no usable row. {describe_first_skipped(listed.skipped)}")
-    if is_index(folder) and settings.frames not in (None, frames := Manifest.read(folder).frames):
-        raise InputError(f"{folder} has {frames} frames of each video. For another number, make a new index.")
+    if is_index(folder):
+        frames = Manifest.read(folder).frames
+        if requested.frames not in (None, frames):
+            raise InputError(f"{folder} has {frames} frames of each video. For another number, make a new index.")
     files = [entry.location for entry in listed.entries if isinstance(entry.location, Path)]
-    update = Update(listed, settings.add, list(map(place_of, settings.remove)), settings.prune)
-    return update_index(folder, open_embedder(model, settings, files), update, settings, name)
+    update = Update(listed, requested.add, list(map(place_of, requested.remove)), requested.prune)
+    return update_index(folder, open_embedder(model, requested, files), update, requested, name)
 
 
 def update_index(
-    folder: Path, embedder: Encoder | Grounded, update: Update, settings: IndexOptions, name: str
+    folder: Path, embedder: Encoder | Grounded, update: Update, options: IndexOptions, name: str
 ) -> dict[str, Any]:
-    """`name` is that of the data."""
+    """Apply an update to the index in `folder`, or create it. `name` is the data's name in warnings."""
     new = Manifest(model="", fingerprint=weights_of(embedder), width=embedder.width, frames=embedder.frames)
     with held(folder):
         manifest = Manifest.read(folder) if is_index(folder) else new
@@ -58,9 +62,9 @@ def update_index(
             embedder = copy.copy(embedder)
             embedder.frames = manifest.frames
         writer = IndexWriter(folder, manifest.naming(embedder.origin, folder))
-        changes = apply_update(writer, update, embedder.embed_images, default_workers(settings.workers))
-        if not writer.manifest.is_complete or settings.approximate not in (None, writer.manifest.approximate):
-            writer.finish(settings.approximate)
+        changes = apply_update(writer, update, embedder.embed_images, default_workers(options.workers))
+        if not writer.manifest.is_complete or options.approximate not in (None, writer.manifest.approximate):
+            writer.finish(options.approximate)
     warn_of_skipped(changes.skipped, name)
     facts = {"columns": list(writer.manifest.columns), "approximate": bool(writer.manifest.clusters)}
     return {"out": str(folder)} | asdict(changes) | facts | {"unused": update.listed.unused}

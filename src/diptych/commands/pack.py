@@ -27,29 +27,33 @@ from diptych.options import as_list
 
 def pack(data: Source | Sequence[Source], *, out: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
     """Write sources as resized WebDataset shards, a sample for each row. Returns what `diptych pack --json` prints."""
-    settings, target, sources = PackOptions.parse(options), Path(os.path.realpath(out)), group_sources(as_list(data))
+    requested = PackOptions.parse(options)
+    target = Path(os.path.realpath(out))
+    sources = group_sources(as_list(data))
     _check_free(target)
-    wholes = [
-        inspect_source(one, settings, need_text=None, secondary=len(sources) > 1, streams=True) for one in sources
+    datasets = [
+        inspect_source(source, requested, need_text=None, secondary=len(sources) > 1, streams=True)
+        for source in sources
     ]
-    for whole in wholes:
-        warn_of_reading(whole, whole.name)
-    settings.require("the data has no split of its own", any(whole.splits for whole in wholes), "part")
-    skipped = [entry for whole in wholes for entry in whole.skipped]
-    parts = [_part(whole, settings) for whole in wholes]
+    for dataset in datasets:
+        warn_of_reading(dataset, dataset.name)
+    requested.require("the data has no split of its own", any(dataset.splits for dataset in datasets), "part")
+    skipped = [entry for dataset in datasets for entry in dataset.skipped]
+    parts = [_part(dataset, requested) for dataset in datasets]
     classes = {name: number for number, name in enumerate(union(parts).classes)}
-    value_range = fit_range(union(parts).images) if settings.value_range is None else parse_range(settings.value_range)
+    value_range = (
+        fit_range(union(parts).images) if requested.value_range is None else parse_range(requested.value_range)
+    )
     if value_range is not None:
         console.note("Images of over 8 bits are scaled from {:g} for black to {:g} for white.".format(*value_range))
     with staged(target) as draft:
         draft.mkdir()
-        resized = _resized(parts, settings, value_range, skipped)
-        counts = write_shards(
-            draft, (members_of(*one, classes, settings.group) for one in resized), settings.shard_size
-        )
-        write_manifest(draft, counts, settings.size, list(classes), value_range)
+        resized = _resized(parts, requested, value_range, skipped)
+        members = (members_of(sample, jpeg, classes, requested.group) for sample, jpeg in resized)
+        counts = write_shards(draft, members, requested.shard_size)
+        write_manifest(draft, counts, requested.size, list(classes), value_range)
         _check_free(target)
-    warn_of_skipped(skipped, union(wholes).name)
+    warn_of_skipped(skipped, union(datasets).name)
     return {
         "out": os.fspath(out),
         "samples": sum(counts.values()),
@@ -65,36 +69,39 @@ def _check_free(target: Path) -> None:
         raise InputError(f"--out {target} is in use. Give a new folder.")
 
 
-def _part(whole: Dataset, settings: PackOptions) -> Dataset:
-    refuse_empty(whole)
-    if whole.splits and settings.part is None:
-        console.note(f"Packing the train split of {whole.name}. --part chooses another.")
-    return whole if settings.part == "all" else own_part(whole, settings.part or "train")
+def _part(dataset: Dataset, options: PackOptions) -> Dataset:
+    refuse_empty(dataset)
+    if dataset.splits and options.part is None:
+        console.note(f"Packing the train split of {dataset.name}. --part chooses another.")
+    return dataset if options.part == "all" else own_part(dataset, options.part or "train")
 
 
 def _resized(
-    parts: list[Dataset], settings: PackOptions, value_range: Range | None, skipped: list[Skipped]
+    parts: list[Dataset], options: PackOptions, value_range: Range | None, skipped: list[Skipped]
 ) -> Iterator[tuple[Sample, bytes]]:
     """Rows in memory come shuffled, since a reader can shuffle shards only piece by piece."""
 
     def resize(sample: Sample) -> tuple[Sample, bytes]:
-        return sample, resized_jpeg(sample, settings.size, settings.quality, value_range)
+        return sample, resized_jpeg(sample, options.size, options.quality, value_range)
 
-    def usable(found: Iterator[Sample | Skipped]) -> Iterator[Sample]:
-        for one in found:
-            if isinstance(one, Sample):
-                yield one
+    def usable(rows: Iterator[Sample | Skipped]) -> Iterator[Sample]:
+        for row in rows:
+            if isinstance(row, Sample):
+                yield row
             else:
-                skipped.append(one)
+                skipped.append(row)
 
-    workers, samples, spool = default_workers(settings.workers), union(parts).samples, Spool()
+    workers = default_workers(options.workers)
+    samples = union(parts).samples
+    spool = Spool()
     # An image with several captions is resized once, and waits on disk for its rows.
-    distinct, stored = {sample.image.key: sample for sample in samples}, {}
+    distinct = {sample.image.key: sample for sample in samples}
+    stored = {}
     with console.progress("Resizing", len(distinct), "images") as meter:
         for sample, jpeg in map_ahead(resize, distinct.values(), workers):
             stored[sample.image.key] = spool.add(jpeg)
             meter.advance()
-    for row in np.random.default_rng(settings.seed).permutation(len(samples)):
+    for row in np.random.default_rng(options.seed).permutation(len(samples)):
         yield samples[row], stored[samples[row].image.key].read()
     for part in parts:
         if part.stream is not None:

@@ -37,9 +37,14 @@ def push(
     if share_training_text and not public:
         raise InputError("--share-training-text would have no effect: it belongs to --public.")
     kind_of(folder)
-    found = sorted(one.relative_to(folder) for one in folder.rglob("*") if one.is_file() and is_complete(one))
-    contents = {one.as_posix(): content_to_share(folder / one) or folder / one for one in found if _is_of_a_model(one)}
-    sizes = {file: len(one) if isinstance(one, bytes) else one.stat().st_size for file, one in contents.items()}
+    paths = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file() and is_complete(path))
+    contents = {
+        path.as_posix(): content_to_share(folder / path) or folder / path for path in paths if _is_model_file(path)
+    }
+    sizes = {
+        file: len(content) if isinstance(content, bytes) else content.stat().st_size
+        for file, content in contents.items()
+    }
     texts = training_text_in(folder)
     console.note(_describe(name, public, sizes, texts))
     if public and texts and not (share_training_text or dry_run):
@@ -53,15 +58,17 @@ def push(
         "private": not public,
         "files": list(contents),
         "bytes": sum(sizes.values()),
+        "training_text": texts,
+        "left_out": [path.as_posix() for path in paths if not _is_model_file(path)],
     }
-    result |= {"training_text": texts, "left_out": [one.as_posix() for one in found if not _is_of_a_model(one)]}
     return result if dry_run else result | _upload(name, contents, public)
 
 
 def _describe(name: str, public: bool, sizes: Mapping[str, int], texts: Sequence[str]) -> str:
     lines = [f"For the {'public' if public else 'private'} repository {name}:"]
     lines += (f"{console.format_bytes(size):>10}  {file}" for file, size in sizes.items())
-    lines += ["These files hold:", *(f"  {text}" for text in texts)] if texts else []
+    if texts:
+        lines += ["These files hold:", *(f"  {text}" for text in texts)]
     return "\n".join(map(console.one_line, lines))
 
 
@@ -71,15 +78,17 @@ def _upload(name: str, contents: Mapping[str, bytes | Path], public: bool) -> di
         api = hub.HfApi()
         name = api.create_repo(name, private=not public, exist_ok=True).repo_id
         before = api.model_info(name)
-        had = {one.rfilename for one in before.siblings or ()}
-        if CONFIG_FILE not in had and had - {".gitattributes", CARD_FILE}:
+        existing = {sibling.rfilename for sibling in before.siblings or ()}
+        if CONFIG_FILE not in existing and existing - {".gitattributes", CARD_FILE}:
             raise InputError(f"{name} holds something other than a Diptych model. Give a new name.")
         if public and before.private:
             raise InputError(f"{name} is private. Make it public in its settings on the hub, or leave --public out.")
         if not public and not before.private:
             raise InputError(f"{name} is public, so nothing was sent. Add --public, or give a new name.")
         # What an earlier model left would be taken for a part of this one.
-        stale = [one for one in sorted(had - set(contents)) if _is_of_a_model(Path(one))] * (CONFIG_FILE in had)
+        stale = []
+        if CONFIG_FILE in existing:
+            stale = [file for file in sorted(existing - set(contents)) if _is_model_file(Path(file))]
         changes = [hub.CommitOperationAdd(file, content) for file, content in contents.items()]
         changes += map(hub.CommitOperationDelete, stale)
         commit = api.create_commit(name, changes, commit_message="Upload a Diptych model", parent_commit=before.sha)
@@ -91,8 +100,8 @@ def _upload(name: str, contents: Mapping[str, bytes | Path], public: bool) -> di
     return {"name": name, "revision": commit.oid}
 
 
-def _is_of_a_model(path: Path) -> bool:
-    """Whatever else the user keeps in the folder stays at home."""
+def _is_model_file(path: Path) -> bool:
+    """Whatever else the user keeps in the folder is not uploaded."""
     if len(path.parts) == 1:
         return path.name in (CONFIG_FILE, CARD_FILE, "model.safetensors", "tokenizer.json", "spiece.model")
     is_needed = path.name == CARD_FILE or any(map(path.match, MODEL_FILES))

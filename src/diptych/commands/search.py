@@ -35,7 +35,8 @@ class Searcher:
         """`model` is needed only if it has moved. `options` are `device` and `precision`."""
         self.index = index if isinstance(index, Index) else Index(Path(index))
         self._machine = MachineOptions.parse(options)
-        manifest, folder = self.index.manifest, self.index.folder
+        manifest = self.index.manifest
+        folder = self.index.folder
         if not manifest.is_complete:
             console.warn(f"{folder} is unfinished. Run `diptych index` again to complete it.")
         self.model = open_embedder(model or manifest.find_model(folder), self._machine, [])
@@ -44,9 +45,9 @@ class Searcher:
 
     def search(self, query: ImageLike, **options: Any) -> Found:
         """A string is always text, so a file is a `Path`. `options` are flags of `diptych search`, such as `top`."""
-        settings = SearchOptions.parse(options)
-        settings.require("the searcher has its model already", False, "model", "device", "precision", "text", "image")
-        return self.find(query, settings)
+        requested = SearchOptions.parse(options)
+        requested.require("the searcher has its model already", False, "model", "device", "precision", "text", "image")
+        return self.find(query, requested)
 
     def add(self, images: Name | Sequence[Name], columns: Sequence[Mapping[str, Any]] | None = None) -> dict[str, Any]:
         """Add files, each with its `columns`. Those of a known image are updated. Returns what `index` does."""
@@ -55,77 +56,80 @@ class Searcher:
 
     def remove(self, paths: Name | Sequence[Name], *, prune: bool = False) -> dict[str, Any]:
         """Hide images, those in folders, or those of sources. `prune` erases them. Returns what `index` does."""
-        if not (removed := list(map(place_of, as_list(paths)))):
+        removed = list(map(place_of, as_list(paths)))
+        if not removed:
             raise InputError("Give the images, folders or sources to remove.")
         update = Update(Listed([]), removed=removed, prunes=prune)
         return update_index(self.index.folder, self.model, update, IndexOptions(), "the images")
 
-    def find(self, query: ImageLike, settings: SearchOptions) -> Found:
-        check_search(query, settings)
+    def find(self, query: ImageLike, options: SearchOptions) -> Found:
+        check_search(query, options)
         if isinstance(query, str):
             for note in unread_notes(self.model, [query], "the query"):
                 console.warn(note)
             (embedding,) = self.model.embed_texts([query])
         else:
             (embedding,) = self.model.embed_images([as_image_ref(query)])
-        if settings.rerank is None:
-            return list(map(described, self.index.search(embedding, settings.top, selection_of(settings))))
-        if settings.rerank not in self._rerankers:
-            self._rerankers[settings.rerank] = MODELS.open(Fusion, settings.rerank, self._machine, [])
-        fusion = self._rerankers[settings.rerank]
-        fusion.require_matching(settings.rerank)
-        return reranked_hits(self.index, embedding, str(query), fusion, settings)
+        if options.rerank is None:
+            return list(map(described, self.index.search(embedding, options.top, selection_of(options))))
+        if options.rerank not in self._rerankers:
+            self._rerankers[options.rerank] = MODELS.open(Fusion, options.rerank, self._machine, [])
+        fusion = self._rerankers[options.rerank]
+        fusion.require_matching(options.rerank)
+        return reranked_hits(self.index, embedding, str(query), fusion, options)
 
 
-def reranked_hits(index: Index, embedding: Embeddings, text: str, fusion: Fusion, settings: SearchOptions) -> Found:
-    config, weight = fusion.network.config, settings.rerank_weight
+def reranked_hits(index: Index, embedding: Embeddings, text: str, fusion: Fusion, options: SearchOptions) -> Found:
+    config = fusion.network.config
+    weight = options.rerank_weight
     if weight is None and config.rerank_weight is not None:
         if config.regions.encoder_fingerprint != index.manifest.fingerprint:
             raise InputError(
                 "The reranker's weight was fitted for another encoder than this index's. Fit one with `diptych eval "
                 "MODEL DATA --rerank RERANKER --val PAIRS`, and give it as --rerank-weight."
             )
-        if (weight := config.rerank_weight) == 0:
+        weight = config.rerank_weight
+        if weight == 0:
             console.warn("The reranker won nothing on its validation data, so the order stands. See --rerank-weight.")
-    count = settings.shortlist or max(
-        settings.top, (config.protocol == "rerank" and config.shortlist) or USUAL_SHORTLIST
-    )
-    hits = index.search(embedding, max(count, settings.top), selection_of(settings))
+    trained_shortlist = config.shortlist if config.protocol == "rerank" else None
+    count = options.shortlist or max(options.top, trained_shortlist or USUAL_SHORTLIST)
+    hits = index.search(embedding, max(count, options.top), selection_of(options))
     try:
         logits = fusion.match([image_ref_of(hit.content) for hit in hits[:count]], [text])[:, 0].tolist()
     except UnreadableImageError as error:
         raise InputError(f"{error} Run `diptych index` again.") from error
     if weight is None:
         console.note("The reranker has no fitted weight, so it ranks alone. See --rerank-weight.")
-    found = [
+    reranked = [
         described(replace(hit, score=logit if weight is None else hit.score + weight * logit))
         | {"cosine": round(hit.score, 6), "logit": round(logit, 6)}
         for hit, logit in zip(hits[:count], logits, strict=True)
     ]
-    return [*sorted(found, key=lambda one: -one["score"]), *map(described, hits[count:])][: settings.top]
+    reranked.sort(key=lambda hit: -hit["score"])
+    return [*reranked, *map(described, hits[count:])][: options.top]
 
 
 def search(index: Name, query: ImageLike, **options: Any) -> dict[str, Any]:
     """Find images by a text or by an image. Returns what `diptych search --json` prints."""
     model = options.pop("model") if isinstance(options.get("model"), Encoder | Grounded) else None
-    settings = SearchOptions.parse(options)
-    query = text_or_image(query, settings.text, settings.image)
-    check_search(query, settings)
+    requested = SearchOptions.parse(options)
+    query = text_or_image(query, requested.text, requested.image)
+    check_search(query, requested)
     store = Index(Path(index))
-    store.sql_for(selection_of(settings))  # A wrong condition should not wait for the model.
-    searcher = Searcher(store, model or settings.model, device=settings.device, precision=settings.precision)
-    return {"hits": searcher.find(query, settings)}
+    store.sql_for(selection_of(requested))  # A wrong condition should not wait for the model.
+    searcher = Searcher(store, model or requested.model, device=requested.device, precision=requested.precision)
+    return {"hits": searcher.find(query, requested)}
 
 
-def check_search(query: ImageLike, settings: SearchOptions) -> None:
-    settings.require("it belongs to --rerank", settings.rerank, "shortlist", "rerank_weight")
-    settings.require("a reranker needs a text to search by", isinstance(query, str), "rerank")
+def check_search(query: ImageLike, options: SearchOptions) -> None:
+    options.require("it belongs to --rerank", options.rerank, "shortlist", "rerank_weight")
+    options.require("a reranker needs a text to search by", isinstance(query, str), "rerank")
     if isinstance(query, str) and not query.strip():
         raise InputError("The query is empty. Give a text or an image.")
 
 
-def selection_of(settings: SearchOptions) -> Selection:
-    return Selection(settings.where, settings.min_score, settings.distinct, settings.copies, settings.exact)
+def selection_of(options: SearchOptions) -> Selection:
+    return Selection(options.where, options.min_score, options.distinct, options.copies, options.exact)
 
 
 def described(hit: Hit) -> dict[str, Any]:

@@ -23,7 +23,7 @@ Recipe = str | os.PathLike[str] | None
 def train(
     method: str, data: Data = None, *, recipe: Recipe = None, on_validation: OnValidation | None = None, **options: Any
 ) -> dict[str, Any]:
-    """With any method of the registry."""
+    """Train with any method of the registry."""
     entry = METHODS[method]
     requested = build_options(entry.options, options if data is None else {"data": data, **options}, recipe)
     started = time.monotonic()

@@ -32,7 +32,8 @@ from diptych.models.config import SIGLIP
 from diptych.shared.contrastive.config import DualOptions
 
 _STATES = {"COMPLETE": "finished", "PRUNED": "stopped early", "FAIL": "failed"}
-_MOST_REFUSALS_IN_A_ROW, _MOST_DEATHS = 3, 2
+_MOST_REFUSALS_IN_A_ROW = 3
+_MOST_DEATHS = 2
 
 
 class _FellBehindError(Exception):
@@ -47,10 +48,12 @@ class Plan:
     """A recipe with its space."""
 
     def __init__(self, method: str, path: Path, written: Mapping[str, Any], data: Sequence[str], space: object) -> None:
-        self.method, self._path, self._kind = method, path, METHODS[method].options
-        self._base = as_written(self._kind, written, path) | ({"data": list(data)} if data else {})
-        self.space = Space(space, self._kind, str(path))
-        base = self._kind.parse(self._base)
+        self.method = method
+        self._path = path
+        self._options_class = METHODS[method].options
+        self._base = as_written(self._options_class, written, path) | ({"data": list(data)} if data else {})
+        self.space = Space(space, self._options_class, str(path))
+        base = self._options_class.parse(self._base)
         base.require("a search writes its trials into its own --out", False, "out", "dry_run")
         if not base.data:
             raise InputError("Give the training data: after the recipe, or as `data` in it.")
@@ -59,31 +62,38 @@ class Plan:
 
     def in_common(self) -> dict[str, Any]:
         """Files may lie elsewhere on another machine, so their content is compared when a trial has read them."""
-        base, exempt = self._kind.parse(self._base), {*self._kind.SOURCES, *self._kind.HOW_TO_RUN}
+        base = self._options_class.parse(self._base)
+        exempt = {*self._options_class.SOURCES, *self._options_class.HOW_TO_RUN}
         given = base.as_json(include=base.model_fields_set - exempt)
-        spaces = {f"the space of {name}": own for name, own in self.space.described().items()}
+        spaces = {f"the space of {name}": described for name, described in self.space.described().items()}
         return given | spaces | {"method": self.method}
 
-    def options(self, settings: Mapping[str, Any], run: RunFolder, version: int) -> TrainOptions:
+    def options(self, hyperparameters: Mapping[str, Any], run: RunFolder, version: int) -> TrainOptions:
         """A search in format `version` 1 keeps its split, templates and model, so that all its trials compare."""
-        options = laid_over(self._kind, as_written(self._kind, settings, self._path) | {"out": run.path}, self._base)
-        if version == 1 and isinstance(options, DualOptions):
+        overrides = as_written(self._options_class, hyperparameters, self._path) | {"out": run.path}
+        options = laid_over(self._options_class, overrides, self._base)
+        if version != 1:
+            return options
+        if isinstance(options, DualOptions):
             options = options.replace(templates=from_version_1(options.templates))
-        if version == 1 and (option := options.open_model_option):
+        if option := options.open_model_option:
             options = options.replace(**{option: SIGLIP})
-        return options.replace(split_version=1, label_level=1) if version == 1 else options
+        return options.replace(split_version=1, label_level=1)
 
 
 class Trials:
-    def __init__(self, plan: Plan, study: Study, folder: SearchFolder, settings: TuneOptions) -> None:
-        self._plan, self._study, self._folder, self._settings = plan, study, folder, settings
+    def __init__(self, plan: Plan, study: Study, folder: SearchFolder, options: TuneOptions) -> None:
+        self._plan = plan
+        self._study = study
+        self._folder = folder
+        self._options = options
         self._refusals: list[InputError] = []  # in a row
 
     def run_all(self) -> None:
-        settings, agreed = self._settings, self._study.agreed_on("score")
-        if agreed is not None and settings.metric not in (None, agreed):
+        agreed = self._study.agreed_on("score")
+        if agreed is not None and self._options.metric not in (None, agreed):
             raise InputError(f"This search compares its trials by {agreed}. For another --metric, start a new one.")
-        if self._plan.space.size <= settings.trials:
+        if self._plan.space.size <= self._options.trials:
             console.note(
                 f"Each of the {self._plan.space.size} combinations is tried, so the sampler has nothing to draw."
             )
@@ -98,7 +108,8 @@ class Trials:
 
     def result(self) -> dict[str, Any]:
         self._tidy()
-        rows, best = self._rows(), self._best()
+        rows = self._rows()
+        best = self._best()
         result = {"trials": rows, "metric": self._study.agreed_on("score"), "table": str(self._folder.table)}
         result["running"] = sum(row["state"] == "running" for row in rows)
         if best is None and result["running"]:
@@ -110,63 +121,74 @@ class Trials:
         result["best"] = rows[best.number]
         if not self._study.is_here(best):
             return result | {"elsewhere": best.user_attrs["place"]}
-        ours = self._folder.best
-        places = {"model": str(ours.model), "recipe": str(ours.recipe), "report": str(ours.report)}
-        return (ours.result() or {}) | result | places
+        best_run = self._folder.best
+        places = {"model": str(best_run.model), "recipe": str(best_run.recipe), "report": str(best_run.report)}
+        return (best_run.result() or {}) | result | places
 
     def _run(self, trial: Trial) -> None:
-        study, run, began = self._study, self._folder.run(trial.number), time.monotonic()
-        settings = self._plan.space.settings(trial.params)
+        study = self._study
+        run = self._folder.run(trial.number)
+        started = time.monotonic()
+        hyperparameters = self._plan.space.settings(trial.params)
         if (twin := study.twin_of(trial)) is not None:
             value = twin.value if twin.state == TrialState.COMPLETE else None
             return study.end(trial, twin.state, value, note=f"The same as trial {twin.number}.", twin=True)
-        shown = ", ".join(f"{name} = {json.dumps(one)}" for name, one in settings.items())
+        shown = ", ".join(f"{name} = {json.dumps(choice)}" for name, choice in hyperparameters.items())
         console.note(f"\nTrial {trial.number}: {shown}")
-        facts: dict[str, Any] = {"kept": self._settings.keep_models}
+        facts: dict[str, Any] = {"kept": self._options.keep_models}
         options = None
         try:
-            options = self._plan.options(settings, run, self._folder.version)
+            options = self._plan.options(hyperparameters, run, self._folder.version)
             with _counting_deaths(trial, run):
-                state, value = TrialState.COMPLETE, self._train(trial, options, run)
+                value = self._train(trial, options, run)
+            state = TrialState.COMPLETE
             self._refusals = []
         except (_SearchError, LostProcessError):
             raise
         except (_FellBehindError, TrainingError, InputError) as error:
             if isinstance(error, InputError):
                 if Checkpoints(run.path, keep=0).steps():
-                    raise  # Its settings work, so its data is at fault. It goes on when that is mended.
+                    raise  # Its options work, so its data is at fault. It goes on when that is mended.
                 facts |= {"refused": True, "invalid": options is None}
-                self._refusals += [error] * (options is not None)
-            state, value = TrialState.PRUNED if isinstance(error, _FellBehindError) else TrialState.FAIL, None
+                if options is not None:
+                    self._refusals.append(error)
+            state = TrialState.PRUNED if isinstance(error, _FellBehindError) else TrialState.FAIL
+            value = None
             facts["note"] = str(error)[:1000]
             console.note(f"Trial {trial.number} {_STATES[state.name]}: {error}")
-        return study.end(trial, state, value, seconds=round(time.monotonic() - began, 1), **facts)
+        return study.end(trial, state, value, seconds=round(time.monotonic() - started, 1), **facts)
 
     def _train(self, trial: Trial, options: TrainOptions, run: RunFolder) -> float:
-        def hear(progress: Progress) -> None:
+        def on_validation(progress: Progress) -> None:
             self._require_same_data(run)
-            share = progress.step / progress.steps
-            if math.isfinite(value := self._value(progress.scores)) and self._study.falls_behind(trial, share, value):
+            fraction = progress.step / progress.steps
+            value = self._value(progress.scores)
+            if math.isfinite(value) and self._study.falls_behind(trial, fraction, value):
                 raise _FellBehindError(f"Behind the median after step {progress.step:,} of {progress.steps:,}.")
 
-        result = train(self._plan.method, **options.given(), on_validation=hear)
+        result = train(self._plan.method, **options.given(), on_validation=on_validation)
         self._require_same_data(run)
         return self._value(result["val"][0]["after"])
 
     def _value(self, scores: Mapping[str, float]) -> float:
-        if (wanted := self._settings.metric) is not None and wanted not in (known := titled(scores)):
+        """The score to maximise."""
+        wanted = self._options.metric
+        if wanted is not None and wanted not in (known := titled(scores)):
             raise _SearchError(
                 f"Validation has no score '{wanted}'. It has: {', '.join(known)}.{suggest(wanted, known)}"
             )
-        if (name := self._study.agreed("score", wanted or headline_of(scores))) not in scores:
+        name = self._study.agreed("score", wanted or headline_of(scores))
+        if name not in scores:
             raise TrainingError(f"This trial has no score '{name}', by which the others are compared.")
         return -scores[name] if is_lower_better(name) else scores[name]
 
     def _require_same_data(self, run: RunFolder) -> None:
         record = run.record()
         assert record is not None
-        takes_a_part = self._plan.space.options.keys() & {"sentences", "image_share"}
-        names = ["the validation data", "the test data", *["the training data"] * (not takes_a_part)]
+        varies_training_data = self._plan.space.options.keys() & {"sentences", "image_share"}
+        names = ["the validation data", "the test data"]
+        if not varies_training_data:
+            names.append("the training data")
         agreed = self._study.agreed("inputs", {name: record.inputs[name] for name in names})
         if changed := [name for name in agreed if agreed[name] != record.inputs[name]]:
             discard(run.path)  # It must not be resumed with that data.
@@ -174,25 +196,26 @@ class Trials:
 
     def _best(self, here: bool = False) -> FrozenTrial | None:
         finished = [
-            one
-            for one in self._study.trials
-            if one.state == TrialState.COMPLETE
-            and not one.user_attrs.get("twin")
-            and (self._study.is_here(one) or not here)
+            trial
+            for trial in self._study.trials
+            if trial.state == TrialState.COMPLETE
+            and not trial.user_attrs.get("twin")
+            and (self._study.is_here(trial) or not here)
         ]
-        return max(finished, key=lambda one: one.value or 0.0, default=None)
+        return max(finished, key=lambda trial: trial.value or 0.0, default=None)
 
     def _tidy(self) -> None:
         with self._folder.lock:
             # Listed first, so that a trial that ends meanwhile is left alone.
-            ended = [one for one in self._study.trials if one.state.is_finished() and self._study.is_here(one)]
+            ended = [trial for trial in self._study.trials if trial.state.is_finished() and self._study.is_here(trial)]
             if (best := self._best(here=True)) is not None:
                 self._folder.publish(best.number)
-            for one in () if self._settings.keep_models else ended:
-                if not one.user_attrs.get("kept") and (best is None or one.number != best.number):
-                    self._folder.slim(one.number)
+            to_slim = [] if self._options.keep_models else ended
+            for trial in to_slim:
+                if not trial.user_attrs.get("kept") and (best is None or trial.number != best.number):
+                    self._folder.slim(trial.number)
             rows = [
-                {name: one for name, one in (row | row["settings"]).items() if name != "settings"}
+                {name: cell for name, cell in (row | row["settings"]).items() if name != "settings"}
                 for row in self._rows()
             ]
             try:
@@ -204,14 +227,14 @@ class Trials:
         sign = -1 if is_lower_better(self._study.agreed_on("score") or "") else 1
         return [
             {
-                "trial": one.number,
-                "state": _STATES.get(one.state.name, "running"),
-                "score": None if one.value is None else round(sign * one.value, 4),
-                "settings": self._plan.space.settings(one.params),
-                "seconds": one.user_attrs.get("seconds"),
-                "note": one.user_attrs.get("note", ""),
+                "trial": trial.number,
+                "state": _STATES.get(trial.state.name, "running"),
+                "score": None if trial.value is None else round(sign * trial.value, 4),
+                "settings": self._plan.space.settings(trial.params),
+                "seconds": trial.user_attrs.get("seconds"),
+                "note": trial.user_attrs.get("note", ""),
             }
-            for one in self._study.trials
+            for trial in self._study.trials
         ]
 
 
@@ -219,7 +242,7 @@ class Trials:
 def _counting_deaths(trial: Trial, run: RunFolder) -> Iterator[None]:
     """A trial that always runs out of memory would otherwise be resumed for ever."""
     step = Checkpoints(run.path, keep=0).progress().step
-    deaths = [one for one in trial.user_attrs.get("deaths", []) if one == step]
+    deaths = [death_step for death_step in trial.user_attrs.get("deaths", []) if death_step == step]
     if len(deaths) >= _MOST_DEATHS:
         raise TrainingError(f"Its process has died {len(deaths)} times after step {step:,}.")
     trial.set_user_attr("deaths", [*deaths, step])

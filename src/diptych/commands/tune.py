@@ -19,21 +19,24 @@ Name = str | os.PathLike[str]
 
 
 def tune(recipe: Name, data: Name | Sequence[Name] | None = None, *, out: Name, **options: Any) -> dict[str, Any]:
-    """Search a recipe's space for the best settings. Returns what `diptych tune --json` prints.
+    """Search a recipe's space for the best hyperparameters. Returns what `diptych tune --json` prints.
 
     `data` replaces the recipe's. `options` are the command's flags, such as `trials`; they override its [tune] table.
     """
-    started, path, flags = time.monotonic(), Path(recipe), TuneOptions.parse(options).given()
+    started = time.monotonic()
+    path = Path(recipe)
+    flags = TuneOptions.parse(options).given()
     written = read_recipe(path)
-    if not isinstance(table := written.pop(TUNE_TABLE, None), dict):
+    table = written.pop(TUNE_TABLE, None)
+    if not isinstance(table, dict):
         raise InputError(f"{path} has no [tune] table. Add one with `method`, and the options to try as [tune.space].")
     space = table.pop("space", None)
-    settings = TuneOptions.parse(TuneOptions.parse(table, f"[tune] of {path}").given() | flags)
-    settings.require("it belongs to --storage", settings.storage, "study")
-    if settings.method is None:
+    requested = TuneOptions.parse(TuneOptions.parse(table, f"[tune] of {path}").given() | flags)
+    requested.require("it belongs to --storage", requested.storage, "study")
+    if requested.method is None:
         raise InputError(f'Say what {path} trains: as method = "clip" (or another) under [tune], or with --method.')
-    if settings.method not in METHODS:
-        raise InputError(f"--method cannot be '{settings.method}'. Choose from: {', '.join(METHODS)}.")
+    if requested.method not in METHODS:
+        raise InputError(f"--method cannot be '{requested.method}'. Choose from: {', '.join(METHODS)}.")
     if find_seat() is not None:
         raise InputError("Start each worker of a search by itself. For several GPUs, set `processes` in the recipe.")
     require_extra("optuna", "tune")
@@ -41,10 +44,10 @@ def tune(recipe: Name, data: Name | Sequence[Name] | None = None, *, out: Name, 
     from diptych.hpo.folder import SearchFolder
     from diptych.hpo.study import Study, explained_storage
 
-    plan = Plan(settings.method, path, written, as_list(data), space)
+    plan = Plan(requested.method, path, written, as_list(data), space)
     common = json.loads(json.dumps(plan.in_common()))
     folder = SearchFolder(Path(out))
-    with explained_storage(), closing(Study(folder, settings, plan.space, common)) as study:
-        trials = Trials(plan, study, folder, settings)
+    with explained_storage(), closing(Study(folder, requested, plan.space, common)) as study:
+        trials = Trials(plan, study, folder, requested)
         trials.run_all()
         return trials.result() | {"seconds": round(time.monotonic() - started, 1)}

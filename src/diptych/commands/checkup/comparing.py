@@ -18,7 +18,8 @@ from diptych.errors import first_line
 from diptych.models import varlen
 from diptych.models.runtime import Runtime
 
-_WHOLE_BATCH, _CHUNK = 1000, 5
+_WHOLE_BATCH = 1000
+_CHUNK = 5
 # Relative errors. A GPU trains fp32 with TF32, and AdamW magnifies the rounding of a gradient near zero.
 _IN_FP32 = {"loss": 0.005, "gradients": 0.05, "update": 0.2}
 _IN_16_BITS = {"loss": 0.05, "gradients": 0.4, "update": 0.6}
@@ -42,21 +43,28 @@ class Check:
         except NotOfferedError as error:
             return {"name": self.name, "ok": None, "detail": str(error)}
         except Exception as error:  # Whatever breaks is what the doctor is to find.
-            is_ok, detail = False, f"{type(error).__name__}: {first_line(error)} ({_place_of(error)})"
+            is_ok = False
+            detail = f"{type(error).__name__}: {first_line(error)} ({_place_of(error)})"
         return {"name": self.name, "ok": is_ok, "detail": detail}
 
 
 class Checks:
     def __init__(self, folder: Path, runtime: Runtime, compiles: bool) -> None:
-        self._folder, self._runtime, self._compiles = folder, runtime, compiles
-        self._trials, self._runs = prepare_trials(folder), 0
+        self._folder = folder
+        self._runtime = runtime
+        self._compiles = compiles
+        self._trials = prepare_trials(folder)
+        self._runs = 0
         self._reference = cache(self._on_cpu)
 
     def __iter__(self) -> Iterator[Check]:
         precision = self._runtime.precision
         for number, (method, trial) in enumerate(self._trials):
-            for own in dict.fromkeys(("fp32", precision)) if trial.is_comparable else [precision]:
-                yield Check(f"{method}, {trial.variant}, {own}", partial(self._compared, number, own))
+            precisions = dict.fromkeys(("fp32", precision)) if trial.is_comparable else [precision]
+            for trial_precision in precisions:
+                yield Check(
+                    f"{method}, {trial.variant}, {trial_precision}", partial(self._compared, number, trial_precision)
+                )
         if precision == "fp32":
             yield Check("mixed precision", partial(_not_offered, "This device trains in fp32. See --precision."))
         yield Check("variable-length attention", self._varlen)
@@ -65,21 +73,25 @@ class Checks:
     def _on_cpu(self, number: int) -> Trace:
         return self._trace(number, device="cpu", precision="fp32", chunk_size=_WHOLE_BATCH)
 
-    def _trace(self, number: int, **settings: Any) -> Trace:
+    def _trace(self, number: int, **options: Any) -> Trace:
         self._runs += 1
-        return trace_of(*self._trials[number], self._folder / f"run-{self._runs}", **settings)
+        return trace_of(*self._trials[number], self._folder / f"run-{self._runs}", **options)
 
-    def _compared(self, number: int, precision: str, **settings: Any) -> tuple[bool, str]:
+    def _compared(self, number: int, precision: str, **options: Any) -> tuple[bool, str]:
         """The device works in chunks, so that even a CPU takes another way than its reference."""
-        trial, device = self._trials[number][1], self._runtime.device.type
+        trial = self._trials[number][1]
+        device = self._runtime.device.type
         reference = self._reference(number) if trial.is_comparable else None
-        trace = self._trace(number, device=device, precision=precision, chunk_size=_CHUNK, **settings)
+        trace = self._trace(number, device=device, precision=precision, chunk_size=_CHUNK, **options)
         if reference is None:
-            is_finite = all(map(math.isfinite, trace.losses)) and all(one.isfinite().all() for one in trace.gradients)
+            has_finite_losses = all(map(math.isfinite, trace.losses))
+            is_finite = has_finite_losses and all(gradient.isfinite().all() for gradient in trace.gradients)
             return is_finite, "runs, with finite gradients" if is_finite else "a loss or a gradient is not finite"
-        errors, limits = _errors(trace, reference), _IN_FP32 if precision == "fp32" else _IN_16_BITS
+        errors = _errors(trace, reference)
+        limits = _IN_FP32 if precision == "fp32" else _IN_16_BITS
         over = [f"; {name} may be off by {limit:g}" for name, limit in limits.items() if not errors[name] <= limit]
-        return not over, "off by: " + ", ".join(f"{name} {error:.0e}" for name, error in errors.items()) + "".join(over)
+        measured = ", ".join(f"{name} {error:.0e}" for name, error in errors.items())
+        return not over, f"off by: {measured}" + "".join(over)
 
     def _varlen(self) -> tuple[bool, str]:
         device = self._runtime.device
@@ -103,9 +115,10 @@ class Checks:
 
 
 def _errors(trace: Trace, reference: Trace) -> dict[str, float]:
-    """The largest of any step."""
+    """Relative errors: the largest over the steps for loss and gradients, and that of the total weight update."""
     losses = zip(torch.tensor(trace.losses), torch.tensor(reference.losses), strict=True)
-    update, expected = (one.weights[-1] - one.weights[0] for one in (trace, reference))
+    update = trace.weights[-1] - trace.weights[0]
+    expected = reference.weights[-1] - reference.weights[0]
     return {
         "loss": torch.stack([_error(*pair) for pair in losses]).max().item(),
         "gradients": torch.stack(list(map(_error, trace.gradients, reference.gradients))).max().item(),
@@ -113,8 +126,8 @@ def _errors(trace: Trace, reference: Trace) -> dict[str, float]:
     }
 
 
-def _error(found: Tensor, expected: Tensor) -> Tensor:
-    return (found - expected).norm() / expected.norm()
+def _error(actual: Tensor, expected: Tensor) -> Tensor:
+    return (actual - expected).norm() / expected.norm()
 
 
 def _not_offered(reason: str) -> tuple[bool, str]:
@@ -124,5 +137,5 @@ def _not_offered(reason: str) -> tuple[bool, str]:
 def _place_of(error: Exception) -> str:
     """The last line of our own code, without the user's folders."""
     package = Path(__file__).parents[2]
-    frames = [one for one in traceback.extract_tb(error.__traceback__) if package in Path(one.filename).parents]
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if package in Path(frame.filename).parents]
     return f"{Path(frames[-1].filename).relative_to(package).as_posix()}:{frames[-1].lineno}"

@@ -30,22 +30,25 @@ _MATRIX_SIDES = {"cpu": 1024, "mps": 2048, "cuda": 8192}
 
 
 def versions() -> dict[str, str]:
-    found = {"system": platform.platform(), "python": platform.python_version()}
+    installed = {"system": platform.platform(), "python": platform.python_version()}
     for name in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
-            found[name] = metadata.version(name)
+            installed[name] = metadata.version(name)
     builds = {"cuda": torch.version.cuda, "rocm": torch.version.hip}
-    return found | {name: version for name, version in builds.items() if version}
+    return installed | {name: version for name, version in builds.items() if version}
 
 
 def devices() -> list[str]:
     cpu = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
-    kernels, memory = torch.backends.cpu.get_cpu_capability(), format_bytes(psutil.virtual_memory().total)
-    found = [f"cpu: {cpu}, {count_cores()} cores, {kernels}, {memory}"]
+    kernels = torch.backends.cpu.get_cpu_capability()
+    memory = format_bytes(psutil.virtual_memory().total)
+    lines = [f"cpu: {cpu}, {count_cores()} cores, {kernels}, {memory}"]
     for number in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         gpu = torch.cuda.get_device_properties(number)
-        found.append(f"cuda:{number}: {gpu.name}, capability {gpu.major}.{gpu.minor}, {format_bytes(gpu.total_memory)}")
-    return found + ["mps: Apple's GPU"] * torch.backends.mps.is_available()
+        lines.append(f"cuda:{number}: {gpu.name}, capability {gpu.major}.{gpu.minor}, {format_bytes(gpu.total_memory)}")
+    if torch.backends.mps.is_available():
+        lines.append("mps: Apple's GPU")
+    return lines
 
 
 def gpu_check() -> list[dict[str, Any]]:
@@ -54,27 +57,29 @@ def gpu_check() -> list[dict[str, Any]]:
 
 
 def measure_speed(folder: Path, runtime: Runtime) -> dict[str, Any]:
-    """Of the device alone, on one batch that is already decoded."""
+    """Time the device alone, on a single batch that is already decoded."""
     batch_size = _BATCHES[runtime.device.type]
     captions = write_tables(folder, batch_size, 224)
     requested = ClipOptions(data=[str(folder / "pairs.csv")], arch=_ARCH, batch_size=batch_size, feature_cache=False)
-    start, dataset = base_model(requested, captions), read_dataset(folder / "pairs.csv", requested)
-    options = choose_defaults(requested, start.model, batch_size, batch_size, runtime)
-    task = ClipTask(encoder := Encoder(start, runtime), [dataset], [], options)
-    training = seconds_per_step(task, task.batch(0, task.phases(100, 0)[0]), options, runtime)
+    base = base_model(requested, captions)
+    dataset = read_dataset(folder / "pairs.csv", requested)
+    options = choose_defaults(requested, base.model, batch_size, batch_size, runtime)
+    encoder = Encoder(base, runtime)
+    task = ClipTask(encoder, [dataset], [], options)
+    step_seconds = seconds_per_step(task, task.batch(0, task.phases(100, 0)[0]), options, runtime)
     encoder.model.eval().requires_grad_(False)
     pixels = encoder.image_runner.fetch([None] * batch_size, lambda _: encoder.load_images(dataset.images))
     side = _MATRIX_SIDES[runtime.device.type]
     matrix = torch.ones(side, side, device=runtime.device, dtype=runtime.dtype) / side
     with torch.no_grad():
-        embedding = _warm_seconds(lambda: encoder.image_runner.compute(pixels), runtime)
-        product = _warm_seconds(lambda: matrix @ matrix, runtime)
+        embed_seconds = _warm_seconds(lambda: encoder.image_runner.compute(pixels), runtime)
+        matmul_seconds = _warm_seconds(lambda: matrix @ matrix, runtime)
     return {
         "arch": _ARCH,
         "batch_size": batch_size,
-        "trained_pairs_per_second": round(batch_size / training, 2),
-        "embedded_images_per_second": round(batch_size / embedding, 2),
-        "gflops": round(2 * side**3 / product / 1e9, 1),
+        "trained_pairs_per_second": round(batch_size / step_seconds, 2),
+        "embedded_images_per_second": round(batch_size / embed_seconds, 2),
+        "gflops": round(2 * side**3 / matmul_seconds / 1e9, 1),
     }
 
 

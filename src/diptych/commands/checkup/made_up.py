@@ -19,13 +19,17 @@ _ENDINGS = ("", " on noise", " in front of a noisy background")  # so that the t
 
 def write_tables(folder: Path, images: int, side: int) -> list[str]:
     """Coloured shapes, as pairs.csv and as questions.csv. Returns the captions."""
-    random, pairs, questions = np.random.default_rng(0), [], []
+    random = np.random.default_rng(0)
+    pairs = []
+    questions = []
     for number in range(images):
-        colour, shape = _COLOURS[number % len(_COLOURS)], random.choice(list(_SHAPES))
+        colour = _COLOURS[number % len(_COLOURS)]
+        shape = random.choice(list(_SHAPES))
         image = Image.fromarray(random.integers(256, size=(8, 8, 3), dtype=np.uint8)).resize((side, side))
         corner = random.integers(side // 2, size=2)
         getattr(ImageDraw.Draw(image), _SHAPES[shape])([*corner, *(corner + side // 2)], fill=colour)
-        image.save(folder / (name := f"{number}.jpg"))
+        name = f"{number}.jpg"
+        image.save(folder / name)
         pairs.append((name, f"a {colour} {shape}{random.choice(_ENDINGS)}"))
         questions += [(name, "what colour is it", colour), (name, "which shape", shape)]
     _write_table(folder / "pairs.csv", ("image", "caption"), pairs)
@@ -39,14 +43,15 @@ def write_language_model(folder: Path, texts: Sequence[str]) -> None:
     import transformers
 
     tokenizer = train_tokenizer(texts, 400, 64)
-    start, end = tokenizer.rules.start_ids[0], tokenizer.rules.end_ids[0]
+    bos_id = tokenizer.rules.start_ids[0]
+    eos_id = tokenizer.rules.end_ids[0]
     backend = tokenizers.Tokenizer.from_str(tokenizer.vocabulary.decode())
-    ends = {"bos_token": backend.id_to_token(start), "eos_token": backend.id_to_token(end)}
+    special_tokens = {"bos_token": backend.id_to_token(bos_id), "eos_token": backend.id_to_token(eos_id)}
     shape = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(**shape, vocab_size=tokenizer.size, bos_token_id=start, eos_token_id=end)
+    config = transformers.LlamaConfig(**shape, vocab_size=tokenizer.size, bos_token_id=bos_id, eos_token_id=eos_id)
     with quietly(transformers), seeded(torch.device("cpu"), 0, "language model"):
         transformers.LlamaForCausalLM(config).save_pretrained(folder)
-        transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **ends).save_pretrained(folder)
+        transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special_tokens).save_pretrained(folder)
 
 
 def _write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -16,13 +16,21 @@ from diptych.training.trial import Trial, TrialInputs
 
 _IMAGES = 24
 _STEPS_COMPARED = 3
-_USUAL: dict[str, Any] = {"steps": _STEPS_COMPARED, "batch_size": 12, "lr": 1e-4, "dropout": 0.0, "holdout": 0.25}
-_USUAL |= {"feature_cache": False, "compile": False, "workers": 0}
+_DEFAULTS: dict[str, Any] = {
+    "steps": _STEPS_COMPARED,
+    "batch_size": 12,
+    "lr": 1e-4,
+    "dropout": 0.0,
+    "holdout": 0.25,
+    "feature_cache": False,
+    "compile": False,
+    "workers": 0,
+}
 
 
 @dataclass
 class Trace:
-    """A run's first steps. Each tensor has all trained parameters in a row."""
+    """A run's first steps. Each tensor is all trained parameters, flattened and concatenated."""
 
     losses: list[float] = field(default_factory=list)
     gradients: list[Tensor] = field(default_factory=list)
@@ -30,24 +38,24 @@ class Trace:
 
     def add(self, loss: Tensor, parameters: Mapping[str, Tensor]) -> None:
         if len(self.losses) < _STEPS_COMPARED:
-            own = list(parameters.values())
-            gradients = [torch.zeros_like(one) if one.grad is None else one.grad for one in own]
+            tensors = list(parameters.values())
+            gradients = [torch.zeros_like(tensor) if tensor.grad is None else tensor.grad for tensor in tensors]
             self.losses.append(loss.item())
-            self.gradients.append(torch.cat([one.flatten() for one in gradients]).cpu())
-            self.weights.append(torch.cat([one.detach().flatten() for one in own]).cpu())
+            self.gradients.append(torch.cat([gradient.flatten() for gradient in gradients]).cpu())
+            self.weights.append(torch.cat([tensor.detach().flatten() for tensor in tensors]).cpu())
 
 
-def trace_of(method: str, trial: Trial, out: Path, **settings: Any) -> Trace:
+def trace_of(method: str, trial: Trial, out: Path, **options: Any) -> Trace:
     trace = Trace()
     with watching_steps(trace.add):
-        train(method, out=out, **{**_USUAL, **trial.options, **settings})
+        train(method, out=out, **{**_DEFAULTS, **trial.options, **options})
     return trace
 
 
 def prepare_trials(folder: Path) -> list[tuple[str, Trial]]:
-    """Each with its method's name."""
+    """Write the inputs, and list every method's trials, each with its method's name."""
     inputs = TrialInputs(folder / "pairs.csv", folder / "questions.csv", folder / "encoder", folder / "lm")
     write_language_model(inputs.language_model, write_tables(folder, _IMAGES, 48))
-    settings: dict[str, Any] = {"arch": "tiny", "steps": 30, "lr": 1e-3, "device": "cpu", "precision": "fp32"}
-    train("clip", inputs.pairs, out=inputs.encoder, **{**_USUAL, **settings})
+    options: dict[str, Any] = {"arch": "tiny", "steps": 30, "lr": 1e-3, "device": "cpu", "precision": "fp32"}
+    train("clip", inputs.pairs, out=inputs.encoder, **{**_DEFAULTS, **options})
     return [(name, trial) for name, entry in METHODS.items() for trial in entry.trials(inputs)]

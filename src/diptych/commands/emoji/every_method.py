@@ -13,7 +13,8 @@ from diptych.commands.search import Searcher
 from diptych.commands.train import shrink, train_caption, train_fusion, train_ground
 from diptych.methods.fusion.model import Fusion
 
-NAMES, _EXAMPLES = 1000, 3
+NAMES = 1000
+_EXAMPLES = 3
 SETTINGS: dict[str, dict[str, Any]] = {
     "small": {"keep": 0.75, "steps": 0, "calibration": 192},
     "questions": {"task": "vqa", "bert_layers": 2, "epochs": 10},
@@ -27,8 +28,9 @@ def run_every_method(
 ) -> dict[str, Any]:
     """Each job is an ordinary run in `out`, so the same command resumes them."""
     jobs: list[dict[str, Any]] = []
-    shown = {one.name: data / one.image for one in test[:_EXAMPLES]}
-    pairs, unseen = data / "train.csv", data / "test.csv"
+    shown = {emoji.name: data / emoji.image for emoji in test[:_EXAMPLES]}
+    pairs = data / "train.csv"
+    unseen = data / "test.csv"
 
     def run(title: str, name: str, command: Any, *arguments: Any, **options: Any) -> list[str]:
         """Returns the job's list of examples."""
@@ -38,14 +40,13 @@ def run_every_method(
         return jobs[-1]["examples"]
 
     run("Shrinking it", "small", shrink, model, pairs, test=unseen)
-    small = out / "small"  # The other methods look through this one, and share its features.
+    small = out / "small"  # The other methods use this as their frozen encoder, and share its cached features.
 
-    requested, held_out = (
-        write_questions(data / "questions.csv", train),
-        write_questions(data / "questions.test.csv", test),
-    )
-    examples = run("Answering questions", "questions", train_fusion, requested, encoder=small, test=held_out)
-    fusion, question = load(out / "questions", **machine), "What is its main colour?"
+    questions = write_questions(data / "questions.csv", train)
+    held_out = write_questions(data / "questions.test.csv", test)
+    examples = run("Answering questions", "questions", train_fusion, questions, encoder=small, test=held_out)
+    fusion = load(out / "questions", **machine)
+    question = "What is its main colour?"
     assert isinstance(fusion, Fusion)
     for name, image in shown.items():
         examples.append(f"{name}: {question} {fusion.ask(image, question)[0][0]}")
@@ -54,15 +55,15 @@ def run_every_method(
     names = write_names(data / "names.csv", first_of("train", NAMES))
     title = "Captions in English and German, learned from names without their images"
     examples = run(title, "captions", train_caption, names, encoder=small, test=unseen, images=pairs)
-    written = [caption(out / "captions", list(shown.values()), lang=one, **machine) for one in ("en", "de")]
-    for name, english, german in zip(shown, *(one["captions"] for one in written), strict=True):
+    written = [caption(out / "captions", list(shown.values()), lang=lang, **machine) for lang in ("en", "de")]
+    for name, english, german in zip(shown, *(result["captions"] for result in written), strict=True):
         examples.append(f"{name}: {english['text']} / {german['text']}")
 
     examples = run("Grounding a language model", "chat", train_ground, pairs, encoder=small, test=unseen)
     console.note("\nIndexing the unseen emoji")
     indexes = {model: out / "tuned.index", small: out / "small.index", out / "chat": out / "chat.index"}
-    for one, folder in indexes.items():
-        index(one, unseen, out=folder, **machine)
+    for embedder, folder in indexes.items():
+        index(embedder, unseen, out=folder, **machine)
     searcher = Searcher(indexes[out / "chat"], **machine)
     examples += (f"{name} -> {searcher.search(name, top=1)[0]['columns']['caption']}" for name in shown)
     return {"jobs": jobs, "serve": list(map(str, (*indexes.values(), out / "captions", out / "questions")))}

@@ -29,16 +29,16 @@ def write_names(path: Path, chosen: Sequence[Emoji]) -> Path:
     """In English and German, without images."""
     names = require_extra("emoji", "demo")
     names.config.load_language("de")
-    german = {one: names.EMOJI_DATA[one.characters].get("de", "").strip(":").replace("_", " ") for one in chosen}
-    return write_rows(path, [{"en": one.name, "de": german[one]} for one in chosen if german[one]])
+    german = {emoji: names.EMOJI_DATA[emoji.characters].get("de", "").strip(":").replace("_", " ") for emoji in chosen}
+    return write_rows(path, [{"en": emoji.name, "de": german[emoji]} for emoji in chosen if german[emoji]])
 
 
 def write_questions(path: Path, chosen: Sequence[Emoji]) -> Path:
     """Their images are beside `path`."""
     rows = [
-        {"image": one.image, "question": question, "answer": answer, "concept": one.concept}
-        for one in chosen
-        for question, answer in _questions(one, path.parent).items()
+        {"image": emoji.image, "question": question, "answer": answer, "concept": emoji.concept}
+        for emoji in chosen
+        for question, answer in _questions(emoji, path.parent).items()
     ]
     return write_rows(path, rows)
 
@@ -57,5 +57,5 @@ def _main_colour(path: Path) -> str:
     with Image.open(path) as image:
         pixels = np.asarray(image.convert("RGBA")).reshape(-1, 4).astype(np.int64)
     colours = pixels[pixels[:, 3] == 255, :3] @ [1 << 16, 1 << 8, 1]
-    areas = {"black": 0} | {name: int(np.isin(colours, own).sum()) for name, own in _COLOURS.items()}
+    areas = {"black": 0} | {name: int(np.isin(colours, shades).sum()) for name, shades in _COLOURS.items()}
     return max(areas, key=areas.__getitem__)

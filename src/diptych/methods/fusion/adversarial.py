@@ -25,30 +25,33 @@ def adversarial_loss(
     run: Callable[[Shifts], list[Judged]],
     network: FusionNetwork,
     packed: Packed,
-    share: float,
+    pick_weight: float,
     options: FusionOptions,
     backward: Callable[[Tensor], None],
 ) -> tuple[Tensor, list[Judged]]:
     """Goes `backward` through all passes but the last. The result has the value of all, and the remaining gradient.
 
-    Each pick's loss counts `share` times.
+    Each pick's loss counts `pick_weight` times.
     """
-    device, widths = network.words.device, (network.words.shape[1], network.config.regions.width)
+    device = network.words.device
+    widths = (network.words.shape[1], network.config.regions.width)
     owners = [
         to_device(torch.from_numpy(np.repeat(np.arange(len(packed.sizes)), packed.sizes[:, side])), device)
         for side in (0, 1)
     ]
-    shifts = [network.words.new_zeros(len(own), width) for own, width in zip(owners, widths, strict=True)]
-    groups, clean = _SIDES[options.adversarial or ""], run((None, None)) if options.adv_kl else []
+    shifts = [network.words.new_zeros(len(rows), width) for rows, width in zip(owners, widths, strict=True)]
+    groups = _SIDES[options.adversarial or ""]
+    clean = run((None, None)) if options.adv_kl else []
     # The clean pass is differentiated once, at the end, by the sum of what the divergences ask of it.
-    held = [one.outputs.detach().requires_grad_() for one in clean]
-    pulls, done = [torch.zeros_like(one) for one in held], torch.zeros((), device=device)
+    held = [part.outputs.detach().requires_grad_() for part in clean]
+    pulls = [torch.zeros_like(outputs) for outputs in held]
+    done = torch.zeros((), device=device)
     for step in range(options.adv_steps):
         for sides in groups:
             moving = {side: shifts[side].detach().requires_grad_() for side in sides}
             judged = run((moving.get(0), moving.get(1)))
-            weight = share / options.adv_steps / len(groups)
-            loss = weight * torch.stack([one.losses.sum() for one in judged]).sum()
+            weight = pick_weight / options.adv_steps / len(groups)
+            loss = weight * torch.stack([part.losses.sum() for part in judged]).sum()
             if held:
                 steadiness = weight * options.adv_kl * torch.stack(list(map(_divergence, held, judged))).sum()
                 for pull, gradient in zip(pulls, torch.autograd.grad(steadiness, held, retain_graph=True), strict=True):
@@ -61,8 +64,8 @@ def adversarial_loss(
             for side, shift in moving.items():
                 if shift.grad is not None:
                     shifts[side] = moved(shift.detach(), shift.grad, owners[side], len(packed.sizes), options)
-    for one, pull in zip(clean, pulls, strict=True):
-        loss = loss + ((one.outputs - one.outputs.detach()) * pull).sum()
+    for part, pull in zip(clean, pulls, strict=True):
+        loss = loss + ((part.outputs - part.outputs.detach()) * pull).sum()
     return loss + done, clean or judged
 
 
@@ -83,7 +86,7 @@ def moved(shift: Tensor, gradient: Tensor, owners: Tensor, count: int, options: 
 
 
 def _divergence(clean: Tensor, judged: Judged) -> Tensor:
-    """KL both ways, summed over the rows. For embeddings, that of Gaussians around them."""
+    """KL both ways, summed over the rows. For vectors, that of Gaussians around them."""
     apart = clean - judged.outputs
     if judged.kind == "vector":
         return apart.square().mean(1).sum()

@@ -18,8 +18,11 @@ from diptych.models.importers.blocks import backbone, layer_weights
 from diptych.models.importers.source import Source, read_tensors
 from diptych.models.loading import load_tokenizer
 
-_BERT_EPS, _XLM_R_EPS, _HEAD_WIDTH = 1e-12, 1e-5, 64
-_UNITER_TOKENS, _UC2_TOKENS = 28_996, 250_002
+_BERT_EPS = 1e-12
+_XLM_R_EPS = 1e-5
+_HEAD_WIDTH = 64
+_UNITER_TOKENS = 28_996
+_UC2_TOKENS = 250_002
 _OURS = {"head.linear": "heads.words.hidden.linear", "head.norm": "heads.words.hidden.norm"}
 _LAYERS = {
     "img_embeddings.img_linear": "regions.features.linear",
@@ -44,7 +47,7 @@ _ACCOUNTED_FOR = re.compile(
 
 
 @dataclass(frozen=True)
-class Base:
+class Backbone:
     shape: TransformerConfig
     weights: Weights  # under the network's names
     tokenizer: Tokenizer | None  # unless one is to be trained
@@ -53,34 +56,39 @@ class Base:
     warnings: list[str] = field(default_factory=list)
 
 
-def from_scratch(options: FusionOptions) -> Base:
+def from_scratch(options: FusionOptions) -> Backbone:
     depth, width = PRESETS[options.arch or ""]
     tokenizer = None if options.tokenizer is None else load_tokenizer(options.tokenizer, 3)
     width = options.width or width
     head_width = max(size for size in range(4, min(_HEAD_WIDTH, width // 2) + 1, 4) if width % size == 0)
-    return Base(_shape(options.depth or depth, width, width // head_width, 4 * width), {}, tokenizer, _BERT_EPS)
+    return Backbone(_shape(options.depth or depth, width, width // head_width, 4 * width), {}, tokenizer, _BERT_EPS)
 
 
-def from_bert(name: str, options: FusionOptions) -> Base:
+def from_bert(name: str, options: FusionOptions) -> Backbone:
     bert = import_bert(Source.open(name), "--bert")
     layers = bert.shape.layers
-    taken = min(options.depth or len(layers), len(layers)) if options.bert_layers is None else options.bert_layers
+    taken = options.bert_layers
+    if taken is None:
+        taken = min(options.depth or len(layers), len(layers))
     if taken > min(len(layers), options.depth or taken):
         raise InputError(f"--bert-layers is at most --depth, and at most the {len(layers)} that {name} has.")
     shape = bert.shape.model_copy(update={"layers": layers[:1] * (options.depth or taken or len(layers))})
-    return Base(shape, _renamed(bert.first_layers(taken).weights), bert.tokenizer, shape.norm_eps)
+    return Backbone(shape, _renamed(bert.first_layers(taken).weights), bert.tokenizer, shape.norm_eps)
 
 
-def from_checkpoint(path: Path, bert: str | None) -> Base:
+def from_checkpoint(path: Path, bert: str | None) -> Backbone:
     """Such a file has no config, so its shape is read off its weights. `bert` has its tokenizer."""
-    source, read = Source(str(path), path.parent), read_tensors(path)
+    source = Source(str(path), path.parent)
+    read = read_tensors(path)
     with source.explaining_gaps():
         inner = read.get("model_state", read)
         stored = backbone({name.removeprefix("module."): tensor for name, tensor in inner.items()})  # type: ignore[union-attr]
-        is_uc2 = (types := stored.get("embeddings.new_token_type_embeddings.weight")) is not None
-        stored |= {} if types is None else {"embeddings.token_type_embeddings.weight": types}
+        uc2_types = stored.get("embeddings.new_token_type_embeddings.weight")
+        is_uc2 = uc2_types is not None
+        if uc2_types is not None:
+            stored["embeddings.token_type_embeddings.weight"] = uc2_types
         depth = len({name.split(".")[2] for name in stored if name.startswith("encoder.layer.")})
-        weights = _renamed(bert_weights(stored, depth, first_position=2 * is_uc2))
+        weights = _renamed(bert_weights(stored, depth, first_position=2 if is_uc2 else 0))
         for theirs, ours in _LAYERS.items():
             if theirs.startswith("img_embeddings") or f"{theirs}.weight" in stored:
                 weights |= layer_weights(stored, theirs, ours)
@@ -90,7 +98,8 @@ def from_checkpoint(path: Path, bert: str | None) -> Base:
             weights["heads.features.bias"] = stored["feat_regress.bias"]
         inputs = weights["regions.features.linear.weight"].shape[1]
         weights |= {"regions.mean": torch.zeros(inputs), "regions.deviation": torch.ones(inputs)}
-        (words, width), hidden = weights["words"].shape, len(weights["transformer.blocks.0.mlp.up.bias"])
+        words, width = weights["words"].shape
+        hidden = len(weights["transformer.blocks.0.mlp.up.bias"])
     usual = "FacebookAI/xlm-roberta-base" if words >= _UC2_TOKENS else "google-bert/bert-base-cased"
     if bert is None and not any(0 <= words - size < 100 for size in (_UNITER_TOKENS, _UC2_TOKENS)):
         raise InputError(
@@ -101,15 +110,15 @@ def from_checkpoint(path: Path, bert: str | None) -> Base:
         raise InputError(
             f"{bert} has {tokenizer.size:,} tokens and {path} only {words:,}. Give the --bert that it started from."
         )
-    settings = Source(bert or usual, locate(bert or usual, weights=False)).optional_json("config.json")
-    heads = settings.get("num_attention_heads") if settings.get("hidden_size") == width else None
+    bert_config = Source(bert or usual, locate(bert or usual, weights=False)).optional_json("config.json")
+    heads = bert_config.get("num_attention_heads") if bert_config.get("hidden_size") == width else None
     unknown = sorted(
         name for name in stored if not _ACCOUNTED_FOR.match(name) and name.rpartition(".")[0] not in _LAYERS
     )
     warnings = [f"{len(unknown)} weights of {path} are unknown and left out, such as {unknown[0]}."] if unknown else []
     shape = _shape(depth, width, heads or max(1, width // _HEAD_WIDTH), hidden)
     weights = {name: tensor.float() for name, tensor in weights.items()}
-    return Base(shape, weights, tokenizer, _XLM_R_EPS if is_uc2 else _BERT_EPS, warnings=warnings)
+    return Backbone(shape, weights, tokenizer, _XLM_R_EPS if is_uc2 else _BERT_EPS, warnings=warnings)
 
 
 def _shape(depth: int, width: int, heads: int, hidden: int) -> TransformerConfig:
@@ -121,7 +130,10 @@ def _renamed(weights: Weights) -> Weights:
     renamed = {}
     for name, tensor in weights.items():
         layer, _, part = name.rpartition(".")
-        renamed["heads.words.bias" if name == "word_bias" else f"{_OURS[layer]}.{part}" if layer in _OURS else name] = (
-            tensor
-        )
+        if name == "word_bias":
+            renamed["heads.words.bias"] = tensor
+        elif layer in _OURS:
+            renamed[f"{_OURS[layer]}.{part}"] = tensor
+        else:
+            renamed[name] = tensor
     return renamed

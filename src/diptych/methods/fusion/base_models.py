@@ -1,4 +1,4 @@
-"""What a run loads before it trains: its base, and the frozen models or stores that give it regions."""
+"""What a run loads before it trains: its backbone, and the frozen models or stores that give it regions."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from diptych.data.text.tokenizer import Tokenizer
 from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.errors import InputError
 from diptych.files import digest
-from diptych.methods.fusion.backbones import Base, from_bert, from_checkpoint, from_scratch
+from diptych.methods.fusion.backbones import Backbone, from_bert, from_checkpoint, from_scratch
 from diptych.methods.fusion.config import DEFAULT_BERT, FusionOptions
 from diptych.methods.fusion.detector import Detector
 from diptych.methods.fusion.folder import FusionParts
@@ -29,8 +29,8 @@ from diptych.models.runtime import Runtime
 
 @dataclass(frozen=True)
 class BaseModels:
-    base: Base
-    base_name: str
+    backbone: Backbone
+    name: str  # of the backbone
     stores: Stores
     encoder: FrozenEncoder | None
     detector: Detector | None
@@ -48,24 +48,27 @@ class BaseModels:
         runtime: Runtime,
         open_encoder: Callable[[str], FrozenEncoder],
     ) -> "BaseModels":
-        base, name = _base(options, earlier)
-        if base.tokenizer is not None and not (base.tokenizer.rules.start_ids and base.tokenizer.rules.end_ids):
+        backbone, name = _backbone(options, earlier)
+        tokenizer = backbone.tokenizer
+        if tokenizer is not None and not (tokenizer.rules.start_ids and tokenizer.rules.end_ids):
             raise InputError("This tokenizer puts no start and end tokens around a text. Take BERT's or XLM-R's.")
         for source in (*options.data, *options.val, *options.watch, options.test):
-            check_text_store(source, base.tokenizer)
-        had, names = earlier.network.config.regions if earlier else None, {}
+            check_text_store(source, tokenizer)
+        inherited = earlier.network.config.regions if earlier else None
+        names = {}
         if not (options.blind or options.is_stored):
-            names["encoder"] = options.encoder or (had and had.encoder) or DEFAULT_MODEL
-            names |= {"detector": found} if (found := options.detector or (had and had.detector)) else {}
+            names["encoder"] = options.encoder or (inherited and inherited.encoder) or DEFAULT_MODEL
+            if detector_name := options.detector or (inherited and inherited.detector):
+                names["detector"] = detector_name
         detector = Detector(names["detector"], runtime) if "detector" in names else None
         classes = None if options.region_classes is None else read_region_classes(Path(options.region_classes))
         return cls(
-            base,
+            backbone,
             name,
             stores,
             open_encoder(names["encoder"]) if names else None,
             detector,
-            {role: pinned(one) for role, one in names.items()},
+            {role: pinned(model_name) for role, model_name in names.items()},
             None if options.soft_labels is None else RegionStore(Path(options.soft_labels), CountRule()),
             classes or ({"": detector.names} if detector else None),
             None if options.answers is None else read_answer_list(options.answers),
@@ -73,8 +76,8 @@ class BaseModels:
 
     def fingerprints(self) -> dict[str, str]:
         return {
-            "the starting model": hash_weights(self.base.weights),
-            "the tokenizer": digest(self.base.tokenizer.vocabulary if self.base.tokenizer else b""),
+            "the starting model": hash_weights(self.backbone.weights),
+            "the tokenizer": digest(self.backbone.tokenizer.vocabulary if self.backbone.tokenizer else b""),
             "the encoder": self.encoder.fingerprint if self.encoder else "",
             "the detector": self.detector.fingerprint if self.detector else "",
             "the stored regions": digest(self.stores.detected.fingerprint, self.stores.given.fingerprint),
@@ -85,7 +88,7 @@ class BaseModels:
 
     def regions_like(self, options: FusionOptions, first: Sample) -> RegionConfig:
         """With as many classes as are at hand. `first` tells what the stores hold."""
-        rule = rule_of(options, self.base.earlier.regions if self.base.earlier else None)
+        rule = rule_of(options, self.backbone.earlier.regions if self.backbone.earlier else None)
         named = len(next(iter(self.class_names.values()))) if self.class_names else 0
         if options.blind:
             return RegionConfig(source="none", width=1)
@@ -94,6 +97,7 @@ class BaseModels:
             classes = 0 if regions.classes is None else regions.classes.shape[1]
             config = RegionConfig(source="stored", width=regions.features.shape[1], rule=rule, classes=classes)
         else:
+            foreground = len(self.detector.names) if self.detector else named
             config = RegionConfig(
                 source="encoder",
                 width=self.encoder.width,
@@ -102,7 +106,7 @@ class BaseModels:
                 given_boxes=bool(options.given_boxes),
                 has_detector=self.detector is not None,
                 rule=rule,
-                classes=1 + len(self.detector.names) if self.detector else named and 1 + named,
+                classes=1 + foreground if self.detector or named else 0,
                 **self.frozen_names,
             )
         if named and named + 1 != config.classes:
@@ -119,17 +123,19 @@ def check_text_store(source: Source, tokenizer: Tokenizer | None) -> None:
     """Its tokens mean nothing to a model with another vocabulary."""
     if not is_text_store(source):
         return
-    told = store_tokens(Path(source))
-    if tokenizer is None or (told.start, told.end) != (tokenizer.rules.start_ids[0], tokenizer.rules.end_ids[-1]):
-        raise InputError(f"{source} holds the tokens of {told.name or 'another tokenizer'}. Start from that one.")
-    if told.size is not None and abs(told.size - tokenizer.size) > 100:
-        raise InputError(f"{source} has {told.size:,} tokens ({told.name}), and the model {tokenizer.size:,}.")
+    stored = store_tokens(Path(source))
+    if tokenizer is None or (stored.start, stored.end) != (tokenizer.rules.start_ids[0], tokenizer.rules.end_ids[-1]):
+        raise InputError(f"{source} holds the tokens of {stored.name or 'another tokenizer'}. Start from that one.")
+    if stored.size is not None and abs(stored.size - tokenizer.size) > 100:
+        raise InputError(f"{source} has {stored.size:,} tokens ({stored.name}), and the model {tokenizer.size:,}.")
 
 
-def _base(options: FusionOptions, earlier: FusionParts | None) -> tuple[Base, str]:
+def _backbone(options: FusionOptions, earlier: FusionParts | None) -> tuple[Backbone, str]:
     if earlier is not None:
-        config, weights = earlier.network.config, dict(earlier.network.state_dict())
-        return Base(config.transformer, weights, earlier.tokenizer, config.words.norm_eps, config), str(options.from_)
+        config = earlier.network.config
+        weights = dict(earlier.network.state_dict())
+        backbone = Backbone(config.transformer, weights, earlier.tokenizer, config.words.norm_eps, config)
+        return backbone, str(options.from_)
     if options.from_ is not None:
         return from_checkpoint(Path(options.from_), options.bert), options.from_
     if options.arch is not None:

@@ -34,7 +34,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Batcher:
-    material: FusionDataset
+    dataset: FusionDataset
     options: FusionOptions
     class_words: ClassWords | None
 
@@ -42,44 +42,50 @@ class Batcher:
         self, name: str, rows: Indices, number: int, world: World, finish: Callable[[list[Draft]], None] | None = None
     ) -> Batch:
         """A row's draws depend on the batch's `number` and on its place, so not on the processes or the chunks."""
-        objective, options = OBJECTIVES[name], self.options
+        objective = OBJECTIVES[name]
+        options = self.options
         places = np.arange(len(rows))[world.part(len(rows))]
-        drafts, places = [], places if len(places) else np.zeros(1, np.int64)
-        for place, regions in zip(places.tolist(), self.material.regions(rows[places]), strict=True):
+        if not len(places):  # A process without rows still has to make its passes.
+            places = np.zeros(1, np.int64)
+        drafts = []
+        for place, regions in zip(places.tolist(), self.dataset.regions(rows[places]), strict=True):
             random = generator(options.seed, "fusion", number, place)
-            drafts.append(Draft(self.material, int(rows[place]), regions, random, options, self.class_words))
+            drafts.append(Draft(self.dataset, int(rows[place]), regions, random, options, self.class_words))
             for step in objective.steps:
                 step(drafts[-1])
         if finish is not None:
             finish(drafts)
         rivals = self._rivals(rows, number) if objective.has(corruptions.mask_or_replace_regions) else None
-        most = -(-len(rows) // world.size)
-        own = np.arange(len(rows[world.part(len(rows))]))
-        parts = np.array_split(own, -(-most // (options.chunk_size or most)))
-        chunks = [Chunk([drafts[one] for one in part] or drafts[:1], float(len(part) > 0), rivals) for part in parts]
+        most_rows = -(-len(rows) // world.size)  # of any process
+        chunk_count = -(-most_rows // (options.chunk_size or most_rows))
+        local_rows = rows[world.part(len(rows))]
+        chunks = [
+            Chunk([drafts[index] for index in part] or drafts[:1], float(len(part) > 0), rivals)
+            for part in np.array_split(np.arange(len(local_rows)), chunk_count)
+        ]
         for chunk in chunks:
             _ = chunk.packed  # while this is still a background thread
         return Batch(name, chunks, len(rows))
 
     def _rivals(self, rows: Indices, number: int) -> tuple[torch.Tensor, dict[int, int]]:
         """The regions of the whole batch and of some other images, each once."""
-        material, random = self.material, generator(self.options.seed, "rivals", number)
+        dataset = self.dataset
+        random = generator(self.options.seed, "rivals", number)
         others = random.choice(
-            material.image_rows, min(self.options.nce_negatives, len(material.image_rows)), replace=False
+            dataset.image_rows, min(self.options.nce_negatives, len(dataset.image_rows)), replace=False
         )
-        views = {view_of(material.samples[row]): row for row in (*others.tolist(), *rows.tolist())}
-        features = [regions.features for regions in material.regions(list(views.values())) if regions is not None]
+        views = {view_of(dataset.samples[row]): row for row in (*others.tolist(), *rows.tolist())}
+        features = [regions.features for regions in dataset.regions(list(views.values())) if regions is not None]
         starts = dict(zip(views, np.cumsum([0, *map(len, features)]).tolist(), strict=False))
-        return torch.from_numpy(np.concatenate(features)), {
-            row: starts[view_of(material.samples[row])] for row in rows.tolist()
-        }
+        row_starts = {row: starts[view_of(dataset.samples[row])] for row in rows.tolist()}
+        return torch.from_numpy(np.concatenate(features)), row_starts
 
 
 def judge(
-    network: FusionNetwork, name: str, chunk: Chunk, matched_share: float = 0.5, shifts: Shifts = (None, None)
+    network: FusionNetwork, name: str, chunk: Chunk, matched_fraction: float = 0.5, shifts: Shifts = (None, None)
 ) -> list[Judged]:
     objective = OBJECTIVES[name]
     is_aligned = "match" in objective.heads and chunk.drafts[0].options.ot_weight > 0
     pooled_only = not is_aligned and not {"words", "features", "classes", "nodes"} & set(objective.heads)
-    outputs = Outputs(network, chunk, network(chunk.packed, pooled_only, shifts), matched_share)
-    return [judged for one in objective.judges for judged in one(outputs)]
+    outputs = Outputs(network, chunk, network(chunk.packed, pooled_only, shifts), matched_fraction)
+    return [judged for compute_loss in objective.judges for judged in compute_loss(outputs)]

@@ -20,7 +20,7 @@ class Calibration:
 
     @torch.no_grad()
     def apply(self, network: FusionNetwork) -> None:
-        """Ranking leaves the logits' level open. Afterwards 0 parts matches from the rest."""
+        """Ranking leaves the logits' level open. Afterwards 0 separates matches from the rest."""
         network.get_parameter("heads.rank.out.bias").sub_(self.midpoint)
         if self.rerank_weight is not None:
             network.config = network.config.model_copy(update={"rerank_weight": self.rerank_weight})

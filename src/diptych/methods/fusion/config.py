@@ -17,7 +17,8 @@ from diptych.options import Name, Names, Options, section
 from diptych.training.config import EvalOptions, FrozenOptions, RankingOptions
 
 DEFAULT_BERT = "sentence-transformers/all-MiniLM-L6-v2"
-USUAL_SHORTLIST, USUAL_QUICK_LIST = 10, 50
+USUAL_SHORTLIST = 10
+USUAL_QUICK_LIST = 50
 OBJECTIVE_NAMES = tuple(
     """mlm blind-mlm mrfr mrc mrc-kl mrm-nce image-mrfr image-mrc image-mrc-kl image-mrm-nce itm tlm tlm-ni blind-tlm
     tlm-itm vmlm vmlm-soft mmxlm mmxlm-soft itkm mkm""".split()
@@ -38,9 +39,13 @@ _BY_TASK = {
 _MOVES = ("adv_lr", "adv_norm", "adv_max")
 _MIX = re.compile(r"([\w-]+)(?::([1-9]\d{0,5}))?(?:@([1-9]\d{0,5}))?")
 
-_start, _regions, _pretraining = section("Starting point"), section("Regions"), section("Pre-training")
+_start = section("Starting point")
+_regions = section("Regions")
+_pretraining = section("Pre-training")
 _question = section("One question")
-_matching, _answers, _adversarial = section("Matching"), section("Answers and labels"), section("Adversarial training")
+_matching = section("Matching")
+_answers = section("Answers and labels")
+_adversarial = section("Adversarial training")
 
 
 @dataclass(frozen=True)
@@ -51,11 +56,11 @@ class Mix:
 
     @classmethod
     def parse(cls, text: str) -> "Mix":
-        found = _MIX.fullmatch(text.lower())
-        if found is None or found[1] not in OBJECTIVE_NAMES:
-            known = f"{', '.join(OBJECTIVE_NAMES)}.{suggest(found[1] if found else text, OBJECTIVE_NAMES)}"
+        match = _MIX.fullmatch(text.lower())
+        if match is None or match[1] not in OBJECTIVE_NAMES:
+            known = f"{', '.join(OBJECTIVE_NAMES)}.{suggest(match[1] if match else text, OBJECTIVE_NAMES)}"
             raise InputError(f"--objective is like mlm, mlm:2 or mlm:2@1, not '{text[:80]}'. The names are: {known}")
-        return cls(found[1], int(found[2] or 1), int(found[3]) if found[3] else None)
+        return cls(match[1], int(match[2] or 1), int(match[3]) if match[3] else None)
 
 
 def _split(texts: list[str]) -> list[str]:
@@ -63,13 +68,15 @@ def _split(texts: list[str]) -> list[str]:
 
 
 class QuestionOptions(Options):
-    top: int = _question(5, "How many of the best answers to give.", ge=1, le=10**6)
-    choices: Names = _question([], "An answer that a multiple-choice model may pick; repeat it for each.")
+    top: int = _question(5, "Number of answers to return, best first.", ge=1, le=10**6)
+    choices: Names = _question([], "An answer that a multiple-choice model may pick. Repeat the flag for each answer.")
     boxes: Annotated[str, BeforeValidator(str)] | None = _question(
-        None, "The image's own boxes, as [[left, top, right, bottom], ...]."
+        None, "Bounding boxes in the image, as [[left, top, right, bottom], ...]."
     )
-    knowledge: str = _question("", "A text that helps to answer.")
-    graph: Path | None = _question(None, "The same as a .npz file of nodes and their adjacency.")
+    knowledge: str = _question("", "Background text that the model reads together with the question.")
+    graph: Path | None = _question(
+        None, "A knowledge graph that the model reads with the question: a .npz file of nodes and their adjacency."
+    )
 
 
 class FusionOptions(TrainOptions, StoreOptions):
@@ -79,104 +86,215 @@ class FusionOptions(TrainOptions, StoreOptions):
     PARENTS: ClassVar[tuple[str, ...]] = ("from_", "encoder")
     RIVALS: ClassVar[tuple[tuple[str, ...], ...]] = (*TrainOptions.RIVALS, ("batch_size", "batch_tokens"))
 
-    task: Task | None = section("Run")(None, "What the model learns.")
+    task: Task | None = section("Run")(None, "The task that the model is trained for.")
 
-    from_: Name | None = _start(None, "A fusion model to go on from, or a UNITER or UC2 checkpoint file.")
-    bert: Name | None = _start(None, f"The BERT, MiniLM or XLM-R to start from. Default: {DEFAULT_BERT}.")
-    bert_layers: int | None = _start(None, "Take only its first so many layers; 0 takes the embeddings.", ge=0)
+    from_: Name | None = _start(None, "A fusion model to continue from, or a UNITER or UC2 checkpoint file.")
+    bert: Name | None = _start(None, f"The BERT, MiniLM or XLM-R model to start from. Default: {DEFAULT_BERT}.")
+    bert_layers: int | None = _start(
+        None, "Number of layers taken from --bert, counted from the first. With 0, only its embeddings are taken.", ge=0
+    )
     arch: Literal["tiny", "small", "base", "large"] | None = _start(
-        None, "From scratch: 2×64, 4×256, 12×768 or 24×1024."
+        None, "Train from scratch at this size. In layers×width, the sizes are 2×64, 4×256, 12×768 and 24×1024."
     )
-    width: int | None = _start(None, "Replaces the width of --arch.", ge=8, le=8192, multiple_of=8)
-    depth: int | None = _start(None, "Layers in all. Those that --bert does not give are new.", ge=1, le=200)
+    width: int | None = _start(
+        None,
+        "Hidden width of a model trained from scratch, in place of the width of --arch.",
+        ge=8,
+        le=8192,
+        multiple_of=8,
+    )
+    depth: int | None = _start(
+        None,
+        "Total number of transformer layers. Those that --bert does not supply are initialised randomly.",
+        ge=1,
+        le=200,
+    )
     pooling: Literal["words", "first"] | None = _start(
-        None, "A head reads the words' mean or, as UNITER's do, the first token. Default: words, or as in --from."
+        None,
+        "Whether heads read the mean of the text tokens (words) or, as in UNITER, the first token. Default: words, or"
+        " as in --from.",
     )
-    tokenizer: Name | None = _start(None, "For --arch: a folder or hub name. Default: one trained on the data.")
-    vocab_size: int | None = _start(None, "Most tokens of a trained tokenizer. Default: 8,000.", ge=260, le=10**6)
-    max_tokens: int | None = _start(None, "A row's texts are cut to so many together. Default: 220.", ge=8, le=4096)
+    tokenizer: Name | None = _start(
+        None, "Folder or hub name of the tokenizer for --arch. Default: one trained on the data."
+    )
+    vocab_size: int | None = _start(
+        None, "Maximum vocabulary size of a tokenizer trained on the data. Default: 8,000.", ge=260, le=10**6
+    )
+    max_tokens: int | None = _start(
+        None,
+        "Maximum number of tokens in all of a row's texts together. Longer texts are cut. Default: 220.",
+        ge=8,
+        le=4096,
+    )
 
-    encoder: Name | None = _regions(None, f"The frozen model that gives the regions. Default: {DEFAULT_MODEL}.")
-    grid: int | None = _regions(None, "Cells along each side. Default: 3, or 0 with boxes or a detector.", ge=0, le=32)
-    given_boxes: bool | None = _regions(None, "Use the rows' own boxes. Default: if there are any.")
-    detector: Name | None = _regions(None, "A Transformers object detector, whose boxes are regions too.")
-    confidence: float | None = _regions(None, "Keep detections above this. Default: 0.2.", ge=0, le=1)
-    min_regions: int | None = _regions(None, "But at least so many. Default: 10.", ge=1, le=MOST_BOXES)
-    max_regions: int | None = _regions(None, "And at most so many. Default: 100.", ge=1, le=MOST_BOXES)
-    region_count: int | None = _regions(None, "Keep exactly so many, if there are as many.", ge=1, le=MOST_BOXES)
-    region_classes: Name | None = _regions(
-        None, "Names of the regions' classes: lines, or a column for each language. Alone, they are found zero-shot."
+    encoder: Name | None = _regions(
+        None, f"The frozen dual encoder that computes the region features. Default: {DEFAULT_MODEL}."
     )
-    soft_labels: Name | None = _regions(None, "A store whose img_soft_label replaces the classes of --regions.")
+    grid: int | None = _regions(
+        None,
+        "Number of grid cells along each side of an image. Each cell is a region. Default: 3, or 0 with boxes or a "
+        "detector.",
+        ge=0,
+        le=32,
+    )
+    given_boxes: bool | None = _regions(
+        None, "Use the bounding boxes in the data as regions. Default: if there are any."
+    )
+    detector: Name | None = _regions(None, "A Transformers object detector, whose boxes are added to the regions.")
+    confidence: float | None = _regions(
+        None, "Confidence above which a detector box is kept. Default: 0.2.", ge=0, le=1
+    )
+    min_regions: int | None = _regions(
+        None, "Minimum number of detector boxes kept per image. Default: 10.", ge=1, le=MOST_BOXES
+    )
+    max_regions: int | None = _regions(
+        None, "Maximum number of detector boxes kept per image. Default: 100.", ge=1, le=MOST_BOXES
+    )
+    region_count: int | None = _regions(
+        None, "Fixed number of detector boxes kept per image, or all of them if there are fewer.", ge=1, le=MOST_BOXES
+    )
+    region_classes: Name | None = _regions(
+        None,
+        "A file of region class names: one per line, or a column for each language. Without a detector or stored "
+        "regions, the encoder assigns the classes zero-shot.",
+    )
+    soft_labels: Name | None = _regions(
+        None, "A region store whose img_soft_label replaces the class probabilities of --regions."
+    )
     max_encoded: int | None = _regions(
-        None, "Train on at most so many images. Default: all that the time allows.", ge=2
+        None,
+        "Maximum number of training images to encode and train on. Default: all that --minutes allows; on a CPU with "
+        "no length given, 4,000, or 300 with a detector.",
+        ge=2,
     )
     evidence: bool | None = _regions(
         None,
-        "Tell the model how well the encoder finds each answer, or the text, to fit. Default: if it can read them.",
+        "Give the model the encoder's similarity of the image to each answer, or to the text. Default: if the encoder"
+        " can read their language.",
     )
-    blind: bool = _regions(False, "Train on the text alone, to see what the images add.")
+    blind: bool = _regions(False, "Train on the text alone, as a baseline that shows what the images add.")
 
     objective: Annotated[Names, AfterValidator(_split)] = _pretraining(
-        [], "Such as itm:2,mlm:2,mrfr. After : comes the ratio, after @ the one source to use. Default: UNITER's mix."
+        [],
+        "Pre-training objectives, such as itm:2,mlm:2,mrfr. After : comes the sampling ratio, and after @ the number "
+        "of the only source to use. Default: UNITER's mix.",
     )
-    word_mask: float = _pretraining(0.15, "Share of the words, or nodes, that are masked.", gt=0, le=1)
-    region_mask: float = _pretraining(0.15, "Share of the regions that are masked.", gt=0, le=1)
-    mismatch_share: float = _pretraining(0.5, "Share of mismatched rows in itm, tlm-itm and itkm.", gt=0, lt=1)
-    ot_weight: float = _pretraining(0.1, "Of the optimal-transport alignment in itm and itkm.", ge=0)
-    ot_matched_only: bool = _pretraining(False, "Align only the rows that match.")
-    nce_negatives: int = _pretraining(128, "Other images whose regions mrm-nce must reject.", ge=0, le=10**5)
-    nce_temperature: float = _pretraining(1.0, "Of mrm-nce.", gt=0)
+    word_mask: float = _pretraining(0.15, "Fraction of the text tokens, or graph nodes, that are masked.", gt=0, le=1)
+    region_mask: float = _pretraining(0.15, "Fraction of the regions that are masked.", gt=0, le=1)
+    mismatch_share: float = _pretraining(
+        0.5, "Fraction of the rows that are mismatched in itm, tlm-itm and itkm.", gt=0, lt=1
+    )
+    ot_weight: float = _pretraining(
+        0.1, "Weight of the optimal-transport alignment loss in itm, tlm-itm and itkm.", ge=0
+    )
+    ot_matched_only: bool = _pretraining(False, "Apply the optimal-transport loss only to the rows that match.")
+    nce_negatives: int = _pretraining(
+        128, "Number of extra images whose regions are negatives in mrm-nce.", ge=0, le=10**5
+    )
+    nce_temperature: float = _pretraining(1.0, "Softmax temperature of the mrm-nce loss.", gt=0)
     co_masking: Literal["mix", "random", "full", "none"] | None = _pretraining(
-        None, "tlm masks aligned tokens (random), words (full), or either or neither. Default: mix, if aligned."
+        None,
+        "How tlm masks a word together with its translation: one token of each (random), all their tokens (full), "
+        "independently (none), or random in half the rows and none in the rest (mix). Default: mix, if the rows have "
+        "alignments.",
     )
 
     rank_loss: Literal["margin", "softmax"] | None = _matching(
-        None, "Over a pair and its negatives. Default: margin; softmax with --evidence."
+        None, "The loss that ranks a true pair above its negatives. Default: margin; softmax with --evidence."
     )
-    margin: float = _matching(0.2, "Between the sigmoids of a pair and of a negative.", gt=0, lt=1)
-    negatives: int = _matching(1, "Random wrong images for each pair, and as many wrong texts.", ge=0, le=1000)
+    margin: float = _matching(
+        0.2, "Margin of the ranking loss, between the sigmoid scores of a true pair and of a negative.", gt=0, lt=1
+    )
+    negatives: int = _matching(
+        1, "Number of random negative images for each pair. It gets as many random negative texts.", ge=0, le=1000
+    )
     hard_negatives: Literal["none", "encoder", "mined", "online"] | None = _matching(
-        None, "Ranked by --encoder, or by the model at intervals or in each step. Default: encoder, if there is one."
+        None,
+        "What finds hard negatives: the frozen encoder, or the model itself at intervals (mined) or in each step "
+        "(online). Default: encoder, if there is one.",
     )
-    hard_count: int | None = _matching(None, "Hard ones of each kind for a pair. Default: 1; 3 online.", ge=1, le=1000)
-    hard_from: Literal["text", "image", "both"] = _matching("both", "Seek them for the text, for the image, or both.")
-    hard_among: int | None = _matching(None, "Random ones that the model ranks for each. Default: 32.", ge=1, le=10**5)
+    hard_count: int | None = _matching(
+        None,
+        "Number of hard negative images, and of hard negative texts, for each pair. Default: 1; 3 online.",
+        ge=1,
+        le=1000,
+    )
+    hard_from: Literal["text", "image", "both"] = _matching(
+        "both", "The anchor of hard negatives: text finds wrong images for a text, and image wrong texts for an image."
+    )
+    hard_among: int | None = _matching(
+        None,
+        "Number of random candidates that the model scores per anchor, for mined or online negatives. Default: 32.",
+        ge=1,
+        le=10**5,
+    )
     hard_pool: int | None = _matching(
-        None, "The hardest, from which they are drawn. Default: 20; 5 mined.", ge=1, le=10**4
+        None,
+        "Number of hardest candidates kept per anchor, from which hard negatives are drawn. Default: 20; 5 mined.",
+        ge=1,
+        le=10**4,
     )
-    mine_every: int | None = _matching(None, "Steps between two minings. Default: an epoch.", ge=1)
+    mine_every: int | None = _matching(
+        None, "Number of steps between two rounds of mining hard negatives. Default: an epoch.", ge=1
+    )
     protocol: Protocol | None = _matching(
-        None, "Rank the encoder's best, the next few images, or all. Default: rerank; quick without an encoder."
+        None,
+        "Which candidates are ranked in evaluation: the encoder's best (rerank), the next few images (quick), or all "
+        "(full). Default: rerank; quick without an encoder.",
     )
-    shortlist: int | None = _matching(None, "How many are ranked, unless all. Default: 10; quick 50.", ge=2, le=10**4)
+    shortlist: int | None = _matching(
+        None,
+        "Number of candidates ranked per query by --protocol rerank or quick. Default: 10; quick 50.",
+        ge=2,
+        le=10**4,
+    )
 
-    answers: Path | None = _answers(None, "The answers to choose from: lines or JSON. Default: those of the rows.")
-    answer_count: int | None = _answers(None, "Keep the commonest so many. Default: 3,129.", ge=2, le=10**6)
-    answer_loss: Literal["sigmoid", "softmax"] | None = _answers(None, "Against the soft scores. Default: softmax.")
+    answers: Path | None = _answers(
+        None, "A file of the answers that the model can give: one per line, or JSON. Default: those of the rows."
+    )
+    answer_count: int | None = _answers(
+        None, "Number of most frequent training answers that the model can give. Default: 3,129.", ge=2, le=10**6
+    )
+    answer_loss: Literal["sigmoid", "softmax"] | None = _answers(
+        None, "The loss between the answer logits and the soft VQA scores. Default: softmax."
+    )
     balance: bool | None = _answers(
-        None, "Draw all classes equally often. Default: if of two, one has over 1.5 times the rows."
+        None,
+        "Sample all classes equally often. Default: if there are two, and one has over 1.5 times the other's rows.",
     )
 
-    adversarial: Literal["text", "image", "both", "alternating"] | None = _adversarial(None, "What VILLA perturbs.")
-    adv_steps: int = _adversarial(3, "Passes in each step; all but the last move the perturbation.", ge=1, le=100)
-    adv_lr: float = _adversarial(1e-2, "Norm of each move.", gt=0, le=1e4)
-    adv_norm: Literal["l2", "linf"] = _adversarial("l2", "Over all of a row's words, or all of its regions.")
-    adv_max: float = _adversarial(0.0, "Largest norm of the perturbation; 0 is no limit.", ge=0)
-    adv_kl: float = _adversarial(1.5, "Weight of the divergence from the clean output.", ge=0)
+    adversarial: Literal["text", "image", "both", "alternating"] | None = _adversarial(
+        None, "Train adversarially (VILLA), with perturbations of these input embeddings."
+    )
+    adv_steps: int = _adversarial(
+        3, "Number of adversarial passes in each step. All but the last update the perturbation.", ge=1, le=100
+    )
+    adv_lr: float = _adversarial(
+        1e-2, "Step size of the adversarial perturbation: the norm of each update.", gt=0, le=1e4
+    )
+    adv_norm: Literal["l2", "linf"] = _adversarial(
+        "l2", "The norm that measures a perturbation, over all of a row's text tokens or all of its regions."
+    )
+    adv_max: float = _adversarial(0.0, "Maximum norm of the adversarial perturbation. 0 means no limit.", ge=0)
+    adv_kl: float = _adversarial(1.5, "Weight of the KL divergence between the perturbed and the clean outputs.", ge=0)
 
     head_lr_factor: float | None = section("What is trained")(
-        None, "Rate of the weights that the starting point lacks, heads among them, over --lr. Default: 10.", gt=0
+        None,
+        "Learning rate of the weights that the base model lacks, such as new heads, as a multiple of --lr. Default: "
+        "10.",
+        gt=0,
     )
     lock_words: bool | None = section("What is trained")(
-        None, "Leave the word table as it is. Default: when fine-tuning a pretrained one on a CPU."
+        None, "Freeze the token embeddings. Default: when fine-tuning pretrained ones on a CPU."
     )
-    batch_size: int | None = section("Optimiser")(None, "Rows in a step, in place of --batch-tokens.", ge=1)
+    batch_size: int | None = section("Optimiser")(None, "Number of rows in a batch, in place of --batch-tokens.", ge=1)
     batch_tokens: int | None = section("Optimiser")(
-        None, "Most words and regions in a step. Default: 32 rows' worth.", ge=1
+        None, "Maximum number of text tokens and regions in a batch. Default: 32 rows' worth.", ge=1
     )
-    accumulate: int = section("Optimiser")(1, "Batches joined into one step.", ge=1)
-    dropout: float = section("Optimiser")(0.1, "Of the embeddings, the layers and a classifier.", ge=0, lt=1)
+    accumulate: int = section("Optimiser")(1, "Number of batches joined into one optimiser step.", ge=1)
+    dropout: float = section("Optimiser")(
+        0.1, "Dropout probability in the embeddings, the transformer layers and a classifier's head.", ge=0, lt=1
+    )
 
     @property
     def mixes(self) -> list[Mix]:
@@ -192,7 +310,8 @@ class FusionOptions(TrainOptions, StoreOptions):
 
     def count_rule(self, usual: CountRule) -> CountRule:
         given = {"confidence": self.confidence, "fewest": self.min_regions, "most": self.max_regions}
-        if not (given := {name: value for name, value in given.items() if value is not None}):
+        given = {name: value for name, value in given.items() if value is not None}
+        if not given:
             return CountRule(fixed=self.region_count) if self.region_count else usual
         rule = usual.model_copy(update={"fixed": None, **given})
         if self.min_regions and rule.fewest > rule.most:
@@ -201,9 +320,8 @@ class FusionOptions(TrainOptions, StoreOptions):
 
     @property
     def open_model_option(self) -> str | None:
-        return (
-            None if self.encoder or self.blind or self.is_stored or (self.from_ and not self.is_imported) else "encoder"
-        )
+        inherits_encoder = self.from_ and not self.is_imported
+        return None if self.encoder or self.blind or self.is_stored or inherits_encoder else "encoder"
 
     def check(self) -> None:
         super().check()
@@ -217,13 +335,13 @@ class FusionOptions(TrainOptions, StoreOptions):
         self.require("--answers lists them", self.answers is None, "answer_count")
         self.require("it belongs to --adversarial", self.adversarial, "adv_steps", "adv_kl")
         self.require("it takes --adversarial, and two --adv-steps", self.adversarial and self.adv_steps > 1, *_MOVES)
-        self._check_start()
+        self._check_base()
         self._check_regions()
         self.check_weights(len(self.data))
         if beyond := [mix for mix in self.mixes if (mix.source or 0) > len(self.data)]:
             raise InputError(f"--objective {beyond[0].name}@{beyond[0].source} names a source that is not there.")
 
-    def _check_start(self) -> None:
+    def _check_base(self) -> None:
         self.require("--from has its own", self.from_ is None, *_OF_A_NEW_MODEL)
         self.require("the model of --from has its own", self.from_ is None or self.is_imported, "bert")
         self.require("--arch starts from scratch", self.arch is None, "bert", "bert_layers", "head_lr_factor")

@@ -15,14 +15,16 @@ from diptych.methods.fusion.shape import KNOWLEDGE
 from diptych.methods.fusion.vocabulary import Example
 from diptych.metrics.ranks import Indices
 
-_MASKED, _REPLACED = 0.8, 0.1  # of the picks; the rest stay
+# Fractions of the picks. The rest stay as they are.
+_MASKED = 0.8
+_REPLACED = 0.1
 
 
 @dataclass
 class Draft:
     """One row on its way into a batch."""
 
-    material: FusionDataset
+    dataset: FusionDataset
     row: int
     regions: Regions | None  # as they really are
     random: np.random.Generator
@@ -34,7 +36,7 @@ class Draft:
 
     @property
     def example(self) -> Example:
-        return self.material.examples[self.row]
+        return self.dataset.examples[self.row]
 
     @property
     def sequence(self) -> Sequence:
@@ -53,11 +55,11 @@ Corruption = Callable[[Draft], None]
 
 
 def pair(draft: Draft) -> None:
-    draft.sequences = [draft.material.sequence(draft.example, draft.regions)]
+    draft.sequences = [draft.dataset.sequence(draft.example, draft.regions)]
 
 
 def translations(draft: Draft) -> None:
-    words = draft.material.vocabulary.translated(draft.example.text, draft.example.translation)
+    words = draft.dataset.vocabulary.translated(draft.example.text, draft.example.translation)
     draft.sequences = [Sequence(words, draft.regions)]
 
 
@@ -75,7 +77,9 @@ def mask_words(draft: Draft) -> None:
 
 def co_mask(draft: Draft) -> None:
     """A word of the first language goes together with its translation, so that only the image tells it."""
-    words, way, random = draft.sequence.words, draft.options.co_masking, draft.random
+    words = draft.sequence.words
+    way = draft.options.co_masking
+    random = draft.random
     second = int(np.flatnonzero(words.positions == 0)[1])
     shifted = (
         (range(1 + a.start, 1 + a.stop), range(second + 1 + b.start, second + 1 + b.stop))
@@ -110,10 +114,12 @@ def mask_classes(draft: Draft) -> None:
 def mask_or_replace_regions(draft: Draft) -> None:
     mask_regions(draft)
     assert draft.regions is not None
-    places, material = draft.picks["regions"].places, draft.material
-    fates, features = draft.random.random(len(places)), draft.regions.features.copy()
+    places = draft.picks["regions"].places
+    dataset = draft.dataset
+    fates = draft.random.random(len(places))
+    features = draft.regions.features.copy()
     for place in places[(fates >= _MASKED) & (fates < _MASKED + _REPLACED)]:
-        (foreign,) = material.regions([draft.random.choice(material.image_rows)])
+        (foreign,) = dataset.regions([draft.random.choice(dataset.image_rows)])
         assert foreign is not None
         features[place] = draft.random.choice(foreign.features)
     draft.change(masked=places[fates < _MASKED], regions=replace(draft.regions, features=features))
@@ -128,46 +134,50 @@ def spread_classes(draft: Draft) -> None:
 
 
 def mask_knowledge(draft: Draft) -> None:
-    graph, words = draft.sequence.graph, draft.sequence.words
+    graph = draft.sequence.graph
+    words = draft.sequence.words
     if graph is None:
         known = np.flatnonzero(words.is_ordinary & (words.types == KNOWLEDGE))
         return _hide_words(draft, draft.pick(known, draft.options.word_mask))
-    places, nodes = draft.pick(np.arange(len(graph.nodes)), draft.options.word_mask), graph.nodes.copy()
-    nodes[places], draft.picks["nodes"] = 0, Picks(places, graph.nodes[places])
+    places = draft.pick(np.arange(len(graph.nodes)), draft.options.word_mask)
+    nodes = graph.nodes.copy()
+    nodes[places] = 0
+    draft.picks["nodes"] = Picks(places, graph.nodes[places])
     return draft.change(graph=replace(graph, nodes=nodes))
 
 
 def swap_image(draft: Draft) -> bool:
-    wrong = draft.material.wrong(draft.row, "picture", 1, draft.random)
-    for regions in draft.material.regions(wrong):
+    wrong = draft.dataset.wrong(draft.row, "picture", 1, draft.random)
+    for regions in draft.dataset.regions(wrong):
         draft.change(regions=regions)
     return len(wrong) > 0
 
 
 def swap_knowledge(draft: Draft) -> bool:
-    own = draft.example
+    example = draft.example
 
-    def differs(one: Example) -> bool:
-        known = one.knowledge, one.sample.details.graph_key
-        return any(known) and known != (own.knowledge, own.sample.details.graph_key)
+    def differs(candidate: Example) -> bool:
+        known = candidate.knowledge, candidate.sample.details.graph_key
+        return any(known) and known != (example.knowledge, example.sample.details.graph_key)
 
-    if (other := draft.material.other(differs, draft.random)) is not None:
-        words = draft.material.vocabulary.joined(replace(own, knowledge=other.knowledge).true_segments())
-        draft.change(words=words, graph=draft.material.graph(other))
+    if (other := draft.dataset.other(differs, draft.random)) is not None:
+        words = draft.dataset.vocabulary.joined(replace(example, knowledge=other.knowledge).true_segments())
+        draft.change(words=words, graph=draft.dataset.graph(other))
     return other is not None
 
 
 def swap_language(draft: Draft) -> bool:
-    """One of the two sentences."""
-    own, material = draft.example, draft.material
+    """Replaces one of the two sentences."""
+    example = draft.example
+    dataset = draft.dataset
 
-    def differs(one: Example) -> object:
-        is_apart = one.sample.image.key != own.sample.image.key and one.text != own.text
-        return is_apart and one.translation not in ((), own.translation)
+    def differs(candidate: Example) -> object:
+        is_apart = candidate.sample.image.key != example.sample.image.key and candidate.text != example.text
+        return is_apart and candidate.translation not in ((), example.translation)
 
-    if (other := material.other(differs, draft.random)) is not None:
-        texts = (other.text, own.translation) if draft.random.random() < 0.5 else (own.text, other.translation)
-        draft.change(words=material.vocabulary.translated(*texts))
+    if (other := dataset.other(differs, draft.random)) is not None:
+        texts = (other.text, example.translation) if draft.random.random() < 0.5 else (example.text, other.translation)
+        draft.change(words=dataset.vocabulary.translated(*texts))
     return other is not None
 
 
@@ -175,28 +185,31 @@ def mismatching(*swaps: Callable[[Draft], bool]) -> Corruption:
     """The label is 1 for a row that stays whole."""
 
     def corrupt(draft: Draft) -> None:
-        is_swapped = draft.random.random() < draft.options.mismatch_share and swaps[draft.random.integers(len(swaps))](
-            draft
-        )
+        is_swapped = False
+        if draft.random.random() < draft.options.mismatch_share:
+            swap = swaps[draft.random.integers(len(swaps))]
+            is_swapped = swap(draft)
         draft.labels = [int(not is_swapped)]
 
     return corrupt
 
 
 def _hide_words(draft: Draft, places: Indices) -> None:
-    words, vocabulary = draft.sequence.words, draft.material.vocabulary
-    fates, ids = draft.random.random(len(places)), words.ids.copy()
-    random_ones = np.where(
-        fates < _MASKED + _REPLACED, draft.random.choice(vocabulary.ordinary, len(places)), ids[places]
-    )
-    ids[places] = np.where(fates < _MASKED, vocabulary.config.mask_id, random_ones)
+    words = draft.sequence.words
+    vocabulary = draft.dataset.vocabulary
+    fates = draft.random.random(len(places))
+    ids = words.ids.copy()
+    random_ids = draft.random.choice(vocabulary.ordinary, len(places))
+    unmasked = np.where(fates < _MASKED + _REPLACED, random_ids, ids[places])
+    ids[places] = np.where(fates < _MASKED, vocabulary.config.mask_id, unmasked)
     draft.picks["words"] = Picks(places, words.ids[places])
     draft.change(words=replace(words, ids=ids))
 
 
 def _retarget(draft: Draft, convert: Callable[[ClassWords, Floats, str], Indices | Floats]) -> None:
     assert draft.class_words is not None
-    picks, language = draft.picks["regions"], draft.example.sample.details.language
+    picks = draft.picks["regions"]
+    language = draft.example.sample.details.language
     draft.picks["regions"] = Picks(
         picks.places, convert(draft.class_words, np.asarray(picks.truths, np.float32), language)
     )

@@ -1,4 +1,4 @@
-"""The sets of a fusion run, and what it costs to find their regions."""
+"""The splits of a fusion run, and what it costs to find their regions."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -32,20 +32,19 @@ def encoding_seconds(source: EncodedRegions, options: FusionOptions, splits: Dat
     """For the training rows and for the others, from a short measurement. What is cached costs nothing."""
     scored = [sample for part in splits.scored for sample in part.samples]
     compares = bool(options.evidence) and options.task != "vqa"
-    answers = list(answer_totals(splits.train.samples))[: options.answer_count] * (
-        bool(options.evidence) and not compares
-    )
-    return (
-        source.seconds_for(splits.train.samples)
-        + _text_seconds(source, [splits.train] * (compares or options.hard_negatives == "encoder")),
-        source.seconds_for(scored)
-        + _text_seconds(source, splits.scored * (compares or options.protocol == "rerank"))
-        + source.encoder.texts.seconds_for(list(map(PROMPT.format, answers))),
-    )
+    answers = []
+    if options.evidence and not compares:
+        answers = list(answer_totals(splits.train.samples))[: options.answer_count]
+    train_parts = [splits.train] if compares or options.hard_negatives == "encoder" else []
+    scored_parts = splits.scored if compares or options.protocol == "rerank" else []
+    for_training = source.seconds_for(splits.train.samples) + _text_seconds(source, train_parts)
+    for_scoring = source.seconds_for(scored) + _text_seconds(source, scored_parts)
+    for_answers = source.encoder.texts.seconds_for(list(map(PROMPT.format, answers)))
+    return for_training, for_scoring + for_answers
 
 
 def most_within(source: EncodedRegions, options: FusionOptions, splits: DatasetSplits, seconds: float) -> int | None:
-    """Of the training images; None if all fit."""
+    """The number of training images that can be encoded in time; None if all fit."""
     for_training, fixed = encoding_seconds(source, options, splits)
     return images_within(splits, ENCODING_FRACTION * seconds - fixed, for_training)
 

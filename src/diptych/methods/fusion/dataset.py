@@ -24,7 +24,10 @@ class FusionDataset:
     def __init__(
         self, samples: Several[Sample], vocabulary: Vocabulary, source: RegionSource, config: FusionConfig
     ) -> None:
-        self.samples, self.vocabulary, self.source, self._node_width = samples, vocabulary, source, config.node_width
+        self.samples = samples
+        self.vocabulary = vocabulary
+        self.source = source
+        self._node_width = config.node_width
         self.examples = vocabulary.examples(samples)
         texts = list(dict.fromkeys(sample.caption for sample in samples)) if config.compares_texts else []
         self._meanings = dict(zip(texts, source.meanings(texts), strict=True)) if texts else {}
@@ -34,7 +37,7 @@ class FusionDataset:
 
     @cached_property
     def images(self) -> Indices:
-        """Each row's, as a number in the order of first use."""
+        """Each row's image, as a number in the order of first use."""
         return numbered([sample.image.key for sample in self.samples])
 
     @cached_property
@@ -61,14 +64,13 @@ class FusionDataset:
         return np.array([counts[view_of(sample)] for sample in self.samples])
 
     def are_true(self, text_rows: Indices | int, image_rows: Indices | int) -> np.ndarray:
-        """Whether any row pairs the one's text with the other's image."""
+        """Whether any row pairs the text of `text_rows` with the image of `image_rows`."""
         pairs = self.texts[text_rows] * len(self.image_rows) + self.images[image_rows]
-        return np.asarray(
-            self._true_pairs[self._true_pairs.searchsorted(pairs).clip(max=len(self._true_pairs) - 1)] == pairs
-        )
+        nearest = self._true_pairs.searchsorted(pairs).clip(max=len(self._true_pairs) - 1)
+        return np.asarray(self._true_pairs[nearest] == pairs)
 
     def wrong(self, row: int, kind: str, count: int, random: np.random.Generator) -> Indices:
-        """Up to `count` different rows whose `kind`, image or text, does not go with this row's other half."""
+        """Up to `count` different rows whose `kind`, "picture" or "text", does not go with this row's other half."""
         among = self.image_rows if kind == "picture" else self.text_rows
         for size in (min(len(among), 2 * count + 8), len(among)):
             drawn = among[random.choice(len(among), size, replace=False)]
@@ -111,4 +113,7 @@ class FusionDataset:
 
     def pairs(self, text_rows: Several[int] | Indices, image_rows: Several[int] | Indices) -> list[Sequence]:
         texts = {row: self.plain(self.examples[row], None) for row in set(text_rows)}
-        return [replace(texts[row], regions=one) for row, one in zip(text_rows, self.regions(image_rows), strict=True)]
+        return [
+            replace(texts[row], regions=regions)
+            for row, regions in zip(text_rows, self.regions(image_rows), strict=True)
+        ]

@@ -25,7 +25,8 @@ class Detector:
 
         source = Source.open(name)
         source.require(DETECTION, "--detector")
-        self.runtime, self.folder = runtime, source.with_weights().folder
+        self.runtime = runtime
+        self.folder = source.with_weights().folder
         try:
             with quietly(transformers):
                 self._model, loading = transformers.AutoModelForObjectDetection.from_pretrained(
@@ -52,8 +53,9 @@ class Detector:
     def _detect(self, image: ImageLike) -> Floats:
         """Alone, since padding in a batch would move its boxes."""
         inputs = self._processor(open_image(image, _LARGEST_SIDE), return_tensors="pt").to(self.runtime.device)
-        found = self._model(pixel_values=inputs["pixel_values"])
-        logits, (centres, sides) = found.logits[0].float(), found.pred_boxes[0].float().chunk(2, dim=1)
+        outputs = self._model(pixel_values=inputs["pixel_values"])
+        logits = outputs.logits[0].float()
+        centres, sides = outputs.pred_boxes[0].float().chunk(2, dim=1)
         if logits.shape[1] > len(self.names):  # The last class is "no object".
             classes = logits.softmax(1).roll(1, dims=1)
             confidences = classes[:, 1:].amax(1, keepdim=True)

@@ -1,4 +1,4 @@
-"""Scoring a fusion run's sets."""
+"""Scoring a fusion run's splits."""
 
 from dataclasses import replace
 
@@ -34,18 +34,21 @@ class FusionEvaluator(Evaluator[Dataset]):
     def __init__(self, splits: DatasetSplits, model: Fusion, batcher: Batcher, run: RunFolder) -> None:
         super().__init__(splits)
         self._run = run
-        self._model, self._batcher, self._options = model, batcher, batcher.options
+        self._model = model
+        self._batcher = batcher
+        self._options = batcher.options
         # Training rows flatter a matcher, but the rows that report its gain must choose nothing.
         self.fitted_on = splits.val[0] if splits.val else splits.train.capped(_TRAINING_IMAGES_FITTED_ON)
         parts = [*self.parts, self.fitted_on] if self._options.task == "match" else self.parts
-        self._materials = {id(part): model.material(part.samples, batcher.material.source) for part in parts}
+        self._datasets = {id(part): model.dataset(part.samples, batcher.dataset.source) for part in parts}
         self._first_stage = model.encoder and DistributedEmbedder(model.encoder)
-        self.weight, self.midpoint, self._likeliest = 0.0, 0.0, 0.0  # as last fitted
-        new = model.network.config.new_weights
-        self._knew = (
-            not any(name.startswith(("heads.", "regions.features")) for name in new)
-            and self._options.protocol != "rerank"
-        )
+        # These three are as last fitted.
+        self.weight = 0.0
+        self.midpoint = 0.0
+        self._likeliest = 0.0
+        new_weights = model.network.config.new_weights
+        has_new_layers = any(name.startswith(("heads.", "regions.features")) for name in new_weights)
+        self._knew = not has_new_layers and self._options.protocol != "rerank"  # The base model can do the task.
 
     @property
     def baseline(self) -> str:
@@ -58,16 +61,17 @@ class FusionEvaluator(Evaluator[Dataset]):
 
     @property
     def calibration(self) -> Calibration | None:
-        """Of a matcher, as last fitted."""
+        """A matcher's calibration, as last fitted."""
         weight = self.weight if self._options.protocol == "rerank" else None
         return Calibration(self.midpoint, weight) if self._options.task == "match" else None
 
     def work(self, part: Dataset) -> float:
-        """Of scoring it, in training rows."""
-        options, material = self._options, self._materials[id(part)]
-        rows: float = min(len(material), MOST_ROWS) * len(options.mixes) or len(material)
+        """The cost of scoring it, in training rows."""
+        options = self._options
+        dataset = self._datasets[id(part)]
+        rows: float = min(len(dataset), MOST_ROWS) * len(options.mixes) or len(dataset)
         if options.task == "match":
-            texts, images = len(material.text_rows), len(material.image_rows)
+            texts, images = len(dataset.text_rows), len(dataset.image_rows)
             rows = min(texts * images, (options.shortlist or texts) * (texts + images)) / sequences_in("match", options)
         return rows / _PASSES_IN_A_STEP / (1 + options.adv_steps if options.adversarial else 1)
 
@@ -75,45 +79,43 @@ class FusionEvaluator(Evaluator[Dataset]):
         return super().baseline_work() if self._knew else 0.0
 
     def closing_work(self) -> float:
-        """The test set is scored again without its images, or the reranker's weight is fitted."""
-        return super().closing_work() + self.work(
-            self.fitted_on if self._options.task == "match" else self._splits.test
-        )
+        """The test split is scored again without its images, or the reranker's weight is fitted."""
+        rescored = self.fitted_on if self._options.task == "match" else self._splits.test
+        return super().closing_work() + self.work(rescored)
 
     def score(self, part: Dataset) -> Scores:
-        model, material, options = self._model, self._materials[id(part)], self._options
+        model = self._model
+        dataset = self._datasets[id(part)]
+        options = self._options
         if options.task == "pretrain":
             return score_objectives(
-                model.network, model.runtime, replace(self._batcher, material=material), part.name, False
+                model.network, model.runtime, replace(self._batcher, dataset=dataset), part.name, False
             )
         if options.task != "match":
-            return model.score_answers(part, model.predict(material))
-        lists = model.shortlists(part, material, options.protocol or "full", options.shortlist or 0, self._first_stage)
+            return model.score_answers(part, model.predict(dataset))
+        lists = model.shortlists(part, dataset, options.protocol or "full", options.shortlist or 0, self._first_stage)
         if part is self.fitted_on:
             self.midpoint = midpoint(lists)
             self._likeliest = likeliest_weight(lists) if options.protocol == "rerank" else 0.0
-            self.weight = self._likeliest * is_a_gain(lists, self._likeliest)
+            self.weight = self._likeliest if is_a_gain(lists, self._likeliest) else 0.0
         return self._ranked(part, lists, self.weight, self._likeliest)
 
     def score_baseline(self, part: Dataset) -> Scores:
-        model, options = self._model, self._options
+        model = self._model
+        options = self._options
         if self._knew:
             return self.score(part)
         if options.task == "pretrain":
-            batcher = replace(self._batcher, material=self._materials[id(part)])
+            batcher = replace(self._batcher, dataset=self._datasets[id(part)])
             return score_objectives(model.network, model.runtime, batcher, part.name, guesses=True)
         if options.task != "match":
-            task, shown = model.network.config.task, model.vocabulary.shown
-            return model.score_answers(
-                part, commonest(task, self._splits.train.samples, part.samples, model.answers, shown)
-            )
-        lists, random = (
-            shortlists(part, options.protocol or "full", options.shortlist or 0, self._first_stage),
-            np.random.default_rng(0),
-        )
-        return self._ranked(
-            part, [replace(one, logits=random.random(one.is_true.shape, np.float32)) for one in lists], 0.0, 0.0
-        )
+            task = model.network.config.task
+            guesses = commonest(task, self._splits.train.samples, part.samples, model.answers, model.vocabulary.shown)
+            return model.score_answers(part, guesses)
+        lists = shortlists(part, options.protocol or "full", options.shortlist or 0, self._first_stage)
+        random = np.random.default_rng(0)
+        lists = [replace(shortlist, logits=random.random(shortlist.is_true.shape, np.float32)) for shortlist in lists]
+        return self._ranked(part, lists, 0.0, 0.0)
 
     def validate(self, step: int) -> Validation:
         """Its predictions and its calibration are kept in the run's folder."""
@@ -131,19 +133,20 @@ class FusionEvaluator(Evaluator[Dataset]):
         return validation
 
     def changes(self) -> list[Change]:
-        """The set that the weight is fitted on goes first."""
+        """The split that the weight is fitted on goes first."""
         fitted = {id(self.fitted_on): self.score(self.fitted_on)} if self._options.task == "match" else {}
         return self.score_result(fitted)
 
     def without_images(self, test: Change) -> Change | None:
         """From the model with average features in every region, to the model as it is."""
-        model, part = self._model, self._splits.test
+        model = self._model
+        part = self._splits.test
         if self._options.blind or self._options.task in ("pretrain", "match"):
             return None
-        source = Withheld(self._batcher.material.source, model.network.regions.mean.cpu().numpy())
+        source = Withheld(self._batcher.dataset.source, model.network.regions.mean.cpu().numpy())
 
         def withheld(rows: Dataset) -> Scores:
-            return model.score_answers(rows, model.predict(model.material(rows.samples, source)))
+            return model.score_answers(rows, model.predict(model.dataset(rows.samples, source)))
 
         whole = withheld(part), test.after
         judged = test.judged and whole

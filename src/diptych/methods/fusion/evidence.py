@@ -12,20 +12,23 @@ from diptych.models.canonical import canonical_maps
 from diptych.models.layout import Layout
 from diptych.models.transfer import to_device, to_device_like
 
-_ANSWER_SHARE = 0.5  # of the encoder's own logits; chosen on validation data, as are the others
-_DIRECTIONS, _PAIR_SCALE = 128, 10
+_ANSWER_WEIGHT = 0.5  # of the encoder's own logits; chosen on validation data, as are the others
+_DIRECTIONS = 128
+_PAIR_SCALE = 10
 
 
 def by_sequence(values: Tensor, packed: Packed) -> tuple[Tensor, Tensor]:
     """Values for the packed regions -> [B,R,C], and [B,R,1] True for a region that is there."""
-    rows = packed.order[(packed.order >= packed.words.shape[1]) & (packed.order < packed.words.shape[1] + len(values))]
+    word_count = packed.words.shape[1]
+    rows = packed.order[(packed.order >= word_count) & (packed.order < word_count + len(values))]
     layout = Layout.of_lengths(torch.from_numpy(packed.sizes[:, 1]), values.device)
-    own = layout.pad(values.index_select(0, to_device(rows - packed.words.shape[1], values.device)))
-    return own, (own.new_ones(own.shape[:2], dtype=torch.bool) if layout.real is None else layout.real)[:, :, None]
+    padded = layout.pad(values.index_select(0, to_device(rows - word_count, values.device)))
+    real = padded.new_ones(padded.shape[:2], dtype=torch.bool) if layout.real is None else layout.real
+    return padded, real[:, :, None]
 
 
 class AnswerEvidence(nn.Module):
-    """The encoder names each region, and an answer gains by its share. The question sets how much that counts."""
+    """The encoder classifies each region, and an answer gains by its mean probability. The question gates that."""
 
     names: Tensor  # [A,E] the encoder's embeddings, times its scale
 
@@ -37,8 +40,9 @@ class AnswerEvidence(nn.Module):
     def forward(self, pooled: Tensor, centred: Tensor, packed: Packed) -> Tensor:
         """[B,A]"""
         fits, real = by_sequence((centred @ self.names.T).log_softmax(1), packed)
-        shares = fits.masked_fill(~real, -torch.inf).logsumexp(1) - (real.sum(1) / len(self.names)).log()  # 0 if even
-        return 2 * _ANSWER_SHARE * self.gate(pooled).sigmoid() * shares
+        # 0 if all answers are equally likely
+        log_ratios = fits.masked_fill(~real, -torch.inf).logsumexp(1) - (real.sum(1) / len(self.names)).log()
+        return 2 * _ANSWER_WEIGHT * self.gate(pooled).sigmoid() * log_ratios
 
 
 class TextEvidence(nn.Module):
@@ -52,18 +56,21 @@ class TextEvidence(nn.Module):
         super().__init__()
         for name, size in (("mean", inputs), ("deviation", inputs), ("cosines", 2)):
             self.register_buffer(name, torch.ones(size))
-        self.text, self.picture = nn.Linear(inputs, width), nn.Linear(inputs, width)
-        self.fits, self.out = nn.Linear(3, width), nn.Linear(width, width)
+        self.text = nn.Linear(inputs, width)
+        self.picture = nn.Linear(inputs, width)
+        self.fits = nn.Linear(3, width)
+        self.out = nn.Linear(width, width)
 
     def forward(self, features: Tensor, standardised: Tensor, packed: Packed) -> Tensor:
         """[B,D]. A sequence's first region is the whole image."""
         assert packed.meanings is not None
-        texts, (regions, real) = to_device_like(packed.meanings, self.mean), by_sequence(features, packed)
+        texts = to_device_like(packed.meanings, self.mean)
+        regions, real = by_sequence(features, packed)
         fits = (regions @ texts[:, :, None] - self.cosines[0]) / self.cosines[1]  # [B,R,1]
         summary = [fits[:, 0], fits.masked_fill(~real, -torch.inf).amax(1), (fits * real).sum(1) / real.sum(1)]
-        product = self.text((texts - self.mean) / self.deviation) * self.picture(
-            by_sequence(standardised, packed)[0][:, 0]
-        )
+        projected_texts = self.text((texts - self.mean) / self.deviation)
+        whole_images = by_sequence(standardised, packed)[0][:, 0]
+        product = projected_texts * self.picture(whole_images)
         return self.fits(torch.cat(summary, dim=1)) + self.out(F.gelu(product))
 
 
@@ -88,6 +95,6 @@ class PairEvidence(nn.Module):
 
 def pair_maps(sides: Tensor, images: int) -> tuple[Tensor, Tensor]:
     """[2,n,E] the embeddings of n pairs -> the buffers of `PairEvidence`."""
-    share = max(0.1, 2 * sides.shape[2] / images)  # Few images agree by chance.
-    maps, _ = canonical_maps(sides.unbind(), (share * sides.var(1, correction=0).mean(1) + 1e-9).tolist())
+    ridge = max(0.1, 2 * sides.shape[2] / images)  # Few images agree by chance.
+    maps, _ = canonical_maps(sides.unbind(), (ridge * sides.var(1, correction=0).mean(1) + 1e-9).tolist())
     return sides.mean(1), torch.stack(maps)[:, :, :_DIRECTIONS].float().contiguous()

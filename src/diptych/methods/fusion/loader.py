@@ -49,13 +49,14 @@ class FusionLoader(Loader[FusionParts]):
 
     def with_frozen_names(self, name: Name) -> FusionParts:
         """For a run that goes on from it. Its config names the frozen models where they are today."""
-        parts, frozen = self.parts(name), FrozenModels(name)
+        parts = self.parts(name)
+        frozen = FrozenModels(name)
         regions = parts.network.config.regions
         stored = {ENCODER: regions.encoder, DETECTOR: regions.detector}
-        found = {
+        current = {
             role: frozen.find(role, stored_name) for role, stored_name in stored.items() if stored_name is not None
         }
-        parts.network.config = naming(parts.network.config, found)
+        parts.network.config = naming(parts.network.config, current)
         return parts
 
     def evaluate(

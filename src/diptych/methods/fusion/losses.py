@@ -33,7 +33,8 @@ class Chunk:
     @cached_property
     def packed(self) -> Packed:
         sequences = [sequence for draft in self.drafts for sequence in draft.sequences]
-        return pack(sequences, shares=self.drafts[0].options.adversarial is None)  # Each has its own perturbation.
+        share_regions = self.drafts[0].options.adversarial is None  # Each sequence has its own perturbation.
+        return pack(sequences, share_regions=share_regions)
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Outputs:
     network: FusionNetwork
     chunk: Chunk
     hidden: Tensor  # [N,D], or [B,D] for an objective that reads whole sequences only
-    matched_share: float = 0.5  # of the whole batch
+    matched_fraction: float = 0.5  # of the whole batch
 
     def tensor(self, values: object) -> Tensor:
         tensor = to_device(torch.as_tensor(np.asarray(values)), self.hidden.device)
@@ -49,29 +50,27 @@ class Outputs:
 
     def picked(self, kind: Kind, head: Head) -> tuple[Tensor, Tensor, Indices]:
         """The head's outputs at the picks alone, their truths, and their drafts' places."""
-        own = [(place, draft.picks[kind]) for place, draft in enumerate(self.chunk.drafts) if kind in draft.picks]
+        chosen = [(place, draft.picks[kind]) for place, draft in enumerate(self.chunk.drafts) if kind in draft.picks]
         starts = self.chunk.packed.starts(kind)
-        rows = np.concatenate([NO_PLACES, *(starts[place] + picks.places for place, picks in own)])
-        owners = np.concatenate([NO_PLACES, *(np.full(len(picks.places), place) for place, picks in own)])
-        truths = np.concatenate([picks.truths for _, picks in own]) if own else NO_PLACES
+        rows = np.concatenate([NO_PLACES, *(starts[place] + picks.places for place, picks in chosen)])
+        owners = np.concatenate([NO_PLACES, *(np.full(len(picks.places), place) for place, picks in chosen)])
+        truths = np.concatenate([picks.truths for _, picks in chosen]) if chosen else NO_PLACES
         return self.network.head(head, self.hidden.index_select(0, self.tensor(rows))), self.tensor(truths), owners
 
     def pooled(self, head: Head) -> tuple[Tensor, Tensor, Indices]:
-        """The same for whole sequences."""
-        drafts, packed = self.chunk.drafts, self.chunk.packed
+        """The head's outputs for whole sequences, their labels, and their drafts' places."""
+        drafts = self.chunk.drafts
+        packed = self.chunk.packed
         pooled = self.hidden if len(self.hidden) == len(packed.sizes) else self.network.pooled(self.hidden, packed)
         owners = np.repeat(np.arange(len(drafts)), [len(draft.sequences) for draft in drafts])
-        return (
-            self.network.head(head, pooled, packed),
-            self.tensor([one for draft in drafts for one in draft.labels]),
-            owners,
-        )
+        labels = [label for draft in drafts for label in draft.labels]
+        return self.network.head(head, pooled, packed), self.tensor(labels), owners
 
 
 @dataclass(frozen=True)
 class Judged:
     losses: Tensor  # [n]
-    hits: Tensor  # [n] from 0 to 1; for an embedding, its cosine
+    hits: Tensor  # [n] from 0 to 1; for a vector, its cosine
     owners: Indices  # [n] places among the drafts
     outputs: Tensor  # what adversarial training keeps steady
     kind: Literal["softmax", "sigmoid", "vector"] = "softmax"
@@ -89,13 +88,14 @@ def _cross_entropy(logits: Tensor, truths: Tensor, owners: Indices) -> Judged:
 
 
 def _divergence(logits: Tensor, chances: Tensor, owners: Indices, weight: float) -> Judged:
-    losses, truths = weight * F.kl_div(logits.log_softmax(1), chances, reduction="none").sum(1), chances.argmax(1)
+    losses = weight * F.kl_div(logits.log_softmax(1), chances, reduction="none").sum(1)
+    truths = chances.argmax(1)
     return Judged(losses, logits.argmax(1) == truths, owners, logits, truths=truths)
 
 
-def _squared_error(embeddings: Tensor, truths: Tensor, owners: Indices) -> Judged:
+def _squared_error(predicted: Tensor, truths: Tensor, owners: Indices) -> Judged:
     return Judged(
-        (embeddings - truths).square().mean(1), F.cosine_similarity(embeddings, truths), owners, embeddings, "vector"
+        (predicted - truths).square().mean(1), F.cosine_similarity(predicted, truths), owners, predicted, "vector"
     )
 
 
@@ -104,8 +104,8 @@ def words(outputs: Outputs) -> list[Judged]:
 
 
 def features(outputs: Outputs) -> list[Judged]:
-    embeddings, truths, owners = outputs.picked("regions", "features")
-    return [_squared_error(embeddings, outputs.network.regions.standardised(truths), owners)]
+    predicted, truths, owners = outputs.picked("regions", "features")
+    return [_squared_error(predicted, outputs.network.regions.standardised(truths), owners)]
 
 
 def top_class(outputs: Outputs) -> list[Judged]:
@@ -121,12 +121,17 @@ def all_classes(outputs: Outputs) -> list[Judged]:
 
 def own_region(outputs: Outputs) -> list[Judged]:
     """The feature head's first half, against the projections of all rivals."""
-    network, chunk = outputs.network, outputs.chunk
+    network = outputs.network
+    chunk = outputs.chunk
     assert chunk.rivals is not None
     places = [draft.picks["regions"].places for draft in chunk.drafts]
-    rows = np.concatenate([start + own for start, own in zip(chunk.packed.starts("regions"), places, strict=True)])
+    rows = np.concatenate(
+        [start + picked for start, picked in zip(chunk.packed.starts("regions"), places, strict=True)]
+    )
     truths = outputs.tensor(
-        np.concatenate([chunk.rivals[1][one.row] + own for one, own in zip(chunk.drafts, places, strict=True)])
+        np.concatenate(
+            [chunk.rivals[1][draft.row] + picked for draft, picked in zip(chunk.drafts, places, strict=True)]
+        )
     )
     queries = network.heads["features"].hidden(outputs.hidden.index_select(0, outputs.tensor(rows)))  # type: ignore[operator]
     rivals = network.regions.projected(network.regions.standardised(chunk.rivals[0]))
@@ -146,7 +151,8 @@ def class_words(outputs: Outputs) -> list[Judged]:
 
 def soft_class_words(outputs: Outputs) -> list[Judged]:
     """The softmax covers only the tokens of class names."""
-    (logits, chances, owners), used = outputs.picked("regions", "words"), _used_words(outputs)
+    logits, chances, owners = outputs.picked("regions", "words")
+    used = _used_words(outputs)
     return [_divergence(logits[:, used], chances, owners, _SOFT_WORDS_WEIGHT / len(used))]
 
 
@@ -158,25 +164,27 @@ def soft_words(outputs: Outputs) -> list[Judged]:
 def knowledge(outputs: Outputs) -> list[Judged]:
     """Rows may differ in which kind they have."""
     kinds = {kind for draft in outputs.chunk.drafts for kind in draft.picks}
-    return (words(outputs) if "words" in kinds else []) + (
-        [_squared_error(*outputs.picked("nodes", "nodes"))] if "nodes" in kinds else []
-    )
+    judged = words(outputs) if "words" in kinds else []
+    if "nodes" in kinds:
+        judged.append(_squared_error(*outputs.picked("nodes", "nodes")))
+    return judged
 
 
 def matching(against: Kind) -> Judge:
     """Whether a row is whole. The tokens of one kind are also aligned with those before them."""
 
     def judge(outputs: Outputs) -> list[Judged]:
-        judged, options = _cross_entropy(*outputs.pooled("match")), outputs.chunk.drafts[0].options
+        judged = _cross_entropy(*outputs.pooled("match"))
+        options = outputs.chunk.drafts[0].options
         if not options.ot_weight:
             return [judged]
-        distances, is_whole = _distances(outputs, against), judged.truths == 1
-        signs = is_whole / max(outputs.matched_share, 1e-9) if options.ot_matched_only else 2.0 * is_whole - 1
-        labels = np.array(
-            [one for draft in outputs.chunk.drafts for one in draft.labels]
-        )  # A mask would wait for a GPU.
+        distances = _distances(outputs, against)
+        is_whole = judged.truths == 1
+        signs = is_whole / max(outputs.matched_fraction, 1e-9) if options.ot_matched_only else 2.0 * is_whole - 1
+        # On the CPU, since indexing by a mask would wait for a GPU.
+        labels = np.array([label for draft in outputs.chunk.drafts for label in draft.labels])
         sides = {"matched_distance": labels == 1, "mismatched_distance": labels != 1}
-        notes = {name: distances[outputs.tensor(np.flatnonzero(own))] for name, own in sides.items()}
+        notes = {name: distances[outputs.tensor(np.flatnonzero(mask))] for name, mask in sides.items()}
         return [replace(judged, losses=judged.losses + options.ot_weight * signs * distances, notes=notes)]
 
     return judge
@@ -184,10 +192,12 @@ def matching(against: Kind) -> Judge:
 
 def ranking(outputs: Outputs) -> list[Judged]:
     """A draft's first sequence is true, and its others are negatives."""
-    (logits, _, owners), options = outputs.pooled("rank"), outputs.chunk.drafts[0].options
+    logits, _, owners = outputs.pooled("rank")
+    options = outputs.chunk.drafts[0].options
     firsts = np.flatnonzero(np.diff(owners, prepend=-1))
     negatives = np.setdiff1d(np.arange(len(owners)), firsts)
-    true, wrong = logits[outputs.tensor(firsts[owners[negatives]]), 0], logits[outputs.tensor(negatives), 0]
+    true = logits[outputs.tensor(firsts[owners[negatives]]), 0]
+    wrong = logits[outputs.tensor(negatives), 0]
     if options.rank_loss == "margin":
         losses = (options.margin + wrong.sigmoid() - true.sigmoid()).relu()
     else:
@@ -198,12 +208,13 @@ def ranking(outputs: Outputs) -> list[Judged]:
 
 
 def answering(outputs: Outputs) -> list[Judged]:
-    (logits, _, owners), config = outputs.pooled("answer"), outputs.network.config
+    logits, _, owners = outputs.pooled("answer")
+    config = outputs.network.config
     scores = torch.zeros(logits.shape)
-    for own, draft in zip(scores, outputs.chunk.drafts, strict=True):
+    for row_scores, draft in zip(scores, outputs.chunk.drafts, strict=True):
         for name, score in draft.example.sample.details.answers:
             if name in outputs.network.places:
-                own[outputs.network.places[name]] = score
+                row_scores[outputs.network.places[name]] = score
     scores = to_device_like(scores, logits)
     if config.answer_loss == "sigmoid":
         losses = F.binary_cross_entropy_with_logits(logits, scores, reduction="none").sum(1)
@@ -230,19 +241,24 @@ def _used_words(outputs: Outputs) -> Tensor:
 
 def _distances(outputs: Outputs, against: Kind) -> Tensor:
     """[B]. Knowledge that is text stands in for nodes."""
-    packed, sides = outputs.chunk.packed, list[tuple[Indices, Indices]]()
+    packed = outputs.chunk.packed
+    first_rows = []
+    second_rows = []
     for draft, start in zip(outputs.chunk.drafts, packed.starts("words"), strict=True):
         sequence = draft.sequence
-        places, text = np.arange(len(sequence)), len(sequence.words)
+        places = np.arange(len(sequence))
+        text = len(sequence.words)
         is_second = (places >= text) & (places < text + sequence.size("regions"))
         is_first = places < text
         if against == "nodes":
             is_second = places >= len(sequence) - sequence.size("nodes")
             is_second[:text] = sequence.words.types == KNOWLEDGE
             is_first = ~is_second
-        sides.append((start + places[is_first], start + places[is_second]))
-    padded = [_padded(outputs, [pair[side] for pair in sides]) for side in (0, 1)]
-    return transport_distance(padded[0][0], padded[1][0], padded[0][1], padded[1][1])
+        first_rows.append(start + places[is_first])
+        second_rows.append(start + places[is_second])
+    first, first_real = _padded(outputs, first_rows)
+    second, second_real = _padded(outputs, second_rows)
+    return transport_distance(first, second, first_real, second_real)
 
 
 def _padded(outputs: Outputs, rows: list[Indices]) -> tuple[Tensor, Tensor]:

@@ -37,7 +37,9 @@ from diptych.training.splits import DatasetSplits, encoded_part
 from diptych.training.workload import Workload
 
 # On a CPU, for a run without a length. They keep it near half an hour on a recent laptop.
-_MOST_IMAGES, _MOST_DETECTED_IMAGES, _MOST_SEQUENCES = 4000, 300, 60_000
+_MOST_IMAGES = 4000
+_MOST_DETECTED_IMAGES = 300
+_MOST_SEQUENCES = 60_000
 
 
 class FusionMethod(Method[FusionOptions]):
@@ -88,7 +90,8 @@ class FusionMethod(Method[FusionOptions]):
         )
 
     def build(self, options: FusionOptions) -> tuple[FusionTask, FusionEvaluator]:
-        base, splits = self._base, self.splits
+        base = self._base
+        splits = self.splits
         answers = answers_of(base, options, splits.train)
         regions, source = region_source(options, base, splits)
         source.prepare(every_sample(splits))
@@ -103,7 +106,7 @@ class FusionMethod(Method[FusionOptions]):
         model = Fusion(self._parts, self.run.runtime, base.encoder, base.detector)
         task = fusion_task(options, model, base, splits, source, self.run.folder)
         evaluator = FusionEvaluator(splits, model, task.batcher, self.run.folder)
-        for note in summary.row_notes(splits, task.batcher.material, answers):
+        for note in summary.row_notes(splits, task.batcher.dataset, answers):
             self.note(note)
         return task, evaluator
 
@@ -119,7 +122,9 @@ class FusionMethod(Method[FusionOptions]):
         return summary.training_plan(self.task)
 
     def finalize(self, state: LoopState, notes: list[str]) -> Outcome:
-        evaluator, options, network = self.evaluator, self.task.options, self._parts.network
+        evaluator = self.evaluator
+        options = self.task.options
+        network = self._parts.network
         changes = evaluator.changes()
         entries: dict[str, Any] = {"task": options.task, "parameters": count_parameters(network)}
         if (withheld := evaluator.without_images(changes[0])) is not None:

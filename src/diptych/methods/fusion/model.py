@@ -42,8 +42,10 @@ class Fusion:
     def __init__(
         self, parts: FusionParts, runtime: Runtime, encoder: FrozenEncoder | None, detector: Detector | None
     ) -> None:
-        self.network, self.runtime = parts.network.to(runtime.device), runtime
-        self.encoder, self.detector = encoder, detector
+        self.network = parts.network.to(runtime.device)
+        self.runtime = runtime
+        self.encoder = encoder
+        self.detector = detector
         self.vocabulary = Vocabulary(parts.tokenizer, parts.network.config.words)
         self.origin = ""  # the name that it was loaded by
 
@@ -53,7 +55,7 @@ class Fusion:
 
     @property
     def answers(self) -> list[str]:
-        """Or labels."""
+        """The answers, or a classifier's labels, that the model can give."""
         return list(self.network.config.answers)
 
     def ask(self, image: ImageLike, text: str, **options: Any) -> list[tuple[str, float]]:
@@ -67,15 +69,16 @@ class Fusion:
         if isinstance(images, str | os.PathLike | Image.Image) or isinstance(texts, str):
             raise InputError("match takes two lists. For one pair, pass [image] and [text].")
         self.require_matching("The model")
-        image_refs, written = list(map(image_ref_of, images)), list(map(_text, texts))
+        image_refs = list(map(image_ref_of, images))
+        written = list(map(_text, texts))
         if not image_refs or not written:
             return np.zeros((len(image_refs), len(written)), np.float32)
-        samples = [*(Sample(one, written[0]) for one in image_refs), *(Sample(image_refs[0], text) for text in written)]
+        samples = [Sample(image, written[0]) for image in image_refs]
+        samples += [Sample(image_refs[0], text) for text in written]
         of_image, of_text = np.divmod(np.arange(len(image_refs) * len(written)), len(written))
-        material = self.material(samples, self.regions())
-        return pair_scores(self.network, self.runtime, material, len(image_refs) + of_text, of_image).reshape(
-            len(image_refs), -1
-        )
+        dataset = self.dataset(samples, self.regions())
+        logits = pair_scores(self.network, self.runtime, dataset, len(image_refs) + of_text, of_image)
+        return logits.reshape(len(image_refs), -1)
 
     def answer(self, image: ImageRef, text: str, options: QuestionOptions, stores: Stores | None = None) -> Prediction:
         config = self.network.config
@@ -88,24 +91,25 @@ class Fusion:
         except BadCellError as error:
             raise InputError(f"--boxes {error}.") from error
         details = Details(
-            choices=tuple((_text(one),) for one in options.choices),
-            knowledge=(_text(options.knowledge),) * bool(options.knowledge),
+            choices=tuple((_text(choice),) for choice in options.choices),
+            knowledge=(_text(options.knowledge),) if options.knowledge else (),
             graph=options.graph,
             boxes=boxes,
         )
         if not _text(text) and config.task != "classify":
             raise InputError("The text is empty.")
-        material = self.material([Sample(image, _text(text), details=details)], self.regions(stores))
-        self.warn_of_rows(material, "the question")
-        return self.predict(material, options.top)[0]
+        dataset = self.dataset([Sample(image, _text(text), details=details)], self.regions(stores))
+        self.warn_of_rows(dataset, "the question")
+        return self.predict(dataset, options.top)[0]
 
-    def warn_of_rows(self, material: FusionDataset, name: str) -> None:
-        config, has_boxes = self.network.config.regions, any(one.details.boxes for one in material.samples)
+    def warn_of_rows(self, dataset: FusionDataset, name: str) -> None:
+        config = self.network.config.regions
+        has_boxes = any(sample.details.boxes for sample in dataset.samples)
         if config.given_boxes and not has_boxes:
             console.warn(f"The model was trained with given boxes, and {name} has none.")
         if has_boxes and not config.given_boxes and config.source == "encoder":
             console.warn(f"The model was trained without given boxes, so those of {name} are not used.")
-        if cut := sum(map(self.vocabulary.is_cut, material.examples)):
+        if cut := sum(map(self.vocabulary.is_cut, dataset.examples)):
             limit = self.vocabulary.config.rules.max_length
             console.warn(f"The texts of {console.counted(cut, 'row')} are cut to {limit} tokens.")
 
@@ -132,22 +136,27 @@ class Fusion:
         assert self.encoder is not None
         return EncodedRegions(self.encoder, self.detector, config, cache)
 
-    def material(self, samples: Sequence[Sample], source: RegionSource) -> FusionDataset:
+    def dataset(self, samples: Sequence[Sample], source: RegionSource) -> FusionDataset:
         return FusionDataset(samples, self.vocabulary, source, self.network.config)
 
-    def predict(self, material: FusionDataset, top: int = 1, every_rationale: bool = False) -> list[Prediction]:
+    def predict(self, dataset: FusionDataset, top: int = 1, every_rationale: bool = False) -> list[Prediction]:
         if self.task == "pretrain":
             self.require_matching("The model")
-        return predict(self.network, self.runtime, material, top, every_rationale)
+        return predict(self.network, self.runtime, dataset, top, every_rationale)
 
     def score_answers(self, dataset: Dataset, predictions: Sequence[Prediction]) -> Scores:
         return score_answers(self.network.config.task, dataset, predictions, self.answers, self.vocabulary.shown)
 
     def shortlists(
-        self, dataset: Dataset, material: FusionDataset, protocol: Protocol, count: int, first_stage: Embedder | None
+        self,
+        dataset: Dataset,
+        fusion_dataset: FusionDataset,
+        protocol: Protocol,
+        count: int,
+        first_stage: Embedder | None,
     ) -> list[Shortlists]:
         lists = shortlists(dataset, protocol, count, first_stage)
-        return with_logits(lists, partial(pair_scores, self.network, self.runtime, material), protocol)
+        return with_logits(lists, partial(pair_scores, self.network, self.runtime, fusion_dataset), protocol)
 
     def score_ranks(self, dataset: Dataset, lists: Sequence[Shortlists], weight: float) -> Scores:
         return score_shortlists(dataset, lists, weight, self.shown)

@@ -23,8 +23,8 @@ _POOLS_FILE = "pools.safetensors"
 _SCORES_AT_ONCE = 1 << 22
 
 
-def _anchors(material: FusionDataset, kind: str) -> Indices:
-    return material.text_rows if kind == "picture" else material.image_rows
+def _anchors(dataset: FusionDataset, kind: str) -> Indices:
+    return dataset.text_rows if kind == "picture" else dataset.image_rows
 
 
 def _paired(anchors: Indices, others: Indices, kind: str) -> tuple[Indices, Indices]:
@@ -35,34 +35,36 @@ def _paired(anchors: Indices, others: Indices, kind: str) -> tuple[Indices, Indi
 
 def _hardest(rows: Indices, scores: Embeddings, size: int) -> Indices:
     best, places = torch.from_numpy(scores).topk(min(size, scores.shape[1]), dim=1)
-    return np.where(
-        best.isfinite().numpy(), np.take_along_axis(np.broadcast_to(rows, scores.shape), places.numpy(), 1), -1
-    )
+    best_rows = np.take_along_axis(np.broadcast_to(rows, scores.shape), places.numpy(), 1)
+    return np.where(best.isfinite().numpy(), best_rows, -1)
 
 
-def encoder_pools(material: FusionDataset, texts: Embeddings, images: Embeddings, options: FusionOptions) -> Pools:
+def encoder_pools(dataset: FusionDataset, texts: Embeddings, images: Embeddings, options: FusionOptions) -> Pools:
     """From the embeddings of the distinct texts and images."""
     pools = {}
     for kind in KINDS[options.hard_from]:
         queries, among = (texts, images) if kind == "picture" else (images, texts)
-        rows, parts = material.image_rows if kind == "picture" else material.text_rows, []
-        for start in range(0, len(queries), size := max(1, _SCORES_AT_ONCE // len(among))):
-            is_true = material.are_true(*_paired(_anchors(material, kind)[start : start + size, None], rows, kind))
+        rows = dataset.image_rows if kind == "picture" else dataset.text_rows
+        size = max(1, _SCORES_AT_ONCE // len(among))
+        parts = []
+        for start in range(0, len(queries), size):
+            is_true = dataset.are_true(*_paired(_anchors(dataset, kind)[start : start + size, None], rows, kind))
             scores = np.where(is_true, np.float32(-np.inf), queries[start : start + size] @ among.T)
             parts.append(_hardest(rows, scores, options.hard_pool or 1))
         pools[kind] = np.concatenate(parts)
     return pools
 
 
-def mined_pools(material: FusionDataset, score: Score, options: FusionOptions, period: int) -> Pools:
+def mined_pools(dataset: FusionDataset, score: Score, options: FusionOptions, period: int) -> Pools:
     """The model ranks a random sample for each anchor."""
-    pools, random = {}, generator(options.seed, "mining", period)
+    pools = {}
+    random = generator(options.seed, "mining", period)
     for kind in KINDS[options.hard_from]:
-        anchors = _anchors(material, kind)
+        anchors = _anchors(dataset, kind)
         rows = np.full((len(anchors), options.hard_among or 1), -1)
-        for own, anchor in zip(rows, anchors.tolist(), strict=True):
-            wrong = material.wrong(anchor, kind, len(own), random)
-            own[: len(wrong)] = wrong
+        for candidates, anchor in zip(rows, anchors.tolist(), strict=True):
+            wrong = dataset.wrong(anchor, kind, len(candidates), random)
+            candidates[: len(wrong)] = wrong
         scores = np.full(rows.shape, -np.inf, np.float32)
         scores[rows >= 0] = score(*(side[rows >= 0] for side in _paired(anchors[:, None], rows, kind)))
         pools[kind] = _hardest(rows, scores, options.hard_pool or 1)
@@ -70,10 +72,13 @@ def mined_pools(material: FusionDataset, score: Score, options: FusionOptions, p
 
 
 class Negatives:
-    def __init__(self, material: FusionDataset, options: FusionOptions, pools: Pools | None, stages: Path) -> None:
+    def __init__(self, dataset: FusionDataset, options: FusionOptions, pools: Pools | None, stages: Path) -> None:
         """Mined pools are kept in `stages`, since a resumed run no longer has the weights that found them."""
-        self._material, self._options, self._stages = material, options, stages
-        self._pools, self._period = pools or {}, -1
+        self._dataset = dataset
+        self._options = options
+        self._stages = stages
+        self._pools = pools or {}
+        self._period = -1
 
     def is_due(self, step: int) -> bool:
         return self._options.hard_negatives == "mined" and step // (self._options.mine_every or 1) != self._period
@@ -83,7 +88,7 @@ class Negatives:
         folder = self._stages / f"negatives-{self._period}"
         if not current_world().on_main_process(lambda: is_whole(folder)):
             console.note(f"Mining negatives at step {step:,}.")
-            self._pools = mined_pools(self._material, score, self._options, self._period)
+            self._pools = mined_pools(self._dataset, score, self._options, self._period)
 
         def write(draft: Path) -> None:
             draft.mkdir()
@@ -95,25 +100,29 @@ class Negatives:
 
     def add_to(self, drafts: list[Draft], score: Score) -> None:
         """Each draft gets its true pair, and then its negatives."""
-        material, options, pairs = self._material, self._options, []
+        dataset = self._dataset
+        options = self._options
+        pairs = []
         for draft in drafts:
-            own = [(np.array([draft.row]),) * 2]
+            blocks = [(np.array([draft.row]),) * 2]
             for kind in ("picture", "text"):
-                wrong = material.wrong(draft.row, kind, options.negatives, draft.random)
+                wrong = dataset.wrong(draft.row, kind, options.negatives, draft.random)
                 hard = self._hard(draft, kind, score) if kind in KINDS[options.hard_from] else wrong[:0]
-                own.append(_paired(np.array(draft.row), np.concatenate([wrong, hard]), kind))
-            pairs.append(np.concatenate(own, axis=1))
-        sequences = iter(material.pairs(*np.concatenate(pairs, axis=1)))
-        for draft, own_pairs in zip(drafts, pairs, strict=True):
-            draft.sequences = [next(sequences) for _ in own_pairs[0]]
+                blocks.append(_paired(np.array(draft.row), np.concatenate([wrong, hard]), kind))
+            pairs.append(np.concatenate(blocks, axis=1))
+        sequences = iter(dataset.pairs(*np.concatenate(pairs, axis=1)))
+        for draft, draft_pairs in zip(drafts, pairs, strict=True):
+            draft.sequences = [next(sequences) for _ in draft_pairs[0]]
 
     def _hard(self, draft: Draft, kind: str, score: Score) -> Indices:
-        material, options, count = self._material, self._options, self._options.hard_count or 0
+        dataset = self._dataset
+        options = self._options
+        count = options.hard_count or 0
         if options.hard_negatives == "online":
-            rows = material.wrong(draft.row, kind, options.hard_among or 1, draft.random)
+            rows = dataset.wrong(draft.row, kind, options.hard_among or 1, draft.random)
             scores = score(*_paired(np.array(draft.row), rows, kind)) if len(rows) else rows
             return rows[np.argsort(-scores, kind="stable")[:count]]
         if kind not in self._pools:
-            return material.wrong(draft.row, kind, count, draft.random)
-        pool = self._pools[kind][(material.texts if kind == "picture" else material.images)[draft.row]]
+            return dataset.wrong(draft.row, kind, count, draft.random)
+        pool = self._pools[kind][(dataset.texts if kind == "picture" else dataset.images)[draft.row]]
         return draft.random.permutation(pool[pool >= 0])[:count]

@@ -17,7 +17,7 @@ from diptych.models.transformer import Transformer
 
 Shifts = tuple[Tensor | None, Tensor | None]  # added to the word embeddings [W,D] and to the features [R,F]
 _GRAPH_DROPOUT = 0.5
-_FITS_AT_FIRST = 0.2  # Three numbers have to be heard beside a whole embedding.
+_FITS_AT_FIRST = 0.2  # Three numbers have to be heard beside a whole vector.
 _GEOMETRY_AT_FIRST = 0.25  # beside a feature, so that where a region is does not drown what it shows
 
 
@@ -30,7 +30,8 @@ class RegionEmbedding(nn.Module):
         self.register_buffer("mean", torch.zeros(inputs))
         self.register_buffer("deviation", torch.ones(inputs))
         self.mask = nn.Parameter(torch.zeros(inputs))
-        self.features, self.geometry = NormedLinear(inputs, width, eps), NormedLinear(7, width, eps)
+        self.features = NormedLinear(inputs, width, eps)
+        self.geometry = NormedLinear(7, width, eps)
         self.norm = nn.LayerNorm(width, eps)
 
     def standardised(self, features: Tensor) -> Tensor:
@@ -56,16 +57,18 @@ class GraphEmbedding(nn.Module):
     def __init__(self, inputs: int, width: int, eps: float) -> None:
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(size, width, bias=False) for size in (inputs, width, width))
-        self.positions, self.norm = nn.Parameter(torch.zeros(MOST_NODES, width)), nn.LayerNorm(width, eps)
+        self.positions = nn.Parameter(torch.zeros(MOST_NODES, width))
+        self.norm = nn.LayerNorm(width, eps)
         self.dropout = 0.0
 
     def forward(self, graphs: list[Graph], added: Tensor) -> Tensor:
-        device, sizes = self.positions.device, [len(one.nodes) for one in graphs]
+        device = self.positions.device
+        sizes = [len(graph.nodes) for graph in graphs]
         layout = Layout.of_lengths(torch.tensor(sizes), device)
         adjacency = torch.zeros(len(graphs), layout.length, layout.length)
-        for own, graph, size in zip(adjacency, graphs, sizes, strict=True):
-            own[:size, :size] = torch.from_numpy(graph.adjacency)
-        hidden = to_device_like(torch.cat([torch.from_numpy(one.nodes) for one in graphs]), self.positions)  # [K,F]
+        for padded, graph, size in zip(adjacency, graphs, sizes, strict=True):
+            padded[:size, :size] = torch.from_numpy(graph.adjacency)
+        hidden = to_device_like(torch.cat([torch.from_numpy(graph.nodes) for graph in graphs]), self.positions)  # [K,F]
         adjacency = to_device_like(adjacency, self.positions)
         for number, layer in enumerate(self.layers):
             hidden = dropped(hidden.relu() if number == 1 else hidden, self.dropout, self.training and number > 0)
@@ -78,7 +81,8 @@ class HeadLayers(nn.Module):
 
     def __init__(self, hidden: NormedLinear | None, width: int, outputs: int, is_tied: bool = False) -> None:
         super().__init__()
-        self.hidden, self.out = hidden, None if is_tied else nn.Linear(width, outputs)
+        self.hidden = hidden
+        self.out = None if is_tied else nn.Linear(width, outputs)
         self.bias = nn.Parameter(torch.zeros(outputs)) if is_tied else None
 
     def forward(self, inputs: Tensor, tied: Tensor | None = None) -> Tensor:
@@ -89,9 +93,11 @@ class HeadLayers(nn.Module):
 class FusionNetwork(nn.Module):
     def __init__(self, config: FusionConfig) -> None:
         super().__init__()
-        self.config, self.dropout = config, 0.0
+        self.config = config
+        self.dropout = 0.0
         self.places = {name: place for place, name in enumerate(config.answers)}
-        width, eps = config.transformer.width, config.transformer.norm_eps
+        width = config.transformer.width
+        eps = config.transformer.norm_eps
         self.words = nn.Parameter(torch.zeros(config.words.size, width))
         self.positions = nn.Parameter(torch.zeros(config.words.positions, width))
         self.types = nn.Parameter(torch.zeros(len(TYPES), width))
@@ -159,7 +165,7 @@ class FusionNetwork(nn.Module):
         self.dropout = dropout
         self.transformer.set_dropout(dropout, 0.0, 0)
         if self.graphs is not None:
-            self.graphs.dropout = _GRAPH_DROPOUT * (dropout > 0)
+            self.graphs.dropout = _GRAPH_DROPOUT if dropout > 0 else 0.0
 
     def _references(self, references: Tensor) -> Tensor | float:
         """A given box has the embedding of the token that points at it."""
@@ -172,7 +178,8 @@ class FusionNetwork(nn.Module):
 
 
 def _head(name: Head, config: FusionConfig) -> HeadLayers:
-    width, eps = config.transformer.width, config.transformer.norm_eps
+    width = config.transformer.width
+    eps = config.transformer.norm_eps
     by_token = {
         "words": config.words.size,
         "features": config.regions.width,
@@ -201,6 +208,6 @@ def random_weights(config: FusionConfig) -> Weights:
         elif not name.endswith(("bias", "mean")):
             tensor.normal_(std=0.02 * (768 / config.transformer.width) ** 0.5 if name.endswith("weight") else 0.02)
     weights["regions.geometry.norm.weight"] *= _GEOMETRY_AT_FIRST
-    for name in weights.keys() & {"text_evidence.fits.weight"}:
-        weights[name].normal_(std=_FITS_AT_FIRST)
+    if "text_evidence.fits.weight" in weights:
+        weights["text_evidence.fits.weight"].normal_(std=_FITS_AT_FIRST)
     return weights

@@ -25,32 +25,38 @@ Pick = dict[str, Any]  # row, loss, hit and truth; or a note's name and values
 
 
 def score_objectives(network: FusionNetwork, runtime: Runtime, batcher: Batcher, name: str, guesses: bool) -> Scores:
-    """With `guesses`, of giving each objective's commonest truth every time."""
-    material, was_training = batcher.material, network.training
-    tallies, others, predictions = {}, {}, []
+    """With `guesses`, the scores of always giving each objective's commonest truth."""
+    dataset = batcher.dataset
+    was_training = network.training
+    tallies = {}
+    others = {}
+    predictions = []
     network.eval()
     for objective in dict.fromkeys(mix.name for mix in batcher.options.mixes):
-        rows = rows_for(objective, material, np.arange(len(material)))
+        rows = rows_for(objective, dataset, np.arange(len(dataset)))
         rows = rows[:: 1 + (len(rows) - 1) // MOST_ROWS or 1]
         job = partial(_judged, network, runtime, batcher, objective, rows)
-        found = current_world().divide(job, range(0, len(rows), _ROWS_AT_ONCE))
-        if not (picks := [one for one in found if "row" in one]):
+        records = current_world().divide(job, range(0, len(rows), _ROWS_AT_ONCE))
+        picks = [record for record in records if "row" in record]
+        if not picks:
             continue
-        owners, losses, hits = (np.array([one[key] for one in picks]) for key in ("row", "loss", "hit"))
-        metric, hits = OBJECTIVES[objective].metric, _guessed(picks) if guesses else hits
-        tallies[f"{objective}/{metric}"] = tally_hits(hits, material.images[owners], len(material.image_rows))
+        owners, losses, hits = (np.array([record[key] for record in picks]) for key in ("row", "loss", "hit"))
+        if guesses:
+            hits = _guessed(picks)
+        metric = OBJECTIVES[objective].metric
+        tallies[f"{objective}/{metric}"] = tally_hits(hits, dataset.images[owners], len(dataset.image_rows))
         if not guesses:
             others[f"{objective}/loss"] = round(float(losses.mean()), 4)
-            for note in dict.fromkeys(one["note"] for one in found if one.get("values")):
-                values = [value for one in found if one.get("note") == note for value in one["values"]]
+            for note in dict.fromkeys(record["note"] for record in records if record.get("values")):
+                values = [value for record in records if record.get("note") == note for value in record["values"]]
                 others[f"{objective}/{note}"] = round(float(np.mean(values)), 4)
         predictions += [
-            {"objective": objective, "image": material.samples[one["row"]].image.source} | one for one in picks
+            {"objective": objective, "image": dataset.samples[record["row"]].image.source} | record for record in picks
         ]
     network.train(was_training)
     if not tallies:
         raise InputError(f"No row of {name} has the columns that any --objective needs.")
-    counts = {"images": len(material.image_rows)}
+    counts = {"images": len(dataset.image_rows)}
     return scores_of({"mean_score": mean_of(tallies.values())} | tallies, others | counts, predictions=predictions)
 
 
@@ -58,30 +64,28 @@ def score_objectives(network: FusionNetwork, runtime: Runtime, batcher: Batcher,
 def _judged(
     network: FusionNetwork, runtime: Runtime, batcher: Batcher, objective: str, rows: Indices, starts: Sequence[int]
 ) -> list[Pick]:
-    found: list[Pick] = []
+    records: list[Pick] = []
     for start in starts:
         batch = batcher.batch(objective, rows[start : start + _ROWS_AT_ONCE], _FIRST_NUMBER + start, World())
         for chunk in batch.chunks:
             with runtime.autocast():
-                every = judge(network, objective, chunk, batch.own_counts()[1] / batch.rows)
-            for judged in every:
-                said = None if judged.kind == "vector" else judged.outputs.argmax(1)
+                results = judge(network, objective, chunk, batch.own_counts()[1] / batch.rows)
+            for judged in results:
                 columns = {
                     "row": [chunk.drafts[owner].row for owner in judged.owners],
                     "loss": judged.losses.tolist(),
                     "hit": judged.hits.float().tolist(),
-                    **{
-                        key: one.tolist()
-                        for key, one in (("answer", said), ("truth", judged.truths))
-                        if one is not None
-                    },
                 }
-                found += (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
-                found += ({"note": note, "values": values.tolist()} for note, values in judged.notes.items())
-    return found
+                if judged.kind != "vector":
+                    columns["answer"] = judged.outputs.argmax(1).tolist()
+                if judged.truths is not None:
+                    columns["truth"] = judged.truths.tolist()
+                records += (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
+                records += ({"note": note, "values": values.tolist()} for note, values in judged.notes.items())
+    return records
 
 
 def _guessed(picks: Sequence[Pick]) -> np.ndarray:
-    """A constant embedding has a cosine near 0 to centred ones, and one of a thousand rivals is hardly ever right."""
-    best = Counter(one["truth"] for one in picks if "truth" in one).most_common(1)
-    return np.array([bool(best) and one.get("truth") == best[0][0] for one in picks], float)
+    """A constant vector has a cosine near 0 to centred ones, and one of a thousand rivals is hardly ever right."""
+    best = Counter(pick["truth"] for pick in picks if "truth" in pick).most_common(1)
+    return np.array([bool(best) and pick.get("truth") == best[0][0] for pick in picks], float)

@@ -19,7 +19,7 @@ class Objective:
     needs: str = ""  # the column that a row must have filled
     metric: str = "accuracy"
     count: Callable[[Draft], int] = lambda draft: (
-        sum(len(one.places) for one in draft.picks.values()) or len(draft.labels)
+        sum(len(picks.places) for picks in draft.picks.values()) or len(draft.labels)
     )
 
     def has(self, *steps: Corruption) -> bool:
@@ -32,7 +32,7 @@ class Objective:
 
     @property
     def reads_regions(self) -> bool:
-        """Beyond having them as input."""
+        """Whether it needs the regions as more than context."""
         return "match" in self.heads or self.has(c.mask_regions, c.mask_classes, c.mask_or_replace_regions)
 
 
@@ -41,13 +41,14 @@ def _image_only(objective: Objective) -> Objective:
 
 
 def _question(draft: Draft) -> None:
-    draft.sequences = [draft.material.plain(draft.example, draft.regions)]
+    draft.sequences = [draft.dataset.plain(draft.example, draft.regions)]
 
 
 def _alternatives(draft: Draft) -> None:
-    example, details = draft.example, draft.example.sample.details
+    example = draft.example
+    details = example.sample.details
     picks = example.alternatives()
-    draft.sequences = draft.material.alternatives(example, draft.regions, picks)
+    draft.sequences = draft.dataset.alternatives(example, draft.regions, picks)
     draft.labels = [
         int(choice == details.choice and rationale in (None, details.rationale)) for choice, rationale in picks
     ]
@@ -63,7 +64,7 @@ OBJECTIVES = {
     "mlm": Objective((c.pair, c.mask_words), ("words",), (j.words,)),
     "blind-mlm": Objective((c.pair, c.without_regions, c.mask_words), ("words",), (j.words,)),
     **_REGION_OBJECTIVES,
-    **{f"image-{name}": _image_only(one) for name, one in _REGION_OBJECTIVES.items()},
+    **{f"image-{name}": _image_only(objective) for name, objective in _REGION_OBJECTIVES.items()},
     "itm": Objective((c.pair, c.mismatching(c.swap_image)), ("match",), (j.matching("regions"),)),
     "tlm": Objective((c.translations, c.co_mask), ("words",), (j.words,), "translation"),
     "tlm-ni": Objective((c.translations, c.without_regions, c.co_mask), ("words",), (j.words,), "translation"),
@@ -97,4 +98,4 @@ def objectives_of(options: FusionOptions) -> list[Objective]:
 
 
 def names_classes(options: FusionOptions) -> bool:
-    return any(one.has(c.name_classes, c.spread_classes) for one in objectives_of(options))
+    return any(objective.has(c.name_classes, c.spread_classes) for objective in objectives_of(options))

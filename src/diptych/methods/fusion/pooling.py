@@ -23,7 +23,8 @@ def grid_boxes(side: int) -> Floats:
 
 def patches_in(boxes: Floats, side: int) -> Tensor:
     """[R,P] True where a patch's centre is in the box. A box between two centres gets the patch that it lies on."""
-    centres, corners = (torch.arange(side) + 0.5) / side, torch.from_numpy(boxes)
+    centres = (torch.arange(side) + 0.5) / side
+    corners = torch.from_numpy(boxes)
     inside = (corners[:, :2, None] <= centres) & (centres < corners[:, 2:, None])  # [R,2,side]
     middles = ((corners[:, :2] + corners[:, 2:]) / 2 * side).long().clamp(0, side - 1)
     inside |= ~inside.any(2, keepdim=True) & (torch.arange(side) == middles[:, :, None])
@@ -31,9 +32,11 @@ def patches_in(boxes: Floats, side: int) -> Tensor:
 
 
 def pool_boxes(encoder: AnyEncoder, images: Sequence[ImageLike], boxes: Sequence[Floats]) -> list[Floats]:
-    """[R,E] for each image, whose first box is all of it. They are unit embeddings of the encoder's joint space."""
+    """[R,E] for each image, whose first box is all of it. They have unit norm, in the encoder's joint space."""
     if isinstance(encoder, TransformersEncoder):
-        return [encoder.embed_images(_crops(one, own)) for one, own in zip(images, boxes, strict=True)]
+        return [
+            encoder.embed_images(_crops(image, image_boxes)) for image, image_boxes in zip(images, boxes, strict=True)
+        ]
     return [
         embeddings
         for part in encoder.image_batches(len(images))
@@ -44,27 +47,28 @@ def pool_boxes(encoder: AnyEncoder, images: Sequence[ImageLike], boxes: Sequence
 @torch.no_grad()
 def _pool(encoder: Encoder, images: Sequence[ImageLike], boxes: Sequence[Floats]) -> list[Floats]:
     """The tower runs once. Its own head then reads each box's patches, in place of all."""
-    tower, pooled = encoder.model.eval().image, []
+    tower = encoder.model.eval().image
+    pooled = []
     uncropped = tower.config.preprocess.model_copy(update={"fit": "squash"})
     with encoder.runtime.autocast():
         tokens = tower(encoder.load_images(images, uncropped.pixels), stop=tower.depth - 1)
         tokens = tower.transformer(tokens, tower.depth - 1)
-        for hidden, own in zip(tokens.layout.pad(tokens.hidden), boxes, strict=True):
-            members = torch.nn.functional.pad(patches_in(own, tower.config.grid), (int(tower.config.class_token), 0))
+        for hidden, image_boxes in zip(tokens.layout.pad(tokens.hidden), boxes, strict=True):
+            members = torch.nn.functional.pad(
+                patches_in(image_boxes, tower.config.grid), (int(tower.config.class_token), 0)
+            )
             members[0] = torch.arange(members.shape[1]) == 0 if tower.pooled_token == "first" else True
-            embeddings = [
-                tower(
-                    Tokens(hidden[part.nonzero()[:, 1]], Layout.of_lengths(part.sum(1), tower.device)), tower.depth
-                ).hidden
-                for part in (members[:1], *members[1:].split(_BOXES_AT_ONCE))
-                if len(part)
-            ]
+            embeddings = []
+            for part in (members[:1], *members[1:].split(_BOXES_AT_ONCE)):
+                if len(part):
+                    patches = Tokens(hidden[part.nonzero()[:, 1]], Layout.of_lengths(part.sum(1), tower.device))
+                    embeddings.append(tower(patches, tower.depth).hidden)
             pooled.append(torch.cat(embeddings).cpu().numpy())
     return pooled
 
 
-def _crops(image_ref: ImageLike, boxes: Floats) -> list[ImageLike]:
-    image = open_image(image_ref)
+def _crops(source: ImageLike, boxes: Floats) -> list[ImageLike]:
+    image = open_image(source)
     corners = boxes * np.tile(image.size, 2)
     corners[:, :2] = np.minimum(corners[:, :2], np.array(image.size) - 1)
     corners[:, 2:] = np.maximum(corners[:, 2:], corners[:, :2] + 1)

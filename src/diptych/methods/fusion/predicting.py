@@ -26,7 +26,8 @@ _ROWS_AT_ONCE = 512  # whose regions are in memory together
 @torch.no_grad()
 def head_outputs(network: FusionNetwork, runtime: Runtime, head: Head, sequences: Several[Sequence]) -> Tensor:
     """[sequences, outputs] on the CPU, without dropout."""
-    was_training, outputs = network.training, []
+    was_training = network.training
+    outputs = []
     network.eval()
     for batch in within(sequences, _TOKENS_AT_ONCE[runtime.device.type]):
         with runtime.autocast():
@@ -38,32 +39,33 @@ def head_outputs(network: FusionNetwork, runtime: Runtime, head: Head, sequences
 
 def divided(count: int, width: int, unit: str, compute: Callable[[range], Tensor]) -> Floats:
     """[count,width], block by block. Each process computes a part."""
-    own, blocks = range(count)[current_world().part(count)], [torch.zeros(0, width)]
-    with console.progress("Scoring", len(own), unit) as meter:
-        for start in range(0, len(own), _ROWS_AT_ONCE):
-            blocks.append(compute(own[start : start + _ROWS_AT_ONCE]).float())
+    local_rows = range(count)[current_world().part(count)]
+    blocks = [torch.zeros(0, width)]
+    with console.progress("Scoring", len(local_rows), unit) as meter:
+        for start in range(0, len(local_rows), _ROWS_AT_ONCE):
+            blocks.append(compute(local_rows[start : start + _ROWS_AT_ONCE]).float())
             meter.advance(len(blocks[-1]))
     return gather_rows(torch.cat(blocks)).numpy()
 
 
 def match_logits(
-    network: FusionNetwork, runtime: Runtime, material: FusionDataset, texts: Indices, images: Indices
+    network: FusionNetwork, runtime: Runtime, dataset: FusionDataset, texts: Indices, images: Indices
 ) -> Tensor:
     """[n] for the texts and images of these rows, by the rank head or else by that of pre-training."""
-    sequences = material.pairs(texts, images)
+    sequences = dataset.pairs(texts, images)
     if "rank" in network.heads:
         return head_outputs(network, runtime, "rank", sequences)[:, 0]
     return head_outputs(network, runtime, "match", sequences).diff(dim=1)[:, 0]
 
 
 def pair_scores(
-    network: FusionNetwork, runtime: Runtime, material: FusionDataset, texts: Indices, images: Indices
+    network: FusionNetwork, runtime: Runtime, dataset: FusionDataset, texts: Indices, images: Indices
 ) -> Floats:
     """`match_logits` for any number of pairs. Each is computed once, and those of one image together."""
-    distinct, places = np.unique(images * len(material) + texts, return_inverse=True)
+    distinct, places = np.unique(images * len(dataset) + texts, return_inverse=True)
 
     def compute(block: range) -> Tensor:
-        images, texts = np.divmod(distinct[block.start : block.stop], len(material))
-        return match_logits(network, runtime, material, texts, images)[:, None]
+        images, texts = np.divmod(distinct[block.start : block.stop], len(dataset))
+        return match_logits(network, runtime, dataset, texts, images)[:, None]
 
     return divided(len(distinct), 1, "pairs", compute)[places, 0]

@@ -30,21 +30,21 @@ def read_region_classes(path: Path) -> ClassNames:
         except BadCellError as error:
             raise InputError(f"{path} {error}.") from error
         names = {language_name(table.columns[place]): [row[n] for row in rows] for n, place in enumerate(places)}
-    if not names or not all(len(own) > 1 and all(own) for own in names.values()):
+    if not names or not all(len(classes) > 1 and all(classes) for classes in names.values()):
         raise InputError(f"{path} should name two classes or more: in lines, or in a full column for each language.")
     return names
 
 
 class ClassWords:
     def __init__(self, names: ClassNames, tokenizer: Tokenizer) -> None:
-        self._tokens = {language: tokenizer.pieces(own) for language, own in names.items()}
-        if not all(ids for own in self._tokens.values() for ids in own):
+        self._tokens = {language: tokenizer.pieces(classes) for language, classes in names.items()}
+        if not all(ids for pieces in self._tokens.values() for ids in pieces):
             raise InputError("One of the regions' classes has a name without any token. Rename it.")
-        self.used: Indices = np.unique([token for own in self._tokens.values() for ids in own for token in ids])
-        self._pairs = {
-            language: (np.repeat(np.arange(len(own)), list(map(len, own))), self.used.searchsorted(np.concatenate(own)))
-            for language, own in self._tokens.items()
-        }
+        self.used: Indices = np.unique([token for pieces in self._tokens.values() for ids in pieces for token in ids])
+        self._pairs = {}  # by language: each token's class, and its place in `used`
+        for language, pieces in self._tokens.items():
+            owners = np.repeat(np.arange(len(pieces)), list(map(len, pieces)))
+            self._pairs[language] = (owners, self.used.searchsorted(np.concatenate(pieces)))
 
     def drawn(self, classes: Floats, language: str, random: np.random.Generator) -> Indices:
         """[n,C] -> [n]: one token of the name of each row's likeliest class."""
@@ -52,7 +52,7 @@ class ClassWords:
         return np.array([random.choice(tokens[best]) for best in classes[:, 1:].argmax(1)])
 
     def spread(self, classes: Floats, language: str) -> Floats:
-        """[n,C] -> [n,used]: each class gives its chance to every token of its name."""
+        """[n,C] -> [n,used]: each class gives its probability to every token of its name."""
         owners, tokens = self._pairs[self._language(language)]
         chances = np.stack([np.bincount(tokens, row[1:][owners], len(self.used)) for row in classes]) + 1e-12
         return np.asarray(chances / chances.sum(1, keepdims=True), np.float32)

@@ -23,7 +23,8 @@ from diptych.methods.fusion.readers.region_stores import Floats, Regions, Region
 from diptych.methods.fusion.shape import RegionConfig
 from diptych.models.encoder import Encoder
 
-_IMAGES_AT_ONCE, _IMAGES_TIMED = 64, 8
+_IMAGES_AT_ONCE = 64
+_IMAGES_TIMED = 8
 _BOX_SLACK = 1.05  # of the image's side
 
 
@@ -55,8 +56,8 @@ class RegionSource(ABC):
     def shared(self, samples: Sequence[Sample]) -> list[Regions | None]:
         """`of`, with one object for each view."""
         views = distinct_views(samples)
-        found = dict(zip(map(view_of, views), self.of(views), strict=True))
-        return [found[view_of(sample)] for sample in samples]
+        by_view = dict(zip(map(view_of, views), self.of(views), strict=True))
+        return [by_view[view_of(sample)] for sample in samples]
 
 
 class NoRegions(RegionSource):
@@ -68,10 +69,14 @@ class Withheld(RegionSource):
     """Every region has the average feature."""
 
     def __init__(self, source: RegionSource, mean: Floats) -> None:
-        self._source, self._mean = source, mean
+        self._source = source
+        self._mean = mean
 
     def of(self, samples: Sequence[Sample]) -> Sequence[Regions | None]:
-        return [one and replace(one, features=np.tile(self._mean, (len(one), 1))) for one in self._source.of(samples)]
+        return [
+            regions and replace(regions, features=np.tile(self._mean, (len(regions), 1)))
+            for regions in self._source.of(samples)
+        ]
 
     def meanings(self, texts: Sequence[str]) -> Floats:
         return self._source.meanings(texts)
@@ -81,8 +86,10 @@ class StoredRegions(RegionSource):
     def __init__(
         self, stores: Stores, soft_labels: RegionStore | None = None, like: RegionConfig | None = None
     ) -> None:
-        """Every entry must have the width and the classes that the model is `like`."""
-        self._stores, self._soft_labels, self.like = stores, soft_labels, like
+        """Every entry must have the width and the classes of `like`, the model's config."""
+        self._stores = stores
+        self._soft_labels = soft_labels
+        self.like = like
 
     def of(self, samples: Sequence[Sample]) -> Sequence[Regions]:
         return list(map(self._of, samples))
@@ -93,26 +100,30 @@ class StoredRegions(RegionSource):
     def _entries(self, sample: Sample) -> list[tuple[RegionStore, str]]:
         name = sample.image.source
         wanted = (self._stores.given, sample.details.given_regions or name), (self._stores.detected, name)
-        return [stores.entry(one) for stores, one in wanted if stores.stores]
+        return [stores.entry(key) for stores, key in wanted if stores.stores]
 
     def _of(self, sample: Sample) -> Regions:
-        parts, name = [store.read(key) for store, key in self._entries(sample)], sample.image.source
+        parts = [store.read(key) for store, key in self._entries(sample)]
+        name = sample.image.source
         if self._soft_labels is not None:
             parts[-1] = replace(parts[-1], classes=self._stored_classes(self._soft_labels, name, len(parts[-1])))
         width = self.like.width if self.like else parts[0].features.shape[1]
-        if odd := [one.features.shape[1] for one in parts if one.features.shape[1] != width]:
+        if odd := [part.features.shape[1] for part in parts if part.features.shape[1] != width]:
             raise InputError(f"The regions of {name} have features of width {odd[0]}, where {width} is needed.")
+        if self.like:
+            count = self.like.classes
+        else:
+            count = max(0 if part.classes is None else part.classes.shape[1] for part in parts)
         classes = None
-        if (
-            count := self.like.classes
-            if self.like
-            else max(0 if one.classes is None else one.classes.shape[1] for one in parts)
-        ):
-            own = [np.zeros((len(one), count), np.float32) if one.classes is None else one.classes for one in parts]
-            if any(one.shape[1] != count for one in own):
+        if count:
+            blocks = [
+                np.zeros((len(part), count), np.float32) if part.classes is None else part.classes for part in parts
+            ]
+            if any(block.shape[1] != count for block in blocks):
                 raise InputError(f"The regions of {name} do not have {count} classes, as the others do.")
-            classes = np.concatenate(own)
-        features, boxes = (np.concatenate([getattr(one, part) for one in parts]) for part in ("features", "boxes"))
+            classes = np.concatenate(blocks)
+        features = np.concatenate([part.features for part in parts])
+        boxes = np.concatenate([part.boxes for part in parts])
         return Regions(features, boxes, classes, range(len(parts[0]) if self._stores.given.stores else 0))
 
     def _stored_classes(self, store: RegionStore, name: str, count: int) -> Floats:
@@ -133,25 +144,31 @@ class EncodedRegions(RegionSource):
     def __init__(
         self, encoder: FrozenEncoder, detector: Detector | None, config: RegionConfig, cache: FeatureCache | None
     ) -> None:
-        self.encoder, self.detector, self.config = encoder, detector, config
+        self.encoder = encoder
+        self.detector = detector
+        self.config = config
         self.class_embeddings: Floats | None = None  # [C,E] for classes that are found zero-shot
         self.pretends = False  # A dry run makes do with random features.
-        self._grid, self._most = grid_boxes(config.grid), config.rule.fixed or config.rule.most
-        self._store, self._detections = None, None
+        self._grid = grid_boxes(config.grid)
+        self._most = config.rule.fixed or config.rule.most
+        self._store = None
+        self._detections = None
         if cache is not None:
-            found = [detector.fingerprint, str(self._most)] if detector else []
-            rules = [str(config.grid), *found, config.rule.model_dump_json() * bool(detector)]
+            detector_key = [detector.fingerprint, str(self._most)] if detector else []
+            rules = [str(config.grid), *detector_key, config.rule.model_dump_json() if detector else ""]
             self._store = cache.store(digest(encoder.fingerprint, "regions", encoder.encoder.runtime.precision, *rules))
-            self._detections = cache.store(digest("detections", *found)) if detector else None
+            self._detections = cache.store(digest("detections", *detector_key)) if detector else None
 
     def of(self, samples: Sequence[Sample]) -> Sequence[Regions]:
-        return self._of(samples, stores=True)
+        return self._of(samples, writes_cache=True)
 
     def counts(self, samples: Sequence[Sample]) -> list[int]:
         if self.detector is not None and not self.pretends:
             return super().counts(samples)
-        detected = min(self._most, self.config.rule.fixed or self.config.rule.fewest) * (self.detector is not None)
-        return [len(self._grid) + len(sample.details.boxes) * self.config.given_boxes + detected for sample in samples]
+        fixed = len(self._grid)
+        if self.detector is not None:
+            fixed += min(self._most, self.config.rule.fixed or self.config.rule.fewest)
+        return [fixed + (len(sample.details.boxes) if self.config.given_boxes else 0) for sample in samples]
 
     def meanings(self, texts: Sequence[str]) -> Floats:
         if self.pretends:
@@ -159,30 +176,32 @@ class EncodedRegions(RegionSource):
         return DistributedEmbedder(self.encoder).embed_texts(texts)
 
     def missing(self, samples: Sequence[Sample]) -> list[Sample]:
-        return [one for one in distinct_views(samples) if self._store is None or self._key(one) not in self._store]
+        return [view for view in distinct_views(samples) if self._store is None or self._key(view) not in self._store]
 
     def prepare(self, samples: Sequence[Sample]) -> None:
         if self._store is None or self.pretends:
             return
-        world, views = current_world(), distinct_views(samples)
-        own = self.missing(views[world.part(len(views))])
+        world = current_world()
+        views = distinct_views(samples)
+        missing = self.missing(views[world.part(len(views))])
 
         def fill(store: FeatureStore | None = self._store) -> None:
-            with console.progress("Finding regions", len(own), "images") as meter:
-                for start in range(0, len(own), _IMAGES_AT_ONCE):
+            with console.progress("Finding regions", len(missing), "images") as meter:
+                for start in range(0, len(missing), _IMAGES_AT_ONCE):
                     if store is not None and not store.is_full:
-                        meter.advance(len(self.of(own[start : start + _IMAGES_AT_ONCE])))
+                        meter.advance(len(self.of(missing[start : start + _IMAGES_AT_ONCE])))
 
         world.on_all_ranks(fill)
         for store in (self._store, self._detections, self.encoder.images.store):
             share_store(store)
 
     def seconds_for(self, samples: Sequence[Sample]) -> float:
-        """To prepare them, from a short measurement."""
+        """The time that `prepare` would take, from a short measurement."""
         if not (missing := self.missing(samples)):
             return 0.0
         timed = missing[:_IMAGES_TIMED]
-        return fastest_of(2, lambda: self._of(timed, stores=False)) / len(timed) * len(missing) / current_world().size
+        seconds_each = fastest_of(2, lambda: self._of(timed, writes_cache=False)) / len(timed)
+        return seconds_each * len(missing) / current_world().size
 
     def cache_bytes(self, samples: Sequence[Sample]) -> int:
         return 0 if self._store is None else 2 * (self.config.width + 4) * sum(self.counts(self.missing(samples)))
@@ -191,28 +210,31 @@ class EncodedRegions(RegionSource):
         boxes = sample.details.boxes if self.config.given_boxes else ()
         return digest(sample.image.cache_key, repr(boxes)) if boxes else sample.image.cache_key
 
-    def _of(self, samples: Sequence[Sample], stores: bool) -> list[Regions]:
-        if self.pretends and stores:
+    def _of(self, samples: Sequence[Sample], writes_cache: bool) -> list[Regions]:
+        if self.pretends and writes_cache:
             return list(map(self._pretended, self.counts(samples)))
-        detections = [self._detected(sample, stores) for sample in samples]
-        found = [self._store.get(self._key(sample)) if self._store else None for sample in samples]
-        missing = [place for place, values in enumerate(found) if values is None]
-        boxes = [np.concatenate([self._grid, self._given(samples[one]), detections[one][:, :4]]) for one in missing]
+        detections = [self._detected(sample, writes_cache) for sample in samples]
+        cached = [self._store.get(self._key(sample)) if self._store else None for sample in samples]
+        missing = [place for place, values in enumerate(cached) if values is None]
+        boxes = [
+            np.concatenate([self._grid, self._given(samples[place]), detections[place][:, :4]]) for place in missing
+        ]
         with console.silenced():
-            embeddings = pool_boxes(self.encoder.encoder, [samples[one].image for one in missing], boxes)
-        for place, own, corners in zip(missing, embeddings, boxes, strict=True):
-            if not np.isfinite(own).all():
+            embeddings = pool_boxes(self.encoder.encoder, [samples[place].image for place in missing], boxes)
+        for place, features, corners in zip(missing, embeddings, boxes, strict=True):
+            if not np.isfinite(features).all():
                 raise InputError("The frozen model's embeddings are not numbers. Run it in fp32 precision.")
-            found[place] = np.concatenate([own, corners], axis=1).astype(np.float16)
-        rows: list[Features] = [one for one in found if one is not None]
-        if stores and self._store is not None and missing:
-            self._store.add({self._key(samples[one]): rows[one] for one in missing})
-            self._share_whole({samples[one].image.cache_key: rows[one][:1, :-4] for one in missing})
+            cached[place] = np.concatenate([features, corners], axis=1).astype(np.float16)
+        rows: list[Features] = [values for values in cached if values is not None]
+        if writes_cache and self._store is not None and missing:
+            self._store.add({self._key(samples[place]): rows[place] for place in missing})
+            self._share_whole({samples[place].image.cache_key: rows[place][:1, :-4] for place in missing})
         return list(map(self._regions, rows, detections))
 
     def _share_whole(self, embeddings: dict[str, Features]) -> None:
         """If the encoder sees images uncropped, a first stage need not embed them again."""
-        model, store = self.encoder.encoder, self.encoder.images.store
+        model = self.encoder.encoder
+        store = self.encoder.images.store
         if store is not None and isinstance(model, Encoder) and model.model.config.image.preprocess.fit == "squash":
             store.add({key: embedding for key, embedding in embeddings.items() if key not in store})
 
@@ -227,13 +249,13 @@ class EncodedRegions(RegionSource):
             classes = np.pad(detections[:, 5:], ((len(rows) - len(detections), 0), (0, 0)))
         return Regions(features, boxes, classes, range(len(self._grid), len(rows) - len(detections)))
 
-    def _detected(self, sample: Sample, stores: bool) -> Floats:
+    def _detected(self, sample: Sample, writes_cache: bool) -> Floats:
         if self.detector is None:
             return np.zeros((0, 5), np.float32)
         key = sample.image.cache_key
         if (rows := self._detections.get(key) if self._detections else None) is None:
             rows = self.detector.detect([sample.image], self._most)[0].astype(np.float16)
-            if stores and self._detections is not None:
+            if writes_cache and self._detections is not None:
                 self._detections.add({key: rows})
         return rows[: self.config.rule.count(rows[:, 4])].astype(np.float32)
 
@@ -250,7 +272,8 @@ class EncodedRegions(RegionSource):
         return boxes.clip(0, 1)
 
     def _pretended(self, count: int) -> Regions:
-        random, classes = np.random.default_rng(0), self.config.classes
+        random = np.random.default_rng(0)
+        classes = self.config.classes
         features = random.standard_normal((count, self.config.width), np.float32)
         chances = np.full((count, classes), 1 / classes, np.float32) if classes else None
         return Regions(features, np.tile(self._grid[:1], (count, 1)), chances)

@@ -85,22 +85,30 @@ class Packed:
         return (ends - self.sizes)[:, ("words", "regions", "nodes").index(kind)]
 
 
-def pack(sequences: Several[Sequence], shares: bool = True) -> Packed:
-    sizes = np.array([(one.size("words"), one.size("regions"), one.size("nodes")) for one in sequences], np.int64)
-    word_starts, node_starts = sizes[:, 0].cumsum() - sizes[:, 0], sizes[:, 2].cumsum() - sizes[:, 2]
+def pack(sequences: Several[Sequence], share_regions: bool = True) -> Packed:
+    sizes = np.array(
+        [(sequence.size("words"), sequence.size("regions"), sequence.size("nodes")) for sequence in sequences], np.int64
+    )
+    word_starts = sizes[:, 0].cumsum() - sizes[:, 0]
+    node_starts = sizes[:, 2].cumsum() - sizes[:, 2]
     firsts: dict[object, int] = {}
-    region_starts, features, boxes, masked, references = [], [], [], [], []
+    region_starts = []
+    features = []
+    boxes = []
+    masked = []
+    references = []
     count = 0
-    for place, one in enumerate(sequences):
-        key = (id(one.regions), one.is_referred_to) if shares and one.masked is None else place
-        if key not in firsts and (regions := one.regions) is not None:
-            firsts[key], count = count, count + len(regions)
+    for place, sequence in enumerate(sequences):
+        key = (id(sequence.regions), sequence.is_referred_to) if share_regions and sequence.masked is None else place
+        if key not in firsts and (regions := sequence.regions) is not None:
+            firsts[key] = count
+            count += len(regions)
             features.append(regions.features)
             boxes.append(regions.boxes)
             masked.append(np.zeros(len(regions), bool))
-            masked[-1][NO_PLACES if one.masked is None else one.masked] = True
+            masked[-1][NO_PLACES if sequence.masked is None else sequence.masked] = True
             references.append(np.full(len(regions), -1))
-            if one.is_referred_to:
+            if sequence.is_referred_to:
                 references[-1][regions.given.start : regions.given.stop] = np.arange(len(regions.given))
         region_starts.append(firsts.get(key, 0))
     words = int(sizes[:, 0].sum())
@@ -109,18 +117,20 @@ def pack(sequences: Several[Sequence], shares: bool = True) -> Packed:
     order = np.repeat(sources - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())
     corners = _joined(boxes, (0, 4), torch.float32)
     sides = corners[:, 2:] - corners[:, :2]
+    word_rows = [(sequence.words.ids, sequence.words.types, sequence.words.positions) for sequence in sequences]
+    meanings = None
+    if sequences[0].meaning is not None:
+        meanings = torch.from_numpy(np.array([sequence.meaning for sequence in sequences]))
     return Packed(
-        torch.from_numpy(
-            np.concatenate([(one.words.ids, one.words.types, one.words.positions) for one in sequences], 1)
-        ),
+        torch.from_numpy(np.concatenate(word_rows, 1)),
         _joined(features, (0, 0), torch.float32),
         torch.cat([corners, sides, sides.prod(1, keepdim=True)], dim=1),
         _joined(masked, (0,), torch.bool),
         _joined(references, (0,), torch.long),
-        [one.graph for one in sequences if one.graph is not None],
+        [sequence.graph for sequence in sequences if sequence.graph is not None],
         torch.from_numpy(order),
         sizes,
-        None if sequences[0].meaning is None else torch.from_numpy(np.array([one.meaning for one in sequences])),
+        meanings,
     )
 
 

@@ -22,33 +22,28 @@ from diptych.methods.fusion.untrained import PROMPT
 from diptych.training.splits import DatasetSplits
 
 
-def region_source(
-    options: FusionOptions, start: BaseModels, splits: DatasetSplits
-) -> tuple[RegionConfig, RegionSource]:
+def region_source(options: FusionOptions, base: BaseModels, splits: DatasetSplits) -> tuple[RegionConfig, RegionSource]:
     """Regions have classes only if an objective reads them."""
-    config = start.regions_like(options, splits.train.samples[0])
-    if not any(one.has(corruptions.mask_classes) for one in objectives_of(options)):
+    config = base.regions_like(options, splits.train.samples[0])
+    if not any(objective.has(corruptions.mask_classes) for objective in objectives_of(options)):
         config = config.model_copy(update={"classes": 0})
-    if start.encoder is None:
-        return config, NoRegions() if options.blind else StoredRegions(start.stores, start.soft_labels, config)
-    source = EncodedRegions(start.encoder, start.detector, config, FeatureCache() if options.feature_cache else None)
+    if base.encoder is None:
+        return config, NoRegions() if options.blind else StoredRegions(base.stores, base.soft_labels, config)
+    source = EncodedRegions(base.encoder, base.detector, config, FeatureCache() if options.feature_cache else None)
     source.pretends = options.dry_run
-    if config.classes and start.class_names and start.detector is None:
-        names = next(iter(start.class_names.values()))
-        source.class_embeddings = start.encoder.texts.embeddings(
+    if config.classes and base.class_names and base.detector is None:
+        names = next(iter(base.class_names.values()))
+        source.class_embeddings = base.encoder.texts.embeddings(
             [PROMPT.format(name) for name in names], not options.dry_run
         )
     return config, source
 
 
-def check_class_languages(options: FusionOptions, start: BaseModels, splits: DatasetSplits) -> None:
-    uses_names = names_classes(options)
-    known = set(start.class_names or ())
-    if (
-        uses_names
-        and "" not in known
-        and (lacking := {one.details.language for one in every_sample(splits)} - known - {""})
-    ):
+def check_class_languages(options: FusionOptions, base: BaseModels, splits: DatasetSplits) -> None:
+    known = set(base.class_names or ())
+    if not names_classes(options) or "" in known:
+        return
+    if lacking := {sample.details.language for sample in every_sample(splits)} - known - {""}:
         raise InputError(
             f"{options.region_classes} has no column '{min(lacking)}', which is the language of some rows."
         )
@@ -57,24 +52,25 @@ def check_class_languages(options: FusionOptions, start: BaseModels, splits: Dat
 def fusion_task(
     options: FusionOptions,
     model: Fusion,
-    start: BaseModels,
+    base: BaseModels,
     splits: DatasetSplits,
     source: RegionSource,
     run: RunFolder,
 ) -> FusionTask:
-    material, shape = model.material(splits.train.samples, source), model.network.config.transformer
-    options = with_batches(options, material, shape.width, len(shape.layers), model.runtime)
+    dataset = model.dataset(splits.train.samples, source)
+    shape = model.network.config.transformer
+    options = with_batches(options, dataset, shape.width, len(shape.layers), model.runtime)
     options = options.replace(chunk_size=min(current_world().gather(options.chunk_size or 1)))
-    pools, names = None, start.class_names
+    pools = None
     if options.hard_negatives == "encoder" and model.encoder is not None and not options.dry_run:
-        encoder, samples = DistributedEmbedder(model.encoder), material.samples
-        texts = encoder.embed_texts(samples[row].caption for row in material.text_rows)
-        pools = encoder_pools(
-            material, texts, encoder.embed_images(samples[row].image for row in material.image_rows), options
-        )
-    uses_names = names_classes(options)
-    batcher = Batcher(
-        material, options, ClassWords(names, model.vocabulary.tokenizer) if names and uses_names else None
-    )
-    sizes = [len(one.samples) for one in splits.sources]
+        encoder = DistributedEmbedder(model.encoder)
+        samples = dataset.samples
+        texts = encoder.embed_texts(samples[row].caption for row in dataset.text_rows)
+        images = encoder.embed_images(samples[row].image for row in dataset.image_rows)
+        pools = encoder_pools(dataset, texts, images, options)
+    class_words = None
+    if base.class_names and names_classes(options):
+        class_words = ClassWords(base.class_names, model.vocabulary.tokenizer)
+    batcher = Batcher(dataset, options, class_words)
+    sizes = [len(part.samples) for part in splits.sources]
     return FusionTask(model.network, batcher, sizes, model.runtime, pools, run.stages)

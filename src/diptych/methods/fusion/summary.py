@@ -1,6 +1,7 @@
 """What a fusion run has to say about itself."""
 
 from collections.abc import Sequence
+from itertools import product
 
 from diptych import console
 from diptych.data.text.language import is_unreadable
@@ -24,63 +25,68 @@ from diptych.training.summary import describe_length, describe_machine, describe
 _PIPELINES = {"vqa": "visual-question-answering", "choice": "visual-question-answering"}
 
 
-def data_plan(
-    options: FusionOptions, start: BaseModels, splits: DatasetSplits, regions: RegionConfig
-) -> dict[str, str]:
+def data_plan(options: FusionOptions, base: BaseModels, splits: DatasetSplits, regions: RegionConfig) -> dict[str, str]:
     """What is known before the encoder runs."""
-    return {"Start": start.base_name, "Regions": _describe_regions(regions)} | describe_splits(splits, options.weight)
+    return {"Start": base.name, "Regions": _describe_regions(regions)} | describe_splits(splits, options.weight)
 
 
 def training_plan(task: FusionTask) -> dict[str, str]:
-    options, config = task.options, task.network.config
-    shape, rates = config.transformer, ""
+    options = task.options
+    config = task.network.config
+    shape = config.transformer
+    model = f"{len(shape.layers)}×{shape.width}, {count_parameters(task.network):,} parameters"
+    if config.has_evidence:
+        model += "; with the encoder's evidence"
+    if options.lock_words:
+        model += "; the token embeddings are locked"
+    objective = _describe_objective(options, config)
+    if options.adversarial:
+        objective += f"; adversarial on {options.adversarial}, in {options.adv_steps} passes"
+    optimiser = describe_optimiser(options)
     if options.head_lr_factor not in (None, 1) and config.new_weights:
-        rates = f"; new weights at {options.head_lr_factor:g} times that rate"
+        optimiser += f"; new weights at {options.head_lr_factor:g} times that rate"
     return {
-        "Model": f"{len(shape.layers)}×{shape.width}, {count_parameters(task.network):,} parameters"
-        + "; with the encoder's evidence" * config.has_evidence
-        + "; the word table is locked" * bool(options.lock_words),
-        "Objective": _describe_objective(options, config)
-        + f"; adversarial on {options.adversarial}, in {options.adv_steps} passes" * bool(options.adversarial),
+        "Model": model,
+        "Objective": objective,
         "Length": describe_length(options, task.order),
-        "Optimiser": describe_optimiser(options) + rates,
+        "Optimiser": optimiser,
         "Machine": describe_machine(options, task.runtime),
     }
 
 
-def base_warnings(options: FusionOptions, start: BaseModels, splits: DatasetSplits, regions: RegionConfig) -> list[str]:
-    base, warnings = start.base, list(start.base.warnings)
-    texts = [
-        one.caption for one in splits.train.samples[:: 1 + len(splits.train.samples) // 1000] if not one.details.text
-    ]
-    if base.tokenizer is not None and base.weights and is_unreadable(texts, base.tokenizer):
+def base_warnings(options: FusionOptions, base: BaseModels, splits: DatasetSplits, regions: RegionConfig) -> list[str]:
+    backbone = base.backbone
+    warnings = list(backbone.warnings)
+    probes = splits.train.samples[:: 1 + len(splits.train.samples) // 1000]
+    texts = [sample.caption for sample in probes if not sample.details.text]
+    if backbone.tokenizer is not None and backbone.weights and is_unreadable(texts, backbone.tokenizer):
         warnings.append(
-            f"{start.base_name} does not seem to read the texts' language. Start from a multilingual model, such as "
+            f"{base.name} does not seem to read the texts' language. Start from a multilingual model, such as "
             "--bert sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2."
         )
-    encoder = start.encoder and start.encoder.encoder
+    encoder = base.encoder and base.encoder.encoder
     reads_texts = options.hard_negatives == "encoder" or options.protocol == "rerank"
     if reads_texts and isinstance(encoder, Encoder) and is_unreadable(texts, encoder.tokenizer):
         warnings.append(
             "The encoder does not seem to read the texts' language. Use --protocol quick and other --hard-negatives."
         )
-    if options.task == "vqa" and has_unnamed_answers(start):
-        count = len(base.weights["heads.answer.out.bias"])
+    if options.task == "vqa" and has_unnamed_answers(base):
+        count = len(backbone.weights["heads.answer.out.bias"])
         warnings.append(f"The last layer starts anew. To keep it, list its {count:,} answers in order, as --answers.")
-    for mix, part in ((mix, part) for mix in options.mixes for part in splits.scored):
-        if not any(OBJECTIVES[mix.name].takes(one.details) for one in part.samples):
+    for mix, part in product(options.mixes, splits.scored):
+        if not any(OBJECTIVES[mix.name].takes(sample.details) for sample in part.samples):
             warnings.append(f"{part.name} has no {OBJECTIVES[mix.name].needs}, so {mix.name} is not scored on it.")
-    had_regions = "regions.mean" in base.weights and not (base.earlier and base.earlier.regions.source == "none")
-    if had_regions and not options.blind and not keeps_features(base, regions):
-        warnings.append(
-            f"{start.base_name} was trained on other region features, so the layer that reads them starts anew."
-        )
+    was_blind = backbone.earlier and backbone.earlier.regions.source == "none"
+    had_regions = "regions.mean" in backbone.weights and not was_blind
+    if had_regions and not options.blind and not keeps_features(backbone, regions):
+        warnings.append(f"{base.name} was trained on other region features, so the layer that reads them starts anew.")
     return warnings
 
 
-def row_notes(splits: DatasetSplits, material: FusionDataset, answers: Sequence[str]) -> list[str]:
-    notes, limit = [], material.vocabulary.config.rules.max_length
-    if cut := sum(map(material.vocabulary.is_cut, material.examples)):
+def row_notes(splits: DatasetSplits, dataset: FusionDataset, answers: Sequence[str]) -> list[str]:
+    notes = []
+    limit = dataset.vocabulary.config.rules.max_length
+    if cut := sum(map(dataset.vocabulary.is_cut, dataset.examples)):
         notes.append(
             f"The texts of {console.counted(cut, 'training row')} had to be cut to {limit} tokens (--max-tokens)."
         )
@@ -133,20 +139,24 @@ def _describe_regions(regions: RegionConfig) -> str:
     count = str(rule.fixed or f"{rule.fewest} to {rule.most}")
     if regions.source != "encoder":
         return "none" if regions.source == "none" else f"precomputed, {count} of width {regions.width:,}"
-    parts = ["the whole image", *[f"a {regions.grid}×{regions.grid} grid"] * bool(regions.grid)]
-    parts += ["the rows' boxes"] * regions.given_boxes + [
-        f"{count} boxes of {unpinned(regions.detector)}"
-    ] * regions.has_detector
+    parts = ["the whole image"]
+    if regions.grid:
+        parts.append(f"a {regions.grid}×{regions.grid} grid")
+    if regions.given_boxes:
+        parts.append("the rows' boxes")
+    if regions.has_detector:
+        parts.append(f"{count} boxes of {unpinned(regions.detector)}")
     return f"{', '.join(parts)}, from {unpinned(regions.encoder)}"
 
 
 def _describe_objective(options: FusionOptions, config: FusionConfig) -> str:
     if options.task == "match":
-        hard = f", and {options.hard_count} hard ({options.hard_negatives})" * (options.hard_negatives != "none")
+        hard = f", and {options.hard_count} hard ({options.hard_negatives})" if options.hard_negatives != "none" else ""
         return f"matching, {options.rank_loss} loss; negatives of each kind: {options.negatives} random{hard}"
+    balance = ", drawn equally often" if options.balance else ""
     return {
         "pretrain": ", ".join(options.objective),
         "vqa": f"one of {len(config.answers):,} answers, {config.answer_loss} loss",
         "choice": "multiple choice",
-        "classify": f"one of {len(config.answers):,} labels" + ", drawn equally often" * bool(options.balance),
+        "classify": f"one of {len(config.answers):,} labels{balance}",
     }[config.task]

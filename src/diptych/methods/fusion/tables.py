@@ -24,8 +24,8 @@ from diptych.methods.fusion.readers.reading import Stores, read_cases
 from diptych.models.encoder import Encoder
 
 
-def stores_for(model: Fusion, settings: StoreOptions) -> Stores:
-    stores = Stores.of(settings, model.network.config.regions.rule)
+def stores_for(model: Fusion, options: StoreOptions) -> Stores:
+    stores = Stores.of(options, model.network.config.regions.rule)
     model.regions(stores)  # A wrong kind of regions should not wait for the table.
     return stores
 
@@ -33,25 +33,25 @@ def stores_for(model: Fusion, settings: StoreOptions) -> Stores:
 def read_for(
     model: Fusion,
     source: Source,
-    settings: StoreOptions,
+    options: StoreOptions,
     stores: Stores,
     needs_truth: bool = True,
     secondary: bool = False,
 ) -> Dataset:
     task = "match" if model.task == "pretrain" else model.network.config.task
-    settings.require("the model has no labels", task != "match", "label_column")
-    settings.require("the model is no classifier", task == "classify", "class_names")
+    options.require("the model has no labels", task != "match", "label_column")
+    options.require("the model is no classifier", task == "classify", "class_names")
     check_text_store(source, model.vocabulary.tokenizer)
     answers = model.answers if task == "vqa" else []
-    return read_cases(source, settings, task, stores, needs_truth=needs_truth, secondary=secondary, answers=answers)
+    return read_cases(source, options, task, stores, needs_truth=needs_truth, secondary=secondary, answers=answers)
 
 
 def dataset_for(model: Fusion, dataset: Dataset, stores: Stores) -> FusionDataset:
     source = model.regions(stores, FeatureCache())
     source.prepare(dataset.samples)
-    material = model.material(dataset.samples, source)
-    model.warn_of_rows(material, dataset.name)
-    return material
+    fusion_dataset = model.dataset(dataset.samples, source)
+    model.warn_of_rows(fusion_dataset, dataset.name)
+    return fusion_dataset
 
 
 def score_fusion(
@@ -59,30 +59,30 @@ def score_fusion(
     encoder: Encoder | None,
     data: Source,
     choose: Callable[[Dataset], Dataset],
-    settings: FusionEvalOptions,
+    options: FusionEvalOptions,
 ) -> dict[str, Any]:
     """Alone, or as the reranker of an `encoder`. `choose` picks the part to score."""
     matches = encoder is not None or model.task in ("match", "pretrain")
-    settings.require("this model does not rank", matches, "protocol", "shortlist", "rerank_weight", "val")
-    settings.require("--rerank ranks the encoder's best", encoder is None or settings.protocol == "rerank", "protocol")
+    options.require("this model does not rank", matches, "protocol", "shortlist", "rerank_weight", "val")
+    options.require("--rerank ranks the encoder's best", encoder is None or options.protocol == "rerank", "protocol")
     if matches:
-        model.require_matching(settings.rerank or "The model")
-    stores = stores_for(model, settings)
+        model.require_matching(options.rerank or "The model")
+    stores = stores_for(model, options)
     if encoder is not None and stores:
         raise InputError("A dual encoder needs images, and this reranker takes precomputed regions. Score it alone.")
     if not matches:
-        dataset = choose(read_for(model, data, settings, stores))
+        dataset = choose(read_for(model, data, options, stores))
         return model.score_answers(dataset, model.predict(dataset_for(model, dataset, stores))).values
-    if settings.protocol == "own-image":
+    if options.protocol == "own-image":
         raise InputError("--protocol own-image belongs to a dual encoder. A fusion model takes rerank, quick or full.")
-    if settings.protocol == "rerank" and model.encoder is None:
+    if options.protocol == "rerank" and model.encoder is None:
         raise InputError("--protocol rerank needs images for an encoder, not stored regions.")
-    usual: Protocol = "rerank" if encoder or settings.val else model.network.config.protocol or "quick"
-    protocol = usual if settings.protocol == "any-match" else settings.protocol
-    settings.require("nothing is reranked", protocol == "rerank" and model.encoder, "rerank_weight", "val")
-    settings.require("--rerank-weight is given", settings.rerank_weight is None, "val")
-    settings.require("--protocol full ranks all", protocol != "full", "shortlist")
-    return _score_ranking(model, encoder, choose(read_for(model, data, settings, stores)), stores, protocol, settings)
+    usual: Protocol = "rerank" if encoder or options.val else model.network.config.protocol or "quick"
+    protocol = usual if options.protocol == "any-match" else options.protocol
+    options.require("nothing is reranked", protocol == "rerank" and model.encoder, "rerank_weight", "val")
+    options.require("--rerank-weight is given", options.rerank_weight is None, "val")
+    options.require("--protocol full ranks all", protocol != "full", "shortlist")
+    return _score_ranking(model, encoder, choose(read_for(model, data, options, stores)), stores, protocol, options)
 
 
 def _score_ranking(
@@ -91,31 +91,30 @@ def _score_ranking(
     dataset: Dataset,
     stores: Stores,
     protocol: Protocol,
-    settings: FusionEvalOptions,
+    options: FusionEvalOptions,
 ) -> dict[str, Any]:
-    trained, first = (
-        model.network.config.shortlist if protocol == model.network.config.protocol else None,
-        model.encoder,
-    )
-    count = settings.shortlist or trained or (USUAL_SHORTLIST if protocol == "rerank" else USUAL_QUICK_LIST)
-    if encoder is not None and (other := FrozenEncoder(encoder, FeatureCache())).fingerprint != (
-        first and first.fingerprint
-    ):
-        first = other
+    config = model.network.config
+    trained = config.shortlist if protocol == config.protocol else None
+    count = options.shortlist or trained or (USUAL_SHORTLIST if protocol == "rerank" else USUAL_QUICK_LIST)
+    first_stage = model.encoder
+    if encoder is not None:
+        given = FrozenEncoder(encoder, FeatureCache())
+        if given.fingerprint != (first_stage and first_stage.fingerprint):
+            first_stage = given
 
     def lists_of(part: Dataset) -> list[Shortlists]:
         return model.shortlists(
-            part, dataset_for(model, part, stores), protocol, count, first and DistributedEmbedder(first)
+            part, dataset_for(model, part, stores), protocol, count, first_stage and DistributedEmbedder(first_stage)
         )
 
     if protocol != "rerank":
         return model.score_ranks(dataset, lists_of(dataset), 0.0).values | {"protocol": protocol}
-    weight = model.network.config.rerank_weight if settings.rerank_weight is None else settings.rerank_weight
-    if settings.val is not None:
+    weight = config.rerank_weight if options.rerank_weight is None else options.rerank_weight
+    if options.val is not None:
         val = part_of(
-            settings.val, lambda source: read_for(model, source, settings, stores, secondary=True), "val", "test"
+            options.val, lambda source: read_for(model, source, options, stores, secondary=True), "val", "test"
         )
-        shared = Seen(Traces.of(dataset.samples, settings.group)).find(val.samples, settings.group).trained
+        shared = Seen(Traces.of(dataset.samples, options.group)).find(val.samples, options.group).trained
         if len(shared) > len(val.images) - FEWEST_PER_SIDE:
             raise InputError(
                 f"The weight cannot be fitted on the rows that score it. Give --val apart from {dataset.name}."
@@ -126,7 +125,7 @@ def _score_ranking(
         weight = fitted_weight(lists_of(val))
     elif weight is None:
         raise InputError("This model has no fitted weight for reranking. Give pairs to fit it on as --val.")
-    elif first is not model.encoder and settings.rerank_weight is None:
+    elif first_stage is not model.encoder and options.rerank_weight is None:
         raise InputError(
             "The reranker's weight was fitted for another encoder. Fit it anew with --val, or give --rerank-weight."
         )

@@ -41,11 +41,14 @@ class FusionTask(Task[Step]):
     ) -> None:
         """`sizes` are those of the sources that the batcher's rows are joined from."""
         self.module = self.network = network.to(runtime.device)
-        self.runtime, self.batcher, self._world, options = runtime, batcher, current_world(), batcher.options
-        self.order = Mixture(batcher.material, sizes, options)
+        self.runtime = runtime
+        self.batcher = batcher
+        self._world = current_world()
+        options = batcher.options
+        self.order = Mixture(batcher.dataset, sizes, options)
         if options.hard_negatives == "mined":
             self.options = options = options.with_defaults(mine_every=self.order.steps_per_epoch)
-        self.negatives = Negatives(batcher.material, options, pools, stages) if options.task == "match" else None
+        self.negatives = Negatives(batcher.dataset, options, pools, stages) if options.task == "match" else None
         self._mines = True
         network.set_dropout(options.dropout)
         network.transformer.recompute = options.activation_checkpointing
@@ -78,14 +81,16 @@ class FusionTask(Task[Step]):
         picks, matched = map(sum, zip(*self._world.gather(made.own_counts()), strict=True))
         done, hits = torch.zeros(2, device=self.runtime.device)
         for chunk in made.chunks:
-            share = chunk.weight * self._world.size / max(picks, 1)  # The loop averages over the processes.
+            pick_weight = chunk.weight * self._world.size / max(picks, 1)  # The loop averages over the processes.
             run = partial(self._judged, made.objective, chunk, matched / made.rows)
             if self.options.adversarial:
-                loss, judged = adversarial_loss(run, self.network, chunk.packed, share, self.options, passes.backward)
+                loss, judged = adversarial_loss(
+                    run, self.network, chunk.packed, pick_weight, self.options, passes.backward
+                )
             else:
                 judged = run((None, None))
-                loss = share * torch.stack([one.losses.sum() for one in judged]).sum()
-            hits = hits + share * sum(one.hits.detach().sum() for one in judged)
+                loss = pick_weight * torch.stack([part.losses.sum() for part in judged]).sum()
+            hits = hits + pick_weight * sum(part.hits.detach().sum() for part in judged)
             if chunk is not made.chunks[-1]:
                 passes.backward(loss)
                 done = done + loss.detach()
@@ -100,9 +105,9 @@ class FusionTask(Task[Step]):
         is_new = name in self.network.config.new_weights
         return ParameterRule((self.options.head_lr_factor or 1.0) if is_new else 1.0, parameter.ndim > 1)
 
-    def _judged(self, objective: str, chunk: Chunk, matched_share: float, shifts: Shifts) -> list[Judged]:
+    def _judged(self, objective: str, chunk: Chunk, matched_fraction: float, shifts: Shifts) -> list[Judged]:
         with self.runtime.autocast():
-            return judge(self.network, objective, chunk, matched_share, shifts)
+            return judge(self.network, objective, chunk, matched_fraction, shifts)
 
     def _made(self, step: int) -> Batch:
         finish = partial(self.negatives.add_to, score=self._scores) if self.negatives else None
@@ -114,8 +119,8 @@ class FusionTask(Task[Step]):
             return self._made(step)
         with self.sharding.whole():
             if self.negatives.is_due(step):
-                self.negatives.mine(step, partial(pair_scores, self.network, self.runtime, self.batcher.material))
+                self.negatives.mine(step, partial(pair_scores, self.network, self.runtime, self.batcher.dataset))
             return self._made(step)
 
     def _scores(self, texts: Indices, images: Indices) -> Embeddings:
-        return match_logits(self.network, self.runtime, self.batcher.material, texts, images).numpy()
+        return match_logits(self.network, self.runtime, self.batcher.dataset, texts, images).numpy()

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-_BETA, _ROUNDS = 0.5, 50
+_BETA = 0.5
+_ROUNDS = 50
 
 
 def transport_distance(first: Tensor, second: Tensor, first_real: Tensor, second_real: Tensor) -> Tensor:
@@ -16,9 +17,13 @@ def transport_distance(first: Tensor, second: Tensor, first_real: Tensor, second
 
 def transport_plan(costs: Tensor, first_real: Tensor, second_real: Tensor) -> Tensor:
     """[B,M,N], whose rows sum to 1/m and whose columns sum to 1/n."""
-    rows, columns = first_real[:, :, None], second_real[:, None]
-    m, n = rows.sum(1, keepdim=True), columns.sum(2, keepdim=True)
-    plan, kernel, by_row = (rows & columns).to(costs), (-costs / _BETA).exp(), rows / m.clamp(min=1)
+    rows = first_real[:, :, None]
+    columns = second_real[:, None]
+    m = rows.sum(1, keepdim=True)
+    n = columns.sum(2, keepdim=True)
+    plan = (rows & columns).to(costs)
+    kernel = (-costs / _BETA).exp()
+    by_row = rows / m.clamp(min=1)
     for _ in range(_ROUNDS):
         plan = plan * kernel
         by_column = (1 / (n * (plan * by_row).sum(1, keepdim=True))).where(columns & (m > 0), 0)

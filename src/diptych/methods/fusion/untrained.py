@@ -9,7 +9,7 @@ from diptych.data.dataset import Dataset, Sample
 from diptych.data.text.tokenizer import Tokenizer, train_tokenizer
 from diptych.errors import InputError
 from diptych.evaluation.answers import answer_totals
-from diptych.methods.fusion.backbones import Base
+from diptych.methods.fusion.backbones import Backbone
 from diptych.methods.fusion.base_models import BaseModels
 from diptych.methods.fusion.config import FusionOptions
 from diptych.methods.fusion.evidence import pair_maps
@@ -22,7 +22,8 @@ from diptych.methods.fusion.shape import REFERENCES, FusionConfig, RegionConfig,
 from diptych.methods.fusion.vocabulary import written_words
 from diptych.models.dual_encoder import Weights
 
-_IMAGES_FOR_THE_MEAN, _PAIRS_FOR_THE_MAPS = 500, 20_000
+_IMAGES_FOR_THE_MEAN = 500
+_PAIRS_FOR_THE_MAPS = 20_000
 PROMPT = "a photo of a {}."  # for the name of an answer or of a class
 _MOST_LABELS = 100_000
 _GROWING = ("words", "positions", "types", "heads.words.bias")
@@ -38,7 +39,7 @@ _OF_THE_FEATURES = (
 
 
 def untrained(
-    start: BaseModels,
+    base: BaseModels,
     options: FusionOptions,
     train: Dataset,
     regions: RegionConfig,
@@ -46,17 +47,20 @@ def untrained(
     source: RegionSource,
 ) -> FusionParts:
     """New weights are drawn from torch's generator."""
-    base, samples = start.base, train.samples
-    tokenizer = base.tokenizer or train_tokenizer(written_words(samples), options.vocab_size or 0, 3)
+    backbone = base.backbone
+    samples = train.samples
+    tokenizer = backbone.tokenizer or train_tokenizer(written_words(samples), options.vocab_size or 0, 3)
     tokenizer = tokenizer.with_max_length(options.max_tokens or 0)
-    graph = next((one.details.graph for one in samples if one.details.graph), None)
-    node_width = read_graph(graph).nodes.shape[1] if graph else base.earlier.node_width if base.earlier else 0
-    heads = [head for one in objectives_of(options) for head in one.heads if head != "nodes" or node_width]
-    heads += ["match"] * (options.task == "pretrain" and "heads.match.out.bias" in base.weights)
+    graph = next((sample.details.graph for sample in samples if sample.details.graph), None)
+    earlier_node_width = backbone.earlier.node_width if backbone.earlier else 0
+    node_width = read_graph(graph).nodes.shape[1] if graph else earlier_node_width
+    heads = [head for objective in objectives_of(options) for head in objective.heads if head != "nodes" or node_width]
+    if options.task == "pretrain" and "heads.match.out.bias" in backbone.weights:
+        heads.append("match")
     config = FusionConfig(
         task=options.task or "pretrain",
-        transformer=base.shape,
-        words=_words(base, tokenizer, refers=any(one.details.layout == "vcr" for one in samples)),
+        transformer=backbone.shape,
+        words=_words(backbone, tokenizer, refers=any(sample.details.layout == "vcr" for sample in samples)),
         regions=regions,
         heads=tuple(dict.fromkeys(heads)),
         answers=tuple(answers),
@@ -67,36 +71,37 @@ def untrained(
         protocol=options.protocol,
         shortlist=options.shortlist,
     )
-    weights = _new_weights(config, base, samples, options)
-    inherited = _inherited(base, config, weights, is_memes=samples[0].details.layout == "memes")
-    if has_unnamed_answers(start):
-        inherited = {name: one for name, one in inherited.items() if not name.startswith("heads.answer.out")}
+    weights = _new_weights(config, backbone, samples, options)
+    inherited = _inherited(backbone, config, weights, is_memes=samples[0].details.layout == "memes")
+    if has_unnamed_answers(base):
+        inherited = {name: tensor for name, tensor in inherited.items() if not name.startswith("heads.answer.out")}
     if "regions.mean" not in inherited and regions.source != "none":
         weights |= _feature_moments(source, samples)
     if config.compares_texts and "text_evidence.mean" not in inherited:
         weights |= _text_moments(source, samples)
-    elif config.has_evidence and not config.compares_texts and start.encoder is not None:
+    elif config.has_evidence and not config.compares_texts and base.encoder is not None:
         names = source.meanings([PROMPT.format(answer) for answer in answers])
-        inherited["answer_evidence.names"] = start.encoder.scale * torch.from_numpy(names)
+        inherited["answer_evidence.names"] = base.encoder.scale * torch.from_numpy(names)
     if "pair_evidence.maps" in weights.keys() - inherited.keys():
         weights |= _pair_evidence(source, samples)
     new = tuple(name for name in weights if name not in inherited)
     return FusionParts(network_with(config.model_copy(update={"new_weights": new}), weights | inherited), tokenizer)
 
 
-def answers_of(start: BaseModels, options: FusionOptions, train: Dataset) -> list[str]:
-    """An earlier model's keep their places."""
+def answers_of(base: BaseModels, options: FusionOptions, train: Dataset) -> list[str]:
+    """An earlier model's answers keep their places."""
     if options.task not in ("vqa", "classify"):
         return []
-    totals, earlier = answer_totals(train.samples), start.base.earlier
-    found = [name for name, _ in totals.most_common(options.answer_count)]
+    totals = answer_totals(train.samples)
+    earlier = base.backbone.earlier
+    in_data = [name for name, _ in totals.most_common(options.answer_count)]
     if options.task == "classify":
-        found = [name for name in train.classes if name in totals]
+        in_data = [name for name in train.classes if name in totals]
     known = earlier.answers if earlier and earlier.task == options.task else ()
-    is_another_job = options.task == "classify" and not set(known) & set(found)
-    answers = start.answers or list(dict.fromkeys([*(() if is_another_job else known), *found]))
+    is_another_job = options.task == "classify" and not set(known) & set(in_data)
+    answers = base.answers or list(dict.fromkeys([*(() if is_another_job else known), *in_data]))
     noun = "answer" if options.task == "vqa" else "label"
-    if not 2 <= len(answers) <= max(_MOST_LABELS, options.answer_count or 0, len(start.answers or ())):
+    if not 2 <= len(answers) <= max(_MOST_LABELS, options.answer_count or 0, len(base.answers or ())):
         raise InputError(
             f"It takes from 2 to {_MOST_LABELS:,} different {noun}s, and {train.name} has {len(answers):,}."
         )
@@ -105,42 +110,45 @@ def answers_of(start: BaseModels, options: FusionOptions, train: Dataset) -> lis
     return answers
 
 
-def has_unnamed_answers(start: BaseModels) -> bool:
+def has_unnamed_answers(base: BaseModels) -> bool:
     """An imported head's rows mean nothing without the list that it was trained with."""
-    bias = start.base.weights.get("heads.answer.out.bias")
-    return bias is not None and not start.base.earlier and len(bias) != len(start.answers or ())
+    bias = base.backbone.weights.get("heads.answer.out.bias")
+    return bias is not None and not base.backbone.earlier and len(bias) != len(base.answers or ())
 
 
-def keeps_features(base: Base, regions: RegionConfig) -> bool:
-    """Whether the base has learned to read these very features."""
-    if "regions.mean" not in base.weights or len(base.weights["regions.mean"]) != regions.width:
+def keeps_features(backbone: Backbone, regions: RegionConfig) -> bool:
+    """Whether the backbone has learned to read these very features."""
+    if "regions.mean" not in backbone.weights or len(backbone.weights["regions.mean"]) != regions.width:
         return False
-    had = base.earlier.regions if base.earlier else RegionConfig(source="stored", width=regions.width)
-    return (had.source, had.encoder_fingerprint) == (regions.source, regions.encoder_fingerprint)
+    trained_on = backbone.earlier.regions if backbone.earlier else RegionConfig(source="stored", width=regions.width)
+    return (trained_on.source, trained_on.encoder_fingerprint) == (regions.source, regions.encoder_fingerprint)
 
 
-def _words(base: Base, tokenizer: Tokenizer, refers: bool) -> WordConfig:
+def _words(backbone: Backbone, tokenizer: Tokenizer, refers: bool) -> WordConfig:
     """After the tokenizer's own tokens come a mask, if it has none, and the references to boxes."""
-    own_mask, rows = tokenizer.id_of("[MASK]", "<mask>"), len(base.weights.get("words", ()))
-    known = tokenizer.size + (own_mask is None)
-    had = base.earlier.words.first_reference < rows if base.earlier else rows == known + REFERENCES
-    size = max(rows, known + REFERENCES * refers)
+    mask_id = tokenizer.id_of("[MASK]", "<mask>")
+    rows = len(backbone.weights.get("words", ()))
+    known = tokenizer.size + 1 if mask_id is None else tokenizer.size
+    had_references = backbone.earlier.words.first_reference < rows if backbone.earlier else rows == known + REFERENCES
+    size = max(rows, known + REFERENCES if refers else known)
     return WordConfig(
         rules=tokenizer.rules,
         size=size,
-        mask_id=tokenizer.size if own_mask is None else own_mask,
-        first_reference=known if refers or had else size,
-        positions=max(len(base.weights.get("positions", ())), tokenizer.rules.max_length),
-        norm_eps=base.norm_eps,
+        mask_id=tokenizer.size if mask_id is None else mask_id,
+        first_reference=known if refers or had_references else size,
+        positions=max(len(backbone.weights.get("positions", ())), tokenizer.rules.max_length),
+        norm_eps=backbone.norm_eps,
     )
 
 
-def _new_weights(config: FusionConfig, base: Base, samples: Sequence[Sample], options: FusionOptions) -> Weights:
+def _new_weights(
+    config: FusionConfig, backbone: Backbone, samples: Sequence[Sample], options: FusionOptions
+) -> Weights:
     weights = random_weights(config)
-    for part in ("weight", "bias") if base.weights else ():
+    for part in ("weight", "bias") if backbone.weights else ():
         # Pretrained layers expect tokens of the size that their words have.
         for name in weights.keys() & {f"regions.norm.{part}", f"graphs.norm.{part}"}:
-            weights[name] = base.weights[f"input_norm.{part}"].clone()
+            weights[name] = backbone.weights[f"input_norm.{part}"].clone()
     for name in weights.keys() & {"heads.match.out.weight", "heads.choice.out.weight"}:
         weights[name][0] = -weights[name][1]  # They stay opposite, so the second logit alone ranks as the odds do.
     if config.answers and not options.balance:
@@ -151,13 +159,15 @@ def _new_weights(config: FusionConfig, base: Base, samples: Sequence[Sample], op
     return weights
 
 
-def _inherited(base: Base, config: FusionConfig, new: Weights, is_memes: bool) -> Weights:
-    offered = dict(base.weights)
-    if not keeps_features(base, config.regions):
+def _inherited(backbone: Backbone, config: FusionConfig, new: Weights, is_memes: bool) -> Weights:
+    offered = dict(backbone.weights)
+    if not keeps_features(backbone, config.regions):
         offered = {name: tensor for name, tensor in offered.items() if not name.startswith(_OF_THE_FEATURES)}
     for part in ("weight", "bias"):
-        for name in (f"heads.answer.out.{part}", f"heads.label.out.{part}") if base.earlier else ():
-            places = {answer: place for place, answer in enumerate(base.earlier.answers if base.earlier else ())}
+        for name in (f"heads.answer.out.{part}", f"heads.label.out.{part}") if backbone.earlier else ():
+            places = {
+                answer: place for place, answer in enumerate(backbone.earlier.answers if backbone.earlier else ())
+            }
             rows = [(row, places[answer]) for row, answer in enumerate(config.answers) if answer in places]
             if (old := offered.pop(name, None)) is not None and name in new and rows:
                 offered[name] = new[name].index_copy(0, torch.tensor(rows)[:, 0], old[torch.tensor(rows)[:, 1]])
@@ -168,13 +178,13 @@ def _inherited(base: Base, config: FusionConfig, new: Weights, is_memes: bool) -
     for name in offered.keys() & new.keys() & set(_GROWING):
         rest = offered[name][:1].expand_as(new[name]) if name == "types" else new[name]
         offered[name] = torch.cat([offered[name], rest[len(offered[name]) :]])[: len(rest)]
-    return {name: one.clone() for name, one in offered.items() if name in new and one.shape == new[name].shape}
+    return {name: tensor.clone() for name, tensor in offered.items() if name in new and tensor.shape == new[name].shape}
 
 
 def _feature_moments(source: RegionSource, samples: Sequence[Sample]) -> Weights:
     views = distinct_views(samples)
-    found = source.of(views[:: 1 + len(views) // _IMAGES_FOR_THE_MEAN])
-    features = torch.from_numpy(np.concatenate([one.features for one in found if one is not None]))
+    sampled = source.of(views[:: 1 + len(views) // _IMAGES_FOR_THE_MEAN])
+    features = torch.from_numpy(np.concatenate([regions.features for regions in sampled if regions is not None]))
     deviation = features.std(0, correction=0)
     # A feature that is nearly constant here may not be so in another image.
     return {
@@ -185,8 +195,9 @@ def _feature_moments(source: RegionSource, samples: Sequence[Sample]) -> Weights
 
 def _text_moments(source: RegionSource, samples: Sequence[Sample]) -> Weights:
     rows = samples[:: 1 + len(samples) // (4 * _IMAGES_FOR_THE_MEAN)]
-    texts = torch.from_numpy(source.meanings([one.caption for one in rows]))
-    cosines = (texts * torch.from_numpy(np.array([one.features[0] for one in source.shared(rows) if one]))).sum(1)
+    texts = torch.from_numpy(source.meanings([row.caption for row in rows]))
+    images = torch.from_numpy(np.array([regions.features[0] for regions in source.shared(rows) if regions]))
+    cosines = (texts * images).sum(1)
     deviation = texts.std(0, correction=0)
     return {
         "text_evidence.mean": texts.mean(0),
@@ -198,7 +209,7 @@ def _text_moments(source: RegionSource, samples: Sequence[Sample]) -> Weights:
 def _pair_evidence(source: RegionSource, samples: Sequence[Sample]) -> Weights:
     rows = samples[:: 1 + len(samples) // _PAIRS_FOR_THE_MAPS]
     blocks = (source.shared(rows[start : start + 512]) for start in range(0, len(rows), 512))
-    images = np.array([one.features[0].copy() for block in blocks for one in block if one])
-    sides = torch.from_numpy(np.stack([source.meanings([one.caption for one in rows]), images]))
+    images = np.array([regions.features[0].copy() for block in blocks for regions in block if regions])
+    sides = torch.from_numpy(np.stack([source.meanings([row.caption for row in rows]), images]))
     means, maps = pair_maps(sides, len(distinct_views(rows)))
     return {"pair_evidence.means": means, "pair_evidence.maps": maps}

@@ -32,9 +32,13 @@ class Example:
     def segments(self, choice: int | None = None, rationale: int | None = None) -> list[tuple[Ids, int]]:
         """Each with its type."""
         parts = [(self.text, TEXT)]
-        parts += [] if choice is None else [(self.choices[choice], ANSWER)]
-        parts += [] if rationale is None else [(self.rationales[rationale], RATIONALE)]
-        return parts + [(self.knowledge, KNOWLEDGE)] * bool(self.knowledge)
+        if choice is not None:
+            parts.append((self.choices[choice], ANSWER))
+        if rationale is not None:
+            parts.append((self.rationales[rationale], RATIONALE))
+        if self.knowledge:
+            parts.append((self.knowledge, KNOWLEDGE))
+        return parts
 
     def alternatives(self) -> list[tuple[int, int | None]]:
         """Each choice, and each rationale after the true choice."""
@@ -63,7 +67,8 @@ def written_words(samples: Iterable[Sample]) -> list[str]:
 
 class Vocabulary:
     def __init__(self, tokenizer: Tokenizer, config: WordConfig) -> None:
-        self.tokenizer, self.config = tokenizer, config
+        self.tokenizer = tokenizer
+        self.config = config
 
     @cached_property
     def ordinary(self) -> Indices:
@@ -79,16 +84,20 @@ class Vocabulary:
 
     def shown(self, text: Text) -> str:
         ready = [token for part in text if isinstance(part, tuple) for token in part]
-        return self.tokenizer.decode([one for one in ready if one < self.tokenizer.size]) if ready else plain(text)
+        if not ready:
+            return plain(text)
+        return self.tokenizer.decode([token for token in ready if token < self.tokenizer.size])
 
     def joined(self, segments: Sequence[tuple[Ids, int]]) -> Words:
         """[CLS] a [SEP] b [SEP]. A separator has the type of what follows it."""
         start, end = self.config.rules.start_ids[0], self.config.rules.end_ids[-1]
         kept = self._cut([len(ids) for ids, _ in segments], 1 + len(segments))
-        ids, types, specials = list[int](), list[int](), list[int]()
-        for (own, kind), length in zip(segments, kept, strict=True):
+        ids: list[int] = []
+        types: list[int] = []
+        specials: list[int] = []
+        for (segment, kind), length in zip(segments, kept, strict=True):
             specials.append(len(ids))
-            ids += [end if ids else start, *own[:length]]
+            ids += [end if ids else start, *segment[:length]]
             types += [kind] * (1 + length)
         return _words([*ids, end], [*types, types[-1]], range(len(ids) + 1), [*specials, len(ids)])
 
@@ -107,7 +116,8 @@ class Vocabulary:
 
     def _cut(self, lengths: list[int], specials: int) -> list[int]:
         """The longest segments lose their ends first."""
-        room, kept = self.config.rules.max_length - specials, list(lengths)
+        room = self.config.rules.max_length - specials
+        kept = list(lengths)
         if sum(lengths) > room:
             for done, place in enumerate(sorted(range(len(kept)), key=kept.__getitem__)):
                 kept[place] = min(kept[place], room // (len(kept) - done))
@@ -116,14 +126,16 @@ class Vocabulary:
 
     def _example(self, sample: Sample, known: dict[str, Ids]) -> Example:
         texts = texts_of(sample)
-        parts = [[self._ids(part, known) for part in text] for text in texts]
-        text, translation, knowledge, *others = (tuple(token for part in own for token in part) for own in parts)
-        count, links = len(sample.details.choices), list[tuple[range, range]]()
+        pieces = [[self._ids(part, known) for part in text] for text in texts]  # by text, then by part
+        text, translation, knowledge, *others = (tuple(token for ids in parts for token in ids) for parts in pieces)
+        links = []
         if sample.details.alignment:
-            first, second = (np.cumsum([0, *map(len, own)]).tolist() for own in parts[:2])
+            first, second = (np.cumsum([0, *map(len, parts)]).tolist() for parts in pieces[:2])
             links = [(range(*first[a : a + 2]), range(*second[b : b + 2])) for a, b in sample.details.alignment]
-        mentions = any(isinstance(part, Mention) for own in texts for part in own)
-        choices, rationales = tuple(others[:count]), tuple(others[count:])
+        mentions = any(isinstance(part, Mention) for parts in texts for part in parts)
+        count = len(sample.details.choices)
+        choices = tuple(others[:count])
+        rationales = tuple(others[count:])
         return Example(sample, text, choices, rationales, knowledge, translation, tuple(links), mentions)
 
     def _ids(self, part: str | Mention | Ids, known: dict[str, Ids]) -> Ids:
@@ -131,7 +143,7 @@ class Vocabulary:
             return known[part]
         if isinstance(part, Mention):
             reference = self.config.first_reference + min(part.box, REFERENCES - 1)
-            return known[part.name] + (reference,) * (reference < self.config.size)
+            return (*known[part.name], reference) if reference < self.config.size else known[part.name]
         if max(part, default=0) >= self.config.size:
             raise InputError(f"A text store has the token {max(part)}, so it was made with another tokenizer.")
         return part

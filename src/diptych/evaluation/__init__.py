@@ -1,1 +1,1 @@
-"""Evaluators that ask a model for a verb, so that every method can use them."""
+"""Scoring of models through small interfaces, so that every method can use it."""

@@ -19,8 +19,8 @@ Shown = Callable[[Text], str]  # A store's texts are tokens.
 @dataclass(frozen=True)
 class Prediction:
     best: list[tuple[str, float]]  # answers with their confidence
-    chances: Embeddings = field(default_factory=lambda: np.zeros(0, np.float32))  # of every label or choice
-    rationales: dict[int, Embeddings] = field(default_factory=dict)  # their chances after each choice that was tried
+    chances: Embeddings = field(default_factory=lambda: np.zeros(0, np.float32))  # probability of each label or choice
+    rationales: dict[int, Embeddings] = field(default_factory=dict)  # their probabilities after each choice tried
 
     @property
     def choice(self) -> int:
@@ -49,19 +49,22 @@ def count_unseen(samples: Sequence[Sample], answers: Sequence[str]) -> int:
 def commonest(
     task: Task, trained_on: Sequence[Sample], samples: Sequence[Sample], answers: Sequence[str], shown: Shown
 ) -> list[Prediction]:
-    """For choices, the commonest place."""
+    """The baseline's predictions. For multiple choice, it picks the commonest position."""
     if task != "choice":
         totals = answer_totals(trained_on)
-        chances = np.array([totals[name] / len(trained_on) for name in answers], np.float32)
-        return [Prediction([(answers[int(chances.argmax())], float(chances.max()))], chances)] * len(samples)
-    places = [Counter(getattr(one.details, kind) for one in trained_on) for kind in ("choice", "rationale")]
+        frequencies = np.array([totals[name] / len(trained_on) for name in answers], np.float32)
+        best = (answers[int(frequencies.argmax())], float(frequencies.max()))
+        return [Prediction([best], frequencies)] * len(samples)
+    choice_counts = Counter(sample.details.choice for sample in trained_on)
+    rationale_counts = Counter(sample.details.rationale for sample in trained_on)
+
+    def position_frequencies(counts: Counter[int | None], positions: int) -> Embeddings:
+        return np.array([counts[position] / len(trained_on) for position in range(positions)], np.float32)
 
     def guess(sample: Sample) -> Prediction:
         details = sample.details
-        choices, rationales = (
-            np.array([counts[place] / len(trained_on) for place in range(len(texts))], np.float32)
-            for counts, texts in zip(places, (details.choices, details.rationales), strict=True)
-        )
+        choices = position_frequencies(choice_counts, len(details.choices))
+        rationales = position_frequencies(rationale_counts, len(details.rationales))
         best = [(shown(details.choices[int(choices.argmax())]), float(choices.max()))]
         return Prediction(best, choices, {details.choice or 0: rationales})
 
@@ -72,38 +75,48 @@ def score_answers(
     task: Task, dataset: Dataset, predictions: Sequence[Prediction], answers: Sequence[str], shown: Shown
 ) -> Scores:
     """An answer earns its soft score. One that is not among the model's `answers` can earn nothing."""
-    samples, place = dataset.samples, dataset.places
-    owners, pairs = (
-        np.array([place[sample.image.key] for sample in samples]),
-        list(zip(samples, predictions, strict=True)),
-    )
+    samples = dataset.samples
+    place = dataset.places
+    owners = np.array([place[sample.image.key] for sample in samples])
+    pairs = list(zip(samples, predictions, strict=True))
     counts = {"rows": len(samples), "images": len(place)}
     if task == "choice":
-        hits = np.array([one.choice == sample.details.choice for sample, one in pairs], float)
+        hits = np.array([prediction.choice == sample.details.choice for sample, prediction in pairs], float)
         truths = [shown(sample.details.choices[sample.details.choice or 0]) for sample in samples]
     else:
-        hits = np.array([truths_of(sample).get(one.best[0][0], 0.0) for sample, one in pairs])
+        hits = np.array([truths_of(sample).get(prediction.best[0][0], 0.0) for sample, prediction in pairs])
         truths = [next(iter(truths_of(sample))) for sample in samples]
         counts["unseen_answers"] = count_unseen(samples, answers)
     tallies = {"accuracy": tally_hits(hits, owners, len(place))}
     if explained := [row for row, sample in enumerate(samples) if sample.details.rationales]:
-        details = [(samples[row].details, predictions[row]) for row in explained]
-        reasons = np.array([one.rationales[own.choice or 0].argmax() == own.rationale for own, one in details])
+        reasons = np.array([_has_right_rationale(*pairs[row]) for row in explained])
         tallies["rationale_accuracy"] = tally_hits(reasons, owners[explained], len(place))
         tallies["joint_accuracy"] = tally_hits(reasons * hits[explained], owners[explained], len(place))
-    labels = (
-        np.array([answers.index(one) if one in answers else -1 for one in truths]) if task == "classify" else owners[:0]
-    )
-    if len(answers) <= _MOST_CLASSES_FOR_AUROC and len(np.unique(labels[labels >= 0])) > 1:
-        tallies["auroc"] = Auroc.of(np.stack([one.chances for one in predictions]), labels, owners)
+    if task == "classify" and len(answers) <= _MOST_CLASSES_FOR_AUROC:
+        labels = np.array([answers.index(truth) if truth in answers else -1 for truth in truths])
+        if len(np.unique(labels[labels >= 0])) > 1:
+            probabilities = np.stack([prediction.chances for prediction in predictions])
+            tallies["auroc"] = Auroc.of(probabilities, labels, owners)
     answered = [
-        Answered(sample.image, shown(sample.details.text or (sample.caption,)), *one.best[0], truth, float(hit))
-        for (sample, one), truth, hit in zip(pairs, truths, hits, strict=True)
+        Answered(sample.image, shown(sample.details.text or (sample.caption,)), *prediction.best[0], truth, float(hit))
+        for (sample, prediction), truth, hit in zip(pairs, truths, hits, strict=True)
     ]
     return scores_of(tallies, counts, answers=answered, predictions=list(map(_row, samples, answered)))
 
 
-def _row(sample: Sample, one: Answered) -> dict[str, object]:
+def _has_right_rationale(sample: Sample, prediction: Prediction) -> bool:
+    """Given the right choice."""
+    return bool(prediction.rationales[sample.details.choice or 0].argmax() == sample.details.rationale)
+
+
+def _row(sample: Sample, answered: Answered) -> dict[str, object]:
     named = {"id": sample.details.id} if sample.details.id else {}
-    said = {"answer": one.answer, "confidence": round(one.confidence, 4), "truth": one.truth, "score": one.score}
-    return {**named, "image": one.image.source, "text": one.text, **said}
+    return {
+        **named,
+        "image": answered.image.source,
+        "text": answered.text,
+        "answer": answered.answer,
+        "confidence": round(answered.confidence, 4),
+        "truth": answered.truth,
+        "score": answered.score,
+    }

@@ -1,4 +1,4 @@
-"""What a model with new heads has to beat. Random weights would be too easy a start."""
+"""What a model with new heads has to beat. Random weights would be too weak a baseline."""
 
 from collections import Counter
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Scores of written captions against a set's own."""
+"""Scores of written captions against a dataset's references."""
 
 from collections.abc import Sequence
 
@@ -21,12 +21,13 @@ def score_captions(
     references: dict[str, list[str]] = {key: [] for key in pairs.inputs}
     for example in pairs.examples:
         references[example.key] += example.texts.values()
-    ours, theirs = list(map(words_of, captions)), [list(map(words_of, texts)) for texts in references.values()]
-    tallies = {"cider": cider(ours, theirs), "rouge_l": rouge_l(ours, theirs)}
-    tallies |= {f"bleu{order}": tally for order, tally in enumerate(bleu(ours, theirs), start=1)}
+    caption_words = list(map(words_of, captions))
+    reference_words = [list(map(words_of, texts)) for texts in references.values()]
+    tallies = {"cider": cider(caption_words, reference_words), "rouge_l": rouge_l(caption_words, reference_words)}
+    tallies |= {f"bleu{order}": tally for order, tally in enumerate(bleu(caption_words, reference_words), start=1)}
     if embeddings is not None:
         tallies["clip_score"] = mean_tally(_CLIP_SCORE_WEIGHT * np.einsum("ne,ne->n", *embeddings).clip(0))
-    images = [one for one in pairs.inputs.values() if isinstance(one, ImageRef)]
+    images = [item for item in pairs.inputs.values() if isinstance(item, ImageRef)]
     shown = list(map(Captioned, images, captions, references.values(), 100 * tallies["cider"].hits[0]))
     values = {name: round(tally.score(), 2) for name, tally in tallies.items()}
     return Scores(values | {"images": len(images)}, tallies, captions=shown)

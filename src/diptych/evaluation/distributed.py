@@ -1,4 +1,4 @@
-"""Scoring in a job of several processes: each embeds a part, and all get every embedding once."""
+"""Distributed evaluation: each rank embeds a part of the inputs, and all ranks gather every embedding."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -17,11 +17,12 @@ class DistributedEmbedder:
         self._model = model
 
     def embed_images(self, images: Iterable[ImageLike]) -> Embeddings:
-        return _divide(self._model.embed_images, list(images))
+        return _embed_across_ranks(self._model.embed_images, list(images))
 
     def embed_texts(self, texts: Iterable[str]) -> Embeddings:
-        return _divide(self._model.embed_texts, list(texts))
+        return _embed_across_ranks(self._model.embed_texts, list(texts))
 
 
-def _divide(embed: Callable[[Any], Embeddings], items: Sequence[Any]) -> Embeddings:
-    return gather_rows(torch.from_numpy(embed(items[current_world().part(len(items))]))).numpy()
+def _embed_across_ranks(embed: Callable[[Any], Embeddings], items: Sequence[Any]) -> Embeddings:
+    local_items = items[current_world().part(len(items))]
+    return gather_rows(torch.from_numpy(embed(local_items))).numpy()

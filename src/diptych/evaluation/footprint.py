@@ -24,14 +24,14 @@ def measure_footprints(
     models: Mapping[str, AnyEncoder], images: Sequence[ImageLike], texts: Sequence[str]
 ) -> dict[str, dict[str, float]]:
     """The models take turns, so that all meet the same state of the machine. Decoding is left out."""
-    inputs: dict[str, Sequence[Any]] = {"image": [open_image(one, 512) for one in images], "text": texts}
+    inputs: dict[str, Sequence[Any]] = {"image": [open_image(image, 512) for image in images], "text": texts}
     jobs: dict[tuple[str, str], Callable[[Any], object]] = {
         (name, kind): model.embed_images if kind == "image" else model.embed_texts
         for kind in inputs
         for name, model in models.items()
     }
     seconds: dict[tuple[str, str, bool], list[float]] = defaultdict(list)
-    found = {name: _size(model) for name, model in models.items()}
+    footprints = {name: _size(model) for name, model in models.items()}
     with console.silenced():
         for (name, kind), embed in jobs.items():
             # The fused attention kernel would hide its products from the counter.
@@ -41,7 +41,7 @@ def measure_footprints(
                 FlopCounterMode(display=False, custom_mapping=prepacked.flop_rules()) as counter,
             ):
                 embed(inputs[kind][:1])
-            found[name][f"{kind}_flops"] = counter.get_total_flops()
+            footprints[name][f"{kind}_flops"] = counter.get_total_flops()
         for _ in range(_ROUNDS):
             for (name, kind), embed in jobs.items():
                 for is_alone in (False, True):
@@ -49,9 +49,11 @@ def measure_footprints(
                     embed(inputs[kind][:1] if is_alone else inputs[kind])
                     seconds[name, kind, is_alone].append(time.perf_counter() - began)
     for name, kind in jobs:
-        found[name][f"{kind}_latency_ms"] = round(1000 * statistics.median(seconds[name, kind, True]), 2)
-        found[name][f"{kind}s_per_second"] = round(len(inputs[kind]) / statistics.median(seconds[name, kind, False]), 2)
-    return found
+        footprints[name][f"{kind}_latency_ms"] = round(1000 * statistics.median(seconds[name, kind, True]), 2)
+        footprints[name][f"{kind}s_per_second"] = round(
+            len(inputs[kind]) / statistics.median(seconds[name, kind, False]), 2
+        )
+    return footprints
 
 
 def _size(encoder: AnyEncoder) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""A set's examples as one image, for TensorBoard."""
+"""A dataset's examples as one image, for TensorBoard."""
 
 import textwrap
 
@@ -8,28 +8,41 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from diptych.data.media.images import ImageLike, open_image
 from diptych.evaluation.scores import Scores
 
-_ROWS, _FOUND, _SIDE, _GAP, _TEXT_WIDTH, _LETTERS = 6, 3, 96, 6, 300, 46
+_ROWS = 6
+_RETRIEVED = 3
+_SIDE = 96
+_GAP = 6
+_TEXT_WIDTH = 300
+_CHARACTERS_PER_LINE = 46
 
 
 def example_grid(scores: Scores) -> Image.Image:
-    """In each row: an image, its own and the written caption, what its own finds, and what is generated from that."""
-    painted, searches = {one.image.key: one.generated for one in scores.paintings}, scores.searches
-    shown = [one for one in scores.captions if one.image.key in painted] or list(scores.captions)
-    shown, places = shown[:: max(1, len(shown) // _ROWS)][:_ROWS], {text: n for n, text in enumerate(searches.texts)}
-    step, font = _SIDE + _GAP, ImageFont.load_default(12)
-    grid = Image.new(
-        "RGB", (_TEXT_WIDTH + step * (1 + _FOUND * bool(places) + bool(painted)), step * len(shown)), "white"
-    )
-    for row, one in enumerate(shown):
-        images: list[ImageLike] = []
-        if places:
-            best = np.argsort(-searches.image_embeddings @ searches.text_embeddings[places[one.references[0]]])
-            images = [searches.images[place] for place in best[:_FOUND]]
-        images += [painted[one.image.key]] if painted else []
+    """In each row: an image, its reference and written captions, and what the reference retrieves and generates."""
+    generated = {painting.image.key: painting.generated for painting in scores.paintings}
+    searches = scores.searches
+    examples = [example for example in scores.captions if example.image.key in generated] or list(scores.captions)
+    examples = examples[:: max(1, len(examples) // _ROWS)][:_ROWS]
+    text_places = {text: place for place, text in enumerate(searches.texts)}
+    columns = 1
+    if text_places:
+        columns += _RETRIEVED
+    if generated:
+        columns += 1
+    step = _SIDE + _GAP
+    font = ImageFont.load_default(12)
+    grid = Image.new("RGB", (_TEXT_WIDTH + step * columns, step * len(examples)), "white")
+    for row, example in enumerate(examples):
+        images: list[ImageLike] = [example.image]
+        if text_places:
+            query = searches.text_embeddings[text_places[example.references[0]]]
+            best = np.argsort(-searches.image_embeddings @ query)
+            images += [searches.images[place] for place in best[:_RETRIEVED]]
+        if generated:
+            images.append(generated[example.image.key])
         lefts = [0, *range(step + _TEXT_WIDTH, grid.width, step)]
-        for left, image in zip(lefts, [one.image, *images], strict=False):
+        for left, image in zip(lefts, images, strict=False):
             grid.paste(ImageOps.pad(open_image(image, _SIDE), (_SIDE, _SIDE), color="white"), (left, row * step))
-        texts = f"Given: {one.references[0]}", f"Written: {one.text}"
-        lines = [line for text in texts for line in textwrap.wrap(text[:300], _LETTERS, max_lines=3)]
+        texts = f"Given: {example.references[0]}", f"Written: {example.text}"
+        lines = [line for text in texts for line in textwrap.wrap(text[:300], _CHARACTERS_PER_LINE, max_lines=3)]
         ImageDraw.Draw(grid).multiline_text((step, row * step), "\n".join(lines), "black", font)
     return grid

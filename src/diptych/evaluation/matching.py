@@ -49,10 +49,11 @@ def score_agreement(model: Embedder, teacher: Embedder, dataset: Dataset) -> Sco
 
 
 def describe_collapse(before: Scores, after: Scores) -> str | None:
-    """Says so if a tower now gives nearly one embedding for inputs that it used to tell apart."""
-    old, new = before.searches, after.searches
+    """Says so if a tower now gives nearly the same embedding for inputs that it used to tell apart."""
+    old = before.searches
+    new = after.searches
     for tower, was, now in (
-        ("picture", old.image_embeddings, new.image_embeddings),
+        ("image", old.image_embeddings, new.image_embeddings),
         ("text", old.text_embeddings, new.text_embeddings),
     ):
         if not np.isfinite(now).all():

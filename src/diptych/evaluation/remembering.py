@@ -1,4 +1,4 @@
-"""Embedding each input once, for sets that overlap."""
+"""Embedding each input once, for datasets that overlap."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any

@@ -5,6 +5,7 @@ Shapes: Q queries with K candidates each. Texts and images are named by a row th
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Literal
 
 import numpy as np
@@ -13,10 +14,12 @@ from numpy.typing import NDArray
 
 from diptych.data.dataset import Dataset, Sample
 from diptych.evaluation.scores import NO_SEARCHES, Embedder, Scores, mean_of, scores_of, tally_hits
+from diptych.metrics.bootstrap import Tally
 from diptych.metrics.ranks import TIE_TOLERANCE, Embeddings, Indices, best_ranks, numbered
 
 Protocol = Literal["rerank", "quick", "full"]
 PairScores = Callable[[Indices, Indices], Embeddings]  # of the texts of some rows with the images of others
+_DEPTHS = (1, 5, 10)
 _WAYS = ("text_to_image", "image_to_text")
 _PAIRS_AT_ONCE = 1 << 22
 
@@ -35,8 +38,10 @@ class Shortlists:
     logits: Embeddings | None = None  # [Q,K]
 
     def scores(self, weight: float) -> Embeddings:
-        if self.logits is None or self.cosines is None:
-            return np.asarray(self.logits if self.cosines is None else self.cosines)
+        if self.cosines is None:
+            return np.asarray(self.logits)
+        if self.logits is None:
+            return np.asarray(self.cosines)
         return np.asarray(self.cosines + np.float32(weight) * self.logits)
 
     def ranks(self, weight: float) -> Indices:
@@ -64,19 +69,21 @@ def shortlists(dataset: Dataset, protocol: Protocol, count: int, first_stage: Em
         if protocol == "rerank" and first_stage is not None:
             embeddings.append(first_stage.embed_texts([dataset.samples[row].caption for row in texts]))
             embeddings.append(first_stage.embed_images([dataset.samples[row].image for row in images]))
-        for way, step in zip(_WAYS, (1, -1), strict=True):
-            (queries, among), own = (texts, images)[::step], links[:, ::step]
-            cosines, ranks = None, None
+        for way, step in zip(_WAYS, (1, -1), strict=True):  # -1 swaps the roles of texts and images
+            queries, gallery = (texts, images)[::step]
+            true_pairs = links[:, ::step]
+            cosines = None
+            ranks = None
             if embeddings:
-                asking, answering = embeddings[::step]
-                cosines, places = _nearest(asking, answering, min(count, len(among)))
-                ranks = best_ranks(asking, answering, own)
+                query_embeddings, gallery_embeddings = embeddings[::step]
+                cosines, places = _nearest(query_embeddings, gallery_embeddings, min(count, len(gallery)))
+                ranks = best_ranks(query_embeddings, gallery_embeddings, true_pairs)
             elif protocol == "quick":
-                places = _following(own, count)
+                places = _following(true_pairs, count)
             else:
-                places = np.broadcast_to(np.arange(len(among)), (len(queries), len(among)))
-            candidates = np.broadcast_to(among, places.shape) if protocol == "full" else among[places]
-            lists.append(Shortlists(language, way, queries, candidates, _are_true(own, places), cosines, ranks))
+                places = np.broadcast_to(np.arange(len(gallery)), (len(queries), len(gallery)))
+            candidates = np.broadcast_to(gallery, places.shape) if protocol == "full" else gallery[places]
+            lists.append(Shortlists(language, way, queries, candidates, _are_true(true_pairs, places), cosines, ranks))
     return lists
 
 
@@ -84,19 +91,20 @@ def with_logits(lists: Sequence[Shortlists], score: PairScores, protocol: Protoc
     scored = []
     for by_text, by_image in zip(lists[::2], lists[1::2], strict=True):
         if protocol == "full":
-            step, texts = max(1, _PAIRS_AT_ONCE // len(by_text.queries)), by_text.queries
+            texts = by_text.queries
+            step = max(1, _PAIRS_AT_ONCE // len(texts))
             blocks = (by_image.queries[start : start + step] for start in range(0, len(by_image.queries), step))
-            second = np.concatenate([score(np.tile(texts, len(one)), one.repeat(len(texts))) for one in blocks])
-            first = second.reshape(-1, len(texts)).T
+            image_logits = np.concatenate(
+                [score(np.tile(texts, len(block)), block.repeat(len(texts))) for block in blocks]
+            )
+            text_logits = image_logits.reshape(-1, len(texts)).T
         else:
             # In one call, so that a pair which both directions list is read once.
             texts = np.append(by_text.queries.repeat(by_text.candidates.shape[1]), by_image.candidates)
             images = np.append(by_text.candidates, by_image.queries.repeat(by_image.candidates.shape[1]))
-            first, second = np.split(score(texts, images), [by_text.candidates.size])
-        scored += [
-            replace(one, logits=own.reshape(one.candidates.shape))
-            for one, own in ((by_text, first), (by_image, second))
-        ]
+            text_logits, image_logits = np.split(score(texts, images), [by_text.candidates.size])
+        scored.append(replace(by_text, logits=text_logits.reshape(by_text.candidates.shape)))
+        scored.append(replace(by_image, logits=image_logits.reshape(by_image.candidates.shape)))
     return scored
 
 
@@ -107,41 +115,60 @@ def score_shortlists(
     shown: Callable[[Sample], str] = lambda sample: sample.caption,
 ) -> Scores:
     """With several languages, each is scored apart, and the plain names hold their mean."""
+    samples = dataset.samples
     place = dataset.places
-    owners = np.array([place[sample.image.key] for sample in dataset.samples])
-    ranks, languages = [one.ranks(weight) for one in lists], list(dict.fromkeys(one.language for one in lists))
-    each = {
-        (one.language, one.way, depth): tally_hits(own <= depth, owners[one.queries], len(place))
-        for one, own in zip(lists, ranks, strict=True)
-        for depth in (1, 5, 10)
-    }
-    tallies = {}
-    for part, own in [("", languages), *((f"{one or 'other'}/", [one]) for one in languages if len(languages) > 1)]:
-        for name, depths in (("mean_r1", (1,)), ("mean_recall", (1, 5, 10))):
-            tallies[part + name] = mean_of(each[one, way, depth] for one in own for way in _WAYS for depth in depths)
-        for way, depth in ((way, depth) for way in _WAYS for depth in (1, 5, 10)):
-            tallies[f"{part}{way}_r{depth}"] = mean_of(each[one, way, depth] for one in own)
-    first, samples = lists[0], dataset.samples
+    owners = np.array([place[sample.image.key] for sample in samples])
+    ranks = [shortlist.ranks(weight) for shortlist in lists]
+    tallies = _recall_tallies(lists, ranks, owners, len(place))
+
+    # The report's examples are the first language's text queries.
+    first = lists[0]
     best = np.take_along_axis(first.candidates, np.argsort(-first.scores(weight), axis=1, kind="stable")[:, :10], 1)
     query = {samples[row].caption: number for number, row in enumerate(first.queries)}
     links = np.array(
-        [(query[one.caption], owner) for one, owner in zip(samples, owners, strict=True) if one.caption in query]
+        [
+            (query[sample.caption], owner)
+            for sample, owner in zip(samples, owners, strict=True)
+            if sample.caption in query
+        ]
     )
     texts = [shown(samples[row]) for row in first.queries]
     searches = replace(NO_SEARCHES, images=dataset.images, texts=texts, links=links, ranks=ranks[0], best=owners[best])
-    rows = [
-        {
-            "text": shown(samples[row]),
-            "image": samples[row].image.source,
-            "rank": int(rank),
-            "found": samples[found].image.source,
-        }
-        for one, own in zip(lists[::2], ranks[::2], strict=True)
-        for row, rank, found in zip(
-            one.queries, own, one.candidates[np.arange(len(own)), one.scores(weight).argmax(1)], strict=True
-        )
-    ]
+
+    rows = []
+    for by_text, text_ranks in zip(lists[::2], ranks[::2], strict=True):
+        top_rows = by_text.candidates[np.arange(len(text_ranks)), by_text.scores(weight).argmax(1)]
+        for row, rank, top_row in zip(by_text.queries, text_ranks, top_rows, strict=True):
+            rows.append(
+                {
+                    "text": shown(samples[row]),
+                    "image": samples[row].image.source,
+                    "rank": int(rank),
+                    "found": samples[top_row].image.source,
+                }
+            )
     return scores_of(tallies, {"texts": len(rows), "images": len(place)}, searches=searches, predictions=rows)
+
+
+def _recall_tallies(
+    lists: Sequence[Shortlists], ranks: Sequence[Indices], owners: Indices, images: int
+) -> dict[str, Tally]:
+    recalls = {
+        (shortlist.language, shortlist.way, depth): tally_hits(query_ranks <= depth, owners[shortlist.queries], images)
+        for shortlist, query_ranks in zip(lists, ranks, strict=True)
+        for depth in _DEPTHS
+    }
+    all_languages = list(dict.fromkeys(shortlist.language for shortlist in lists))
+    groups = [("", all_languages)]
+    if len(all_languages) > 1:
+        groups += [(f"{language or 'other'}/", [language]) for language in all_languages]
+    tallies = {}
+    for prefix, languages in groups:
+        for name, depths in (("mean_r1", (1,)), ("mean_recall", _DEPTHS)):
+            tallies[prefix + name] = mean_of(recalls[key] for key in product(languages, _WAYS, depths))
+        for way, depth in product(_WAYS, _DEPTHS):
+            tallies[f"{prefix}{way}_r{depth}"] = mean_of(recalls[language, way, depth] for language in languages)
+    return tallies
 
 
 def _distinct(rows: Sequence[int], keys: Sequence[str]) -> tuple[Indices, Indices]:
@@ -150,10 +177,10 @@ def _distinct(rows: Sequence[int], keys: Sequence[str]) -> tuple[Indices, Indice
     return np.array(rows)[np.unique(places, return_index=True)[1]], places
 
 
-def _nearest(asking: Embeddings, answering: Embeddings, count: int) -> tuple[Embeddings, Indices]:
-    queries, among = torch.from_numpy(asking), torch.from_numpy(answering)
-    found = [(block @ among.T).topk(count, dim=1) for block in queries.split(max(1, _PAIRS_AT_ONCE // len(among)))]
-    return torch.cat([one.values for one in found]).numpy(), torch.cat([one.indices for one in found]).numpy()
+def _nearest(queries: Embeddings, gallery: Embeddings, count: int) -> tuple[Embeddings, Indices]:
+    blocks = torch.from_numpy(queries).split(max(1, _PAIRS_AT_ONCE // len(gallery)))
+    tops = [(block @ torch.from_numpy(gallery).T).topk(count, dim=1) for block in blocks]
+    return torch.cat([top.values for top in tops]).numpy(), torch.cat([top.indices for top in tops]).numpy()
 
 
 def _following(links: Indices, count: int) -> Indices:
@@ -165,6 +192,7 @@ def _following(links: Indices, count: int) -> Indices:
 
 def _are_true(links: Indices, places: Indices) -> NDArray[np.bool_]:
     width = int(links[:, 1].max()) + 1
-    pairs, step = links[:, 0] * width + links[:, 1], max(1, _PAIRS_AT_ONCE // places.shape[1])
+    pairs = links[:, 0] * width + links[:, 1]
+    step = max(1, _PAIRS_AT_ONCE // places.shape[1])
     blocks = (np.arange(start, min(start + step, len(places))) for start in range(0, len(places), step))
     return np.concatenate([np.isin(rows[:, None] * width + places[rows], pairs) for rows in blocks])

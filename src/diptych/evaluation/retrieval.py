@@ -32,12 +32,16 @@ def score_retrieval(model: Embedder, dataset: Dataset, images: Embeddings, proto
     text_ranks = best_ranks(embeddings, images, links)
     image_ranks = best_ranks(images[captioned], embeddings, np.stack([queries, links[:, 0]], axis=1))
 
-    values, tallies = {}, {}
-    for way, ranks, owners in (("text_to_image", text_ranks, text_owners), ("image_to_text", image_ranks, captioned)):
+    values = {}
+    tallies = {}
+    for direction, ranks, owners in (
+        ("text_to_image", text_ranks, text_owners),
+        ("image_to_text", image_ranks, captioned),
+    ):
         for depth in (1, 5, 10):
-            tallies[f"{way}_r{depth}"] = tally_hits(ranks <= depth, owners, len(images))
-            values[f"{way}_r{depth}"] = tallies[f"{way}_r{depth}"].score()
-        values |= {f"{way}_mean_rank": float(ranks.mean()), f"{way}_median_rank": float(np.median(ranks))}
+            tallies[f"{direction}_r{depth}"] = tally_hits(ranks <= depth, owners, len(images))
+            values[f"{direction}_r{depth}"] = tallies[f"{direction}_r{depth}"].score()
+        values |= {f"{direction}_mean_rank": float(ranks.mean()), f"{direction}_median_rank": float(np.median(ranks))}
     mean = mean_of(tallies.values())
     return Scores(
         {"mean_recall": mean.score(), **values, "texts": len(texts)},

@@ -12,12 +12,14 @@ _WEIGHTS = np.append(0, np.geomspace(1e-4, 10, 41))
 
 def shortlist_loss(lists: Sequence[Shortlists], weight: float) -> float:
     """Minus the log-likelihood of a true candidate among those listed, at the scale that suits the weight best."""
-    totals, count = np.zeros(len(_SCALES)), 0
-    for one in lists:
-        listed = one.is_true.any(1)
-        scores = one.scores(weight)[listed] / (1 + 100 * weight)  # so that one range of scales serves every weight
+    totals = np.zeros(len(_SCALES))
+    count = 0
+    for shortlist in lists:
+        listed = shortlist.is_true.any(1)
+        # Divided so that the same range of scales serves every weight.
+        scores = shortlist.scores(weight)[listed] / (1 + 100 * weight)
         powers = np.exp(_SCALES[:, None, None] * (scores - scores.max(1, keepdims=True)))
-        totals -= np.log((powers * one.is_true[listed]).sum(2) / powers.sum(2) + 1e-30).sum(1)
+        totals -= np.log((powers * shortlist.is_true[listed]).sum(2) / powers.sum(2) + 1e-30).sum(1)
         count += len(scores)
     return float(totals.min() / max(count, 1))
 
@@ -29,7 +31,9 @@ def likeliest_weight(lists: Sequence[Shortlists]) -> float:
 
 def is_a_gain(lists: Sequence[Shortlists], weight: float) -> bool:
     """Whether the weight wins more first places than it loses, by over a standard error."""
-    changes = np.concatenate([(one.ranks(weight) == 1).astype(int) - (one.ranks(0.0) == 1) for one in lists])
+    changes = np.concatenate(
+        [(shortlist.ranks(weight) == 1).astype(int) - (shortlist.ranks(0.0) == 1) for shortlist in lists]
+    )
     return bool(changes.sum() > np.sqrt(np.abs(changes).sum()))
 
 
@@ -41,5 +45,9 @@ def fitted_weight(lists: Sequence[Shortlists]) -> float:
 
 def midpoint(lists: Sequence[Shortlists]) -> float:
     """The logit halfway between the mean of the true pairs and that of the wrong ones."""
-    sides = [np.concatenate([np.asarray(one.logits)[one.is_true == side] for one in lists]) for side in (True, False)]
-    return float(np.mean([side.mean() for side in sides if len(side)]))
+    means = []
+    for is_true in (True, False):
+        logits = np.concatenate([np.asarray(shortlist.logits)[shortlist.is_true == is_true] for shortlist in lists])
+        if len(logits):
+            means.append(logits.mean())
+    return float(np.mean(means))

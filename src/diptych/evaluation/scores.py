@@ -24,7 +24,7 @@ class Embedder(Protocol):
 
 @dataclass(frozen=True)
 class Searches:
-    """Each text of a set as a query against its images: what the report's examples are drawn from."""
+    """Each text of a dataset as a query against its images: what the report's examples are drawn from."""
 
     images: list[ImageRef]
     image_embeddings: Embeddings
@@ -35,7 +35,8 @@ class Searches:
     best: Indices | None = None  # [texts,k] the images found first, if it is not by the embeddings
 
 
-_NO_EMBEDDINGS, _NO_LINKS = np.zeros((0, 0), np.float32), np.zeros((0, 2), np.int64)
+_NO_EMBEDDINGS = np.zeros((0, 0), np.float32)
+_NO_LINKS = np.zeros((0, 2), np.int64)
 NO_SEARCHES = Searches([], _NO_EMBEDDINGS, [], _NO_EMBEDDINGS, _NO_LINKS, _NO_LINKS[:, 0])
 
 
@@ -100,18 +101,18 @@ def headline_of(values: Mapping[str, float]) -> str:
 
 
 def merged(parts: Sequence[Scores]) -> Scores:
-    """Different scores of one set."""
+    """Different scores of the same dataset."""
     return Scores(
         {name: value for part in parts for name, value in part.values.items()},
         {name: tally for part in parts for name, tally in part.tallies.items()},
         next((part.searches for part in parts if part.searches is not NO_SEARCHES), NO_SEARCHES),
-        [one for part in parts for one in part.captions],
-        paintings=[one for part in parts for one in part.paintings],
+        [caption for part in parts for caption in part.captions],
+        paintings=[painting for part in parts for painting in part.paintings],
     )
 
 
 def mean_of(tallies: Iterable[Tally]) -> Tally:
-    """Of scores whose tallies have equally many parts."""
+    """The mean of scores. Their tallies must have equally many parts."""
     parts = list(tallies)
     return Tally(np.concatenate([part.hits for part in parts]), np.concatenate([part.queries for part in parts]))
 

@@ -1,4 +1,4 @@
-"""The rows of a scored set that a verdict may rest on."""
+"""The rows of a scored split that a verdict may rest on."""
 
 from dataclasses import dataclass
 from typing import Generic
@@ -16,8 +16,8 @@ from diptych.metrics.ranks import Indices
 class Unseen(Generic[Part]):
     """Counts are of images, or of sentences."""
 
-    part: Part | None  # the set itself if nothing of it was seen; None if too little is left to score
-    units: Indices  # of each entry of the part's tallies
+    part: Part | None  # the split itself if nothing of it was seen; None if too little is left to score
+    units: Indices  # the bootstrap's resampling unit of each entry of the part's tallies
     count: int
     trained: int
     validated: int
@@ -25,9 +25,10 @@ class Unseen(Generic[Part]):
 
     @classmethod
     def of(cls, whole: Part, exposure: Exposure, is_complete: bool) -> "Unseen[Part]":
-        """The unseen rows are scored as a set of their own: among memorised rivals, a new row is easier to rank."""
+        """The unseen rows are scored as a split of their own: among memorised rivals, a new row is easier to rank."""
         keys = {row.key for row in rows_of(whole)}
-        trained, validated = keys & exposure.trained, keys & exposure.validated
+        trained = keys & exposure.trained
+        validated = keys & exposure.validated
         left = keys - trained - validated
         part = whole if left == keys else with_keys(whole, left, f"the unseen part of {whole.name}")
         names = units_of(rows_of(part), exposure.copies)

@@ -21,7 +21,7 @@ _VERDICTS = {
 
 @dataclass(frozen=True)
 class Change:
-    """One set's scores before and after. The comparisons and the outcome rest on its unseen rows alone."""
+    """A split's scores before and after. The comparisons and the outcome rest on its unseen rows alone."""
 
     name: str
     before: Scores
@@ -44,8 +44,10 @@ class Change:
         """Empty if nothing was judged."""
         if self.judged is None:
             return ""
-        headline = self.comparisons[name := self.judged[1].headline]
-        gain, (count, unit) = headline.gain, scored_items(self.after.values)
+        name = self.judged[1].headline
+        headline = self.comparisons[name]
+        gain = headline.gain
+        count, unit = scored_items(self.after.values)
         among = f" on the {self.unseen.count:,} unseen of {count:,} {unit}s" if self.is_partial else ""
         return (
             f"{TITLES[name]} went from {headline.before.value:.1f} to {headline.after.value:.1f}{among} "
@@ -54,7 +56,8 @@ class Change:
 
     @property
     def verdict(self) -> str:
-        unseen, (count, unit) = self.unseen, scored_items(self.after.values)
+        unseen = self.unseen
+        count, unit = scored_items(self.after.values)
         if self.outcome in _VERDICTS:
             return f"{_VERDICTS[self.outcome]} {unseen.caveat}".rstrip()
         needed = f"It takes a --test set of {FEWEST_TO_JUDGE} or more unseen {unit}s"
@@ -79,11 +82,18 @@ def judge(name: str, whole: Pair, unseen: Unseen[Any], judged: Pair | None) -> C
     comparisons: dict[str, Comparison] = {}
     if judged is not None:
         before, after = judged
-        comparisons = {one: compare(before.tallies[one], tally, unseen.units) for one, tally in after.tallies.items()}
+        comparisons = {
+            metric: compare(before.tallies[metric], tally, unseen.units) for metric, tally in after.tallies.items()
+        }
     outcome: Outcome
     if judged is not None and unseen.suffices:
         gain = comparisons[judged[1].headline].gain
-        outcome = "helped" if gain.low > 0 else "hurt" if gain.high < 0 else "unclear"
+        if gain.low > 0:
+            outcome = "helped"
+        elif gain.high < 0:
+            outcome = "hurt"
+        else:
+            outcome = "unclear"
     elif unseen.trained or unseen.validated >= FEWEST_TO_JUDGE:
         outcome = "not_held_out"
     else:

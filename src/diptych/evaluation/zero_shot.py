@@ -22,7 +22,8 @@ def score_zero_shot(model: Embedder, dataset: Dataset, images: Embeddings, templ
 
     present, class_queries = np.unique(links[:, 1], return_inverse=True)
     class_links = np.stack([class_queries, links[:, 0]], axis=1)
-    names, embeddings = [dataset.classes[number] for number in present], classes[present]
+    names = [dataset.classes[number] for number in present]
+    embeddings = classes[present]
     searches = Searches(
         dataset.images, images, names, embeddings, class_links, best_ranks(embeddings, images, class_links)
     )

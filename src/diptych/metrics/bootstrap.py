@@ -50,7 +50,8 @@ def compare(before: Tally, after: Tally, units: NDArray[np.int64]) -> Comparison
 
     Both models see the same draws, so what is hard for both cancels out of the gain.
     """
-    count, random = int(units.max()) + 1, np.random.default_rng(0)
+    count = int(units.max()) + 1
+    random = np.random.default_rng(0)
     block = max(1, _DRAWS_PER_BLOCK // len(units))
     scores = []
     for start in range(0, _RESAMPLES, block):
@@ -69,7 +70,8 @@ def compare(before: Tally, after: Tally, units: NDArray[np.int64]) -> Comparison
 def _tail(sizes: NDArray[np.number]) -> float:
     """The fraction to cut from each end. Over few units plain percentiles are too narrow (Hesterberg, 2015)."""
     count = max(float(sizes.sum() ** 2 / max((sizes**2).sum(), 1e-12)), 2.0)  # Unequal units count as fewer.
-    z, freedom = NormalDist().inv_cdf(0.975), count - 1
+    z = NormalDist().inv_cdf(0.975)
+    freedom = count - 1
     t = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)  # Student's quantile
     return NormalDist().cdf(-t * (count / freedom) ** 0.5)
 

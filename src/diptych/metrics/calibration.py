@@ -1,5 +1,7 @@
 """Score scales and decision thresholds, fitted on labelled examples."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,7 +14,8 @@ _SCORES_FITTED = 4_000_000
 def best_softmax_scale(queries: Embeddings, candidates: Embeddings, links: Indices) -> float:
     """The scale of the cosines under which the queries' true candidates are likeliest. `links` is [L,2]."""
     chosen = np.unique(links[:, 0])
-    chosen = chosen[:: -(-len(chosen) * len(candidates) // _SCORES_FITTED)]
+    stride = math.ceil(len(chosen) * len(candidates) / _SCORES_FITTED)
+    chosen = chosen[::stride]
     links = links[np.isin(links[:, 0], chosen)]
     scores = queries[chosen] @ candidates.T
     scores -= scores.max(axis=1, keepdims=True)
@@ -20,12 +23,13 @@ def best_softmax_scale(queries: Embeddings, candidates: Embeddings, links: Indic
     is_true[np.searchsorted(chosen, links[:, 0]), links[:, 1]] = True
 
     # A few examples that are all right prove no certainty, so the target is (n + 1) / (n + 2) (Platt, 1999).
-    warning = 1 / (len(chosen) + 2)
+    smoothing = 1 / (len(chosen) + 2)
 
     def loss(scale: float) -> float:
         weights = np.exp(np.float32(scale) * scores)
-        right, wrong = (np.log((weights * side).sum(1) / weights.sum(1) + 1e-30) for side in (is_true, ~is_true))
-        return -float(((1 - warning) * right + warning * wrong).mean())
+        right = np.log((weights * is_true).sum(1) / weights.sum(1) + 1e-30)
+        wrong = np.log((weights * ~is_true).sum(1) / weights.sum(1) + 1e-30)
+        return -float(((1 - smoothing) * right + smoothing * wrong).mean())
 
     return float(min(_SCALES, key=loss))
 

@@ -25,9 +25,9 @@ class BleuTally(Tally):
     """A part for each order of n-grams; then the captions' lengths as hits, and the references' as queries."""
 
     def weighted_scores(self, weights: NDArray[np.float64]) -> NDArray[np.float64]:
-        rates = (weights @ self.hits.T + 1e-15) / (weights @ self.queries.T + 1e-9)
-        brevity = np.minimum(0, 1 - 1 / rates[:, -1])
-        return np.asarray(100 * np.exp(np.log(rates[:, :-1]).mean(axis=1) + brevity))
+        ratios = (weights @ self.hits.T + 1e-15) / (weights @ self.queries.T + 1e-9)
+        brevity = np.minimum(0, 1 - 1 / ratios[:, -1])
+        return np.asarray(100 * np.exp(np.log(ratios[:, :-1]).mean(axis=1) + brevity))
 
 
 def mean_tally(scores: Sequence[float] | NDArray[np.floating]) -> Tally:
@@ -39,10 +39,12 @@ def bleu(captions: Sequence[Words], references: Sequence[Sequence[Words]]) -> li
     hits, queries = np.zeros((2, len(_ORDERS) + 1, len(captions)))
     for place, (caption, truths) in enumerate(zip(captions, references, strict=True)):
         for order in _ORDERS:
-            own, allowed = _grams(caption, order), Grams()
+            written = _grams(caption, order)
+            allowed = Grams()
             for truth in truths:
                 allowed |= _grams(truth, order)
-            hits[order - 1, place], queries[order - 1, place] = (own & allowed).total(), own.total()
+            hits[order - 1, place] = (written & allowed).total()
+            queries[order - 1, place] = written.total()
         hits[-1, place] = len(caption)
         queries[-1, place] = min((abs(len(truth) - len(caption)), len(truth)) for truth in truths)[1]
     return [BleuTally(hits[[*range(order), -1]], queries[[*range(order), -1]]) for order in _ORDERS]
@@ -51,7 +53,7 @@ def bleu(captions: Sequence[Words], references: Sequence[Sequence[Words]]) -> li
 def rouge_l(captions: Sequence[Words], references: Sequence[Sequence[Words]]) -> Tally:
     scores = []
     for caption, truths in zip(captions, references, strict=True):
-        shared = [_longest_shared(caption, truth) for truth in truths]
+        shared = [_lcs_length(caption, truth) for truth in truths]
         precision = max(shared) / max(len(caption), 1)
         recall = max(count / max(len(truth), 1) for count, truth in zip(shared, truths, strict=True))
         scores.append((1 + _RECALL_WEIGHT**2) * precision * recall / (recall + _RECALL_WEIGHT**2 * precision or 1))
@@ -63,7 +65,7 @@ def cider(captions: Sequence[Words], references: Sequence[Sequence[Words]]) -> T
     scores = np.zeros(len(captions))
     for order in _ORDERS:
         grams = [[_grams(truth, order) for truth in truths] for truths in references]
-        images_with = Counter(gram for own in grams for gram in set().union(*own))
+        images_with = Counter(gram for image_grams in grams for gram in set().union(*image_grams))
         for place, caption in enumerate(captions):
             ours = _weighted(_grams(caption, order), images_with, len(captions))
             for truth, counts in zip(references[place], grams[place], strict=True):
@@ -83,11 +85,12 @@ def _weighted(grams: Grams, images_with: Grams, images: int) -> dict[tuple[str, 
     return {gram: count * math.log(images / max(1, images_with[gram])) for gram, count in grams.items()}
 
 
-def _longest_shared(first: Words, second: Words) -> int:
+def _lcs_length(first: Words, second: Words) -> int:
     """The length of the longest common subsequence."""
     row = [0] * (len(second) + 1)
     for word in first:
-        above, row = row, [0]
+        above = row
+        row = [0]
         for place, other in enumerate(second):
             row.append(above[place] + 1 if word == other else max(row[-1], above[place + 1]))
     return row[-1]

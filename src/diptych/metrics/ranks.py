@@ -24,7 +24,8 @@ def best_ranks(queries: Embeddings, candidates: Embeddings, links: Indices, bloc
     for start in range(0, len(queries), block_rows):
         scores = queries[start : start + block_rows] @ candidates.T  # [block, candidates]
         first, last = np.searchsorted(links[:, 0], [start, start + block_rows])
-        rows, columns = links[first:last, 0] - start, links[first:last, 1]
+        rows = links[first:last, 0] - start
+        columns = links[first:last, 1]
         best = np.full(len(scores), -np.inf, dtype=scores.dtype)
         np.fmax.at(best, rows, scores[rows, columns])
         # Counting what is clearly behind leaves ties, and scores that are not numbers, ahead.

@@ -70,7 +70,9 @@ def in_a_sentence(title: str) -> str:
 
 def scored_items(values: Mapping[str, float]) -> tuple[int, str]:
     """How many things were scored, and what one is called."""
-    return (int(values["images"]), "picture") if "images" in values else (int(values["sentences"]), "sentence")
+    if "images" in values:
+        return int(values["images"]), "image"
+    return int(values["sentences"]), "sentence"
 
 
 def footprint_rows(footprints: dict[str, dict[str, float]]) -> list[list[str]]:
@@ -79,8 +81,11 @@ def footprint_rows(footprints: dict[str, dict[str, float]]) -> list[list[str]]:
     def shown(value: float) -> str:
         return f"{value:,.1f}" if value >= 10 else f"{value:.3g}"
 
-    rows, models = [], list(footprints.values())
-    for name, (title, unit) in _FOOTPRINT.items() if models else ():
+    models = list(footprints.values())
+    if not models:
+        return []
+    rows = []
+    for name, (title, unit) in _FOOTPRINT.items():
         cells = [shown(model[name] / unit) if name in model else "" for model in models]
         rows.append([title, *cells, f"{models[-1][name] / models[0][name]:.2f}×"])
     return rows

@@ -5,24 +5,29 @@ import json
 import threading
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Coroutine
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from diptych.commands.served import (
+    ChatMessage,
+    embedding_fingerprint,
+    open_conversation,
+    reply_options,
+    reply_to_messages,
+)
 from diptych.data.media.images import ImageLike, ImageRef, as_image_ref
 from diptych.errors import InputError
-from diptych.methods.ground.chat import Conversation, Listener, Shown, reply_to
-from diptych.methods.ground.config import ReplyOptions
-from diptych.methods.ground.model import Grounded
-from diptych.methods.ground.turns import Turn, turn_of
 from diptych.serving import schemas
+from diptych.serving.abilities import ChatModel, ReplyImage
 from diptych.serving.errors import error_body
 from diptych.serving.images import data_url
 from diptych.serving.service import Service, as_unicode
 
 Part = schemas.TextPart | schemas.ImagePart
+OnPart = Callable[[str | ReplyImage], None]
 _EMBEDDINGS_KEPT = 1024
 
 
@@ -33,23 +38,27 @@ class _ClientLeftError(Exception):
 class Chats:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._seen = OrderedDict[tuple[int, str], Tensor]()  # so that a turn does not encode the earlier images again
+        # An LRU cache, so that a turn does not encode the earlier images again.
+        self._embeddings = OrderedDict[tuple[int, str], Tensor]()
 
     async def reply(self, request: schemas.ChatRequest) -> schemas.Reply:
-        return await (await self._prepared(request))(None)
+        answer = await self._prepared(request)
+        return await answer(None)
 
     async def stream(self, request: schemas.ChatRequest) -> AsyncIterator[str]:
         """A bad request is refused before the first line."""
-        answer, loop, has_left = await self._prepared(request), asyncio.get_running_loop(), threading.Event()
+        answer = await self._prepared(request)
+        loop = asyncio.get_running_loop()
+        has_left = threading.Event()
         parts = asyncio.Queue[Part | None]()
 
-        def hear(part: str | Shown) -> None:
+        def on_part(part: str | ReplyImage) -> None:
             if has_left.is_set():
                 raise _ClientLeftError
             loop.call_soon_threadsafe(parts.put_nowait, _part(part, request))
 
         async def lines() -> AsyncIterator[str]:
-            answering = asyncio.ensure_future(answer(hear))
+            answering = asyncio.ensure_future(answer(on_part))
             answering.add_done_callback(lambda _: parts.put_nowait(None))
             try:
                 while (part := await parts.get()) is not None:
@@ -65,64 +74,67 @@ class Chats:
 
     async def _prepared(
         self, request: schemas.ChatRequest
-    ) -> Callable[[Listener | None], Coroutine[Any, Any, schemas.Reply]]:
-        service, messages = self._service, request.messages
-        model = service.shelf.model(request.model, "chat").model
-        assert isinstance(model, Grounded)
-        if messages[-1].role != "user":
-            raise InputError("The last message must be the user's.")
-        if any(
-            not any(getattr(part, "text", "an image").strip() for part in one.parts)
-            for one in messages
-            if one.role == "user"
-        ):
-            raise InputError("A message is empty. Give a text or an image.")
-        if sum(isinstance(part, schemas.ImagePart) for one in messages for part in one.parts) > schemas.MOST_IMAGES:
-            raise InputError(f"A conversation has at most {schemas.MOST_IMAGES} images.")
-        index = None if request.index is None else service.shelf.index(request.index).store
-        options = ReplyOptions.parse({"picture": request.picture, "max_length": request.max_length})
-        if (
-            index is not None
-            and index.manifest.fingerprint != (await service.worker.alone(lambda: model.fingerprint))[0]
-        ):
-            raise InputError(f"The index '{request.index}' was made with other weights than this model's.")
-        conversation, _ = await service.worker.alone(lambda: Conversation(model, index, options))
-        said = [
-            [part.text if isinstance(part, schemas.TextPart) else await service.image(part.image) for part in one.parts]
-            for one in messages
-        ]
+    ) -> Callable[[OnPart | None], Coroutine[Any, Any, schemas.Reply]]:
+        """Checks the request and reads its images. Returns the function that writes the reply."""
+        registry = self._service.registry
+        worker = self._service.worker
+        model = registry.model(request.model, "chat").model
+        _check_messages(request.messages)
+        index = None if request.index is None else registry.index(request.index).store
+        options = reply_options(request.picture, request.max_length)
+        if index is not None:
+            fingerprint, _ = await worker.alone(partial(embedding_fingerprint, model))
+            if index.manifest.fingerprint != fingerprint:
+                raise InputError(f"The index '{request.index}' was made with other weights than this model's.")
+        conversation, _ = await worker.alone(partial(open_conversation, model, index, options))
+        messages = [await self._with_images(message) for message in request.messages]
+        assert isinstance(model, ChatModel)
+        encode_images = partial(self._encode_images, model)
 
-        def write(listener: Listener | None) -> schemas.Reply:
-            turns = [self._turn(model, one.role, own) for one, own in zip(messages, said, strict=True)]
-            conversation.turns = turns[:-1]
-            (reply,) = reply_to([conversation], turns[-1:], listener)
+        def write(on_part: OnPart | None) -> schemas.Reply:
+            reply = reply_to_messages(conversation, messages, encode_images, on_part)
             parts = [_part(part, request) for part in reply.parts]
             return schemas.Reply(text=reply.text, parts=parts, notes=as_unicode(reply.notes))
 
-        async def answer(listener: Listener | None) -> schemas.Reply:
-            return (await service.worker.alone(lambda: write(listener)))[0]
+        async def answer(on_part: OnPart | None) -> schemas.Reply:
+            reply, _ = await worker.alone(partial(write, on_part))
+            return reply
 
         return answer
 
-    def _turn(self, model: Grounded, role: str, parts: list[str | ImageRef]) -> Turn:
-        if role == "model" and not parts:
-            return Turn([], "model")
-        turn = turn_of(parts, lambda images: self._look(model, images))
-        return replace(turn, role="model") if role == "model" else turn
+    async def _with_images(self, message: schemas.ChatMessage) -> ChatMessage:
+        parts: list[str | ImageRef] = [
+            part.text if isinstance(part, schemas.TextPart) else await self._service.image(part.image)
+            for part in message.parts
+        ]
+        return message.role, parts
 
-    def _look(self, model: Grounded, images: list[ImageLike]) -> Tensor:
+    def _encode_images(self, model: ChatModel, images: list[ImageLike]) -> Tensor:
         embeddings = []
         for image in map(as_image_ref, images):
-            if (key := (id(model), image.key)) not in self._seen:
-                self._seen[key] = model.look([image])[0]
-            self._seen.move_to_end(key)
-            embeddings.append(self._seen[key])
-        while len(self._seen) > _EMBEDDINGS_KEPT:
-            self._seen.popitem(last=False)
+            key = (id(model), image.key)
+            if key not in self._embeddings:
+                self._embeddings[key] = model.look([image])[0]
+            self._embeddings.move_to_end(key)
+            embeddings.append(self._embeddings[key])
+        while len(self._embeddings) > _EMBEDDINGS_KEPT:
+            self._embeddings.popitem(last=False)
         return torch.stack(embeddings) if embeddings else torch.zeros(0)
 
 
-def _part(part: str | Shown, request: schemas.ChatRequest) -> Part:
+def _check_messages(messages: list[schemas.ChatMessage]) -> None:
+    if messages[-1].role != "user":
+        raise InputError("The last message must be the user's.")
+    for message in messages:
+        has_content = any(isinstance(part, schemas.ImagePart) or part.text.strip() for part in message.parts)
+        if message.role == "user" and not has_content:
+            raise InputError("A message is empty. Give a text or an image.")
+    images = sum(isinstance(part, schemas.ImagePart) for message in messages for part in message.parts)
+    if images > schemas.MOST_IMAGES:
+        raise InputError(f"A conversation has at most {schemas.MOST_IMAGES} images.")
+
+
+def _part(part: str | ReplyImage, request: schemas.ChatRequest) -> Part:
     if isinstance(part, str):
         return schemas.TextPart(text=part)
     image = data_url(part.open()) if part.id is None else schemas.Indexed(index=request.index, id=part.id)

@@ -9,21 +9,36 @@ from diptych.errors import InputError
 from diptych.options import Names, section
 
 TOKEN_VARIABLE = "DIPTYCH_TOKEN"
-_address, _limits = section("Address"), section("Limits")
+_address = section("Address")
+_limits = section("Limits")
 
 
 class ServeOptions(MachineOptions):
-    host: str = _address("127.0.0.1", "The address to listen on. Any but loopback needs a token.", min_length=1)
-    port: int = _address(8000, "0 takes a free one.", ge=0, le=65535)
-    token: str | None = _address(None, f"What clients must send. Default: {TOKEN_VARIABLE}, which `ps` does not show.")
-    allow_host: Names = _address([], "Another name by which clients reach the server; may repeat. Needs a token.")
+    host: str = _address(
+        "127.0.0.1", "Address to listen on. Any address other than loopback needs a token.", min_length=1
+    )
+    port: int = _address(8000, "Port to listen on. 0 picks a free port.", ge=0, le=65535)
+    token: str | None = _address(
+        None, f"Bearer token that clients must send. Default: {TOKEN_VARIABLE}, which `ps` does not show."
+    )
+    allow_host: Names = _address(
+        [], "Another host name by which clients may reach the server; may repeat. Needs a token."
+    )
 
-    max_queue: int = _limits(64, "Requests in hand at once. Further ones get 429.", ge=1, le=10_000)
-    max_upload: float = _limits(32.0, "Megabytes in a request. A larger one gets 413.", gt=0, le=1000)
-    batch_size: int = _limits(32, "Most texts or images that a model takes at once.", ge=1, le=4096)
+    max_queue: int = _limits(
+        64, "Maximum number of POST requests queued or running at once. Further ones get HTTP 429.", ge=1, le=10_000
+    )
+    max_upload: float = _limits(
+        32.0, "Maximum size of a request body, in megabytes. A larger one gets HTTP 413.", gt=0, le=1000
+    )
+    batch_size: int = _limits(
+        32, "Maximum number of texts or images that a model processes in one batch.", ge=1, le=4096
+    )
 
     def with_token(self) -> "ServeOptions":
-        token = os.environ.get(TOKEN_VARIABLE) or None if self.token is None else self.token
+        token = self.token
+        if token is None:
+            token = os.environ.get(TOKEN_VARIABLE) or None
         if token is not None and not re.fullmatch("[!-~]+", token):
             raise InputError("A token is made of ASCII letters, digits and signs, without spaces.")
         if token is None and (self.allow_host or not is_loopback(self.host)):

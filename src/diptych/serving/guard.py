@@ -24,11 +24,13 @@ _HEADERS = {
 
 class Guard:
     def __init__(self, app: ASGIApp, options: ServeOptions) -> None:
-        self._app, self._options, self._in_hand = app, options, 0
+        self._app = app
+        self._options = options
+        self._in_flight = 0
         self._most_bytes = int(options.max_upload * 1e6)
         self._uploads = Uploads(self._most_bytes, self._most_bytes * options.max_queue)
-        own = [] if is_loopback(options.host) else [options.host, platform.node()]
-        self._names = {_name_in(one) or one.lower() for one in (*own, *options.allow_host)}
+        machine_names = [] if is_loopback(options.host) else [options.host, platform.node()]
+        self._names = {_name_in(host) or host.lower() for host in (*machine_names, *options.allow_host)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
@@ -46,9 +48,12 @@ class Guard:
             await self._with_body(scope, receive, send_with_headers)
 
     def _refusal(self, scope: Scope) -> Response | None:
-        headers, token, path = Headers(scope=scope), self._options.token, scope["path"]
+        headers = Headers(scope=scope)
+        token = self._options.token
+        path = scope["path"]
+        host = headers.get("host", "")
         # A foreign site can point its own name at this machine, but the browser then sends that name.
-        if not self._is_ours(host := headers.get("host", ""), scope):
+        if not self._is_ours(host, scope):
             return refusal(400, f"This server does not answer to '{host[:100]}'. See --allow-host.")
         if (origin := headers.get("origin")) is not None and not self._is_own_page(origin, host):
             return refusal(403, "Pages of other sites may not use this server.")
@@ -58,12 +63,13 @@ class Guard:
                 return refusal(401, "Send the token as 'Authorization: Bearer TOKEN'.", {"WWW-Authenticate": "Bearer"})
         if (length := headers.get("content-length", "")).isdecimal() and float(length) > self._most_bytes:
             return self._too_large()
-        if scope["method"] not in ("GET", "HEAD") and self._in_hand >= self._options.max_queue:
+        if scope["method"] not in ("GET", "HEAD") and self._in_flight >= self._options.max_queue:
             return _queue_is_full()
         return None
 
     def _is_ours(self, host: str, scope: Scope) -> bool:
-        name, (address, _) = _name_in(host), scope.get("server") or (None, None)
+        name = _name_in(host)
+        address, _ = scope.get("server") or (None, None)
         return name is not None and (is_loopback(name) or name in self._names or name == address)
 
     def _is_own_page(self, origin: str, host: str) -> bool:
@@ -82,16 +88,17 @@ class Guard:
             return None
         if len(body) > self._most_bytes:
             return await self._too_large()(scope, receive, send)
-        if self._in_hand >= self._options.max_queue:
+        if self._in_flight >= self._options.max_queue:
             return await _queue_is_full()(scope, receive, send)
-        self._in_hand += 1
+        self._in_flight += 1
         try:
             return await self._answer(scope, body, receive, send)
         finally:
-            self._in_hand -= 1
+            self._in_flight -= 1
 
     async def _answer(self, scope: Scope, body: bytearray, receive: Receive, send: Send) -> None:
-        unread, gone = [{"type": "http.request", "body": bytes(body)}], asyncio.Event()
+        unread = [{"type": "http.request", "body": bytes(body)}]
+        gone = asyncio.Event()
         body.clear()
 
         async def receive_again() -> Message:
@@ -124,7 +131,7 @@ def _queue_is_full() -> Response:
 
 
 def _name_in(host: str) -> str | None:
-    """Without its port."""
+    """The host name without its port, or None if `host` is malformed."""
     try:
         parts = urlsplit(f"//{host}")
         return parts.hostname if parts.netloc == host and parts.username is None and parts.port != 0 else None

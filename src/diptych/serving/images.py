@@ -23,12 +23,13 @@ from diptych.serving.registry import ModelRegistry
 from diptych.serving.schemas import Indexed
 
 # A photo unpacks to less than this many times its size. An image that is made to exhaust memory unpacks to far more.
-_BYTES_FOR_ANY_UPLOAD, _MOST_UNPACKED = 150_000_000, 200
+_MOST_UNPACKED = 200
+_BYTES_FOR_ANY_UPLOAD = 150_000_000  # what even the smallest file may unpack to
 
 
-def image_in(image: str | Indexed, shelf: ModelRegistry) -> ImageRef:
+def image_in(image: str | Indexed, registry: ModelRegistry) -> ImageRef:
     if isinstance(image, Indexed):
-        return _indexed(image, shelf)
+        return _indexed(image, registry)
     encoded = image.partition(";base64,")[2] if image.startswith("data:") else image
     try:
         content = base64.b64decode("".join(encoded.split()), validate=True)
@@ -42,20 +43,24 @@ def thumbnail(image_ref: ImageRef, side: int) -> bytes:
     image = open_image(image_ref, smallest_side=side)
     image.thumbnail((side, side))
     image.info.clear()
-    image.save(content := io.BytesIO(), "JPEG", quality=88)
+    content = io.BytesIO()
+    image.save(content, "JPEG", quality=88)
     return content.getvalue()
 
 
 def data_url(image: Image.Image) -> str:
-    image.save(content := io.BytesIO(), "PNG")
+    content = io.BytesIO()
+    image.save(content, "PNG")
     return "data:image/png;base64," + base64.b64encode(content.getvalue()).decode()
 
 
-def _indexed(image: Indexed, shelf: ModelRegistry) -> ImageRef:
+def _indexed(image: Indexed, registry: ModelRegistry) -> ImageRef:
     """Only while the file still has the content that was indexed."""
-    if (found := shelf.index(image.index).store.lookup(image.id)) is None:
+    stored = registry.index(image.index).store.lookup(image.id)
+    if stored is None:
         raise NotFoundError("The index has no image with this id.")
-    for hit in found[0]:
+    hits, _ = stored
+    for hit in hits:
         with suppress(UnreadableImageError):
             is_still = hit.copy is None and not is_video(hit.image)  # which is hashed without being decoded
             image_ref = fetch_image(hit.image, Path(hit.image)) if is_still else as_image_ref(hit.content)

@@ -4,24 +4,18 @@ import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from diptych import console
-from diptych.commands.index import weights_of
 from diptych.commands.loading import Model, load
+from diptych.commands.served import Verb, embedding_fingerprint, verbs_of
 from diptych.engine.config import MachineOptions
 from diptych.errors import InputError, suggest
 from diptych.indexing.manifest import Manifest, is_index
 from diptych.indexing.store import Index
-from diptych.methods.caption.model import Captioner
-from diptych.methods.fusion.model import Fusion
-from diptych.methods.ground.model import Grounded
 from diptych.models.encoder import Encoder
 from diptych.models.hub import is_local, pinned, unpinned
 from diptych.models.loading import our_folder
 from diptych.serving.errors import NotFoundError
-
-Verb = Literal["embed", "classify", "caption", "ask", "chat", "rerank"]
 
 
 @dataclass
@@ -45,7 +39,8 @@ class ModelRegistry:
     def __init__(self, names: Sequence[str], machine: MachineOptions) -> None:
         self.models: dict[str, ServedModel] = {}
         self.indexes: dict[str, ServedIndex] = {}
-        self._machine, self._by_place = machine, dict[str, ServedModel]()
+        self._machine = machine
+        self._by_place: dict[str, ServedModel] = {}
         for name in names:
             if not is_index(Path(name)):
                 self._add_model(name)
@@ -53,10 +48,11 @@ class ModelRegistry:
             self._add_index(folder)
 
     def model(self, name: str | None, verb: Verb) -> ServedModel:
-        """Without a name, the only one that can."""
-        able = {own: one for own, one in self.models.items() if verb in one.verbs}
-        aliases = [own for own, one in able.items() if name == one.given and name not in able]
-        return able[_chosen(aliases[0] if aliases else name, able, f"model that can {verb}")]
+        """By its served name, or as it was given to `serve`. Without a name, the only model that has the verb."""
+        able = {served.name: served for served in self.models.values() if verb in served.verbs}
+        if name not in able:
+            name = next((served.name for served in able.values() if served.given == name), name)
+        return able[_chosen(name, able, f"model that can {verb}")]
 
     def index(self, name: str | None) -> ServedIndex:
         return self.indexes[_chosen(name, self.indexes, "index")]
@@ -75,9 +71,10 @@ class ModelRegistry:
             if not isinstance(model, Encoder) and model.encoder is not None:
                 for side in model.encoder.sides:
                     side.store = None  # Nothing of an upload stays on the disk.
-            if not (verbs := _verbs(model)):
+            verbs = verbs_of(model)
+            if not verbs:
                 raise InputError(f"{given} cannot be served: it takes precomputed regions, or has no task yet.")
-            name = _free(_short_name(given), self.models)
+            name = _unused_name(_short_name(given), self.models)
             self.models[name] = self._by_place[place] = ServedModel(name, given, model, verbs)
         return self._by_place[place]
 
@@ -86,29 +83,13 @@ class ModelRegistry:
         if not manifest.is_complete:
             console.warn(f"{folder} is unfinished. Run `diptych index` again to complete it.")
         # A model that has moved is found among the given ones.
-        fitting = (one for one in self.models.values() if _weights(one) == manifest.fingerprint)
+        fitting = (
+            served for served in self.models.values() if embedding_fingerprint(served.model) == manifest.fingerprint
+        )
         embedder = next(fitting, None) or self._add_model(manifest.find_model(folder, "Serve it beside the index."))
-        name = _free(_short_name(str(folder)), self.indexes)
-        manifest.require(_weights(embedder), folder)
+        name = _unused_name(_short_name(str(folder)), self.indexes)
+        manifest.require(embedding_fingerprint(embedder.model), folder)
         self.indexes[name] = ServedIndex(name, Index(folder), embedder)
-
-
-def _verbs(model: Model) -> list[Verb]:
-    if isinstance(model, Encoder):
-        return ["embed", "classify"]
-    if isinstance(model, Captioner):
-        return ["caption"]
-    if isinstance(model, Grounded):
-        return ["caption", "ask", "chat", "embed"] if model.network.config.retrieval else ["caption", "ask", "chat"]
-    assert isinstance(model, Fusion)
-    if model.network.config.regions.source == "stored" or (model.task == "pretrain" and not model.can_match):
-        return []
-    return ["ask", "rerank"] if model.can_match else ["ask"]
-
-
-def _weights(served: ServedModel) -> str:
-    model = served.model
-    return weights_of(model) if "embed" in served.verbs and isinstance(model, Encoder | Grounded) else ""
 
 
 def _short_name(given: str) -> str:
@@ -118,8 +99,14 @@ def _short_name(given: str) -> str:
     return console.one_line((path.parent.name if path.name == "model" else path.name) or "model")
 
 
-def _free(name: str, taken: Collection[str]) -> str:
-    return next(own for number in range(len(taken) + 1) if (own := name + f"-{number + 1}" * bool(number)) not in taken)
+def _unused_name(name: str, taken: Collection[str]) -> str:
+    """The first of `name`, `name-2`, `name-3`, ... that is not taken."""
+    candidate = name
+    number = 1
+    while candidate in taken:
+        number += 1
+        candidate = f"{name}-{number}"
+    return candidate
 
 
 def _chosen(name: str | None, known: Collection[str], what: str) -> str:

@@ -1,7 +1,7 @@
 """The routes."""
 
 import base64
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from importlib.resources import files
 from typing import Annotated, Any
@@ -14,16 +14,14 @@ from starlette.exceptions import HTTPException
 import diptych
 from diptych.commands.loading import MODELS
 from diptych.errors import InputError
-from diptych.methods.caption.model import Captioner
-from diptych.methods.fusion.model import Fusion
-from diptych.methods.ground.model import Grounded
 from diptych.serving import schemas
+from diptych.serving.abilities import ChatModel, HasLanguages, HasTask
 from diptych.serving.chats import Chats
 from diptych.serving.config import ServeOptions
 from diptych.serving.errors import NotFoundError, refusal
 from diptych.serving.guard import Guard
 from diptych.serving.registry import ModelRegistry, ServedModel
-from diptych.serving.service import Service, as_unicode, cut_notes
+from diptych.serving.service import Service, as_unicode, cut_notes, embedder_of
 
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _REFUSALS: dict[int | str, dict[str, Any]] = {
@@ -31,8 +29,8 @@ _REFUSALS: dict[int | str, dict[str, Any]] = {
 }
 
 
-def build_app(shelf: ModelRegistry, options: ServeOptions) -> FastAPI:
-    service = Service(shelf, options.batch_size)
+def build_app(registry: ModelRegistry, options: ServeOptions) -> FastAPI:
+    service = Service(registry, options.batch_size)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -74,18 +72,23 @@ def _page() -> APIRouter:
 
 
 def _api(service: Service, options: ServeOptions) -> APIRouter:
-    router, shelf, chats = APIRouter(), service.shelf, Chats(service)
+    router = APIRouter()
+    registry = service.registry
+    chats = Chats(service)
 
     @router.get("/models")
     def models() -> schemas.Catalogue:
         """What is served, and what each model can do."""
         indexes = [
             schemas.IndexInfo(
-                name=name, model=one.embedder.name, rows=len(one.store), columns=as_unicode(one.store.manifest.columns)
+                name=name,
+                model=served.embedder.name,
+                rows=len(served.store),
+                columns=as_unicode(served.store.manifest.columns),
             )
-            for name, one in shelf.indexes.items()
+            for name, served in registry.indexes.items()
         ]
-        described = list(map(_described, shelf.models.values()))
+        described = list(map(_model_info, registry.models.values()))
         return schemas.Catalogue(models=described, indexes=indexes, max_upload=options.max_upload)
 
     @router.post("/embed")
@@ -102,7 +105,7 @@ def _api(service: Service, options: ServeOptions) -> APIRouter:
     async def image(
         id: Annotated[str, Query(pattern=schemas.ID_PATTERN)],
         index: str | None = None,
-        size: Annotated[int, Query(ge=16, le=2048, description="Of the longer side.")] = 384,
+        size: Annotated[int, Query(ge=16, le=2048, description="Maximum length of the longer side, in pixels.")] = 384,
     ) -> Response:
         """An indexed image as a JPEG."""
         content = await service.thumbnail(schemas.Indexed(index=index, id=id), size)
@@ -139,24 +142,26 @@ def _openai(service: Service) -> APIRouter:
     @router.get("/models")
     async def embedding_models() -> dict[str, Any]:
         """The models that embed, in OpenAI's form."""
-        names = [name for name, one in service.shelf.models.items() if "embed" in one.verbs]
+        names = [name for name, served in service.registry.models.items() if "embed" in served.verbs]
         return {
             "object": "list",
-            "data": [{"id": one, "object": "model", "created": 0, "owned_by": "you"} for one in names],
+            "data": [{"id": name, "object": "model", "created": 0, "owned_by": "you"} for name in names],
         }
 
     @router.post("/embeddings")
     async def embeddings(request: schemas.EmbeddingsRequest) -> schemas.Embeddings:
         """Unit embeddings of texts, in OpenAI's form."""
-        served = service.shelf.model(request.model, "embed")
-        if request.dimensions not in (None, width := getattr(served.model, "width", None)):
+        served = service.registry.model(request.model, "embed")
+        width = embedder_of(served).width
+        if request.dimensions not in (None, width):
             raise InputError(f"This model's embeddings have {width} dimensions, and cannot be shortened.")
         texts = await service.embed_texts(served, [request.input] if isinstance(request.input, str) else request.input)
-        is_packed, tokens = request.encoding_format == "base64", sum(one.tokens for one in texts)
-        embeddings = [
-            base64.b64encode(one.embedding.astype("<f4").tobytes()).decode() if is_packed else one.embedding.tolist()
-            for one in texts
-        ]
+        tokens = sum(text.tokens for text in texts)
+        embeddings: Sequence[str | list[float]]
+        if request.encoding_format == "base64":
+            embeddings = [base64.b64encode(text.embedding.astype("<f4").tobytes()).decode() for text in texts]
+        else:
+            embeddings = [text.embedding.tolist() for text in texts]
         data = [schemas.Embedding(index=place, embedding=embedding) for place, embedding in enumerate(embeddings)]
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return schemas.Embeddings(model=served.name, data=data, usage=usage, notes=cut_notes(texts))
@@ -164,15 +169,15 @@ def _openai(service: Service) -> APIRouter:
     return router
 
 
-def _described(served: ServedModel) -> schemas.ModelInfo:
+def _model_info(served: ServedModel) -> schemas.ModelInfo:
     model = served.model
     return schemas.ModelInfo(
         name=served.name,
         kind=MODELS.kind_of(model),
         verbs=served.verbs,
-        languages=model.languages if isinstance(model, Captioner) else [],
-        task=model.task if isinstance(model, Fusion) else None,
-        paints=isinstance(model, Grounded) and model.painter is not None,
+        languages=model.languages if isinstance(model, HasLanguages) else [],
+        task=model.task if isinstance(model, HasTask) else None,
+        paints=isinstance(model, ChatModel) and model.painter is not None,
     )
 
 
@@ -184,12 +189,13 @@ async def _explain(_: Request, error: Exception) -> Response:
     if not isinstance(error, RequestValidationError):
         return refusal(500, "The server failed. Its log has the cause.")
     # Of a union's complaints, the deepest is about the member that was meant. The input is never repeated.
-    problem = max(error.errors(), key=lambda one: len(one["loc"]))
+    problem = max(error.errors(), key=lambda complaint: len(complaint["loc"]))
     if problem["type"] == "json_invalid" or problem["loc"] == ("body",):
         return refusal(400, "The body must be a JSON object, sent as application/json.")
-    place = ".".join(
-        str(one)
-        for one in problem["loc"][1:]
-        if isinstance(one, int) or (one.isidentifier() and one.islower() and one != "str")
-    )
+    place = ".".join(str(step) for step in problem["loc"][1:] if _is_field_or_position(step))
     return refusal(400, f"{place[:200] or 'The body'}: {problem['msg']}.")
+
+
+def _is_field_or_position(step: str | int) -> bool:
+    """Pydantic's locations also name the members of unions, such as `str` and `TextPart`."""
+    return isinstance(step, int) or (step.isidentifier() and step.islower() and step != "str")

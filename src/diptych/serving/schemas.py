@@ -4,15 +4,19 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from diptych.commands.served import Verb
 from diptych.serving.errors import without_paths
-from diptych.serving.registry import Verb
 
-MOST_TEXTS, MOST_IMAGES, MOST_CHARACTERS = 2048, 256, 100_000
+MOST_TEXTS = 2048
+MOST_IMAGES = 256
+MOST_CHARACTERS = 100_000
 ID_PATTERN = "^[0-9a-f]{32}$"
 Text = Annotated[str, Field(min_length=1, max_length=MOST_CHARACTERS)]
 Short = Annotated[str, Field(max_length=1000)]
-ModelName = Annotated[Short | None, Field(description="Not needed if only one model can do this.")]
-IndexName = Annotated[Short | None, Field(description="Not needed if there is only one index.")]
+ModelName = Annotated[
+    Short | None, Field(description="Name of a served model. Optional if only one model can do this.")
+]
+IndexName = Annotated[Short | None, Field(description="Name of a served index. Optional if there is only one.")]
 Notes = Annotated[
     list[Annotated[str, AfterValidator(without_paths)]], Field(description="Warnings, such as that a text was cut.")
 ]
@@ -44,11 +48,15 @@ class SearchRequest(Body):
     image: Image | None = None
     top: int = Field(10, ge=1, le=200)
     where: list[Short] = Field([], max_length=100, description="Conditions such as year>=2020.")
-    min_score: float | None = Field(None, ge=-1, le=1, description="Least cosine of a hit.")
-    distinct: Short | None = Field(None, description="A column, each of whose values gets one hit.")
+    min_score: float | None = Field(None, ge=-1, le=1, description="Minimum cosine similarity of a hit.")
+    distinct: Short | None = Field(None, description="Return at most one hit for each value of this column.")
     copies: bool = Field(False, description="Give each copy of an image a hit of its own.")
-    rerank: Short | None = Field(None, description="A served fusion model that reorders the best.")
-    rerank_weight: float | None = Field(None, ge=0, description="Of its logit. Default: as fitted in training.")
+    rerank: Short | None = Field(None, description="Name of a served fusion model that reranks the best hits.")
+    rerank_weight: float | None = Field(
+        None,
+        ge=0,
+        description="Weight of the reranker's logit, which is added to the cosine. Default: as fitted in training.",
+    )
 
 
 class ClassifyRequest(Body):
@@ -78,7 +86,7 @@ class TextPart(Body):
 
 class ImagePart(Body):
     image: Image
-    score: float | None = Field(None, description="Of an image in a reply: how well it fits.")
+    score: float | None = Field(None, description="How well an image in a reply fits, as a cosine.")
 
 
 class ChatMessage(Body):
@@ -88,8 +96,10 @@ class ChatMessage(Body):
 
 class ChatRequest(Body):
     model: ModelName = None
-    index: Short | None = Field(None, description="An index of this model, in which it finds images.")
-    messages: list[ChatMessage] = Field(min_length=1, max_length=1000, description="All so far, the user's last.")
+    index: Short | None = Field(None, description="An index made with this model, from which it retrieves images.")
+    messages: list[ChatMessage] = Field(
+        min_length=1, max_length=1000, description="The whole conversation so far, ending with the user's message."
+    )
     picture: Literal["auto", "force", "forbid"] = "auto"
     max_length: int = Field(48, ge=0, le=512)
     stream: bool = Field(False, description="Answer in JSON Lines: each part as it comes, then the whole reply.")
@@ -101,7 +111,7 @@ class EmbeddingsRequest(Body):
     model: ModelName = None
     input: Text | Annotated[list[Text], Field(min_length=1, max_length=MOST_TEXTS)]
     encoding_format: Literal["float", "base64"] | None = None
-    dimensions: int | None = Field(None, description="Must be the model's own width.")
+    dimensions: int | None = Field(None, description="If given, it must equal the model's embedding width.")
     user: str | None = Field(None, description="OpenAI's clients may send it. It is not kept.")
 
 
@@ -124,7 +134,7 @@ class IndexInfo(BaseModel):
 class Catalogue(BaseModel):
     models: list[ModelInfo]
     indexes: list[IndexInfo]
-    max_upload: float = Field(description="Megabytes.")
+    max_upload: float = Field(description="Maximum size of a request body, in megabytes.")
 
 
 class Vectors(BaseModel):
@@ -134,7 +144,7 @@ class Vectors(BaseModel):
 
 
 class Hit(BaseModel):
-    image: str = Field(description="Its path or name.")
+    image: str = Field(description="The image's path or name.")
     id: str
     score: float
     columns: dict[str, Any]
@@ -148,7 +158,7 @@ class Hits(BaseModel):
 
 
 class Labels(BaseModel):
-    scores: dict[str, float] = Field(description="From 0 to 1, best first.")
+    scores: dict[str, float] = Field(description="Each label's score from 0 to 1, best first.")
     notes: Notes
 
 

@@ -14,60 +14,66 @@ from diptych.serving.config import ServeOptions, is_loopback
 if TYPE_CHECKING:
     from uvicorn import Server
 
-_MOST_CONNECTIONS, _SECONDS_TO_FINISH, _SECONDS_KEPT_OPEN = 1000, 5, 75
+_MOST_CONNECTIONS = 1000
+_SECONDS_TO_FINISH = 5
+_SECONDS_KEPT_OPEN = 75
 
 
 def serve(models: str | os.PathLike[str] | Sequence[str | os.PathLike[str]], **options: Any) -> None:
     """Serve models and indexes until Ctrl-C. `options` are the flags of `diptych serve`, such as `port`."""
-    settings, names = ServeOptions.parse(options).with_token(), as_list(models)
+    parsed = ServeOptions.parse(options).with_token()
+    names = as_list(models)
     if not names or not all(isinstance(name, str) for name in names):
         raise InputError("Give the models and indexes to serve, by their folders or hub names.")
     for module in ("fastapi", "uvicorn"):
         require_extra(module, "serve")
-    with closing(bound(settings)) as listener:  # A port in use should not wait for the models.
-        server = server_for(names, settings)
+    with closing(bound(parsed)) as listener:  # A port in use should not wait for the models.
+        server = server_for(names, parsed)
         listener.listen()
         host, port = listener.getsockname()[:2]
         if not is_loopback(host):
             console.warn(
                 "The token and the images travel unencrypted. Beyond a trusted network, put a TLS proxy first."
             )
-        host = "localhost" if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
+        if host in ("0.0.0.0", "::"):
+            host = "localhost"
+        elif ":" in host:
+            host = f"[{host}]"
         print(f"Serving at http://{host}:{port}", flush=True)
         console.note("Ctrl-C stops it.")
         with suppress(KeyboardInterrupt):
             server.run([listener])
 
 
-def bound(settings: ServeOptions) -> socket.socket:
-    host = "127.0.0.1" if settings.host.lower() == "localhost" else settings.host
+def bound(options: ServeOptions) -> socket.socket:
+    host = "127.0.0.1" if options.host.lower() == "localhost" else options.host
     # Only if the protocol is named does asyncio turn off Nagle's algorithm, which would delay each answer by 40 ms.
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
     try:
         if os.name == "posix":  # On Windows this would let two servers share a port.
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind((host, settings.port))
+        listener.bind((host, options.port))
     except (OSError, TypeError) as error:
         listener.close()
         cause = getattr(error, "strerror", error)
-        raise InputError(f"Cannot listen on {host}:{settings.port}: {cause}. Give another --port or --host.") from error
+        raise InputError(f"Cannot listen on {host}:{options.port}: {cause}. Give another --port or --host.") from error
     return listener
 
 
-def server_for(names: Sequence[str], settings: ServeOptions) -> "Server":
+def server_for(names: Sequence[str], options: ServeOptions) -> "Server":
     import uvicorn
 
     from diptych.serving.registry import ModelRegistry
     from diptych.serving.routes import build_app
 
     config = uvicorn.Config(
-        build_app(ModelRegistry(names, settings), settings),
+        build_app(ModelRegistry(names, options), options),
         log_level="warning",
         access_log=False,
         server_header=False,
         proxy_headers=False,
         ws="none",
-        limit_concurrency=_MOST_CONNECTIONS + settings.max_queue,
+        limit_concurrency=_MOST_CONNECTIONS + options.max_queue,
         timeout_keep_alive=_SECONDS_KEPT_OPEN,
         timeout_graceful_shutdown=_SECONDS_TO_FINISH,
     )

@@ -13,13 +13,11 @@ import numpy as np
 from starlette.exceptions import HTTPException
 
 from diptych.commands.config import SearchOptions
-from diptych.commands.search import Found, check_search, described, reranked_hits, selection_of
+from diptych.commands.search import Found, check_search, described, selection_of
+from diptych.commands.served import best_answers, search_and_rerank
 from diptych.data.media.images import ImageRef
 from diptych.data.text.templates import fill
 from diptych.errors import InputError
-from diptych.methods.caption.model import Captioner
-from diptych.methods.fusion.model import Fusion
-from diptych.methods.ground.model import Grounded
 from diptych.metrics.ranks import Embeddings
 from diptych.models.decoding_options import DecodingOptions
 from diptych.models.encoder import Encoder
@@ -27,12 +25,17 @@ from diptych.models.labelling import check_labels, embed_classes, label_scores
 from diptych.models.readability import unread_notes
 from diptych.models.tagging import NOUNS, tag_scores
 from diptych.serving import schemas
+from diptych.serving.abilities import EmbeddingModel
 from diptych.serving.images import image_in, thumbnail
 from diptych.serving.registry import ModelRegistry, ServedIndex, ServedModel
 from diptych.serving.worker import Worker
+from diptych.shared.captioning import CaptioningModel
 
 Value = TypeVar("Value")
-_READERS, _DRAWERS, _MOST_THUMBNAILS, _LABEL_LISTS_KEPT = 4, 2, 256, 16
+_READ_THREADS = 4
+_THUMBNAIL_THREADS = 2
+_MOST_THUMBNAILS = 256
+_LABEL_LISTS_KEPT = 16
 
 
 @dataclass(frozen=True)
@@ -43,150 +46,165 @@ class EmbeddedText:
 
 
 class Service:
-    def __init__(self, shelf: ModelRegistry, batch_size: int) -> None:
-        self.shelf, self.worker, self._readers = shelf, Worker(batch_size), ThreadPoolExecutor(_READERS)
-        self._drawers, self._thumbnails = ThreadPoolExecutor(_DRAWERS), 0
+    def __init__(self, registry: ModelRegistry, batch_size: int) -> None:
+        self.registry = registry
+        self.worker = Worker(batch_size)
+        self._read_pool = ThreadPoolExecutor(_READ_THREADS)
+        self._thumbnail_pool = ThreadPoolExecutor(_THUMBNAIL_THREADS)
+        self._pending_thumbnails = 0
         self._label_lists = OrderedDict[tuple[str, ...], tuple[Embeddings, list[str]]]()
 
     def close(self) -> None:
-        self._readers.shutdown(cancel_futures=True)
-        self._drawers.shutdown(cancel_futures=True)
+        self._read_pool.shutdown(cancel_futures=True)
+        self._thumbnail_pool.shutdown(cancel_futures=True)
         self.worker.close()
 
     async def read(self, function: Callable[..., Value], *arguments: Any) -> Value:
-        return await asyncio.wrap_future(self._readers.submit(function, *arguments))
+        return await asyncio.wrap_future(self._read_pool.submit(function, *arguments))
 
     async def image(self, image: str | schemas.Indexed) -> ImageRef:
-        return await self.read(image_in, image, self.shelf)
+        return await self.read(image_in, image, self.registry)
 
     async def thumbnail(self, image: schemas.Indexed, side: int) -> bytes:
         """A page asks for dozens at once, so they wait apart from the searches."""
-        if self._thumbnails >= _MOST_THUMBNAILS:
+        if self._pending_thumbnails >= _MOST_THUMBNAILS:
             raise HTTPException(429, "Too many images are waiting. Try again shortly", {"Retry-After": "1"})
-        self._thumbnails += 1
+        self._pending_thumbnails += 1
         try:
-            return await asyncio.wrap_future(self._drawers.submit(lambda: thumbnail(image_in(image, self.shelf), side)))
+            future = self._thumbnail_pool.submit(lambda: thumbnail(image_in(image, self.registry), side))
+            return await asyncio.wrap_future(future)
         finally:
-            self._thumbnails -= 1
+            self._pending_thumbnails -= 1
 
     async def embed_texts(self, served: ServedModel, texts: Sequence[str]) -> list[EmbeddedText]:
-        return await self.worker.batched((served.name, "texts"), partial(_embed_texts, _embedder(served)), texts)
+        return await self.worker.batched((served.name, "texts"), partial(_embed_texts, embedder_of(served)), texts)
 
     async def _unread(self, served: ServedModel, texts: Sequence[str], what: str) -> list[str]:
         return await asyncio.to_thread(unread_notes, served.model, texts, what)
 
     async def embed_images(self, served: ServedModel, images: Sequence[str | schemas.Indexed]) -> list[Embeddings]:
-        image_refs, model = [await self.image(image) for image in images], _embedder(served)
+        image_refs = [await self.image(image) for image in images]
+        model = embedder_of(served)
         return await self.worker.batched(
-            (served.name, "pictures"), lambda own: list(model.embed_images(own)), image_refs
+            (served.name, "images"), lambda batch: list(model.embed_images(batch)), image_refs
         )
 
     async def embed(self, request: schemas.EmbedRequest) -> schemas.Vectors:
-        served = self.shelf.model(request.model, "embed")
+        served = self.registry.model(request.model, "embed")
         if not request.texts and not request.images:
             raise InputError("Give texts, images or both.")
-        texts, images = await self.embed_texts(served, request.texts), await self.embed_images(served, request.images)
-        embeddings = [one.embedding.tolist() for one in texts]
-        return schemas.Vectors(texts=embeddings, images=[one.tolist() for one in images], notes=cut_notes(texts))
+        texts = await self.embed_texts(served, request.texts)
+        images = await self.embed_images(served, request.images)
+        return schemas.Vectors(
+            texts=[text.embedding.tolist() for text in texts],
+            images=[embedding.tolist() for embedding in images],
+            notes=cut_notes(texts),
+        )
 
     async def search(self, request: schemas.SearchRequest) -> schemas.Hits:
-        served, notes = self.shelf.index(request.index), list[str]()
-        settings = SearchOptions.parse(request.model_dump(exclude={"index", "text", "image"}))
+        served = self.registry.index(request.index)
+        notes: list[str] = []
+        options = SearchOptions.parse(request.model_dump(exclude={"index", "text", "image"}))
         if request.text is not None and request.image is None:
-            check_search(request.text, settings)
+            check_search(request.text, options)
             (text,) = await self.embed_texts(served.embedder, [request.text])
-            embedding, notes = (
-                text.embedding,
-                cut_notes([text]) + await self._unread(served.embedder, [request.text], "the query"),
-            )
+            embedding = text.embedding
+            notes = cut_notes([text]) + await self._unread(served.embedder, [request.text], "the query")
         elif request.image is not None and request.text is None:
-            settings.require("a reranker needs a text to search by", False, "rerank")
+            options.require("a reranker needs a text to search by", False, "rerank")
             embedding = await self._image_embedding(served, request.image)
         else:
             raise InputError("Give either a text or an image to search by.")
         index = served.store
         if request.rerank is None:
-            hits = await self.read(index.search, embedding, settings.top, selection_of(settings))
-            found: Found = list(map(described, hits))
+            hits = await self.read(index.search, embedding, options.top, selection_of(options))
+            results: Found = list(map(described, hits))
         else:
-            fusion = self.shelf.model(request.rerank, "rerank").model
-            assert isinstance(fusion, Fusion)
-            reranking = partial(reranked_hits, index, embedding, str(request.text), fusion, settings)
-            found, warnings = await self.worker.alone(reranking)
+            reranker = self.registry.model(request.rerank, "rerank").model
+            reranking = partial(search_and_rerank, index, embedding, str(request.text), reranker, options)
+            results, warnings = await self.worker.alone(reranking)
             notes += warnings
-        return schemas.Hits(index=served.name, hits=as_unicode(found), notes=notes)
+        return schemas.Hits(index=served.name, hits=as_unicode(results), notes=notes)
 
     async def classify(self, request: schemas.ClassifyRequest) -> schemas.Labels:
-        served, labels = self.shelf.model(request.model, "classify"), tuple(request.labels)
+        served = self.registry.model(request.model, "classify")
+        labels = tuple(request.labels)
         check_labels(labels, request.multi_label)
         model = served.model
         assert isinstance(model, Encoder)
         (embedding,) = await self.embed_images(served, [request.image])
         classes, notes = await self._classes(served, labels)
         if request.multi_label:
-            scores = tag_scores(embedding[None], classes, (await self._classes(served, NOUNS))[0])[0].tolist()
+            nouns, _ = await self._classes(served, NOUNS)
+            scores = tag_scores(embedding[None], classes, nouns)[0].tolist()
         else:
             scores = label_scores(embedding[None], classes, model.model.label_scale)[0].tolist()
-        return schemas.Labels(
-            scores=dict(sorted(zip(labels, scores, strict=True), key=lambda one: -one[1])), notes=notes
-        )
+        best_first = sorted(zip(labels, scores, strict=True), key=lambda pair: -pair[1])
+        return schemas.Labels(scores=dict(best_first), notes=notes)
 
     async def caption(self, request: schemas.CaptionRequest) -> schemas.Caption:
-        served, options = self.shelf.model(request.model, "caption"), DecodingOptions.parse({"lang": request.lang})
-        model = served.model
-        assert isinstance(model, Captioner | Grounded)
-        write, image = partial(model.captions_of, options=options), await self.image(request.image)
-        return schemas.Caption(text=(await self.worker.batched((served.name, options), write, [image]))[0])
+        served = self.registry.model(request.model, "caption")
+        options = DecodingOptions.parse({"lang": request.lang})
+        assert isinstance(served.model, CaptioningModel)
+        write = partial(served.model.captions_of, options=options)
+        image = await self.image(request.image)
+        (text,) = await self.worker.batched((served.name, options), write, [image])
+        return schemas.Caption(text=text)
 
     async def ask(self, request: schemas.AskRequest) -> schemas.Answers:
-        model, image = self.shelf.model(request.model, "ask").model, await self.image(request.image)
-        assert isinstance(model, Fusion | Grounded)
-        options: dict[str, Any] = {"top": request.top} if isinstance(model, Fusion) else {}
+        model = self.registry.model(request.model, "ask").model
+        image = await self.image(request.image)
         best, notes = await self.worker.alone(
-            lambda: model.ask(image, request.text, choices=request.choices, **options)
+            partial(best_answers, model, image, request.text, request.choices, request.top)
         )
-        answers = [schemas.Answer(answer=answer, confidence=confidence) for answer, confidence in best[: request.top]]
+        answers = [schemas.Answer(answer=answer, confidence=confidence) for answer, confidence in best]
         return schemas.Answers(**answers[0].model_dump(), answers=answers, notes=notes)
 
     async def _classes(self, served: ServedModel, labels: Sequence[str]) -> tuple[Embeddings, list[str]]:
-        """With their notes. Users try many images on one list."""
+        """The labels' embeddings and notes. They are cached, since users try many images on the same list."""
         assert isinstance(served.model, Encoder)
-        key, templates = (served.name, *labels), served.model.model.templates
-        if (found := self._label_lists.pop(key, None)) is None:
-            sentences = [fill(template, label) for label in labels for template in templates]
-            texts = dict(zip(sentences, embedded := await self.embed_texts(served, sentences), strict=True))
-            classes = embed_classes(lambda own: np.stack([texts[one].embedding for one in own]), labels, templates)
-            found = classes, cut_notes(embedded) + await self._unread(served, labels, "the labels")
-        self._label_lists[key] = found
+        key = (served.name, *labels)
+        templates = served.model.model.templates
+        entry = self._label_lists.pop(key, None)
+        if entry is None:
+            prompts = [fill(template, label) for label in labels for template in templates]
+            embedded = await self.embed_texts(served, prompts)
+            by_prompt = {prompt: text.embedding for prompt, text in zip(prompts, embedded, strict=True)}
+            classes = embed_classes(lambda batch: np.stack([by_prompt[prompt] for prompt in batch]), labels, templates)
+            notes = cut_notes(embedded) + await self._unread(served, labels, "the labels")
+            entry = classes, notes
+        self._label_lists[key] = entry
         while len(self._label_lists) > _LABEL_LISTS_KEPT:
             self._label_lists.popitem(last=False)
-        return found
+        return entry
 
     async def _image_embedding(self, served: ServedIndex, image: str | schemas.Indexed) -> Embeddings:
         """An id stands for the content, so any index that has the image has its embedding."""
         if isinstance(image, schemas.Indexed):
-            self.shelf.index(image.index or served.name)
-            if found := await self.read(served.store.lookup, image.id):
-                return found[1]
+            self.registry.index(image.index or served.name)
+            if stored := await self.read(served.store.lookup, image.id):
+                return stored[1]
         return (await self.embed_images(served.embedder, [image]))[0]
 
 
 def cut_notes(texts: Sequence[EmbeddedText]) -> list[str]:
-    cut = sum(one.is_cut for one in texts)
-    return [f"{cut:,} of {len(texts):,} texts were too long for the model, and lost their ends."] * bool(cut)
+    cut = sum(text.is_cut for text in texts)
+    if not cut:
+        return []
+    return [f"{cut:,} of {len(texts):,} texts were too long for the model, and lost their ends."]
 
 
 def as_unicode(content: Any) -> Any:
-    """A file's name need not be text."""
+    """Replaces what cannot be encoded: a file's name need not be valid Unicode."""
     return json.loads(json.dumps(content, ensure_ascii=False).encode(errors="replace"))
 
 
-def _embedder(served: ServedModel) -> Encoder | Grounded:
-    assert isinstance(served.model, Encoder | Grounded)
+def embedder_of(served: ServedModel) -> EmbeddingModel:
+    assert isinstance(served.model, EmbeddingModel)
     return served.model
 
 
-def _embed_texts(model: Encoder | Grounded, texts: Sequence[str]) -> list[EmbeddedText]:
+def _embed_texts(model: EmbeddingModel, texts: Sequence[str]) -> list[EmbeddedText]:
     rows = zip(model.embed_texts(texts), model.count_tokens(texts), strict=True)
     return [
         EmbeddedText(embedding, min(count, model.most_tokens), count > model.most_tokens) for embedding, count in rows

@@ -12,8 +12,9 @@ from diptych import console
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
-# Clients that were answered together ask again together. The worker waits for them a share of its batch's time.
-_SHARE_WAITED, _MOST_SECONDS_WAITED = 0.25, 0.05
+# Clients that were answered together ask again together. The worker waits for them a fraction of its batch's time.
+_FRACTION_WAITED = 0.25
+_MOST_SECONDS_WAITED = 0.05
 
 
 @dataclass
@@ -26,9 +27,12 @@ class _Job:
 
 class Worker:
     def __init__(self, batch_size: int) -> None:
-        self.batch_size, self._waiting = batch_size, list[_Job]()
-        self._changed, self._is_closed = threading.Condition(), False
-        self._expected, self._until = 0, 0.0
+        self.batch_size = batch_size
+        self._waiting: list[_Job] = []
+        self._changed = threading.Condition()
+        self._is_closed = False
+        self._expected_jobs = 0
+        self._wait_until = 0.0
         self._thread = threading.Thread(target=self._work, name="models", daemon=True)
         self._thread.start()
 
@@ -46,7 +50,7 @@ class Worker:
         return values
 
     async def alone(self, function: Callable[[], Value]) -> tuple[Value, list[str]]:
-        """With the warnings that it gave."""
+        """Runs `function` in no batch. Returns its result and the warnings that it gave."""
 
         def run(_: Sequence[None]) -> list[tuple[Value, list[str]]]:
             with console.collected() as warnings:
@@ -65,20 +69,27 @@ class Worker:
             while (jobs := self._next()) is not None:
                 began = time.monotonic()
                 self._run([job for job in jobs if job.future.set_running_or_notify_cancel()])
-                self._until = (now := time.monotonic()) + min(_SHARE_WAITED * (now - began), _MOST_SECONDS_WAITED)
+                now = time.monotonic()
+                self._wait_until = now + min(_FRACTION_WAITED * (now - began), _MOST_SECONDS_WAITED)
                 del jobs  # They hold their uploads.
 
     def _next(self) -> list[_Job] | None:
         with self._changed:
-            self._changed.wait_for(lambda: len(self._waiting) >= self._expected, self._until - time.monotonic())
+            self._changed.wait_for(
+                lambda: len(self._waiting) >= self._expected_jobs, self._wait_until - time.monotonic()
+            )
             self._changed.wait_for(lambda: self._waiting or self._is_closed)
             if self._is_closed:
                 return None
-            jobs, left, room = list[_Job](), list[_Job](), self.batch_size
+            jobs: list[_Job] = []
+            left: list[_Job] = []
+            room = self.batch_size
             for job in self._waiting:
-                fits = job.kind == self._waiting[0].kind and len(job.items) <= room
-                (jobs if fits else left).append(job)
-                room -= fits * len(job.items)
+                if job.kind == self._waiting[0].kind and len(job.items) <= room:
+                    jobs.append(job)
+                    room -= len(job.items)
+                else:
+                    left.append(job)
             self._waiting = left
             return jobs
 
@@ -87,13 +98,15 @@ class Worker:
             values = jobs[0].function([item for job in jobs for item in job.items]) if jobs else []
         except Exception as error:
             if len(jobs) == 1:
-                return jobs[0].future.set_exception(error)
+                jobs[0].future.set_exception(error)
+                return
             for job in jobs:  # One bad request must not fail the others.
                 self._run([job])
-            return None
+            return
         with self._changed:
-            self._expected = len(jobs) + len(self._waiting)
+            self._expected_jobs = len(jobs) + len(self._waiting)
         start = 0
         for job in jobs:
-            job.future.set_result(values[start : (start := start + len(job.items))])
-        return None
+            stop = start + len(job.items)
+            job.future.set_result(values[start:stop])
+            start = stop

@@ -36,7 +36,7 @@ export async function* callForLines(path, body, signal) {
   }
 }
 
-// An <img> cannot send the token, so an indexed picture is fetched like any other answer.
-export async function indexedPicture({ index, id }) {
+// An <img> cannot send the token, so an indexed image is fetched like any other answer.
+export async function indexedImage({ index, id }) {
   return (await request(`api/picture?${new URLSearchParams({ index, id })}`)).blob();
 }

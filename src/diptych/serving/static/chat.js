@@ -1,13 +1,13 @@
 import { callForLines } from "./api.js";
-import { Panel, element, offer, picture } from "./parts.js";
+import { Panel, element, imageElement, offer } from "./parts.js";
 
 const LIGHT = 300_000; // characters
 const SIDE = 768;
 
-// Each turn sends all earlier pictures again. One that the browser cannot decode goes as it is.
+// Each turn sends all earlier images again. One that the browser cannot decode goes as it is.
 async function lighter(image) {
   if (typeof image !== "string" || image.length < LIGHT) return image;
-  const source = picture(image, "");
+  const source = imageElement(image, "");
   if (!(await source.decode().then(() => true, () => false))) return image;
   const scale = Math.min(1, SIDE / Math.max(source.naturalWidth, source.naturalHeight));
   const [width, height] = [source.naturalWidth, source.naturalHeight].map((side) => Math.ceil(scale * side));
@@ -29,7 +29,7 @@ export function chatPanel(models, indexes) {
     attached = images;
     const buttons = images.map((image, place) => {
       const onclick = () => attach(images.filter((_, other) => other !== place));
-      return element("button", { type: "button", title: "Remove", onclick }, picture(image, "Remove this picture"));
+      return element("button", { type: "button", title: "Remove", onclick }, imageElement(image, "Remove this image"));
     });
     panel.find(".attached").replaceChildren(...buttons);
   }
@@ -41,7 +41,7 @@ export function chatPanel(models, indexes) {
   }
 
   function extend(made, part) {
-    made.append(part.image ? picture(part.image, "A picture") : part.text);
+    made.append(part.image ? imageElement(part.image, "An image") : part.text);
     made.normalize();
   }
 

@@ -1,7 +1,7 @@
-// The three panels that look at one picture. They share it.
+// The three panels that look at one image. They share it.
 
 import { call } from "./api.js";
-import { Panel, bars, element, offer, picture } from "./parts.js";
+import { Panel, bars, element, imageElement, offer } from "./parts.js";
 
 const panels = [];
 let image = null;
@@ -10,7 +10,7 @@ export function showEverywhere(chosen) {
   image = chosen;
   for (const panel of panels) {
     panel.stop();
-    panel.find(".frame").replaceChildren(picture(chosen, "The chosen picture. Press to choose another."));
+    panel.find(".frame").replaceChildren(imageElement(chosen, "The chosen image. Press to choose another."));
     panel.find(".result").replaceChildren();
   }
 }
@@ -20,7 +20,7 @@ function lookingPanel(verb, models, { adapt, isReady, body, shown }) {
   const current = () => models.find((one) => one.name === panel.fields.model.value);
 
   function submit() {
-    if (!image) return panel.say("Choose a picture first.", true);
+    if (!image) return panel.say("Choose an image first.", true);
     panel.find(".result").replaceChildren();
     return panel.run(async (signal) => {
       const result = await call(verb, { model: current().name, image, ...body(panel.fields) }, signal);

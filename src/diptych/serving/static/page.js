@@ -53,7 +53,7 @@ function takeFiles(mostMegabytes) {
   function take(chosen) {
     const panel = current;
     // Base64 makes a file a third larger.
-    if (chosen.size * 4 > mostMegabytes * 3e6) return panel.say(`A picture may have ${0.75 * mostMegabytes} MB at most.`, true);
+    if (chosen.size * 4 > mostMegabytes * 3e6) return panel.say(`An image may have ${0.75 * mostMegabytes} MB at most.`, true);
     const reader = new FileReader();
     reader.onload = () => panel.take(reader.result);
     reader.onerror = () => panel.say(`Cannot read ${chosen.name}.`, true);
@@ -64,7 +64,7 @@ function takeFiles(mostMegabytes) {
     document.body.classList.remove("dropping");
     if (!files.length) return;
     event.preventDefault();
-    if (files.length > 1 && current !== panels.get("chat")) return current.say("This takes one picture at a time.", true);
+    if (files.length > 1 && current !== panels.get("chat")) return current.say("This takes one image at a time.", true);
     [...files].forEach(take);
   }
 

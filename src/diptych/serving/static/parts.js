@@ -1,6 +1,6 @@
 // Pieces that the panels share. Whatever comes from the server or the user is added as text, never as markup.
 
-import { indexedPicture } from "./api.js";
+import { indexedImage } from "./api.js";
 
 export function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -9,11 +9,11 @@ export function element(tag, properties = {}, ...children) {
 }
 
 // `image` is a data URL, or {index, id}.
-export function picture(image, alt) {
+export function imageElement(image, alt) {
   const made = element("img", { alt });
   if (typeof image === "string") return Object.assign(made, { src: image });
   made.onload = () => URL.revokeObjectURL(made.src);
-  indexedPicture(image).then((blob) => (made.src = URL.createObjectURL(blob)), (error) => (made.alt = error.message));
+  indexedImage(image).then((blob) => (made.src = URL.createObjectURL(blob)), (error) => (made.alt = error.message));
   return made;
 }
 

@@ -1,9 +1,9 @@
 import { call } from "./api.js";
-import { Panel, element, offer, picture } from "./parts.js";
+import { Panel, element, imageElement, offer } from "./parts.js";
 
 const HITS = 24;
 
-// `use` hands a found picture to the other panels, if there are any.
+// `use` hands a found image to the other panels, if there are any.
 export function searchPanel({ models, indexes }, use) {
   const panel = new Panel("search", () => search(panel.fields.text.value.trim() ? { text: panel.fields.text.value } : last));
   const { text, index, beside, rerank, where } = panel.fields;
@@ -17,22 +17,22 @@ export function searchPanel({ models, indexes }, use) {
     const cells = Object.entries(hit.columns).filter(([, cell]) => cell !== null && cell !== "");
     const title = [hit.image, ...hit.copies, ...cells.map(([column, cell]) => `${column}: ${typeof cell === "string" ? cell : JSON.stringify(cell)}`)];
     const button = (label, said, onclick) => element("button", { type: "button", ariaLabel: `${said}: ${file}`, onclick }, label);
-    const buttons = [button("More like this", "More like this", () => byPicture(image))];
+    const buttons = [button("More like this", "More like this", () => byImage(image))];
     if (use) buttons.push(button("Use", "Use in the other tabs", () => use(image)));
     const words = `${hit.score.toFixed(3)} · ${cells.find(([, cell]) => typeof cell === "string")?.[1] ?? file}`;
-    return element("li", { title: title.join("\n") }, picture(image, file), element("p", {}, words), element("div", {}, ...buttons));
+    return element("li", { title: title.join("\n") }, imageElement(image, file), element("p", {}, words), element("div", {}, ...buttons));
   }
 
   function side({ index: name, hits }) {
     const { model, rows } = indexes.find((one) => one.name === name);
     const heading = element("h2", {}, `${name} `, element("small", {}, `${model}, ${rows.toLocaleString("en")} rows`));
     const list = element("ol", { className: "hits" }, ...hits.map((hit) => card(hit, name)));
-    return element("div", {}, heading, hits.length ? list : "No picture passes the condition.");
+    return element("div", {}, heading, hits.length ? list : "No image passes the condition.");
   }
 
   function search(query) {
-    if (!(last = query)) return panel.say("Type a text, or choose a picture.", true);
-    panel.find(".query").replaceChildren(...(query.image ? [picture(query.image, "The query"), "Pictures like this one"] : []));
+    if (!(last = query)) return panel.say("Type a text, or choose an image.", true);
+    panel.find(".query").replaceChildren(...(query.image ? [imageElement(query.image, "The query"), "Images like this one"] : []));
     const settings = { top: HITS, where: where.value.trim() ? [where.value] : [], rerank: (query.text && rerank.value) || null };
     return panel.run(async (signal) => {
       const names = [index.value, beside.value].filter(Boolean);
@@ -42,7 +42,7 @@ export function searchPanel({ models, indexes }, use) {
     });
   }
 
-  function byPicture(image) {
+  function byImage(image) {
     text.value = "";
     panel.find(".pick").focus(); // The button that had the focus is about to go.
     search({ image });
@@ -64,5 +64,5 @@ export function searchPanel({ models, indexes }, use) {
       if (last) search(last);
     };
   }
-  return Object.assign(panel, { take: byPicture });
+  return Object.assign(panel, { take: byImage });
 }

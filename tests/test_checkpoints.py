@@ -125,7 +125,7 @@ def test_a_large_table_of_words_stays_in_its_file(hf, shapes, tmp_path, monkeypa
     held, content = diptych.load(hf["siglip2"], **EXACT), (hf["siglip2"] / "model.safetensors").read_bytes()
     expected = hash_weights(held.model.state_dict()), embeddings(hf["siglip2"])
     for home in ("diptych.models.dual_encoder", "diptych.models.importers.blocks"):
-        monkeypatch.setattr(f"{home}.LARGEST_HELD", 100)
+        monkeypatch.setattr(f"{home}.MAX_RESIDENT_BYTES", 100)
     monkeypatch.setattr(dual_encoder, "_HASHED_AT_ONCE", 1000)
     model = diptych.load(hf["siglip2"], **EXACT).model
     assert not model.text.words.untyped_storage().resizable() and model.text.positions.untyped_storage().resizable()

@@ -124,7 +124,7 @@ def test_embed_replaces_only_its_own_files(run, trained, tmp_path, name):
     (tmp_path / "lines.txt").write_text("one, two\nthree\n")
     command = ["embed", trained["model"], tmp_path / "lines.txt", "--out", tmp_path / name]
     for _ in range(2):
-        assert "2 text vectors" in run(*command).out
+        assert "2 text embeddings" in run(*command).out
     (tmp_path / name).write_text("precious")
     assert "did not write it" in run(*command, code=2).err
     assert (tmp_path / name).read_text() == "precious"

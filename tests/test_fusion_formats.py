@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 import diptych
 from diptych.data.config import StoreOptions
 from diptych.errors import InputError
-from diptych.methods.fusion.readers.reading import Stores, read_cases
+from diptych.methods.fusion.readers.reading import Stores, read_fusion_dataset
 from diptych.methods.fusion.readers.region_stores import CountRule, RegionStore, RegionStores
 from diptych.methods.fusion.sequences import pack
 from tests.cases import fuse, images_of, task_of, write_image_store, write_lines, write_text_store, write_vcr
@@ -50,7 +50,7 @@ def test_vqa_files_in_and_a_submission_out(folder, hf):
     ]
     (path := folder / "v2_OpenEnded_mscoco_val2014_questions.json").write_text(json.dumps({"questions": questions}))
     (folder / "v2_mscoco_val2014_annotations.json").write_text(json.dumps({"annotations": annotations}))
-    assert read_cases(path, StoreOptions(), "vqa", NO_STORES).samples[0].details.answers == (
+    assert read_fusion_dataset(path, StoreOptions(), "vqa", NO_STORES).samples[0].details.answers == (
         ("black", 1),
         ("bar", 0.9),
         ("2", 0.6),
@@ -141,10 +141,10 @@ def test_a_choice_is_named_by_text_letter_or_number(header, answers, expected, c
     table = write_table(tmp_path / "choices.csv", rows, ("image", "question", *header.split(",")))
     if isinstance(expected, str):
         with pytest.raises(InputError, match=expected):
-            read_cases(table, StoreOptions(), "choice", NO_STORES)
+            read_fusion_dataset(table, StoreOptions(), "choice", NO_STORES)
     else:
         assert [
-            one.details.choice for one in read_cases(table, StoreOptions(), "choice", NO_STORES).samples
+            one.details.choice for one in read_fusion_dataset(table, StoreOptions(), "choice", NO_STORES).samples
         ] == expected
 
 
@@ -152,7 +152,7 @@ def read_one(cases, tmp_path, task, needs_truth=True, **cells):
     table = write_table(
         tmp_path / "one.csv", [(cases / "images/val-red-bar-0.png", *cells.values())], ("image", *cells)
     )
-    return read_cases(table, StoreOptions(), task, NO_STORES, needs_truth=needs_truth).samples[0]
+    return read_fusion_dataset(table, StoreOptions(), task, NO_STORES, needs_truth=needs_truth).samples[0]
 
 
 def test_choices_that_are_numbers_are_not_mistaken_for_places(cases, tmp_path):
@@ -191,7 +191,12 @@ def test_vqa_finds_its_part_of_coco(images, cases, tmp_path):
     (path := tmp_path / "a/b/c/v2_val2014_questions.json").parent.mkdir(parents=True)
     path.write_text(json.dumps({"questions": [{"question_id": 1, "image_id": 7, "question": "q"}]}))
     assert (
-        len(read_cases(path, StoreOptions(images=tmp_path / images), "vqa", NO_STORES, needs_truth=False).samples) == 1
+        len(
+            read_fusion_dataset(
+                path, StoreOptions(images=tmp_path / images), "vqa", NO_STORES, needs_truth=False
+            ).samples
+        )
+        == 1
     )
 
 
@@ -336,7 +341,7 @@ def test_own_boxes_and_classes_found_zero_shot(folder, trained):
     }
     material = task_of(
         folder, "pretrain", objective="mrc", region_classes=folder / "names.txt", **options
-    ).batcher.material
+    ).batcher.dataset
     regions, names = material.regions(range(len(rows))), (folder / "names.txt").read_text().splitlines()
     np.testing.assert_allclose(regions[0].boxes, [[0, 0, 1, 1], [6 / 48, 2 / 40, 42 / 48, 38 / 40]], atol=1e-3)
     assert (
@@ -367,7 +372,7 @@ def test_a_detector_gives_boxes_and_classes_and_moves_with_the_model(cases, hf, 
         ({"confidence": 0, "min_regions": 1, "max_regions": 5}, 5),
         ({"region_count": 3}, 3),
     ):
-        (regions,) = task_of(cases, "pretrain", objective="mrc-kl", **options, **rule).batcher.material.regions([0])
+        (regions,) = task_of(cases, "pretrain", objective="mrc-kl", **options, **rule).batcher.dataset.regions([0])
         np.testing.assert_allclose(regions.classes.sum(1), [0] + [1] * count, atol=2e-3)
     result = fuse(cases, "pretrain", tmp_path / "run", objective="itm,vmlm", region_count=2, steps=2, **options)
     shutil.rmtree(tmp_path / "detector")
@@ -401,7 +406,7 @@ def test_checkpoints_are_imported_by_their_key_names(family, prefix, cases, hf, 
     torch.save(stored, tmp_path / "uniter.pt")
     task = task_of(cases, "match", from_=tmp_path / "uniter.pt", bert=hf[family])
     assert "such as nlvr2_output.weight" in capsys.readouterr().err
-    packed = pack(task.batcher.material.pairs([0], [0]))
+    packed = pack(task.batcher.dataset.pairs([0], [0]))
     regions = image.img_layer_norm(image.img_linear(packed.features)) + image.pos_layer_norm(
         image.pos_linear(packed.geometry)
     )

@@ -36,7 +36,7 @@ from tests.runs import EXACT, gradients_of
 
 
 def drafts_of(task, objective, rounds=1):
-    rows = np.arange(len(task.batcher.material))
+    rows = np.arange(len(task.batcher.dataset))
     batches = [task.batcher.batch(objective, rows, number, World()) for number in range(rounds)]
     return [draft for batch in batches for chunk in batch.chunks for draft in chunk.drafts]
 
@@ -119,7 +119,7 @@ def test_masking_rates_hold(cases):
 
 def test_co_masking_hides_a_word_in_both_languages(cases):
     task = task_of(cases, "pretrain", objective="tlm", co_masking="full", word_mask=1e-9)
-    tokenizer = task.batcher.material.vocabulary.tokenizer
+    tokenizer = task.batcher.dataset.vocabulary.tokenizer
     for draft in drafts_of(task, "tlm"):
         english, german = draft.example.sample.details.text[1:], draft.example.sample.details.translation
         assert tuple(tokenizer.decode(draft.picks["words"].truths).split()) in zip(
@@ -130,7 +130,7 @@ def test_co_masking_hides_a_word_in_both_languages(cases):
 
 def test_regions_are_named_in_the_language_of_their_caption(cases):
     task = task_of(cases, "pretrain", objective="vmlm", region_classes=cases / "classes.csv", region_mask=1)
-    tokenizer = task.batcher.material.vocabulary.tokenizer
+    tokenizer = task.batcher.dataset.vocabulary.tokenizer
     for draft in drafts_of(task, "vmlm"):
         details = draft.example.sample.details
         names = details.text[1:] if details.language == "en" else details.translation
@@ -166,7 +166,7 @@ def test_balanced_sampling_draws_the_classes_equally(cases, tmp_path):
         "\n".join(line for number, line in enumerate(lines) if "true" not in line or number < 12)
     )
     task = task_of(cases, "classify", data=tmp_path / "uneven.csv")
-    labels = Counter(task.batcher.material.samples[row].label for step in range(10) for row in task.order.at(step)[1])
+    labels = Counter(task.batcher.dataset.samples[row].label for step in range(10) for row in task.order.at(step)[1])
     assert task.options.balance and abs(labels["true"] - labels["false"]) <= 1
 
 
@@ -187,7 +187,7 @@ def test_the_transport_plan_is_near_the_exact_one():
 
 def test_online_negatives_are_the_hardest_by_pair_by_pair_scores(cases):
     task = task_of(cases, "match", hard_negatives="online", hard_among=1000, hard_count=2, negatives=0, batch_size=2)
-    material, arguments = task.batcher.material, (task.network, task.runtime, task.batcher.material)
+    material, arguments = task.batcher.dataset, (task.network, task.runtime, task.batcher.dataset)
     for draft in task.batch(0, None)().chunks[0].drafts:
         hardest = []
         for kind, rows in (("picture", material.image_rows), ("text", material.text_rows)):
@@ -327,7 +327,7 @@ def test_a_box_is_pooled_from_its_own_patches(family, hf):
 def test_evidence_is_the_encoders_own_view_of_each_row(task, cases, trained):
     encoder, table = diptych.load(trained["model"], **EXACT), cases / f"{task}.val.csv"
     made = task_of(cases, task, data=table, encoder=trained["model"], grid=2)
-    network, material = made.network.eval(), made.batcher.material
+    network, material = made.network.eval(), made.batcher.dataset
     rows = list(map(material.plain, material.examples[:5], material.regions(range(5))))
     rows[1] = replace(
         rows[1],
@@ -366,7 +366,7 @@ def test_pair_maps_find_what_the_two_sides_share():
 
 def test_a_matcher_starts_from_the_agreement_of_its_training_pairs(cases, trained):
     made = task_of(cases, "match", encoder=trained["model"])
-    network, material = made.network.eval(), made.batcher.material
+    network, material = made.network.eval(), made.batcher.dataset
     rows = np.arange(len(material))
 
     def added(images):

@@ -10,7 +10,7 @@ from diptych import InputError
 from diptych.cli.main import main
 from diptych.data.config import DataOptions, StoreOptions
 from diptych.data.reading import read_dataset
-from diptych.methods.fusion.readers.reading import Stores, read_cases
+from diptych.methods.fusion.readers.reading import Stores, read_fusion_dataset
 from diptych.methods.fusion.readers.region_stores import CountRule
 from tests.pictures import noise, write_table
 
@@ -150,7 +150,7 @@ def test_conversations_give_questions_with_answers_or_captions(tmp_path, name, i
     if name.endswith("parquet"):
         pandas.DataFrame([item]).to_parquet(tmp_path / name)
     assert rows_of(tmp_path) == [("a", "A red disc.")]
-    samples = read_cases(tmp_path, options := StoreOptions(), "vqa", Stores.of(options, CountRule())).samples
+    samples = read_fusion_dataset(tmp_path, options := StoreOptions(), "vqa", Stores.of(options, CountRule())).samples
     assert [(one.caption, one.details.answers[0][0]) for one in samples] == [
         ("What is shown?", "a red disc."),
         ("Is it large?", "no"),
@@ -208,7 +208,7 @@ def test_a_side_file_is_a_caption_or_is_counted(tmp_path, suffix, content, is_ca
 def test_every_file_is_used_or_counted_in_every_command(trained, tmp_path, capsys):
     files = {f"{number}.png": None for number in range(4)} | {"metadata.csv": "file_name,text\n0.png,a\n1.png,b"}
     folder = lay_out(tmp_path / "set", files | {"clip.mov": "", "a.xyz": "", "deep/b.XYZ": "", ".DS_Store": ""})
-    expected = {"picture": ["2.png", "3.png"], "video": ["clip.mov"], ".xyz file": ["a.xyz", "deep/b.XYZ"]}
+    expected = {"image": ["2.png", "3.png"], "video": ["clip.mov"], ".xyz file": ["a.xyz", "deep/b.XYZ"]}
     assert unused_in(folder) == expected
     assert len(diptych.index(trained["model"], folder, out=tmp_path / "index")["unused"]) == 3
     assert main(["embed", trained["model"], str(folder), "--out", str(tmp_path / "a.npy")]) == 0

@@ -1,5 +1,6 @@
 """The package outside its checkout, and its models on the hub."""
 
+import graphlib
 import os
 import shutil
 import subprocess
@@ -10,10 +11,13 @@ import venv
 import zipfile
 from pathlib import Path
 
+import grimp
 import pytest
 
 import diptych
 from diptych.cli.main import main
+from diptych.methods import METHODS
+from diptych.training.method import Method
 from tests.hub import TOKEN, hub
 
 ROOT = Path(__file__).parents[1]
@@ -129,3 +133,17 @@ def test_models_go_to_the_hub_and_come_back_whole(shelf, tmp_path):
             user.communicate("\n")
     assert user.returncode == 0
     assert files == {one.relative_to(writer).as_posix() for one in writer.rglob("*.*")} - {"secrets.json", "seen.npz"}
+
+
+def test_no_modules_import_each_other():
+    graph = grimp.build_graph("diptych", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) - {"diptych"} for module in graph.modules}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) >= len(imports)
+
+
+def test_the_registry_agrees_with_each_methods_folder():
+    folders = {path.name for path in Path(diptych.methods.__path__[0]).iterdir() if (path / "method.py").exists()}
+    assert folders == set(METHODS)
+    for entry in METHODS.values():
+        assert entry.kind == entry.loader.KIND and issubclass(entry.method, Method) and callable(entry.trials)
+        assert set(entry.options.COMMON) <= set(entry.options.model_fields)

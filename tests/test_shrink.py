@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import diptych
 from diptych import InputError
 from diptych.cli.main import main
-from diptych.methods.shrink.allocation import block_share, whole_sizes
+from diptych.methods.shrink.allocation import block_fraction, whole_sizes
 from diptych.methods.shrink.fusing import parts_of, with_towers
 from diptych.methods.shrink.one_shot import Surgery
 from diptych.methods.shrink.sizes import Budget, TowerSize
@@ -55,10 +55,10 @@ def assert_same_tower(run, model, tower):
 
 @pytest.fixture
 def images(shapes, tmp_path):
-    (tmp_path / "pictures").mkdir()
+    (tmp_path / "images").mkdir()
     for number, path in enumerate(sorted(shapes.rglob("*.png"))):
         shutil.copy(path, tmp_path / f"images/{number}.png")
-    return tmp_path / "pictures"
+    return tmp_path / "images"
 
 
 @pytest.mark.parametrize("pick", ["one-shot", "gates", "one-shot+gates", "manual"])
@@ -288,7 +288,7 @@ def test_a_compact_word_table_meets_the_size_and_trains(trained, shapes, tmp_pat
     assert result["parameters_after"] == size_of(tmp_path) == pytest.approx(trained["parameters"] / 2, rel=0.01)
     text = diptych.load(tmp_path, **EXACT).model.text
     assert len(text.words) + len(text.word_codes) == text.config.vocab_size
-    with pytest.raises(InputError, match="would not make this word table smaller"):
+    with pytest.raises(InputError, match="would not make the token embeddings smaller"):
         shrink(tmp_path, shapes, tmp_path / "again", word_rank=4)
 
 
@@ -301,7 +301,7 @@ def test_a_large_word_table_spares_the_blocks_and_less_is_never_more(trained):
         budget = Budget(("image", "text"), round(keep * whole), whole)
         rank = usual_rank(text, sizes, budget, budget)
         shares.append(
-            block_share(
+            block_fraction(
                 budget, sizes | {"text": TowerSize(compacted(text, rank) if rank else text, config.embed_width)}
             )
         )

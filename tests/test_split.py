@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from diptych.commands.emoji.pictures import concept_of, list_emoji
+from diptych.commands.emoji.images import concept_of, list_emoji
 from diptych.data.dataset import Dataset, Sample
 from diptych.data.media.images import ImageRef
 from diptych.data.sampling.order import Pace, Shuffle

@@ -198,7 +198,7 @@ def cache(result: Result) -> str:
 
 
 def embedding(result: Result) -> str:
-    embeddings = counted(result["count"], f"{result['kind']} vector")
+    embeddings = counted(result["count"], f"{result['kind']} embedding")
     return one_line(f"Wrote {embeddings} of width {result['width']} to {' and '.join(result['files'])}.")
 
 

@@ -20,7 +20,7 @@ from diptych.data.writers.tables import check_target, path_from, write_table
 from diptych.errors import InputError
 from diptych.evaluation.answers import Prediction
 from diptych.methods.fusion.model import Fusion, image_ref_of
-from diptych.methods.fusion.readers.reading import Stores, read_cases
+from diptych.methods.fusion.readers.reading import Stores, read_fusion_dataset
 from diptych.methods.fusion.readers.region_stores import CountRule
 from diptych.methods.fusion.readers.submissions import SUFFIXES, submitted
 from diptych.methods.fusion.tables import dataset_for, read_for, stores_for
@@ -73,7 +73,7 @@ def _ask_grounded(model: Name | Model, data: Any, text: str | None, options: Ask
     grounded = MODELS.open(Grounded, model, options, [])
     if text is not None:
         return _described(Prediction(grounded.ask(data, text, options.choices)[: options.top]))
-    read = partial(read_cases, data, options, stores=Stores.of(options, CountRule()), needs_truth=False)
+    read = partial(read_fusion_dataset, data, options, stores=Stores.of(options, CountRule()), needs_truth=False)
     try:
         dataset = read(task="choice")
     except InputError:  # It has no choices, or a fault that the next reading names.

@@ -15,7 +15,7 @@ from diptych.data.statistics import MOST_COMPARED, NAMES_LISTED, DataStatistics
 from diptych.data.text.tokenizer import Tokenizer
 from diptych.data.workers import default_workers
 from diptych.errors import InputError
-from diptych.methods.fusion.readers.reading import Stores, inspect_cases
+from diptych.methods.fusion.readers.reading import Stores, inspect_fusion_dataset
 from diptych.methods.fusion.readers.region_stores import CountRule
 from diptych.models.readability import unreadable_language_warning
 from diptych.options import as_list
@@ -76,7 +76,7 @@ def check(data: Source | Sequence[Source], **options: Any) -> dict[str, Any]:
 def _inspect(source: Source, options: CheckOptions, secondary: bool) -> Dataset:
     if options.task is None:
         return inspect_source(source, options, need_text=None, secondary=secondary, streams=True)
-    return inspect_cases(source, options, options.task, Stores.of(options, CountRule()), secondary=secondary)
+    return inspect_fusion_dataset(source, options, options.task, Stores.of(options, CountRule()), secondary=secondary)
 
 
 def _validation_part(source: Source, options: CheckOptions) -> Dataset:

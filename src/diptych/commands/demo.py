@@ -7,7 +7,7 @@ from typing import Any
 
 from diptych import console
 from diptych.commands.emoji.every_method import run_every_method
-from diptych.commands.emoji.pictures import CREDIT, first_of, write_table
+from diptych.commands.emoji.images import CREDIT, first_of, write_table
 from diptych.commands.train import train_clip
 from diptych.engine.config import MachineOptions
 from diptych.errors import InputError
@@ -30,7 +30,7 @@ def demo(out: str | os.PathLike[str] = "runs/demo", *, all: bool = False, **opti
     run = Path(out)
     data = run.with_name(f"{run.absolute().name}-data") if run.name else run.absolute().with_name("demo-data")
     credit = data / _CREDIT_FILE
-    if data.exists() and not (credit.is_file() and credit.read_text(encoding="utf-8").strip() == CREDIT):
+    if data.exists() and not (credit.is_file() and "OpenMoji (openmoji.org)" in credit.read_text(encoding="utf-8")):
         raise InputError(f"The demo draws its images into {data}, which is in use. Give another --out.")
     console.note(f"Drawing {TRAINING_IMAGES + TEST_IMAGES} emoji into {data}. {CREDIT}")
     write_atomically(credit, f"{CREDIT}\n".encode())

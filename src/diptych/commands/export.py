@@ -10,7 +10,7 @@ from typing import Any, get_args
 from diptych.commands.loading import MODELS
 from diptych.errors import InputError, first_line, suggest
 from diptych.exporters.config import ExportOptions, Target
-from diptych.exporters.parity import LEAST_COSINE, LEAST_INT8_COSINE, Reader, measure_parity
+from diptych.exporters.parity import MIN_COSINE, MIN_INT8_COSINE, Reader, measure_parity
 from diptych.exporters.target import EXPORT_TITLE, Written
 from diptych.exporters.to_onnx import read_onnx, require_onnx, write_onnx
 from diptych.exporters.to_open_clip import OpenClipReader, write_open_clip
@@ -94,7 +94,7 @@ def _checked_parity(expected: Pretrained, draft: Path, to: str, int8: bool) -> d
         raise InputError(
             f"The installed {to} cannot run this export, so nothing was written: {first_line(error)} Upgrade it."
         ) from error
-    least = LEAST_INT8_COSINE if int8 else LEAST_COSINE
+    least = MIN_INT8_COSINE if int8 else MIN_COSINE
     for kind, cosine in parity.items():
         if not cosine >= least:  # NaN fails too
             raise InputError(

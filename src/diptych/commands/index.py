@@ -54,7 +54,7 @@ def update_index(
     folder: Path, embedder: Encoder | Grounded, update: Update, options: IndexOptions, name: str
 ) -> dict[str, Any]:
     """Apply an update to the index in `folder`, or create it. `name` is the data's name in warnings."""
-    new = Manifest(model="", fingerprint=weights_of(embedder), width=embedder.width, frames=embedder.frames)
+    new = Manifest(model="", fingerprint=model_fingerprint(embedder), width=embedder.width, frames=embedder.frames)
     with held(folder):
         manifest = Manifest.read(folder) if is_index(folder) else new
         manifest.require(new.fingerprint, folder)
@@ -70,5 +70,5 @@ def update_index(
     return {"out": str(folder)} | asdict(changes) | facts | {"unused": update.listed.unused}
 
 
-def weights_of(model: Encoder | Grounded) -> str:
+def model_fingerprint(model: Encoder | Grounded) -> str:
     return fingerprint_of(model) if isinstance(model, Encoder) else model.fingerprint

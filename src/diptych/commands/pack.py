@@ -18,7 +18,7 @@ from diptych.data.media.viewing import Range
 from diptych.data.reading import inspect_source, refuse_empty, warn_of_reading, warn_of_skipped
 from diptych.data.shards.writing import members_of, resized_jpeg, write_manifest, write_shards
 from diptych.data.sources.names import Source, group_sources
-from diptych.data.splits.holdout import own_part
+from diptych.data.splits.holdout import named_split
 from diptych.data.workers import default_workers, map_ahead
 from diptych.errors import InputError
 from diptych.files import refuse_used, staged
@@ -73,7 +73,7 @@ def _part(dataset: Dataset, options: PackOptions) -> Dataset:
     refuse_empty(dataset)
     if dataset.splits and options.part is None:
         console.note(f"Packing the train split of {dataset.name}. --part chooses another.")
-    return dataset if options.part == "all" else own_part(dataset, options.part or "train")
+    return dataset if options.part == "all" else named_split(dataset, options.part or "train")
 
 
 def _resized(

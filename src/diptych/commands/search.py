@@ -7,7 +7,7 @@ from typing import Any
 
 from diptych import console
 from diptych.commands.config import IndexOptions, SearchOptions
-from diptych.commands.index import update_index, weights_of
+from diptych.commands.index import model_fingerprint, update_index
 from diptych.commands.loading import MODELS, open_embedder
 from diptych.data.arguments import text_or_image
 from diptych.data.media.images import ImageLike, UnreadableImageError, as_image_ref
@@ -21,7 +21,7 @@ from diptych.methods.fusion.model import Fusion, image_ref_of
 from diptych.methods.ground.model import Grounded
 from diptych.metrics.ranks import Embeddings
 from diptych.models.encoder import Encoder
-from diptych.models.readability import unread_notes
+from diptych.models.readability import unreadable_text_warnings
 from diptych.options import as_list
 from diptych.training.lineage import Name
 
@@ -40,7 +40,7 @@ class Searcher:
         if not manifest.is_complete:
             console.warn(f"{folder} is unfinished. Run `diptych index` again to complete it.")
         self.model = open_embedder(model or manifest.find_model(folder), self._machine, [])
-        manifest.require(weights_of(self.model), folder)
+        manifest.require(model_fingerprint(self.model), folder)
         self._rerankers: dict[str, Fusion] = {}
 
     def search(self, query: ImageLike, **options: Any) -> Found:
@@ -65,7 +65,7 @@ class Searcher:
     def find(self, query: ImageLike, options: SearchOptions) -> Found:
         check_search(query, options)
         if isinstance(query, str):
-            for note in unread_notes(self.model, [query], "the query"):
+            for note in unreadable_text_warnings(self.model, [query], "the query"):
                 console.warn(note)
             (embedding,) = self.model.embed_texts([query])
         else:

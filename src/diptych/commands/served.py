@@ -7,7 +7,7 @@ from typing import Literal
 from torch import Tensor
 
 from diptych.commands.config import SearchOptions
-from diptych.commands.index import weights_of
+from diptych.commands.index import model_fingerprint
 from diptych.commands.loading import Model
 from diptych.commands.search import Found, reranked_hits
 from diptych.data.media.images import ImageLike, ImageRef
@@ -45,7 +45,7 @@ def embedding_fingerprint(model: Model) -> str:
     if "embed" not in verbs_of(model):
         return ""
     assert isinstance(model, Encoder | Grounded)
-    return weights_of(model)
+    return model_fingerprint(model)
 
 
 def search_and_rerank(index: Index, embedding: Embeddings, text: str, model: Model, options: SearchOptions) -> Found:

@@ -18,13 +18,13 @@ def count_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def count_neighbours() -> int:
+def local_world_size() -> int:
     """The processes of this job that share this machine, this one included."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def default_workers(requested: int | None = None) -> int:
-    return min(max(1, count_cores() // count_neighbours()), 16) if requested is None else requested
+    return min(max(1, count_cores() // local_world_size()), 16) if requested is None else requested
 
 
 def map_ahead(

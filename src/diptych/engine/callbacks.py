@@ -20,17 +20,17 @@ class Progress:
 
 
 OnValidation = Callable[[Progress], object]
-_listener = ContextVar[OnValidation | None]("listener", default=None)
+_callback = ContextVar[OnValidation | None]("callback", default=None)
 
 
 def current_callback() -> OnValidation | None:
-    return _listener.get()
+    return _callback.get()
 
 
 @contextmanager
-def calling_back(listener: OnValidation | None) -> Iterator[None]:
-    token = _listener.set(listener)
+def calling_back(callback: OnValidation | None) -> Iterator[None]:
+    token = _callback.set(callback)
     try:
         yield
     finally:
-        _listener.reset(token)
+        _callback.reset(token)

@@ -66,13 +66,15 @@ class Checkpoint:
 
 class Checkpoints:
     def __init__(self, run_folder: Path, keep: int) -> None:
-        self.folder, self.keep = run_folder / "checkpoints", keep
+        self.folder = run_folder / "checkpoints"
+        self.keep = keep
 
     def steps(self) -> list[int]:
         return sorted(step for path in self.folder.glob("step-*") if (step := step_of(path)) is not None)
 
     def save(self, checkpoint: Checkpoint) -> None:
-        world, step = current_world(), checkpoint.state.step
+        world = current_world()
+        step = checkpoint.state.step
 
         def begin() -> str:
             draft.mkdir()

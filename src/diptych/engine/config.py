@@ -22,7 +22,9 @@ def _as_source(value: Any) -> Any:
 
 # A path, a pattern or a URL. Python callers may also pass a `datasets` object.
 Data = Annotated[
-    str, PlainValidator(_as_source), PlainSerializer(lambda one: one if isinstance(one, str) else name_of(one))
+    str,
+    PlainValidator(_as_source),
+    PlainSerializer(lambda source: source if isinstance(source, str) else name_of(source)),
 ]
 DataList = Annotated[list[Data], BeforeValidator(as_list)]
 
@@ -34,20 +36,25 @@ _logs = section("Logs and checkpoints")
 
 
 class MachineOptions(Options):
-    device: Literal["auto", "cpu", "cuda", "mps"] = _machine("auto", "The kind of device.")
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = _machine("auto", "Of the arithmetic. Weights stay in fp32.")
+    device: Literal["auto", "cpu", "cuda", "mps"] = _machine(
+        "auto", "Device to compute on. auto takes CUDA, then an Apple GPU, then the CPU."
+    )
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = _machine(
+        "auto", "Compute precision. Master weights stay in fp32."
+    )
 
 
 class ProcessOptions(MachineOptions):
     FOR_SEVERAL_PROCESSES: ClassVar[tuple[str, ...]] = ("timeout",)
 
-    processes: int = _machine(1, "Processes to start on this machine, one for each GPU.", ge=1, le=256)
-    timeout: float = _machine(30.0, "Minutes to wait for another process before giving it up.", gt=0, le=10**5)
+    processes: int = _machine(1, "Number of processes to start on this machine, one for each GPU.", ge=1, le=256)
+    timeout: float = _machine(30.0, "Minutes to wait for another process before the run fails.", gt=0, le=10**5)
 
 
 class TrainOptions(ProcessOptions, DataOptions):
     """None stands for a choice that is made from the data and the machine when the run starts."""
 
+    COMMON: ClassVar[tuple[str, ...]] = tuple("out val test epochs minutes batch_size lr images device dry_run".split())
     # These may change between the sittings of one run, since they leave the objective alone.
     HOW_TO_RUN: ClassVar[frozenset[str]] = frozenset(
         """processes strategy timeout workers chunk_size device compile activation_checkpointing feature_cache
@@ -63,69 +70,94 @@ class TrainOptions(ProcessOptions, DataOptions):
 
     data: DataList = Field([], description="The training data: one source or several.")
     weight: Annotated[list[Annotated[float, Field(gt=0)]], BeforeValidator(as_list)] = section("Reading data")(
-        [], "A source's share of each batch; give one for each source. Default: by their sizes."
+        [], "A source's relative weight in each batch; give one for each source. Default: by their sizes."
     )
-    out: Path | None = section("Run")(None, "The run folder. The same command resumes it.")
-    dry_run: bool = section("Run")(False, "Estimate time, memory and disk, and write nothing.")
-    seed: int = section("Run")(0, "Seed of the initial weights, the order and all random draws.", ge=0, lt=2**32)
+    out: Path | None = section("Run")(None, "The run folder. Repeating the command resumes the run in it.")
+    dry_run: bool = section("Run")(False, "Estimate the run's time, memory and disk use, and write nothing.")
+    seed: int = section("Run")(
+        0, "Random seed for the initial weights, the data order and all other draws.", ge=0, lt=2**32
+    )
 
     val: DataList = _evaluation(
         [], "Validation data; may repeat, and the first chooses the checkpoint. PATH:500 caps it at 500 images."
     )
     test: Data | None = _evaluation(
-        None, "Data on which the gain is reported. Default: a held-out part, or half of the first --val."
+        None, "Test data, on which the gain is reported. Default: a held-out part, or half of the first --val."
     )
     watch: DataList = _evaluation(
         [], "Other data, scored before and after, to show what training made the model forget."
     )
     holdout: float | None = _evaluation(
-        None, "Share of the images held out when there is no --val. Default: 0.2, up to 2,000.", ge=0, le=0.9
+        None, "Fraction of the images held out when there is no --val. Default: 0.2, up to 2,000 images.", ge=0, le=0.9
     )
     split_version: int | None = _evaluation(
-        None, "The rule that divides the data. 1 repeats the split of runs in format 1. Default: 2.", ge=1, le=2
+        None,
+        "Version of the rule that splits the data. 1 repeats the split of runs in format 1. Default: 2.",
+        ge=1,
+        le=2,
     )
-    val_every: int | None = _evaluation(None, "Steps between validations. Default: up to 10 in a run.", ge=1)
-    patience: int | None = _evaluation(None, "Stop after this many validations without a better score.", ge=1)
+    val_every: int | None = _evaluation(
+        None, "Number of steps between validations. Default: up to 10 validations in a run.", ge=1
+    )
+    patience: int | None = _evaluation(None, "Stop early after this many validations without a better score.", ge=1)
 
-    steps: int | None = _length(None, "Optimiser steps.", ge=1, le=10**9)
+    steps: int | None = _length(None, "Length of the run in optimiser steps.", ge=1, le=10**9)
     epochs: float | None = _length(
-        None, "Visits to each row; fractions too. Default: by the data's size.", gt=0, le=1e6
+        None, "Length of the run in passes over the data; may be a fraction. Default: by the data's size.", gt=0, le=1e6
     )
-    samples: int | None = _length(None, "Rows seen in all.", ge=1, le=10**12)
+    samples: int | None = _length(None, "Length of the run in training rows seen.", ge=1, le=10**12)
     minutes: float | None = _length(
-        None, "Wall-clock budget for the whole run, including caching and evaluation.", gt=0, le=1e6
+        None, "Length of the run in minutes, including caching and evaluation.", gt=0, le=1e6
     )
 
-    batch_size: int | None = _optimizer(None, "Rows in a step. Default: by the data's size.", ge=1)
-    accumulate: int = _optimizer(1, "Batches joined into one step. They share their negatives.", ge=1)
+    batch_size: int | None = _optimizer(
+        None, "Number of rows in a batch, over all processes. Default: by the data's size.", ge=1
+    )
+    accumulate: int = _optimizer(1, "Number of batches accumulated into one step. They share their negatives.", ge=1)
     lr: float | None = _optimizer(None, "Peak learning rate. Default: by what is trained.", gt=0, le=1e6)
     schedule: Literal["cosine", "linear", "step", "invsqrt", "constant"] = _optimizer(
-        "cosine", "The rate's decay after warm-up."
+        "cosine", "Learning rate schedule after the warm-up."
     )
-    warmup_steps: int | None = _optimizer(None, "Steps of linear warm-up. Default: a tenth, up to 2,000.", ge=0)
-    warmup_start: float = _optimizer(0.0, "Share of the peak rate that warm-up starts from.", ge=0, le=1)
-    final_lr_share: float = _optimizer(0.0, "Share of the peak rate that the decay ends at.", ge=0, le=1)
-    decay_every: int | None = _optimizer(None, "Steps between the step schedule's drops. Default: a third.", ge=1)
-    decay_factor: float = _optimizer(0.1, "Factor of each drop of the step schedule.", gt=0, le=1)
-    weight_decay: float | None = _optimizer(None, "On matrices only. Default: by what is trained.", ge=0)
-    betas: tuple[Beta, Beta] = _optimizer((0.9, 0.98), "AdamW's two decay rates.")
+    warmup_steps: int | None = _optimizer(
+        None, "Number of linear warm-up steps. Default: a tenth of the run, up to 2,000.", ge=0
+    )
+    warmup_start: float = _optimizer(
+        0.0, "Learning rate at the start of the warm-up, as a fraction of --lr.", ge=0, le=1
+    )
+    final_lr_share: float = _optimizer(0.0, "Learning rate at the end of the decay, as a fraction of --lr.", ge=0, le=1)
+    decay_every: int | None = _optimizer(
+        None, "Number of steps between the drops of --schedule step. Default: a third of the run.", ge=1
+    )
+    decay_factor: float = _optimizer(0.1, "Factor on the learning rate at each drop of --schedule step.", gt=0, le=1)
+    weight_decay: float | None = _optimizer(
+        None, "AdamW's weight decay, applied to matrices only. Default: by what is trained.", ge=0
+    )
+    betas: tuple[Beta, Beta] = _optimizer((0.9, 0.98), "AdamW's beta1 and beta2.")
     eps: float = _optimizer(1e-6, "AdamW's epsilon.", gt=0)
-    clip_norm: float = _optimizer(1.0, "Largest gradient norm; 0 turns clipping off.", ge=0)
-    dropout: float = _optimizer(0.0, "Dropout in the blocks that are trained.", ge=0, lt=1)
+    clip_norm: float = _optimizer(1.0, "Maximum gradient norm; 0 turns clipping off.", ge=0)
+    dropout: float = _optimizer(0.0, "Dropout probability in the blocks that are trained.", ge=0, lt=1)
     ema: float | None = _optimizer(
-        None, "Validate and save a moving average of the weights, with this decay.", gt=0, lt=1
+        None, "Validate and save an exponential moving average of the weights, with this decay.", gt=0, lt=1
     )
-    max_bad_steps: int = _optimizer(20, "Non-finite steps in a row that stop the run.", ge=1)
+    max_bad_steps: int = _optimizer(
+        20, "Stop the run after this many consecutive steps with a non-finite loss or gradient.", ge=1
+    )
 
-    strategy: Literal["ddp", "fsdp"] = _machine("ddp", "fsdp divides the trained blocks among the processes.")
-    chunk_size: int | None = _machine(None, "Rows in memory at once; same gradients. Default: by the memory.", ge=1)
-    activation_checkpointing: bool = _machine(False, "Compute activations again instead of keeping them.")
+    strategy: Literal["ddp", "fsdp"] = _machine(
+        "ddp", "Data parallelism: ddp replicates the model, and fsdp shards the trained blocks."
+    )
+    chunk_size: int | None = _machine(
+        None, "Micro-batch size. It changes memory use, not the gradients. Default: by the memory.", ge=1
+    )
+    activation_checkpointing: bool = _machine(False, "Save memory by recomputing activations in the backward pass.")
     compile: bool | None = _machine(None, "Use torch.compile. Default: in long runs, if a trial shows that it pays.")
-    feature_cache: bool = _machine(True, "Keep the outputs of locked layers on disk.")
+    feature_cache: bool = _machine(True, "Cache the outputs of frozen layers on disk.")
 
-    save_every: int | None = _logs(None, "Steps between checkpoints. Default: every 5 minutes.", ge=1)
-    keep_checkpoints: int = _logs(2, "Latest checkpoints to keep beside the best; 0 keeps all.", ge=0)
-    log_every: int | None = _logs(None, "Steps between lines of metrics.jsonl. Default: by the run's length.", ge=1)
+    save_every: int | None = _logs(None, "Number of steps between checkpoints. Default: every 5 minutes.", ge=1)
+    keep_checkpoints: int = _logs(2, "Number of latest checkpoints to keep beside the best; 0 keeps all.", ge=0)
+    log_every: int | None = _logs(
+        None, "Number of steps between lines of metrics.jsonl. Default: by the run's length.", ge=1
+    )
     wandb: str | None = _logs(None, "Also log to this Weights & Biases project.")
 
     @property
@@ -135,7 +167,7 @@ class TrainOptions(ProcessOptions, DataOptions):
     @property
     def places(self) -> list[str]:
         """Of all that the run reads."""
-        return [one for value in self.as_json(include=self.SOURCES - {"out"}).values() for one in as_list(value)]
+        return [path for value in self.as_json(include=self.SOURCES - {"out"}).values() for path in as_list(value)]
 
     def unused(self) -> frozenset[str]:
         """Of the resolved options, those that this run has no use for, and that its recipe leaves out."""

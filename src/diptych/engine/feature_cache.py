@@ -76,7 +76,9 @@ class FeatureCache:
 
 class FeatureStore:
     def __init__(self, cache: FeatureCache, folder: Path) -> None:
-        self._cache, self._values, self._index = cache, folder / "values.bin", folder / "index.bin"
+        self._cache = cache
+        self._values = folder / "values.bin"
+        self._index = folder / "index.bin"
         self._entries: dict[str, tuple[int, int, int, int]] = {}
         self._verified: set[str] = set()
         self._mapped: mmap.mmap | None = None
@@ -155,7 +157,8 @@ class FeatureStore:
 
     def _forget(self) -> None:
         with self._guard:
-            self._entries, self._mapped = {}, None
+            self._entries = {}
+            self._mapped = None
 
 
 def _checksum(key: str, values: Features) -> int:

@@ -20,14 +20,17 @@ from diptych.models.encoder import Encoder
 from diptych.models.transformers_encoder import AnyEncoder
 
 _ITEMS_AT_ONCE = 64
-_ITEMS_TIMED = {"pictures": 8, "texts": 48}
+_ITEMS_TIMED = {"images": 8, "texts": 48}
 
 
 class FrozenSide:
     """The images or the texts of a frozen encoder."""
 
     def __init__(self, unit: str, embed: Callable[[Any], Embeddings], width: int, store: FeatureStore | None) -> None:
-        self.unit, self.store, self._embed, self._width = unit, store, embed, width
+        self.unit = unit
+        self.store = store
+        self._embed = embed
+        self._width = width
         self._seconds_each: float | None = None
 
     def key(self, item: ImageRef | str) -> str:
@@ -75,8 +78,8 @@ class FrozenSide:
         return self._seconds_each
 
     def seconds_for(self, items: Sequence[Any]) -> float:
-        """For the team to embed those that are not cached."""
-        missing = [one for one in dict.fromkeys(items) if not self.has(one)]
+        """For all ranks together to embed those that are not cached."""
+        missing = [item for item in dict.fromkeys(items) if not self.has(item)]
         return len(missing) * self.seconds_each(missing) / current_world().size if missing else 0.0
 
     def _entry(self, item: Any, frames: int) -> str | None:
@@ -94,7 +97,9 @@ class FrozenSide:
     def _features(self, items: Sequence[Any], frames: int, stores: bool) -> list[Features]:
         keys = [self._entry(item, frames) for item in items]
         found = {
-            place: one for place, key in enumerate(keys) if self.store and (one := self.store.get(key)) is not None
+            place: values
+            for place, key in enumerate(keys)
+            if self.store and (values := self.store.get(key)) is not None
         }
         missing = [place for place in range(len(items)) if place not in found]
         clips = [place for place in missing if self.unit != "texts" and is_video(items[place])]
@@ -121,19 +126,23 @@ class FrozenEncoder:
         self._reopen = reopen
         if isinstance(encoder, Encoder):
             model = encoder.model.requires_grad_(False)
-            self.width, self.scale = model.config.embed_width, model.log_scale.exp().item()
+            self.width = model.config.embed_width
+            self.scale = model.log_scale.exp().item()
             self.image_size: int | None = model.config.image.preprocess.size
             self.fingerprint = fingerprint_of(encoder)
         else:
-            self.width, self.scale, self.image_size = encoder.width, encoder.scale, None
+            self.width = encoder.width
+            self.scale = encoder.scale
+            self.image_size = None
             self.fingerprint = encoder.fingerprint
 
         def side(unit: str, embed: Callable[[Any], Embeddings]) -> FrozenSide:
-            name = digest(self.fingerprint, unit, encoder.runtime.precision, "float16")
+            stored_unit = "pictures" if unit == "images" else unit  # as existing caches have it
+            name = digest(self.fingerprint, stored_unit, encoder.runtime.precision, "float16")
             return FrozenSide(unit, embed, self.width, cache.store(name) if cache else None)
 
         self.images, self.texts = self.sides = (
-            side("pictures", lambda items: self.encoder.embed_images(items)),
+            side("images", lambda items: self.encoder.embed_images(items)),
             side("texts", lambda items: self.encoder.embed_texts(items)),
         )
 

@@ -27,7 +27,8 @@ def handling_signals(handle: Callable[[int], None]) -> Iterator[None]:
 @contextmanager
 def deferred_interrupts() -> Iterator[threading.Event]:
     """The event is set by the first signal. A later Ctrl-C interrupts at once."""
-    requested, first = threading.Event(), 0.0
+    requested = threading.Event()
+    first = 0.0
 
     def handle(number: int) -> None:
         nonlocal first

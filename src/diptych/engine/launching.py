@@ -29,7 +29,8 @@ from diptych.files import read_json, write_json
 
 _SECONDS_OF_GRACE = 3.0  # for the others to say what went wrong
 _SECONDS_BETWEEN_LOOKS = 0.05
-_PROGRESS_FILE, _LAUNCHER_LOCK = "progress.json", "launcher.lock"
+_PROGRESS_FILE = "progress.json"
+_LAUNCHER_LOCK = "launcher.lock"
 
 
 def must_launch(options: ProcessOptions) -> bool:
@@ -42,7 +43,7 @@ def launch(command: Callable[..., dict[str, Any]], options: ProcessOptions, /, *
     if IN_MEMORY in json.dumps(arguments):
         raise InputError("A dataset in memory cannot be handed to other processes. Save it with to_parquet first.")
     place = {"module": command.__module__, "name": command.__name__}
-    job = json.dumps(place | {"arguments": arguments, "is_heard": current_callback() is not None})
+    job = json.dumps(place | {"arguments": arguments, "calls_back": current_callback() is not None})
     children: list[subprocess.Popen[bytes]] = []
     stopping = threading.Event()
 
@@ -83,11 +84,13 @@ def _start(folder: Path, rank: int, size: int) -> subprocess.Popen[bytes]:
 
 
 def _wait(children: Sequence[subprocess.Popen[bytes]], folder: Path) -> list[int | None]:
-    deadline, listener, told = None, current_callback(), folder / _PROGRESS_FILE
+    deadline = None
+    callback = current_callback()
+    told = folder / _PROGRESS_FILE
     while None in (codes := [child.poll() for child in children]):
-        if listener is not None and told.exists():
+        if callback is not None and told.exists():
             progress = read_json(told)
-            listener(Progress(checkpoint=Path(progress.pop("checkpoint")), **progress))
+            callback(Progress(checkpoint=Path(progress.pop("checkpoint")), **progress))
             told.unlink()
         if any(codes):
             deadline = deadline or time.monotonic() + _SECONDS_OF_GRACE
@@ -125,8 +128,9 @@ def _work(folder: Path) -> int:
 
     keep_freed_memory()
     threading.Thread(target=end_with_launcher, daemon=True).start()
-    job, rank = read_json(folder / "job.json"), int(os.environ["RANK"])
-    arguments = job["arguments"] | ({"on_validation": tell_launcher} if job["is_heard"] else {})
+    job = read_json(folder / "job.json")
+    rank = int(os.environ["RANK"])
+    arguments = job["arguments"] | ({"on_validation": tell_launcher} if job["calls_back"] else {})
     outcome: dict[str, Any]
     try:
         outcome = {"result": getattr(importlib.import_module(job["module"]), job["name"])(**arguments)}

@@ -34,7 +34,8 @@ class MetricsLog:
         self._board: Any = SummaryWriter(
             text_path(folder) / "tensorboard", purge_step=0 if resumed_at is None else resumed_at + 1
         )
-        self._wandb, self._next_drawing = None, 0.0
+        self._wandb = None
+        self._next_drawing = 0.0
         if options.wandb is not None:
             id_file = folder / "wandb" / "run-id"
             if resumed_at is None or not id_file.exists():

@@ -68,9 +68,10 @@ class Loop:
         self._phases: list[Phase] = []
         self._last_save = time.monotonic()
         self.checkpoints = Checkpoints(folder, options.keep_checkpoints)
-        self.state, self._world = LoopState(), current_world()
+        self.state = LoopState()
+        self._world = current_world()
         self._log: MetricsLog | None = None
-        self._listener = current_callback()
+        self._callback = current_callback()
         self._started = started  # by time.monotonic; moves back by the time of earlier sittings
         self._average: WeightAverage | None = None
         self._last_replacement = -1  # The run cannot stop early before its model has its last shape.
@@ -79,7 +80,7 @@ class Loop:
     def run(self, before: Validation | None = None) -> LoopState:
         """`before` is the starting model's validation, which a fresh run logs as step 0."""
         assert self.options.steps is not None and self.options.warmup_steps is not None
-        if self._listener is not None and self.validate is None:
+        if self._callback is not None and self.validate is None:
             raise InputError("on_validation would never be called: the run has no validation data. Give `val`.")
         resumed = self.checkpoints.latest()
         if resumed is not None:
@@ -114,7 +115,8 @@ class Loop:
 
     def _run_phases(self, resumed: Checkpoint | None) -> None:
         """A resumed run enters its finished phases too, so that the model has the shape that was saved."""
-        state, is_loaded = self.state, resumed is None
+        state = self.state
+        is_loaded = resumed is None
         self._last_replacement = max((phase.start for phase in self._phases if phase.replaces_model), default=-1)
         for number in range(len(self._phases)):
             phase = self._phases[number]  # The pacer may have moved it.
@@ -137,8 +139,10 @@ class Loop:
     def _enter(self, phase: Phase) -> None:
         self.task.begin_phase(phase, self.state.step)
         if phase.replaces_model:
-            self._trained_shapes, self._average = {}, None
-        before, trainable = self._trained_shapes, trainable_parameters(self.task.module)
+            self._trained_shapes = {}
+            self._average = None
+        before = self._trained_shapes
+        trainable = trainable_parameters(self.task.module)
         self._trained_shapes = {
             name: parameter.shape
             for name, parameter in self.task.module.named_parameters()
@@ -146,7 +150,9 @@ class Loop:
         }
         if self._trained_shapes != before and self.state.step == phase.start:
             # Earlier checkpoints no longer describe this model, so none of them can be chosen.
-            self.state.best_step, self.state.best_score, self.state.stale_validations = None, None, 0
+            self.state.best_step = None
+            self.state.best_score = None
+            self.state.stale_validations = 0
 
     def _start_optimizer(self, phase: Phase, resumed: Checkpoint | None) -> Optimizer:
         optimizer = Optimizer(self.task, self.options, self.runtime)
@@ -193,7 +199,8 @@ class Loop:
 
     def _keep_pace(self) -> bool:
         """Returns whether the plan has changed."""
-        pacer, step = self._pacer, self.state.step
+        pacer = self._pacer
+        step = self.state.step
         if pacer is None or not any(self._world.gather(pacer.is_due(step, self._elapsed()))):
             return False
         phases = pacer.replanned(self._phases, step, self._elapsed())
@@ -205,12 +212,13 @@ class Loop:
         return True
 
     def _validate_and_save(self, optimizer: Optimizer, ends_phase: bool, is_interrupted: Callable[[], bool]) -> None:
-        options, state = self.options, self.state
+        options = self.options
+        state = self.state
         is_last = state.step == options.steps
         validation = None
         if self.validate is not None and (is_last or (options.val_every and state.step % options.val_every == 0)):
             validation = self._validate(self.validate)
-        calls_back = validation is not None and self._listener is not None
+        calls_back = validation is not None and self._callback is not None
         # Clocks and signals differ between processes, and all must save together.
         own = time.monotonic() - self._last_save > _SECONDS_BETWEEN_SAVES, is_interrupted()
         is_late, is_stopping = map(any, zip(*self._world.gather(own), strict=True))
@@ -228,7 +236,8 @@ class Loop:
         self, phase: Phase, optimizer: Optimizer, speed: SpeedWindow, meter: console.Meter
     ) -> Generator[StepResult, None, None]:
         """The phase's remaining steps. One that runs out of memory is tried again in smaller chunks."""
-        options, state = self.options, self.state
+        options = self.options
+        state = self.state
         assert options.lr is not None
         while state.step < phase.stop:
             meter.pause()
@@ -281,26 +290,31 @@ class Loop:
         if self._pacer is not None:
             self._pacer.validated(time.monotonic() - began)
         self._log_validation(validation)
-        state, best = self.state, self.state.best_score
+        state = self.state
+        best = self.state.best_score
         state.collapse = validation.collapse
         better = validation.collapse is None and (best is None or validation.goal > best)
         state.stale_validations = 0 if better else state.stale_validations + 1
         # On a tie the later one wins, since a small set is soon scored perfectly.
         if better or (validation.collapse is None and validation.goal == best):
-            state.best_step, state.best_score = state.step, validation.goal
+            state.best_step = state.step
+            state.best_score = validation.goal
         console.note(f"Step {state.step:,}: {validation.summary}" + (" (best)" if better else ""))
         if validation.collapse is not None:
             console.warn(f"At step {state.step:,}, {validation.collapse}.")
         return validation
 
     def _tell(self, validation: Validation) -> None:
-        assert self._listener is not None and self.options.steps is not None
-        step, scores = self.state.step, dict(next(iter(validation.scores.values())))
-        is_best, checkpoint = self.state.best_step == step, self.checkpoints.path_of(step).absolute()
-        self._listener(Progress(step, self.options.steps, scores, validation.goal, is_best, checkpoint))
+        assert self._callback is not None and self.options.steps is not None
+        step = self.state.step
+        scores = dict(next(iter(validation.scores.values())))
+        is_best = self.state.best_step == step
+        checkpoint = self.checkpoints.path_of(step).absolute()
+        self._callback(Progress(step, self.options.steps, scores, validation.goal, is_best, checkpoint))
 
     def _out_of_patience(self) -> bool:
-        patience, state = self.options.patience, self.state
+        patience = self.options.patience
+        state = self.state
         return patience is not None and state.step > self._last_replacement and state.stale_validations >= patience
 
     def _save(self, optimizer: Optimizer) -> None:

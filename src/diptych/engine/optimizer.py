@@ -48,7 +48,9 @@ class Optimizer:
     """AdamW over a task's trainable parameters, for one phase. Of a sharded one, it sees this process's slice."""
 
     def __init__(self, task: Task[Any], options: TrainOptions, runtime: Runtime) -> None:
-        self.task, self.options, self.runtime = task, options, runtime
+        self.task = task
+        self.options = options
+        self.runtime = runtime
         self.parameters = trainable_parameters(task.module)
         if not self.parameters:
             raise InputError("Nothing is left to train: every parameter is locked.")
@@ -60,7 +62,7 @@ class Optimizer:
             by_rule[task.parameter_rule(name, parameter)].append(self._slices[name])
         self._rules = list(by_rule)
         groups = [
-            {"params": members, "weight_decay": (options.weight_decay or 0) * rule.decays}
+            {"params": members, "weight_decay": (options.weight_decay or 0) if rule.decays else 0}
             | ({} if rule.own_lr is None else {"betas": (0.9, 0.999), "eps": 1e-8, "maximize": rule.own_lr < 0})
             for rule, members in by_rule.items()
         ]
@@ -68,7 +70,7 @@ class Optimizer:
         self.scaler = torch.amp.GradScaler(runtime.device.type, 2.0**10, enabled=runtime.precision == "fp16")
 
     def step(self, batch: Any, lr: float) -> StepResult:
-        """If this runs out of memory in the passes, it has changed nothing. Nor does a rate of 0 move a weight."""
+        """If this runs out of memory in the passes, it has changed nothing. A learning rate of 0 moves no weight."""
         self.task.module.train().zero_grad()
         passes = Passes(self.runtime, self.scaler, self._average)
         with explaining_memory(self.options, in_chunk=True), self.runtime.learning():
@@ -128,7 +130,8 @@ class Optimizer:
 
     def _unscaled_norm(self) -> Tensor:
         for name in self._sharded:
-            parameter, own = self.parameters[name], self._slices[name]
+            parameter = self.parameters[name]
+            own = self._slices[name]
             own.data = own_slice(parameter)  # FSDP may move a slice before the first pass.
             own.grad = None if parameter.grad is None else own_slice(parameter.grad)
         if self._sharded and self.scaler.is_enabled():
@@ -156,14 +159,15 @@ class WeightAverage:
     """An exponential moving average of the trained weights, or of this process's slices of them."""
 
     def __init__(self, parameters: dict[str, torch.nn.Parameter], decay: float) -> None:
-        self.parameters, self.decay = parameters, decay
+        self.parameters = parameters
+        self.decay = decay
         self.weights: Weights = {name: own_slice(parameter).detach().clone() for name, parameter in parameters.items()}
 
     @torch.no_grad()
     def update(self, updates: int) -> None:
         """Divided by the weight that the updates have so far, so that the starting point counts for nothing."""
-        share = (1 - self.decay) / (1 - self.decay**updates)
-        torch._foreach_lerp_(list(self.weights.values()), list(map(own_slice, self.parameters.values())), share)
+        fraction = (1 - self.decay) / (1 - self.decay**updates)
+        torch._foreach_lerp_(list(self.weights.values()), list(map(own_slice, self.parameters.values())), fraction)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -176,5 +180,6 @@ class WeightAverage:
     @torch.no_grad()
     def _swap(self) -> None:
         for name, parameter in self.parameters.items():
-            average, self.weights[name] = self.weights[name], own_slice(parameter).clone()
+            average = self.weights[name]
+            self.weights[name] = own_slice(parameter).clone()
             own_slice(parameter).copy_(average)

@@ -116,7 +116,11 @@ def _trains(module: nn.Module) -> bool:
 
 
 def _sharded_pairs(sharded: nn.Module, plain: nn.Module) -> list[tuple[Any, nn.Parameter]]:
-    return [(one, plain.get_parameter(name)) for name, one in sharded.named_parameters() if is_sharded(one)]
+    return [
+        (parameter, plain.get_parameter(name))
+        for name, parameter in sharded.named_parameters()
+        if is_sharded(parameter)
+    ]
 
 
 def _empty_twins(pairs: list[tuple[Any, nn.Parameter]]) -> None:

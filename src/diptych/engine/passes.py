@@ -26,7 +26,9 @@ class _Replay:
 
 class Passes:
     def __init__(self, runtime: Runtime, scaler: torch.amp.GradScaler, average: GradientAverage | None = None) -> None:
-        self.runtime, self._scaler, self._average = runtime, scaler, average or GradientAverage([])
+        self.runtime = runtime
+        self._scaler = scaler
+        self._average = average or GradientAverage([])
         self._replays: list[_Replay] = []
 
     def in_chunks(self, compute: Callable[[Chunk], Tensor], chunks: Sequence[Chunk], trains: bool = True) -> Tensor:
@@ -48,7 +50,8 @@ class Passes:
 
     def backward(self, loss: Tensor, is_last: bool = False) -> None:
         """Add the gradient of `loss`. A task with several passes in a step calls this for all but the last."""
-        replays, self._replays = self._replays, []
+        replays = self._replays
+        self._replays = []
         self._differentiate(self._scaler.scale(loss), None, is_last and not replays)
         for replay in replays:
             ends_step = is_last and replay is replays[-1]

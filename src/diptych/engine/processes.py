@@ -27,17 +27,18 @@ _SIGNS_OF_LOSS = ("gloo", "nccl", "connection", "timed out", "timeout")
 
 class TorchWorld(World):
     def __init__(self) -> None:
-        self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
+        self.rank = distributed.get_rank()
+        self.size = distributed.get_world_size()
         self._group = _group_for_messages(distributed.group.WORLD)
 
     def gather(self, value: Value) -> list[Value]:
         body = json.dumps(value).encode()
         message = len(body).to_bytes(8, "little") + body
         received = self._exchange(message, _SHORT_MESSAGE)
-        ends = [8 + int.from_bytes(one[:8], "little") for one in received]
+        ends = [8 + int.from_bytes(part[:8], "little") for part in received]
         if max(ends) > _SHORT_MESSAGE:
             received = self._exchange(message, max(ends))
-        return [json.loads(one[8:end]) for one, end in zip(received, ends, strict=True)]
+        return [json.loads(part[8:end]) for part, end in zip(received, ends, strict=True)]
 
     def _exchange(self, message: bytes, length: int) -> list[bytes]:
         own = torch.frombuffer(bytearray(message[:length].ljust(length)), dtype=torch.uint8)
@@ -118,7 +119,8 @@ def agree_on_token(store: distributed.Store, seat: Seat, seconds: float) -> str:
 
     Each process posts a new word, and the first answers every word that it finds, old or new, with its own.
     """
-    own, deadline = uuid.uuid4().hex, time.monotonic() + seconds
+    own = uuid.uuid4().hex
+    deadline = time.monotonic() + seconds
     if seat.rank > 0:
         store.set(f"diptych/word/{seat.rank}", own)
         token = store.get(f"diptych/answer/{own}").decode()

@@ -16,7 +16,8 @@ def seeded(device: torch.device, seed: int, purpose: str, *position: int) -> Ite
     """Seed torch for a block, and give the caller's generators back afterwards."""
     number = int(generator(seed, purpose, *position).integers(2**63))
     accelerator = None if device.type == "cpu" else torch.get_device_module(device)
-    cpu_state, device_state = torch.get_rng_state(), accelerator and accelerator.get_rng_state()
+    cpu_state = torch.get_rng_state()
+    device_state = accelerator and accelerator.get_rng_state()
     torch.default_generator.manual_seed(number)
     if accelerator is not None:
         accelerator.manual_seed(number)

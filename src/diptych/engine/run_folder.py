@@ -44,10 +44,13 @@ class RunRecord:
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.model, self.report = path / "model", path / "report.html"
-        self.recipe, self.tokenizer = path / "recipe.toml", path / "tokenizer"  # the latter, if the run trains one
+        self.model = path / "model"
+        self.report = path / "report.html"
+        self.recipe = path / "recipe.toml"
+        self.tokenizer = path / "tokenizer"  # if the run trains one
         self.stages = path / "stages"  # what a run makes once, such as its untrained model
-        self._record, self.result_file = path / "run.json", path / "result.json"
+        self._record = path / "run.json"
+        self.result_file = path / "result.json"
 
     def check_ours(self) -> None:
         if self.path.exists() and not self.path.is_dir():

@@ -7,18 +7,19 @@ from diptych.engine.task import Phase
 
 
 def lr_factor(step: int, phase: Phase, options: TrainOptions) -> float:
-    """The share of the peak rate for the update that follows `step` finished steps. It is never zero."""
-    done, length = step - phase.start, phase.stop - phase.start
+    """The factor on the peak learning rate for the update that follows `step` finished steps. It is never zero."""
+    done = step - phase.start
+    length = phase.stop - phase.start
     warmup = min(phase.warmup_steps, length)
     if done < warmup:
-        share = options.warmup_start + (1 - options.warmup_start) * (done + 1) / warmup
+        factor = options.warmup_start + (1 - options.warmup_start) * (done + 1) / warmup
     elif options.schedule == "step":
         drops = (done - warmup) // (options.decay_every or math.ceil((length - warmup) / 3))
-        share = max(options.decay_factor**drops, options.final_lr_share)
+        factor = max(options.decay_factor**drops, options.final_lr_share)
     elif options.schedule == "invsqrt":
-        share = max(math.sqrt(max(warmup, 1) / (done + 1)), options.final_lr_share)
+        factor = max(math.sqrt(max(warmup, 1) / (done + 1)), options.final_lr_share)
     else:
         gone = (done - warmup) / (length - warmup)
         left = {"cosine": (1 + math.cos(math.pi * gone)) / 2, "linear": 1 - gone, "constant": 1.0}[options.schedule]
-        share = options.final_lr_share + (1 - options.final_lr_share) * left
-    return phase.lr_share * share
+        factor = options.final_lr_share + (1 - options.final_lr_share) * left
+    return phase.lr_share * factor

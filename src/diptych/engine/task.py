@@ -26,7 +26,7 @@ class Phase:
     start: int
     stop: int
     warmup_steps: int
-    lr_share: float = 1.0  # of the run's peak rate
+    lr_share: float = 1.0  # of the run's peak learning rate
     replaces_model: bool = False  # so that no earlier checkpoint or average describes it
 
 

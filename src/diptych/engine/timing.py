@@ -19,7 +19,8 @@ from diptych.models.transformer import Transformer
 
 DISK_BYTES_PER_SECOND = 300e6
 _SECONDS_OF_TIMING = 1.0
-_FRESH_STEPS, _SECONDS_OF_FRESH_STEPS = 12, 8.0  # at most
+_FRESH_STEPS = 12  # at most
+_SECONDS_OF_FRESH_STEPS = 8.0  # at most
 _LEAST_GAIN_FROM_COMPILING = 1.05
 
 
@@ -40,7 +41,7 @@ def seconds_per_call(call: Callable[[], object], runtime: Runtime) -> float:
 
 
 def seconds_per_step(task: Task[Any], batch: Any, options: TrainOptions, runtime: Runtime) -> float:
-    """Real steps at a rate of zero. The first is not timed: it allocates, compiles and fills the cache."""
+    """Real steps at a learning rate of zero. The first is not timed: it allocates, compiles and fills the cache."""
     optimizer = Optimizer(task, options, runtime)
     with seeded(runtime.device, options.seed, "timing"):
         optimizer.step(batch, lr=0.0)
@@ -49,7 +50,8 @@ def seconds_per_step(task: Task[Any], batch: Any, options: TrainOptions, runtime
 
 def seconds_per_fresh_step(task: Task[Any], batches: Iterator[Any], options: TrainOptions, runtime: Runtime) -> float:
     """The mean over different batches, their making included. One batch again and again would run much faster."""
-    optimizer, times = Optimizer(task, options, runtime), list[float]()
+    optimizer = Optimizer(task, options, runtime)
+    times = list[float]()
     with seeded(runtime.device, options.seed, "timing"):
         while len(times) < 2 or (sum(times[1:]) < _SECONDS_OF_FRESH_STEPS and len(times) < _FRESH_STEPS):
             began = time.monotonic()

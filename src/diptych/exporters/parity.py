@@ -12,8 +12,8 @@ from diptych.models.encoder import Pretrained
 from diptych.models.image_tower import ImageInput
 from diptych.models.text_tower import TextInput
 
-LEAST_COSINE = 0.999
-LEAST_INT8_COSINE = 0.95
+MIN_COSINE = 0.999
+MIN_INT8_COSINE = 0.95
 
 
 class Reader(Protocol):

@@ -9,7 +9,7 @@ from diptych.evaluation.scores import Embedder
 from diptych.forgetting.general import general_inputs
 from diptych.metrics.ranks import Embeddings
 
-LIMIT = 4.5  # between the drifts of models that lost 3 points of ImageNet top-1, and 10
+LIMIT = 5.0  # between the drifts of models that lost 3 points of ImageNet top-1, and 10
 _RIVALS = 8  # the texts that come near to winning a photo
 
 
@@ -26,7 +26,7 @@ def probe(model: Embedder) -> Probed:
 
 def drift(before: Probed, after: Probed, advice: str) -> dict[str, Any]:
     """As a result has it. It compares cosines, so the two models need not share a space."""
-    old, new = (one.images @ one.texts.T for one in (before, after))  # [images,texts]
+    old, new = (probed.images @ probed.texts.T for probed in (before, after))  # [images,texts]
     rivals = np.argsort(-old, axis=1)[:, :_RIVALS]
     old, new = (_standardised(np.take_along_axis(cosines, rivals, axis=1)) for cosines in (old, new))
     value = round(50 * float(((old - new) ** 2).sum(1).mean()), 1)  # 100 × (1 − the correlation)

@@ -20,7 +20,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 # The logit scale and bias that each loss starts from.
 STARTING_LOGITS: dict[Loss, tuple[float, float]] = {"softmax": (1 / 0.07, 0.0), "sigmoid": (10.0, -10.0)}
-LARGEST_HELD = 1 << 28  # bytes of token embeddings; SigLIP 2 has three times as many
+MAX_RESIDENT_BYTES = 1 << 28  # bytes of token embeddings; SigLIP 2 has three times as many
 _HASHED_AT_ONCE = 1 << 25
 
 
@@ -117,7 +117,11 @@ def hash_weights(weights: Weights) -> str:
 def _hash_tensor(tensor: Tensor) -> str:
     flat = tensor.detach().cpu().contiguous().flatten()
     content = flat.numpy().view("B").data
-    if flat.nbytes <= LARGEST_HELD or flat.data_ptr() != tensor.data_ptr() or tensor.untyped_storage().resizable():
+    if (
+        flat.nbytes <= MAX_RESIDENT_BYTES
+        or flat.data_ptr() != tensor.data_ptr()
+        or tensor.untyped_storage().resizable()
+    ):
         return digest(content)
 
     def pieces() -> Iterator[memoryview]:

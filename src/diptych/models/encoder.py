@@ -22,7 +22,7 @@ from diptych.metrics.ranks import Embeddings
 from diptych.models.dual_encoder import DualEncoder
 from diptych.models.image_tower import ImageInput
 from diptych.models.labelling import check_labels, embed_classes, label_scores
-from diptych.models.readability import unread_notes
+from diptych.models.readability import unreadable_text_warnings
 from diptych.models.runner import TowerRunner
 from diptych.models.runtime import Runtime
 from diptych.models.tagging import NOUNS, tag_scores
@@ -127,7 +127,7 @@ class Encoder:
     ) -> Iterator[dict[str, float]]:
         """A few images at a time, so that memory does not grow with their number."""
         check_labels(labels, multi_label)
-        for note in unread_notes(self, labels, "the labels"):
+        for note in unreadable_text_warnings(self, labels, "the labels"):
             console.warn(note)
         items = _as_items(images)
         resolved_templates = resolve_templates(templates) if templates else self.model.templates

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 class LayerGates(NamedTuple):
     heads: Tensor  # [H] on each head's output
-    units: Tensor  # [U] on the MLP's activations
+    neurons: Tensor  # [U] on the MLP's activations
     branches: Tensor  # [2] on the whole output of attention and of the MLP
 
 

@@ -16,7 +16,7 @@ def unreadable_language_warning(captions: Sequence[str], tokenizer: Tokenizer) -
     )
 
 
-def unread_notes(model: object, texts: Sequence[str], what: str) -> list[str]:
+def unreadable_text_warnings(model: object, texts: Sequence[str], what: str) -> list[str]:
     """One note or none. `what` is "the query" or "the labels"."""
     tokenizer = getattr(model, "tokenizer", None)
     if not isinstance(tokenizer, Tokenizer) or not is_unreadable(texts, tokenizer):

@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 import torch
 
-from diptych.data.workers import count_neighbours
+from diptych.data.workers import local_world_size
 from diptych.errors import InputError
 from diptych.models.devices import cuda_obstacle, usable_devices, warn_of_idle_gpu
 
@@ -57,7 +57,7 @@ class Runtime:
         total = int(psutil.virtual_memory().total)
         with contextlib.suppress(OSError, ValueError):
             total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))  # a container's limit
-        return total // count_neighbours()
+        return total // local_world_size()
 
     def peak_memory(self) -> int:
         """The most bytes that this process has held on the device."""

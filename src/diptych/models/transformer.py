@@ -63,7 +63,7 @@ class Block(nn.Module):
         if gates is not None and channels is not None:
             assert scales[0] is None and scales[1] is None, "layer scales are folded in before gating"
             head_gates = gates.heads
-            neuron_gates = gates.units
+            neuron_gates = gates.neurons
             scales = (gates.branches[:, None] * channels).unbind()
         source = hidden if self.post_norm else gated_norm(self.attention_norm, hidden, channels)
         source_layout = layout

@@ -22,7 +22,7 @@ from diptych.metrics.ranks import Embeddings
 from diptych.models.decoding_options import DecodingOptions
 from diptych.models.encoder import Encoder
 from diptych.models.labelling import check_labels, embed_classes, label_scores
-from diptych.models.readability import unread_notes
+from diptych.models.readability import unreadable_text_warnings
 from diptych.models.tagging import NOUNS, tag_scores
 from diptych.serving import schemas
 from diptych.serving.abilities import EmbeddingModel
@@ -80,7 +80,7 @@ class Service:
         return await self.worker.batched((served.name, "texts"), partial(_embed_texts, embedder_of(served)), texts)
 
     async def _unread(self, served: ServedModel, texts: Sequence[str], what: str) -> list[str]:
-        return await asyncio.to_thread(unread_notes, served.model, texts, what)
+        return await asyncio.to_thread(unreadable_text_warnings, served.model, texts, what)
 
     async def embed_images(self, served: ServedModel, images: Sequence[str | schemas.Indexed]) -> list[Embeddings]:
         image_refs = [await self.image(image) for image in images]

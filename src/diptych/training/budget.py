@@ -67,7 +67,8 @@ class TimeBudget:
         self._training_scale = scale
 
     def _seconds_for(self, rest: Remaining) -> float:
-        costs, scale = self._costs, self._training_scale or 1.0
+        costs = self._costs
+        scale = self._training_scale or 1.0
         scoring = (self._scoring_scale or 1.0) * costs.scoring_seconds(rest)
         return scale * costs.training_seconds(rest) + scoring + costs.saving_seconds()
 

@@ -9,7 +9,7 @@ from diptych import console
 from diptych.data.dataset import Dataset, union
 from diptych.data.sources.names import Source
 from diptych.data.splits.groups import Rows, units_of
-from diptych.data.splits.holdout import FEWEST_PER_SIDE, FEWEST_TO_JUDGE, own_part
+from diptych.data.splits.holdout import FEWEST_PER_SIDE, FEWEST_TO_JUDGE, named_split
 from diptych.data.splits.seen import Seen
 from diptych.data.text.corpus import Corpus
 from diptych.engine.run_folder import RunRecord
@@ -25,22 +25,22 @@ _OF_THE_SPLIT = ("holdout", "group", "label_level")
 
 @dataclass
 class PartChooser:
-    settings: EvalOptions
+    options: EvalOptions
     record: RunRecord | None  # of the model's run, if a part of that run's split is asked for
     seen: Seen
     notes: list[str]
     counts: dict[str, int] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, models: Sequence[Name], data: Source, settings: EvalOptions) -> "PartChooser":
+    def of(cls, models: Sequence[Name], data: Source, options: EvalOptions) -> "PartChooser":
         """The first of the `models` is the one whose split `--part` repeats."""
-        record = record_of(models[0]) if settings.part not in (None, "all") else None
+        record = record_of(models[0]) if options.part not in (None, "all") else None
         if record is not None:
-            settings = settings.with_defaults(**{name: record.resolved.get(name) for name in _OF_THE_SPLIT})
+            options = options.with_defaults(**{name: record.resolved.get(name) for name in _OF_THE_SPLIT})
         seen, notes = seen_by_all(models)
-        if getattr(settings, "stories", None) is None:  # Those are the groups.
-            settings = settings.with_defaults(group=inherited_group(seen, [data], settings))
-        return cls(settings, record, seen, notes)
+        if getattr(options, "stories", None) is None:  # Those are the groups.
+            options = options.with_defaults(group=inherited_group(seen, [data], options))
+        return cls(options, record, seen, notes)
 
     def choose(self, whole: Dataset, cap: int | None, has_texts: bool = False, keeps_groups: bool = False) -> Dataset:
         """With `has_texts`, an image also counts as seen by its captions, as it does for a captioner.
@@ -50,7 +50,7 @@ class PartChooser:
         part = self._part(whole)
         # Only the whole source shows which images merely look alike, and which captions recur by nature.
         rows: Rows = Corpus.of_pairs(whole, "").examples if has_texts else whole.samples
-        exposure = self.seen.find(rows, self.settings.group)
+        exposure = self.seen.find(rows, self.options.group)
         kinds = part.places.keys() & exposure.trained, part.places.keys() & exposure.validated
         left_out = self._left_out(part, *(_with_relatives(part, keys) if keeps_groups else keys for keys in kinds))
         part = part.where(lambda sample: sample.key not in left_out).capped(cap)
@@ -70,7 +70,7 @@ class PartChooser:
         return self.counts | {"notes": self.notes}
 
     def _left_out(self, part: Dataset, trained: set[str], validated: set[str]) -> set[str]:
-        if self.settings.part in ("all", "train"):
+        if self.options.part in ("all", "train"):
             return set()
         total = len(part.images)
         if trained and total - len(trained) < FEWEST_PER_SIDE:
@@ -81,7 +81,7 @@ class PartChooser:
             )
         # A validation set can still be scored, but its rows are no part of a test.
         validated = (
-            validated if self.settings.part != "val" and total - len(trained | validated) >= FEWEST_PER_SIDE else set()
+            validated if self.options.part != "val" and total - len(trained | validated) >= FEWEST_PER_SIDE else set()
         )
         kinds = {"was trained on": trained, "was chosen on": validated}
         if counts := [f"{len(keys):,} that the model {kind}" for kind, keys in kinds.items() if keys]:
@@ -89,16 +89,17 @@ class PartChooser:
         return trained | validated
 
     def _part(self, dataset: Dataset) -> Dataset:
-        wanted, record = self.settings.part, self.record
+        wanted = self.options.part
+        record = self.record
         if wanted is None and dataset.splits:
-            dataset = own_part(dataset, "test", "val")
+            dataset = named_split(dataset, "test", "val")
             console.note(f"Scoring {dataset.name}. --part chooses another.")
         if wanted is None or wanted == "all":
             return dataset
         if wanted in dataset.splits - {"train"}:
-            return own_part(dataset, wanted)
+            return named_split(dataset, wanted)
         version = None if record is None else record.resolved["split_version"]
-        division = divide([dataset], self.settings.holdout, False, version)
+        division = divide([dataset], self.options.holdout, False, version)
         part = {"train": division.sources[0], "val": division.val, "test": division.test or division.val}[wanted]
         if part is None:
             raise InputError(

@@ -1,4 +1,4 @@
-"""Scoring a run's sets before, during and after training."""
+"""Scoring a run's splits before, during and after training."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -36,7 +36,7 @@ class Evaluator(ABC, Generic[Part]):
 
     @property
     def parts(self) -> list[Part]:
-        """All that are scored: the sets, and then the unseen parts of those that the model has seen some of."""
+        """All that are scored: the splits, and then the unseen parts of those that the model has seen some of."""
         wholes = self._splits.scored
         unseen = (self._unseen[id(whole)].part for whole in wholes)
         return wholes + [part for part, whole in zip(unseen, wholes, strict=True) if part and part is not whole]
@@ -84,7 +84,9 @@ class Evaluator(ABC, Generic[Part]):
 
     def score_result(self, known: Mapping[int, Scores] | None = None) -> list[Change]:
         """One change for each of `splits.scored`. `known` are scores that these very weights already have."""
-        before, after, test = self._before, self._score_all(self.score, known or {}), self._splits.test
+        before = self._before
+        after = self._score_all(self.score, known or {})
+        test = self._splits.test
         if collapse := describe_collapse(before[id(test)], after[id(test)]):
             raise TrainingError(f"Training failed: {collapse}. No model was saved. {self._advice}, with a new --out.")
         changes = []
@@ -101,9 +103,9 @@ class Evaluator(ABC, Generic[Part]):
         splits = self._splits.val
         names = ["val" if number == 0 else f"val{number + 1}" for number in range(len(splits))]
         return Validation(
-            {name: one.values for name, one in zip(names, scores, strict=True)},
+            {name: own_scores.values for name, own_scores in zip(names, scores, strict=True)},
             scores[0].goal,
-            "; ".join(_summary(part.name, one) for part, one in zip(splits, scores, strict=True)),
+            "; ".join(_summary(part.name, own_scores) for part, own_scores in zip(splits, scores, strict=True)),
             describe_collapse(self._before[id(splits[0])], scores[0]),
         )
 
@@ -114,7 +116,7 @@ def validation_scores(splits: Splits[Part], changes: Sequence[Change]) -> list[S
 
 
 def _describe_overlap(part: Part, unseen: Unseen[Part]) -> str:
-    unit = part.unit if isinstance(part, Corpus) else "picture"
+    unit = part.unit if isinstance(part, Corpus) else "image"
     total = unseen.count + unseen.trained + unseen.validated
     return (
         f"{unseen.trained:,} of the {total:,} {unit}s in {part.name} are also in the training data of this run or an "

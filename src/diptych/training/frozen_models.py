@@ -23,7 +23,8 @@ class FrozenModels:
             return self.encoder
         if (checkpoint := checkpoint_at(self.model)) is not None:
             run = checkpoint[0]
-            folder, stored = run.model, run.find(stored) if os.path.isabs(stored) else stored
+            folder = run.model
+            stored = run.find(stored) if os.path.isabs(stored) else stored
             return str(folder / role) if (folder / role).is_dir() and not os.path.isdir(stored) else stored
         folder = locate(os.fspath(self.model))
         copy = (our_folder(folder) or folder).resolve() / role

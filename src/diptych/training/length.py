@@ -23,7 +23,8 @@ def has_same_length(requested: TrainOptions, record: RunRecord) -> bool:
 
 def with_length(method: Method[Any], costs: CostModel, precompute: Precompute, unspent: float) -> TrainOptions:
     """The task's options with a number of steps. `unspent` are seconds that only a dry run has left out."""
-    requested, record = method.requested, method.run.record
+    requested = method.requested
+    record = method.run.record
     if record is not None and record.resolved["steps"] is None:
         record = None  # It was interrupted before it had a length.
     steps = _planned_steps(method, costs, record, precompute, unspent)
@@ -38,7 +39,8 @@ def with_length(method: Method[Any], costs: CostModel, precompute: Precompute, u
 def _planned_steps(
     method: Method[Any], costs: CostModel, record: RunRecord | None, precompute: Precompute, unspent: float
 ) -> int:
-    requested, order = method.requested, method.task.order
+    requested = method.requested
+    order = method.task.order
     progress = Checkpoints(requested.out, keep=0).progress() if requested.out is not None else LoopState()
     earlier = 0
     if record is not None:

@@ -44,7 +44,8 @@ def seen_by(name: Name) -> Seen:
 
 def seen_by_all(names: Iterable[Name]) -> tuple[Seen, list[str]]:
     """With a note on each model that cannot tell."""
-    seen, notes = Seen(), []
+    seen = Seen()
+    notes = []
     for name in dict.fromkeys(map(str, names)):
         own = seen_by(name)
         seen |= own
@@ -73,7 +74,9 @@ def templates_of(name: Name | None) -> list[str]:
     if name is not None and (found := checkpoint_at(name)) is not None:
         run, record, _ = found
         choices = record.resolved.get("templates", SHORT)
-        return resolve_templates([one if one in ("short", "long") or "{}" in one else run.find(one) for one in choices])
+        return resolve_templates(
+            [choice if choice in ("short", "long") or "{}" in choice else run.find(choice) for choice in choices]
+        )
     if name is None or (folder := _own_folder(name)) is None or kind_of(folder) != DUAL_ENCODER:
         return list(read_labelling(Path(name).expanduser()).get("templates", SHORT) if name else SHORT)
     return list(with_templates(read_config(folder, DUAL_ENCODER, DualEncoderConfig), folder).templates or SHORT)

@@ -28,8 +28,13 @@ def training_result(
         "watch": [by_set[id(dataset)] for dataset in splits.watch],
         "notes": notes,
         "searches": [
-            {"text": one.text, "image": one.wanted.source, "rank_before": one.rank_before, "rank_after": one.rank_after}
-            for one in (*best[:3], *worst[:1])
+            {
+                "text": search.text,
+                "image": search.wanted.source,
+                "rank_before": search.rank_before,
+                "rank_after": search.rank_after,
+            }
+            for search in (*best[:3], *worst[:1])
         ],
         "steps": state.step,
         "samples": state.samples,

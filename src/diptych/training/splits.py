@@ -1,4 +1,4 @@
-"""The sets of a run: what is trained on, what chooses the checkpoint, and what proves the gain."""
+"""The splits of a run: what is trained on, what chooses the checkpoint, and what the gain is reported on."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +14,13 @@ from diptych.data.sampling.mixture import count_rows
 from diptych.data.sources.names import Source, group_sources, is_hub_dataset, split_cap
 from diptych.data.sources.patterns import expand
 from diptych.data.splits.groups import Part, rows_of, sketches_of
-from diptych.data.splits.holdout import SPLIT_VERSION, choosing_half, own_part, refuse_held_out_sources, split_dataset
+from diptych.data.splits.holdout import (
+    SPLIT_VERSION,
+    choosing_half,
+    named_split,
+    refuse_held_out_sources,
+    split_dataset,
+)
 from diptych.data.splits.near_copies import Originals
 from diptych.data.splits.parts import part_of, reader_beside
 from diptych.data.splits.seen import Seen, Traces
@@ -43,8 +49,8 @@ class Splits(Generic[Part]):
 
     @property
     def scored(self) -> list[Part]:
-        """Each set once, the proof first."""
-        return [self.test, *(one for one in self.val if one is not self.test), *self.watch]
+        """Each split once, the test split first."""
+        return [self.test, *(part for part in self.val if part is not self.test), *self.watch]
 
     @cached_property
     def seen(self) -> Seen:
@@ -54,7 +60,7 @@ class Splits(Generic[Part]):
 
     def fingerprints(self) -> dict[str, str]:
         def of(splits: list[Part]) -> str:
-            return digest(*(one.fingerprint for one in splits))
+            return digest(*(part.fingerprint for part in splits))
 
         return {
             "the training data": of(self.sources),
@@ -87,12 +93,14 @@ def divide(wholes: Sequence[Dataset], holdout: float | None, has_test: bool, ver
     """By the sources' own splits and, if they have no validation split, by content."""
 
     def own(split: str) -> Dataset | None:
-        parts = [own_part(whole, split) for whole in wholes if split in whole.splits]
+        parts = [named_split(whole, split) for whole in wholes if split in whole.splits]
         return union(parts) if parts else None
 
     if version != 1:
         refuse_held_out_sources({whole.name: {sample.split for sample in whole.samples} for whole in wholes})
-    sources, val, test = [own_part(whole, "train") for whole in wholes], own("val"), own("test")
+    sources = [named_split(whole, "train") for whole in wholes]
+    val = own("val")
+    test = own("test")
     if val is not None and holdout:
         raise InputError(f"--holdout would have no effect: {val.name} is used.")
     if val is not None or holdout == 0:
@@ -121,15 +129,17 @@ def splits_of(options: TrainOptions, wholes: Sequence[Dataset], read: Callable[[
     val = [part_of(source, read, "val", "test") for source in options.val]
     test = None if options.test is None else part_of(options.test, read, "test", "val")
     watch = [part_of(source, read, "test", "val") for source in options.watch]
-    skipped = {one.name: one for one in (*wholes, *val, *filter(None, [test]), *watch) if one.skipped}
+    skipped = {part.name: part for part in (*wholes, *val, *filter(None, [test]), *watch) if part.skipped}
     division = divide(wholes, 0 if val else options.holdout, test is not None, options.split_version)
-    sources, train = division.sources, union(division.sources)
+    sources = division.sources
+    train = union(division.sources)
     if empty := [source.name for source in sources if not source.samples]:
         raise InputError(f"All of {empty[0]} falls into the held-out part. Give --val, or a smaller --holdout.")
     inherited, notes = inherited_by(options)
     if any(source.stream for source in sources) and not val and division.val is not None:
         notes.append(f"Images were held out from the first {HELD_SAMPLES:,} samples of the shards only.")
-    val, test = val or list(filter(None, [division.val])), test or division.test
+    val = val or list(filter(None, [division.val]))
+    test = test or division.test
     if any(source.stream for source in sources) and (val or test):
         # A leak further on cannot be known beforehand, so such rows are left out when they come.
         is_new = _outside_of(union([*val, *filter(None, [test])]), train, options.split_version)
@@ -163,7 +173,7 @@ def _outside_of(held: Dataset, train: Dataset, split_version: int | None) -> Cal
     if split_version == 1:
         return lambda sample: not sample.is_among(held.keys)
     groups = {sample.group for sample in held.samples} - {""}
-    originals = Originals(*(stacked(list(sketches_of(one.samples).values())) for one in (held, train)))
+    originals = Originals(*(stacked(list(sketches_of(part.samples).values())) for part in (held, train)))
     return lambda sample: (
         not (sample.is_among(held.keys) or sample.group in groups or originals.has_copy(sample.sketch))
     )
@@ -173,7 +183,7 @@ def encoded_part(splits: DatasetSplits, most: int | None) -> DatasetSplits:
     """Each source gives its share of the `most` images."""
     if most is None or most >= (total := len(splits.train.images)):
         return splits
-    sources = [one.capped(max(1, len(one.images) * most // total)) for one in splits.sources]
+    sources = [part.capped(max(1, len(part.images) * most // total)) for part in splits.sources]
     train = union(sources)
     note = f"Training used {len(train.images):,} of the {total:,} images (--max-encoded). A longer run takes more."
     return replace(splits, sources=sources, train=train, notes=[*splits.notes, note])
@@ -181,8 +191,8 @@ def encoded_part(splits: DatasetSplits, most: int | None) -> DatasetSplits:
 
 def images_within(splits: DatasetSplits, seconds: float, for_all: float) -> int | None:
     """How many of the training images can be encoded in the time; None if all."""
-    share = min(seconds / for_all, 1.0) if for_all else 1.0
-    most = max(FEWEST_ENCODED, min(current_world().gather(int(share * len(splits.train.images)))))
+    fraction = min(seconds / for_all, 1.0) if for_all else 1.0
+    most = max(FEWEST_ENCODED, min(current_world().gather(int(fraction * len(splits.train.images)))))
     return most if most < len(splits.train.images) else None
 
 

@@ -52,7 +52,8 @@ def describe_training(task: Task[Any]) -> dict[str, str]:
 
 
 def describe_length(options: TrainOptions, order: Pace) -> str:
-    steps, batch = options.steps or 0, f"{order.mean_batch_size:,.0f} rows"
+    steps = options.steps or 0
+    batch = f"{order.mean_batch_size:,.0f} rows"
     if (options.chunk_size or order.rows) < order.mean_batch_size / current_world().size:
         batch += f" in chunks of {options.chunk_size:,}"
     return f"{console.counted(steps, 'step')} of {batch}, {steps / order.steps_per_epoch:.3g} epochs"
@@ -73,15 +74,17 @@ def describe_machine(options: TrainOptions, runtime: Runtime) -> str:
 
 def describe_splits(splits: Splits[Dataset], weights: list[float]) -> dict[str, str]:
     sizes = [
-        f"{one.name} ({len(one.samples):,} rows of {len(one.images):,} images)" for one in (splits.test, *splits.val)
+        f"{part.name} ({len(part.samples):,} rows of {len(part.images):,} images)"
+        for part in (splits.test, *splits.val)
     ]
     return {"Data": describe_data(splits, weights), "Validation": ", ".join(sizes[1:]) or "none", "Test": sizes[0]}
 
 
 def describe_data(splits: Splits[Dataset], weights: list[float]) -> str:
-    shares, parts = weights or list(map(count_rows, splits.sources)), []
-    for source, share in zip(splits.sources, shares, strict=True):
+    weights_used = weights or list(map(count_rows, splits.sources))
+    parts = []
+    for source, weight in zip(splits.sources, weights_used, strict=True):
         images = ", streamed" if source.stream else f" of {console.counted(len(source.images), 'image')}"
         part = f"{console.counted(count_rows(source), 'row')}{images} from {source.name}"
-        parts.append(part + (f" ({share / sum(shares):.0%} of each batch)" if len(shares) > 1 else ""))
+        parts.append(part + (f" ({weight / sum(weights_used):.0%} of each batch)" if len(weights_used) > 1 else ""))
     return "; ".join(parts)

@@ -34,7 +34,8 @@ from diptych.training.run import Run
 from diptych.training.summary import announce, loop_notes, run_facts
 
 Result = dict[str, Any]
-_FEWEST_STEPS_TO_COMPILE, _FEWEST_SECONDS_TO_COMPILE = 1000, 1800
+_FEWEST_STEPS_TO_COMPILE = 1000
+_FEWEST_SECONDS_TO_COMPILE = 1800
 
 
 def run_training(
@@ -93,7 +94,8 @@ class Trainer:
             self._run.folder.refuse_changes(self._run.record, self._name, self._requested, self._inputs)
 
     def _finished_result(self) -> Result | None:
-        folder, record = self._run.folder, self._run.record
+        folder = self._run.folder
+        record = self._run.record
         if record is None or self._requested.dry_run or not has_same_length(self._requested, record):
             return None
         if (result := folder.result()) is None:
@@ -102,7 +104,8 @@ class Trainer:
         return result | {"model": str(folder.model), "report": str(folder.report)}
 
     def _resolved_options(self) -> TrainOptions:
-        requested, record = self._requested, self._run.record
+        requested = self._requested
+        record = self._run.record
         if record is not None:
             # The stored choices, under today's paths and today's way to run.
             current = {name: getattr(requested, name) for name in requested.HOW_TO_RUN | requested.SOURCES}
@@ -136,7 +139,9 @@ class Trainer:
         return options, 0.0
 
     def _fit(self, costs: CostModel) -> LoopState:
-        method, task, folder = self._method, self._method.task, self._run.folder
+        method = self._method
+        task = self._method.task
+        folder = self._run.folder
         task.options = task.options.replace(compile=self._compiles(costs))
         self._write_record(task.options)
         self._world.on_main_process(self._write_seen)
@@ -155,7 +160,8 @@ class Trainer:
 
     def _compiles(self, costs: CostModel) -> bool:
         task = self._method.task
-        options, runtime = task.options, task.runtime
+        options = task.options
+        runtime = task.runtime
         if options.compile is False or not options.steps or not has_blocks(task):
             return False
         if options.compile is None:
@@ -177,7 +183,8 @@ class Trainer:
         (splits.seen | Seen(is_complete=not streams)).write(self._run.folder.path)
 
     def _finish(self, state: LoopState, early_plan: dict[str, str]) -> Result:
-        method, folder = self._method, self._run.folder
+        method = self._method
+        folder = self._run.folder
         began = time.monotonic() - state.seconds
         facts = run_facts(early_plan | method.describe(), method.splits, state)
         outcome = method.finalize(state, loop_notes(method.task.options, method.splits, state))

@@ -5,7 +5,7 @@ from typing import Any
 
 from diptych import console
 from diptych.commands.caption import caption
-from diptych.commands.emoji.pictures import Emoji, first_of
+from diptych.commands.emoji.images import Emoji, first_of
 from diptych.commands.emoji.texts import write_names, write_questions
 from diptych.commands.index import index
 from diptych.commands.loading import load
@@ -54,7 +54,7 @@ def run_every_method(
 
     names = write_names(data / "names.csv", first_of("train", NAMES))
     title = "Captions in English and German, learned from names without their images"
-    examples = run(title, "captions", train_caption, names, encoder=small, test=unseen, images=pairs)
+    examples = run(title, "captions", train_caption, names, encoder=small, test=unseen, pictures=pairs)
     written = [caption(out / "captions", list(shown.values()), lang=lang, **machine) for lang in ("en", "de")]
     for name, english, german in zip(shown, *(result["captions"] for result in written), strict=True):
         examples.append(f"{name}: {english['text']} / {german['text']}")

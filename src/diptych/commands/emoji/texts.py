@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from diptych.commands.emoji.pictures import SKIN_TONE, Emoji, write_rows
+from diptych.commands.emoji.images import SKIN_TONE, Emoji, write_rows
 from diptych.errors import require_extra
 
 # OpenMoji's palette, each with its shade.

@@ -101,9 +101,7 @@ class _Lister:
         if path.is_dir():
             return self._whole_folder(path)
         if path.suffix.lower() in MEDIA_SUFFIXES:
-            return Listing(
-                [Row(str(path), content=path)], frozenset({"image"}), "pictures", "Pass a table or a folder."
-            )
+            return Listing([Row(str(path), content=path)], frozenset({"image"}), "images", "Pass a table or a folder.")
         options = self.options
         decoding = self.options.decoding(self.secondary)
         table = read_table(path, lambda columns: count_known(columns, options), options.sheet, decoding)

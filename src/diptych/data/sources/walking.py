@@ -13,7 +13,7 @@ from diptych.data.rows import Listing, Unused, clean
 from diptych.errors import InputError
 
 MAX_DEPTH = 64
-IMAGES = "picture"
+IMAGES = "image"
 VIDEOS = "video"
 _KINDS_SHOWN = 8
 _NAMES_LISTED = 100

@@ -21,7 +21,7 @@ def most_inputs(corpus: Corpus, most: int | None, purpose: str = "cap") -> Corpu
     return corpus.where(lambda example: example.key in kept)
 
 
-def own_sentences(corpus: Corpus, split: str) -> Corpus | None:
+def named_corpus_split(corpus: Corpus, split: str) -> Corpus | None:
     """A part of the source's own split. Without one, all is for training."""
     if not splits_among(((example.split, example.sentence) for example in corpus.examples), corpus.name):
         return corpus if split == "train" else None

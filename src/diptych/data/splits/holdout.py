@@ -88,7 +88,7 @@ def choosing_half(part: Part) -> Part:
     return with_keys(part, units.keys() - _keys_of(units, set(sizes)), f"one half of {part.name}")
 
 
-def own_part(dataset: Dataset, *wanted: str) -> Dataset:
+def named_split(dataset: Dataset, *wanted: str) -> Dataset:
     """The first of the `wanted` parts that a source has. One without a split of its own comes back whole."""
     if not dataset.splits:
         return dataset

@@ -7,7 +7,7 @@ from diptych.data.config import DataOptions
 from diptych.data.dataset import Dataset
 from diptych.data.reading import read_dataset
 from diptych.data.sources.names import Source, split_cap
-from diptych.data.splits.holdout import own_part
+from diptych.data.splits.holdout import named_split
 
 
 def read_part(source: Source, options: DataOptions, *splits: str, need_text: bool | None = True) -> Dataset:
@@ -21,5 +21,5 @@ def reader_beside(options: DataOptions, need_text: bool | None) -> Callable[[Sou
 def part_of(source: Source, read: Callable[[Source], Dataset], *splits: str) -> Dataset:
     """If it has a split of its own, the first of `splits` that it has."""
     source, cap = split_cap(source)
-    part = own_part(read(source), *splits)
+    part = named_split(read(source), *splits)
     return part if cap is None else replace(part.capped(cap), name=f"{part.name}:{cap}")

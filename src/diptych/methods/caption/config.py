@@ -30,6 +30,7 @@ class CaptionOptions(TrainOptions, MediaOptions):
     SOURCES: ClassVar[frozenset[str]] = TrainOptions.SOURCES | {
         *"from_ encoder bert tokenizer pictures concept_list".split()
     }
+    COMMON: ClassVar[tuple[str, ...]] = ("encoder", "lang", *TrainOptions.COMMON)
     PARENTS: ClassVar[tuple[str, ...]] = ("from_", "encoder")
 
     encoder: Name | None = _start(None, f"The frozen image-text model. Default: {DEFAULT_MODEL}.")

@@ -7,7 +7,7 @@ from diptych import console
 from diptych.data.dataset import Dataset
 from diptych.data.reading import read_dataset
 from diptych.data.sources.names import Source, group_sources, split_cap
-from diptych.data.splits.corpus_holdout import MOST_HELD_OUT, hold_out, most_inputs, own_sentences
+from diptych.data.splits.corpus_holdout import MOST_HELD_OUT, hold_out, most_inputs, named_corpus_split
 from diptych.data.splits.holdout import SPLIT_VERSION, refuse_held_out_sources
 from diptych.data.splits.seen import Traces
 from diptych.data.text.corpus import Corpus, joined
@@ -141,8 +141,8 @@ def _of_sentences(files: Sequence[CorpusFile], options: CaptionOptions) -> _Divi
             _plain_language(file, languages, list(corpus.inputs))
     if options.split_version != 1:
         refuse_held_out_sources({corpus.name: {example.split for example in corpus.examples} for corpus in corpora})
-    parts = [_first(own_sentences(corpus, "train") or replace(corpus, examples=[]), options) for corpus in corpora]
-    val, test = (own_sentences(joined(corpora), split) for split in ("val", "test"))
+    parts = [_first(named_corpus_split(corpus, "train") or replace(corpus, examples=[]), options) for corpus in corpora]
+    val, test = (named_corpus_split(joined(corpora), split) for split in ("val", "test"))
     val, test = (part and most_inputs(part, MOST_HELD_OUT) for part in (val, test))
     if options.val or options.holdout == 0:
         return parts, None, test

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from diptych import console
 from diptych.data.sources.names import Source, split_cap
-from diptych.data.splits.corpus_holdout import most_inputs, own_sentences
+from diptych.data.splits.corpus_holdout import most_inputs, named_corpus_split
 from diptych.data.splits.parts import read_part
 from diptych.data.splits.seen import Traces
 from diptych.data.text.corpus import Corpus
@@ -27,7 +27,7 @@ def read_scored(source: Source, options: CaptionOptions, languages: Sequence[str
         dataset = read_part(source, file.options_for(language), *splits)
         return Corpus.of_pairs(dataset, language or language_among(languages, file.name, dataset.captions))
     corpus = file.sentences(languages if file.columns else [], options.source_lang)
-    part = next(filter(None, (own_sentences(corpus, split) for split in splits)), corpus)
+    part = next(filter(None, (named_corpus_split(corpus, split) for split in splits)), corpus)
     if not file.columns:
         language = language_among(languages, file.name, list(part.inputs))
         part = replace(part, examples=[replace(example, texts={language: example.key}) for example in part.examples])

@@ -18,6 +18,7 @@ _inputs = section("Images and text")
 
 class ClipOptions(DualOptions):
     SOURCES: ClassVar[frozenset[str]] = DualOptions.SOURCES | {"from_", "image_tower", "text_tower", "tokenizer"}
+    COMMON: ClassVar[tuple[str, ...]] = ("from_", *DualOptions.COMMON)
     PARENTS: ClassVar[tuple[str, ...]] = ("from_",)
     RIVALS: ClassVar[tuple[tuple[str, ...], ...]] = (*DualOptions.RIVALS, ("from_", "arch"))
 

@@ -83,6 +83,7 @@ class FusionOptions(TrainOptions, StoreOptions):
     SOURCES: ClassVar[frozenset[str]] = TrainOptions.SOURCES | {
         *"from_ encoder bert tokenizer detector regions given_regions region_classes soft_labels answers".split()
     }
+    COMMON: ClassVar[tuple[str, ...]] = ("task", "encoder", *TrainOptions.COMMON)
     PARENTS: ClassVar[tuple[str, ...]] = ("from_", "encoder")
     RIVALS: ClassVar[tuple[tuple[str, ...], ...]] = (*TrainOptions.RIVALS, ("batch_size", "batch_tokens"))
 

@@ -7,7 +7,7 @@ from diptych.data.dataset import Dataset, Sample
 from diptych.evaluation.answers import answer_totals
 from diptych.methods.fusion.config import FusionOptions
 from diptych.methods.fusion.readers.answers import read_answer_list
-from diptych.methods.fusion.readers.reading import Stores, read_cases
+from diptych.methods.fusion.readers.reading import Stores, read_fusion_dataset
 from diptych.methods.fusion.regions import EncodedRegions
 from diptych.methods.fusion.untrained import PROMPT
 from diptych.training.splits import DatasetSplits, images_within, mostly_usable, refuse_missing, splits_of
@@ -19,7 +19,7 @@ def read_fusion_splits(options: FusionOptions, stores: Stores) -> DatasetSplits:
     assert options.task is not None
     refuse_missing(options)
     answers = [] if options.answers is None else read_answer_list(options.answers)
-    read = partial(read_cases, options=options, task=options.task, stores=stores, answers=answers)
+    read = partial(read_fusion_dataset, options=options, task=options.task, stores=stores, answers=answers)
     wholes = [mostly_usable(read(source, secondary=len(options.data) > 1)) for source in options.data]
     return splits_of(options, wholes, partial(read, secondary=True))
 

@@ -267,7 +267,7 @@ class EncodedRegions(RegionSource):
             if boxes.max() > _BOX_SLACK:
                 raise InputError(
                     f"A box lies outside {sample.image.name}, which has {size[0]}×{size[1]} pixels. "
-                    "If the images were resized, give the boxes as shares from 0 to 1."
+                    "If the images were resized, give the boxes as fractions from 0 to 1."
                 )
         return boxes.clip(0, 1)
 

@@ -20,7 +20,7 @@ from diptych.methods.fusion.base_models import check_text_store
 from diptych.methods.fusion.config import USUAL_QUICK_LIST, USUAL_SHORTLIST, FusionEvalOptions
 from diptych.methods.fusion.dataset import FusionDataset
 from diptych.methods.fusion.model import Fusion
-from diptych.methods.fusion.readers.reading import Stores, read_cases
+from diptych.methods.fusion.readers.reading import Stores, read_fusion_dataset
 from diptych.models.encoder import Encoder
 
 
@@ -43,7 +43,9 @@ def read_for(
     options.require("the model is no classifier", task == "classify", "class_names")
     check_text_store(source, model.vocabulary.tokenizer)
     answers = model.answers if task == "vqa" else []
-    return read_cases(source, options, task, stores, needs_truth=needs_truth, secondary=secondary, answers=answers)
+    return read_fusion_dataset(
+        source, options, task, stores, needs_truth=needs_truth, secondary=secondary, answers=answers
+    )
 
 
 def dataset_for(model: Fusion, dataset: Dataset, stores: Stores) -> FusionDataset:

@@ -87,6 +87,7 @@ class GroundOptions(TrainOptions, PaintingOptions):
     SOURCES: ClassVar[frozenset[str]] = TrainOptions.SOURCES | {
         *"from_ lm encoder painter target_encoder decisions".split()
     }
+    COMMON: ClassVar[tuple[str, ...]] = ("lm", "encoder", *TrainOptions.COMMON)
     PARENTS: ClassVar[tuple[str, ...]] = ("from_", "encoder")
 
     from_: Name | None = _start(None, "A grounded model to continue training from.")

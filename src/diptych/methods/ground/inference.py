@@ -70,13 +70,13 @@ class GroundedInference(CaptioningModel):
         endings = self.script.lm.words.ids([" " + answer if answer[0].isalnum() else answer for answer in answers])
         question = self.context([turn], spare=max(map(len, endings)))
         contexts = [replace(question, ids=question.ids + ending) for ending in endings]
-        probabilities = self.log_chances(contexts, first=len(question)).softmax(0).tolist()
+        probabilities = self.mean_log_probs(contexts, first=len(question)).softmax(0).tolist()
         return sorted(zip(choices, probabilities, strict=True), key=lambda pair: -pair[1])
 
     def log_likelihood(self, message: Message) -> float:
         """The mean over the tokens of its texts."""
         context = self.context([Turn(turn_of(message, self.look).parts)], awaits_reply=False)
-        return float(self.log_chances([context])[0])
+        return float(self.mean_log_probs([context])[0])
 
     @torch.no_grad()
     def embed_images(self, images: Iterable[ImageLike]) -> Embeddings:
@@ -174,7 +174,7 @@ class GroundedInference(CaptioningModel):
         return self.painter.paint(conditions, self.network.empty_target, seeds, options)
 
     @torch.no_grad()
-    def log_chances(self, contexts: Sequence[Context], first: int = 0) -> Tensor:
+    def mean_log_probs(self, contexts: Sequence[Context], first: int = 0) -> Tensor:
         """[n] the mean log-probability of each context's text tokens from the place `first` on."""
         rows = Rows()
         start = self.script.start

@@ -42,7 +42,7 @@ class _Choice:
         return min(cuts, default=None)
 
 
-def block_share(budget: Budget, sizes: Mapping[str, TowerSize]) -> float:
+def block_fraction(budget: Budget, sizes: Mapping[str, TowerSize]) -> float:
     """The fraction of the blocks' parameters that can stay at full width. Below 0, the rest alone is too large."""
     blocks = budget.current({name: size.blocks(size.shape.width, size.shape.layers) for name, size in sizes.items()})
     return 1 - (budget.current(whole_sizes(sizes)) - budget.parameters) / blocks
@@ -62,7 +62,7 @@ def allocate(
         vital = max(branches[::2], key=lambda choice: choice.curve.errors[-1])
         vital.sizes = vital.sizes[:-1] or vital.sizes
     excess = budget.current(whole_sizes(sizes)) - budget.parameters
-    fraction = block_share(budget, sizes)
+    fraction = block_fraction(budget, sizes)
     most = fraction + (SLACK if fraction > _DEEP_CUT else SLACK / 2)
     for branches in choices.values():
         excess -= _cut(branches, round((1 - most) * sum(choice.sizes[0] for choice in branches)))

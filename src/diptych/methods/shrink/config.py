@@ -26,6 +26,7 @@ _machine = section("Machine")
 
 class ShrinkOptions(DualOptions):
     SOURCES: ClassVar[frozenset[str]] = DualOptions.SOURCES | {"model", "teacher", "image_from", "text_from"}
+    COMMON: ClassVar[tuple[str, ...]] = ("keep", *DualOptions.COMMON)
     PARENTS: ClassVar[tuple[str, ...]] = ("model", "teacher", "image_from", "text_from")
 
     model: Name | None = Field(None, description="The model to shrink.")

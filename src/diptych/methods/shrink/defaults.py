@@ -1,7 +1,7 @@
 """The choices that a user leaves open, made from the models, the data and the machine."""
 
 from diptych.errors import InputError
-from diptych.methods.shrink.allocation import block_share, whole_sizes
+from diptych.methods.shrink.allocation import block_fraction, whole_sizes
 from diptych.methods.shrink.base_models import BaseModels
 from diptych.methods.shrink.config import KEEPS, TOWERS, ShrinkOptions
 from diptych.methods.shrink.gating import TowerLogits
@@ -96,7 +96,7 @@ def _with_word_rank(options: ShrinkOptions, base: BaseModels) -> tuple[ShrinkOpt
     first = _text_budget(stages[0])
     last = _text_budget(stages[-1])
     if first is None or last is None:
-        options.require("the text tower has no share to meet", not options.word_rank, "word_rank")
+        options.require("the text tower has no parameter budget", not options.word_rank, "word_rank")
         return options, sizes
     if options.pick not in ("gates", "manual"):
         options = options.with_defaults(word_rank=usual_rank(text, sizes, first, last))
@@ -106,7 +106,7 @@ def _with_word_rank(options: ShrinkOptions, base: BaseModels) -> tuple[ShrinkOpt
     before = last.current(whole_sizes(sizes))
     after = last.current(whole_sizes(smaller))
     if text.compact_words or options.word_rank >= text.transformer.width or after >= before:
-        raise InputError(f"--word-rank {options.word_rank} would not make this word table smaller. Leave it out.")
+        raise InputError(f"--word-rank {options.word_rank} would not make the token embeddings smaller. Leave it out.")
     if after < last.parameters:
         raise InputError(f"--word-rank {options.word_rank} alone goes below the size that is asked for. Raise it.")
     return options, smaller
@@ -133,13 +133,13 @@ def _pick(options: ShrinkOptions, base: BaseModels, sizes: dict[str, TowerSize])
                     f"With gates on {' and '.join(options.gate)}, at least {fewest / budget.original:.0%} stays. "
                     "Raise --keep, or add another --gate."
                 )
-    block_fraction = min(block_share(budget, sizes) for budget in budgets)
+    least_fraction = min(block_fraction(budget, sizes) for budget in budgets)
     is_narrowed = options.pick == "manual" or (options.pick != "one-shot" and "hidden" in options.gate)
-    if block_fraction <= 0 and not is_narrowed:
+    if least_fraction <= 0 and not is_narrowed:
         raise InputError(
             "The embeddings and heads alone are larger than that, so the towers have to get narrower. "
             "Use --pick gates with hidden gates, or --pick manual, or raise --keep."
         )
-    if block_fraction >= _LEAST_FRACTION_FOR_ONE_SHOT:
+    if least_fraction >= _LEAST_FRACTION_FOR_ONE_SHOT:
         return "one-shot"
     return "manual" if options.steps == 0 else "one-shot+gates"

@@ -130,7 +130,7 @@ def _fuse_block(
     channels = hidden.nonzero()[:, 0]
     fused = {}
     counts = []
-    inner = gates.heads.repeat_interleave(shape.head_width), gates.units
+    inner = gates.heads.repeat_interleave(shape.head_width), gates.neurons
     for (branch, out), first, values, whole in zip(
         BRANCHES.items(), ("attention.qkv", "mlp.up"), inner, gates.branches, strict=True
     ):

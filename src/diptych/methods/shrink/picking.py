@@ -9,7 +9,7 @@ import numpy as np
 
 from diptych.data.dataset import Dataset
 from diptych.engine.randomness import generator, seeded
-from diptych.methods.shrink.allocation import allocate, block_share, even_layers, whole_sizes
+from diptych.methods.shrink.allocation import allocate, block_fraction, even_layers, whole_sizes
 from diptych.methods.shrink.config import ShrinkOptions
 from diptych.methods.shrink.fusing import TowerParts, fuse, leading_gates, parts_of, towers_of, with_towers
 from diptych.methods.shrink.gating import Gates
@@ -90,7 +90,7 @@ class Picker:
             )
             cut = _ONE_SHOT_BEFORE_GATES * min(now - budget.parameters, spare)
             first = Budget(budget.towers, round(now - cut), budget.original)
-        fraction = block_share(first, sizes)
+        fraction = block_fraction(first, sizes)
         if self._is_rough:
             for name in budget.towers:
                 shape = sizes[name].shape

@@ -37,7 +37,7 @@ def _counts(shape: TransformerConfig, chances: TowerGates | None) -> tuple[float
     if chances is None:
         return shape.width, [(layer.heads, layer.mlp_width) for layer in shape.layers]
     layers = [
-        (float(layer.heads.sum() * layer.branches[0]), float(layer.units.sum() * layer.branches[1]))
+        (float(layer.heads.sum() * layer.branches[0]), float(layer.neurons.sum() * layer.branches[1]))
         for layer in chances.layers
     ]
     return float(chances.hidden.sum()), layers
@@ -58,7 +58,7 @@ def _draw_tower(
     title = f"{name.title()} tower: width {width:.0f} of {whole.width}, {len(layers)} of {len(whole.layers)} layers"
     canvas.text((left, 18), title, _INK, large)
     totals = [(layer.heads, layer.mlp_width) for layer in whole.layers]
-    for row, title in enumerate(("Heads", "MLP units")):
+    for row, title in enumerate(("Heads", "MLP neurons")):
         bottom = 80 + row * _ROW + 45 + _BARS
         most = max(1, *(total[row] for total in totals))
         kept = sum(layer[row] for layer in layers)

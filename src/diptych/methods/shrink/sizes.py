@@ -70,7 +70,7 @@ class TowerSize:
         width = chances.hidden.sum().double() if chances.hidden.is_cpu else chances.hidden.sum()
         total = self._fixed + width * self._per_channel
         for layer in chances.layers:
-            for is_mlp, parts in ((False, layer.heads.sum()), (True, layer.units.sum())):
+            for is_mlp, parts in ((False, layer.heads.sum()), (True, layer.neurons.sum())):
                 whole = layer.branches[int(is_mlp)]
                 total = total + self.branch(is_mlp, width, whole * parts, whole * parts.clamp(max=1))
         return total

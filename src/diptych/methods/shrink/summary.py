@@ -31,7 +31,7 @@ def shrink_plan(task: ShrinkTask, splits: DatasetSplits) -> dict[str, str]:
         pick += f", from {min(options.calibration, len(splits.train.images)):,} images"
     if options.has_gates:
         steps = ", ".join(map(str, options.prune_step))
-        pick += f"; {steps} steps with gates on {', '.join(options.gate)}, at a rate of {options.gate_lr:g}"
+        pick += f"; {steps} steps with gates on {', '.join(options.gate)}, at a learning rate of {options.gate_lr:g}"
     if options.word_rank:
         pick += f"; rare words at rank {options.word_rank}"
     if options.stages > 1:

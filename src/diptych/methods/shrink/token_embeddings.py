@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from diptych.data.text.tokenizer import Tokenizer
-from diptych.methods.shrink.allocation import block_share, whole_sizes
+from diptych.methods.shrink.allocation import block_fraction, whole_sizes
 from diptych.methods.shrink.fusing import TowerParts
 from diptych.methods.shrink.sizes import Budget, TowerSize
 from diptych.models.config import CompactWords, TextTowerConfig
@@ -25,7 +25,7 @@ def usual_rank(config: TextTowerConfig, sizes: Mapping[str, TowerSize], first: B
     width = config.transformer.width
     coded = config.vocab_size - _exact_count(config)
     blocks = last.current({name: size.blocks(size.shape.width, size.shape.layers) for name, size in sizes.items()})
-    blocks_lack = (_FRACTION_FOR_BLOCKS - block_share(last, sizes)) * blocks
+    blocks_lack = (_FRACTION_FOR_BLOCKS - block_fraction(last, sizes)) * blocks
     first_cut = first.current(whole_sizes(sizes)) - first.parameters
     wanted = min(blocks_lack, first_cut)
     if config.compact_words or wanted < _LEAST_SAVING * config.vocab_size * width:

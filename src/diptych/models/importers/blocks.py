@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from diptych.models.config import Activation, TransformerConfig, uniform_layers
-from diptych.models.dual_encoder import LARGEST_HELD, Weights
+from diptych.models.dual_encoder import MAX_RESIDENT_BYTES, Weights
 
 ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
@@ -99,7 +99,7 @@ def detached(weights: Weights, map_words: Callable[[], Tensor]) -> Weights:
 
     Very large token embeddings are mapped anew instead, and only the rows that texts use are ever read.
     """
-    is_large = weights["text.words"].nbytes > LARGEST_HELD
+    is_large = weights["text.words"].nbytes > MAX_RESIDENT_BYTES
     return {
         name: map_words() if is_large and name == "text.words" else tensor.clone() for name, tensor in weights.items()
     }

@@ -121,7 +121,7 @@ class Feed(ABC, Generic[Item]):
 
 
 class ImageFeed(Feed[ImageRef]):
-    unit = "pictures"
+    unit = "images"
 
     def __init__(self, encoder: Encoder, options: DualOptions) -> None:
         super().__init__(encoder, encoder.image_runner, options)

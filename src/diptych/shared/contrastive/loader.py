@@ -40,7 +40,7 @@ class DualEncoderLoader(Loader[Pretrained]):
         self, model: Name | LoadedModel, data: Source, options: DualEvalOptions, rows: PartChooser
     ) -> dict[str, Any]:
         if options.protocol not in get_args(Protocol):
-            raise InputError(f"--protocol {options.protocol} belongs to a fusion model.")
+            raise InputError(f"--protocol {options.protocol} belongs to a reranker.")
         templates = resolve_templates(options.templates) if options.templates else None
         source, cap = split_cap(data)
         whole = read_dataset(source, options, streams=options.part not in (None, "all"))

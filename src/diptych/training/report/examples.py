@@ -13,7 +13,10 @@ from diptych.data.media.images import ImageRef, open_image
 from diptych.evaluation.scores import Answered, Captioned, Searches
 from diptych.evaluation.verdict import Change
 
-_EXAMPLES, _ANSWERS, _HITS, _THUMBNAIL_SIDE = 4, 6, 4, 128
+_EXAMPLES = 4
+_ANSWERS = 6
+_HITS = 4
+_THUMBNAIL_SIDE = 128
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ def best_and_worst(before: Searches, after: Searches) -> tuple[list[Example], li
 
 def captioned_examples(changes: list[Change]) -> dict[str, list[tuple[Captioned, Captioned]]]:
     """Before and after, from the first set with images. Most are evenly spaced, so that they flatter nothing."""
-    change = next((one for one in changes if one.after.captions), None)
+    change = next((change for change in changes if change.after.captions), None)
     pairs = list(zip(change.before.captions, change.after.captions, strict=True)) if change else []
     shown = range(0, len(pairs), max(1, len(pairs) // (2 * _EXAMPLES)))[: 2 * _EXAMPLES]
     others = sorted((pair for place, pair in enumerate(pairs) if place not in shown), key=lambda pair: pair[1].cider)
@@ -69,7 +72,7 @@ def answered_examples(answers: Sequence[Answered]) -> dict[str, list[Answered]]:
     """Evenly spaced, so that they flatter nothing, and of different images."""
     examples = {}
     for heading, is_right in (("Right", True), ("Wrong", False)):
-        own = list({one.image.key: one for one in answers if (one.score >= 0.5) == is_right}.values())
+        own = list({answer.image.key: answer for answer in answers if (answer.score >= 0.5) == is_right}.values())
         examples[heading] = own[:: max(1, len(own) // _ANSWERS)][:_ANSWERS]
     return {heading: own for heading, own in examples.items() if own}
 

@@ -67,7 +67,9 @@ def write_report(
         searches={"Most improved": best, "Worst afterwards": worst} if best else {},
         captioned=captioned_examples(changes),
         answered=answered_examples(changes[0].after.answers),
-        painted=[(one, data_url(one.generated, "JPEG")) for one in changes[0].after.paintings[:_MOST_PAINTED]],
+        painted=[
+            (painting, data_url(painting.generated, "JPEG")) for painting in changes[0].after.paintings[:_MOST_PAINTED]
+        ],
         scored_items=scored_items,
         thumbnail=cache(thumbnail),
     )

@@ -23,7 +23,7 @@ from diptych.errors import InputError
 from diptych.files import digest
 from diptych.methods.fusion.readers.arrays import is_lmdb
 from diptych.methods.fusion.readers.region_stores import CountRule, RegionStores
-from diptych.methods.fusion.readers.table import list_cases
+from diptych.methods.fusion.readers.table import list_fusion_table
 from diptych.methods.fusion.readers.text_store import list_text_store
 
 _TRUTHS = {"vqa": "answer", "choice": "answer", "classify": "label"}
@@ -61,7 +61,7 @@ def is_text_store(source: Source) -> bool:
     return isinstance(source, str | os.PathLike) and is_lmdb(Path(source))
 
 
-def read_cases(
+def read_fusion_dataset(
     source: Source,
     options: StoreOptions,
     task: Task,
@@ -71,10 +71,10 @@ def read_cases(
     secondary: bool = False,
     answers: Sequence[str] = (),
 ) -> Dataset:
-    return announced(inspect_cases(source, options, task, stores, needs_truth, secondary, answers))
+    return announced(inspect_fusion_dataset(source, options, task, stores, needs_truth, secondary, answers))
 
 
-def inspect_cases(
+def inspect_fusion_dataset(
     source: Source,
     options: StoreOptions,
     task: Task,
@@ -91,7 +91,9 @@ def inspect_cases(
         listing = list_text_store(Path(source), task, answers)
     else:
         is_stored = (lambda image_name: isinstance(stores.image(image_name), ImageRef)) if stores else None
-        listing = list_rows(source, options, secondary, tabler=partial(list_cases, task, needs_truth, is_stored))[0]
+        listing = list_rows(
+            source, options, secondary, tabler=partial(list_fusion_table, task, needs_truth, is_stored)
+        )[0]
     required = ["image", "text"]
     if task == "choice":
         required.append("choices")

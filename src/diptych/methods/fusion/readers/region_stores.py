@@ -106,8 +106,8 @@ class RegionStore:
             fits = False
         if not fits:
             raise InputError(
-                f"'{key}' in {self.path} needs finite features [n, width] and norm_bb [n, 6] as shares of the image, "
-                "and may have conf [n] and soft_labels [n, classes]."
+                f"'{key}' in {self.path} needs finite features [n, width] and norm_bb [n, 6] in fractions of the "
+                "image, and may have conf [n] and soft_labels [n, classes]."
             )
         rows = np.arange(len(features))
         if rule.fixed is None and np.diff(confidences).max(initial=0) > 0:

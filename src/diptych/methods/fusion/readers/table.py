@@ -42,7 +42,7 @@ _BY_TASK: dict[str, dict[str, tuple[str, ...]]] = {
 _SEVERAL = ("answer", "choices")
 
 
-def list_cases(
+def list_fusion_table(
     task: Task,
     needs_truth: bool,
     is_stored: Callable[[str], bool] | None,

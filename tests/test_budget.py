@@ -85,6 +85,29 @@ def test_a_new_plan_is_in_the_checkpoint_and_the_time_of_both_sittings_counts(sh
     assert train(shapes, tmp_path, **options) == result
 
 
+@pytest.mark.parametrize("longer", [{"steps": 80}, {"minutes": 24}])
+def test_an_extension_survives_an_interruption_and_gets_a_schedule_of_its_own(shapes, tmp_path, longer):
+    options = {"mask": 0.5, "unmasked_share": 0.1, "log_every": 1}
+    with slow_steps(10, lambda _: 20):
+        first = train(shapes, tmp_path, minutes=12, **options)["steps"]
+        with dying_after(2):
+            train(shapes, tmp_path, **options | longer)
+        steps = train(shapes, tmp_path, **options | longer)["steps"]
+    assert steps > 1.8 * first
+    added = [row["phase"] for row in metrics_of(tmp_path)[first:]]
+    assert added.count("masked") > 2 * added.count("unmasked") > 0
+
+
+def test_a_budget_that_is_refused_after_the_encoding_leaves_no_run_behind(shapes, hf, trained, tmp_path):
+    with slow_steps(60, lambda _: 60):
+        with pytest.raises(InputError, match="is too short") as refusal:
+            run("train_caption", shapes, hf, trained, tmp_path / "run", minutes=1)
+        assert not (tmp_path / "run").exists()
+        least = float(re.search(r"about ([\d.]+) minutes", str(refusal.value))[1])
+        with pytest.raises(InputError, match="is too short"):
+            run("train_caption", shapes, hf, trained, tmp_path / "run", minutes=0.7 * least)
+
+
 @pytest.mark.parametrize("method", ["train_clip", "train_caption"])
 def test_too_short_a_budget_is_refused_with_one_that_does(shapes, hf, trained, tmp_path, method):
     slow_encoder = mock.patch("diptych.engine.frozen_encoder.FrozenSide.seconds_each", return_value=2.0)

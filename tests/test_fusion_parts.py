@@ -22,7 +22,7 @@ from diptych.engine.passes import Passes
 from diptych.evaluation.reranking import score_shortlists, shortlists, with_logits
 from diptych.evaluation.score_mixing import fitted_weight
 from diptych.methods.fusion.adversarial import moved
-from diptych.methods.fusion.batches import judge
+from diptych.methods.fusion.batches import compute_losses
 from diptych.methods.fusion.config import FusionOptions
 from diptych.methods.fusion.evidence import pair_maps
 from diptych.methods.fusion.pooling import grid_boxes, patches_in, pool_boxes
@@ -220,10 +220,10 @@ def test_adversarial_training_equals_the_plain_recipe(mode, cases):
     sizes, total = chunk.packed.sizes, 0
     shifts = [torch.zeros(sizes[:, side].sum(), width) for side, width in enumerate((32, 12))]
     groups = {"text": [[0]], "image": [[1]], "both": [[0, 1]], "alternating": [[0], [1]]}[mode]
-    clean = judge(network, "vqa", chunk)[0].outputs.log_softmax(1)
+    clean = compute_losses(network, "vqa", chunk)[0].outputs.log_softmax(1)
     for sides in groups * 3:
         moving = [shifts[side].requires_grad_() if side in sides else None for side in (0, 1)]
-        (judged,) = judge(network, "vqa", chunk, shifts=tuple(moving))
+        (judged,) = compute_losses(network, "vqa", chunk, shifts=tuple(moving))
         noisy = judged.outputs.log_softmax(1)
         both_ways = sum(
             F.kl_div(*pair, log_target=True, reduction="batchmean") for pair in ((clean, noisy), (noisy, clean))

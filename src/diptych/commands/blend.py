@@ -20,7 +20,7 @@ def blend(
     """Write a model folder whose weights lie `share` of the way from a fine-tuned model back to its base."""
     target = Path(os.path.abspath(out))
     if not 0 <= share <= 1:
-        raise InputError(f"--share is the base's share, from 0 to 1, not {share}.")
+        raise InputError(f"--share is the base model's fraction of the mix, from 0 to 1, not {share}.")
     refuse_used(target)
     tuned = MODELS.dual_encoder(model)
     original = MODELS.dual_encoder(base)

@@ -43,6 +43,7 @@ class LoopState:
     scaler: dict[str, Any] = field(default_factory=dict)
     skipped_rows: int = 0  # of streamed data
     plan: list[int] = field(default_factory=list)  # where each phase ends, once the clock has moved them
+    planned_minutes: float | None = None  # the budget that the plan was made for
     first_skipped: list[dict[str, str]] = field(default_factory=list)
 
 

@@ -86,13 +86,9 @@ class FrozenSide:
         """None for a path or a PIL image, whose content is not known."""
         if self.unit == "texts":
             return digest(item)
-        return (
-            None
-            if not isinstance(item, ImageRef)
-            else digest(item.key, str(frames))
-            if item.is_video
-            else item.cache_key
-        )
+        if not isinstance(item, ImageRef):
+            return None
+        return digest(item.key, str(frames)) if item.is_video else item.cache_key
 
     def _features(self, items: Sequence[Any], frames: int, stores: bool) -> list[Features]:
         keys = [self._entry(item, frames) for item in items]
@@ -141,10 +137,9 @@ class FrozenEncoder:
             name = digest(self.fingerprint, stored_unit, encoder.runtime.precision, "float16")
             return FrozenSide(unit, embed, self.width, cache.store(name) if cache else None)
 
-        self.images, self.texts = self.sides = (
-            side("images", lambda items: self.encoder.embed_images(items)),
-            side("texts", lambda items: self.encoder.embed_texts(items)),
-        )
+        self.images = side("images", lambda items: self.encoder.embed_images(items))
+        self.texts = side("texts", lambda items: self.encoder.embed_texts(items))
+        self.sides = (self.images, self.texts)
 
     @property
     def encoder(self) -> AnyEncoder:

@@ -23,7 +23,7 @@ from diptych.engine.interrupts import deferred_interrupts
 from diptych.engine.logs import MetricsLog, SpeedWindow
 from diptych.engine.memory import ChunkMemoryError, too_large
 from diptych.engine.optimizer import Optimizer, StepResult, WeightAverage
-from diptych.engine.pacing import Pacer, ending_at, with_stops
+from diptych.engine.pacing import Pacer, with_stops
 from diptych.engine.parallel import is_sharded, own_slice, slice_like
 from diptych.engine.randomness import seeded
 from diptych.engine.schedule import lr_factor
@@ -102,13 +102,13 @@ class Loop:
     def _planned_phases(self, steps: int, warmup_steps: int) -> list[Phase]:
         """A checkpoint's plan holds unless the run has been given another length."""
         plan = self.state.plan
-        if not plan or (plan[-1] != steps and self._pacer is None):
+        if not plan or plan[-1] != steps:
             self.state.plan = []
             return self.task.phases(steps, warmup_steps)
         phases = self.task.phases(steps, warmup_steps)
         if len(phases) < len(plan):  # A very short run has no closing phase, but this one began longer.
             phases = self.task.phases(_MANY_STEPS, warmup_steps)
-        return ending_at(with_stops(phases[: len(plan)], plan), self.state.step, steps)
+        return with_stops(phases[: len(plan)], plan)
 
     def _elapsed(self) -> float:
         return time.monotonic() - self._started
@@ -208,6 +208,7 @@ class Loop:
             return False
         self._phases = phases
         self.state.plan = [phase.stop for phase in phases]
+        self.state.planned_minutes = pacer.minutes
         self.options = self.options.replace(steps=phases[-1].stop)
         return True
 

@@ -9,6 +9,8 @@ from diptych.engine.task import Phase
 class Pacer(Protocol):
     """`elapsed` is the run's seconds so far, of all sittings."""
 
+    minutes: float
+
     def start(self, phases: list[Phase], step: int, elapsed: float) -> None: ...
 
     def is_due(self, step: int, elapsed: float) -> bool: ...

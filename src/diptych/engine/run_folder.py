@@ -20,7 +20,7 @@ from diptych.engine.checkpoints import step_of
 from diptych.engine.config import LENGTHS, TrainOptions
 from diptych.engine.recipes import Config, build_options, recipe_text
 from diptych.errors import InputError
-from diptych.files import PARTIAL_MARK, read_versioned, remove_partials, write_atomically, write_json
+from diptych.files import PARTIAL_MARK, read_versioned, remove, remove_partials, write_atomically, write_json
 from diptych.options import flag
 
 FORMAT_VERSION = 2
@@ -130,6 +130,11 @@ class RunFolder:
             self._record, {"format_version": FORMAT_VERSION, **record.as_stored(), "environment": _environment()}
         )
         write_atomically(self.recipe, recipe_text(resolved).encode())
+
+    def withdraw(self) -> None:
+        """Take back a new run that was refused before its first step."""
+        for path in (self.stages, self.recipe, self._record):
+            remove(path)
 
     def result(self) -> dict[str, Any] | None:
         if not (self.result_file.exists() and self.model.exists() and self.report.exists()):

@@ -22,7 +22,8 @@ class Block(nn.Module):
     def __init__(self, config: TransformerConfig, layer: LayerConfig) -> None:
         super().__init__()
         self.post_norm = config.post_norm
-        self.dropout = self.drop_path = 0.0
+        self.dropout = 0.0
+        self.drop_path = 0.0
         width = config.width
         self.attention = Attention(width, layer.heads, config.head_width, config.causal) if layer.heads else None
         self.mlp = Mlp(width, layer.mlp_width, config.activation) if layer.mlp_width else None

@@ -1,5 +1,9 @@
 """Keeping a run within --minutes, by comparing the cost model with the clock as the run goes."""
 
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from diptych.distributed import current_world
 from diptych.engine.pacing import ending_at, remaining
 from diptych.engine.task import Phase
@@ -8,14 +12,16 @@ from diptych.training.workload import Remaining
 
 _BETWEEN_LOOKS = 0.04  # of the budget
 _TOLERANCE = 0.02  # of the budget; a plan that ends within this of it stands
+_LEAST_BASELINE = 0.02  # of the budget; a shorter one is mostly fixed costs
 _AIM = 0.99  # of the budget
 
 
 class TimeBudget:
     """The loop's pacer."""
 
-    def __init__(self, seconds: float, costs: CostModel) -> None:
-        self._seconds = seconds
+    def __init__(self, minutes: float, costs: CostModel) -> None:
+        self.minutes = minutes
+        self._seconds = 60 * minutes
         self._costs = costs
         self._training_scale: float | None = None  # measured over predicted time
         self._scoring_scale: float | None = None
@@ -25,6 +31,15 @@ class TimeBudget:
         self._elapsed = 0.0
         self._predicted = 0.0  # for the training that was left
         self._validating = 0.0  # the seconds since then
+
+    @contextmanager
+    def timing_baseline(self) -> Iterator[None]:
+        """A run may have no validation before its end, and so nothing else to learn the speed of scoring from."""
+        predicted = self._costs.workload.baseline_seconds()
+        began = time.monotonic()
+        yield
+        if predicted > _LEAST_BASELINE * self._seconds:
+            self._scoring_scale = (time.monotonic() - began) / predicted
 
     def start(self, phases: list[Phase], step: int, elapsed: float) -> None:
         self._first_step = step
@@ -69,7 +84,9 @@ class TimeBudget:
     def _seconds_for(self, rest: Remaining) -> float:
         costs = self._costs
         scale = self._training_scale or 1.0
-        scoring = (self._scoring_scale or 1.0) * costs.scoring_seconds(rest)
+        scoring = costs.scoring_seconds(rest)
+        if self._scoring_scale is not None:
+            scoring *= self._scoring_scale
         return scale * costs.training_seconds(rest) + scoring + costs.saving_seconds()
 
     def _rest(self, phases: list[Phase], step: int) -> Remaining:

@@ -43,7 +43,8 @@ class RankingOptions(Options):
     protocol: Literal["any-match", "own-image", "rerank", "quick", "full"] = _scoring(
         "any-match",
         "Retrieval protocol. With own-image, as in the papers, a caption is true only of its own row's image. "
-        "A reranker scores its encoder's best with rerank, a few others with quick, and all pairs with full.",
+        "For a reranker, rerank reorders its encoder's top hits, quick ranks the true pair among a few others, and "
+        "full scores every pair.",
     )
 
 

@@ -1,8 +1,11 @@
 """A method's line in the registry. Imports nothing of the method until it is asked for, and no torch."""
 
 import importlib
+import importlib.util
 from dataclasses import dataclass
 from typing import Any
+
+from diptych.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -12,7 +15,7 @@ class MethodEntry:
     - config.py: `AdapterOptions`, and `AdapterEvalOptions` if `eval` takes flags for it
     - method.py: `AdapterMethod`
     - loader.py: `AdapterLoader`
-    - checks.py: `trials`, for `diptych doctor`
+    - checks.py: `trials`, for `diptych doctor`. The first method also makes the encoder that all trials use.
     """
 
     name: str
@@ -42,11 +45,16 @@ class MethodEntry:
 
     @property
     def loader(self) -> Any:
+        if not self._has_module("loader"):
+            raise InputError(f"The method '{self.name}' has no loader.py, so its models cannot be opened.")
         return getattr(self._module("loader"), f"{self.name.title()}Loader")
 
     @property
-    def trials(self) -> Any:
-        return self._module("checks").trials
+    def checks(self) -> Any:
+        return self._module("checks") if self._has_module("checks") else None
+
+    def _has_module(self, name: str) -> bool:
+        return importlib.util.find_spec(f"diptych.methods.{self.name}.{name}") is not None
 
     def _module(self, name: str) -> Any:
         return importlib.import_module(f"diptych.methods.{self.name}.{name}")

@@ -1,7 +1,7 @@
 """A run's length in steps, from however the user gave it, for a new run or one that goes on."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from diptych.distributed import current_world
 from diptych.engine.checkpoints import Checkpoints, LoopState
@@ -9,10 +9,21 @@ from diptych.engine.config import LENGTHS, TrainOptions
 from diptych.engine.run_folder import RunRecord
 from diptych.errors import InputError
 from diptych.training.costs import CostModel, most_steps_within
-from diptych.training.method import Method, Precompute
+from diptych.training.method import Method
 
 _OVERRUN = 1.05  # of --minutes, that the shortest run may be predicted to take
 _MARGIN = 1.15  # on the least time that a refusal names, since the next measurement will differ
+
+
+class ShortBudgetError(InputError):
+    pass
+
+
+class Growth(NamedTuple):
+    """How the work before the first step grows with --minutes."""
+
+    fraction: float = 0.0  # of the budget that it fills
+    most_seconds: float = 0.0  # that the data which is now left out would add
 
 
 def has_same_length(requested: TrainOptions, record: RunRecord) -> bool:
@@ -21,13 +32,13 @@ def has_same_length(requested: TrainOptions, record: RunRecord) -> bool:
     return all(getattr(requested, name) == record.requested.get(name) for name in LENGTHS)
 
 
-def with_length(method: Method[Any], costs: CostModel, precompute: Precompute, unspent: float) -> TrainOptions:
+def with_length(method: Method[Any], costs: CostModel, growth: Growth, unspent: float) -> TrainOptions:
     """The task's options with a number of steps. `unspent` are seconds that only a dry run has left out."""
     requested = method.requested
     record = method.run.record
     if record is not None and record.resolved["steps"] is None:
         record = None  # It was interrupted before it had a length.
-    steps = _planned_steps(method, costs, record, precompute, unspent)
+    steps = _planned_steps(method, costs, record, growth, unspent)
     options = method.task.options.replace(steps=steps, epochs=None, samples=None, minutes=None)
     if record is not None and not has_same_length(requested, record):
         # Intervals that were chosen for the shorter run would be far too frequent now.
@@ -37,19 +48,20 @@ def with_length(method: Method[Any], costs: CostModel, precompute: Precompute, u
 
 
 def _planned_steps(
-    method: Method[Any], costs: CostModel, record: RunRecord | None, precompute: Precompute, unspent: float
+    method: Method[Any], costs: CostModel, record: RunRecord | None, growth: Growth, unspent: float
 ) -> int:
     requested = method.requested
     order = method.task.order
     progress = Checkpoints(requested.out, keep=0).progress() if requested.out is not None else LoopState()
     earlier = 0
     if record is not None:
-        earlier = progress.plan[-1] if progress.plan else int(record.resolved["steps"])
+        is_replanned = progress.plan and progress.planned_minutes == record.requested.get("minutes")
+        earlier = progress.plan[-1] if is_replanned else int(record.resolved["steps"])
         if has_same_length(requested, record):
             return earlier
         _refuse_extension(method, record, progress)
     if record is None and requested.minutes is not None:
-        _refuse_short_budget(method, costs, precompute, unspent)
+        _refuse_short_budget(method, costs, growth, unspent)
     if record is None and method.task.options.steps == 0:
         steps = 0  # The method has found that it needs none.
     elif requested.minutes is not None:
@@ -88,7 +100,7 @@ def _steps_in_time(method: Method[Any], costs: CostModel, progress: LoopState, u
     )
 
 
-def _refuse_short_budget(method: Method[Any], costs: CostModel, precompute: Precompute, unspent: float) -> None:
+def _refuse_short_budget(method: Method[Any], costs: CostModel, growth: Growth, unspent: float) -> None:
     fewest = 0 if method.task.options.steps == 0 else method.fewest_steps()
     to_come = max(current_world().gather(costs.seconds(fewest)))
     least = max(current_world().gather(method.run.elapsed + unspent)) + to_come
@@ -97,8 +109,8 @@ def _refuse_short_budget(method: Method[Any], costs: CostModel, precompute: Prec
     if least <= _OVERRUN * 60 * minutes and not is_for_refusal:
         return
     # With more time, the work before the first step takes its fraction of that, too.
-    least = max(least, to_come / (1 - precompute.fraction))
-    raise InputError(
+    least = max(least, min(to_come / (1 - growth.fraction), least + growth.most_seconds))
+    raise ShortBudgetError(
         f"--minutes {minutes:g} is too short: loading, evaluation and the fewest steps take about "
         f"{math.ceil(_MARGIN * least / 6) / 10:g} minutes. Give at least that, or evaluate on fewer images, as with "
         "--test test.csv:200 and --val val.csv:200, or with a smaller --holdout."

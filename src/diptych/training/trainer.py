@@ -8,6 +8,7 @@ from typing import Any
 
 from diptych import console
 from diptych.data.dataset import Dataset
+from diptych.data.splits.groups import rows_of
 from diptych.data.splits.holdout import SPLIT_VERSION
 from diptych.data.splits.seen import Seen
 from diptych.distributed import current_world
@@ -25,7 +26,7 @@ from diptych.models.runtime import Runtime, choose_runtime
 from diptych.training.budget import TimeBudget
 from diptych.training.costs import CostModel
 from diptych.training.entry import MethodEntry
-from diptych.training.length import has_same_length, with_length
+from diptych.training.length import Growth, ShortBudgetError, has_same_length, with_length
 from diptych.training.lineage import inherited_group, seen_by_all
 from diptych.training.loading import ModelOpener
 from diptych.training.method import Method, Precompute
@@ -63,6 +64,8 @@ class Trainer:
         self._requested: TrainOptions = method.requested
         self._inputs = method.splits.fingerprints() | method.fingerprints()
         self._world = current_world()
+        self._all_rows = len(rows_of(method.splits.train))  # before the method cuts any
+        self._growth = Growth()
 
     def train(self) -> Result:
         self._refuse_changed_inputs()
@@ -76,7 +79,12 @@ class Trainer:
         method.task, method.evaluator = method.build(options)
         task = method.task
         costs = CostModel(task, method.workload(), validates=bool(method.splits.val))
-        task.options = with_length(method, costs, precompute or Precompute(), unspent)
+        try:
+            task.options = with_length(method, costs, self._growth, unspent)
+        except ShortBudgetError:
+            if not options.dry_run:  # Its record would stand in the way of the command that the error advises.
+                self._world.on_main_process(self._run.folder.withdraw)
+            raise
         announce(method.describe(), method.warnings())
         if self._requested.dry_run:
             cache_bytes = precompute.cache_bytes() if precompute else 0
@@ -129,6 +137,8 @@ class Trainer:
         is_new = self._run.record is None
         if options.dry_run or (is_new and self._requested.minutes is not None):
             seconds = max(self._world.gather(precompute.seconds()))
+            kept_rows = max(1, len(rows_of(self._method.splits.train)))
+            self._growth = Growth(precompute.fraction, seconds * max(0, self._all_rows / kept_rows - 1))
             left = self._run.seconds_left
             # A budget that this work alone would use up is refused after a dry run, which tells the least that can do.
             if options.dry_run or (left is not None and seconds > min(self._world.gather(left))):
@@ -146,11 +156,11 @@ class Trainer:
         self._write_record(task.options)
         self._world.on_main_process(self._write_seen)
         folder.check_shared()
-        with task.sharding.whole():
+        minutes = self._requested.minutes
+        pacer = TimeBudget(minutes, costs) if minutes and task.options.steps else None
+        with task.sharding.whole(), pacer.timing_baseline() if pacer else nullcontext():
             before = method.score_before()
         validate = method.evaluator.validate if method.splits.val else None
-        minutes = self._requested.minutes
-        pacer = TimeBudget(60 * minutes, costs) if minutes and task.options.steps else None
         loop = Loop(task, task.options, task.runtime, folder.path, validate, self._run.started, pacer)
         state = loop.run(before)
         if loop.options.steps != task.options.steps:

@@ -12,15 +12,10 @@ import torch
 
 from diptych.commands.checkup.made_up import write_tables
 from diptych.console import format_bytes
-from diptych.data.reading import read_dataset
 from diptych.data.workers import count_cores
 from diptych.engine.timing import seconds_per_call, seconds_per_step
-from diptych.methods.clip.base_model import base_model
-from diptych.methods.clip.config import ClipOptions
-from diptych.methods.clip.defaults import choose_defaults
-from diptych.methods.clip.task import ClipTask
+from diptych.methods import METHODS
 from diptych.models.devices import cuda_obstacle
-from diptych.models.encoder import Encoder
 from diptych.models.runtime import Runtime
 
 _PACKAGES = "diptych torch triton transformers tokenizers numpy pillow av lancedb diffusers onnxruntime".split()
@@ -60,15 +55,12 @@ def measure_speed(folder: Path, runtime: Runtime) -> dict[str, Any]:
     """Time the device alone, on a single batch that is already decoded."""
     batch_size = _BATCHES[runtime.device.type]
     captions = write_tables(folder, batch_size, 224)
-    requested = ClipOptions(data=[str(folder / "pairs.csv")], arch=_ARCH, batch_size=batch_size, feature_cache=False)
-    base = base_model(requested, captions)
-    dataset = read_dataset(folder / "pairs.csv", requested)
-    options = choose_defaults(requested, base.model, batch_size, batch_size, runtime)
-    encoder = Encoder(base, runtime)
-    task = ClipTask(encoder, [dataset], [], options)
-    step_seconds = seconds_per_step(task, task.batch(0, task.phases(100, 0)[0]), options, runtime)
+    task = next(iter(METHODS.values())).checks.timed_task(folder / "pairs.csv", captions, _ARCH, runtime)
+    encoder = task.encoder
+    images = task.inventory.images
+    step_seconds = seconds_per_step(task, task.batch(0, task.phases(100, 0)[0]), task.options, runtime)
     encoder.model.eval().requires_grad_(False)
-    pixels = encoder.image_runner.fetch([None] * batch_size, lambda _: encoder.load_images(dataset.images))
+    pixels = encoder.image_runner.fetch([None] * batch_size, lambda _: encoder.load_images(images))
     side = _MATRIX_SIDES[runtime.device.type]
     matrix = torch.ones(side, side, device=runtime.device, dtype=runtime.dtype) / side
     with torch.no_grad():

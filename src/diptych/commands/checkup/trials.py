@@ -56,6 +56,6 @@ def prepare_trials(folder: Path) -> list[tuple[str, Trial]]:
     """Write the inputs, and list every method's trials, each with its method's name."""
     inputs = TrialInputs(folder / "pairs.csv", folder / "questions.csv", folder / "encoder", folder / "lm")
     write_language_model(inputs.language_model, write_tables(folder, _IMAGES, 48))
-    options: dict[str, Any] = {"arch": "tiny", "steps": 30, "lr": 1e-3, "device": "cpu", "precision": "fp32"}
-    train("clip", inputs.pairs, out=inputs.encoder, **{**_DEFAULTS, **options})
-    return [(name, trial) for name, entry in METHODS.items() for trial in entry.trials(inputs)]
+    first = next(iter(METHODS.values()))
+    train(first.name, inputs.pairs, out=inputs.encoder, **{**_DEFAULTS, **first.checks.TINY_ENCODER})
+    return [(name, trial) for name, entry in METHODS.items() if entry.checks for trial in entry.checks.trials(inputs)]

@@ -84,7 +84,8 @@ class CaptionOptions(TrainOptions, MediaOptions):
     image_share: float | None = _corpus(None, "Fraction of the training images to use, drawn by --seed.", gt=0, le=1)
     max_encoded: int | None = _corpus(
         None,
-        "Maximum number of distinct sentences or images to encode and train on. Default: all that the time allows.",
+        "Maximum number of distinct sentences or images to encode and train on. Default: all that --minutes allows; "
+        "on a CPU with no length given, 20,000 sentences or 6,000 images.",
         ge=2,
     )
     frames_as: FramesAs | None = _corpus(None, f"{FRAMES_AS} Default: mean.")
@@ -98,7 +99,11 @@ class CaptionOptions(TrainOptions, MediaOptions):
         None, "Images without captions, from which --gap mean estimates the mean image embedding. Up to 1,000 are used."
     )
     gap_scale: float | None = _method(
-        None, "Inverse temperature of the softmax over the corpus in --gap projection. Default: 100.", gt=0, le=10**4
+        None,
+        "Inverse temperature of the softmax over the corpus with which --gap projection replaces an image's "
+        "embedding by a mix of sentence embeddings. Default: 100.",
+        gt=0,
+        le=10**4,
     )
     noise: float | None = _method(
         None,
@@ -115,7 +120,10 @@ class CaptionOptions(TrainOptions, MediaOptions):
         le=1000,
     )
     swap_chance: float = _method(
-        1.0, "Probability that a sentence's embedding is drawn from its --neighbours nearest sentences.", gt=0, le=1
+        1.0,
+        "Probability that training swaps a sentence's embedding for that of one of its nearest sentences.",
+        gt=0,
+        le=1,
     )
     concepts: int | None = _method(
         None, "Number of nearest concept phrases that the decoder reads; 0 turns them off. Default: 16.", ge=0, le=256

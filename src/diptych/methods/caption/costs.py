@@ -7,7 +7,7 @@ from typing import Any
 from diptych.data.media.images import is_video
 from diptych.data.splits.corpus_holdout import in_hash_order
 from diptych.distributed import current_world
-from diptych.engine.frozen_encoder import FrozenEncoder
+from diptych.engine.frozen_encoder import FrozenEncoder, FrozenSide
 from diptych.methods.caption.data import CaptionSplits
 from diptych.methods.caption.space import search_seconds
 from diptych.training.splits import FEWEST_ENCODED
@@ -70,9 +70,12 @@ class EncoderCosts:
 
     def _passes(self, item: Any) -> int:
         is_text = isinstance(item, str)
-        if self._encoder.sides[is_text].has(item, self._frames):
+        if self._side(is_text).has(item, self._frames):
             return 0
         return self._frames if not is_text and is_video(item) else 1
+
+    def _side(self, is_text: bool) -> FrozenSide:
+        return self._encoder.texts if is_text else self._encoder.images
 
     def _speed(self, is_text: bool) -> float:
         """Seconds for one sentence or image."""
@@ -80,5 +83,5 @@ class EncoderCosts:
             all_items = (*self._splits.train.inputs.values(), *self._fixed)
             sentences = [example.sentence for example in self._splits.train.examples[:1000]]
             items = sentences if is_text else [item for item in all_items if not isinstance(item, str)]
-            self._speeds[is_text] = self._encoder.sides[is_text].seconds_each(items)
+            self._speeds[is_text] = self._side(is_text).seconds_each(items)
         return self._speeds[is_text]

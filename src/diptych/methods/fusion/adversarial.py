@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from diptych.methods.fusion.config import FusionOptions
-from diptych.methods.fusion.losses import Judged
+from diptych.methods.fusion.losses import HeadLoss
 from diptych.methods.fusion.network import FusionNetwork, Shifts
 from diptych.methods.fusion.sequences import Packed
 from diptych.models.transfer import to_device
@@ -22,13 +22,13 @@ _SIDES: dict[str, list[tuple[int, ...]]] = {
 
 
 def adversarial_loss(
-    run: Callable[[Shifts], list[Judged]],
+    run: Callable[[Shifts], list[HeadLoss]],
     network: FusionNetwork,
     packed: Packed,
     pick_weight: float,
     options: FusionOptions,
     backward: Callable[[Tensor], None],
-) -> tuple[Tensor, list[Judged]]:
+) -> tuple[Tensor, list[HeadLoss]]:
     """Goes `backward` through all passes but the last. The result has the value of all, and the remaining gradient.
 
     Each pick's loss counts `pick_weight` times.
@@ -49,11 +49,11 @@ def adversarial_loss(
     for step in range(options.adv_steps):
         for sides in groups:
             moving = {side: shifts[side].detach().requires_grad_() for side in sides}
-            judged = run((moving.get(0), moving.get(1)))
+            scored = run((moving.get(0), moving.get(1)))
             weight = pick_weight / options.adv_steps / len(groups)
-            loss = weight * torch.stack([part.losses.sum() for part in judged]).sum()
+            loss = weight * torch.stack([part.losses.sum() for part in scored]).sum()
             if held:
-                steadiness = weight * options.adv_kl * torch.stack(list(map(_divergence, held, judged))).sum()
+                steadiness = weight * options.adv_kl * torch.stack(list(map(_divergence, held, scored))).sum()
                 for pull, gradient in zip(pulls, torch.autograd.grad(steadiness, held, retain_graph=True), strict=True):
                     pull += gradient
                 loss = loss + steadiness
@@ -66,7 +66,7 @@ def adversarial_loss(
                     shifts[side] = moved(shift.detach(), shift.grad, owners[side], len(packed.sizes), options)
     for part, pull in zip(clean, pulls, strict=True):
         loss = loss + ((part.outputs - part.outputs.detach()) * pull).sum()
-    return loss + done, clean or judged
+    return loss + done, clean or scored
 
 
 def moved(shift: Tensor, gradient: Tensor, owners: Tensor, count: int, options: FusionOptions) -> Tensor:
@@ -85,12 +85,12 @@ def moved(shift: Tensor, gradient: Tensor, owners: Tensor, count: int, options: 
     return shift * (options.adv_max / norms(shift)).clamp(max=1)
 
 
-def _divergence(clean: Tensor, judged: Judged) -> Tensor:
+def _divergence(clean: Tensor, scored: HeadLoss) -> Tensor:
     """KL both ways, summed over the rows. For vectors, that of Gaussians around them."""
-    apart = clean - judged.outputs
-    if judged.kind == "vector":
+    apart = clean - scored.outputs
+    if scored.kind == "regression":
         return apart.square().mean(1).sum()
-    if judged.kind == "sigmoid" and clean.shape[1] == 1:
-        return ((clean.sigmoid() - judged.outputs.sigmoid()) * apart).sum() / 2
-    summed = ((F.softmax(clean, 1) - F.softmax(judged.outputs, 1)) * apart).sum()
+    if scored.kind == "sigmoid" and clean.shape[1] == 1:
+        return ((clean.sigmoid() - scored.outputs.sigmoid()) * apart).sum() / 2
+    summed = ((F.softmax(clean, 1) - F.softmax(scored.outputs, 1)) * apart).sum()
     return summed / 2 if clean.shape[1] == 2 else summed

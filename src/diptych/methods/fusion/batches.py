@@ -12,7 +12,7 @@ from diptych.methods.fusion import corruptions
 from diptych.methods.fusion.config import FusionOptions
 from diptych.methods.fusion.corruptions import Draft
 from diptych.methods.fusion.dataset import FusionDataset
-from diptych.methods.fusion.losses import Chunk, Judged, Outputs
+from diptych.methods.fusion.losses import Chunk, HeadLoss, Outputs
 from diptych.methods.fusion.network import FusionNetwork, Shifts
 from diptych.methods.fusion.objectives import OBJECTIVES
 from diptych.methods.fusion.region_classes import ClassWords
@@ -81,11 +81,11 @@ class Batcher:
         return torch.from_numpy(np.concatenate(features)), row_starts
 
 
-def judge(
+def compute_losses(
     network: FusionNetwork, name: str, chunk: Chunk, matched_fraction: float = 0.5, shifts: Shifts = (None, None)
-) -> list[Judged]:
+) -> list[HeadLoss]:
     objective = OBJECTIVES[name]
     is_aligned = "match" in objective.heads and chunk.drafts[0].options.ot_weight > 0
     pooled_only = not is_aligned and not {"words", "features", "classes", "nodes"} & set(objective.heads)
     outputs = Outputs(network, chunk, network(chunk.packed, pooled_only, shifts), matched_fraction)
-    return [judged for compute_loss in objective.judges for judged in compute_loss(outputs)]
+    return [scored for compute_loss in objective.losses for scored in compute_loss(outputs)]

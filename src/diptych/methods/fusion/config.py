@@ -183,19 +183,30 @@ class FusionOptions(TrainOptions, StoreOptions):
     word_mask: float = _pretraining(0.15, "Fraction of the text tokens, or graph nodes, that are masked.", gt=0, le=1)
     region_mask: float = _pretraining(0.15, "Fraction of the regions that are masked.", gt=0, le=1)
     mismatch_share: float = _pretraining(
-        0.5, "Fraction of the rows that are mismatched in itm, tlm-itm and itkm.", gt=0, lt=1
+        0.5,
+        "Fraction of the rows that are mismatched in the image-text matching objectives (itm, tlm-itm, itkm).",
+        gt=0,
+        lt=1,
     )
     ot_weight: float = _pretraining(
-        0.1, "Weight of the optimal-transport alignment loss in itm, tlm-itm and itkm.", ge=0
+        0.1, "Weight of the optimal-transport loss that aligns words with regions in image-text matching.", ge=0
     )
-    ot_matched_only: bool = _pretraining(False, "Apply the optimal-transport loss only to the rows that match.")
+    ot_matched_only: bool = _pretraining(
+        False, "Apply the optimal-transport loss between words and regions only to true image-text pairs."
+    )
     nce_negatives: int = _pretraining(
-        128, "Number of extra images whose regions are negatives in mrm-nce.", ge=0, le=10**5
+        128,
+        "Number of extra images whose regions are negatives in contrastive masked region modelling (mrm-nce).",
+        ge=0,
+        le=10**5,
     )
-    nce_temperature: float = _pretraining(1.0, "Softmax temperature of the mrm-nce loss.", gt=0)
+    nce_temperature: float = _pretraining(
+        1.0, "Softmax temperature of contrastive masked region modelling (mrm-nce).", gt=0
+    )
     co_masking: Literal["mix", "random", "full", "none"] | None = _pretraining(
         None,
-        "How tlm masks a word together with its translation: one token of each (random), all their tokens (full), "
+        "How translation language modelling (tlm) masks a word together with its translation: "
+        "one token of each (random), all their tokens (full), "
         "independently (none), or random in half the rows and none in the rest (mix). Default: mix, if the rows have "
         "alignments.",
     )
@@ -216,7 +227,8 @@ class FusionOptions(TrainOptions, StoreOptions):
     )
     hard_count: int | None = _matching(
         None,
-        "Number of hard negative images, and of hard negative texts, for each pair. Default: 1; 3 online.",
+        "Number of hard negative images, and of hard negative texts, for each pair. Default: 1, or 3 with "
+        "--hard-negatives online.",
         ge=1,
         le=1000,
     )
@@ -231,7 +243,8 @@ class FusionOptions(TrainOptions, StoreOptions):
     )
     hard_pool: int | None = _matching(
         None,
-        "Number of hardest candidates kept per anchor, from which hard negatives are drawn. Default: 20; 5 mined.",
+        "Number of hardest candidates kept per anchor, from which hard negatives are drawn. Default: 20, or 5 with "
+        "--hard-negatives mined.",
         ge=1,
         le=10**4,
     )
@@ -245,7 +258,7 @@ class FusionOptions(TrainOptions, StoreOptions):
     )
     shortlist: int | None = _matching(
         None,
-        "Number of candidates ranked per query by --protocol rerank or quick. Default: 10; quick 50.",
+        "Number of candidates ranked per query by --protocol rerank or quick. Default: 10 for rerank, 50 for quick.",
         ge=2,
         le=10**4,
     )

@@ -119,9 +119,9 @@ def mask_or_replace_regions(draft: Draft) -> None:
     fates = draft.random.random(len(places))
     features = draft.regions.features.copy()
     for place in places[(fates >= _MASKED) & (fates < _MASKED + _REPLACED)]:
-        (foreign,) = dataset.regions([draft.random.choice(dataset.image_rows)])
-        assert foreign is not None
-        features[place] = draft.random.choice(foreign.features)
+        (other,) = dataset.regions([draft.random.choice(dataset.image_rows)])
+        assert other is not None
+        features[place] = draft.random.choice(other.features)
     draft.change(masked=places[fates < _MASKED], regions=replace(draft.regions, features=features))
 
 

@@ -1,4 +1,4 @@
-"""Heads with their losses. Each judge turns a chunk's outputs into a loss for every pick.
+"""Heads with their losses. Each loss function turns a chunk's outputs into a loss for every pick.
 
 Shapes: B sequences, N tokens, n picks, width D.
 """
@@ -68,58 +68,58 @@ class Outputs:
 
 
 @dataclass(frozen=True)
-class Judged:
+class HeadLoss:
     losses: Tensor  # [n]
     hits: Tensor  # [n] from 0 to 1; for a vector, its cosine
     owners: Indices  # [n] places among the drafts
     outputs: Tensor  # what adversarial training keeps steady
-    kind: Literal["softmax", "sigmoid", "vector"] = "softmax"
+    kind: Literal["softmax", "sigmoid", "regression"] = "softmax"
     truths: Tensor | None = None  # [n] the right class, if there is one
     notes: dict[str, Tensor] = field(default_factory=dict)  # each is averaged over its own entries
 
 
-Judge = Callable[[Outputs], list[Judged]]
+LossFunction = Callable[[Outputs], list[HeadLoss]]
 
 
-def _cross_entropy(logits: Tensor, truths: Tensor, owners: Indices) -> Judged:
-    return Judged(
+def _cross_entropy(logits: Tensor, truths: Tensor, owners: Indices) -> HeadLoss:
+    return HeadLoss(
         F.cross_entropy(logits, truths, reduction="none"), logits.argmax(1) == truths, owners, logits, truths=truths
     )
 
 
-def _divergence(logits: Tensor, chances: Tensor, owners: Indices, weight: float) -> Judged:
+def _divergence(logits: Tensor, chances: Tensor, owners: Indices, weight: float) -> HeadLoss:
     losses = weight * F.kl_div(logits.log_softmax(1), chances, reduction="none").sum(1)
     truths = chances.argmax(1)
-    return Judged(losses, logits.argmax(1) == truths, owners, logits, truths=truths)
+    return HeadLoss(losses, logits.argmax(1) == truths, owners, logits, truths=truths)
 
 
-def _squared_error(predicted: Tensor, truths: Tensor, owners: Indices) -> Judged:
-    return Judged(
-        (predicted - truths).square().mean(1), F.cosine_similarity(predicted, truths), owners, predicted, "vector"
+def _squared_error(predicted: Tensor, truths: Tensor, owners: Indices) -> HeadLoss:
+    return HeadLoss(
+        (predicted - truths).square().mean(1), F.cosine_similarity(predicted, truths), owners, predicted, "regression"
     )
 
 
-def words(outputs: Outputs) -> list[Judged]:
+def words(outputs: Outputs) -> list[HeadLoss]:
     return [_cross_entropy(*outputs.picked("words", "words"))]
 
 
-def features(outputs: Outputs) -> list[Judged]:
+def features(outputs: Outputs) -> list[HeadLoss]:
     predicted, truths, owners = outputs.picked("regions", "features")
     return [_squared_error(predicted, outputs.network.regions.standardised(truths), owners)]
 
 
-def top_class(outputs: Outputs) -> list[Judged]:
+def top_class(outputs: Outputs) -> list[HeadLoss]:
     logits, chances, owners = outputs.picked("regions", "classes")
-    judged = _cross_entropy(logits, chances[:, 1:].argmax(1) + 1, owners)
-    return [replace(judged, hits=logits[:, 1:].argmax(1) == chances[:, 1:].argmax(1))]
+    scored = _cross_entropy(logits, chances[:, 1:].argmax(1) + 1, owners)
+    return [replace(scored, hits=logits[:, 1:].argmax(1) == chances[:, 1:].argmax(1))]
 
 
-def all_classes(outputs: Outputs) -> list[Judged]:
+def all_classes(outputs: Outputs) -> list[HeadLoss]:
     logits, chances, owners = outputs.picked("regions", "classes")
     return [_divergence(logits, chances, owners, 1 / logits.shape[1])]
 
 
-def own_region(outputs: Outputs) -> list[Judged]:
+def own_region(outputs: Outputs) -> list[HeadLoss]:
     """The feature head's first half, against the projections of all rivals."""
     network = outputs.network
     chunk = outputs.chunk
@@ -137,60 +137,60 @@ def own_region(outputs: Outputs) -> list[Judged]:
     rivals = network.regions.projected(network.regions.standardised(chunk.rivals[0]))
     with torch.autocast(rivals.device.type, enabled=False):
         logits = queries @ rivals.T / chunk.drafts[0].options.nce_temperature
-    judged = _cross_entropy(logits, truths, np.repeat(np.arange(len(places)), list(map(len, places))))
+    scored = _cross_entropy(logits, truths, np.repeat(np.arange(len(places)), list(map(len, places))))
     notes = {
         "distance": (queries - rivals[truths]).norm(dim=1),
         "cosine": 100 * F.cosine_similarity(queries, rivals[truths]),
     }
-    return [replace(judged, truths=None, notes=notes)]
+    return [replace(scored, truths=None, notes=notes)]
 
 
-def class_words(outputs: Outputs) -> list[Judged]:
+def class_words(outputs: Outputs) -> list[HeadLoss]:
     return [_cross_entropy(*outputs.picked("regions", "words"))]
 
 
-def soft_class_words(outputs: Outputs) -> list[Judged]:
+def soft_class_words(outputs: Outputs) -> list[HeadLoss]:
     """The softmax covers only the tokens of class names."""
     logits, chances, owners = outputs.picked("regions", "words")
     used = _used_words(outputs)
     return [_divergence(logits[:, used], chances, owners, _SOFT_WORDS_WEIGHT / len(used))]
 
 
-def soft_words(outputs: Outputs) -> list[Judged]:
+def soft_words(outputs: Outputs) -> list[HeadLoss]:
     logits, chances, owners = outputs.picked("regions", "words")
     return [_divergence(logits, torch.zeros_like(logits).index_copy_(1, _used_words(outputs), chances), owners, 1.0)]
 
 
-def knowledge(outputs: Outputs) -> list[Judged]:
+def knowledge(outputs: Outputs) -> list[HeadLoss]:
     """Rows may differ in which kind they have."""
     kinds = {kind for draft in outputs.chunk.drafts for kind in draft.picks}
-    judged = words(outputs) if "words" in kinds else []
+    scored = words(outputs) if "words" in kinds else []
     if "nodes" in kinds:
-        judged.append(_squared_error(*outputs.picked("nodes", "nodes")))
-    return judged
+        scored.append(_squared_error(*outputs.picked("nodes", "nodes")))
+    return scored
 
 
-def matching(against: Kind) -> Judge:
+def matching(against: Kind) -> LossFunction:
     """Whether a row is whole. The tokens of one kind are also aligned with those before them."""
 
-    def judge(outputs: Outputs) -> list[Judged]:
-        judged = _cross_entropy(*outputs.pooled("match"))
+    def compute_losses(outputs: Outputs) -> list[HeadLoss]:
+        scored = _cross_entropy(*outputs.pooled("match"))
         options = outputs.chunk.drafts[0].options
         if not options.ot_weight:
-            return [judged]
+            return [scored]
         distances = _distances(outputs, against)
-        is_whole = judged.truths == 1
+        is_whole = scored.truths == 1
         signs = is_whole / max(outputs.matched_fraction, 1e-9) if options.ot_matched_only else 2.0 * is_whole - 1
         # On the CPU, since indexing by a mask would wait for a GPU.
         labels = np.array([label for draft in outputs.chunk.drafts for label in draft.labels])
         sides = {"matched_distance": labels == 1, "mismatched_distance": labels != 1}
         notes = {name: distances[outputs.tensor(np.flatnonzero(mask))] for name, mask in sides.items()}
-        return [replace(judged, losses=judged.losses + options.ot_weight * signs * distances, notes=notes)]
+        return [replace(scored, losses=scored.losses + options.ot_weight * signs * distances, notes=notes)]
 
-    return judge
+    return compute_losses
 
 
-def ranking(outputs: Outputs) -> list[Judged]:
+def ranking(outputs: Outputs) -> list[HeadLoss]:
     """A draft's first sequence is true, and its others are negatives."""
     logits, _, owners = outputs.pooled("rank")
     options = outputs.chunk.drafts[0].options
@@ -204,10 +204,10 @@ def ranking(outputs: Outputs) -> list[Judged]:
         # Each negative carries its draft's loss, so that both losses have the same picks.
         groups = outputs.tensor(owners[negatives])
         losses = true.new_zeros(len(firsts)).index_add(0, groups, (wrong - true).clamp(max=50).exp()).log1p()[groups]
-    return [Judged(losses, true > wrong, owners[negatives], logits, "sigmoid")]
+    return [HeadLoss(losses, true > wrong, owners[negatives], logits, "sigmoid")]
 
 
-def answering(outputs: Outputs) -> list[Judged]:
+def answering(outputs: Outputs) -> list[HeadLoss]:
     logits, _, owners = outputs.pooled("answer")
     config = outputs.network.config
     scores = torch.zeros(logits.shape)
@@ -220,14 +220,16 @@ def answering(outputs: Outputs) -> list[Judged]:
         losses = F.binary_cross_entropy_with_logits(logits, scores, reduction="none").sum(1)
     else:
         losses = F.cross_entropy(logits, F.normalize(scores, p=1, dim=1), reduction="none")
-    return [Judged(losses, scores.gather(1, logits.argmax(1, keepdim=True))[:, 0], owners, logits, config.answer_loss)]
+    return [
+        HeadLoss(losses, scores.gather(1, logits.argmax(1, keepdim=True))[:, 0], owners, logits, config.answer_loss)
+    ]
 
 
-def choosing(outputs: Outputs) -> list[Judged]:
+def choosing(outputs: Outputs) -> list[HeadLoss]:
     return [_cross_entropy(*outputs.pooled("choice"))]
 
 
-def labelling(outputs: Outputs) -> list[Judged]:
+def labelling(outputs: Outputs) -> list[HeadLoss]:
     logits, _, owners = outputs.pooled("label")
     places = [outputs.network.places[draft.example.sample.label] for draft in outputs.chunk.drafts]
     return [_cross_entropy(logits, outputs.tensor(places), owners)]

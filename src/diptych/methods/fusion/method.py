@@ -74,7 +74,8 @@ class FusionMethod(Method[FusionOptions]):
         return options.replace(max_encoded=most) if is_limited else options
 
     def precompute(self, options: FusionOptions) -> Precompute:
-        splits = self.splits = encoded_part(self.splits, options.max_encoded)
+        self.splits = encoded_part(self.splits, options.max_encoded)
+        splits = self.splits
         check_class_languages(options, self._base, splits)
         regions, source = region_source(options, self._base, splits)
         for warning in summary.base_warnings(options, self._base, splits, regions):

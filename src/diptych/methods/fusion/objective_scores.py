@@ -11,7 +11,7 @@ import torch
 from diptych.distributed import World, current_world
 from diptych.errors import InputError
 from diptych.evaluation.scores import Scores, mean_of, scores_of, tally_hits
-from diptych.methods.fusion.batches import Batcher, judge
+from diptych.methods.fusion.batches import Batcher, compute_losses
 from diptych.methods.fusion.network import FusionNetwork
 from diptych.methods.fusion.objectives import OBJECTIVES
 from diptych.methods.fusion.streams import rows_for
@@ -35,7 +35,7 @@ def score_objectives(network: FusionNetwork, runtime: Runtime, batcher: Batcher,
     for objective in dict.fromkeys(mix.name for mix in batcher.options.mixes):
         rows = rows_for(objective, dataset, np.arange(len(dataset)))
         rows = rows[:: 1 + (len(rows) - 1) // MOST_ROWS or 1]
-        job = partial(_judged, network, runtime, batcher, objective, rows)
+        job = partial(_head_losses, network, runtime, batcher, objective, rows)
         records = current_world().divide(job, range(0, len(rows), _ROWS_AT_ONCE))
         picks = [record for record in records if "row" in record]
         if not picks:
@@ -61,7 +61,7 @@ def score_objectives(network: FusionNetwork, runtime: Runtime, batcher: Batcher,
 
 
 @torch.no_grad()
-def _judged(
+def _head_losses(
     network: FusionNetwork, runtime: Runtime, batcher: Batcher, objective: str, rows: Indices, starts: Sequence[int]
 ) -> list[Pick]:
     records: list[Pick] = []
@@ -69,19 +69,19 @@ def _judged(
         batch = batcher.batch(objective, rows[start : start + _ROWS_AT_ONCE], _FIRST_NUMBER + start, World())
         for chunk in batch.chunks:
             with runtime.autocast():
-                results = judge(network, objective, chunk, batch.own_counts()[1] / batch.rows)
-            for judged in results:
+                results = compute_losses(network, objective, chunk, batch.own_counts()[1] / batch.rows)
+            for scored in results:
                 columns = {
-                    "row": [chunk.drafts[owner].row for owner in judged.owners],
-                    "loss": judged.losses.tolist(),
-                    "hit": judged.hits.float().tolist(),
+                    "row": [chunk.drafts[owner].row for owner in scored.owners],
+                    "loss": scored.losses.tolist(),
+                    "hit": scored.hits.float().tolist(),
                 }
-                if judged.kind != "vector":
-                    columns["answer"] = judged.outputs.argmax(1).tolist()
-                if judged.truths is not None:
-                    columns["truth"] = judged.truths.tolist()
+                if scored.kind != "regression":
+                    columns["answer"] = scored.outputs.argmax(1).tolist()
+                if scored.truths is not None:
+                    columns["truth"] = scored.truths.tolist()
                 records += (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
-                records += ({"note": note, "values": values.tolist()} for note, values in judged.notes.items())
+                records += ({"note": note, "values": values.tolist()} for note, values in scored.notes.items())
     return records
 
 

@@ -1,11 +1,11 @@
-"""Every objective and task: how a row is made and corrupted, which heads read it, and how they are judged."""
+"""Every objective and task: how a row is made and corrupted, which heads read it, and their losses."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from diptych.data.details import Details
 from diptych.methods.fusion import corruptions as c
-from diptych.methods.fusion import losses as j
+from diptych.methods.fusion import losses
 from diptych.methods.fusion.config import FusionOptions
 from diptych.methods.fusion.corruptions import Corruption, Draft
 from diptych.methods.fusion.shape import Head
@@ -15,7 +15,7 @@ from diptych.methods.fusion.shape import Head
 class Objective:
     steps: tuple[Corruption, ...]
     heads: tuple[Head, ...]
-    judges: tuple[j.Judge, ...]
+    losses: tuple[losses.LossFunction, ...]
     needs: str = ""  # the column that a row must have filled
     metric: str = "accuracy"
     count: Callable[[Draft], int] = lambda draft: (
@@ -55,41 +55,45 @@ def _alternatives(draft: Draft) -> None:
 
 
 _REGION_OBJECTIVES = {
-    "mrfr": Objective((c.pair, c.mask_regions), ("features",), (j.features,), metric="cosine"),
-    "mrc": Objective((c.pair, c.mask_classes), ("classes",), (j.top_class,)),
-    "mrc-kl": Objective((c.pair, c.mask_classes), ("classes",), (j.all_classes,)),
-    "mrm-nce": Objective((c.pair, c.mask_or_replace_regions), ("features",), (j.own_region,)),
+    "mrfr": Objective((c.pair, c.mask_regions), ("features",), (losses.features,), metric="cosine"),
+    "mrc": Objective((c.pair, c.mask_classes), ("classes",), (losses.top_class,)),
+    "mrc-kl": Objective((c.pair, c.mask_classes), ("classes",), (losses.all_classes,)),
+    "mrm-nce": Objective((c.pair, c.mask_or_replace_regions), ("features",), (losses.own_region,)),
 }
 OBJECTIVES = {
-    "mlm": Objective((c.pair, c.mask_words), ("words",), (j.words,)),
-    "blind-mlm": Objective((c.pair, c.without_regions, c.mask_words), ("words",), (j.words,)),
+    "mlm": Objective((c.pair, c.mask_words), ("words",), (losses.words,)),
+    "blind-mlm": Objective((c.pair, c.without_regions, c.mask_words), ("words",), (losses.words,)),
     **_REGION_OBJECTIVES,
     **{f"image-{name}": _image_only(objective) for name, objective in _REGION_OBJECTIVES.items()},
-    "itm": Objective((c.pair, c.mismatching(c.swap_image)), ("match",), (j.matching("regions"),)),
-    "tlm": Objective((c.translations, c.co_mask), ("words",), (j.words,), "translation"),
-    "tlm-ni": Objective((c.translations, c.without_regions, c.co_mask), ("words",), (j.words,), "translation"),
-    "blind-tlm": Objective((c.translations, c.without_regions, c.mask_words), ("words",), (j.words,), "translation"),
+    "itm": Objective((c.pair, c.mismatching(c.swap_image)), ("match",), (losses.matching("regions"),)),
+    "tlm": Objective((c.translations, c.co_mask), ("words",), (losses.words,), "translation"),
+    "tlm-ni": Objective((c.translations, c.without_regions, c.co_mask), ("words",), (losses.words,), "translation"),
+    "blind-tlm": Objective(
+        (c.translations, c.without_regions, c.mask_words), ("words",), (losses.words,), "translation"
+    ),
     "tlm-itm": Objective(
         (c.translations, c.mismatching(c.swap_image, c.swap_language)),
         ("match",),
-        (j.matching("regions"),),
+        (losses.matching("regions"),),
         "translation",
     ),
-    "vmlm": Objective((c.pair, c.mask_classes, c.name_classes), ("words",), (j.class_words,)),
-    "vmlm-soft": Objective((c.pair, c.mask_classes, c.spread_classes), ("words",), (j.soft_class_words,)),
-    "mmxlm": Objective((c.pair, c.mask_words, c.mask_classes, c.name_classes), ("words",), (j.words, j.class_words)),
+    "vmlm": Objective((c.pair, c.mask_classes, c.name_classes), ("words",), (losses.class_words,)),
+    "vmlm-soft": Objective((c.pair, c.mask_classes, c.spread_classes), ("words",), (losses.soft_class_words,)),
+    "mmxlm": Objective(
+        (c.pair, c.mask_words, c.mask_classes, c.name_classes), ("words",), (losses.words, losses.class_words)
+    ),
     "mmxlm-soft": Objective(
-        (c.pair, c.mask_words, c.mask_classes, c.spread_classes), ("words",), (j.words, j.soft_words)
+        (c.pair, c.mask_words, c.mask_classes, c.spread_classes), ("words",), (losses.words, losses.soft_words)
     ),
     "itkm": Objective(
-        (c.pair, c.mismatching(c.swap_image, c.swap_knowledge)), ("match",), (j.matching("nodes"),), "knowledge"
+        (c.pair, c.mismatching(c.swap_image, c.swap_knowledge)), ("match",), (losses.matching("nodes"),), "knowledge"
     ),
-    "mkm": Objective((c.pair, c.mask_knowledge), ("words", "nodes"), (j.knowledge,), "knowledge"),
+    "mkm": Objective((c.pair, c.mask_knowledge), ("words", "nodes"), (losses.knowledge,), "knowledge"),
     # The tasks. Matching gets its sequences from `Negatives`.
-    "match": Objective((), ("rank",), (j.ranking,), count=lambda draft: len(draft.sequences) - 1),
-    "vqa": Objective((_question,), ("answer",), (j.answering,), count=lambda _: 1),
-    "choice": Objective((_alternatives,), ("choice",), (j.choosing,)),
-    "classify": Objective((_question,), ("label",), (j.labelling,), count=lambda _: 1),
+    "match": Objective((), ("rank",), (losses.ranking,), count=lambda draft: len(draft.sequences) - 1),
+    "vqa": Objective((_question,), ("answer",), (losses.answering,), count=lambda _: 1),
+    "choice": Objective((_alternatives,), ("choice",), (losses.choosing,)),
+    "classify": Objective((_question,), ("label",), (losses.labelling,), count=lambda _: 1),
 }
 
 

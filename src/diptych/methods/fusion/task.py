@@ -14,9 +14,9 @@ from diptych.engine.parallel import Sharding
 from diptych.engine.passes import Passes
 from diptych.engine.task import Losses, ParameterRule, Phase, Task
 from diptych.methods.fusion.adversarial import adversarial_loss
-from diptych.methods.fusion.batches import Batch, Batcher, judge
+from diptych.methods.fusion.batches import Batch, Batcher, compute_losses
 from diptych.methods.fusion.config import FusionOptions
-from diptych.methods.fusion.losses import Chunk, Judged
+from diptych.methods.fusion.losses import Chunk, HeadLoss
 from diptych.methods.fusion.negatives import Negatives, Pools
 from diptych.methods.fusion.network import FusionNetwork, Shifts
 from diptych.methods.fusion.predicting import match_logits, pair_scores
@@ -47,7 +47,8 @@ class FusionTask(Task[Step]):
         options = batcher.options
         self.order = Mixture(batcher.dataset, sizes, options)
         if options.hard_negatives == "mined":
-            self.options = options = options.with_defaults(mine_every=self.order.steps_per_epoch)
+            options = options.with_defaults(mine_every=self.order.steps_per_epoch)
+            self.options = options
         self.negatives = Negatives(batcher.dataset, options, pools, stages) if options.task == "match" else None
         self._mines = True
         network.set_dropout(options.dropout)
@@ -82,15 +83,15 @@ class FusionTask(Task[Step]):
         done, hits = torch.zeros(2, device=self.runtime.device)
         for chunk in made.chunks:
             pick_weight = chunk.weight * self._world.size / max(picks, 1)  # The loop averages over the processes.
-            run = partial(self._judged, made.objective, chunk, matched / made.rows)
+            run = partial(self._head_losses, made.objective, chunk, matched / made.rows)
             if self.options.adversarial:
-                loss, judged = adversarial_loss(
+                loss, scored = adversarial_loss(
                     run, self.network, chunk.packed, pick_weight, self.options, passes.backward
                 )
             else:
-                judged = run((None, None))
-                loss = pick_weight * torch.stack([part.losses.sum() for part in judged]).sum()
-            hits = hits + pick_weight * sum(part.hits.detach().sum() for part in judged)
+                scored = run((None, None))
+                loss = pick_weight * torch.stack([part.losses.sum() for part in scored]).sum()
+            hits = hits + pick_weight * sum(part.hits.detach().sum() for part in scored)
             if chunk is not made.chunks[-1]:
                 passes.backward(loss)
                 done = done + loss.detach()
@@ -105,9 +106,9 @@ class FusionTask(Task[Step]):
         is_new = name in self.network.config.new_weights
         return ParameterRule((self.options.head_lr_factor or 1.0) if is_new else 1.0, parameter.ndim > 1)
 
-    def _judged(self, objective: str, chunk: Chunk, matched_fraction: float, shifts: Shifts) -> list[Judged]:
+    def _head_losses(self, objective: str, chunk: Chunk, matched_fraction: float, shifts: Shifts) -> list[HeadLoss]:
         with self.runtime.autocast():
-            return judge(self.network, objective, chunk, matched_fraction, shifts)
+            return compute_losses(self.network, objective, chunk, matched_fraction, shifts)
 
     def _made(self, step: int) -> Batch:
         finish = partial(self.negatives.add_to, score=self._scores) if self.negatives else None

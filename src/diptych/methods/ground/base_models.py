@@ -148,7 +148,9 @@ def choose_defaults(options: GroundOptions, config: GroundConfig, lm: LanguageMo
         row_bytes += 100 * config.mapper.width * config.mapper.depth * (config.painter_tokens + 2 * config.img_tokens)
     fit_rows = None
     if not options.from_:
-        fit_rows = min(rows, _USUAL_FIT_ROWS, 1 + int(_FIT_ROWS_A_MINUTE * (options.minutes or 1e6)))
+        fit_rows = min(rows, _USUAL_FIT_ROWS)
+        if options.minutes:
+            fit_rows = min(fit_rows, 1 + int(_FIT_ROWS_A_MINUTE * options.minutes))
     return options.with_defaults(
         batch_size=max(2, min(rows // 4, 128 if lm.device.type == "cuda" and rows > 100_000 else 32)),
         lr=2e-4 if options.from_ else 1e-3,

@@ -56,7 +56,7 @@ class ReplyOptions(PaintingOptions):
     )
 
     picture: Literal["auto", "force", "forbid"] = _images(
-        "auto", "Whether the reply shows an image: as the model decides (auto), always, or never."
+        "auto", "Whether the reply shows an image: as the model decides (auto), always (force) or never (forbid)."
     )
     boost: float = _images(1.0, "Factor that multiplies the odds of showing an image at each token.", gt=0, le=1e12)
     max_pictures: int = _images(
@@ -100,7 +100,10 @@ class GroundOptions(TrainOptions, PaintingOptions):
         None, "The text encoder whose output the generation head learns to predict. Default: the painter's."
     )
     max_encoded: int | None = _start(
-        None, "Maximum number of images to encode and train on. Default: all that the time allows.", ge=2
+        None,
+        "Maximum number of images to encode and train on. Default: all that --minutes allows; on a CPU with no "
+        "length given, 4,000.",
+        ge=2,
     )
 
     visual_tokens: int = _shape(

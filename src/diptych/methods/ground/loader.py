@@ -42,7 +42,8 @@ class GroundLoader(Loader[GroundNetwork]):
         network = self.parts(frozen.model)
         stored = str(network.config.frozen[ENCODER])
         encoder = self.models.stored_encoder(frozen, stored, network.config.encoder_fingerprint, settings)
-        config = network.config = _with_frozen(network.config, frozen)
+        config = _with_frozen(network.config, frozen)
+        network.config = config
         frozen.require(LM, str(config.frozen[LM]))
         lm = LanguageModel(str(config.frozen[LM]), settings.runtime)
         fitting = {

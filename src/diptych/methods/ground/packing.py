@@ -35,7 +35,8 @@ def packed(lengths: Indices, frozen: Indices, multiple: int) -> list[Stage]:
     rows = np.zeros(len(lengths), np.int64)
     offsets = np.zeros_like(sizes)
     for sequence in np.argsort(-lengths, kind="stable").tolist():
-        rows[sequence] = row = (loads @ sizes[sequence]).argmin()
+        row = (loads @ sizes[sequence]).argmin()
+        rows[sequence] = row
         offsets[sequence] = loads[row]
         loads[row] += sizes[sequence]
     starts = lengths.cumsum() - lengths

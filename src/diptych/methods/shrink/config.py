@@ -107,8 +107,8 @@ class ShrinkOptions(DualOptions):
     )
     ramp_steps: int | None = _student(
         None,
-        "Number of steps over which the gates' sparsity target rises to the stage's. Default: a third of the smallest"
-        " --prune-step.",
+        "Number of steps over which the gates' sparsity target rises to its final value. Default: a third of the "
+        "smallest --prune-step.",
         ge=1,
     )
     gate_lr: float | None = _student(

@@ -56,7 +56,8 @@ def student_at_checkpoint(run: RunFolder, step: int) -> Pretrained:
     gates = None
     prepare_for_training(model, options)
     if name.endswith("-gated"):
-        gates = model.gates = Gates(sizes_of(model), options.gate, plan_stages(options, model)[0].budgets)
+        gates = Gates(sizes_of(model), options.gate, plan_stages(options, model)[0].budgets)
+        model.gates = gates
     checkpoint.copy_into(model)
     merge_adapters(model)
     model = model if gates is None else fused(model, gates, to_size=False)

@@ -204,7 +204,7 @@ class ShrinkTask(DualTask[ShrinkOptions]):
         return terms, diagnostics
 
     def _teacher_embeddings(self, side: int, batch: DualBatch) -> Tensor:
-        items: Sequence[Any] = (batch.selection.images, batch.selection.strings)[side]
+        items: Sequence[Any] = batch.selection.images if side == 0 else batch.selection.strings
         if not self.asks_teacher(side):
             embeddings = np.zeros((len(items), self.teacher.width), np.float32)
         elif self.caches_teacher(side):
@@ -254,7 +254,8 @@ class ShrinkTask(DualTask[ShrinkOptions]):
     def _encoder_of(self, student: Student, stage: Stage) -> Encoder:
         self.gates = None
         if student.logits is not None:
-            self.gates = student.model.gates = Gates(sizes_of(student.model), self.options.gate, stage.budgets)
+            self.gates = Gates(sizes_of(student.model), self.options.gate, stage.budgets)
+            student.model.gates = self.gates
             self.gates.load_state_dict(student.logits)
         return Encoder(Pretrained(student.model, self.encoder.tokenizer), self.encoder.runtime, self.encoder.workers)
 

@@ -182,7 +182,8 @@ class DualTask(Task[DualBatch], Generic[Config]):
     def _contrast(self, images: Tensor, texts: Tensor, matches: Matches) -> tuple[Tensor, dict[str, Tensor]]:
         scale, bias = self.model()
         if not len(matches.pairs):  # Every row was unusable.
-            loss = accuracy = images.sum() + texts.sum()
+            loss = images.sum() + texts.sum()
+            accuracy = loss
         elif self.options.loss == "sigmoid":
             loss, accuracy = sigmoid_loss(images, texts, scale, bias, matches)
         else:

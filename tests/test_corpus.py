@@ -68,13 +68,13 @@ def test_pairs_may_have_a_column_for_each_language(shapes, tmp_path):
     lines = ["image,en,de", *(f"{path},a disc {path.stem},eine Scheibe" for path in images)]
     sets = read(tmp_path / "a.csv", "\n".join(lines), holdout=0.2, test=tmp_path / "a.csv")
     assert [len(source.examples) for source in sets.sources] == [8, 8] and sets.train.languages == ["en", "de"]
-    assert sets.val[0].languages == sets.proof.languages == ["en"] and not sets.val[0].inputs.keys() & sets.train.inputs
+    assert sets.val[0].languages == sets.test.languages == ["en"] and not sets.val[0].inputs.keys() & sets.train.inputs
 
 
 def test_the_split_of_a_parallel_table(tmp_path):
     content = "en,de,split\na dog,ein Hund,train\na cow,eine Kuh,Train\na cat,ein Hund,test\na pig,ein Schwein,val"
     sets = read(tmp_path / "a.csv", content, test=tmp_path / "a.csv")
-    assert (list(sets.train.inputs), list(sets.proof.inputs)) == (["a dog", "a cow"], ["a cat"])
+    assert (list(sets.train.inputs), list(sets.test.inputs)) == (["a dog", "a cow"], ["a cat"])
 
 
 def test_the_language_of_plain_text(tmp_path, capsys):
@@ -115,6 +115,6 @@ def test_held_out_sentences_are_never_trained_on_whatever_the_order(tmp_path):
         read(tmp_path / "captions.txt", "\n".join(["image,caption", *own]), holdout=None, text_only=True)
         for own in (lines, lines[::-1])
     )
-    train, val, test = (set(part.inputs) for part in (first.train, first.val[0], first.proof))
+    train, val, test = (set(part.inputs) for part in (first.train, first.val[0], first.test))
     assert len(train) + len(val) + len(test) == len(train | val | test) == 190
-    assert (val, test) == (set(second.val[0].inputs), set(second.proof.inputs)) and len(val) >= 16
+    assert (val, test) == (set(second.val[0].inputs), set(second.test.inputs)) and len(val) >= 16

@@ -273,7 +273,7 @@ def test_stories_and_dialogues_of_growing_length(grounded, shapes, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"lm": "bert"}, "Cannot use .* as a causal language model"),
+        ({"lm": "bert"}, "--lm takes a language model, and .* is a text encoder"),
         ({"painter": "clip"}, "not a diffusers pipeline"),
         ({"target_encoder": "clip", "generation_head": "linear", "target_tokens": 9}, "at most 8"),
         ({"mapper_depth": 2}, "neither head is a mapper"),

@@ -125,7 +125,7 @@ def test_an_interrupted_run_goes_on(model, photos, tmp_path, capsys):
         ("price.eur=", [2]),
         ("price.eur!=10.0", [0, 2]),
         ("vector = 'it''s red'", [0]),
-        ("vector=x' OR '1'='1", [1]),
+        ("vector=\"x' OR '1'='1\"", [1]),
         ("vector~KITE", [2]),
         ("made>2020-06", [1]),
         ("made<=2020-01", [0]),

@@ -142,10 +142,10 @@ def test_nccl_is_asked_for_only_where_it_exists(has_nccl, backend, tmp_path, mon
 def test_messages_pass_beside_a_scripts_group_for_gpus_alone(tmp_path):
     script = """
 import sys, torch
-from diptych.engine.processes import ProcessTeam
+from diptych.engine.processes import TorchWorld
 store = torch.distributed.FileStore(sys.argv[1], 2)
 torch.distributed.init_process_group("cuda:gloo", store=store, rank=int(sys.argv[2]), world_size=2)
-assert ProcessTeam().gather(sys.argv[2]) == ProcessTeam().gather(sys.argv[2]) == ["0", "1"]
+assert TorchWorld().gather(sys.argv[2]) == TorchWorld().gather(sys.argv[2]) == ["0", "1"]
 torch.distributed.destroy_process_group()
 """
     both = [subprocess.Popen([sys.executable, "-c", script, tmp_path / "store", rank]) for rank in "01"]

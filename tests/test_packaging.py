@@ -24,6 +24,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def run(*command, **options):
+    options.setdefault("env", {name: value for name, value in os.environ.items() if name != "PYTHONPATH"})
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
@@ -54,7 +55,7 @@ def test_the_wheel_of_the_sdist_trains_outside_the_checkout(clone, shapes, tmp_p
     (wheel,), (sdist,) = tmp_path.glob("*.whl"), tmp_path.glob("*.tar.gz")
     sources = {one.relative_to(clone / "src").as_posix() for one in (clone / "src").rglob("*") if one.is_file()}
     with zipfile.ZipFile(wheel) as files, tarfile.open(sdist) as archive:
-        assert {"diptych/py.typed", "diptych/web/static/index.html"} < sources < set(files.namelist())
+        assert {"diptych/py.typed", "diptych/serving/static/index.html"} < sources < set(files.namelist())
         assert any(name.endswith("/LICENSE") for name in archive.getnames())
     command = installed(wheel, tmp_path / "environment")
     run(command, "train", "clip", shapes / "train.csv", "--arch", "tiny", "--steps", 2, "--out", "run", cwd=tmp_path)

@@ -119,7 +119,7 @@ def test_fused_equals_gated_and_can_be_pruned_again(model, name):
         gates = gates_for(tower, lambda count: (0.2 + torch.rand(count)) * (torch.rand(count) < 0.8))
         gates.layers[0].heads.zero_()
         gates.layers[0].branches.fill_(0.7)
-        gates.layers[-1].units.zero_()
+        gates.layers[-1].neurons.zero_()
         size, expected = sizes_of(model)[name], tower(inputs, gates=gates).hidden
         model = with_towers(model, {name: fuse(parts_of(tower), gates)})
         torch.testing.assert_close(towers_of(model)[name](inputs).hidden, expected, atol=2e-5, rtol=0)

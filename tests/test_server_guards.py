@@ -36,7 +36,7 @@ def test_stalled_uploads_lock_nobody_out(shelf, monkeypatch, most_at_once, sent)
 def test_a_small_file_that_unpacks_far_is_refused(shelf):
     bomb = base64.b64encode(blank_png(13000, 13000)).decode()
     with serving(shelf / "shapes") as api:
-        assert "would take 169.0 MB" in api("/api/embed", {"images": [bomb]}, status=400)
+        assert "MB, which is over the limit of 150.0 MB" in api("/api/embed", {"images": [bomb]}, status=400)
 
 
 def test_errors_show_no_local_paths(shelf, shapes, tmp_path, capsys):

@@ -113,8 +113,8 @@ def test_sources_are_mixed_by_size_or_by_weight(tmp_path):
     assert set(Counter(caption for step in range(10) for caption in drawn_at(by_size, step)).values()) == {1}
     weighted = mixture_of(shards, table, weights=[1, 3])
     batches = [drawn_at(weighted, step) for step in range(5)]
-    assert [sum(caption.startswith("picture") for caption in batch) for batch in batches] == [6] * 5
-    assert {count for text, count in Counter(sum(batches, [])).items() if text.startswith("picture")} == {3}  # noqa: RUF017
+    assert [sum(caption.startswith("image number") for caption in batch) for batch in batches] == [6] * 5
+    assert {count for text, count in Counter(sum(batches, [])).items() if text.startswith("image number")} == {3}  # noqa: RUF017
 
 
 def test_the_command_mixes_formats(shapes, tmp_path, capsys):

@@ -8,8 +8,8 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import distributed
@@ -23,13 +23,15 @@ from diptych.models.runtime import choose_runtime
 Value = TypeVar("Value")
 _SHORT_MESSAGE = 256  # bytes; nearly all messages then take one exchange
 _SIGNS_OF_LOSS = ("gloo", "nccl", "connection", "timed out", "timeout")
+# By the job's group. One that outlives `destroy_process_group` can abort the process as it exits.
+_message_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 class TorchWorld(World):
     def __init__(self) -> None:
         self.rank = distributed.get_rank()
         self.size = distributed.get_world_size()
-        self._group = _group_for_messages(distributed.group.WORLD)
+        self._group = _group_for_messages()
 
     def gather(self, value: Value) -> list[Value]:
         body = json.dumps(value).encode()
@@ -47,10 +49,14 @@ class TorchWorld(World):
         return [part.numpy().tobytes() for part in parts]
 
 
-@cache
-def _group_for_messages(world: distributed.ProcessGroup) -> distributed.ProcessGroup | None:
+def _group_for_messages() -> distributed.ProcessGroup | None:
     """Messages are on the CPU, which a script's own NCCL group does not serve."""
-    return None if _serves("cpu") else distributed.new_group(backend="gloo")
+    if _serves("cpu"):
+        return None
+    world = distributed.group.WORLD
+    if world not in _message_groups:
+        _message_groups[world] = distributed.new_group(backend="gloo")
+    return _message_groups[world]
 
 
 def _serves(kind: str) -> bool:

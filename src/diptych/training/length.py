@@ -12,6 +12,7 @@ from diptych.training.costs import CostModel, most_steps_within
 from diptych.training.method import Method
 
 _OVERRUN = 1.05  # of --minutes, that the shortest run may be predicted to take
+_STEPS_WITH_EVERY_PHASE = 1000
 _MARGIN = 1.15  # on the least time that a refusal names, since the next measurement will differ
 
 
@@ -102,6 +103,8 @@ def _steps_in_time(method: Method[Any], costs: CostModel, progress: LoopState, u
 
 def _refuse_short_budget(method: Method[Any], costs: CostModel, growth: Growth, unspent: float) -> None:
     fewest = 0 if method.task.options.steps == 0 else method.fewest_steps()
+    if fewest:
+        costs.seconds(_STEPS_WITH_EVERY_PHASE)  # Measuring takes some of the time, too.
     to_come = max(current_world().gather(costs.seconds(fewest)))
     least = max(current_world().gather(method.run.elapsed + unspent)) + to_come
     minutes = method.requested.minutes

@@ -103,7 +103,7 @@ class ShrinkOptions(DualOptions):
     prune_step: Annotated[list[Annotated[int, Field(ge=1)]], BeforeValidator(as_list)] = _student(
         [],
         "Number of steps that learn the gates before a stage is pruned: one number, or one for each stage. Default: "
-        "half of the shortest stage, up to 3,000.",
+        "half of the shortest stage (a third under --minutes), up to 3,000.",
     )
     ramp_steps: int | None = _student(
         None,

@@ -116,7 +116,7 @@ class ShrinkMethod(ContrastiveMethod[ShrinkOptions]):
         return options.stages * (2 if options.has_gates else 1)
 
     def scheduled(self, options: ShrinkOptions) -> ShrinkOptions:
-        return with_schedule(options, options.steps or 0)
+        return with_schedule(options, options.steps or 0, is_timed=self.requested.minutes is not None)
 
     def describe(self) -> dict[str, str]:
         return shrink_plan(self.task, self.splits)

@@ -58,14 +58,16 @@ def plan_stages(options: ShrinkOptions, base: DualEncoder) -> list[Stage]:
     return stages
 
 
-def with_schedule(options: ShrinkOptions, steps: int, strict: bool = True) -> ShrinkOptions:
+def with_schedule(options: ShrinkOptions, steps: int, strict: bool = True, is_timed: bool = False) -> ShrinkOptions:
     """The stages' lengths for a run of `steps`. Once fixed, a longer run only lengthens the last."""
     stage_steps = steps // options.stages if options.stage_steps is None else options.stage_steps
     last = steps - stage_steps * (options.stages - 1)
     lengths = [*[stage_steps] * (options.stages - 1), last]
     options = options.replace(stage_steps=stage_steps if options.stages > 1 else None)
     if options.has_gates:
-        options = options.replace(prune_step=options.prune_step or [max(1, min(min(lengths) // 2, _MOST_GATE_STEPS))])
+        # The clock cannot shorten a phase with gates, so a timed run leaves more room after it.
+        usual = min(min(lengths) // (3 if is_timed else 2), _MOST_GATE_STEPS)
+        options = options.replace(prune_step=options.prune_step or [max(1, usual)])
         fewest = min(options.prune_step)
         gate_lr = float(f"{max(_PAPERS_GATE_LR, min(1.0, _GATE_TRAVEL / fewest)):.2g}")
         options = options.with_defaults(ramp_steps=max(1, fewest // 3), gate_lr=gate_lr)

@@ -19,7 +19,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from diptych.allocator import keep_freed_memory
-from diptych.commands.loading import MODELS
+from diptych.commands.torch_models import MODELS
 from diptych.data.media.images import open_image
 from diptych.data.reading import read_dataset
 from diptych.data.sampling.order import WeightedRows

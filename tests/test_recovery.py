@@ -207,5 +207,5 @@ def test_classify_prints_as_it_goes(trained, tmp_path, capsys):
             tracemalloc.stop()
         return most
 
-    with mock.patch("diptych.models.encoder._CLASSIFIED_AT_ONCE", 20):
+    with mock.patch("diptych.models.base_encoder._CLASSIFIED_AT_ONCE", 20):
         assert peak(400) - peak(40) < 360 * 300 * 8  # less than the scores would take as one array

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from diptych.commands.train import shrink, train_caption, train_clip, train_fusion, train_ground
     from diptych.commands.tune import tune
     from diptych.engine.callbacks import Progress
+    from diptych.exporters.exported_encoder import ExportedEncoder
     from diptych.methods.caption.model import Captioner
     from diptych.methods.fusion.model import Fusion
     from diptych.methods.ground.model import Grounded
@@ -41,6 +42,7 @@ __all__ = [
     "Captioner",
     "DiptychError",
     "Encoder",
+    "ExportedEncoder",
     "Fusion",
     "Grounded",
     "InputError",
@@ -76,6 +78,7 @@ __all__ = [
 _MODULES = {
     "Captioner": "methods.caption.model",
     "Encoder": "models.encoder",
+    "ExportedEncoder": "exporters.exported_encoder",
     "Fusion": "methods.fusion.model",
     "Grounded": "methods.ground.model",
     "Progress": "engine.callbacks",

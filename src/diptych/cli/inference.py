@@ -48,8 +48,12 @@ def classify(
     /,
     *image: Annotated[str, Parameter(help="What to classify: images, videos, folders or tables.")],
     labels: Annotated[
-        str, Parameter(help="The class names, separated by commas, or a .txt file with a name per line.")
-    ],
+        str | None,
+        Parameter(
+            help="The class names, separated by commas, or a .txt file with a name per line. "
+            "Default: those that an ONNX export carries."
+        ),
+    ] = None,
     as_json: Json = False,
     **options: Any,
 ) -> None:
@@ -133,6 +137,9 @@ def search(
     as_json: Json = False,
     **options: Any,
 ) -> None:
+    from diptych.indexing.quick_import import trim_lancedb_import
+
+    trim_lancedb_import()
     print_result(diptych.search(index, query, **options), as_json, show.hits)
 
 

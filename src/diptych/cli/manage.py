@@ -59,10 +59,14 @@ def export(
     *,
     to: Annotated[Target, Parameter(help="The library or format to export to.")],
     out: Annotated[Path, Parameter(help="Write the exported model to this new folder.")],
+    labels: Annotated[
+        str | None,
+        Parameter(help="Store these classes in an ONNX export: names separated by commas, or a .txt file of them."),
+    ] = None,
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    print_result(diptych.export(model, to=to, out=out, **options), as_json, show.exported)
+    print_result(diptych.export(model, to=to, out=out, labels=labels, **options), as_json, show.exported)
 
 
 def blend(

@@ -243,7 +243,8 @@ def hits(result: Result) -> str:
 def exported(result: Result) -> str:
     lines = [f"Wrote {counted(len(result['files']), 'file')} ({format_bytes(result['bytes'])}) to {result['out']}."]
     if parity := result["parity"]:
-        lines.append(f"Lowest cosine to ours: {parity['images']:.5f} for images, {parity['texts']:.5f} for texts.")
+        cosines = ", ".join(f"{cosine:.5f} for {kind}" for kind, cosine in parity.items())
+        lines.append(f"Lowest cosine to ours: {cosines}.")
     return "\n".join(map(one_line, [*lines, *(f"Note: {note}" for note in result["notes"])]))
 
 

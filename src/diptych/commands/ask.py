@@ -11,7 +11,7 @@ from PIL.Image import Image
 
 from diptych import console
 from diptych.commands.config import AskOptions
-from diptych.commands.loading import MODELS, Model
+from diptych.commands.torch_models import MODELS, Model
 from diptych.data.config import DataOptions
 from diptych.data.dataset import Sample
 from diptych.data.media.images import MEDIA_SUFFIXES, ImageLike, ImageRef

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from diptych.commands.loading import MODELS
+from diptych.commands.torch_models import MODELS
 from diptych.console import one_line
 from diptych.errors import InputError
 from diptych.files import refuse_used, staged

@@ -9,7 +9,7 @@ from typing import Any
 
 from diptych import console
 from diptych.commands.config import CaptioningOptions
-from diptych.commands.loading import MODELS
+from diptych.commands.torch_models import MODELS
 from diptych.data.dataset import Skipped
 from diptych.data.reading import read_images, warn_of_skipped
 from diptych.data.sources.names import Source

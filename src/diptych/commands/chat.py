@@ -7,7 +7,7 @@ from typing import Any
 
 from diptych import console
 from diptych.commands.config import ChatOptions
-from diptych.commands.loading import MODELS
+from diptych.commands.torch_models import MODELS
 from diptych.data.arguments import text_or_image
 from diptych.errors import InputError
 from diptych.files import digest, write_new

@@ -86,6 +86,6 @@ def _validation_part(source: Source, options: CheckOptions) -> Dataset:
 
 
 def _tokenizer_of(model: str) -> Tokenizer:
-    from diptych.commands.loading import MODELS  # Only this needs torch.
+    from diptych.commands.torch_models import MODELS  # Only this needs torch.
 
     return MODELS.dual_encoder(model).tokenizer

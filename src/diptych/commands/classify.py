@@ -1,55 +1,68 @@
 """`diptych classify`."""
 
-import csv
+from __future__ import annotations
+
 import os
 from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import islice
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from diptych.commands.config import ClassifyOptions
-from diptych.commands.loading import MODELS
+from diptych.commands.loading import open_dual_encoder
 from diptych.data.media.images import ImageRef
 from diptych.data.reading import read_dataset, read_images
 from diptych.data.sources.names import Source
-from diptych.data.text.files import read_lines
+from diptych.data.text.labels import label_names
 from diptych.errors import InputError
 from diptych.metrics.calibration import best_f1_threshold
-from diptych.models.encoder import Encoder
+from diptych.models.base_encoder import BaseEncoder
 from diptych.models.labelling import check_labels
 from diptych.options import as_list
+
+if TYPE_CHECKING:
+    from diptych.commands.torch_models import Model
 
 PathLike = str | os.PathLike[str]
 
 
 def classify(
-    model: PathLike | Encoder, images: Source | Sequence[Source], *, labels: str | Sequence[str], **options: Any
+    model: PathLike | Model,
+    images: Source | Sequence[Source],
+    *,
+    labels: str | Sequence[str] | None = None,
+    **options: Any,
 ) -> dict[str, Any]:
     """Label images, given as files, folders or tables. Returns what `diptych classify --json` prints.
 
-    `labels` is a list, names separated by commas, or a .txt file with one on each line.
+    `labels` is a list, names separated by commas, or a .txt file with one on each line. Without it, the
+    classes are those that the model carries.
     """
     result = classify_lazily(model, images, labels, options)
     return result | {"predictions": list(result["predictions"])}
 
 
 def classify_lazily(
-    model: PathLike | Encoder, images: Source | Sequence[Source], labels: str | Sequence[str], options: dict[str, Any]
+    model: PathLike | Model,
+    images: Source | Sequence[Source],
+    labels: str | Sequence[str] | None,
+    options: dict[str, Any],
 ) -> dict[str, Any]:
     """Its predictions are made as they are read, since a thousand scores for each image would fill the memory."""
     requested = ClassifyOptions.parse(options)
-    names = _label_names(labels, requested)
+    given = None if labels is None else label_names(labels, requested.decoding())
     requested.require("it belongs to --multi-label", requested.multi_label, "calibrate")
     requested.require("--calibrate fits the thresholds", not requested.calibrate, "threshold")
     requested.require("it belongs to --calibrate", requested.calibrate, "label_column", "label_level", "class_names")
     requested.require("labelling uses no captions or groups", False, "text_column", "group")
-    check_labels(names, requested.multi_label)
+    if given is not None:
+        check_labels(given, requested.multi_label)
     unlabelled = requested.replace(label_column=None, label_level=None, class_names=None)
     image_refs, skipped = read_images(as_list(images), unlabelled)
-    encoder = MODELS.open(Encoder, model, requested, image_refs)
+    encoder = open_dual_encoder(model, requested, image_refs)
+    names = list(encoder.labels_or_own(given))
     thresholds = _thresholds(encoder, names, requested)
 
     def predict(image: ImageRef, scores: dict[str, float]) -> dict[str, Any]:
@@ -64,16 +77,7 @@ def classify_lazily(
     return {"predictions": predictions, "thresholds": thresholds, "skipped": [asdict(entry) for entry in skipped]}
 
 
-def _label_names(labels: str | Sequence[str], options: ClassifyOptions) -> list[str]:
-    if not isinstance(labels, str):
-        return list(labels)
-    if labels.lower().endswith(".txt") and "," not in labels:
-        return read_lines(Path(labels), options.decoding())
-    cells = next(csv.reader([" ".join(labels.split())], skipinitialspace=True), [])
-    return [cell.strip() for cell in cells if cell.strip()]
-
-
-def _thresholds(encoder: Encoder, names: list[str], options: ClassifyOptions) -> dict[str, float]:
+def _thresholds(encoder: BaseEncoder, names: list[str], options: ClassifyOptions) -> dict[str, float]:
     if options.calibrate is None:
         default = 0.5 if options.multi_label else 0.0
         return dict.fromkeys(names, default if options.threshold is None else options.threshold)

@@ -124,7 +124,7 @@ class SearchOptions(ArgumentOptions):
     distinct: str | None = _search(None, "Return only the best hit for each value of this column, such as product.")
     copies: bool = _search(False, "Return each duplicate of an image as a separate hit.")
     exact: bool = _search(False, "Scan all embeddings, even if the index is clustered for approximate search.")
-    model: Name | None = _search(None, "The location of the model that built the index, if it has moved.")
+    model: Name | None = _search(None, "The model that built the index, if it has moved, or an ONNX export of it.")
     rerank: Name | None = _search(None, "Rerank the top hits of a text query with this fusion model.")
     shortlist: int | None = _search(
         None,

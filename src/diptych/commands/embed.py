@@ -1,10 +1,12 @@
 """`diptych embed`."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from diptych import console
 from diptych.commands.config import EmbedOptions
@@ -16,15 +18,16 @@ from diptych.data.sources.names import Source, name_of
 from diptych.data.text.files import read_lines
 from diptych.data.writers.embeddings import check_target, write_embeddings
 from diptych.errors import InputError
-from diptych.methods.ground.model import Grounded
 from diptych.metrics.ranks import Embeddings
-from diptych.models.encoder import Encoder
+
+if TYPE_CHECKING:
+    from diptych.commands.torch_models import Model
 
 _ROWS_AT_ONCE = 8192
 
 
 def embed(
-    model: str | os.PathLike[str] | Encoder | Grounded,
+    model: str | os.PathLike[str] | Model,
     data: Source,
     *,
     out: str | os.PathLike[str],

@@ -2,16 +2,17 @@
 
 import importlib.util
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
-from diptych.commands.loading import MODELS
+from diptych.commands.torch_models import MODELS
+from diptych.data.text.labels import label_names
 from diptych.errors import InputError, first_line, suggest
-from diptych.exporters.config import ExportOptions, Target
+from diptych.exporters.config import EXPORT_TITLE, ExportOptions, Target
 from diptych.exporters.parity import MIN_COSINE, MIN_INT8_COSINE, Reader, measure_parity
-from diptych.exporters.target import EXPORT_TITLE, Written
+from diptych.exporters.target import Written
 from diptych.exporters.to_onnx import read_onnx, require_onnx, write_onnx
 from diptych.exporters.to_open_clip import OpenClipReader, write_open_clip
 from diptych.exporters.to_transformers import TransformersReader, write_transformers
@@ -19,6 +20,7 @@ from diptych.files import refuse_used, staged, text_path
 from diptych.models.dual_encoder import DualEncoder, count_parameters
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.folder import LABELS_FILE, write_labelling
+from diptych.models.labelling import check_labels
 
 _READERS: dict[str, Callable[[Path], Reader]] = {
     "transformers": TransformersReader,
@@ -28,14 +30,24 @@ _READERS: dict[str, Callable[[Path], Reader]] = {
 
 
 def export(
-    model: str | os.PathLike[str] | Encoder, *, to: Target, out: str | os.PathLike[str], **options: Any
+    model: str | os.PathLike[str] | Encoder,
+    *,
+    to: Target,
+    out: str | os.PathLike[str],
+    labels: str | Sequence[str] | None = None,
+    **options: Any,
 ) -> dict[str, Any]:
-    """Write a model for Transformers, open_clip or ONNX, and check that the copy gives the same embeddings."""
+    """Write a model for Transformers, open_clip or ONNX, and check that the copy gives the same embeddings.
+
+    An ONNX export stores `labels`, which have the forms that `classify` takes.
+    """
     requested = ExportOptions.parse(options)
     targets = get_args(Target)
     if to not in targets:
         raise InputError(f"Unknown --to '{to}'.{suggest(str(to), targets)} Choose from: {', '.join(targets)}.")
     requested.require("only --to onnx is quantised", to == "onnx", "int8")
+    requested.require("only --to onnx can hold one tower", to == "onnx", "tower")
+    names = [] if labels is None else _stored_labels(labels, to, requested)
     folder = Path(out).resolve()
     refuse_used(folder)
     if to == "onnx":
@@ -44,7 +56,7 @@ def export(
     writers: dict[str, Callable[[Pretrained, Path], Written]] = {
         "transformers": write_transformers,
         "open_clip": write_open_clip,
-        "onnx": partial(write_onnx, int8=requested.int8),
+        "onnx": partial(write_onnx, int8=requested.int8, towers=requested.towers, labels=names),
     }
     with staged(folder) as draft:
         draft.mkdir()
@@ -58,7 +70,7 @@ def export(
         if to == "open_clip" and importlib.util.find_spec("open_clip") is None:
             notes.append("open_clip is not installed, so parity was not checked.")
         else:
-            parity = _checked_parity(written.expected, text_path(draft), to, requested.int8)
+            parity = _checked_parity(written.expected, text_path(draft), to, requested)
         (draft / "README.md").write_text(_card(to, requested.int8, written.usage, parity, notes), encoding="utf-8")
         sizes = {file.name: file.stat().st_size for file in sorted(draft.iterdir())}
         refuse_used(folder)  # Exporting takes a while, and `staged` would replace what has appeared since.
@@ -74,12 +86,23 @@ def export(
     }
 
 
+def _stored_labels(labels: str | Sequence[str], to: Target, options: ExportOptions) -> list[str]:
+    if to != "onnx":
+        raise InputError("--labels would have no effect: only --to onnx stores classes.")
+    if options.tower == "text":
+        raise InputError("--labels would have no effect: --tower text cannot classify images.")
+    names = label_names(labels)
+    check_labels(names, multi_label=True)  # One label is enough for that use.
+    return names
+
+
 def _on_the_cpu(encoder: Encoder) -> Pretrained:
     weights = {name: tensor.cpu() for name, tensor in encoder.model.state_dict().items()}
     return Pretrained(DualEncoder.with_weights(encoder.model.config, weights), encoder.tokenizer)
 
 
-def _checked_parity(expected: Pretrained, draft: Path, to: str, int8: bool) -> dict[str, float]:
+def _checked_parity(expected: Pretrained, draft: Path, to: str, options: ExportOptions) -> dict[str, float]:
+    int8 = options.int8
     if int8:
         advice = "Leave out --int8."
     elif to == "onnx":
@@ -87,7 +110,7 @@ def _checked_parity(expected: Pretrained, draft: Path, to: str, int8: bool) -> d
     else:
         advice = "Try --to onnx."
     try:
-        parity = measure_parity(expected, _READERS[to](draft))
+        parity = measure_parity(expected, _READERS[to](draft), options.towers)
     except (OSError, MemoryError):
         raise
     except Exception as error:  # The target libraries raise many kinds.
@@ -112,9 +135,8 @@ def _card(to: str, int8: bool, usage: str, parity: dict[str, float] | None, note
             "length, and multiply the cosines by its `label_scale`."
         )
     if parity is not None:
-        facts.append(
-            f"Lowest cosine to the original: {parity['images']:.5f} for images, {parity['texts']:.5f} for texts."
-        )
+        cosines = ", ".join(f"{cosine:.5f} for {kind}" for kind, cosine in parity.items())
+        facts.append(f"Lowest cosine to the original: {cosines}.")
     title = f"{EXPORT_TITLE} to {to}{', in int8' if int8 else ''}"
     listed = "".join(f"- {fact}\n" for fact in facts)
     return f"{title}\n\nIt embeds images and texts into one space. `FOLDER` is this folder's path.\n\n{usage}\n{listed}"

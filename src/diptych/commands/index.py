@@ -1,32 +1,35 @@
 """`diptych index`."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from diptych.commands.config import IndexOptions
-from diptych.commands.loading import open_embedder
+from diptych.commands.loading import model_fingerprint, open_embedder
 from diptych.data.reading import describe_first_skipped, source_name, warn_of_skipped
 from diptych.data.sources.names import Source
 from diptych.data.workers import default_workers
-from diptych.engine.frozen_encoder import fingerprint_of
 from diptych.errors import InputError
+from diptych.exporters.exported_encoder import ExportedEncoder
 from diptych.indexing.database import import_lancedb
 from diptych.indexing.entries import list_entries, place_of
 from diptych.indexing.manifest import Manifest, is_index
 from diptych.indexing.updating import Update, apply_update
 from diptych.indexing.writing import IndexWriter, held, refuse_foreign
-from diptych.methods.ground.model import Grounded
-from diptych.models.encoder import Encoder
+from diptych.models.base_encoder import BaseEncoder
 from diptych.options import as_list
 from diptych.training.lineage import Name
 
+if TYPE_CHECKING:
+    from diptych.commands.torch_models import Model
+    from diptych.methods.ground.model import Grounded
 
-def index(
-    model: Name | Encoder | Grounded, data: Source | Sequence[Source] = None, *, out: Name, **options: Any
-) -> dict[str, Any]:
+
+def index(model: Name | Model, data: Source | Sequence[Source] = None, *, out: Name, **options: Any) -> dict[str, Any]:
     """Make a searchable index of images, or add to one. Returns what `diptych index --json` prints."""
     requested = IndexOptions.parse(options)
     folder = Path(out)
@@ -51,24 +54,34 @@ def index(
 
 
 def update_index(
-    folder: Path, embedder: Encoder | Grounded, update: Update, options: IndexOptions, name: str
+    folder: Path, embedder: BaseEncoder | Grounded, update: Update, options: IndexOptions, name: str
 ) -> dict[str, Any]:
     """Apply an update to the index in `folder`, or create it. `name` is the data's name in warnings."""
-    new = Manifest(model="", fingerprint=model_fingerprint(embedder), width=embedder.width, frames=embedder.frames)
+    adds_images = bool(update.listed.entries)
+    if adds_images and isinstance(embedder, ExportedEncoder):
+        embedder.require_tower("image")
+    new = Manifest(
+        model="",
+        fingerprint=model_fingerprint(embedder),
+        is_from_int8_export=isinstance(embedder, ExportedEncoder) and embedder.rules.int8,
+        width=embedder.width,
+        frames=embedder.frames,
+    )
     with held(folder):
         manifest = Manifest.read(folder) if is_index(folder) else new
         manifest.require(new.fingerprint, folder)
+        if adds_images:
+            manifest.require_arithmetic(new, folder)
+        # An export that only removes rows may be unable to stand in for the index's model.
+        if adds_images or not isinstance(embedder, ExportedEncoder):
+            manifest = manifest.naming(embedder.origin, folder)
         if manifest.frames != embedder.frames:
             embedder = copy.copy(embedder)
             embedder.frames = manifest.frames
-        writer = IndexWriter(folder, manifest.naming(embedder.origin, folder))
+        writer = IndexWriter(folder, manifest)
         changes = apply_update(writer, update, embedder.embed_images, default_workers(options.workers))
         if not writer.manifest.is_complete or options.approximate not in (None, writer.manifest.approximate):
             writer.finish(options.approximate)
     warn_of_skipped(changes.skipped, name)
     facts = {"columns": list(writer.manifest.columns), "approximate": bool(writer.manifest.clusters)}
     return {"out": str(folder)} | asdict(changes) | facts | {"unused": update.listed.unused}
-
-
-def model_fingerprint(model: Encoder | Grounded) -> str:
-    return fingerprint_of(model) if isinstance(model, Encoder) else model.fingerprint

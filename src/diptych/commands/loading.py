@@ -1,23 +1,27 @@
-"""`diptych.load`, and the opener that knows every registered method."""
+"""`diptych.load`, and opening a command's model. Only a model that needs torch imports it."""
+
+from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import TypeAlias
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from diptych.data.media.images import ImageLike
 from diptych.data.media.video import USUAL_FRAMES
 from diptych.engine.config import MachineOptions
-from diptych.methods import METHODS
-from diptych.methods.caption.model import Captioner
-from diptych.methods.fusion.model import Fusion
-from diptych.methods.ground.model import Grounded
-from diptych.models.encoder import Encoder
-from diptych.models.runtime import choose_runtime
+from diptych.errors import InputError
+from diptych.exporters.exported_encoder import ExportedEncoder
+from diptych.indexing.manifest import Manifest
+from diptych.methods.ground.shape import GROUNDED
+from diptych.models.base_encoder import BaseEncoder
+from diptych.models.folder_kinds import DUAL_ENCODER, is_onnx_export
 from diptych.training.lineage import Name
-from diptych.training.loading import LoadSettings, ModelOpener
+from diptych.training.opening import check_frames, check_video_options, open_for_command
 
-Model: TypeAlias = Encoder | Captioner | Fusion | Grounded
-MODELS = ModelOpener(METHODS)
+if TYPE_CHECKING:
+    from diptych.commands.torch_models import Model
+    from diptych.methods.ground.model import Grounded
 
 
 def load(
@@ -29,16 +33,74 @@ def load(
     frames: int = USUAL_FRAMES,
     encoder: Name | None = None,
 ) -> Model:
-    """Open a run folder, one of its checkpoints, a model folder, or a Transformers model by folder or hub name.
+    """Open a run folder, a checkpoint, a model folder, an ONNX export, or a Transformers model by folder or hub name.
 
     `encoder` is a copy of the model's frozen encoder, for when the one that it names is gone.
     """
+    if is_onnx_export(model):
+        check_frames(frames)
+        if encoder is not None:
+            raise InputError(f"--encoder would have no effect: {model} is a dual encoder itself.")
+        exported = ExportedEncoder(model, device, precision, workers)
+        exported.frames = frames
+        return exported
+
+    from diptych.commands.torch_models import MODELS
+    from diptych.models.runtime import choose_runtime
+    from diptych.training.loading import LoadSettings
+
     settings = LoadSettings(choose_runtime(device, precision), workers, frames)
     return MODELS.load(model, settings, None if encoder is None else os.fspath(encoder))
 
 
-def open_embedder(model: Name | Model, options: MachineOptions, images: Sequence[ImageLike]) -> Encoder | Grounded:
+def is_export(model: object) -> bool:
+    """By its name, or loaded."""
+    return is_onnx_export(model) if isinstance(model, str | os.PathLike) else isinstance(model, ExportedEncoder)
+
+
+def open_dual_encoder(model: Name | Model, options: MachineOptions, images: Sequence[ImageLike]) -> BaseEncoder:
+    if not is_export(model):
+        return open_torch_model(DUAL_ENCODER, model, options, images)
+
+    def load_export(name: Name) -> ExportedEncoder:
+        return ExportedEncoder(name, options.device, options.precision, getattr(options, "workers", None))
+
+    check_video_options(options, images)
+    return open_for_command(model, options, None, load_export)
+
+
+def open_embedder(model: Name | Model, options: MachineOptions, images: Sequence[ImageLike]) -> BaseEncoder | Grounded:
     """Any model that has embeddings."""
-    if MODELS.kind_of(model) == Grounded.KIND:
-        return MODELS.open(Grounded, model, options, images)
-    return MODELS.open(Encoder, model, options, images)
+    if is_export(model):
+        return open_dual_encoder(model, options, images)
+
+    from diptych.commands.torch_models import MODELS
+
+    kind = GROUNDED if MODELS.kind_of(model) == GROUNDED else DUAL_ENCODER
+    return open_torch_model(kind, model, options, images)
+
+
+def open_torch_model(kind: str, model: Name | Model, options: MachineOptions, images: Sequence[ImageLike]) -> Any:
+    from diptych.commands.torch_models import CLASSES, MODELS
+
+    return MODELS.open(CLASSES[kind], model, options, images)
+
+
+def model_fingerprint(model: BaseEncoder | Grounded) -> str:
+    """Names the space that it embeds into. An export shares that with the model that it came from."""
+    if isinstance(model, ExportedEncoder):
+        return model.fingerprint
+
+    from diptych.commands.torch_models import hash_model
+
+    return hash_model(model)
+
+
+def require_same_space(model: BaseEncoder | Grounded, manifest: Manifest, index: Path) -> None:
+    fingerprint = model_fingerprint(model)
+    if fingerprint != manifest.fingerprint and isinstance(model, ExportedEncoder) and not model.rules.fingerprint:
+        raise InputError(
+            f"{index} was made with other weights, or with the model that {model.folder} came from, which an export "
+            "of that age does not record. Export the model again, or make a new index with this export."
+        )
+    manifest.require(fingerprint, index)

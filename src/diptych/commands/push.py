@@ -9,9 +9,8 @@ from typing import Any
 from diptych import console
 from diptych.errors import InputError, first_line
 from diptych.files import is_complete
-from diptych.models.folder import kind_of
+from diptych.models.folder_kinds import kind_of, our_folder
 from diptych.models.hub import CONFIG_FILE, MODEL_FILES, hub_client, is_local
-from diptych.models.loading import our_folder
 from diptych.models.privacy import CARD_FILE, content_to_share, training_text_in
 
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)

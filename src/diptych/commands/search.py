@@ -1,14 +1,16 @@
 """`diptych search`."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from diptych import console
 from diptych.commands.config import IndexOptions, SearchOptions
-from diptych.commands.index import model_fingerprint, update_index
-from diptych.commands.loading import MODELS, open_embedder
+from diptych.commands.index import update_index
+from diptych.commands.loading import open_embedder, open_torch_model, require_same_space
 from diptych.data.arguments import text_or_image
 from diptych.data.media.images import ImageLike, UnreadableImageError, as_image_ref
 from diptych.engine.config import MachineOptions
@@ -17,13 +19,15 @@ from diptych.indexing.entries import Listed, entries_of_files, place_of
 from diptych.indexing.store import Hit, Index, Selection
 from diptych.indexing.updating import Update
 from diptych.methods.fusion.config import USUAL_SHORTLIST
-from diptych.methods.fusion.model import Fusion, image_ref_of
-from diptych.methods.ground.model import Grounded
+from diptych.methods.fusion.shape import FUSION
 from diptych.metrics.ranks import Embeddings
-from diptych.models.encoder import Encoder
 from diptych.models.readability import unreadable_text_warnings
 from diptych.options import as_list
 from diptych.training.lineage import Name
+
+if TYPE_CHECKING:
+    from diptych.commands.torch_models import Model
+    from diptych.methods.fusion.model import Fusion
 
 Found = list[dict[str, Any]]
 
@@ -31,8 +35,8 @@ Found = list[dict[str, Any]]
 class Searcher:
     """An index with its model, for many searches. `search`, `add` and `remove` are public."""
 
-    def __init__(self, index: Name | Index, model: Name | Encoder | Grounded | None = None, **options: Any) -> None:
-        """`model` is needed only if it has moved. `options` are `device` and `precision`."""
+    def __init__(self, index: Name | Index, model: Name | Model | None = None, **options: Any) -> None:
+        """`model` is for one that has moved, or for its ONNX export. `options` are `device` and `precision`."""
         self.index = index if isinstance(index, Index) else Index(Path(index))
         self._machine = MachineOptions.parse(options)
         manifest = self.index.manifest
@@ -40,7 +44,7 @@ class Searcher:
         if not manifest.is_complete:
             console.warn(f"{folder} is unfinished. Run `diptych index` again to complete it.")
         self.model = open_embedder(model or manifest.find_model(folder), self._machine, [])
-        manifest.require(model_fingerprint(self.model), folder)
+        require_same_space(self.model, manifest, folder)
         self._rerankers: dict[str, Fusion] = {}
 
     def search(self, query: ImageLike, **options: Any) -> Found:
@@ -73,7 +77,7 @@ class Searcher:
         if options.rerank is None:
             return list(map(described, self.index.search(embedding, options.top, selection_of(options))))
         if options.rerank not in self._rerankers:
-            self._rerankers[options.rerank] = MODELS.open(Fusion, options.rerank, self._machine, [])
+            self._rerankers[options.rerank] = open_torch_model(FUSION, options.rerank, self._machine, [])
         fusion = self._rerankers[options.rerank]
         fusion.require_matching(options.rerank)
         return reranked_hits(self.index, embedding, str(query), fusion, options)
@@ -95,7 +99,7 @@ def reranked_hits(index: Index, embedding: Embeddings, text: str, fusion: Fusion
     count = options.shortlist or max(options.top, trained_shortlist or USUAL_SHORTLIST)
     hits = index.search(embedding, max(count, options.top), selection_of(options))
     try:
-        logits = fusion.match([image_ref_of(hit.content) for hit in hits[:count]], [text])[:, 0].tolist()
+        logits = fusion.match([hit.content for hit in hits[:count]], [text])[:, 0].tolist()
     except UnreadableImageError as error:
         raise InputError(f"{error} Run `diptych index` again.") from error
     if weight is None:
@@ -111,7 +115,7 @@ def reranked_hits(index: Index, embedding: Embeddings, text: str, fusion: Fusion
 
 def search(index: Name, query: ImageLike, **options: Any) -> dict[str, Any]:
     """Find images by a text or by an image. Returns what `diptych search --json` prints."""
-    model = options.pop("model") if isinstance(options.get("model"), Encoder | Grounded) else None
+    model = options.pop("model") if hasattr(options.get("model"), "KIND") else None
     requested = SearchOptions.parse(options)
     query = text_or_image(query, requested.text, requested.image)
     check_search(query, requested)

@@ -18,13 +18,13 @@ from torch import Tensor, nn
 
 from diptych import console
 from diptych.distributed import current_world
+from diptych.engine.run_folder import step_of
 from diptych.errors import InputError, NewerFormatError
 from diptych.files import checksum, digest, discard, flush, read_versioned, staged, write_json
 from diptych.models.folder import read_weights, write_weights
 
 FORMAT_VERSION = 2
 _PARTS = ("weights", "moments", "average")
-_FOLDER_NAME = re.compile(r"step-(\d+)")
 _FILE_NAME = re.compile(r"(weights|moments|average)-\d+\.safetensors")
 
 
@@ -168,12 +168,6 @@ class Checkpoints:
 
     def path_of(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}"
-
-
-def step_of(folder: Path) -> int | None:
-    """If this is named like a checkpoint."""
-    name = _FOLDER_NAME.fullmatch(folder.name)
-    return int(name[1]) if name else None
 
 
 class _Joined(Mapping[str, Tensor]):

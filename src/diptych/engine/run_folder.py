@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import platform
+import re
 import subprocess
 import time
 from collections.abc import Iterator
@@ -16,7 +17,6 @@ from filelock import FileLock, Timeout
 from diptych.data.sources.names import without_secrets
 from diptych.data.text.templates import from_version_1
 from diptych.distributed import current_world
-from diptych.engine.checkpoints import step_of
 from diptych.engine.config import LENGTHS, TrainOptions
 from diptych.engine.recipes import Config, build_options, recipe_text
 from diptych.errors import InputError
@@ -24,6 +24,7 @@ from diptych.files import PARTIAL_MARK, read_versioned, remove_partials, write_a
 from diptych.options import flag
 
 FORMAT_VERSION = 2
+_CHECKPOINT_NAME = re.compile(r"step-(\d+)")
 _LOCK_FILE = ".diptych-lock"
 _SECONDS_FOR_NETWORK_DISKS = 70  # NFS may take a minute to show a new file
 _UNCHECKED = "An earlier release wrote this verdict. It did not look for near copies, related rows or forgetting."
@@ -179,6 +180,12 @@ class RunFolder:
         for entry in self.path.iterdir() if self.path.is_dir() else ():
             if entry.name not in (_LOCK_FILE, ".DS_Store") and not entry.name.startswith(PARTIAL_MARK):
                 yield entry
+
+
+def step_of(folder: Path) -> int | None:
+    """If this is named like a checkpoint."""
+    name = _CHECKPOINT_NAME.fullmatch(folder.name)
+    return int(name[1]) if name else None
 
 
 def checkpoint_at(name: str | os.PathLike[str]) -> tuple[RunFolder, RunRecord, int] | None:

@@ -24,15 +24,20 @@ def check_scorable(dataset: Dataset) -> None:
 
 
 def score_matching(
-    model: Embedder, dataset: Dataset, templates: Sequence[str], protocol: Protocol = "any-match"
+    model: Embedder,
+    dataset: Dataset,
+    templates: Sequence[str],
+    protocol: Protocol = "any-match",
+    classes: Embeddings | None = None,
 ) -> Scores:
+    """`classes` are the embeddings of the dataset's classes, if the model carries them."""
     check_scorable(dataset)
     images = model.embed_images(dataset.images)
     parts = []
     if dataset.has_captions:
         parts.append(score_retrieval(model, dataset, images, protocol))
     if len(dataset.classes) > 1 and any(sample.label for sample in dataset.samples):
-        parts.append(score_zero_shot(model, dataset, images, templates))
+        parts.append(score_zero_shot(model, dataset, images, templates, classes))
     values = {name: round(value, 2) for part in parts for name, value in part.values.items()}
     tallies = {name: tally for part in parts for name, tally in part.tallies.items()}
     return Scores(values | {"images": len(images)}, tallies, parts[0].searches, choices=parts[-1].choices)

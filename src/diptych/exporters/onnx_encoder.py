@@ -1,12 +1,13 @@
 """Embeds images and texts with an ONNX export of Diptych's. Each export has a copy of this program.
 
-It needs numpy, pillow and onnxruntime, and either tokenizers or sentencepiece, but neither Diptych nor torch.
+It needs the packages in the export's requirements.txt, and neither Diptych nor torch.
 """
 
 import json
 import os
 import string
 from collections.abc import Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,41 +17,72 @@ from PIL import Image
 
 from diptych.data.media.viewing import as_viewed
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RULES_FILE = "diptych-onnx.json"
-_TEMPLATES_OF_VERSION_1 = ["a photo of a {}.", "an aerial photo of a {}."]
+CLASSES_FILE = "classes.npy"
+TEMPLATES_OF_VERSION_1 = ["a photo of a {}.", "an aerial photo of a {}."]
+
+
+def may_overflow(int8: bool, format_version: int) -> bool:
+    """Whether its 8-bit products overflow on x86 processors without VNNI. From version 3 on, the weights cannot."""
+    return int8 and format_version < 3
+
+
+def text_inputs(rows: Sequence[Sequence[int]], pad_id: int, padded_length: int | None) -> dict[str, NDArray[np.int64]]:
+    """What `text.onnx` takes. With a `padded_length`, it attends to the padding and has no mask."""
+    length = padded_length or max(map(len, rows))
+    inputs = {"input_ids": np.array([[*row, *[pad_id] * (length - len(row))] for row in rows], np.int64)}
+    if not padded_length:
+        inputs["attention_mask"] = np.array([np.arange(length) < len(row) for row in rows], np.int64)
+    return inputs
 
 
 class OnnxEncoder:
     def __init__(self, folder: str | os.PathLike[str], **session_options: Any) -> None:
-        """`session_options`, such as `providers`, go to onnxruntime's InferenceSession."""
+        """`session_options`, such as `providers`, go to onnxruntime's InferenceSession. A tower opens on first use."""
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnxruntime
 
-        root = Path(folder)
-        rules = json.loads((root / RULES_FILE).read_text(encoding="utf-8"))
+        self.folder = Path(folder).absolute()
+        rules = json.loads((self.folder / RULES_FILE).read_text(encoding="utf-8"))
         if rules["format_version"] > FORMAT_VERSION:
-            raise ValueError(f"{root} is a newer export. Use the onnx_encoder.py that came with it.")
+            raise ValueError(f"{folder} is a newer export. Use the onnx_encoder.py that came with it.")
+        self.towers = rules.get("towers", ["image", "text"])
         self.image_rules = rules["image"]
         self.text_rules = rules["text"]
-        self.templates = rules.get("templates", _TEMPLATES_OF_VERSION_1)
+        self.templates = rules.get("templates", TEMPLATES_OF_VERSION_1)
         self.label_scale = rules["label_scale"]
+        self.labels: list[str] = rules.get("labels", [])
+        rows = np.load(self.folder / CLASSES_FILE)[: len(self.labels)] if self.labels else []
+        self._classes = dict(zip(self.labels, rows, strict=True))
         if "sess_options" not in session_options:
             session_options["sess_options"] = onnxruntime.SessionOptions()
-        if rules.get("int8"):  # Without this, 8-bit products overflow on x86 processors that lack VNNI.
+        if may_overflow(rules.get("int8", False), rules["format_version"]):
             session_options["sess_options"].add_session_config_entry("session.x64quantprecision", "1")
-        self.image_tower = onnxruntime.InferenceSession(str(root / "image.onnx"), **session_options)
-        self.text_tower = onnxruntime.InferenceSession(str(root / "text.onnx"), **session_options)
-        self.tokenizer: Any
+        self._open_session = partial(onnxruntime.InferenceSession, **session_options)
+
+    @cached_property
+    def image_tower(self) -> Any:
+        self._require_tower("image")
+        return self._open_session(str(self.folder / "image.onnx"))
+
+    @cached_property
+    def text_tower(self) -> Any:
+        self._require_tower("text")
+        return self._open_session(str(self.folder / "text.onnx"))
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        self._require_tower("text")
         if self.text_rules["backend"] == "siglip":
             import sentencepiece
 
-            self.tokenizer = sentencepiece.SentencePieceProcessor(model_proto=(root / "spiece.model").read_bytes())
-        else:
-            import tokenizers
+            return sentencepiece.SentencePieceProcessor(model_proto=(self.folder / "spiece.model").read_bytes())
+        import tokenizers
 
-            self.tokenizer = tokenizers.Tokenizer.from_file(str(root / "tokenizer.json"))
-            self.tokenizer.encode_special_tokens = True  # A "</s>" in a caption is text, not an end token.
+        tokenizer = tokenizers.Tokenizer.from_file(str(self.folder / "tokenizer.json"))
+        tokenizer.encode_special_tokens = True  # A "</s>" in a caption is text, not an end token.
+        return tokenizer
 
     def embed_images(self, images: Sequence[Image.Image]) -> NDArray[np.float32]:
         """Unit rows, computed as one batch."""
@@ -59,20 +91,29 @@ class OnnxEncoder:
     def embed_texts(self, texts: Sequence[str]) -> NDArray[np.float32]:
         """Unit rows, computed as one batch."""
         rows = [self.tokenize(text) for text in texts]
-        fixed_length = self.text_rules["padded_length"]
-        length = fixed_length or max(map(len, rows))
-        inputs = {"input_ids": np.array([row + [self.text_rules["pad_id"]] * (length - len(row)) for row in rows])}
-        if not fixed_length:
-            inputs["attention_mask"] = np.array([np.arange(length) < len(row) for row in rows])
-        return self.text_tower.run(None, {name: values.astype(np.int64) for name, values in inputs.items()})[0]
+        inputs = text_inputs(rows, self.text_rules["pad_id"], self.text_rules["padded_length"])
+        return self.text_tower.run(None, inputs)[0]
 
-    def classify(self, images: Sequence[Image.Image], labels: Sequence[str]) -> NDArray[np.float32]:
-        """[images,labels] scores, of which each row sums to 1."""
+    def classify(self, images: Sequence[Image.Image], labels: Sequence[str] | None = None) -> NDArray[np.float32]:
+        """[images,labels] scores, of which each row sums to 1. Without `labels`, the columns are `self.labels`."""
+        labels = self.labels if labels is None else labels
+        if not len(labels):
+            raise ValueError("Give labels, or an export that was made with --labels.")
+        classes = self._embed_classes(labels)
+        logits = self.label_scale * self.embed_images(images) @ classes.T
+        return np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
+
+    def _embed_classes(self, labels: Sequence[str]) -> NDArray[np.float32]:
+        if all(label in self._classes for label in labels):
+            return np.stack([self._classes[label] for label in labels])
         names = [label.replace("_", " ") for label in labels]
         prompts = [[template.replace("{}", name) for name in names] for template in self.templates]
-        classes = np.mean([self.embed_texts(texts) for texts in prompts], 0)
-        logits = self.label_scale * self.embed_images(images) @ classes.T / np.linalg.norm(classes, axis=1)
-        return np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
+        means = np.mean([self.embed_texts(texts) for texts in prompts], 0)
+        return means / np.linalg.norm(means, axis=1, keepdims=True)
+
+    def _require_tower(self, tower: str) -> None:
+        if tower not in self.towers:
+            raise ValueError(f"{self.folder} has no {tower} tower. Export the model without --tower.")
 
     def fit(self, image: Image.Image) -> Image.Image:
         """The square that the model sees. The graph scales and normalises its pixels."""

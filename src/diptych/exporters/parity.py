@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
+from diptych.exporters.config import TOWERS, Tower
 from diptych.metrics.ranks import Embeddings
 from diptych.models.encoder import Pretrained
 from diptych.models.image_tower import ImageInput
@@ -25,19 +26,21 @@ class Reader(Protocol):
 
 
 @torch.no_grad()
-def measure_parity(parts: Pretrained, reader: Reader) -> dict[str, float]:
+def measure_parity(parts: Pretrained, reader: Reader, towers: Sequence[Tower] = TOWERS) -> dict[str, float]:
     """The lowest cosines, with the inputs taken one by one and as one batch."""
     model = parts.model
     config = model.config
-    images = awkward_images(config.image.preprocess.size)
-    texts = awkward_texts(config.text.positions)
-    pixels = np.stack([config.image.preprocess.pixels(image) for image in images])
-    our_images = model.image(ImageInput(torch.from_numpy(pixels))).hidden.numpy()
-    our_texts = model.text(TextInput.of_ids(parts.tokenizer.encode(texts).ids, config.text)).hidden.numpy()
-    return {
-        "images": _lowest_cosine(our_images, reader.embed_images, images),
-        "texts": _lowest_cosine(our_texts, reader.embed_texts, texts),
-    }
+    parity = {}
+    if "image" in towers:
+        images = awkward_images(config.image.preprocess.size)
+        pixels = np.stack([config.image.preprocess.pixels(image) for image in images])
+        ours = model.image(ImageInput(torch.from_numpy(pixels))).hidden.numpy()
+        parity["images"] = _lowest_cosine(ours, reader.embed_images, images)
+    if "text" in towers:
+        texts = awkward_texts(config.text.positions)
+        ours = model.text(TextInput.of_ids(parts.tokenizer.encode(texts).ids, config.text)).hidden.numpy()
+        parity["texts"] = _lowest_cosine(ours, reader.embed_texts, texts)
+    return parity
 
 
 def awkward_images(size: int) -> list[Image.Image]:

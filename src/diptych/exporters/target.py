@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from diptych.errors import InputError
 from diptych.models.encoder import Pretrained
 
-EXPORT_TITLE = "# A dual encoder exported from Diptych"
-
 
 @dataclass(frozen=True)
 class Written:

@@ -18,7 +18,8 @@ class Manifest(BaseModel):
 
     model: str  # a hub name with its revision, or an absolute path
     model_from_here: str | None = None  # for when both have been moved
-    fingerprint: str  # of the weights
+    fingerprint: str  # of the weights; an ONNX export has that of the model that it came from
+    is_from_int8_export: bool = False
     width: int = Field(gt=0)
     frames: int = Field(gt=0)  # of each video
     sources: tuple[str, ...] = ()  # of rows that do not know theirs, which are those of format 1
@@ -64,6 +65,15 @@ class Manifest(BaseModel):
             raise InputError(
                 f"{folder} was made with other weights (those that {self.model} had then), and two models' "
                 "embeddings cannot be compared. Use that model, or make a new index with this one."
+            )
+
+    def require_arithmetic(self, new: "Manifest", folder: Path) -> None:
+        """A query may come from an int8 export or from its source. Rows from both would be ranked unevenly."""
+        if new.is_from_int8_export != self.is_from_int8_export:
+            made = "with" if self.is_from_int8_export else "without"
+            raise InputError(
+                f"{folder} was made {made} an int8 export, and its images must all be embedded alike. "
+                f"Add them with {self.model}, or make a new index."
             )
 
 

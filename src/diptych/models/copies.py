@@ -7,8 +7,8 @@ from pathlib import Path
 from diptych.files import checksum, digest
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.folder import save_model
+from diptych.models.folder_kinds import our_folder
 from diptych.models.hub import PIPELINE_INDEX, RULE_FILES, diffusion_files, locate, model_root, weight_files
-from diptych.models.loading import our_folder
 from diptych.models.privacy import content_to_share
 from diptych.models.transformers_encoder import AnyEncoder
 

@@ -20,11 +20,10 @@ from diptych.errors import InputError, first_line
 from diptych.files import carry_over, read_versioned, staged, text_path, write_json
 from diptych.models.config import DualEncoderConfig, Shape
 from diptych.models.dual_encoder import DualEncoder, Weights
-from diptych.models.encoder import DUAL_ENCODER, Pretrained
+from diptych.models.encoder import Pretrained
+from diptych.models.folder_kinds import DUAL_ENCODER, FORMAT_VERSION, WEIGHTS_FILE, kind_of
 from diptych.models.hub import CONFIG_FILE
 
-FORMAT_VERSION = 2
-WEIGHTS_FILE = "model.safetensors"
 Config = TypeVar("Config", bound=Shape)
 LABELS_FILE = "diptych-labels.json"
 _LABELS_VERSION = 1
@@ -94,13 +93,6 @@ def read_labelling(folder: Path) -> dict[str, Any]:
         return _Labelling.model_validate(read_versioned(path, _LABELS_VERSION)).model_dump()
     except ValidationError as error:
         raise InputError(f"{path} is damaged: {error.errors()[0]['msg']}.") from error
-
-
-def kind_of(folder: Path) -> str:
-    kind = read_versioned(folder / CONFIG_FILE, FORMAT_VERSION).get("kind")
-    if not isinstance(kind, str):
-        raise InputError(f"{folder / CONFIG_FILE} is damaged: it names no kind of model.")
-    return kind
 
 
 def read_config(folder: Path, kind: str, shape: type[Config]) -> Config:

@@ -2,13 +2,12 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 
 from diptych.data.text.tokenizer import Tokenizer
-from diptych.errors import InputError
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.folder import load_model_folder, read_labelling
-from diptych.models.hub import CONFIG_FILE, is_in_transformers_form, is_open_clip, locate, locate_rules
+from diptych.models.folder_kinds import our_folder
+from diptych.models.hub import is_in_transformers_form, is_open_clip, locate, locate_rules
 from diptych.models.importers.clip import import_dual_encoder
 from diptych.models.importers.open_clip import import_open_clip, import_open_clip_tokenizer
 from diptych.models.importers.processors import import_tokenizer
@@ -54,12 +53,3 @@ def load_tokenizer(name: str, max_length: int) -> Tokenizer:
     if is_open_clip(folder):
         return import_open_clip_tokenizer(Source(name, folder), max_length)
     return import_tokenizer(Source(name, folder), max_length)
-
-
-def our_folder(folder: Path) -> Path | None:
-    for candidate in (folder, folder / "model"):
-        if (candidate / CONFIG_FILE).is_file():
-            return candidate
-    if (folder / "run.json").is_file():
-        raise InputError(f"The run in {folder} has no model yet. Run its training command again to finish it.")
-    return None

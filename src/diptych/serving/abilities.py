@@ -1,16 +1,18 @@
 """What the server asks of a model, whichever method trained it.
 
-Captioning and classifying need no protocol: they are those of `CaptioningModel` and `Encoder`.
+Captioning and classifying need no protocol: they are those of `CaptioningModel` and `BaseEncoder`.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from PIL.Image import Image
-from torch import Tensor
 
 from diptych.data.media.images import ImageLike
 from diptych.metrics.ranks import Embeddings
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @runtime_checkable
@@ -34,7 +36,7 @@ class ChatModel(Protocol):
     def painter(self) -> object | None:
         """None if it cannot generate images."""
 
-    def look(self, images: list[ImageLike]) -> Tensor:
+    def look(self, images: list[ImageLike]) -> "Tensor":
         """[n,E] the frozen encoder's embeddings."""
 
 

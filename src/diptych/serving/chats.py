@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diptych.commands.served import (
+from diptych.commands.served import embedding_fingerprint
+from diptych.commands.served_chat import (
     ChatMessage,
-    embedding_fingerprint,
     open_conversation,
     reply_options,
     reply_to_messages,

@@ -1,21 +1,29 @@
 """The models and indexes that a server was given, by name, and what each can do."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from diptych import console
-from diptych.commands.loading import Model, load
+from diptych.commands.loading import load
 from diptych.commands.served import Verb, embedding_fingerprint, verbs_of
 from diptych.engine.config import MachineOptions
 from diptych.errors import InputError, suggest
+from diptych.exporters.config import TOWERS
+from diptych.exporters.exported_encoder import ExportedEncoder
 from diptych.indexing.manifest import Manifest, is_index
 from diptych.indexing.store import Index
-from diptych.models.encoder import Encoder
+from diptych.models.base_encoder import BaseEncoder
+from diptych.models.folder_kinds import our_folder
 from diptych.models.hub import is_local, pinned, unpinned
-from diptych.models.loading import our_folder
 from diptych.serving.errors import NotFoundError
+
+if TYPE_CHECKING:
+    from diptych.commands.torch_models import Model
 
 
 @dataclass
@@ -68,9 +76,12 @@ class ModelRegistry:
                 precision=self._machine.precision,
                 workers=0,
             )
-            if not isinstance(model, Encoder) and model.encoder is not None:
+            if not isinstance(model, BaseEncoder) and model.encoder is not None:
                 for side in model.encoder.sides:
                     side.store = None  # Nothing of an upload stays on the disk.
+            if isinstance(model, ExportedEncoder):
+                for tower in model.rules.towers:  # A damaged graph should not wait for a request.
+                    model.session(tower)
             verbs = verbs_of(model)
             if not verbs:
                 raise InputError(f"{given} cannot be served: it takes precomputed regions, or has no task yet.")
@@ -83,13 +94,18 @@ class ModelRegistry:
         if not manifest.is_complete:
             console.warn(f"{folder} is unfinished. Run `diptych index` again to complete it.")
         # A model that has moved is found among the given ones.
-        fitting = (
-            served for served in self.models.values() if embedding_fingerprint(served.model) == manifest.fingerprint
-        )
+        candidates = sorted(self.models.values(), key=_missing_towers)
+        fitting = (served for served in candidates if embedding_fingerprint(served.model) == manifest.fingerprint)
         embedder = next(fitting, None) or self._add_model(manifest.find_model(folder, "Serve it beside the index."))
         name = _unused_name(_short_name(str(folder)), self.indexes)
         manifest.require(embedding_fingerprint(embedder.model), folder)
         self.indexes[name] = ServedIndex(name, Index(folder), embedder)
+
+
+def _missing_towers(served: ServedModel) -> tuple[bool, bool]:
+    """Exports of one model fit the same indexes. Most searches need the text tower, and some the image tower."""
+    towers = served.model.rules.towers if isinstance(served.model, ExportedEncoder) else TOWERS
+    return "text" not in towers, "image" not in towers
 
 
 def _short_name(given: str) -> str:

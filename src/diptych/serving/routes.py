@@ -4,7 +4,7 @@ import base64
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from importlib.resources import files
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from fastapi import APIRouter, FastAPI, Query, Request
 from fastapi.exceptions import RequestValidationError
@@ -12,16 +12,18 @@ from fastapi.responses import Response, StreamingResponse
 from starlette.exceptions import HTTPException
 
 import diptych
-from diptych.commands.loading import MODELS
 from diptych.errors import InputError
+from diptych.models.base_encoder import BaseEncoder
 from diptych.serving import schemas
 from diptych.serving.abilities import ChatModel, HasLanguages, HasTask
-from diptych.serving.chats import Chats
 from diptych.serving.config import ServeOptions
 from diptych.serving.errors import NotFoundError, refusal
 from diptych.serving.guard import Guard
 from diptych.serving.registry import ModelRegistry, ServedModel
 from diptych.serving.service import Service, as_unicode, cut_notes, embedder_of
+
+if TYPE_CHECKING:
+    from diptych.serving.chats import Chats
 
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _REFUSALS: dict[int | str, dict[str, Any]] = {
@@ -71,10 +73,19 @@ def _page() -> APIRouter:
     return router
 
 
+def _chats(service: Service) -> "Chats | None":
+    """Chat imports torch, which a server of ONNX exports does without."""
+    if not any("chat" in served.verbs for served in service.registry.models.values()):
+        return None
+    from diptych.serving.chats import Chats
+
+    return Chats(service)
+
+
 def _api(service: Service, options: ServeOptions) -> APIRouter:
     router = APIRouter()
     registry = service.registry
-    chats = Chats(service)
+    chats = _chats(service)
 
     @router.get("/models")
     def models() -> schemas.Catalogue:
@@ -129,6 +140,8 @@ def _api(service: Service, options: ServeOptions) -> APIRouter:
     @router.post("/chat", response_model=schemas.Reply, response_model_exclude_none=True)
     async def chat(request: schemas.ChatRequest) -> schemas.Reply | Response:
         """Reply to a conversation of texts and images."""
+        if chats is None:
+            raise NotFoundError("This server has no model that can chat.")
         if request.stream:
             return StreamingResponse(await chats.stream(request), media_type="application/x-ndjson")
         return await chats.reply(request)
@@ -173,7 +186,8 @@ def _model_info(served: ServedModel) -> schemas.ModelInfo:
     model = served.model
     return schemas.ModelInfo(
         name=served.name,
-        kind=MODELS.kind_of(model),
+        kind=model.KIND,
+        labels=model.labels if isinstance(model, BaseEncoder) else [],
         verbs=served.verbs,
         languages=model.languages if isinstance(model, HasLanguages) else [],
         task=model.task if isinstance(model, HasTask) else None,

@@ -62,7 +62,7 @@ class SearchRequest(Body):
 class ClassifyRequest(Body):
     model: ModelName = None
     image: Image
-    labels: list[Short] = Field(max_length=1000)
+    labels: list[Short] | None = Field(None, max_length=1000, description="Default: those that the model carries.")
     multi_label: bool = False
 
 
@@ -122,6 +122,7 @@ class ModelInfo(BaseModel):
     languages: list[str]
     task: str | None
     paints: bool
+    labels: list[str]  # the classes that it carries
 
 
 class IndexInfo(BaseModel):

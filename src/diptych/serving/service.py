@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 from starlette.exceptions import HTTPException
@@ -19,8 +19,8 @@ from diptych.data.media.images import ImageRef
 from diptych.data.text.templates import fill
 from diptych.errors import InputError
 from diptych.metrics.ranks import Embeddings
+from diptych.models.base_encoder import BaseEncoder
 from diptych.models.decoding_options import DecodingOptions
-from diptych.models.encoder import Encoder
 from diptych.models.labelling import check_labels, embed_classes, label_scores
 from diptych.models.readability import unreadable_text_warnings
 from diptych.models.tagging import NOUNS, tag_scores
@@ -29,7 +29,9 @@ from diptych.serving.abilities import EmbeddingModel
 from diptych.serving.images import image_in, thumbnail
 from diptych.serving.registry import ModelRegistry, ServedIndex, ServedModel
 from diptych.serving.worker import Worker
-from diptych.shared.captioning import CaptioningModel
+
+if TYPE_CHECKING:
+    from diptych.shared.captioning import CaptioningModel
 
 Value = TypeVar("Value")
 _READ_THREADS = 4
@@ -128,25 +130,24 @@ class Service:
 
     async def classify(self, request: schemas.ClassifyRequest) -> schemas.Labels:
         served = self.registry.model(request.model, "classify")
-        labels = tuple(request.labels)
-        check_labels(labels, request.multi_label)
         model = served.model
-        assert isinstance(model, Encoder)
+        assert isinstance(model, BaseEncoder)
+        labels = tuple(model.labels_or_own(request.labels))
+        check_labels(labels, request.multi_label)
         (embedding,) = await self.embed_images(served, [request.image])
         classes, notes = await self._classes(served, labels)
         if request.multi_label:
             nouns, _ = await self._classes(served, NOUNS)
             scores = tag_scores(embedding[None], classes, nouns)[0].tolist()
         else:
-            scores = label_scores(embedding[None], classes, model.model.label_scale)[0].tolist()
+            scores = label_scores(embedding[None], classes, model.label_scale)[0].tolist()
         best_first = sorted(zip(labels, scores, strict=True), key=lambda pair: -pair[1])
         return schemas.Labels(scores=dict(best_first), notes=notes)
 
     async def caption(self, request: schemas.CaptionRequest) -> schemas.Caption:
         served = self.registry.model(request.model, "caption")
         options = DecodingOptions.parse({"lang": request.lang})
-        assert isinstance(served.model, CaptioningModel)
-        write = partial(served.model.captions_of, options=options)
+        write = partial(cast("CaptioningModel", served.model).captions_of, options=options)
         image = await self.image(request.image)
         (text,) = await self.worker.batched((served.name, options), write, [image])
         return schemas.Caption(text=text)
@@ -162,9 +163,11 @@ class Service:
 
     async def _classes(self, served: ServedModel, labels: Sequence[str]) -> tuple[Embeddings, list[str]]:
         """The labels' embeddings and notes. They are cached, since users try many images on the same list."""
-        assert isinstance(served.model, Encoder)
+        assert isinstance(served.model, BaseEncoder)
         key = (served.name, *labels)
-        templates = served.model.model.templates
+        templates = served.model.templates
+        if (stored := served.model.stored_classes(labels, templates)) is not None:
+            return stored, []
         entry = self._label_lists.pop(key, None)
         if entry is None:
             prompts = [fill(template, label) for label in labels for template in templates]

@@ -7,8 +7,8 @@ from diptych import console
 from diptych.engine.run_folder import checkpoint_at
 from diptych.errors import InputError
 from diptych.models.copies import ENCODER
+from diptych.models.folder_kinds import our_folder
 from diptych.models.hub import CONFIG_FILE, locate
-from diptych.models.loading import our_folder
 from diptych.training.lineage import Name, record_of
 
 

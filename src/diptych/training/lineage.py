@@ -14,14 +14,12 @@ from diptych.data.splits.seen import Seen, Traces
 from diptych.data.text.templates import SHORT, resolve_templates
 from diptych.engine.run_folder import RunFolder, RunRecord, checkpoint_at
 from diptych.errors import InputError
-from diptych.exporters.target import EXPORT_TITLE
+from diptych.exporters.config import EXPORT_TITLE
 from diptych.files import text_path
 from diptych.hpo.folder import best_run
 from diptych.models.config import DualEncoderConfig
-from diptych.models.encoder import DUAL_ENCODER
-from diptych.models.folder import WEIGHTS_FILE, kind_of, read_config, read_labelling, with_templates
+from diptych.models.folder_kinds import DUAL_ENCODER, WEIGHTS_FILE, is_onnx_export, kind_of, our_folder
 from diptych.models.hub import locate
-from diptych.models.loading import our_folder
 
 Name = str | os.PathLike[str]
 NO_RECORD = "has no full record of what it was trained on, so some of the scored rows may not be new to it."
@@ -30,6 +28,8 @@ NO_RECORD = "has no full record of what it was trained on, so some of the scored
 def seen_by(name: Name) -> Seen:
     if (found := checkpoint_at(name)) is not None:
         return Seen.read(found[0].path)
+    if is_onnx_export(name):
+        return Seen(is_complete=False)
     if (folder := _own_folder(name)) is None:
         card = Path(name).expanduser() / "README.md"
         return Seen(is_complete=not (card.is_file() and card.read_bytes().startswith(EXPORT_TITLE.encode())))
@@ -71,6 +71,8 @@ def inherited_group(seen: Seen, sources: Sequence[Source], options: DataOptions)
 
 def templates_of(name: Name | None) -> list[str]:
     """Of a dual encoder, without loading its weights."""
+    from diptych.models.folder import read_config, read_labelling, with_templates  # It imports torch.
+
     if name is not None and (found := checkpoint_at(name)) is not None:
         run, record, _ = found
         choices = record.resolved.get("templates", SHORT)

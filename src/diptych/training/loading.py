@@ -1,6 +1,5 @@
 """From whatever names a model to that model, through the loaders of the registered methods."""
 
-import copy
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -9,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
-from diptych.data.media.images import ImageLike, is_video
-from diptych.data.media.video import MOST_FRAMES, USUAL_FRAMES
+from diptych.data.media.images import ImageLike
+from diptych.data.media.video import USUAL_FRAMES
 from diptych.data.sources.names import Source
 from diptych.engine.config import MachineOptions
 from diptych.engine.feature_cache import FeatureCache
@@ -18,17 +17,18 @@ from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.engine.run_folder import RunFolder, RunRecord, checkpoint_at
 from diptych.errors import InputError
 from diptych.models.copies import ENCODER
-from diptych.models.encoder import DUAL_ENCODER, Pretrained
-from diptych.models.folder import kind_of
+from diptych.models.encoder import Pretrained
+from diptych.models.folder_kinds import DUAL_ENCODER, ONNX_EXPORT, export_refusal, kind_of, our_folder
 from diptych.models.hub import is_open_clip, locate, locate_rules, pinned
 from diptych.models.importers import source as checkpoints
 from diptych.models.importers.clip import refuse_other_families
-from diptych.models.loading import load_any_encoder, load_pretrained, our_folder
+from diptych.models.loading import load_any_encoder, load_pretrained
 from diptych.models.runtime import Runtime, choose_runtime
 from diptych.training.entry import MethodEntry
 from diptych.training.eval_rows import PartChooser
 from diptych.training.frozen_models import FrozenModels
 from diptych.training.lineage import Name, templates_of
+from diptych.training.opening import check_frames, check_video_options, open_for_command
 
 
 class LoadedModel(Protocol):
@@ -82,6 +82,8 @@ class ModelOpener:
     def entry_of(self, model: Name | LoadedModel) -> MethodEntry:
         """The first method that makes models of this one's kind."""
         kind = self.kind_of(model)
+        if kind == ONNX_EXPORT:
+            raise export_refusal("The model")
         for entry in self._methods.values():
             if entry.kind == kind:
                 return entry
@@ -108,8 +110,7 @@ class ModelOpener:
             raise InputError(f"{name} is {found.title}, and this needs {wanted.title}.")
 
     def load(self, name: Name, settings: LoadSettings, encoder: str | None = None) -> Any:
-        if not isinstance(settings.frames, int) or not 1 <= settings.frames <= MOST_FRAMES:
-            raise InputError(f"frames is a number from 1 to {MOST_FRAMES}, not {settings.frames!r}.")
+        check_frames(settings.frames)
         model = self.entry_of(name).loader(self).load(FrozenModels(name, encoder), settings)
         model.origin = pinned(os.fspath(name))
         return model
@@ -118,24 +119,17 @@ class ModelOpener:
         self, kind: type[Model], model: Name | LoadedModel, options: MachineOptions, images: Sequence[ImageLike]
     ) -> Model:
         """For a command that runs it on `images`. From Python, the model may be loaded already."""
-        for_videos = {"frames", "frames_as"} & type(options).model_fields.keys()
-        options.require("there is no video", any(map(is_video, images)), *for_videos)
+        check_video_options(options, images)
         self.require_kind(model, kind.KIND)
         encoder = getattr(options, "encoder", None)
         if kind.KIND == DUAL_ENCODER and getattr(options, "rerank", None):
             encoder = None  # It is the reranker's.
-        opened: Any = model
-        if isinstance(model, str | os.PathLike):
+
+        def load(name: Name) -> Any:
             runtime = choose_runtime(options.device, options.precision)
-            opened = self.load(model, LoadSettings(runtime, getattr(options, "workers", None)), encoder)
-        elif (options.device, options.precision, encoder) != ("auto", "auto", None):
-            raise InputError(
-                "This model is already loaded. Pass device, precision and encoder to diptych.load instead."
-            )
-        if (frames := getattr(options, "frames", None)) is not None and hasattr(opened, "frames"):
-            opened = copy.copy(opened)
-            opened.frames = frames
-        return opened
+            return self.load(name, LoadSettings(runtime, getattr(options, "workers", None)), encoder)
+
+        return open_for_command(model, options, encoder, load)
 
     def dual_encoder(self, name: Name) -> Pretrained:
         """From a folder, from the hub, or at one of a run's checkpoints."""

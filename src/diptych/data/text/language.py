@@ -49,7 +49,7 @@ def is_unreadable(texts: Sequence[str], tokenizer: Tokenizer) -> bool:
     ids = [token for row in tokenizer.pieces([" ".join(words)]) for token in row]
     if sum(token == tokenizer.rules.unknown_id for token in ids) >= 0.1 * max(len(ids), 1):
         return True
-    if tokenizer.size >= _FEWEST_MULTILINGUAL:
+    if tokenizer.has_at_least(_FEWEST_MULTILINGUAL):
         return False
     tokens_per_letter = len(ids) / len(scripts)
     if sum(script in _ONE_SIGN_PER_SYLLABLE for script in scripts) > len(scripts) / 3:

@@ -3,6 +3,7 @@
 import string
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -47,13 +48,24 @@ class Tokenizer:
         self.vocabulary = vocabulary
         if rules.backend == "siglip":
             self._pieces = sentencepiece.SentencePieceProcessor(model_proto=vocabulary)
-            self.size: int = self._pieces.get_piece_size()
         else:
             self._fast = tokenizers.Tokenizer.from_str(vocabulary.decode())
             self._fast.no_padding()
             self._fast.no_truncation()
             self._fast.encode_special_tokens = True  # A "</s>" in a caption is text, not an end token.
-            self.size = max(self._fast.get_vocab().values()) + 1
+
+    @cached_property
+    def size(self) -> int:
+        """One more than the highest id. It takes a pass over the whole vocabulary."""
+        if self.rules.backend == "siglip":
+            return int(self._pieces.get_piece_size())
+        return int(max(self._fast.get_vocab().values())) + 1
+
+    def has_at_least(self, tokens: int) -> bool:
+        """Spares a large vocabulary the pass that `size` takes."""
+        if self.rules.backend != "siglip" and self._fast.get_vocab_size(with_added_tokens=False) >= tokens:
+            return True
+        return self.size >= tokens
 
     @classmethod
     def load(cls, folder: Path, rules: TextRules) -> "Tokenizer":

@@ -13,6 +13,7 @@ from diptych.errors import InputError, first_line
 from diptych.files import read_json, text_path
 from diptych.models.dual_encoder import Weights
 from diptych.models.folder import read_weights
+from diptych.models.folder_kinds import export_refusal, is_onnx_export
 from diptych.models.hub import (
     OPEN_CLIP_CONFIG,
     OPEN_CLIP_WEIGHTS,
@@ -43,6 +44,8 @@ class Source:
 
     @cached_property
     def config(self) -> dict[str, Any]:
+        if is_onnx_export(self.folder):
+            raise export_refusal(self.name)
         if (self.folder / PIPELINE_INDEX).is_file():
             raise InputError(f"{self.name} is a diffusion pipeline, which only `train ground --painter` takes.")
         if not (self.folder / "config.json").is_file():

@@ -55,8 +55,15 @@ function languageTitle(code) {
 
 export const classifyPanel = (models) =>
   lookingPanel("classify", models, {
+    adapt: ({ labels }, model) => {
+      // What the user has typed stays. A model's own classes go with their model.
+      if (labels.value === labels.defaultValue) labels.value = labels.defaultValue = model.labels.join(", ");
+    },
     isReady: ({ labels }) => labels.value.trim(),
-    body: ({ labels, several }) => ({ labels: listed(labels.value, /[,，、]/), multi_label: several.checked }),
+    body: ({ labels, several }) => ({
+      labels: labels.value === labels.defaultValue ? null : listed(labels.value, /[,，、]/), // Its own may hold commas.
+      multi_label: several.checked,
+    }),
     shown: ({ scores }) => bars(Object.entries(scores).sort((one, other) => other[1] - one[1])),
   });
 

@@ -1,21 +1,18 @@
 """Opening and scoring a dual encoder. Each method that makes one adds how its checkpoints are opened."""
 
-from dataclasses import asdict
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-from diptych import console
-from diptych.data.reading import read_dataset
-from diptych.data.sources.names import Source, split_cap
-from diptych.data.text.templates import resolve_templates
+from diptych.data.media.images import ImageLike
+from diptych.data.sources.names import Source
 from diptych.errors import InputError
 from diptych.evaluation.distributed import DistributedEmbedder
-from diptych.evaluation.matching import score_matching
-from diptych.evaluation.retrieval import Protocol
-from diptych.models.encoder import DUAL_ENCODER, Encoder, Pretrained
+from diptych.models.encoder import Encoder, Pretrained
+from diptych.models.folder_kinds import DUAL_ENCODER
 from diptych.models.loading import load_pretrained
-from diptych.models.readability import unreadable_language_warning
 from diptych.shared.contrastive.config import DualEvalOptions
+from diptych.shared.dual_evaluation import evaluate_dual_encoder
 from diptych.training.eval_rows import PartChooser
 from diptych.training.frozen_models import FrozenModels
 from diptych.training.lineage import Name
@@ -39,17 +36,7 @@ class DualEncoderLoader(Loader[Pretrained]):
     def evaluate(
         self, model: Name | LoadedModel, data: Source, options: DualEvalOptions, rows: PartChooser
     ) -> dict[str, Any]:
-        if options.protocol not in get_args(Protocol):
-            raise InputError(f"--protocol {options.protocol} belongs to a reranker.")
-        templates = resolve_templates(options.templates) if options.templates else None
-        source, cap = split_cap(data)
-        whole = read_dataset(source, options, streams=options.part not in (None, "all"))
-        options.require(f"{whole.name} has no captions", whole.has_captions, "protocol")
-        options.require(f"{whole.name} has no labels", whole.classes, "templates", "class_names")
-        dataset = rows.choose(whole, cap)
-        encoder = self.models.open(Encoder, model, options, dataset.images)
-        if warning := unreadable_language_warning(dataset.captions, encoder.tokenizer):
-            console.warn(warning)
-        protocol: Protocol = "own-image" if options.protocol == "own-image" else "any-match"
-        scores = score_matching(DistributedEmbedder(encoder), dataset, templates or encoder.model.templates, protocol)
-        return scores.values | {"skipped": [asdict(entry) for entry in whole.skipped]}
+        def open_encoder(images: Sequence[ImageLike]) -> Encoder:
+            return self.models.open(Encoder, model, options, images)
+
+        return evaluate_dual_encoder(open_encoder, data, options, rows, DistributedEmbedder)

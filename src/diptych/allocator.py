@@ -4,6 +4,8 @@ import ctypes
 import gc
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 # glibc's names for two parameters of malloc
 _M_TRIM_THRESHOLD = -1
@@ -30,6 +32,20 @@ def return_freed_memory() -> None:
     gc.collect()
     if _is_glibc():
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def without_collecting() -> Iterator[None]:
+    """For a short command that is mostly imports, whose objects the collector would scan again and again, and at exit.
+
+    This too acts on the whole process.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def page_out(address: int, size: int) -> None:

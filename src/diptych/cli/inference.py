@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 import diptych
+from diptych.allocator import without_collecting
 from diptych.cli import show
 from diptych.cli.arguments import Data, Json, Model, Sources, print_result
 from diptych.cli.chat import Printer, converse
@@ -21,6 +22,7 @@ from diptych.commands.config import (
     IndexOptions,
     SearchOptions,
 )
+from diptych.indexing.quick_import import trim_lancedb_import
 from diptych.serving.config import ServeOptions
 
 
@@ -137,10 +139,9 @@ def search(
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    from diptych.indexing.quick_import import trim_lancedb_import
-
-    trim_lancedb_import()
-    print_result(diptych.search(index, query, **options), as_json, show.hits)
+    with without_collecting():
+        trim_lancedb_import()
+        print_result(diptych.search(index, query, **options), as_json, show.hits)
 
 
 @with_flags(ServeOptions)

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from diptych import console
 from diptych.commands.config import IndexOptions, SearchOptions
 from diptych.commands.index import update_index
-from diptych.commands.loading import open_embedder, open_torch_model, require_same_space
+from diptych.commands.loading import is_export, open_embedder, open_torch_model, require_same_space
 from diptych.data.arguments import text_or_image
 from diptych.data.media.images import ImageLike, UnreadableImageError, as_image_ref
 from diptych.engine.config import MachineOptions
 from diptych.errors import InputError
+from diptych.exporters.exported_encoder import ExportedEncoder
 from diptych.indexing.entries import Listed, entries_of_files, place_of
+from diptych.indexing.manifest import Manifest
 from diptych.indexing.store import Hit, Index, Selection
 from diptych.indexing.updating import Update
 from diptych.methods.fusion.config import USUAL_SHORTLIST
@@ -119,9 +121,16 @@ def search(index: Name, query: ImageLike, **options: Any) -> dict[str, Any]:
     requested = SearchOptions.parse(options)
     query = text_or_image(query, requested.text, requested.image)
     check_search(query, requested)
-    store = Index(Path(index))
+    folder = Path(index)
+    model = model or requested.model or Manifest.read(folder).find_model(folder)
+    machine = {"device": requested.device, "precision": requested.precision}
+    if is_export(model):
+        model = cast(ExportedEncoder, open_embedder(model, requested, []))
+        model.open_ahead("text" if isinstance(query, str) else "image")  # It loads while LanceDB is imported.
+        machine = {}  # The export has taken them.
+    store = Index(folder)
     store.sql_for(selection_of(requested))  # A wrong condition should not wait for the model.
-    searcher = Searcher(store, model or requested.model, device=requested.device, precision=requested.precision)
+    searcher = Searcher(store, model, **machine)
     return {"hits": searcher.find(query, requested)}
 
 

@@ -4,7 +4,9 @@ It reads the export's graphs and rules, and never runs the folder's `onnx_encode
 """
 
 import os
+import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -54,6 +56,7 @@ class ExportedEncoder(BaseEncoder):
         import_onnxruntime()
         self._classes = read_classes(self.folder, self.rules)
         self._sessions: dict[Tower, Any] = {}
+        self._opening = threading.Lock()
 
     @property
     def width(self) -> int:
@@ -91,10 +94,20 @@ class ExportedEncoder(BaseEncoder):
     def session(self, tower: Tower) -> Any:
         """Opened at its first use, since a search needs one tower and loading is most of its time."""
         self.require_tower(tower)
-        if tower not in self._sessions:
-            overflows = may_overflow(self.rules.int8, self.rules.format_version)
-            self._sessions[tower] = open_session(self.folder / f"{tower}.onnx", overflows)
-        return self._sessions[tower]
+        with self._opening:
+            if tower not in self._sessions:
+                overflows = may_overflow(self.rules.int8, self.rules.format_version)
+                self._sessions[tower] = open_session(self.folder / f"{tower}.onnx", overflows)
+            return self._sessions[tower]
+
+    def open_ahead(self, tower: Tower) -> None:
+        """In a background thread. ONNX Runtime releases the interpreter lock while it reads a graph."""
+
+        def try_opening() -> None:
+            with suppress(InputError, MemoryError):  # The tower's first use raises it again.
+                self.session(tower)
+
+        threading.Thread(target=try_opening, name="diptych-opening").start()
 
     def stored_classes(self, labels: Sequence[str], templates: Sequence[str]) -> Embeddings | None:
         if list(templates) != self.templates or any(label not in self._classes for label in labels):

@@ -5,13 +5,13 @@ import argparse
 import diptych
 from diptych.data.config import DataOptions
 from diptych.data.dataset import Dataset
+from diptych.data.general.inputs import general_inputs
 from diptych.data.reading import read_dataset
 from diptych.data.text.templates import SHORT, fill
 from diptych.engine.feature_cache import FeatureCache
 from diptych.engine.frozen import CachingRunner
 from diptych.evaluation.matching import score_matching
 from diptych.forgetting.drift import Probed, drift, probe
-from diptych.forgetting.general import general_inputs
 from diptych.models.config import SIGLIP
 from diptych.models.encoder import text_key
 
@@ -20,8 +20,8 @@ def measure(name: str, labelled: Dataset) -> tuple[float, Probed]:
     """Models that differ only in what `train clip` tunes by default share the rest, through the feature cache."""
     encoder, general = diptych.load(name), general_inputs("probe")
     image, text = encoder.model.image, encoder.model.text
-    encoder.image_runner = CachingRunner(image, encoder.runtime, image.depth, FeatureCache())
-    encoder.text_runner = CachingRunner(text, encoder.runtime, text.depth - 1, FeatureCache())
+    encoder.image_runner = CachingRunner(encoder.image_runner, image.depth, FeatureCache())
+    encoder.text_runner = CachingRunner(encoder.text_runner, text.depth - 1, FeatureCache())
     texts = [*general.texts, *(fill(SHORT[0], label) for label in labelled.classes)]
     encoder.image_runner.will_recur = {image_ref.key for image_ref in (*general.images, *labelled.images)}
     encoder.text_runner.will_recur = set(map(text_key, encoder.tokenize(texts)))

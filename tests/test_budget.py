@@ -41,7 +41,7 @@ def run(method, shapes, hf, trained, out, **options):
     encoder = {"encoder": trained["model"]}
     own = {
         "train_clip": {"arch": "tiny", "mask": 0.5},
-        "shrink": {"model": trained["model"], "pick": "gates"},
+        "shrink": {"model": trained["model"], "pick": "gates", "keep": 0.8},
         "train_caption": encoder | {"arch": "tiny"},
         "train_fusion": encoder | {"arch": "tiny", "task": "match"},
         "train_ground": encoder | {"lm": hf["llama"]},

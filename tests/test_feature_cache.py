@@ -9,7 +9,7 @@ import torch
 import diptych
 from diptych import console
 from diptych.engine.feature_cache import FeatureCache
-from diptych.engine.frozen import CachingRunner
+from diptych.engine.frozen import StoreNames
 from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.errors import InputError
 from diptych.files import digest
@@ -87,7 +87,7 @@ def test_the_key_covers_weights_layer_precision_and_preprocessing(hf):
         )
         if changed_block is not None:
             tower.transformer.blocks[changed_block].mlp.up.bias.data[0] += 1e-3
-        return CachingRunner(tower, encoder.runtime, locked, None)._store_name()
+        return StoreNames(encoder.image_runner).of_stages(locked)
 
     variants = [
         store_of(),

@@ -9,13 +9,13 @@ import torch
 
 import diptych
 from diptych.cli import show
+from diptych.data.general.inputs import general_inputs
 from diptych.data.media.sketches import stacked
 from diptych.data.splits.near_copies import group_copies
 from diptych.errors import InputError
 from diptych.exporters.onnx_encoder import OnnxEncoder
 from diptych.forgetting.anchoring import anchor_loss
 from diptych.forgetting.drift import Probed, drift
-from diptych.forgetting.general import general_inputs
 from diptych.methods.clip import defaults
 from diptych.models.tagging import NOUNS, tag_scores
 from tests.pictures import noise

@@ -19,14 +19,14 @@ from diptych.data.media.images import ImageRef
 from diptych.data.sampling.order import TokenBudget
 from diptych.distributed import World
 from diptych.engine.passes import Passes
-from diptych.evaluation.reranking import score_shortlists, shortlists, with_logits
-from diptych.evaluation.score_mixing import fitted_weight
 from diptych.methods.fusion.adversarial import moved
 from diptych.methods.fusion.batches import compute_losses
 from diptych.methods.fusion.config import FusionOptions
 from diptych.methods.fusion.evidence import pair_maps
 from diptych.methods.fusion.pooling import grid_boxes, patches_in, pool_boxes
 from diptych.methods.fusion.predicting import match_logits, pair_scores
+from diptych.methods.fusion.reranking import score_shortlists, shortlists, with_logits
+from diptych.methods.fusion.score_mixing import fitted_weight
 from diptych.methods.fusion.sequences import pack
 from diptych.methods.fusion.transport import transport_plan
 from diptych.metrics.auroc import Auroc

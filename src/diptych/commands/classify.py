@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from diptych.commands.config import ClassifyOptions
-from diptych.commands.loading import open_dual_encoder
+from diptych.commands.loading import open_dual_encoder, with_cache
 from diptych.data.media.images import ImageRef
 from diptych.data.reading import read_dataset, read_images
 from diptych.data.sources.names import Source
@@ -61,7 +61,7 @@ def classify_lazily(
         check_labels(given, requested.multi_label)
     unlabelled = requested.replace(label_column=None, label_level=None, class_names=None)
     image_refs, skipped = read_images(as_list(images), unlabelled)
-    encoder = open_dual_encoder(model, requested, image_refs)
+    encoder = with_cache(open_dual_encoder(model, requested, image_refs), fills=True)
     names = list(encoder.labels_or_own(given))
     thresholds = _thresholds(encoder, names, requested)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from diptych import console
 from diptych.commands.config import EmbedOptions
-from diptych.commands.loading import open_embedder
+from diptych.commands.loading import open_embedder, with_cache
 from diptych.data.dataset import Skipped
 from diptych.data.reading import read_dataset, warn_of_reading, warn_of_skipped
 from diptych.data.sources.listing import list_rows
@@ -58,7 +58,7 @@ def embed(
             "id": [image.key for image in items],
         }
         skipped = dataset.skipped
-    encoder = open_embedder(model, requested, [] if is_text else items)
+    encoder = with_cache(open_embedder(model, requested, [] if is_text else items), fills=False)
     kind = "text" if is_text else "image"
     width = encoder.width
     blocks = _in_blocks(encoder.embed_texts if is_text else encoder.embed_images, items)

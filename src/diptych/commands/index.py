@@ -6,10 +6,10 @@ import copy
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from diptych.commands.config import IndexOptions
-from diptych.commands.loading import model_fingerprint, open_embedder
+from diptych.commands.loading import model_fingerprint, open_embedder, with_cache
 from diptych.data.reading import describe_first_skipped, source_name, warn_of_skipped
 from diptych.data.sources.names import Source
 from diptych.data.workers import default_workers
@@ -21,12 +21,14 @@ from diptych.indexing.manifest import Manifest, is_index
 from diptych.indexing.updating import Update, apply_update
 from diptych.indexing.writing import IndexWriter, held, refuse_foreign
 from diptych.models.base_encoder import BaseEncoder
+from diptych.models.folder_kinds import DUAL_ENCODER
 from diptych.options import as_list
 from diptych.training.lineage import Name
 
 if TYPE_CHECKING:
     from diptych.commands.torch_models import Model
     from diptych.methods.ground.model import Grounded
+    from diptych.models.encoder import Encoder
 
 
 def index(model: Name | Model, data: Source | Sequence[Source] = None, *, out: Name, **options: Any) -> dict[str, Any]:
@@ -60,18 +62,19 @@ def update_index(
     adds_images = bool(update.listed.entries)
     if adds_images and isinstance(embedder, ExportedEncoder):
         embedder.require_tower("image")
-    new = Manifest(
-        model="",
-        fingerprint=model_fingerprint(embedder),
-        is_from_int8_export=isinstance(embedder, ExportedEncoder) and embedder.rules.int8,
-        width=embedder.width,
-        frames=embedder.frames,
-    )
+    fingerprint = model_fingerprint(embedder)
     with held(folder):
-        manifest = Manifest.read(folder) if is_index(folder) else new
-        manifest.require(new.fingerprint, folder)
-        if adds_images:
-            manifest.require_arithmetic(new, folder)
+        if is_index(folder):
+            manifest = Manifest.read(folder)
+            manifest.require(fingerprint, folder)
+            if adds_images:
+                embedder, is_int8 = _in_arithmetic(embedder, manifest.is_int8)
+                manifest.require_arithmetic(is_int8, folder)
+        else:
+            embedder, is_int8 = _in_arithmetic(embedder, None)
+            manifest = Manifest(
+                model="", fingerprint=fingerprint, is_int8=is_int8, width=embedder.width, frames=embedder.frames
+            )
         # An export that only removes rows may be unable to stand in for the index's model.
         if adds_images or not isinstance(embedder, ExportedEncoder):
             manifest = manifest.naming(embedder.origin, folder)
@@ -79,9 +82,27 @@ def update_index(
             embedder = copy.copy(embedder)
             embedder.frames = manifest.frames
         writer = IndexWriter(folder, manifest)
-        changes = apply_update(writer, update, embedder.embed_images, default_workers(options.workers))
+        changes = apply_update(
+            writer, update, with_cache(embedder, fills=False).embed_images, default_workers(options.workers)
+        )
         if not writer.manifest.is_complete or options.approximate not in (None, writer.manifest.approximate):
             writer.finish(options.approximate)
     warn_of_skipped(changes.skipped, name)
     facts = {"columns": list(writer.manifest.columns), "approximate": bool(writer.manifest.clusters)}
     return {"out": str(folder)} | asdict(changes) | facts | {"unused": update.listed.unused}
+
+
+def _in_arithmetic(embedder: BaseEncoder | Grounded, is_int8: bool | None) -> tuple[BaseEncoder | Grounded, bool]:
+    """In an index's own, or for a new one (None) in int8 where that costs nothing. A given precision stands."""
+    if isinstance(embedder, ExportedEncoder):
+        return embedder, embedder.rules.int8
+    if embedder.KIND != DUAL_ENCODER:
+        return embedder, bool(is_int8)
+    encoder = cast("Encoder", embedder)
+    if not encoder.runtime.offers_int8:
+        return encoder, bool(is_int8)  # The index can still grow on another machine.
+    if encoder.runtime.int8 is not None:
+        return encoder, encoder.runtime.int8
+    if is_int8 is None:
+        is_int8 = encoder.suits_int8(texts_too=False)
+    return encoder.with_int8(is_int8), is_int8

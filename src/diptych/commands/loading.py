@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from diptych.data.media.images import ImageLike
 from diptych.data.media.video import USUAL_FRAMES
@@ -22,6 +22,9 @@ from diptych.training.opening import check_frames, check_video_options, open_for
 if TYPE_CHECKING:
     from diptych.commands.torch_models import Model
     from diptych.methods.ground.model import Grounded
+    from diptych.models.encoder import Encoder
+
+Embedder = TypeVar("Embedder", bound="BaseEncoder | Grounded")
 
 
 def load(
@@ -104,3 +107,13 @@ def require_same_space(model: BaseEncoder | Grounded, manifest: Manifest, index:
             "of that age does not record. Export the model again, or make a new index with this export."
         )
     manifest.require(fingerprint, index)
+
+
+def with_cache(model: Embedder, fills: bool) -> Embedder:
+    """A torch encoder then takes what the feature cache holds. With `fills`, it also adds to it."""
+    if model.KIND != DUAL_ENCODER:
+        return model
+
+    from diptych.engine.reuse import reusing
+
+    return cast(Embedder, reusing(cast("Encoder", model), fills))

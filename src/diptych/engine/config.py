@@ -39,8 +39,9 @@ class MachineOptions(Options):
     device: Literal["auto", "cpu", "cuda", "mps"] = _machine(
         "auto", "Device to compute on. auto takes CUDA, then an Apple GPU, then the CPU."
     )
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = _machine(
-        "auto", "Compute precision. Master weights stay in fp32."
+    precision: Literal["auto", "fp32", "bf16", "fp16", "int8"] = _machine(
+        "auto",
+        "Compute precision. Master weights stay in fp32. With int8, frozen layers compute in 8 bits on an x86 CPU.",
     )
 
 

@@ -94,6 +94,10 @@ class FeatureStore:
                 self._entries[key.hex()] = tuple(entry)
             self._verified.clear()
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._entries
+
     def __contains__(self, key: object) -> bool:
         return key in self._entries
 

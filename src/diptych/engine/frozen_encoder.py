@@ -126,15 +126,17 @@ class FrozenEncoder:
             self.scale = model.log_scale.exp().item()
             self.image_size: int | None = model.config.image.preprocess.size
             self.fingerprint = fingerprint_of(encoder)
+            self.arithmetic = {"images": encoder.image_runner.arithmetic(), "texts": encoder.text_runner.arithmetic()}
         else:
             self.width = encoder.width
             self.scale = encoder.scale
             self.image_size = None
             self.fingerprint = encoder.fingerprint
+            self.arithmetic = dict.fromkeys(("images", "texts"), encoder.runtime.precision)
 
         def side(unit: str, embed: Callable[[Any], Embeddings]) -> FrozenSide:
             stored_unit = "pictures" if unit == "images" else unit  # as existing caches have it
-            name = digest(self.fingerprint, stored_unit, encoder.runtime.precision, "float16")
+            name = digest(self.fingerprint, stored_unit, self.arithmetic[unit], "float16")
             return FrozenSide(unit, embed, self.width, cache.store(name) if cache else None)
 
         self.images = side("images", lambda items: self.encoder.embed_images(items))
@@ -164,8 +166,8 @@ class FrozenEncoder:
 
 
 def fingerprint_of(encoder: Encoder) -> str:
-    # Without defaults, a field that a later release adds changes nothing. Templates change no embedding.
-    config = encoder.model.config.model_dump_json(exclude_defaults=True, exclude={"templates"})
+    # Without defaults, a field that a later release adds changes nothing. Templates and int8 change no weight.
+    config = encoder.model.config.model_dump_json(exclude_defaults=True, exclude={"templates", "int8_blocks"})
     return digest(hash_weights(encoder.model.state_dict()), config, encoder.tokenizer.vocabulary)
 
 

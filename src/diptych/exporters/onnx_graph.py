@@ -8,12 +8,14 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from diptych.models.int8_products import quantise_rows
+
 Value = ir.Value
 
 OPSET = 20  # the first with Gelu
 _IR_VERSION = 9
-# Protobuf cannot hold 2 GiB, so larger weights go into a file beside the graph.
-LARGEST_SINGLE_FILE = 2_000_000_000
+# Larger weights go into a file beside the graph, which a runtime maps, and need not parse.
+LARGEST_SINGLE_FILE = 100_000_000
 _ZERO_POINT = 128  # x86 multiplies unsigned activations by signed weights fastest
 
 
@@ -22,7 +24,8 @@ class Graph:
         self.int8 = int8
         self._tape = ir.tape.Tape()
         self._inputs: list[Value] = []
-        self._constants = self._bytes = 0
+        self._constants = 0
+        self._bytes = 0
         self._quantised: dict[Value, tuple[Value, Value]] = {}
 
     def input(self, name: str, dtype: str, shape: list[int | str]) -> Value:
@@ -33,6 +36,11 @@ class Graph:
         """Inputs that are not values become constants: whole numbers as int64, others as float32."""
         values = [item if isinstance(item, Value) else self._constant(item) for item in inputs]
         return self._tape.op(kind, values, attributes)
+
+    def smallest(self, values: Value, count: int) -> Value:
+        """The places of the `count` smallest along the last axis. Of equals, the first comes first."""
+        inputs = [values, self._constant([count])]
+        return self._tape.op_multi_out("TopK", inputs, {"largest": 0}, num_outputs=2)[1]
 
     def cast(self, value: Value, dtype: str) -> Value:
         return self.op("Cast", value, to=ir.DataType[dtype].value)
@@ -45,7 +53,8 @@ class Graph:
     def look_up(self, table: Tensor, ids: Value) -> Value:
         if not self.int8:
             return self.op("Gather", table, ids)
-        levels, steps = _quantised_rows(table)
+        steps = table.abs().amax(1, keepdim=True).clamp_min(1e-12) / 127
+        levels = (table / steps).round().to(torch.int8)
         return self.op("Mul", self.cast(self.op("Gather", levels, ids), "FLOAT"), self.op("Gather", steps, ids))
 
     def save(self, path: Path, embeddings: Value, width: int) -> None:
@@ -83,12 +92,6 @@ class Graph:
             scaled = self.op("Mul", tokens, self.op("Reciprocal", peaks))
             self._quantised[tokens] = self.op("QuantizeLinear", scaled, 1 / 127, np.uint8(_ZERO_POINT)), peaks
         activations, peaks = self._quantised[tokens]
-        levels, steps = _quantised_rows(weight)
+        levels, steps = quantise_rows(weight)
         sums = self.cast(self.op("MatMulInteger", activations, levels.T, np.uint8(_ZERO_POINT)), "FLOAT")
-        return self.op("Mul", self.op("Mul", sums, steps.flatten() / 127), peaks)
-
-
-def _quantised_rows(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """[R,C] as int8 levels and [R,1] steps."""
-    steps = matrix.abs().amax(1, keepdim=True).clamp_min(1e-12) / 127
-    return (matrix / steps).round().to(torch.int8), steps
+        return self.op("Mul", self.op("Mul", sums, steps / 127), peaks)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from diptych.exporters.onnx_graph import Graph, Value
+from diptych.exporters.onnx_merging import merge_tokens
 from diptych.models.attention import Attention
 from diptych.models.image_tower import ImageTower, sincos_positions
 from diptych.models.mlp import Mlp
@@ -34,11 +35,12 @@ def build_image_tower(graph: Graph, tower: ImageTower) -> Value:
     hidden = graph.op("Add", graph.linear(patches, tower.patches.weight, tower.patches.bias, exact=True), positions)
     if tower.class_token is not None:
         hidden = graph.op("Concat", _for_each(graph, tower.class_token, hidden), hidden, axis=1)
-    hidden = _encode(graph, tower, hidden, None)
+    hidden, sizes = _encode(graph, tower, hidden, None, config.tokens)
     if (pooler := tower.pooler) is not None:
-        pooled = _attend(graph, pooler.attention, _for_each(graph, pooler.query, hidden), hidden, None)  # [B,1,D]
+        query = _for_each(graph, pooler.query, hidden)
+        pooled = _attend(graph, pooler.attention, query, hidden, _size_bias(graph, sizes))  # [B,1,D]
         hidden = graph.op("Add", pooled, _mlp(graph, pooler.mlp, _norm(graph, pooler.mlp_norm, pooled)))
-    return _project(graph, tower, hidden, None)
+    return _project(graph, tower, hidden, sizes)
 
 
 def build_text_tower(graph: Graph, tower: TextTower) -> Value:
@@ -53,7 +55,8 @@ def build_text_tower(graph: Graph, tower: TextTower) -> Value:
         real = graph.cast(mask, "FLOAT")  # [B,L] 1 for a token, 0 for the padding after the text
         used = graph.op("Slice", tower.positions, [0], graph.op("Shape", ids, start=1))
         hidden = graph.op("Add", _token_embeddings(graph, tower, ids), used)
-    return _project(graph, tower, _encode(graph, tower, hidden, real), real)
+    hidden, sizes = _encode(graph, tower, hidden, real, config.positions)
+    return _project(graph, tower, hidden, sizes if real is None else graph.op("Unsqueeze", real, [1]))
 
 
 def _token_embeddings(graph: Graph, tower: TextTower, ids: Value) -> Value:
@@ -67,12 +70,19 @@ def _token_embeddings(graph: Graph, tower: TextTower, ids: Value) -> Value:
     return graph.op("Where", is_exact, whole, graph.op("MatMul", codes, tower.word_basis))
 
 
-def _encode(graph: Graph, tower: ImageTower | TextTower, hidden: Value, real: Value | None) -> Value:
-    """[B,L,D] -> [B,L,D]; or [B,1,D] where one token is pooled, which the last block computes alone."""
+def _encode(
+    graph: Graph, tower: ImageTower | TextTower, hidden: Value, real: Value | None, tokens: int
+) -> tuple[Value, Value | None]:
+    """[B,L,D] -> [B,L,D]; or [B,1,D] where one token is pooled, which the last block computes alone.
+
+    Also returns the sizes of merged tokens, [B,1,L]. A tower that merges has as many `tokens` for every input.
+    """
+    sizes = None
     padding = None  # [B,1,1,L]
     if real is not None:
         padding = graph.op("Unsqueeze", graph.op("Mul", graph.op("Sub", 1.0, real), _MASKED), [1, 2])
-    mask = last_mask = padding
+    mask = padding
+    last_mask = padding
     if tower.config.transformer.causal:
         length = graph.op("Shape", hidden, start=1, end=2)
         mask = graph.op("Trilu", graph.op("Expand", _MASKED, graph.op("Concat", length, length, axis=0)), 1)  # [L,L]
@@ -83,6 +93,14 @@ def _encode(graph: Graph, tower: ImageTower | TextTower, hidden: Value, real: Va
     for number, block in enumerate(tower.transformer.blocks):
         assert isinstance(block, Block)
         is_last = number == tower.depth - 1
+        if count := block.shape.tokens_merged(tokens):
+            keys = hidden if block.post_norm else _norm(graph, block.attention_norm, hidden)
+            if block.attention is not None:
+                keys = graph.linear(keys, *block.attention.mean_key(), exact=True)
+            hidden, sizes = merge_tokens(graph, hidden, sizes, keys, tokens, count)
+            tokens -= count
+            mask = _size_bias(graph, sizes)
+            last_mask = mask
         source = hidden if block.post_norm else _norm(graph, block.attention_norm, hidden)
         queries = source
         if is_last and tower.pooled_token is not None:
@@ -91,7 +109,11 @@ def _encode(graph: Graph, tower: ImageTower | TextTower, hidden: Value, real: Va
         hidden = _attention_branch(graph, block, hidden, queries, source, last_mask if is_last else mask)
         # In SigLIP, this MLP's outlying activations would cause most of int8's error.
         hidden = _mlp_branch(graph, block, hidden, exact=number == 0 and isinstance(tower, ImageTower))
-    return _norm(graph, tower.final_norm, hidden)
+    return _norm(graph, tower.final_norm, hidden), sizes
+
+
+def _size_bias(graph: Graph, sizes: Value | None) -> Value | None:
+    return None if sizes is None else graph.op("Unsqueeze", graph.op("Log", sizes), [1])
 
 
 def _attention_branch(
@@ -149,11 +171,10 @@ def _mlp(graph: Graph, mlp: Mlp, tokens: Value, exact: bool = False) -> Value:
     return graph.linear(hidden, mlp.down.weight, mlp.down.bias, exact)
 
 
-def _project(graph: Graph, tower: ImageTower | TextTower, hidden: Value, real: Value | None) -> Value:
-    """[B,L or 1,D] -> [B,E] unit vectors"""
-    if tower.pooling == "mean" and real is not None:
-        mean_weights = graph.op("Div", real, graph.op("ReduceSum", real, [1]))
-        hidden = graph.op("MatMul", graph.op("Unsqueeze", mean_weights, [1]), hidden)
+def _project(graph: Graph, tower: ImageTower | TextTower, hidden: Value, weights: Value | None) -> Value:
+    """[B,L or 1,D] -> [B,E] unit vectors. `weights`, [B,1,L], are the tokens' in a mean."""
+    if tower.pooling == "mean" and weights is not None:
+        hidden = graph.op("MatMul", graph.op("Div", weights, graph.op("ReduceSum", weights, [2])), hidden)
     pooled = graph.op("ReduceMean", hidden, [1], keepdims=0)
     if isinstance(tower.projection, nn.Linear):
         pooled = graph.linear(pooled, tower.projection.weight, tower.projection.bias, exact=True)

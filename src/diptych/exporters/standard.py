@@ -15,7 +15,20 @@ from diptych.models.text_tower import TextTower
 from diptych.models.transformer import fold_layer_scales
 
 
-def with_reachable_length(parts: Pretrained, library: str) -> tuple[Pretrained, list[str]]:
+def reachable(parts: Pretrained, library: str) -> tuple[Pretrained, list[str]]:
+    """The nearest model that the library can compute, with notes on the difference."""
+    parts, notes = _with_reachable_length(parts, library)
+    config = parts.model.config
+    if (unmerged := config.without_merging()) == config:
+        return parts, notes
+    note = (
+        f"{library} cannot merge tokens, so this copy computes them all. It is slower, its embeddings differ a little, "
+        "and parity was checked without merging. --to onnx keeps the merging."
+    )
+    return Pretrained(parts.model.reconfigured(unmerged), parts.tokenizer), [*notes, note]
+
+
+def _with_reachable_length(parts: Pretrained, library: str) -> tuple[Pretrained, list[str]]:
     """Both libraries cut and pad text to one length. A tower that reads its padding needs all of its positions."""
     text = parts.model.config.text
     if not text.attends_to_padding or text.rules.max_length == text.positions:

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from diptych.data.media.preprocess import Preprocess
-from diptych.exporters.standard import is_siglip_image, standardise, with_reachable_length
+from diptych.exporters.standard import is_siglip_image, reachable, standardise
 from diptych.exporters.target import Written, refusal
 from diptych.exporters.tokenizer_files import write_tokenizer
 from diptych.files import write_json
@@ -41,7 +41,7 @@ Before uploading this folder to a hub, set `hf_tokenizer_name` in `{OPEN_CLIP_CO
 
 
 def write_open_clip(parts: Pretrained, folder: Path) -> Written:
-    expected, length_notes = with_reachable_length(parts, _LIBRARY)
+    expected, changes = reachable(parts, _LIBRARY)
     _refuse_other_towers(parts.model.config)
     preprocess = _preprocess_config(parts.model.config.image.preprocess)
     plain, notes = standardise(expected, _LIBRARY)
@@ -61,7 +61,7 @@ def write_open_clip(parts: Pretrained, folder: Path) -> Written:
     write_tokenizer(folder, plain.tokenizer, masks_padding=not config.text.attends_to_padding)
     if config.image.preprocess.fit == "crop":
         notes.append("open_clip rounds the central crop differently, so for some shapes of image it is a pixel off.")
-    return Written(expected, count_parameters(plain.model), _USAGE, [*length_notes, *notes])
+    return Written(expected, count_parameters(plain.model), _USAGE, [*changes, *notes])
 
 
 class OpenClipReader:

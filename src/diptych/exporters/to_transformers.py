@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from diptych.data.media.preprocess import Preprocess
-from diptych.exporters.standard import is_siglip_image, standardise, with_reachable_length
+from diptych.exporters.standard import is_siglip_image, reachable, standardise
 from diptych.exporters.target import Written, refusal
 from diptych.exporters.tokenizer_files import write_tokenizer
 from diptych.exporters.transformers_weights import transformers_weights
@@ -41,7 +41,7 @@ Or `SentenceTransformer(FOLDER).encode(...)`, with a list of texts or of PIL ima
 
 
 def write_transformers(parts: Pretrained, folder: Path) -> Written:
-    expected, length_notes = with_reachable_length(parts, _LIBRARY)
+    expected, changes = reachable(parts, _LIBRARY)
     _refuse_other_layouts(parts.model.config)
     plain, notes = standardise(expected, _LIBRARY)
     config = plain.model.config
@@ -61,7 +61,7 @@ def write_transformers(parts: Pretrained, folder: Path) -> Written:
     write_json(folder / "preprocessor_config.json", _processor_config(preprocess, is_clip))
     write_tokenizer(folder, plain.tokenizer, masks_padding=is_clip)
     _write_sentence_transformers_files(folder, config)
-    return Written(expected, count_parameters(plain.model), _USAGE, [*length_notes, *notes])
+    return Written(expected, count_parameters(plain.model), _USAGE, [*changes, *notes])
 
 
 class TransformersReader:

@@ -1,11 +1,17 @@
 """The loss that holds a model to what its base made of general inputs. Shapes: I images, T texts, width E."""
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
+
+from diptych.models.dual_encoder import count_parameters
+
+_SMALLEST_GENERAL_MODEL = 10_000_000  # parameters
+
 
 Sides = tuple[Tensor, Tensor]  # [I,E] and [T,E]
 # Beside the images' term. Held more firmly, class names no longer follow the captions that use them.
-_TEXT_WEIGHT = _CROSS_WEIGHT = 0.3
+_TEXT_WEIGHT = 0.3
+_CROSS_WEIGHT = 0.3
 
 
 def anchor_loss(ours: Sides, base: Sides) -> Tensor:
@@ -24,3 +30,8 @@ def _centred(embeddings: Tensor) -> Tensor:
 
 def _disagreement(first: Tensor, second: Tensor) -> Tensor:
     return 1 - F.cosine_similarity(first, second).mean()
+
+
+def is_general(model: nn.Module) -> bool:
+    """A smaller pretrained model was made for one domain, and has nothing else to keep."""
+    return count_parameters(model) >= _SMALLEST_GENERAL_MODEL

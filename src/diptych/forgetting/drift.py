@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from diptych import console
+from diptych.data.general.inputs import general_inputs
 from diptych.evaluation.scores import Embedder
-from diptych.forgetting.general import general_inputs
 from diptych.metrics.ranks import Embeddings
 
 LIMIT = 5.0  # between the drifts of models that lost 3 points of ImageNet top-1, and 10

@@ -19,7 +19,7 @@ class Manifest(BaseModel):
     model: str  # a hub name with its revision, or an absolute path
     model_from_here: str | None = None  # for when both have been moved
     fingerprint: str  # of the weights; an ONNX export has that of the model that it came from
-    is_from_int8_export: bool = False
+    is_int8: bool = False  # whether its images are embedded in int8
     width: int = Field(gt=0)
     frames: int = Field(gt=0)  # of each video
     sources: tuple[str, ...] = ()  # of rows that do not know theirs, which are those of format 1
@@ -67,13 +67,13 @@ class Manifest(BaseModel):
                 "embeddings cannot be compared. Use that model, or make a new index with this one."
             )
 
-    def require_arithmetic(self, new: "Manifest", folder: Path) -> None:
-        """A query may come from an int8 export or from its source. Rows from both would be ranked unevenly."""
-        if new.is_from_int8_export != self.is_from_int8_export:
-            made = "with" if self.is_from_int8_export else "without"
+    def require_arithmetic(self, is_int8: bool, folder: Path) -> None:
+        """A query may be embedded in any precision. Rows in two would be ranked unevenly."""
+        if is_int8 != self.is_int8:
+            made = "in int8" if self.is_int8 else "without int8"
             raise InputError(
-                f"{folder} was made {made} an int8 export, and its images must all be embedded alike. "
-                f"Add them with {self.model}, or make a new index."
+                f"{folder} was made {made}, and its images must all be embedded alike. "
+                f"Add them with {self.model} and no --precision, or make a new index."
             )
 
 

@@ -48,7 +48,7 @@ class Attention(nn.Module):
         """[N or B, H*d]: what the output matrix reads."""
         dropout = self.dropout if self.training else 0.0
         if queries is not None:
-            return self._read_with_one_query(queries, layout.pad(tokens), layout.real, dropout)
+            return self._read_with_one_query(queries, layout.pad(tokens), layout, dropout)
         qkv = self.qkv(tokens)
         shape = (3, self.heads, self.head_width)
         if layout.bounds is not None and cache is None and not dropout and varlen.takes(qkv.unflatten(1, shape)):
@@ -57,13 +57,20 @@ class Attention(nn.Module):
         query, key, value = (part.transpose(1, 2) for part in padded.unbind(2))  # [B,H,L,d]
         # Padding comes last, so a causal mask already hides it from every real token.
         visible = None if self.causal or layout.real is None else layout.real[:, None, None]
+        if layout.sizes is not None:  # A merged token draws the attention that its parts would.
+            visible = layout.sizes.log()[:, None, None].to(query.dtype)
         if cache is not None:
             mixed = _attend(query, *cache.extended(key, value), cache.visible, dropout, causal=False)
         else:
             mixed = _attend(query, key, value, visible, dropout, self.causal)
         return layout.unpad(mixed.transpose(1, 2))
 
-    def _read_with_one_query(self, queries: Tensor, tokens: Tensor, real: Tensor | None, dropout: float) -> Tensor:
+    def mean_key(self) -> tuple[Tensor, Tensor]:
+        """The matrix, [d,D], and the bias that give a token's key, averaged over the heads."""
+        shape = (3, self.heads, self.head_width)
+        return self.qkv.merged_weight().unflatten(0, shape)[1].mean(0), self.qkv.bias.unflatten(0, shape)[1].mean(0)
+
+    def _read_with_one_query(self, queries: Tensor, tokens: Tensor, layout: Layout, dropout: float) -> Tensor:
         """Attend without projecting any token, which would cost D/H times as much.
 
         q·(Wk x) = (Wkᵀ q)·x and Σ a (Wv x) = Wv Σ a x, so both matrices act once for each sequence.
@@ -75,8 +82,10 @@ class Attention(nn.Module):
         query = F.linear(queries, to_query.flatten(0, 1), query_bias.flatten()).unflatten(1, shape[1:])  # [B,H,d]
         probes = torch.einsum("bhd,hdw->bhw", query * self.head_width**-0.5, to_key)  # [B,H,D]
         scores = probes @ tokens.transpose(1, 2)  # [B,H,L]
-        if real is not None:
-            scores = scores.masked_fill(~real[:, None], -torch.inf)
+        if layout.real is not None:
+            scores = scores.masked_fill(~layout.real[:, None], -torch.inf)
+        if layout.sizes is not None:
+            scores = scores + layout.sizes.log()[:, None].to(scores.dtype)
         weights = dropped(scores.softmax(2), dropout)
         values = torch.einsum("bhw,hdw->bhd", weights @ tokens, to_value)  # [B,H,d]
         return (values + weights.sum(2, keepdim=True) * value_bias).flatten(1)

@@ -53,6 +53,9 @@ class DualEncoder(nn.Module):
     def set_templates(self, templates: Sequence[str]) -> None:
         self.config = self.config.model_copy(update={"templates": tuple(templates)})
 
+    def set_int8_blocks(self, blocks: tuple[int, int]) -> None:
+        self.config = self.config.model_copy(update={"int8_blocks": blocks})
+
     @classmethod
     def with_weights(cls, config: DualEncoderConfig, weights: Weights, source: object = "the model") -> "DualEncoder":
         with torch.device("meta"):
@@ -110,11 +113,15 @@ def logit_weights(scale: float, bias: float) -> Weights:
 
 
 def hash_weights(weights: Weights) -> str:
-    names = sorted(weights)
-    return digest(*names, *(_hash_tensor(weights[name]) for name in names))
+    return combined_hash({name: hash_tensor(tensor) for name, tensor in weights.items()})
 
 
-def _hash_tensor(tensor: Tensor) -> str:
+def combined_hash(hashes: dict[str, str]) -> str:
+    names = sorted(hashes)
+    return digest(*names, *(hashes[name] for name in names))
+
+
+def hash_tensor(tensor: Tensor) -> str:
     flat = tensor.detach().cpu().contiguous().flatten()
     content = flat.numpy().view("B").data
     if (

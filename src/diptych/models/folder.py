@@ -23,6 +23,7 @@ from diptych.models.dual_encoder import DualEncoder, Weights
 from diptych.models.encoder import Pretrained
 from diptych.models.folder_kinds import DUAL_ENCODER, FORMAT_VERSION, WEIGHTS_FILE, kind_of
 from diptych.models.hub import CONFIG_FILE
+from diptych.models.int8_weights import packed, unpacked
 
 Config = TypeVar("Config", bound=Shape)
 LABELS_FILE = "diptych-labels.json"
@@ -36,7 +37,8 @@ class _Labelling(BaseModel):
 
 
 def save_model(folder: Path, parts: Pretrained, card: str) -> None:
-    with writing_model(folder, DUAL_ENCODER, parts.model.config, parts.model.state_dict(), parts.tokenizer, card):
+    weights = packed(parts.model.state_dict())
+    with writing_model(folder, DUAL_ENCODER, parts.model.config, weights, parts.tokenizer, card):
         pass
 
 
@@ -59,7 +61,7 @@ def writing_model(
 
 def load_model_folder(folder: Path) -> Pretrained:
     config = with_templates(read_config(folder, DUAL_ENCODER, DualEncoderConfig), folder)
-    model = DualEncoder.with_weights(config, read_model_weights(folder), folder)
+    model = DualEncoder.with_weights(config, unpacked(read_model_weights(folder), folder), folder)
     return Pretrained(model, Tokenizer.load(folder, config.text.rules))
 
 

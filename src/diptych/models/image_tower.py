@@ -19,6 +19,10 @@ class ImageInput:
     pixels: Tensor  # [B,S,S,3] from 0 to 255, usually uint8
     kept: Tensor | None = None  # [B,K] the patches that survive masking
 
+    def split(self) -> list["ImageInput"]:
+        rows = [slice(row, row + 1) for row in range(len(self.pixels))]
+        return [ImageInput(self.pixels[row], None if self.kept is None else self.kept[row]) for row in rows]
+
 
 class AttentionPooler(nn.Module):
     """SigLIP's head: a learned query reads the tokens, and an MLP refines the result."""

@@ -32,6 +32,8 @@ class Layout:
     places: Tensor | None = None  # [N] each token's place among the B*L
     ends: Tensor | None = None  # [B] one past each sequence's last token
     bounds: Tensor | None = None  # [B+1] 0 and then `ends`, in int32; only where attention needs no padding
+    sizes: Tensor | None = None  # [B,L] once tokens are merged, how many each stands for
+    may_merge: bool = True  # False where each token has to keep its place
 
     @classmethod
     def of_lengths(cls, lengths: Tensor, device: torch.device) -> "Layout":
@@ -44,6 +46,10 @@ class Layout:
         real, places, ends = (to_device(part, device) for part in (real, places, lengths.cumsum(0)))
         bounds = F.pad(ends, (1, 0)).int() if varlen.is_offered(device) else None
         return cls(len(lengths), longest, real, places, ends, bounds)
+
+    def with_sizes(self, sizes: Tensor | None) -> "Layout":
+        """After a block that may have merged tokens."""
+        return self if sizes is None else Layout(self.batch, sizes.shape[1], sizes=sizes)
 
     def rounded_up(self, multiple: int) -> "Layout":
         """With some of the padding's places after the tokens' own, as far as there are any. Attention ignores them."""
@@ -72,6 +78,8 @@ class Layout:
 
     def mean(self, tokens: Tensor) -> Tensor:
         """[N,C] -> [B,C]"""
+        if self.sizes is not None:
+            return (self.pad(tokens) * self.sizes[:, :, None]).sum(1) / self.sizes.sum(1, keepdim=True)
         sums = self.pad(tokens).sum(1)
         return sums / (self.length if self.real is None else self.real.sum(1, keepdim=True))
 

@@ -21,7 +21,7 @@ def _swiglu(hidden: Tensor) -> Tensor:
     return F.silu(gates) * values
 
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "quick_gelu": lambda hidden: F.silu(_QUICK_GELU_SCALE * hidden) / _QUICK_GELU_SCALE,
@@ -55,7 +55,7 @@ class Mlp(nn.Module):
         frozen_on_cpu = hidden.is_cpu and hidden.dtype == torch.float32 and not hidden.requires_grad
         if self.activation == "gelu_tanh" and frozen_on_cpu and not torch.compiler.is_compiling():
             return _gelu_tanh_in_place(hidden)
-        return _ACTIVATIONS[self.activation](hidden)
+        return ACTIVATIONS[self.activation](hidden)
 
 
 def _gelu_tanh_in_place(hidden: Tensor) -> Tensor:

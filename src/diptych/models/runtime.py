@@ -3,15 +3,17 @@
 import contextlib
 import platform
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 
+from diptych import console
 from diptych.data.workers import local_world_size
 from diptych.errors import InputError
+from diptych.models import int8_products
 from diptych.models.devices import cuda_obstacle, usable_devices, warn_of_idle_gpu
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -20,7 +22,20 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 @dataclass(frozen=True)
 class Runtime:
     device: torch.device
-    precision: str
+    precision: str  # of all that is computed in floats
+    int8: bool | None = False  # whether frozen blocks compute in int8; None leaves that to the model
+
+    @property
+    def offers_int8(self) -> bool:
+        return self.device.type == "cpu" and int8_products.is_offered()
+
+    @property
+    def precision_option(self) -> str:
+        """As --precision names it."""
+        return "int8" if self.int8 else self.precision
+
+    def with_int8(self, int8: bool | None) -> "Runtime":
+        return replace(self, int8=int8)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -83,11 +98,18 @@ def choose_runtime(device: str | None = None, precision: str | None = None) -> R
     elif device != "cpu" and device not in usable_devices():
         raise InputError(f"--device {device} is not available. This machine has: {', '.join(usable_devices())}.")
     assert device is not None
-    precision = _fastest_precision(device) if precision in (None, "auto") else precision
-    if precision not in _DTYPES:
-        raise InputError(f"Unknown --precision '{precision}'. Choose from: auto, {', '.join(_DTYPES)}.")
+    if precision not in (None, "auto", "int8", *_DTYPES):
+        raise InputError(f"Unknown --precision '{precision}'. Choose from: auto, {', '.join(_DTYPES)}, int8.")
     # With its number, a GPU is the same in every thread.
-    return Runtime(torch.device(f"cuda:{torch.cuda.current_device()}" if device == "cuda" else device), precision)
+    numbered = torch.device(f"cuda:{torch.cuda.current_device()}" if device == "cuda" else device)
+    if precision in _DTYPES:
+        return Runtime(numbered, precision)
+    runtime = Runtime(numbered, _fastest_precision(device))
+    if precision != "int8":
+        return runtime.with_int8(None) if device == "cpu" else runtime
+    if not runtime.offers_int8:
+        console.warn(f"int8 needs an x86 CPU with AVX2, and torch's oneDNN. This computes in {runtime.precision}.")
+    return runtime.with_int8(runtime.offers_int8)
 
 
 def _fastest_precision(device: str) -> str:

@@ -29,6 +29,9 @@ class TextInput:
         lengths = torch.tensor([length if config.attends_to_padding else len(text) for text in texts])
         return cls(ids, torch.arange(length).expand(len(texts), -1), lengths)
 
+    def split(self) -> list["TextInput"]:
+        return list(map(TextInput, self.ids.split(1), self.positions.split(1), self.lengths.split(1)))
+
 
 class TextTower(Tower[TextInput]):
     config: TextTowerConfig

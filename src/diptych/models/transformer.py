@@ -15,12 +15,14 @@ from diptych.models.context import Cache, LayerCache, Memory
 from diptych.models.dropout import dropped
 from diptych.models.gates import LayerGates, TowerGates, gated_norm
 from diptych.models.layout import ROWS_ROUNDED_TO, Layout, Tokens, rounded_rows
+from diptych.models.merging import merge_tokens
 from diptych.models.mlp import Mlp
 
 
 class Block(nn.Module):
     def __init__(self, config: TransformerConfig, layer: LayerConfig) -> None:
         super().__init__()
+        self.shape = layer
         self.post_norm = config.post_norm
         self.dropout = 0.0
         self.drop_path = 0.0
@@ -57,8 +59,13 @@ class Block(nn.Module):
         gates: LayerGates | None = None,
         memory: Memory | None = None,
         cache: LayerCache | None = None,
-    ) -> Tensor:
-        """[N,D] -> [N,D]; or -> [B,D], computing `only` the `first` or `last` token of each sequence."""
+    ) -> tuple[Tensor, Tensor | None]:
+        """[N,D] -> [N,D], or fewer after merging; or -> [B,D], computing `only` the `first` or `last` tokens.
+
+        Also returns the tokens' sizes.
+        """
+        hidden, layout = self._merged(hidden, layout)
+        sizes = layout.sizes
         head_gates = neuron_gates = None
         scales: Sequence[Tensor | None] = self.attention_scale, self.mlp_scale
         if gates is not None and channels is not None:
@@ -86,7 +93,20 @@ class Block(nn.Module):
             hidden = self.cross_norm(hidden) if self.post_norm else hidden
         source = hidden if self.post_norm else gated_norm(self.mlp_norm, hidden, channels)
         hidden = self._add(hidden, self.mlp(source, neuron_gates) if self.mlp else self.mlp_bias, scales[1], layout)
-        return gated_norm(self.mlp_norm, hidden, channels) if self.post_norm else hidden
+        if self.post_norm:
+            hidden = gated_norm(self.mlp_norm, hidden, channels)
+        return hidden, sizes
+
+    def _merged(self, hidden: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
+        count = self.shape.tokens_merged(layout.length) if self.shape.merged and layout.may_merge else 0
+        if not count:
+            return hidden, layout
+        with torch.autocast(hidden.device.type, enabled=False):
+            with torch.no_grad():
+                keys = hidden if self.post_norm else self.attention_norm(hidden)
+                if self.attention is not None:
+                    keys = F.linear(keys, *self.attention.mean_key())
+            return merge_tokens(hidden, layout, keys, count)
 
     def _add(self, hidden: Tensor, update: Tensor | None, scale: Tensor | None, layout: Layout) -> Tensor:
         if update is None:
@@ -100,7 +120,7 @@ class Block(nn.Module):
         return hidden + update
 
 
-def _call_block(block: nn.Module, *arguments: Any) -> Tensor:
+def _call_block(block: nn.Module, *arguments: Any) -> Any:
     return block(*arguments)
 
 
@@ -110,7 +130,7 @@ class Transformer(nn.Module):
         self.config = config
         self.blocks = nn.ModuleList(Block(config, layer) for layer in config.layers)
         self.recompute = False  # activation checkpointing
-        self._call: Callable[..., Tensor] = _call_block
+        self._call: Callable[..., Any] = _call_block
 
     def forward(
         self,
@@ -138,10 +158,14 @@ class Transformer(nn.Module):
                 call = partial(checkpoint, call, use_reentrant=False)
             pooled = only if number == len(self.blocks) - 1 else None
             gating = (gates.hidden, gates.layers[number]) if gates else (None, None)
-            hidden = call(block, hidden, layout, pooled, *gating, memory, cache.layers[number] if cache else None)
+            layer_cache = cache.layers[number] if cache else None
+            hidden, sizes = call(block, hidden, layout, pooled, *gating, memory, layer_cache)
+            layout = layout.with_sizes(sizes)
             if pooled is not None:
                 return Tokens(hidden, Layout(layout.batch, 1))
-        return Tokens(hidden if layout is tokens.layout else hidden[: len(tokens.hidden)], tokens.layout)
+        if layout.places is None:
+            return Tokens(hidden, layout)
+        return Tokens(hidden[: len(tokens.hidden)], tokens.layout)
 
     def set_dropout(self, dropout: float, drop_path: float, first_block: int) -> None:
         """Regularise the blocks from `first_block` on. Drop-path rises with depth, to `drop_path` at the top."""

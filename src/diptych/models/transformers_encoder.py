@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from diptych import console
 from diptych.data.media.images import ImageLike, open_image
 from diptych.errors import InputError, first_line
 from diptych.files import digest
@@ -38,6 +39,8 @@ class TransformersEncoder:
         if not has_both_towers or (can_do(source.config, "IMAGE_TEXT_TO_TEXT") and not can_do(source.config, DUAL)):
             raise InputError(f"{source.name} is {source.kind}, which does not embed both images and text.")
         source = source.with_weights()
+        if runtime.int8:
+            console.warn(f"{source.name} runs through Transformers, and so in {runtime.precision}, not int8.")
         self.runtime = runtime
         self.folder = source.folder
         self._name = source.name

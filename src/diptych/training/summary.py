@@ -69,7 +69,8 @@ def describe_optimiser(options: TrainOptions) -> str:
 def describe_machine(options: TrainOptions, runtime: Runtime) -> str:
     processes = current_world().size
     several = f", {processes} processes ({options.strategy})" if processes > 1 else ""
-    return f"{runtime.device.type}, {runtime.precision}{several}"
+    frozen = ", frozen layers in int8" if runtime.int8 else ""
+    return f"{runtime.device.type}, {runtime.precision}{frozen}{several}"
 
 
 def describe_splits(splits: Splits[Dataset], weights: list[float]) -> dict[str, str]:

@@ -122,6 +122,8 @@ class Trainer:
         options: TrainOptions = self._method.resolve_defaults()
         if options.chunk_size is not None:
             options = options.replace(chunk_size=min(self._world.gather(options.chunk_size)))  # Memory may differ.
+        if options.precision == "int8" and self._run.runtime.offers_int8:
+            return options
         return options.replace(precision=self._run.runtime.precision)
 
     def _announce_precompute(self, options: TrainOptions) -> Precompute | None:
@@ -231,5 +233,9 @@ def _with_model(requested: TrainOptions, record: RunRecord | None) -> TrainOptio
 def _runtime_of(requested: TrainOptions, record: RunRecord | None) -> Runtime:
     """The precision is that of the run's first sitting, and of its first process."""
     wanted = requested.precision if record is None else record.resolved["precision"]
-    precision = current_world().on_main_process(lambda: choose_runtime(requested.device, wanted).precision)
-    return choose_runtime(requested.device, precision)
+    precision = current_world().on_main_process(lambda: choose_runtime(requested.device, wanted).precision_option)
+    runtime = choose_runtime(requested.device, precision)
+    first_given = requested.precision if record is None else record.requested.get("precision")
+    if first_given == "auto" and runtime.device.type == "cpu" and not runtime.int8:
+        return runtime.with_int8(None)  # A frozen model computes as it will in use.
+    return runtime

@@ -60,6 +60,8 @@ class Anchors:
             assert isinstance(runner, CachingRunner)
             tokens = np.concatenate([features for chunk in chunks for features in runner.complete(chunk.fetched)])
             deviations = tokens.std(0, dtype=np.float32)
+            if runner.locked <= runner.tower.depth:
+                deviations[runner.tower.config.transformer.width :] = 0  # merged tokens' sizes
             self._shifts = deviations * random.standard_normal(
                 (_VARIANTS, len(self.items), len(deviations)), np.float32
             )

@@ -2,15 +2,15 @@
 
 import math
 
+from diptych.forgetting.anchoring import is_general
 from diptych.methods.clip.config import ClipOptions
-from diptych.models.dual_encoder import DualEncoder, count_parameters
+from diptych.models.dual_encoder import DualEncoder
 from diptych.models.runtime import Runtime
 from diptych.shared.contrastive.chunk_size import fitting_chunk_size
 from diptych.shared.contrastive.config import Layers
 from diptych.shared.contrastive.trainable import locked_in_towers
 
 _SMALL_MODEL = 30_000_000  # parameters; any machine can tune the whole of it
-_SMALLEST_GENERAL_MODEL = 10_000_000  # a smaller one was trained for one domain, and has nothing else to keep
 _ANCHOR = 6.0
 _IMAGES_FOR_WHOLE_MODEL = 10_000  # with fewer, tuning every layer mostly adds forgetting
 
@@ -21,9 +21,9 @@ def choose_defaults(
     """Everything but the length."""
     scratch = requested.arch is not None
     layers, text_layers = _layers(requested, model, images, runtime)
-    is_general = not requested.has_new_heads and count_parameters(model) >= _SMALLEST_GENERAL_MODEL
+    is_anchored = not requested.has_new_heads and is_general(model)
     options = requested.with_defaults(
-        anchor=_ANCHOR if is_general else 0.0,
+        anchor=_ANCHOR if is_anchored else 0.0,
         layers=layers,
         text_layers=None if requested.lock == "text" else text_layers,
         lora_alpha=requested.lora and 2.0 * requested.lora,

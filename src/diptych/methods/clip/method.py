@@ -1,14 +1,18 @@
 """`diptych train clip`: contrastive training (Radford et al., 2021; Zhai et al., 2023), with FLIP's masking."""
 
+from functools import cached_property
+
+from diptych.data.general.inputs import general_inputs
 from diptych.distributed import current_world
 from diptych.engine.checkpoints import LoopState
 from diptych.engine.loop import Validation
+from diptych.engine.reuse import reusing
 from diptych.evaluation.baseline import CommonestTexts
 from diptych.evaluation.distributed import DistributedEmbedder
 from diptych.evaluation.scores import Embedder
+from diptych.evaluation.verdict import Change
 from diptych.files import staged
 from diptych.forgetting.drift import Probed, drift, probe
-from diptych.forgetting.general import general_inputs
 from diptych.methods.clip.base_model import (
     BASE_INPUT,
     base_model,
@@ -27,7 +31,7 @@ from diptych.shared.contrastive.evaluator import MatchingEvaluator
 from diptych.shared.contrastive.method import ContrastiveMethod
 from diptych.shared.contrastive.pairs import texts_of, training_texts
 from diptych.shared.contrastive.summary import masking_notes, option_warnings
-from diptych.shared.contrastive.trainable import blend_with_base, merge_adapters
+from diptych.shared.contrastive.trainable import blend_with_base, locked_in_towers, merge_adapters
 from diptych.shared.contrastive.workload import ContrastiveWorkload, Scored, keys_of
 from diptych.training.method import Outcome
 from diptych.training.run import Run
@@ -52,13 +56,18 @@ class ClipMethod(ContrastiveMethod[ClipOptions]):
 
     def resolve_defaults(self) -> ClipOptions:
         options = self.requested.replace(value_range=self._value_range)
-        return choose_defaults(options, self._base.model, self.splits.rows, self.splits.images, self.run.runtime)
+        options = choose_defaults(options, self._base.model, self.splits.rows, self.splits.images, self.run.runtime)
+        locked = locked_in_towers(options, self._base.model)
+        options.require("no layer is locked", any(locked) or options.precision != "int8", "precision")
+        if options.precision == "auto" and any(locked) and all(current_world().gather(self._suits_int8(locked))):
+            return options.replace(precision="int8")
+        return options
 
     def build(self, options: ClipOptions) -> tuple[ClipTask, MatchingEvaluator]:
         warning = unreadable_language_warning(self._captions, self._base.tokenizer)
         if warning and not options.trains_tokenizer:
             self.note(warning)
-        encoder = Encoder(self._base, self.run.runtime, options.workers)
+        encoder = self._encoder.with_int8(options.precision == "int8" and self.run.runtime.offers_int8)
         task = ClipTask(encoder, self.splits.sources, self.templates, options)
         options.require("no block is trained", task.sharding.is_active, "strategy")
         self._baseline = self._other_baseline(options)
@@ -98,13 +107,22 @@ class ClipMethod(ContrastiveMethod[ClipOptions]):
         merge_adapters(task.model)
         if options.blend:
             blend_with_base(task.model, base_model(options, [], self.run.models.dual_encoder).model, options.blend)
-        changes = self.evaluator.score_result()
+        task.model.set_int8_blocks(task.encoder.int8_blocks)
+        changes = self._score_for_reuse()
         self._calibrate(changes)
         if self._probed is not None:
             entries["drift"] = drift(self._probed, probe(DistributedEmbedder(task.encoder)), _AGAINST_DRIFT)
         notes = notes + masking_notes(task, state) + forgetting_notes(options, self.splits, changes)
         baseline = CommonestTexts.NAME if options.has_new_heads else describe_base(options)
         return Outcome(changes, baseline, notes, entries)
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self._base, self.run.runtime, self.requested.workers)
+
+    def _suits_int8(self, locked: tuple[int, int]) -> bool:
+        self._encoder.model.requires_grad_(False)  # The task unlocks what it trains.
+        return self._encoder.suits_int8(texts_too=locked[1] > 0)
 
     def _other_baseline(self, options: ClipOptions) -> Embedder | None:
         """What gives the scores before training, unless that is the task's own model."""
@@ -113,6 +131,15 @@ class ClipMethod(ContrastiveMethod[ClipOptions]):
             return CommonestTexts(text for sample in samples for text in texts_of(sample, self.templates))
         unchanged = unchanged_base(options, self.run.models.dual_encoder)
         return Encoder(unchanged, self.run.runtime, options.workers) if unchanged else None
+
+    def _score_for_reuse(self) -> list[Change]:
+        """The final embeddings go into the cache, where `eval` finds them."""
+        encoder = self.task.encoder
+        if self.task.options.feature_cache:
+            twin = reusing(encoder, fills=True)
+            encoder.image_runner = twin.image_runner
+            encoder.text_runner = twin.text_runner
+        return self.evaluator.score_result()
 
     def _write_tokenizer(self) -> None:
         """Checkpoints could not be opened without it."""

@@ -6,11 +6,11 @@ from operator import methodcaller
 
 from torch import Tensor
 
+from diptych.data.general.inputs import general_inputs
 from diptych.engine.passes import Passes
 from diptych.engine.randomness import generator
 from diptych.engine.task import Losses, Phase
 from diptych.forgetting.anchoring import anchor_loss
-from diptych.forgetting.general import general_inputs
 from diptych.methods.clip.anchors import Anchors
 from diptych.methods.clip.config import ClipOptions
 from diptych.models.transfer import to_device

@@ -12,8 +12,6 @@ from diptych.engine.loop import Validation
 from diptych.engine.run_folder import RunFolder
 from diptych.evaluation.answers import commonest
 from diptych.evaluation.distributed import DistributedEmbedder
-from diptych.evaluation.reranking import Shortlists, shortlists
-from diptych.evaluation.score_mixing import is_a_gain, likeliest_weight, midpoint, shortlist_loss
 from diptych.evaluation.scores import Scores
 from diptych.evaluation.verdict import Change, judge
 from diptych.files import write_atomically
@@ -22,6 +20,8 @@ from diptych.methods.fusion.calibration import CALIBRATIONS, Calibration
 from diptych.methods.fusion.model import Fusion
 from diptych.methods.fusion.objective_scores import MOST_ROWS, score_objectives
 from diptych.methods.fusion.regions import Withheld
+from diptych.methods.fusion.reranking import Shortlists, shortlists
+from diptych.methods.fusion.score_mixing import is_a_gain, likeliest_weight, midpoint, shortlist_loss
 from diptych.methods.fusion.streams import sequences_in
 from diptych.training.evaluator import Evaluator
 from diptych.training.splits import DatasetSplits

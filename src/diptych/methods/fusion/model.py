@@ -17,7 +17,6 @@ from diptych.engine.feature_cache import FeatureCache
 from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.errors import InputError
 from diptych.evaluation.answers import Prediction, score_answers
-from diptych.evaluation.reranking import Protocol, Shortlists, score_shortlists, shortlists, with_logits
 from diptych.evaluation.scores import Embedder, Scores
 from diptych.methods.fusion.answering import predict
 from diptych.methods.fusion.config import QuestionOptions
@@ -29,6 +28,7 @@ from diptych.methods.fusion.readers.cells import boxes_in
 from diptych.methods.fusion.readers.reading import Stores
 from diptych.methods.fusion.readers.region_stores import Floats
 from diptych.methods.fusion.regions import EncodedRegions, NoRegions, RegionSource, StoredRegions
+from diptych.methods.fusion.reranking import Protocol, Shortlists, score_shortlists, shortlists, with_logits
 from diptych.methods.fusion.shape import FUSION
 from diptych.methods.fusion.vocabulary import Vocabulary
 from diptych.models.runtime import Runtime

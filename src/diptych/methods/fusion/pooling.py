@@ -1,6 +1,7 @@
 """A frozen encoder's embeddings of boxes. Shapes: B images, R boxes, P patches, widths D and E."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -51,7 +52,9 @@ def _pool(encoder: Encoder, images: Sequence[ImageLike], boxes: Sequence[Floats]
     pooled = []
     uncropped = tower.config.preprocess.model_copy(update={"fit": "squash"})
     with encoder.runtime.autocast():
-        tokens = tower(encoder.load_images(images, uncropped.pixels), stop=tower.depth - 1)
+        tokens = tower(encoder.load_images(images, uncropped.pixels), stop=0)
+        tokens = replace(tokens, layout=replace(tokens.layout, may_merge=False))
+        tokens = encoder.image_runner.run(tokens, stop=tower.depth - 1)
         tokens = tower.transformer(tokens, tower.depth - 1)
         for hidden, image_boxes in zip(tokens.layout.pad(tokens.hidden), boxes, strict=True):
             members = torch.nn.functional.pad(

@@ -156,7 +156,7 @@ class EncodedRegions(RegionSource):
         if cache is not None:
             detector_key = [detector.fingerprint, str(self._most)] if detector else []
             rules = [str(config.grid), *detector_key, config.rule.model_dump_json() if detector else ""]
-            self._store = cache.store(digest(encoder.fingerprint, "regions", encoder.encoder.runtime.precision, *rules))
+            self._store = cache.store(digest(encoder.fingerprint, "regions", encoder.arithmetic["images"], *rules))
             self._detections = cache.store(digest("detections", *detector_key)) if detector else None
 
     def of(self, samples: Sequence[Sample]) -> Sequence[Regions]:

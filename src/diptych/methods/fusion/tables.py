@@ -14,13 +14,13 @@ from diptych.engine.feature_cache import FeatureCache
 from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.errors import InputError
 from diptych.evaluation.distributed import DistributedEmbedder
-from diptych.evaluation.reranking import Protocol, Shortlists
-from diptych.evaluation.score_mixing import fitted_weight
 from diptych.methods.fusion.base_models import check_text_store
 from diptych.methods.fusion.config import USUAL_QUICK_LIST, USUAL_SHORTLIST, FusionEvalOptions
 from diptych.methods.fusion.dataset import FusionDataset
 from diptych.methods.fusion.model import Fusion
 from diptych.methods.fusion.readers.reading import Stores, read_fusion_dataset
+from diptych.methods.fusion.reranking import Protocol, Shortlists
+from diptych.methods.fusion.score_mixing import fitted_weight
 from diptych.models.encoder import Encoder
 
 

@@ -10,13 +10,13 @@ from diptych.data.dataset import Dataset
 from diptych.engine.loop import Validation
 from diptych.engine.randomness import seeded
 from diptych.evaluation.distributed import DistributedEmbedder
-from diptych.evaluation.grids import example_grid
 from diptych.evaluation.matching import score_matching
 from diptych.evaluation.scores import Scores
 from diptych.evaluation.verdict import Change
 from diptych.methods.ground.base_models import BaseModels
 from diptych.methods.ground.config import GroundOptions
 from diptych.methods.ground.decision_head import calibrated_threshold, fitted_head, threshold_accuracy
+from diptych.methods.ground.grids import example_grid
 from diptych.methods.ground.model import Grounded
 from diptych.methods.ground.scores import score_blind, score_grounded, with_paintings
 from diptych.models.decoding_options import DecodingOptions

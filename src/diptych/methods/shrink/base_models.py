@@ -60,7 +60,9 @@ class BaseModels:
 def load_base_models(options: ShrinkOptions, runtime: Runtime, open_model: Opener) -> BaseModels:
     assert options.model is not None
     teacher_name = options.teacher or options.model
-    teacher_runtime = Runtime(runtime.device, options.teacher_precision or runtime.precision)
+    teacher_runtime = runtime
+    if options.teacher_precision is not None:
+        teacher_runtime = Runtime(runtime.device, options.teacher_precision)
 
     known: list[Encoder] = []
 

@@ -7,9 +7,9 @@ import torch
 
 from diptych import console
 from diptych.data.dataset import Dataset
+from diptych.data.general.inputs import general_inputs
 from diptych.distributed import current_world
 from diptych.engine.timing import fastest_of
-from diptych.forgetting.general import general_inputs
 from diptych.methods.shrink.config import ShrinkOptions
 from diptych.methods.shrink.fusing import towers_of
 from diptych.methods.shrink.picking import TEXTS_PER_IMAGE
@@ -26,6 +26,9 @@ _PASSES_FOR_EACH_SAMPLE = 3.0
 _PASSES_TO_SURVEY = {"image": 15 * 8, "text": 15 * 25}
 _PRODUCTS_TO_SOLVE = 8  # of two square matrices as wide as the MLP, for each layer
 _PASSES_TO_FINISH = 100
+# Of images and of texts, to try the candidates and refit the pooling.
+_PASSES_TO_ROUND = (180, 400)
+_PASSES_TO_MERGE = (560, 700)
 
 
 def seconds_per_item(model: AnyEncoder, train: Dataset) -> tuple[float, float]:
@@ -69,6 +72,12 @@ class Times:
             per_item = self.per_item[0] if name == "image" else self.per_item[1]
             total += passes * per_item + _PRODUCTS_TO_SOLVE * cubes * self._per_cube
         return total
+
+    def compressing(self, options: ShrinkOptions) -> float:
+        if not options.compresses:
+            return 0.0
+        images, texts = _PASSES_TO_MERGE if options.merge else _PASSES_TO_ROUND
+        return images * self.per_item[0] + texts * self.per_item[1]
 
     def images_to_score(self, parts: Sequence[Dataset], seconds: float) -> int:
         """In each of the held-out `parts`, which are scored before and after."""

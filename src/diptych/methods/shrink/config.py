@@ -14,6 +14,8 @@ KEEPS = ("keep", "image_keep", "text_keep")
 FOR_TRAINING = """stage_steps alpha distill_weight match temperature learn_temperature loss layers text_layers lora
 layer_decay head_lr_factor mask text_mask drop_path random_crop flip batch_size accumulate lr schedule warmup_steps
 warmup_start final_lr_share weight_decay betas eps clip_norm dropout ema patience weight""".split()
+FOR_PRUNING = """stages pick image_from text_from layer_choice word_rank gate prune_step ramp_steps gate_lr
+multiplier_lr teacher teacher_tower lock image_precision text_precision""".split()
 Pick = Literal["one-shot", "gates", "one-shot+gates", "manual"]
 Precision = Literal["fp32", "bf16", "fp16"]
 GateKind = Literal["hidden", "heads", "units", "branches"]
@@ -26,7 +28,7 @@ _machine = section("Machine")
 
 class ShrinkOptions(DualOptions):
     SOURCES: ClassVar[frozenset[str]] = DualOptions.SOURCES | {"model", "teacher", "image_from", "text_from"}
-    COMMON: ClassVar[tuple[str, ...]] = ("keep", *DualOptions.COMMON)
+    COMMON: ClassVar[tuple[str, ...]] = ("speedup", "keep", *DualOptions.COMMON)
     PARENTS: ClassVar[tuple[str, ...]] = ("model", "teacher", "image_from", "text_from")
 
     model: Name | None = Field(None, description="The model to shrink.")
@@ -34,8 +36,27 @@ class ShrinkOptions(DualOptions):
         None, "Total number of optimiser steps. With 0, the model is pruned and not trained.", ge=0, le=10**9
     )
 
+    speedup: float | None = _size(
+        None,
+        "How many times as fast the model must embed images on this machine. It is reached by int8, then by token "
+        "merging, and only then by pruning.",
+        gt=1,
+        le=100,
+    )
+    int8: bool | None = _size(
+        None, "Store the weights in int8, and compute in it on x86 CPUs. Default: on, unless a size is given."
+    )
+    merge: bool | None = _size(
+        None,
+        "Merge similar tokens, as far as costs nothing measurable or as --speedup needs. Default: on, unless a size is "
+        "given.",
+    )
     keep: float | None = _size(
-        None, "Fraction of the parameters to keep, counted over the towers that are shrunk. Default: 0.5.", gt=0, le=1
+        None,
+        "Prune to this fraction of the parameters, counted over the towers that are shrunk. Default: no pruning, or "
+        "0.5 if another pruning or distillation option is given.",
+        gt=0,
+        le=1,
     )
     image_keep: float | None = _size(
         None, "Fraction of the image tower's parameters to keep, as a budget separate from --keep.", gt=0, le=1
@@ -64,8 +85,9 @@ class ShrinkOptions(DualOptions):
 
     held_out_scored: int | None = section("Evaluation")(
         None,
-        "Maximum number of images scored in each held-out split. Default: what --minutes allows; 250 for a model of "
-        "30 million parameters or more on a CPU with no length given; otherwise all.",
+        "Maximum number of images scored in each held-out split. Default: what --minutes allows; for a model of "
+        "30 million parameters or more on a CPU with no length given, 250 if it is pruned and 128 if not; otherwise "
+        "all.",
         ge=2,
     )
 
@@ -84,8 +106,8 @@ class ShrinkOptions(DualOptions):
     )
     calibration: int | None = _student(
         None,
-        "Number of calibration images for one-shot pruning, which also uses twice as many texts. Default: 512, or "
-        "what --minutes allows.",
+        "Number of calibration images for one-shot pruning, which also uses twice as many texts, and for refitting the "
+        "pooling after merging. Default: 512 for pruning, or what --minutes and the memory allow; otherwise 96.",
         ge=2,
         le=100_000,
     )
@@ -164,6 +186,21 @@ class ShrinkOptions(DualOptions):
         return any(getattr(self, name) is not None for name in SHAPES)
 
     @property
+    def has_size(self) -> bool:
+        return self.has_shape or any(getattr(self, name) is not None for name in KEEPS)
+
+    @property
+    def asks_for_a_student(self) -> bool:
+        """Whether an option is given that only pruning or distillation reads."""
+        has_steps = self.steps or self.epochs or self.samples
+        differs = any(getattr(self, name) != type(self).model_fields[name].default for name in FOR_PRUNING)
+        return bool(has_steps or differs or self.asks_for_training)
+
+    @property
+    def compresses(self) -> bool:
+        return bool(self.int8 or self.merge)
+
+    @property
     def has_gates(self) -> bool:
         return self.pick in ("gates", "one-shot+gates")
 
@@ -215,7 +252,7 @@ class ShrinkOptions(DualOptions):
         """Refuse what does not fit --pick, once that is known."""
         gates = "gate", "prune_step", "ramp_steps", "gate_lr", "multiplier_lr"
         self.require(f"--pick {self.pick} has no gates", self.has_gates, *gates)
-        self.require("it belongs to --pick one-shot", self.has_one_shot, "calibration")
+        self.require("it belongs to --pick one-shot", self.has_one_shot or self.merge, "calibration")
         self.require("it belongs to --pick manual", self.pick == "manual", "layer_choice")
         self.require("--alpha 1 leaves the contrastive loss out", self.alpha != 1 and self.distill_weight, "loss")
         if self.has_gates and self.steps == 0:

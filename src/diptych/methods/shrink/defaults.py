@@ -1,11 +1,15 @@
 """The choices that a user leaves open, made from the models, the data and the machine."""
 
+from functools import partial
+
+from diptych.distributed import current_world
 from diptych.errors import InputError
 from diptych.methods.shrink.allocation import block_fraction, whole_sizes
 from diptych.methods.shrink.base_models import BaseModels
-from diptych.methods.shrink.config import KEEPS, TOWERS, ShrinkOptions
+from diptych.methods.shrink.config import TOWERS, ShrinkOptions
 from diptych.methods.shrink.gating import TowerLogits
 from diptych.methods.shrink.sizes import Budget, TowerSize
+from diptych.methods.shrink.speed import image_keep_for
 from diptych.methods.shrink.stages import Stage, keep_fractions, plan_stages, sizes_of
 from diptych.methods.shrink.token_embeddings import compacted, usual_rank
 from diptych.models.runtime import Runtime
@@ -19,7 +23,8 @@ def choose_defaults(
     requested: ShrinkOptions, base: BaseModels, rows: int, has_captions: bool, has_texts: bool, runtime: Runtime
 ) -> ShrinkOptions:
     """Everything but the length and the calibration."""
-    options = _with_objective(_with_sizes(requested, has_captions, has_texts), base, has_texts)
+    options = _with_sizes(_with_compression(requested, base), has_captions, has_texts)
+    options = _with_objective(options, base, has_texts)
     model = base.encoder.model
     options, sizes = _with_word_rank(options, base)
     options = options.with_defaults(pick=_pick(options, base, sizes))
@@ -42,6 +47,24 @@ def default_epochs(rows: int) -> float:
     return min(10.0, max(1.0, round(10_000 / rows)))
 
 
+def _with_compression(requested: ShrinkOptions, base: BaseModels) -> ShrinkOptions:
+    """Without a size, or with --speedup, int8 and merging come before any pruning."""
+    prunes = requested.has_size or (requested.asks_for_a_student and requested.speedup is None)
+    compresses = requested.speedup is not None or not prunes
+    options = requested.with_defaults(int8=compresses, merge=compresses)
+    if prunes:
+        return options
+    keep = None
+    if (speedup := options.speedup) is not None:
+        measure = partial(image_keep_for, speedup, base.model, bool(options.int8), bool(options.merge))
+        keep = current_world().on_main_process(measure)
+    if keep is not None:
+        return options.replace(image_keep=keep)
+    if not options.compresses:
+        raise InputError("With --no-int8 and --no-merge, nothing is left to do. Give --keep or --speedup.")
+    return options.replace(keep=1.0) if requested.asks_for_a_student else options.replace(keep=1.0, steps=0)
+
+
 def _with_sizes(requested: ShrinkOptions, has_captions: bool, has_texts: bool) -> ShrinkOptions:
     """A tower that is given no size, or that the data cannot teach, is locked."""
 
@@ -57,7 +80,7 @@ def _with_sizes(requested: ShrinkOptions, has_captions: bool, has_texts: bool) -
         lock = "text" if is_sized("image") else "image"
     options = requested.replace(lock=lock)
     options.require("the text tower is locked", lock != "text", "text_layers", "text_mask")
-    if not requested.has_shape and all(getattr(requested, name) is None for name in KEEPS):
+    if not requested.has_size:
         return options.replace(keep=0.5)
     options.require("the other tower is locked", len(keep_fractions(options)) > sum(map(is_sized, TOWERS)), "keep")
     return options
@@ -123,7 +146,8 @@ def _pick(options: ShrinkOptions, base: BaseModels, sizes: dict[str, TowerSize])
     if not budgets:
         if options.pick != "manual":  # which the run's own recipe has
             options.require("nothing is pruned", False, "pick")
-        options.require("nothing is pruned", False, "stages", "calibration", "layer_choice")
+        options.require("nothing is pruned", False, "stages", "layer_choice")
+        options.require("nothing is pruned or merged", options.merge, "calibration")
         return "manual"
     if options.pick == "gates":
         for budget in budgets:

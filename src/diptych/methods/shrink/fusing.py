@@ -95,7 +95,7 @@ def fuse(parts: TowerParts, gates: TowerGates, layers: Sequence[int] | None = No
         block = {name.removeprefix(prefix): tensor for name, tensor in weights.items() if name.startswith(prefix)}
         layer, block = _fuse_block(block, shape, LayerGates(*(gate.cpu() for gate in gates.layers[old])), hidden)
         fused |= prefixed(f"transformer.blocks.{new}", block)
-        shapes.append(layer)
+        shapes.append(layer.model_copy(update={"merged": shape.layers[old].merged}))
     return TowerParts(_reshaped(narrowed(config, len(channels)), layers=tuple(shapes)), fused)
 
 

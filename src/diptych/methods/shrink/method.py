@@ -8,20 +8,32 @@ from diptych import console
 from diptych.distributed import current_world
 from diptych.engine.checkpoints import LoopState
 from diptych.engine.loop import Validation
+from diptych.engine.reuse import reusing
 from diptych.errors import InputError
 from diptych.evaluation.distributed import DistributedEmbedder
-from diptych.evaluation.footprint import measure_footprints
+from diptych.evaluation.scores import Embedder
 from diptych.evaluation.verdict import Change
 from diptych.forgetting.drift import drift, probe
 from diptych.methods.shrink.base_models import BaseModels, load_base_models
 from diptych.methods.shrink.budgeting import Times
+from diptych.methods.shrink.compression import Search, refit, round_weights, with_candidates
 from diptych.methods.shrink.config import TOWERS, ShrinkOptions
-from diptych.methods.shrink.data import USUAL_CALIBRATION, scored_part, within_limits, within_time
+from diptych.methods.shrink.data import scored_part, within_limits, within_memory, within_time
 from diptych.methods.shrink.defaults import choose_defaults, default_epochs
+from diptych.methods.shrink.footprint import measure_footprints
+from diptych.methods.shrink.fusing import with_towers
 from diptych.methods.shrink.picking import Picker, runtime_of
+from diptych.methods.shrink.speed import TIMED, as_used
 from diptych.methods.shrink.stages import plan_stages, with_schedule
 from diptych.methods.shrink.students import Students, read_student
-from diptych.methods.shrink.summary import shrink_plan, shrink_result, shrink_warnings, size_notes
+from diptych.methods.shrink.summary import (
+    compression_notes,
+    shrink_plan,
+    shrink_result,
+    shrink_warnings,
+    size_notes,
+    speed_notes,
+)
 from diptych.methods.shrink.task import ShrinkTask
 from diptych.methods.shrink.workload import ShrinkWorkload
 from diptych.models.encoder import Encoder, Pretrained
@@ -35,7 +47,6 @@ from diptych.training.length import has_same_length
 from diptych.training.method import Outcome, Precompute
 from diptych.training.run import Run
 
-_TIMED = {"cpu": 8, "mps": 32, "cuda": 128}  # images in a timed batch, and a third of its texts
 _FALLBACK_TEXTS = [f"a photo of {number} people who walk a dog along a street" for number in range(384)]
 _PLANNED = 0.94  # of the time; pruning cannot be hurried, and runs a little slower than a short measurement of it
 _MOST_ROWS_ON_A_CPU = 10_000
@@ -47,6 +58,7 @@ class ShrinkMethod(ContrastiveMethod[ShrinkOptions]):
     def __init__(self, requested: ShrinkOptions, run: Run) -> None:
         super().__init__(requested, run, requested.model, need_text=None)
         self._base = load_base_models(self.requested, run.runtime, run.models.dual_encoder)
+        self._base.model.model.requires_grad_(False)
         is_teacher = self._base.teacher.encoder is self._base.model
         self._original = DistributedEmbedder(self._base.teacher if is_teacher else self._base.model)
         self._scored: list[Scored] = []
@@ -73,7 +85,7 @@ class ShrinkMethod(ContrastiveMethod[ShrinkOptions]):
             options = within_time(options, requested, base, splits, times, seconds)
         elif self.run.limits_data:
             options = within_limits(options, requested, base, splits)
-        return options.with_defaults(calibration=USUAL_CALIBRATION) if options.has_one_shot else options
+        return within_memory(options, base) if options.has_one_shot and requested.calibration is None else options
 
     def precompute(self, options: ShrinkOptions) -> Precompute:
         stages = plan_stages(options, self._base.encoder.model)
@@ -93,7 +105,8 @@ class ShrinkMethod(ContrastiveMethod[ShrinkOptions]):
             console.note(f"Pruning {options.model} in one shot, from {console.counted(images, 'image')}.")
         stages = plan_stages(options, base.encoder.model)
         picker = Picker(options, splits.train, self.templates, is_rough=options.dry_run)
-        students = None if options.dry_run else Students(self.run.folder, base.encoder.tokenizer)
+        is_unchanged = options.steps == 0 and options.keep == 1
+        students = None if options.dry_run or is_unchanged else Students(self.run.folder, base.encoder.tokenizer)
         task = ShrinkTask(base, splits.sources, self.templates, options, stages, picker, students)
         options.require("no block is trained", task.sharding.is_active, "strategy")
         if any(runtime_of(options, name, task.encoder).precision == "fp16" for name in TOWERS):
@@ -148,19 +161,56 @@ class ShrinkMethod(ContrastiveMethod[ShrinkOptions]):
                 task.use(picked)
                 is_distilled = len(task.stages) > 1 or task.options.has_gates
                 known = {id(splits.val[0]): scores}
+        task.model.set_int8_blocks((0, 0))
+        entries["candidates"] = []
+        if task.options.compresses:
+            entries["candidates"] = self._compress(is_changed=is_distilled or task.options.keep != 1)
+            notes += compression_notes(task, entries["candidates"])
+            known = {}
+        if task.options.feature_cache:
+            task.encoder = reusing(task.encoder, fills=True)  # `eval` then finds the embeddings.
         changes = evaluator.score_result(known)
         task.restore_logits(is_distilled)
         self._calibrate(changes)
-        advice = "A higher --keep, or more varied data, limits that."
+        limit = "A lower --speedup" if task.options.speedup else "A higher --keep"
+        advice = f"{limit}, or more varied data, limits that."
         entries["drift"] = drift(probe(self._original), probe(DistributedEmbedder(task)), advice)
         if self._base.teacher.encoder is not self._base.model:
             entries["teacher"] = evaluator.score(splits.test, DistributedEmbedder(self._base.teacher)).values
         entries |= current_world().on_main_process(lambda: self._measured(changes[0]))
+        notes += speed_notes(task.options, entries["footprint"])
         return Outcome(changes, task.options.model or "", notes, entries, facts, task.plots()["structure"])
 
     @cached_property
     def _times(self) -> Times:
         return Times(self._base.encoder, self.splits.train)
+
+    def _compress(self, is_changed: bool) -> list[dict[str, Any]]:
+        """Gives the task a model in int8 that merges tokens, and returns the candidates for it."""
+        task = self.task
+        base = self._base
+        options = task.options
+        splits = self.splits
+        model = task.model
+        unrounded = None
+        teacher: Embedder = base.teacher if base.teacher.encoder is base.model else base.model
+        if is_changed or base.encoder is not base.model:
+            model = with_towers(task.model, {})
+            unrounded = task.encoder
+            if len(base.from_teacher) < len(TOWERS) or base.teacher.encoder is not base.model:
+                teacher = unrounded  # The original may have another space.
+        if options.int8:
+            round_weights(model)
+        val = next((dataset for dataset in splits.val if dataset is not splits.test), splits.train)
+        search = Search(base.model, task.encoder.tokenizer, teacher, val, self.templates, options)
+        candidates = current_world().on_main_process(lambda: search.run(model, unrounded))
+        encoder = as_used(
+            Pretrained(model, task.encoder.tokenizer), with_candidates(model.config, candidates), base.model
+        )
+        if any(encoder.model.config.image.transformer.merging):
+            refit(encoder, teacher, splits.train, options)
+        task.finish_with(encoder)
+        return candidates
 
     def _measured(self, change: Change) -> dict[str, Any]:
         """The result's entries on size and speed."""
@@ -169,8 +219,8 @@ class ShrinkMethod(ContrastiveMethod[ShrinkOptions]):
         models: dict[str, Any] = {"before": base.model}
         if base.teacher.encoder is not base.model:
             models["teacher"] = base.teacher.encoder
-        models["after"] = Encoder(Pretrained(task.model, task.encoder.tokenizer), base.model.runtime)
-        count = _TIMED[task.runtime.device.type]
+        models["after"] = Encoder(Pretrained(task.model, task.encoder.tokenizer), base.model.runtime.with_int8(None))
+        count = TIMED[task.runtime.device.type]
         texts = (change.after.searches.texts or _FALLBACK_TEXTS)[: 3 * count]
         return shrink_result(task, change, measure_footprints(models, self.splits.test.images[:count], texts))
 
@@ -179,7 +229,8 @@ def _with_borrowed(base: BaseModels, options: ShrinkOptions) -> BaseModels:
     """A locked tower that is the teacher's gives the teacher's embeddings, unless it computes in another way."""
     if options.lock is None or options.lock not in base.from_teacher:
         return base
-    is_alike = runtime_of(options, options.lock, base.encoder) == base.teacher.encoder.runtime
+    arithmetic = base.teacher.arithmetic["images" if options.lock == "image" else "texts"]
+    is_alike = runtime_of(options, options.lock, base.encoder).precision == arithmetic
     if not is_alike or (options.lock == "image" and options.mask):
         return base
     return replace(base, borrowed=frozenset([options.lock]))

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from diptych import console
+from diptych.allocator import return_freed_memory
 from diptych.methods.shrink.allocation import Curve
 from diptych.methods.shrink.branches import Branch, branches_of, embeddings_from, first_tokens
 from diptych.methods.shrink.fusing import TowerParts, fuse, parts_of
@@ -68,6 +69,7 @@ class Surgery:
                     kept = [ranking.dropped[-1] - dropped for dropped in ranking.dropped]
                     curves.append(Curve(kept, [height * error for error in ranking.errors]))
                 unseen = list(map(branch, unseen))
+                return_freed_memory()
                 meter.advance()
         return curves
 
@@ -76,10 +78,11 @@ class Surgery:
         """Keep so many heads or MLP neurons of each branch. Also ranks the survivors of each, the least needed first.
 
         Each branch is fitted to bring the pruned stream back to the whole tower's, so it mends earlier cuts too.
+        This uses the calibration batches up.
         """
         pruned = copy.deepcopy(self._tower)
-        whole = list(self._batches)
-        stream = list(self._batches)
+        whole = self._batches
+        stream = list(whole)
         masks = []
         orders = []
         ridges = {branch.group: FIRST_RIDGE for branch in self._branches}  # each starts from the last of its kind
@@ -88,7 +91,7 @@ class Surgery:
             for branch, twin, influence, count in steps:
                 order = torch.zeros(0, dtype=torch.long)
                 if branch.module is None:
-                    whole = list(map(branch, whole))
+                    whole[:] = map(branch, whole)
                 else:
                     moments, loss = self._compare(branch, influence, whole, stream)
                     fit = moments.fit(branch.out.weight, branch.out.bias)
@@ -103,6 +106,7 @@ class Surgery:
                     stream[place] = branch(tokens)
                 masks.append(_survivors(order, len(order) - count).float())
                 orders.append(order[len(order) - count :].argsort().argsort().cpu())
+                return_freed_memory()  # The replaced hidden states leave holes that no later tensor fits.
                 meter.advance()
         layers = [
             LayerGates(heads, neurons, torch.ones(2)) for heads, neurons in zip(masks[::2], masks[1::2], strict=True)

@@ -9,10 +9,12 @@ import numpy as np
 
 from diptych.data.dataset import Dataset
 from diptych.engine.randomness import generator, seeded
+from diptych.forgetting.anchoring import is_general
 from diptych.methods.shrink.allocation import allocate, block_fraction, even_layers, whole_sizes
 from diptych.methods.shrink.config import ShrinkOptions
 from diptych.methods.shrink.fusing import TowerParts, fuse, leading_gates, parts_of, towers_of, with_towers
 from diptych.methods.shrink.gating import Gates
+from diptych.methods.shrink.general_samples import general_images, general_texts
 from diptych.methods.shrink.inheritance import inherit, inherit_within
 from diptych.methods.shrink.one_shot import Surgery
 from diptych.methods.shrink.sizes import Budget
@@ -24,6 +26,8 @@ from diptych.models.runtime import Runtime
 from diptych.shared.contrastive.pairs import training_texts
 
 TEXTS_PER_IMAGE = 2
+_GENERAL_FRACTION = 0.4  # of the calibration samples
+_FEWEST_GENERAL = 64
 _ONE_SHOT_BEFORE_GATES = 0.8  # of a stage's cut
 
 
@@ -117,10 +121,19 @@ class Picker:
     def _inputs(self, name: str, stage: Stage, encoder: Encoder) -> list[Any]:
         count = self._options.calibration or 0
         random = generator(self._options.seed, f"{name} samples", stage.number)
-        items: Sequence[Any] = self._train.images if name == "image" else self._texts()
+        own: Sequence[Any] = self._train.images if name == "image" else self._texts()
         if name == "text":
             count *= TEXTS_PER_IMAGE
-        items = [items[place] for place in random.permutation(len(items))[:count]]
+        general = round(count * _GENERAL_FRACTION) if is_general(encoder.model) else 0
+        items = [own[place] for place in random.permutation(len(own))[: count - general]]
+        if general:
+            general = min(general, max(_FEWEST_GENERAL, len(items)))
+            items += (
+                general_images(general, random)
+                if name == "image"
+                else general_texts(general, encoder.tokenizer, random)
+            )
+            items = [items[place] for place in random.permutation(len(items))]
         if len(items) == 1:
             items = items * 2  # One is fitted, and one held out.
         if name == "text":
@@ -140,4 +153,6 @@ def fused(model: DualEncoder, gates: Gates, to_size: bool) -> DualEncoder:
 
 
 def runtime_of(options: ShrinkOptions, part: str, encoder: Encoder) -> Runtime:
-    return Runtime(encoder.runtime.device, getattr(options, f"{part}_precision") or options.precision)
+    """Of a student's tower while it is pruned and trained, which is in floats."""
+    precision = getattr(options, f"{part}_precision") or options.precision
+    return Runtime(encoder.runtime.device, encoder.runtime.precision if precision == "int8" else precision)

@@ -4,7 +4,8 @@ from typing import Any
 
 from diptych import console
 from diptych.evaluation.verdict import Change
-from diptych.methods.shrink.config import TOWERS
+from diptych.methods.shrink.compression import describe
+from diptych.methods.shrink.config import TOWERS, ShrinkOptions
 from diptych.methods.shrink.stages import keep_fractions
 from diptych.methods.shrink.task import ShrinkTask
 from diptych.metrics.titles import TITLES
@@ -21,14 +22,21 @@ def shrink_plan(task: ShrinkTask, splits: DatasetSplits) -> dict[str, str]:
     sizes = [
         f"{fraction:.0%} of the {' and '.join(names)} {'towers' if len(names) > 1 else 'tower'}"
         for names, fraction in keep_fractions(options).items()
+        if fraction < 1 or not options.compresses
     ]
     sizes += [
         f"the {name} tower {width} wide, with {console.counted(depth, 'layer')}"
         for name, (width, depth) in task.stages[-1].shapes.items()
     ]
-    pick = str(options.pick)
-    if options.calibration is not None:
-        pick += f", from {min(options.calibration, len(splits.train.images)):,} images"
+    if options.int8:
+        sizes.append("weights in int8")
+    if options.merge:
+        sizes.append("tokens merged as far as " + ("needed" if options.speedup else "costs nothing measurable"))
+    if options.speedup:
+        sizes.append(f"{options.speedup:g} times as fast on images")
+    pick = "nothing is pruned" if options.keep == 1 else str(options.pick)
+    if options.has_one_shot:
+        pick += f", from up to {options.calibration:,} images"
     if options.has_gates:
         steps = ", ".join(map(str, options.prune_step))
         pick += f"; {steps} steps with gates on {', '.join(options.gate)}, at a learning rate of {options.gate_lr:g}"
@@ -49,6 +57,8 @@ def shrink_plan(task: ShrinkTask, splits: DatasetSplits) -> dict[str, str]:
 
 def shrink_warnings(task: ShrinkTask, splits: DatasetSplits) -> list[str]:
     options = task.options
+    if options.keep == 1 and not options.steps:
+        return []
     if options.lock == "text" and not splits.train.has_captions and options.text_keep is None:
         console.note("The data has no captions, so only the image tower is shrunk and counted.")
     if options.lock is None and not splits.train.has_captions:
@@ -68,12 +78,29 @@ def size_notes(task: ShrinkTask) -> list[str]:
     return notes
 
 
+def compression_notes(task: ShrinkTask, candidates: list[dict[str, Any]]) -> list[str]:
+    chosen = {candidate["tower"]: candidate for candidate in candidates if candidate["chosen"]}
+    if any(candidate["int8"] for candidate in chosen.values()) and not task.encoder.runtime.offers_int8:
+        return ["An x86 CPU will compute this model in int8. This device cannot, so the figures are of floats."]
+    return [f"The image tower computes {describe(chosen['image'])}, and the text tower {describe(chosen['text'])}."]
+
+
+def speed_notes(options: ShrinkOptions, footprints: dict[str, dict[str, float]]) -> list[str]:
+    reached = footprints["after"]["images_per_second"] / footprints["before"]["images_per_second"]
+    if options.speedup is None or round(reached, 1) >= options.speedup:
+        return []
+    return [f"--speedup {options.speedup:g} was missed: the last measurement gave {reached:.2f}. Lower --image-keep."]
+
+
 def shrink_result(task: ShrinkTask, change: Change, footprints: dict[str, dict[str, float]]) -> dict[str, Any]:
     before = footprints["before"]
     after = footprints["after"]
     score = change.fairest[1].headline
+    size = f"{after['parameters'] / before['parameters']:.0%} of its parameters"
+    if task.options.int8:
+        size = f"{after['bytes'] / before['bytes']:.0%} of its size"
     verdict = (
-        f"The model has {after['parameters'] / before['parameters']:.0%} of its parameters, and embeds images "
+        f"The model has {size}, and embeds images "
         f"{after['images_per_second'] / before['images_per_second']:.1f} and texts "
         f"{after['texts_per_second'] / before['texts_per_second']:.1f} times as fast."
     )
@@ -93,6 +120,7 @@ def shrink_result(task: ShrinkTask, change: Change, footprints: dict[str, dict[s
                 "width": shape.width,
                 "heads": [layer.heads for layer in shape.layers],
                 "units": [layer.mlp_width for layer in shape.layers],
+                "merging": shape.merging,
             }
             for name, shape in shapes.items()
         },

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -169,6 +169,12 @@ class ShrinkTask(DualTask[ShrinkOptions]):
         self.encoder.text_runner.runtime = runtime_of(self.options, "text", self.encoder)
         self.model = model
 
+    def finish_with(self, encoder: Encoder) -> None:
+        """Take a finished model for scoring and saving. Both of its towers are its own."""
+        self.base = replace(self.base, borrowed=frozenset())
+        self.encoder = encoder
+        self.model = encoder.model
+
     @torch.no_grad()
     def restore_logits(self, is_distilled: bool) -> None:
         """A student that mimics cosines at a fixed scale takes back the scale and bias that they were made for."""
@@ -263,5 +269,5 @@ class ShrinkTask(DualTask[ShrinkOptions]):
         runtime = runtime_of(self.options, name, self.encoder)
         if self.gates is not None and name in self.gates.towers:
             return GatedRunner(plain.tower, runtime, self.gates, name)
-        plain = TowerRunner(plain.tower, runtime)
+        plain = plain.uncached(runtime)
         return plain if name in self.base.borrowed else super()._runner(name, plain)

@@ -45,7 +45,8 @@ class ShrinkWorkload(ContrastiveWorkload):
         return self._times().scoring(parts) * missing / len(images)
 
     def closing_seconds(self) -> float:
-        return super().closing_seconds() + self._times().finishing
+        times = self._times()
+        return super().closing_seconds() + times.finishing + times.compressing(self._task.options)
 
     def other_seconds(self, rest: Remaining) -> float:
         task = self._task

@@ -6,6 +6,7 @@ from typing import Any
 
 from diptych.data.media.images import ImageLike
 from diptych.data.sources.names import Source
+from diptych.engine.reuse import reusing
 from diptych.errors import InputError
 from diptych.evaluation.distributed import DistributedEmbedder
 from diptych.models.encoder import Encoder, Pretrained
@@ -37,6 +38,6 @@ class DualEncoderLoader(Loader[Pretrained]):
         self, model: Name | LoadedModel, data: Source, options: DualEvalOptions, rows: PartChooser
     ) -> dict[str, Any]:
         def open_encoder(images: Sequence[ImageLike]) -> Encoder:
-            return self.models.open(Encoder, model, options, images)
+            return reusing(self.models.open(Encoder, model, options, images), fills=True)
 
         return evaluate_dual_encoder(open_encoder, data, options, rows, DistributedEmbedder)

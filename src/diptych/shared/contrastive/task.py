@@ -82,7 +82,7 @@ class DualTask(Task[DualBatch], Generic[Config]):
 
     def _runner(self, name: str, plain: TowerRunner) -> TowerRunner:
         cache = FeatureCache() if self.options.feature_cache else None
-        return CachingRunner(plain.tower, plain.runtime, self.locked[name], cache) if self.locked[name] else plain
+        return CachingRunner(plain, self.locked[name], cache) if self.locked[name] else plain
 
     def is_masked(self, phase: Phase) -> bool:
         return self.options.masks and phase.name != UNMASKED

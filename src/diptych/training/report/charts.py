@@ -1,4 +1,4 @@
-"""The geometry of the report's line charts. The template draws them as SVG."""
+"""The geometry of the report's charts. The template draws them as SVG."""
 
 import math
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ def line_chart(title: str, steps: Sequence[float], values: Sequence[float]) -> C
         return round(float(LEFT + (RIGHT - LEFT) * value / last), 1)
 
     def up(value: float) -> float:
-        return round(float(BOTTOM - (BOTTOM - TOP) * (value - y_ticks[0]) / (y_ticks[-1] - y_ticks[0])), 1)
+        return _placed(value, y_ticks, BOTTOM, TOP)
 
     return Chart(
         title,
@@ -39,6 +39,28 @@ def line_chart(title: str, steps: Sequence[float], values: Sequence[float]) -> C
         [(across(tick), f"{tick:,.0f}") for tick in x_ticks],
         [(up(tick), _label(tick)) for tick in y_ticks],
     )
+
+
+def scatter_chart(title: str, speedups: Sequence[float], values: Sequence[float]) -> Chart:
+    x_ticks = _round_ticks(min(1, *speedups), max(speedups))
+    y_ticks = _round_ticks(min(values), max(values))
+
+    def across(value: float) -> float:
+        return _placed(value, x_ticks, LEFT, RIGHT)
+
+    def up(value: float) -> float:
+        return _placed(value, y_ticks, BOTTOM, TOP)
+
+    return Chart(
+        title,
+        [(across(speedup), up(value)) for speedup, value in zip(speedups, values, strict=True)],
+        [(across(tick), f"{_label(tick)}×") for tick in x_ticks],
+        [(up(tick), _label(tick)) for tick in y_ticks],
+    )
+
+
+def _placed(value: float, ticks: Sequence[float], first: int, last: int) -> float:
+    return round(float(first + (last - first) * (value - ticks[0]) / (ticks[-1] - ticks[0])), 1)
 
 
 def _label(value: float) -> str:

@@ -41,7 +41,7 @@ def write_report(
     splits: Splits[Any],
     structure: Image | None = None,
 ) -> None:
-    """A shrunk model has a `structure`."""
+    """`structure` is a plot of a model whose shape has changed."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -51,6 +51,7 @@ def write_report(
     )
     roles = ["Validation"] * (len(changes) - 1 - len(splits.watch)) + ["Watched for forgetting"] * len(splits.watch)
     best, worst = best_and_worst(*(scores.searches for scores in changes[0].fairest))
+    candidates = [candidate for candidate in result.get("candidates", []) if candidate["score"] is not None]
     page = environment.get_template("report.html.jinja").render(
         name=run.path.resolve().name,
         result=result,
@@ -64,6 +65,8 @@ def write_report(
         frame=charts,
         structure=None if structure is None else data_url(structure, "PNG"),
         costs=footprint_rows(result.get("footprint", {})),
+        candidates=candidates,
+        trade_offs=_trade_offs(candidates),
         searches={"Most improved": best, "Worst afterwards": worst} if best else {},
         captioned=captioned_examples(changes),
         answered=answered_examples(changes[0].after.answers),
@@ -74,6 +77,17 @@ def write_report(
         thumbnail=cache(thumbnail),
     )
     write_atomically(run.report, page.encode(errors="backslashreplace"))
+
+
+def _trade_offs(candidates: list[dict[str, Any]]) -> list[charts.Chart]:
+    if not candidates:
+        return []
+    speedups = [candidate["speedup"] for candidate in candidates]
+    titles = {"score": "Validation score", "cosine": "Cosine to the teacher", "drift": "Drift"}
+    return [
+        charts.scatter_chart(f"{title}, by speed", speedups, [candidate[key] for candidate in candidates])
+        for key, title in titles.items()
+    ]
 
 
 def _curves(metrics: list[dict[str, Any]], splits: Splits[Any]) -> list[charts.Chart]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from diptych.evaluation.reranking import Shortlists
+from diptych.methods.fusion.reranking import Shortlists
 
 _SCALES = np.geomspace(4, 1024, 33)
 _WEIGHTS = np.append(0, np.geomspace(1e-4, 10, 41))

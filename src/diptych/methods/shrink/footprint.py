@@ -14,6 +14,7 @@ from diptych.data.media.images import ImageLike, open_image
 from diptych.models import prepacked
 from diptych.models.dual_encoder import count_parameters
 from diptych.models.encoder import Encoder
+from diptych.models.int8_weights import stored_bytes
 from diptych.models.transformers_encoder import AnyEncoder
 
 _ROUNDS = 3
@@ -34,14 +35,17 @@ def measure_footprints(
     footprints = {name: _size(model) for name, model in models.items()}
     with console.silenced():
         for (name, kind), embed in jobs.items():
-            # The fused attention kernel would hide its products from the counter.
-            models[name].model.requires_grad_(False)  # The counter's hooks fail on views of trainable weights.
+            model = models[name]
+            # int8 and the fused attention kernel would hide their products from the counter.
+            in_floats = model.with_int8(False) if isinstance(model, Encoder) else model
+            model.model.requires_grad_(False)  # The counter's hooks fail on views of trainable weights.
             with (
                 sdpa_kernel(SDPBackend.MATH),
                 FlopCounterMode(display=False, custom_mapping=prepacked.flop_rules()) as counter,
             ):
-                embed(inputs[kind][:1])
+                (in_floats.embed_images if kind == "image" else in_floats.embed_texts)(inputs[kind][:1])
             footprints[name][f"{kind}_flops"] = counter.get_total_flops()
+            embed(inputs[kind][:1])  # Setting int8 up is not timed.
         for _ in range(_ROUNDS):
             for (name, kind), embed in jobs.items():
                 for is_alone in (False, True):
@@ -60,5 +64,6 @@ def _size(encoder: AnyEncoder) -> dict[str, float]:
     parameters = count_parameters(encoder.model)
     size: dict[str, float] = {"parameters": parameters, "bytes": _BYTES_PER_PARAMETER * parameters}
     if isinstance(encoder, Encoder):
+        size["bytes"] = stored_bytes(encoder.model.state_dict())
         size |= {f"{name}_parameters": count_parameters(getattr(encoder.model, name)) for name in ("image", "text")}
     return size

@@ -1,0 +1,1 @@
+"""General photos and texts that come with the package."""

@@ -119,7 +119,7 @@ def test_a_new_index_takes_int8_and_every_index_keeps_its_arithmetic(shapes, tra
     for name, first, other in (("int8", "auto", "fp32"), ("floats", "fp32", "int8")):
         folder = tmp_path / name
         diptych.index(model, shapes / "val.csv", out=folder, device="cpu", precision=first)
-        assert json.loads((folder / "diptych-index.json").read_text())["is_int8"] == (name == "int8")
+        assert json.loads((folder / "diptych-index.json").read_text())["arithmetic"] == name
         with pytest.raises(InputError, match="must all be embedded alike"):
             diptych.index(model, shapes / "test.csv", out=folder, add=True, device="cpu", precision=other)
         diptych.index(model, shapes / "test.csv", out=folder, add=True, **AUTO)
@@ -131,7 +131,7 @@ def test_a_new_index_takes_int8_and_every_index_keeps_its_arithmetic(shapes, tra
 def test_a_model_that_int8_would_change_is_left_in_floats(shapes, trained, tmp_path, wide, monkeypatch):
     monkeypatch.setattr("diptych.models.encoder._LEAST_INT8_COSINE", 1.0)
     diptych.index(trained["model"], shapes / "val.csv", out=tmp_path / "index", **AUTO)
-    assert not json.loads((tmp_path / "index/diptych-index.json").read_text())["is_int8"]
+    assert json.loads((tmp_path / "index/diptych-index.json").read_text())["arithmetic"] == "floats"
 
 
 @given(st.integers(1, 40), st.floats(1e-6, 1e3), st.integers(0, 99))

@@ -150,6 +150,7 @@ def speeds(monkeypatch):
 
     monkeypatch.setattr(Stopwatch, "_seconds", seconds)
     monkeypatch.setattr("diptych.methods.shrink.speed.NARROWEST_FOR_INT8", 0)
+    monkeypatch.setattr("diptych.models.encoder.NARROWEST_FOR_INT8", 0)
     monkeypatch.setattr("diptych.models.runtime._cpu_has_bf16", lambda: False)
 
 
@@ -183,7 +184,12 @@ def test_without_a_size_nothing_is_pruned_and_the_model_works_everywhere(
     diptych.index(model, shapes / "test.csv", out=tmp_path / "index")
     assert "red" in diptych.search(tmp_path / "index", "a red disc")["hits"][0]["image"]
     assert min(diptych.export(model, to="onnx", out=tmp_path / "onnx", int8=True)["parity"].values()) > 0.95
-    assert train(shapes, tmp_path / "tuned", from_=model)["steps"] == 6
+    assert "`diptych shrink` restores" in " ".join(train(shapes, tmp_path / "tuned", from_=model)["notes"])
+    pruned = shrink(model, shapes, tmp_path / "pruned", keep=0.8, steps=0)["footprint"]
+    assert pruned["after"]["bytes"] < 0.9 * pruned["before"]["bytes"]
+    with pytest.raises(InputError, match="nothing to train"):
+        shrink(trained["model"], shapes, tmp_path / "run", steps=3)
+    assert shrink(trained["model"], shapes, tmp_path / "run") == result
 
 
 @pytest.mark.parametrize(("free", "is_merged"), [(1.0, True), (0.0, False)])
@@ -198,8 +204,9 @@ def test_merging_goes_as_far_as_is_free(shapes, hf, tmp_path, speeds, monkeypatc
 def test_a_speed_is_reached_by_int8_then_merging_then_pruning(
     shapes, trained, tmp_path, speeds, speedup, merges, prunes
 ):
-    result = shrink(trained["model"], shapes, tmp_path, speedup=speedup, **{"steps": 0} if prunes else {})
+    result = shrink(trained["model"], shapes, tmp_path, speedup=speedup, steps=2)
     assert chosen(result)["int8"] and chosen(result)["speedup"] >= speedup
+    assert (result["steps"] > 0) == prunes
     assert merges in (None, any(result["structure"]["image"]["merging"]))
     assert (result["parameters_after"] < result["parameters_before"]) == prunes
 
@@ -216,6 +223,8 @@ def test_what_cannot_be_done_is_refused(shapes, trained, tmp_path, speeds):
         shrink(trained["model"], shapes, tmp_path, int8=False, merge=False)
     with pytest.raises(InputError, match="would leave almost nothing"):
         shrink(trained["model"], shapes, tmp_path, speedup=90)
+    with pytest.raises(InputError, match="the image tower is locked"):
+        shrink(trained["model"], shapes, tmp_path, speedup=3, lock="image")
 
 
 def test_pruning_calibrates_on_general_inputs_too_and_within_the_memory(shapes, trained, tmp_path, monkeypatch):

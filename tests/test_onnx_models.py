@@ -174,7 +174,7 @@ def test_an_export_and_its_source_search_each_other_s_indexes(hf, work, original
 def test_an_index_does_not_mix_an_int8_export_s_rows_with_others(hf, work, photos, tmp_path):
     diptych.index(hf["clip"], photos[:3], out=tmp_path / "index", **EXACT)
     searcher = diptych.Searcher(tmp_path / "index", work / "int8")
-    with pytest.raises(InputError, match="made without int8"):
+    with pytest.raises(InputError, match="made in floats, not in ONNX int8"):
         searcher.add(photos[3])
     assert searcher.remove(photos[0])["images"] == 2
     assert isinstance(diptych.Searcher(tmp_path / "index").model, diptych.Encoder)

@@ -26,9 +26,11 @@ def blend(
     original = MODELS.dual_encoder(base)
     tuned_config = tuned.model.config
     base_config = original.model.config
+    tuned_shape = tuned_config.without_merging()
+    base_shape = base_config.without_merging()
     is_compatible = (
-        tuned_config.image.transformer == base_config.image.transformer
-        and tuned_config.text.transformer == base_config.text.transformer
+        tuned_shape.image.transformer == base_shape.image.transformer
+        and tuned_shape.text.transformer == base_shape.text.transformer
         and tuned_config.text.compact_words == base_config.text.compact_words
         and tuned.tokenizer.vocabulary == original.tokenizer.vocabulary
     )

@@ -47,7 +47,7 @@ def doctor(**options: Any) -> dict[str, Any]:
         "versions": machine.versions(),
         "devices": machine.devices(),
         "device": str(runtime.device),
-        "precision": runtime.precision,
+        "precision": runtime.precision_option,
         "checks": [result for result in results if result["ok"] is not None],
         "not_offered": [
             {"name": result["name"], "detail": result["detail"]} for result in results if result["ok"] is None

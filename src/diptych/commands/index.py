@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from diptych import console
 from diptych.commands.config import IndexOptions
 from diptych.commands.loading import model_fingerprint, open_embedder, with_cache
 from diptych.data.reading import describe_first_skipped, source_name, warn_of_skipped
@@ -17,7 +18,7 @@ from diptych.errors import InputError
 from diptych.exporters.exported_encoder import ExportedEncoder
 from diptych.indexing.database import import_lancedb
 from diptych.indexing.entries import list_entries, place_of
-from diptych.indexing.manifest import Manifest, is_index
+from diptych.indexing.manifest import Arithmetic, Manifest, is_index
 from diptych.indexing.updating import Update, apply_update
 from diptych.indexing.writing import IndexWriter, held, refuse_foreign
 from diptych.models.base_encoder import BaseEncoder
@@ -68,12 +69,12 @@ def update_index(
             manifest = Manifest.read(folder)
             manifest.require(fingerprint, folder)
             if adds_images:
-                embedder, is_int8 = _in_arithmetic(embedder, manifest.is_int8)
-                manifest.require_arithmetic(is_int8, folder)
+                embedder, arithmetic = _in_arithmetic(embedder, manifest.arithmetic)
+                manifest.require_arithmetic(arithmetic, folder)
         else:
-            embedder, is_int8 = _in_arithmetic(embedder, None)
+            embedder, arithmetic = _in_arithmetic(embedder, None)
             manifest = Manifest(
-                model="", fingerprint=fingerprint, is_int8=is_int8, width=embedder.width, frames=embedder.frames
+                model="", fingerprint=fingerprint, arithmetic=arithmetic, width=embedder.width, frames=embedder.frames
             )
         # An export that only removes rows may be unable to stand in for the index's model.
         if adds_images or not isinstance(embedder, ExportedEncoder):
@@ -92,17 +93,19 @@ def update_index(
     return {"out": str(folder)} | asdict(changes) | facts | {"unused": update.listed.unused}
 
 
-def _in_arithmetic(embedder: BaseEncoder | Grounded, is_int8: bool | None) -> tuple[BaseEncoder | Grounded, bool]:
+def _in_arithmetic(
+    embedder: BaseEncoder | Grounded, wanted: Arithmetic | None
+) -> tuple[BaseEncoder | Grounded, Arithmetic]:
     """In an index's own, or for a new one (None) in int8 where that costs nothing. A given precision stands."""
     if isinstance(embedder, ExportedEncoder):
-        return embedder, embedder.rules.int8
+        return embedder, "ONNX int8" if embedder.rules.int8 else "floats"
     if embedder.KIND != DUAL_ENCODER:
-        return embedder, bool(is_int8)
+        return embedder, "int8" if "int8" in cast("Grounded", embedder).encoder.arithmetic["images"] else "floats"
     encoder = cast("Encoder", embedder)
-    if not encoder.runtime.offers_int8:
-        return encoder, bool(is_int8)  # The index can still grow on another machine.
-    if encoder.runtime.int8 is not None:
-        return encoder, encoder.runtime.int8
+    if wanted == "int8" and not encoder.runtime.offers_int8:
+        console.warn("The index is in int8, which this device lacks. New images get slightly different embeddings.")
+        return encoder, wanted
+    is_int8 = encoder.runtime.int8
     if is_int8 is None:
-        is_int8 = encoder.suits_int8(texts_too=False)
-    return encoder.with_int8(is_int8), is_int8
+        is_int8 = encoder.suits_int8(texts_too=False) if wanted is None else wanted == "int8"
+    return encoder.with_int8(is_int8), "int8" if is_int8 else "floats"

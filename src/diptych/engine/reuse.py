@@ -67,7 +67,8 @@ class ReusingRunner(TowerRunner):
         if fetched.missing:
             new.update(zip(fetched.missing, self.run(fetched.inputs).hidden.cpu(), strict=True))
         if self._fills and self._embeddings is not None:
-            keyed = ((fetched.keys[place], embedding) for place, embedding in new.items())
+            # Those from stored features have been through fp16.
+            keyed = ((fetched.keys[place], new[place]) for place in fetched.missing)
             self._embeddings.add({key: row.numpy().view(np.float16)[None] for key, row in keyed if key is not None})
         rows = new | {place: torch.tensor(row[0].view(np.float32)) for place, row in fetched.embeddings.items()}
         return torch.stack([rows[place] for place in range(len(fetched.keys))])

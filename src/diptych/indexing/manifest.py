@@ -3,6 +3,7 @@
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -11,6 +12,7 @@ from diptych.files import read_versioned, write_json
 
 FORMAT_VERSION = 2
 MANIFEST_FILE = "diptych-index.json"
+Arithmetic = Literal["floats", "int8", "ONNX int8"]
 
 
 class Manifest(BaseModel):
@@ -19,7 +21,7 @@ class Manifest(BaseModel):
     model: str  # a hub name with its revision, or an absolute path
     model_from_here: str | None = None  # for when both have been moved
     fingerprint: str  # of the weights; an ONNX export has that of the model that it came from
-    is_int8: bool = False  # whether its images are embedded in int8
+    arithmetic: Arithmetic = "floats"  # that its images are embedded in
     width: int = Field(gt=0)
     frames: int = Field(gt=0)  # of each video
     sources: tuple[str, ...] = ()  # of rows that do not know theirs, which are those of format 1
@@ -67,13 +69,12 @@ class Manifest(BaseModel):
                 "embeddings cannot be compared. Use that model, or make a new index with this one."
             )
 
-    def require_arithmetic(self, is_int8: bool, folder: Path) -> None:
+    def require_arithmetic(self, arithmetic: Arithmetic, folder: Path) -> None:
         """A query may be embedded in any precision. Rows in two would be ranked unevenly."""
-        if is_int8 != self.is_int8:
-            made = "in int8" if self.is_int8 else "without int8"
+        if arithmetic != self.arithmetic:
             raise InputError(
-                f"{folder} was made {made}, and its images must all be embedded alike. "
-                f"Add them with {self.model} and no --precision, or make a new index."
+                f"{folder} was made in {self.arithmetic}, not in {arithmetic}, and its images must all be "
+                f"embedded alike. Add them with {self.model} and its --precision, or make a new index."
             )
 
 

@@ -69,7 +69,7 @@ def describe_optimiser(options: TrainOptions) -> str:
 def describe_machine(options: TrainOptions, runtime: Runtime) -> str:
     processes = current_world().size
     several = f", {processes} processes ({options.strategy})" if processes > 1 else ""
-    frozen = ", frozen layers in int8" if runtime.int8 else ""
+    frozen = ", frozen encoder layers in int8" if runtime.int8 else ""
     return f"{runtime.device.type}, {runtime.precision}{frozen}{several}"
 
 

@@ -14,11 +14,14 @@ from torch import Tensor
 
 from diptych import console
 from diptych.commands.checkup.trials import Trace, prepare_trials, trace_of
+from diptych.commands.loading import load
 from diptych.errors import first_line
 from diptych.models import varlen
+from diptych.models.encoder import Encoder
 from diptych.models.runtime import Runtime
 
 _WHOLE_BATCH = 1000
+_LEAST_INT8_COSINE = 0.99
 _CHUNK = 5
 # Relative errors. A GPU trains fp32 with TF32, and AdamW magnifies the rounding of a gradient near zero.
 _IN_FP32 = {"loss": 0.005, "gradients": 0.05, "update": 0.2}
@@ -67,6 +70,7 @@ class Checks:
                 )
         if precision == "fp32":
             yield Check("mixed precision", partial(_not_offered, "This device trains in fp32. See --precision."))
+        yield Check("int8", self._int8)
         yield Check("variable-length attention", self._varlen)
         yield Check(f"compilation, {precision}", self._compiled)
 
@@ -92,6 +96,17 @@ class Checks:
         over = [f"; {name} may be off by {limit:g}" for name, limit in limits.items() if not errors[name] <= limit]
         measured = ", ".join(f"{name} {error:.0e}" for name, error in errors.items())
         return not over, f"off by: {measured}" + "".join(over)
+
+    def _int8(self) -> tuple[bool, str]:
+        if not self._runtime.offers_int8:
+            raise NotOfferedError("It takes an x86 CPU with AVX2. Frozen layers compute in floats instead.")
+        images = sorted(self._folder.glob("*.jpg"))
+        exact, rounded = (
+            load(self._folder / "encoder", device="cpu", precision=precision) for precision in ("fp32", "int8")
+        )
+        assert isinstance(exact, Encoder) and isinstance(rounded, Encoder)
+        cosine = float((exact.embed_images(images) * rounded.embed_images(images)).sum(1).min())
+        return cosine >= _LEAST_INT8_COSINE, f"lowest cosine {cosine:.4f}"
 
     def _varlen(self) -> tuple[bool, str]:
         device = self._runtime.device

@@ -107,6 +107,8 @@ class ClipMethod(ContrastiveMethod[ClipOptions]):
         merge_adapters(task.model)
         if options.blend:
             blend_with_base(task.model, base_model(options, [], self.run.models.dual_encoder).model, options.blend)
+        if task.model.config.int8_blocks[0] > task.encoder.int8_blocks[0] + 1:
+            notes = [*notes, "The base model ran in int8, and less of this one does. `diptych shrink` restores that."]
         task.model.set_int8_blocks(task.encoder.int8_blocks)
         changes = self._score_for_reuse()
         self._calibrate(changes)

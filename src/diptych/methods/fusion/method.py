@@ -63,6 +63,8 @@ class FusionMethod(Method[FusionOptions]):
         return self._base.fingerprints()
 
     def resolve_defaults(self) -> FusionOptions:
+        if self.requested.precision == "int8":
+            self.requested.require("there is no frozen encoder", self._base.encoder, "precision")
         options = choose_defaults(self.requested, self._base, self.splits.sources, self.run.runtime)
         source = region_source(options, self._base, self.splits)[1]
         if not isinstance(source, EncodedRegions) or options.max_encoded or not options.feature_cache:

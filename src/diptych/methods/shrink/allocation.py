@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from diptych.methods.shrink.sizes import Budget, TowerSize
 from diptych.models.config import LayerConfig, TransformerConfig
 
-# A tower's blocks may keep this much more than the fraction that all blocks keep, so that both towers get faster.
-SLACK = 0.12
-_DEEP_CUT = 0.6  # Where the blocks keep no more than this fraction, the slack is halved.
+# A tower's blocks may keep this much more than the fraction that all blocks keep. So both towers get faster, and
+# neither pays for the other with what the calibration does not show.
+SLACK = 0.06
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def allocate(
         vital.sizes = vital.sizes[:-1] or vital.sizes
     excess = budget.current(whole_sizes(sizes)) - budget.parameters
     fraction = block_fraction(budget, sizes)
-    most = fraction + (SLACK if fraction > _DEEP_CUT else SLACK / 2)
+    most = fraction + SLACK
     for branches in choices.values():
         excess -= _cut(branches, round((1 - most) * sum(choice.sizes[0] for choice in branches)))
     every = [choice for branches in choices.values() for choice in branches]

@@ -35,6 +35,7 @@ REFITTED_IMAGES = 96
 _FREE_DISTANCE = {"image": 0.007, "text": 0.002}
 _FREE_PROBABILITY = 0.005
 _MOST_INT8_DISTANCE = 0.01
+_LEAST_GAIN = 0.95  # In a small tower, merging costs more than it saves.
 _VALIDATED_TEXTS = 48
 _KEPT_IN_FLOATS = ("positions", "patches.weight")  # small, and every token depends on them
 
@@ -156,6 +157,8 @@ class Search:
             if not (is_free or must_reach):
                 break
             best = candidate
+        if best.speedup < _LEAST_GAIN * unmerged.speedup:
+            best = unmerged
         best.chosen = True
         return tried
 

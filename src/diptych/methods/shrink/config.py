@@ -39,12 +39,14 @@ class ShrinkOptions(DualOptions):
     speedup: float | None = _size(
         None,
         "How many times as fast the model must embed images on this machine. It is reached by int8, then by token "
-        "merging, and only then by pruning.",
+        "merging, and only then, if no size is given, by pruning.",
         gt=1,
         le=100,
     )
     int8: bool | None = _size(
-        None, "Store the weights in int8, and compute in it on x86 CPUs. Default: on, unless a size is given."
+        None,
+        "Store the weights in int8, and compute in it on x86 CPUs. Default: on, unless a size is given for a model "
+        "that computes in floats.",
     )
     merge: bool | None = _size(
         None,

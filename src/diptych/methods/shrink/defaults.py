@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from diptych import console
 from diptych.distributed import current_world
 from diptych.errors import InputError
 from diptych.methods.shrink.allocation import block_fraction, whole_sizes
@@ -49,20 +50,33 @@ def default_epochs(rows: int) -> float:
 
 def _with_compression(requested: ShrinkOptions, base: BaseModels) -> ShrinkOptions:
     """Without a size, or with --speedup, int8 and merging come before any pruning."""
+    if requested.speedup is not None and requested.keep == 1:  # as the recipe of a run without a size has it
+        requested = requested.replace(keep=None, pick=None)
     prunes = requested.has_size or (requested.asks_for_a_student and requested.speedup is None)
     compresses = requested.speedup is not None or not prunes
-    options = requested.with_defaults(int8=compresses, merge=compresses)
+    # In floats, the pruned model might be slower than the one that it comes from.
+    options = requested.with_defaults(int8=compresses or any(base.model.model.config.int8_blocks), merge=compresses)
     if prunes:
         return options
-    keep = None
-    if (speedup := options.speedup) is not None:
-        measure = partial(image_keep_for, speedup, base.model, bool(options.int8), bool(options.merge))
-        keep = current_world().on_main_process(measure)
-    if keep is not None:
+    if (keep := _keep_for_speed(options, base)) is not None:
         return options.replace(image_keep=keep)
     if not options.compresses:
         raise InputError("With --no-int8 and --no-merge, nothing is left to do. Give --keep or --speedup.")
-    return options.replace(keep=1.0) if requested.asks_for_a_student else options.replace(keep=1.0, steps=0)
+    if len(base.from_teacher) < len(TOWERS):
+        return options.replace(keep=1.0)  # Another teacher has something to teach.
+    if requested.asks_for_a_student and requested.steps != 0:
+        console.note("The speed is reached without pruning, so nothing needs training.")
+    return options.replace(keep=1.0, steps=0, epochs=None, samples=None)
+
+
+def _keep_for_speed(options: ShrinkOptions, base: BaseModels) -> float | None:
+    if options.speedup is None:
+        return None
+    measure = partial(image_keep_for, options.speedup, base.model, bool(options.int8), bool(options.merge))
+    keep = current_world().on_main_process(measure)
+    if keep is not None and "image" in (options.lock, options.teacher_tower):
+        raise InputError(f"--speedup {options.speedup:g} takes pruning, and the image tower is locked. Ask for less.")
+    return keep
 
 
 def _with_sizes(requested: ShrinkOptions, has_captions: bool, has_texts: bool) -> ShrinkOptions:

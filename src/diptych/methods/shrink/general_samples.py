@@ -1,6 +1,7 @@
 """General images and texts for calibration, so that pruning keeps what the user's data does not show."""
 
 import re
+from itertools import cycle, islice
 
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
@@ -11,6 +12,7 @@ from diptych.data.text.tokenizer import Tokenizer
 
 _WORD = re.compile(r"[^\W\d_]{3,}")
 _FRAMES = ("a photo of a {}.", "{}", "a picture of the {}")
+_NAMES_IN_A_LIST = 24
 _COMMONEST_TOKENS = 32_000
 
 
@@ -21,13 +23,21 @@ def general_images(count: int, random: np.random.Generator) -> list[Image.Image]
 
 
 def general_texts(count: int, tokenizer: Tokenizer, random: np.random.Generator) -> list[str]:
-    """The package's texts, and names made of words from all over the vocabulary."""
+    """The package's texts, and names made of words from all over the vocabulary.
+
+    A neuron that knows a rare word looks idle unless that word occurs. So every other text is a long list of names.
+    """
     texts = general_inputs("anchors").texts[: count // 4]
-    tokens = random.permutation(tokenizer.ordinary_ids()[:_COMMONEST_TOKENS])[: 8 * count].tolist()
+    tokens = random.permutation(tokenizer.ordinary_ids()[:_COMMONEST_TOKENS]).tolist()
     words = [word for token in tokens if _WORD.fullmatch(word := tokenizer.decode([token]).strip())]
+    coming = cycle(words)
+
+    def name() -> str:
+        return " ".join(islice(coming, int(random.integers(1, 4))))
+
     while words and len(texts) < count:
-        name = " ".join(random.choice(words, random.integers(1, 4)))
-        texts.append(_FRAMES[len(texts) % len(_FRAMES)].format(name))
+        names = [name() for _ in range(1 if len(texts) % 2 else _NAMES_IN_A_LIST)]
+        texts.append(_FRAMES[len(texts) % len(_FRAMES)].format(", ".join(names)))
     return texts
 
 

@@ -88,10 +88,17 @@ class ShrinkMethod(ContrastiveMethod[ShrinkOptions]):
         return within_memory(options, base) if options.has_one_shot and requested.calibration is None else options
 
     def precompute(self, options: ShrinkOptions) -> Precompute:
+        record = self.run.record
+        if (
+            record is not None
+            and options.steps == 0
+            and options.keep == 1
+            and not has_same_length(self.requested, record)
+        ):
+            raise InputError(f"The run in {options.out} has pruned nothing, so there is nothing to train.")
         stages = plan_stages(options, self._base.encoder.model)
         if options.steps is not None:
             with_schedule(options, options.steps)  # Too few steps should not wait for the pruning.
-        record = self.run.record
         only_prunes = options.steps == 0 and (record is None or has_same_length(self.requested, record))
         self.splits = scored_part(self.splits, options, only_prunes)
         return Precompute(seconds=lambda: self._times.pruning(options, stages[0], options.calibration or 0))
@@ -179,7 +186,8 @@ class ShrinkMethod(ContrastiveMethod[ShrinkOptions]):
             entries["teacher"] = evaluator.score(splits.test, DistributedEmbedder(self._base.teacher)).values
         entries |= current_world().on_main_process(lambda: self._measured(changes[0]))
         notes += speed_notes(task.options, entries["footprint"])
-        return Outcome(changes, task.options.model or "", notes, entries, facts, task.plots()["structure"])
+        baseline = f"{task.options.model}, in int8" if any(self._base.model.int8_blocks) else str(task.options.model)
+        return Outcome(changes, baseline, notes, entries, facts, task.plots()["structure"])
 
     @cached_property
     def _times(self) -> Times:

@@ -26,7 +26,7 @@ from diptych.models.runtime import Runtime
 from diptych.shared.contrastive.pairs import training_texts
 
 TEXTS_PER_IMAGE = 2
-_GENERAL_FRACTION = 0.4  # of the calibration samples
+_GENERAL_FRACTION = {"image": 0.4, "text": 0.6}  # of the calibration samples
 _FEWEST_GENERAL = 64
 _ONE_SHOT_BEFORE_GATES = 0.8  # of a stage's cut
 
@@ -124,10 +124,10 @@ class Picker:
         own: Sequence[Any] = self._train.images if name == "image" else self._texts()
         if name == "text":
             count *= TEXTS_PER_IMAGE
-        general = round(count * _GENERAL_FRACTION) if is_general(encoder.model) else 0
+        general = round(count * _GENERAL_FRACTION[name]) if is_general(encoder.model) else 0
         items = [own[place] for place in random.permutation(len(own))[: count - general]]
         if general:
-            general = min(general, max(_FEWEST_GENERAL, len(items)))
+            general = min(general, max(_FEWEST_GENERAL, 2 * len(items)))
             items += (
                 general_images(general, random)
                 if name == "image"

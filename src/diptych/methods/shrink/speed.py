@@ -62,7 +62,7 @@ def image_keep_for(speedup: float, original: Encoder, int8: bool, merges: bool) 
     """The fraction of the image tower to keep. None if int8 and merging reach the speed-up alone."""
     model = original.model
     config = model.config
-    if int8:
+    if int8 and (not original.runtime.offers_int8 or original.suits_int8(texts_too=False)):
         config = config.model_copy(update={"int8_blocks": int8_blocks_for(config)})
     if merges and (schedules := schedules_for("image", config.image.transformer, config.image.tokens)):
         config = config.with_merging("image", schedules[-1])

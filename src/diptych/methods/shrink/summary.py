@@ -89,7 +89,8 @@ def speed_notes(options: ShrinkOptions, footprints: dict[str, dict[str, float]])
     reached = footprints["after"]["images_per_second"] / footprints["before"]["images_per_second"]
     if options.speedup is None or round(reached, 1) >= options.speedup:
         return []
-    return [f"--speedup {options.speedup:g} was missed: the last measurement gave {reached:.2f}. Lower --image-keep."]
+    advice = "Give a smaller size, or a higher --speedup."
+    return [f"--speedup {options.speedup:g} was missed: the last measurement gave {reached:.2f}. {advice}"]
 
 
 def shrink_result(task: ShrinkTask, change: Change, footprints: dict[str, dict[str, float]]) -> dict[str, Any]:
@@ -97,8 +98,11 @@ def shrink_result(task: ShrinkTask, change: Change, footprints: dict[str, dict[s
     after = footprints["after"]
     score = change.fairest[1].headline
     size = f"{after['parameters'] / before['parameters']:.0%} of its parameters"
-    if task.options.int8:
-        size = f"{after['bytes'] / before['bytes']:.0%} of its size"
+    on_disk = f"{after['bytes'] / before['bytes']:.0%} of its size"
+    if after["parameters"] == before["parameters"] and task.options.int8:
+        size = on_disk
+    elif abs(after["bytes"] / before["bytes"] - after["parameters"] / before["parameters"]) > 0.01:
+        size += f", in {on_disk}"
     verdict = (
         f"The model has {size}, and embeds images "
         f"{after['images_per_second'] / before['images_per_second']:.1f} and texts "

@@ -13,25 +13,26 @@ from diptych.methods.shrink.sizes import Budget, TowerSize
 from diptych.models.config import CompactWords, TextTowerConfig
 
 _EXACT_FRACTION = 1 / 8  # of the vocabulary
-_LOWEST_RANK = 1 / 4  # of the width
-_FRACTION_FOR_BLOCKS = 0.6  # Below it, they need the parameters more than rare tokens do.
+# Where the blocks would keep less than the first fraction, rare tokens go down to the second, of the width.
+_TIERS = ((0.85, 1 / 2), (0.6, 1 / 4))
 _MOST_IN_CODES = 1 / 4  # of a budget, since gates cannot narrow them
 _LEAST_SAVING = 0.05  # of the token embeddings
 _MOST_TEXTS = 200_000  # that are counted
 
 
 def usual_rank(config: TextTowerConfig, sizes: Mapping[str, TowerSize], first: Budget, last: Budget) -> int:
-    """What spares the blocks in a deep cut, as far as the first stage goes; 0 if the embeddings are to stay whole."""
+    """What spares the blocks as far as the first stage goes; 0 if the embeddings are to stay whole."""
     width = config.transformer.width
     coded = config.vocab_size - _exact_count(config)
     blocks = last.current({name: size.blocks(size.shape.width, size.shape.layers) for name, size in sizes.items()})
-    blocks_lack = (_FRACTION_FOR_BLOCKS - block_fraction(last, sizes)) * blocks
     first_cut = first.current(whole_sizes(sizes)) - first.parameters
-    wanted = min(blocks_lack, first_cut)
-    if config.compact_words or wanted < _LEAST_SAVING * config.vocab_size * width:
-        return 0
-    lowest = min(round(_LOWEST_RANK * width), int(_MOST_IN_CODES * last.parameters / coded))
-    return max(1, lowest, math.ceil((coded * width - wanted) / (coded + width)))
+    ranks = []
+    for fraction_for_blocks, lowest_rank in _TIERS:
+        wanted = min((fraction_for_blocks - block_fraction(last, sizes)) * blocks, first_cut)
+        if not config.compact_words and wanted >= _LEAST_SAVING * config.vocab_size * width:
+            lowest = min(round(lowest_rank * width), int(_MOST_IN_CODES * last.parameters / coded))
+            ranks.append(max(1, lowest, math.ceil((coded * width - wanted) / (coded + width))))
+    return min(ranks, default=0)
 
 
 def compacted(config: TextTowerConfig, rank: int, exact: Sequence[int] | None = None) -> TextTowerConfig:

@@ -2,16 +2,18 @@
 
     python benchmarks/int8.py flickr8k/val.csv
 
-All embed the same files in batches of 8, in turns. OpenVINO takes part if `openvino` and `nncf` are installed. Install
-those with `--no-deps`, since they would bring a telemetry package along.
+All embed the same files in batches of 8, in turns, each in a process of its own. OpenVINO takes part if `openvino` and
+`nncf` are installed. Install those with `--no-deps`, since they would bring a telemetry package along.
 """
 
 import argparse
 import importlib.util
+import multiprocessing
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,7 +33,18 @@ from diptych.models.config import SIGLIP
 from diptych.models.runtime import choose_runtime
 
 BATCH = 8
+HAS_VNNI = any("vnni" in name and has for name, has in torch.cpu.get_capabilities().items())  # or else 7-bit weights
 Embed = Callable[[list[Path]], np.ndarray]
+_contender: list[Embed] = []  # of this process
+
+
+def pixels_of(files: list[Path]) -> np.ndarray:
+    """As SigLIP's processor resizes them."""
+    return np.stack([Image.open(file).convert("RGB").resize((224, 224), Image.Resampling.BICUBIC) for file in files])
+
+
+def with_diptych(model: object, precision: str | None = None) -> Embed:
+    return diptych.load(str(model), device="cpu", precision=precision).embed_images
 
 
 def with_transformers(compiled: bool) -> Embed:
@@ -51,31 +64,44 @@ def with_transformers(compiled: bool) -> Embed:
     return embed
 
 
-def with_onnx_runtime(graph: Path, pixels_of: Embed) -> Embed:
+def with_onnx_runtime(graph: Path) -> Embed:
     from onnxruntime.quantization import quantize_dynamic
 
     quantised = graph.with_name("dynamic.onnx")
-    has_vnni = any("vnni" in name and has for name, has in torch.cpu.get_capabilities().items())
-    quantize_dynamic(graph, quantised, op_types_to_quantize=["MatMul"], per_channel=True, reduce_range=not has_vnni)
+    quantize_dynamic(graph, quantised, op_types_to_quantize=["MatMul"], per_channel=True, reduce_range=not HAS_VNNI)
     session = open_session(quantised, False)
     return lambda files: session.run(None, {"pixels": pixels_of(files)})[0]
 
 
-def with_openvino(graph: Path, pixels_of: Embed, calibration: list[Path]) -> Embed:
+def with_openvino(graph: Path, calibration: list[Path]) -> Embed:
     import nncf
     import openvino
 
     core = openvino.Core()
     model = core.read_model(graph)
     samples = nncf.Dataset([pixels_of([file]) for file in calibration])
-    model = nncf.quantize(model, samples, model_type=nncf.ModelType.TRANSFORMER, subset_size=len(calibration))
+    overflow_fix = nncf.OverflowFix.DISABLE if HAS_VNNI else nncf.OverflowFix.ENABLE
+    model = nncf.quantize(
+        model,
+        samples,
+        model_type=nncf.ModelType.TRANSFORMER,
+        subset_size=len(calibration),
+        advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=overflow_fix),
+    )
     model.reshape([BATCH, 224, 224, 3])
     compiled = core.compile_model(model, "CPU", {"INFERENCE_NUM_THREADS": torch.get_num_threads()})
     return lambda files: compiled(pixels_of(files))[0]
 
 
-def in_batches(embed: Embed, files: list[Path]) -> np.ndarray:
-    return np.concatenate([embed(files[start : start + BATCH]) for start in range(0, len(files), BATCH)])
+def start(make: Callable[[], Embed]) -> None:
+    keep_freed_memory()
+    _contender.append(make())
+
+
+def timed(files: list[Path]) -> tuple[float, np.ndarray]:
+    began = time.perf_counter()
+    embeddings = [_contender[0](files[first : first + BATCH]) for first in range(0, len(files), BATCH)]
+    return len(files) / (time.perf_counter() - began), np.concatenate(embeddings)
 
 
 def main() -> None:
@@ -85,39 +111,35 @@ def main() -> None:
     parser.add_argument("--compiled", action="store_true", help="compile Transformers' layers")
     parser.add_argument("--shrunk", action="append", default=[], help="a model that `shrink` has made from SigLIP")
     arguments = parser.parse_args()
-    keep_freed_memory()
     photos: list[Any] = [image.location for image in read_dataset(arguments.table, DataOptions()).capped(48).images]
     files = photos[:16]
     exact = diptych.load(SIGLIP, device="cpu", precision="fp32")
     precision = choose_runtime("cpu").precision
-
-    def pixels_of(some: list[Path]) -> np.ndarray:
-        return exact.load_images(some).pixels.numpy()
-
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         for int8 in (False, True):
             diptych.export(exact, to="onnx", out=folder / str(int8), int8=int8, tower="image")
         graph = folder / "False/image.onnx"
-        contenders: dict[str, Embed] = {
-            "Diptych, int8": diptych.load(SIGLIP, device="cpu", precision="int8").embed_images,
-            f"Diptych, {precision}": diptych.load(SIGLIP, device="cpu").embed_images,
-            f"Transformers, {precision}": partial(in_batches, with_transformers(arguments.compiled)),
-            "Diptych's ONNX export, int8": diptych.load(folder / "True").embed_images,
-            "ONNX Runtime's dynamic int8": partial(in_batches, with_onnx_runtime(graph, pixels_of)),
+        makers = {
+            "Diptych, int8": partial(with_diptych, SIGLIP, "int8"),
+            f"Diptych, {precision}": partial(with_diptych, SIGLIP),
+            f"Transformers, {precision}": partial(with_transformers, arguments.compiled),
+            "Diptych's ONNX export, int8": partial(with_diptych, folder / "True"),
+            "ONNX Runtime's dynamic int8": partial(with_onnx_runtime, graph),
         }
         if importlib.util.find_spec("nncf"):
-            contenders["OpenVINO's int8"] = partial(in_batches, with_openvino(graph, pixels_of, photos[16:]))
-        contenders |= {name: diptych.load(name, device="cpu").embed_images for name in arguments.shrunk}
+            makers["OpenVINO's int8"] = partial(with_openvino, graph, photos[16:])
+        makers |= {name: partial(with_diptych, name) for name in arguments.shrunk}
+        context = multiprocessing.get_context("spawn")
+        processes = {name: ProcessPoolExecutor(1, context, start, (make,)) for name, make in makers.items()}
         expected = exact.embed_images(files)
-        cosines = {name: (embed(files) * expected).sum(1).mean() for name, embed in contenders.items()}
-        speeds: dict[str, list[float]] = {name: [] for name in contenders}
+        first_turns = {name: process.submit(timed, files) for name, process in processes.items()}
+        cosines = {name: (turn.result()[1] * expected).sum(1).mean() for name, turn in first_turns.items()}
+        speeds: dict[str, list[float]] = {name: [] for name in processes}
         for _ in range(arguments.rounds):
-            for name, embed in contenders.items():
-                time.sleep(0.2)  # The last library's threads still spin.
-                began = time.perf_counter()
-                embed(files)
-                speeds[name].append(len(files) / (time.perf_counter() - began))
+            for name, process in processes.items():
+                time.sleep(0.3)  # The last library's threads still spin.
+                speeds[name].append(process.submit(timed, files).result()[0])
     print("|Run by|Images a second|Diptych's int8 is faster by|Cosine to fp32|\n|-|-|-|-|")
     for name, own in speeds.items():
         print(f"|{name}|{statistics.median(own):.1f}|{ratio_of(speeds['Diptych, int8'], own)}|{cosines[name]:.4f}|")

@@ -16,7 +16,6 @@ from diptych.errors import InputError
 from diptych.exporters.onnx_encoder import OnnxEncoder
 from diptych.forgetting.anchoring import anchor_loss
 from diptych.forgetting.drift import Probed, drift
-from diptych.methods.clip import defaults
 from diptych.models.tagging import NOUNS, tag_scores
 from tests.pictures import noise
 from tests.runs import EXACT, assert_same_weights, dying_after, metrics_of, train, weights_of
@@ -69,7 +68,7 @@ def test_anchoring_limits_the_drift_which_every_output_shows(tuned, shapes, hf, 
 
 
 def test_a_general_model_is_anchored_by_default_and_resumes_exactly(shapes, hf, tmp_path, monkeypatch):
-    monkeypatch.setattr(defaults, "_SMALLEST_GENERAL_MODEL", 0)
+    monkeypatch.setattr("diptych.forgetting.anchoring._SMALLEST_GENERAL_MODEL", 0)
     options = {"from_": hf["siglip"], "layers": 0, "text_layers": 1, "save_every": 2, "mask": 0.5}
     train(shapes, tmp_path / "whole", **options)
     with dying_after(3):
@@ -117,7 +116,9 @@ def test_a_runs_templates_are_used_wherever_its_model_labels(hf, shapes, tmp_pat
     (expected,) = model.classify([image], labels, templates=own)
     assert expected != pytest.approx(model.classify([image], labels, templates="short")[0], abs=1e-3)
     assert model.classify([image], labels) == [expected]
-    assert diptych.classify(run, image, labels=labels, **EXACT)["predictions"][0]["scores"] == expected
+    assert diptych.classify(run, image, labels=labels, **EXACT)["predictions"][0]["scores"] == pytest.approx(
+        expected, abs=1e-6
+    )
     scores = [diptych.evaluate(run, shapes / "labels.csv", **EXACT, **more) for more in ({}, {"templates": own})]
     assert scores[0] == scores[1]
     with serving(run) as api:

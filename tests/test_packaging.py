@@ -146,5 +146,5 @@ def test_the_registry_agrees_with_each_methods_folder():
     folders = {path.name for path in Path(diptych.methods.__path__[0]).iterdir() if (path / "method.py").exists()}
     assert folders == set(METHODS)
     for entry in METHODS.values():
-        assert entry.kind == entry.loader.KIND and issubclass(entry.method, Method) and callable(entry.trials)
+        assert entry.kind == entry.loader.KIND and issubclass(entry.method, Method) and callable(entry.checks.trials)
         assert set(entry.options.COMMON) <= set(entry.options.model_fields)

@@ -218,18 +218,21 @@ def test_the_ridge_rises_when_the_samples_are_too_few_to_trust():
 def test_one_shot_beats_leading_slices_and_changes_nothing_that_it_keeps_whole(model, name):
     tower, batches = towers_of(model)[name], [inputs_for(model, name, 64) for _ in range(5)]
     unseen, before = batches.pop(), {key: one.clone() for key, one in tower.state_dict().items()}
-    surgery, layers = Surgery(name, tower, batches, CPU), tower.config.transformer.layers
+    layers = tower.config.transformer.layers
+
+    def pruned(kept):
+        return Surgery(name, tower, batches, CPU).prune(kept)[0]
 
     def error(parts):
         return (
             (towers_of(with_towers(model, {name: parts}))[name](unseen).hidden - tower(unseen).hidden).square().mean()
         )
 
-    assert error(surgery.prune([count for one in layers for count in (one.heads, one.mlp_width)])[0]) < 1e-10
+    assert error(pruned([count for one in layers for count in (one.heads, one.mlp_width)])) < 1e-10
     halved = [count // 2 for one in layers for count in (one.heads, one.mlp_width)]
     sliced = gates_for(tower, lambda count: (torch.arange(count) < count // 2).float())
     sliced = TowerGates(torch.ones_like(sliced.hidden), [one._replace(branches=torch.ones(2)) for one in sliced.layers])
-    assert error(surgery.prune(halved)[0]) < error(fuse(parts_of(tower), sliced)) / 2
+    assert error(pruned(halved)) < error(fuse(parts_of(tower), sliced)) / 2
     torch.testing.assert_close(tower.state_dict(), before, atol=0, rtol=0)
 
 

@@ -91,7 +91,7 @@ def test_the_command_prunes_without_a_step_and_the_result_is_a_model_like_any(tr
 
 def test_manual_stages_go_to_the_given_shape(hf, shapes, tmp_path):
     result = shrink(hf["siglip"], shapes, tmp_path, image_width=16, image_depth=1, stages=2, steps=4)
-    assert result["structure"]["image"] == {"width": 16, "heads": [2], "units": [24]}
+    assert result["structure"]["image"] == {"width": 16, "heads": [2], "units": [24], "merging": [0.0]}
     halfway = diptych.load(tmp_path / "stages/stage-1").model.config.image.transformer
     assert (halfway.width, len(halfway.layers)) == (24, 2)
     assert_same_tower(tmp_path, hf["siglip"], "text")
@@ -137,6 +137,7 @@ def test_gates_follow_the_ramp_and_the_log_shows_it(hf, shapes, tmp_path):
     options = {"pick": "gates", "steps": 42, "prune_step": 40, "ramp_steps": 10, "image_keep": 0.5, "text_keep": 0.7}
     shrink(hf["clip"], shapes, tmp_path, **options)
     rows = [row for row in metrics_of(tmp_path) if row["phase"] == "stage-1-gated"]
+    assert rows[0]["loss_matching"] > 0.01  # The student is its teacher but for the drawn gates.
     assert [rows[step]["image_target_sparsity"] for step in (4, 9, 39)] == pytest.approx([0.25, 0.5, 0.5], abs=1e-3)
     assert rows[-1]["image_expected_sparsity"] > 0.48 and rows[-1]["text_expected_sparsity"] > 0.28
     multipliers = [row["image_multiplier_1"] for row in rows]
@@ -299,7 +300,7 @@ def test_a_large_word_table_spares_the_blocks_and_less_is_never_more(trained):
     whole, shares = sum(whole_sizes(sizes).values()), []
     for keep in np.arange(0.95, 0.3, -0.01):
         budget = Budget(("image", "text"), round(keep * whole), whole)
-        rank = usual_rank(text, sizes, budget, budget)
+        rank = usual_rank(text, sizes, budget, budget, is_general=True)
         shares.append(
             block_fraction(
                 budget, sizes | {"text": TowerSize(compacted(text, rank) if rank else text, config.embed_width)}

@@ -208,7 +208,8 @@ def test_every_method_can_be_tuned_on_shared_features(shapes, cases, hf, trained
     result = diptych.tune(recipe, out=tmp_path / "search", trials=2)
     assert [one["state"] for one in result["trials"]] == ["finished"] * 2
     assert sorted(next(iter(one["settings"].values())) for one in result["trials"]) == sorted(*space.values())
-    assert diptych.cache()["bytes"] == filled and (filled or method == "shrink")
+    if method != "shrink":  # which adds each student's own embeddings
+        assert diptych.cache()["bytes"] == filled > 0
     assert type(diptych.load(tmp_path / "search")) is type(diptych.load(result["model"]))
 
 

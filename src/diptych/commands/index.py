@@ -64,6 +64,7 @@ def update_index(
     if adds_images and isinstance(embedder, ExportedEncoder):
         embedder.require_tower("image")
     fingerprint = model_fingerprint(embedder)
+    width = embedder.width  # A model without embeddings is refused before the folder is made.
     with held(folder):
         if is_index(folder):
             manifest = Manifest.read(folder)
@@ -74,7 +75,7 @@ def update_index(
         else:
             embedder, arithmetic = _in_arithmetic(embedder, None)
             manifest = Manifest(
-                model="", fingerprint=fingerprint, arithmetic=arithmetic, width=embedder.width, frames=embedder.frames
+                model="", fingerprint=fingerprint, arithmetic=arithmetic, width=width, frames=embedder.frames
             )
         # An export that only removes rows may be unable to stand in for the index's model.
         if adds_images or not isinstance(embedder, ExportedEncoder):

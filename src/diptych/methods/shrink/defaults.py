@@ -5,6 +5,7 @@ from functools import partial
 from diptych import console
 from diptych.distributed import current_world
 from diptych.errors import InputError
+from diptych.forgetting.anchoring import is_general
 from diptych.methods.shrink.allocation import block_fraction, whole_sizes
 from diptych.methods.shrink.base_models import BaseModels
 from diptych.methods.shrink.config import TOWERS, ShrinkOptions
@@ -136,7 +137,7 @@ def _with_word_rank(options: ShrinkOptions, base: BaseModels) -> tuple[ShrinkOpt
         options.require("the text tower has no parameter budget", not options.word_rank, "word_rank")
         return options, sizes
     if options.pick not in ("gates", "manual"):
-        options = options.with_defaults(word_rank=usual_rank(text, sizes, first, last))
+        options = options.with_defaults(word_rank=usual_rank(text, sizes, first, last, is_general(base.encoder.model)))
     if not options.word_rank or (text.compact_words and text.compact_words.rank == options.word_rank):
         return options, sizes
     smaller = sizes | {"text": TowerSize(compacted(text, options.word_rank), base.config.embed_width)}

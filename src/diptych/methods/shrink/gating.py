@@ -1,5 +1,6 @@
 """Learned hard-concrete gates (Louizos et al., 2018) under a Lagrangian size target (Wu et al., 2023)."""
 
+import copy
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -190,6 +191,11 @@ class GatedRunner(TowerRunner):
         self._logits = gates.towers[name]
         self._noise = gates.noise
         self._name = name
+
+    def uncached(self, runtime: Runtime | None = None) -> TowerRunner:
+        twin = copy.copy(self)
+        twin.runtime = runtime or self.runtime
+        return twin
 
     def compute(self, fetched: Any) -> Tensor:
         gates = self._logits(self._noise[self._name]) if self.tower.training else self._logits.discrete(0, 0)

@@ -14,20 +14,23 @@ from diptych.models.config import CompactWords, TextTowerConfig
 
 _EXACT_FRACTION = 1 / 8  # of the vocabulary
 # Where the blocks would keep less than the first fraction, rare tokens go down to the second, of the width.
-_TIERS = ((0.85, 1 / 2), (0.6, 1 / 4))
+_DEEP_CUT = 0.6, 1 / 4
+_LIGHT_CUT = 0.85, 1 / 2  # only for a general model, whose blocks know far more than its data shows
 _MOST_IN_CODES = 1 / 4  # of a budget, since gates cannot narrow them
 _LEAST_SAVING = 0.05  # of the token embeddings
 _MOST_TEXTS = 200_000  # that are counted
 
 
-def usual_rank(config: TextTowerConfig, sizes: Mapping[str, TowerSize], first: Budget, last: Budget) -> int:
+def usual_rank(
+    config: TextTowerConfig, sizes: Mapping[str, TowerSize], first: Budget, last: Budget, is_general: bool
+) -> int:
     """What spares the blocks as far as the first stage goes; 0 if the embeddings are to stay whole."""
     width = config.transformer.width
     coded = config.vocab_size - _exact_count(config)
     blocks = last.current({name: size.blocks(size.shape.width, size.shape.layers) for name, size in sizes.items()})
     first_cut = first.current(whole_sizes(sizes)) - first.parameters
     ranks = []
-    for fraction_for_blocks, lowest_rank in _TIERS:
+    for fraction_for_blocks, lowest_rank in (_DEEP_CUT, _LIGHT_CUT) if is_general else (_DEEP_CUT,):
         wanted = min((fraction_for_blocks - block_fraction(last, sizes)) * blocks, first_cut)
         if not config.compact_words and wanted >= _LEAST_SAVING * config.vocab_size * width:
             lowest = min(round(lowest_rank * width), int(_MOST_IN_CODES * last.parameters / coded))

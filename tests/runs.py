@@ -38,7 +38,8 @@ def train(shapes, out, **options):
 def scores_of(model, data, **options):
     """As a run's result has them. A few of the shapes are near copies of each other, so none is left out."""
     result = diptych.evaluate(model, data, **EXACT | {"part": "all"} | options)
-    return {name: value for name, value in result.items() if name not in ("skipped", "left_out", "seen", "notes")}
+    others = "skipped left_out seen notes per_class confusion errors".split()
+    return {name: value for name, value in result.items() if name not in others}
 
 
 def weights_of(run):

@@ -11,6 +11,7 @@ from diptych.errors import DiptychError, InputError, TrainingError
 
 if TYPE_CHECKING:
     from diptych.commands.ask import ask
+    from diptych.commands.audit import audit
     from diptych.commands.blend import blend
     from diptych.commands.cache import cache
     from diptych.commands.caption import caption
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from diptych.commands.pack import pack
     from diptych.commands.push import push
     from diptych.commands.search import Searcher, search
-    from diptych.commands.train import shrink, train_caption, train_clip, train_fusion, train_ground
+    from diptych.commands.train import shrink, train_caption, train_classifier, train_clip, train_fusion, train_ground
     from diptych.commands.tune import tune
     from diptych.engine.callbacks import Progress
     from diptych.exporters.exported_encoder import ExportedEncoder
@@ -50,6 +51,7 @@ __all__ = [
     "Searcher",
     "TrainingError",
     "ask",
+    "audit",
     "blend",
     "cache",
     "caption",
@@ -69,6 +71,7 @@ __all__ = [
     "serve",
     "shrink",
     "train_caption",
+    "train_classifier",
     "train_clip",
     "train_fusion",
     "train_ground",
@@ -85,7 +88,7 @@ _MODULES = {
     "Searcher": "commands.search",
     "load": "commands.loading",
     "serve": "serving.serve",
-    **dict.fromkeys(("shrink", "train_caption", "train_clip", "train_fusion", "train_ground"), "commands.train"),
+    **{name: "commands.train" for name in __all__ if name == "shrink" or name.startswith("train_")},
 }
 
 

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import uuid
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -112,10 +112,15 @@ def write_atomically(target: Path, content: bytes) -> None:
 
 def write_new(target: Path, content: bytes) -> bool:
     """Write atomically, unless something is there. Returns whether it was written."""
+    return fill_new(target, lambda draft: draft.write_bytes(content))
+
+
+def fill_new(target: Path, fill: Callable[[Path], object]) -> bool:
+    """The same for a file that `fill` writes, however long that takes."""
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = _partial_beside(target)
     try:
-        draft.write_bytes(content)
+        fill(draft)
         flush(draft)
         try:
             os.link(draft, target)

@@ -12,6 +12,7 @@ _COMMANDS = {
     "Start": {
         "demo": ("training:demo", "Fine-tune SigLIP 2 on emoji in a few minutes, and show the gain."),
         "check": ("manage:check", "Show how a dataset is read, and list its unusable rows."),
+        "audit": ("manage:audit", "Find duplicates, leaks, wrong labels and poor images, and write a cleaned table."),
         "doctor": ("manage:doctor", "Try every method on this machine's device, and measure its speed."),
     },
     "Train": {

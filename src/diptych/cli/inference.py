@@ -53,7 +53,7 @@ def classify(
         str | None,
         Parameter(
             help="The class names, separated by commas, or a .txt file with a name per line. "
-            "Default: those that an ONNX export carries."
+            "Default: those that the model was trained or exported with."
         ),
     ] = None,
     as_json: Json = False,
@@ -62,6 +62,9 @@ def classify(
     from diptych.commands.classify import classify_lazily
 
     result = classify_lazily(model, image, labels, options)
+    if "written" in result:
+        print_result(result, as_json, show.labelled)
+        return
     predictions = result.pop("predictions")
     if not as_json:
         for prediction in predictions:

@@ -10,6 +10,7 @@ from diptych.cli import show
 from diptych.cli.arguments import Json, Model, Sources, print_result
 from diptych.cli.flags import with_flags
 from diptych.commands.config import (
+    AuditOptions,
     CheckOptions,
     DoctorOptions,
     PackOptions,
@@ -26,6 +27,16 @@ def check(*data: Sources, as_json: Json = False, **options: Any) -> None:
     if not result["samples"]:
         cause = describe_first_skipped([Skipped(**entry) for entry in result["skipped"][:1]])
         raise diptych.InputError(f"{' + '.join(data)} has no usable row. {cause}")
+
+
+@with_flags(AuditOptions)
+def audit(
+    *data: Annotated[str, Parameter(help="What to audit: tables, folders or shards, or one index.")],
+    out: Annotated[Path, Parameter(help="A new folder for the page and the tables.")],
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    print_result(diptych.audit(data, out=out, **options), as_json, show.audit)
 
 
 @with_flags(DoctorOptions)

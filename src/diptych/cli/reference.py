@@ -15,6 +15,7 @@ from diptych.serving.config import ServeOptions
 _OTHER_COMMANDS: dict[str, type[Options]] = {
     "tune": TuneOptions,
     "check": config.CheckOptions,
+    "audit": config.AuditOptions,
     "doctor": config.DoctorOptions,
     "pack": config.PackOptions,
     "eval": config.AnyEvalOptions,

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from diptych.console import counted, format_bytes, format_duration, one_line
@@ -16,6 +17,9 @@ _LABELS_SHOWN = 10
 _NAMES_SHOWN = 5
 _COPIES_SHOWN = 3
 _CELLS_SHOWN = 120  # characters
+_WEAKEST_SHOWN = 15  # classes
+_WEAKEST_AFTER_TRAINING = 5
+_SHOWN_BY_VALUE = "f1 top1 accuracy accuracy_without_images text_to_image_r1 text_to_image_r10 cider".split()
 
 
 def training(result: Result) -> str:
@@ -27,6 +31,9 @@ def training(result: Result) -> str:
     if "footprint" in result:
         rows = [["", *result["footprint"], "ratio"], *footprint_rows(result["footprint"])]
         lines += ["", *(f"{row[0]:<22}" + "".join(f"{cell:>10}" for cell in row[1:]) for row in rows)]
+    lines += _weakest_classes(result, _WEAKEST_AFTER_TRAINING)
+    if chosen := [head["name"] for head in result.get("heads", ()) if head["chosen"]]:
+        lines += ["", f"Of {len(result['heads'])} kinds of head, the one chosen is: {chosen[0]}."]
     lines += ["", result["verdict"]]
     if result["drift"]:
         lines.append(result["drift"]["summary"])
@@ -59,11 +66,10 @@ def tuned(result: Result) -> str:
     rows = [["trial", "state", result["metric"] or "score", *names]]
     for row in result["trials"]:
         values = (row["settings"].get(name, "") for name in names)
-        cells = [f"{value:.3g}" if isinstance(value, float) else one_line(str(value)) for value in values]
+        cells = [f"{value:.3g}" if isinstance(value, float) else str(value) for value in values]
         score = "" if row["score"] is None else f"{row['score']:.2f}"
         rows.append([str(row["trial"]), "best" if row == best else row["state"], score, *cells])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines = _aligned(rows)
     if result["running"]:
         lines.append(
             f"Other workers have {counted(result['running'], 'trial')} left. Run this again for their results."
@@ -120,7 +126,45 @@ def scores(result: Result) -> str:
         lines.append(one_line(f"{title:<{width}}{cells}"))
     if unseen := result.get("unseen_answers"):
         lines.append(f"For {counted(unseen, 'row')}, the model lacks every right answer. They count as wrong.")
+    lines += [*_weakest_classes(result, _WEAKEST_SHOWN), *_by_value(result.get("by", {}))]
+    if "report" in result:
+        lines += ["", f"Report: {one_line(result['report'])}"]
     return "\n".join([*lines, *(f"Note: {one_line(note)}" for note in result["notes"])])
+
+
+def _weakest_classes(result: Result, most: int) -> list[str]:
+    classes = result.get("per_class", {})
+    flawed = {name: row for name, row in classes.items() if {row["recall"], row["precision"]} - {100, None}}
+    shown = classes if len(classes) <= most else dict(islice(flawed.items(), most))
+    if not flawed:
+        return []
+    rows = [["class", "right", "recall", "precision", "most often taken for"]]
+    for name, row in shown.items():
+        rates = ["-" if row[rate] is None else f"{row[rate]:.1f}" for rate in ("recall", "precision")]
+        others = (f"{other} ({count})" for other, count in result["confusion"].get(name, {}).items() if other != name)
+        rows.append([name, f"{row['right']} of {row['count']}", *rates, next(others, "")])
+    rest = len(classes) - len(shown)
+    return ["", *_aligned(rows), *([f"{counted(rest, 'other class')} had no lower recall."] if rest else [])]
+
+
+def _by_value(parts: Result) -> list[str]:
+    if not parts:
+        return []
+    titles = titled({name: part for part in parts.values() for name in part})
+    names = [name for name in titles if name in _SHOWN_BY_VALUE] or list(titles)[:1]
+    rows = [["", "rows", *(f"{titles[name]} (95% interval)" for name in names)]]
+    for value, part in parts.items():
+        cells = [
+            "{value:5.1f} ({low:.1f} to {high:.1f})".format(**part[name]) if name in part else "" for name in names
+        ]
+        rows.append([value, f"{part['rows']:,}", *cells])
+    return ["", *_aligned(rows)]
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    rows = [list(map(one_line, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def answers(result: Result) -> str:
@@ -204,7 +248,34 @@ def embedding(result: Result) -> str:
 
 def prediction(row: Result) -> str:
     labels = ", ".join(f"{label} ({row['scores'][label]:.0%})" for label in row["labels"])
-    return one_line(f"{row['source']}: {labels or 'none'}")
+    none = "none; it is unlike every class" if row.get("unfamiliar") else "none"
+    return one_line(f"{row['source']}: {labels or none}")
+
+
+def labelled(result: Result) -> str:
+    counts = [f"{label} ({count:,})" for label, count in result["counts"].items()]
+    commonest = ", ".join(counts[:_LABELS_SHOWN]) + (", ..." if len(counts) > _LABELS_SHOWN else "")
+    lines = [f"Wrote {counted(result['images'], 'image')} to {result['written']}.", f"Labels: {commonest or 'none'}"]
+    if result["unlabelled"]:
+        lines.append(f"No label: {counted(result['unlabelled'], 'image')}")
+    return "\n".join(map(one_line, lines))
+
+
+def audit(result: Result) -> str:
+    groups = result["near_duplicates"]
+    findings = {
+        "Near duplicates": f"{counted(len(groups), 'group')}, with {counted(sum(map(len, groups)), 'file')}",
+        "Leaks": counted(len(result["leaks"]), "training image") + " also in held-out data",
+        "Suspect labels": f"{len(result['suspect_labels']):,}",
+        "Suspect captions": f"{len(result['suspect_captions']):,}",
+        "Outliers": f"{len(result['outliers']):,}",
+        "Poor images": f"{len(result['poor_images']):,} blank, blurred or tiny",
+    }
+    findings |= {title: f"not checked: {reason}" for title, reason in result["not_checked"].items()}
+    lines = [f"Audited {counted(result['images'], 'image')}.", *_aligned([list(pair) for pair in findings.items()]), ""]
+    lines.append(f"The cleaned table leaves out {counted(result['removed'], 'row')}, which removed.csv lists.")
+    lines += [f"Table:  {one_line(result['cleaned'])}", f"Report: {one_line(result['report'])}"]
+    return "\n".join(lines)
 
 
 def captions(result: Result) -> str:
@@ -296,9 +367,10 @@ def _table(result: Result) -> list[str]:
 
 
 def _dry_run(result: Result) -> str:
+    length = f" of {counted(result['steps'], 'step')}" if result["steps"] else ""
     return "\n".join(
         [
-            f"Dry run of {counted(result['steps'], 'step')}. Nothing was written. Estimates:",
+            f"Dry run{length}. Nothing was written. Estimates:",
             f"Time    {format_duration(result['estimated_seconds'])}",
             f"Memory  {format_bytes(result['estimated_memory_bytes'])}",
             f"Disk    {format_bytes(result['estimated_disk_bytes'])} for the run, "

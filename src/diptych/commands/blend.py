@@ -8,6 +8,7 @@ from diptych.commands.torch_models import MODELS
 from diptych.console import one_line
 from diptych.errors import InputError
 from diptych.files import refuse_used, staged
+from diptych.models.encoder import Pretrained
 from diptych.models.folder import save_model
 from diptych.models.privacy import card_without_paths
 from diptych.shared.contrastive.trainable import blend_with_base
@@ -43,6 +44,10 @@ def blend(
     sources = f"    {1 - share:.0%} {one_line(os.fspath(model))}\n    {share:.0%} {one_line(os.fspath(base))}\n"
     sources = card_without_paths(sources, [os.fspath(model), os.fspath(base)])
     with staged(target) as draft:
-        save_model(draft, tuned, f"# A dual encoder blended with Diptych\n\nIts weights are a mix of:\n\n{sources}")
+        save_model(
+            draft,
+            Pretrained(tuned.model, tuned.tokenizer),
+            f"# A dual encoder blended with Diptych\n\nIts weights are a mix of:\n\n{sources}",
+        )
         seen_by_all([model, base])[0].write(draft)
     return {"model": os.fspath(out), "share": share}

@@ -10,9 +10,10 @@ from diptych.engine.config import Data, MachineOptions
 from diptych.methods import METHODS
 from diptych.methods.fusion.config import QuestionOptions
 from diptych.methods.ground.config import ReplyOptions
+from diptych.models.config import DEFAULT_MODEL
 from diptych.models.decoding_options import DecodingOptions
 from diptych.options import Name, Names, section
-from diptych.training.config import TEMPLATES_HELP, EvalOptions, FrozenOptions, InferenceOptions, Part
+from diptych.training.config import HUBS_HELP, TEMPLATES_HELP, EvalOptions, FrozenOptions, InferenceOptions, Part
 
 _scoring = section("Scoring")
 _output = section("Output")
@@ -90,11 +91,24 @@ class ClassifyOptions(InferenceOptions):
         None, "Labelled images on which to fit each label's threshold for the best F1. Needs --multi-label."
     )
     templates: Names = _scoring([], TEMPLATES_HELP)
+    reject: bool = _scoring(True, "With a trained classifier, give no label to an image that is unlike every class.")
+    out: Path | None = _output(None, "Write the labels to a new .csv, .tsv, .jsonl, .json or .parquet table.")
     top: int | None = _output(
         None,
-        "Number of highest scores to report per image. Its assigned labels' scores are always kept. Default: all.",
+        "Number of highest scores to report per image. Its assigned labels' scores are always kept. Default: all, "
+        "or the best alone in a table.",
         ge=1,
     )
+
+
+class AuditOptions(MachineOptions, DataOptions):
+    encoder: Name | None = section("Starting point")(
+        None,
+        f"The model that embeds the images. Default: {DEFAULT_MODEL}. For an index, give its model only to have "
+        "captions and class names embedded too.",
+    )
+    val: Data | None = _scoring(None, "Validation data, to be audited too and searched for leaks.")
+    test: Data | None = _scoring(None, "Test data, to be audited too and searched for leaks.")
 
 
 class IndexOptions(InferenceOptions):
@@ -116,6 +130,9 @@ class ArgumentOptions(MachineOptions):
 
 
 class SearchOptions(ArgumentOptions):
+    plus: Names = _search([], "A text or an image to add to the query. May be repeated.")
+    minus: Names = _search([], "A text or an image to subtract from the query, at half the weight. May be repeated.")
+    hubs: bool = _search(True, HUBS_HELP)
     top: int = _search(10, "Number of images to return.", ge=1, le=10**4)
     where: Names = _search(
         [], "Filter by a column of the index, such as price<10 or 'colour in (red, blue)'. May be repeated."

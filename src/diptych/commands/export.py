@@ -3,6 +3,7 @@
 import importlib.util
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, get_args
@@ -12,7 +13,7 @@ from diptych.data.text.labels import label_names
 from diptych.errors import InputError, first_line, suggest
 from diptych.exporters.config import EXPORT_TITLE, ExportOptions, Target
 from diptych.exporters.parity import MIN_COSINE, MIN_INT8_COSINE, Reader, measure_parity
-from diptych.exporters.target import Written
+from diptych.exporters.target import Written, refusal
 from diptych.exporters.to_onnx import read_onnx, require_onnx, write_onnx
 from diptych.exporters.to_open_clip import OpenClipReader, write_open_clip
 from diptych.exporters.to_transformers import TransformersReader, write_transformers
@@ -21,6 +22,7 @@ from diptych.models.dual_encoder import DualEncoder, count_parameters
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.folder import LABELS_FILE, write_labelling
 from diptych.models.labelling import check_labels
+from diptych.models.privacy import HUBS_LEFT_OUT
 
 _READERS: dict[str, Callable[[Path], Reader]] = {
     "transformers": TransformersReader,
@@ -53,6 +55,19 @@ def export(
     if to == "onnx":
         require_onnx()
     pretrained = _on_the_cpu(model) if isinstance(model, Encoder) else MODELS.dual_encoder(model)
+    if pretrained.head is not None and to != "onnx":
+        raise refusal(to, "it is a classifier")
+    requested.require("a classifier needs the image tower", not pretrained.head or "image" in requested.towers, "tower")
+    if pretrained.head is not None and names:
+        raise InputError("--labels would have no effect: a classifier has its own classes.")
+    if labels is None and pretrained.head is None and "image" in requested.towers:
+        names = list(pretrained.model.config.labels)
+    requested.require(
+        "only --to onnx holds a correction for hubs", to == "onnx" and pretrained.hubs, "share_training_text"
+    )
+    leaves_hubs = pretrained.hubs is not None and not requested.share_training_text
+    if leaves_hubs:
+        pretrained = replace(pretrained, hubs=None)
     writers: dict[str, Callable[[Pretrained, Path], Written]] = {
         "transformers": write_transformers,
         "open_clip": write_open_clip,
@@ -63,6 +78,8 @@ def export(
         written = writers[to](pretrained, text_path(draft))
         parity = None
         notes = list(written.notes)
+        if leaves_hubs:
+            notes.append(HUBS_LEFT_OUT if to == "onnx" else "The model's correction for hubs is left out.")
         if to != "onnx":
             write_labelling(draft, pretrained.model)
             if value_range := pretrained.model.config.image.preprocess.value_range:
@@ -98,7 +115,9 @@ def _stored_labels(labels: str | Sequence[str], to: Target, options: ExportOptio
 
 def _on_the_cpu(encoder: Encoder) -> Pretrained:
     weights = {name: tensor.cpu() for name, tensor in encoder.model.state_dict().items()}
-    return Pretrained(DualEncoder.with_weights(encoder.model.config, weights), encoder.tokenizer)
+    return Pretrained(
+        DualEncoder.with_weights(encoder.model.config, weights), encoder.tokenizer, encoder.head, encoder.hubs
+    )
 
 
 def _checked_parity(expected: Pretrained, draft: Path, to: str, options: ExportOptions) -> dict[str, float]:

@@ -9,9 +9,11 @@ from typing import Any
 from diptych import console
 from diptych.errors import InputError, first_line
 from diptych.files import is_complete
+from diptych.models.class_head import HEAD_FILE
 from diptych.models.folder_kinds import kind_of, our_folder
 from diptych.models.hub import CONFIG_FILE, MODEL_FILES, hub_client, is_local
-from diptych.models.privacy import CARD_FILE, content_to_share, training_text_in
+from diptych.models.hubs import HUBS_FILE
+from diptych.models.privacy import CARD_FILE, HUBS_LEFT_OUT, content_to_share, training_text_in
 
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _FROZEN_FOLDERS = ("encoder", "detector", "lm", "painter", "target_encoder")
@@ -28,23 +30,28 @@ def push(
     """Upload a model folder to the Hugging Face Hub, in one commit. Returns what `diptych push --json` prints.
 
     The repository is private unless `public` is set. A model that holds training text also needs `share_training_text`.
+    Without that, the captions' embeddings that correct for hubs are left out.
     """
     if not is_local(os.fspath(model)) or (folder := our_folder(Path(model).expanduser())) is None:
         raise InputError(f"{model} is no run folder or model folder of Diptych's.")
     if not _REPOSITORY.fullmatch(name):
         raise InputError(f"'{name}' is not a name on the hub. Write it as user/model.")
-    if share_training_text and not public:
+    has_hubs = (folder / HUBS_FILE).is_file()
+    if share_training_text and not (public or has_hubs):
         raise InputError("--share-training-text would have no effect: it belongs to --public.")
     kind_of(folder)
     paths = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file() and is_complete(path))
-    contents = {
-        path.as_posix(): content_to_share(folder / path) or folder / path for path in paths if _is_model_file(path)
-    }
+    sent = [path for path in paths if _is_model_file(path) and (share_training_text or path.name != HUBS_FILE)]
+    contents = {path.as_posix(): content_to_share(folder / path) or folder / path for path in sent}
     sizes = {
         file: len(content) if isinstance(content, bytes) else content.stat().st_size
         for file, content in contents.items()
     }
     texts = training_text_in(folder)
+    if has_hubs and share_training_text:
+        texts.append("the embeddings of some of its captions, from which their words can be guessed")
+    elif has_hubs:
+        console.warn(HUBS_LEFT_OUT)
     console.note(_describe(name, public, sizes, texts))
     if public and texts and not (share_training_text or dry_run):
         raise InputError(
@@ -58,7 +65,7 @@ def push(
         "files": list(contents),
         "bytes": sum(sizes.values()),
         "training_text": texts,
-        "left_out": [path.as_posix() for path in paths if not _is_model_file(path)],
+        "left_out": [path.as_posix() for path in paths if path not in sent],
     }
     return result if dry_run else result | _upload(name, contents, public)
 
@@ -102,6 +109,14 @@ def _upload(name: str, contents: Mapping[str, bytes | Path], public: bool) -> di
 def _is_model_file(path: Path) -> bool:
     """Whatever else the user keeps in the folder is not uploaded."""
     if len(path.parts) == 1:
-        return path.name in (CONFIG_FILE, CARD_FILE, "model.safetensors", "tokenizer.json", "spiece.model")
+        return path.name in (
+            CONFIG_FILE,
+            CARD_FILE,
+            "model.safetensors",
+            "tokenizer.json",
+            "spiece.model",
+            HEAD_FILE,
+            HUBS_FILE,
+        )
     is_needed = path.name == CARD_FILE or any(map(path.match, MODEL_FILES))
     return path.parts[0] in _FROZEN_FOLDERS and is_needed and not any(part.startswith(".") for part in path.parts)

@@ -18,11 +18,14 @@ from diptych.errors import InputError
 from diptych.exporters.exported_encoder import ExportedEncoder
 from diptych.indexing.entries import Listed, entries_of_files, place_of
 from diptych.indexing.manifest import Manifest
+from diptych.indexing.queries import combined
 from diptych.indexing.store import Hit, Index, Selection
 from diptych.indexing.updating import Update
 from diptych.methods.fusion.config import USUAL_SHORTLIST
 from diptych.methods.fusion.shape import FUSION
 from diptych.metrics.ranks import Embeddings
+from diptych.models.base_encoder import BaseEncoder
+from diptych.models.hubs import HubCorrection
 from diptych.models.readability import unreadable_text_warnings
 from diptych.options import as_list
 from diptych.training.lineage import Name
@@ -32,6 +35,7 @@ if TYPE_CHECKING:
     from diptych.methods.fusion.model import Fusion
 
 Found = list[dict[str, Any]]
+Terms = Sequence[ImageLike]
 
 
 class Searcher:
@@ -51,9 +55,10 @@ class Searcher:
 
     def search(self, query: ImageLike, **options: Any) -> Found:
         """A string is always text, so a file is a `Path`. `options` are flags of `diptych search`, such as `top`."""
+        plus, minus = _terms(options)
         requested = SearchOptions.parse(options)
         requested.require("the searcher has its model already", False, "model", "device", "precision", "text", "image")
-        return self.find(query, requested)
+        return self.find(query, requested, plus, minus)
 
     def add(self, images: Name | Sequence[Name], columns: Sequence[Mapping[str, Any]] | None = None) -> dict[str, Any]:
         """Add files, each with its `columns`. Those of a known image are updated. Returns what `index` does."""
@@ -68,21 +73,38 @@ class Searcher:
         update = Update(Listed([]), removed=removed, prunes=prune)
         return update_index(self.index.folder, self.model, update, IndexOptions(), "the images")
 
-    def find(self, query: ImageLike, options: SearchOptions) -> Found:
-        check_search(query, options)
-        if isinstance(query, str):
-            for note in unreadable_text_warnings(self.model, [query], "the query"):
-                console.warn(note)
-            (embedding,) = self.model.embed_texts([query])
-        else:
-            (embedding,) = self.model.embed_images([as_image_ref(query)])
+    def find(self, query: ImageLike, options: SearchOptions, plus: Terms = (), minus: Terms = ()) -> Found:
+        check_search(query, options, [*plus, *minus])
+        embedding = combined(list(map(self._embed, [query, *plus])), list(map(self._embed, minus)))
         if options.rerank is None:
-            return list(map(described, self.index.search(embedding, options.top, selection_of(options))))
+            hubs = hubs_for(self.model, options, [query, *plus, *minus])
+            return list(
+                map(described, self.index.search_past_hubs(embedding, options.top, selection_of(options), hubs))
+            )
         if options.rerank not in self._rerankers:
             self._rerankers[options.rerank] = open_torch_model(FUSION, options.rerank, self._machine, [])
         fusion = self._rerankers[options.rerank]
         fusion.require_matching(options.rerank)
         return reranked_hits(self.index, embedding, str(query), fusion, options)
+
+    def _embed(self, term: ImageLike) -> Embeddings:
+        if not isinstance(term, str):
+            return self.model.embed_images([as_image_ref(term)])[0]
+        for note in unreadable_text_warnings(self.model, [term], "the query"):
+            console.warn(note)
+        return self.model.embed_texts([term])[0]
+
+
+def hubs_for(model: object, options: SearchOptions, terms: Sequence[object]) -> HubCorrection | None:
+    """It was fitted for texts."""
+    is_corrected = options.hubs and isinstance(model, BaseEncoder) and all(isinstance(term, str) for term in terms)
+    return cast(BaseEncoder, model).hubs if is_corrected else None
+
+
+def _terms(options: dict[str, Any]) -> list[Terms]:
+    """Takes `plus` and `minus` out, since they may hold what no flag can: paths as such, and images in memory."""
+    given = (options.pop(name, None) for name in ("plus", "minus"))
+    return [terms if isinstance(terms, list | tuple) else [] if terms is None else [terms] for terms in given]
 
 
 def reranked_hits(index: Index, embedding: Embeddings, text: str, fusion: Fusion, options: SearchOptions) -> Found:
@@ -118,9 +140,12 @@ def reranked_hits(index: Index, embedding: Embeddings, text: str, fusion: Fusion
 def search(index: Name, query: ImageLike, **options: Any) -> dict[str, Any]:
     """Find images by a text or by an image. Returns what `diptych search --json` prints."""
     model = options.pop("model") if hasattr(options.get("model"), "KIND") else None
+    plus, minus = (
+        [text_or_image(term, bool(options.get("text")), False) for term in terms] for terms in _terms(options)
+    )
     requested = SearchOptions.parse(options)
     query = text_or_image(query, requested.text, requested.image)
-    check_search(query, requested)
+    check_search(query, requested, [*plus, *minus])
     folder = Path(index)
     model = model or requested.model or Manifest.read(folder).find_model(folder)
     machine = {"device": requested.device, "precision": requested.precision}
@@ -131,13 +156,16 @@ def search(index: Name, query: ImageLike, **options: Any) -> dict[str, Any]:
     store = Index(folder)
     store.sql_for(selection_of(requested))  # A wrong condition should not wait for the model.
     searcher = Searcher(store, model, **machine)
-    return {"hits": searcher.find(query, requested)}
+    return {"hits": searcher.find(query, requested, plus, minus)}
 
 
-def check_search(query: ImageLike, options: SearchOptions) -> None:
+def check_search(query: object, options: SearchOptions, others: Sequence[object] = ()) -> None:
+    """`others` are what is added to the query or subtracted from it."""
     options.require("it belongs to --rerank", options.rerank, "shortlist", "rerank_weight")
     options.require("a reranker needs a text to search by", isinstance(query, str), "rerank")
-    if isinstance(query, str) and not query.strip():
+    options.require("a reranker reads one text", not others, "rerank")
+    options.require("a reranker starts from the plain cosines", not options.rerank, "hubs")
+    if any(isinstance(term, str) and not term.strip() for term in (query, *others)):
         raise InputError("The query is empty. Give a text or an image.")
 
 

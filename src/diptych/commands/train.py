@@ -11,6 +11,7 @@ from typing import Any
 
 from diptych.data.sources.names import Source
 from diptych.engine.callbacks import OnValidation, calling_back
+from diptych.engine.config import TrainOptions
 from diptych.engine.launching import launch, must_launch
 from diptych.engine.recipes import build_options
 from diptych.errors import InputError
@@ -32,7 +33,9 @@ def train(
     from diptych.training.loading import ModelOpener
     from diptych.training.trainer import run_training
 
-    if requested.wandb is not None:
+    if not isinstance(requested, TrainOptions) and on_validation is not None:
+        raise InputError(f"on_validation would never be called: '{method}' takes no steps.")
+    if isinstance(requested, TrainOptions) and requested.wandb is not None:
         import_wandb()  # A missing package should not wait for the data to be read.
     if not (on_validation is None or callable(on_validation)):
         raise InputError("on_validation must be a function of one argument.")
@@ -47,6 +50,11 @@ def train_clip(
 ) -> dict[str, Any]:
     """Train or fine-tune a dual encoder. Returns what `diptych train clip --json` prints."""
     return train("clip", data, recipe=recipe, on_validation=on_validation, **options)
+
+
+def train_classifier(data: Data = None, *, recipe: Recipe = None, **options: Any) -> dict[str, Any]:
+    """Fit a classifier on a frozen encoder. Returns what `diptych train classifier --json` prints."""
+    return train("classifier", data, recipe=recipe, **options)
 
 
 def train_caption(

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from diptych.engine.cluster import find_seat
+from diptych.engine.config import TrainOptions
 from diptych.engine.recipes import TUNE_TABLE, read_recipe
 from diptych.errors import InputError, require_extra
 from diptych.hpo.config import TuneOptions
@@ -37,6 +38,8 @@ def tune(recipe: Name, data: Name | Sequence[Name] | None = None, *, out: Name, 
         raise InputError(f'Say what {path} trains: as method = "clip" (or another) under [tune], or with --method.')
     if requested.method not in METHODS:
         raise InputError(f"--method cannot be '{requested.method}'. Choose from: {', '.join(METHODS)}.")
+    if not issubclass(METHODS[requested.method].options, TrainOptions):
+        raise InputError(f"`diptych train {requested.method}` chooses its own hyperparameters. Run that instead.")
     if find_seat() is not None:
         raise InputError("Start each worker of a search by itself. For several GPUs, set `processes` in the recipe.")
     require_extra("optuna", "tune")

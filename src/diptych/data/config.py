@@ -55,6 +55,11 @@ class DataOptions(Options):
         None, "Number of threads that decode images. Default: this process's CPU cores, at most 16.", ge=0, le=256
     )
 
+    @property
+    def by_column(self) -> str | None:
+        """The column whose value each row carries along, so that scores can be split by it."""
+        return None
+
     def decoding(self, secondary: bool = True) -> Decoding:
         return Decoding(self.encoding, secondary)
 

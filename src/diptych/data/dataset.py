@@ -23,6 +23,7 @@ class Sample:
     split: str = ""  # train, val or test, where the source says
     origin: str = ""  # the key of the image that `pack` made this one from
     details: Details = NO_DETAILS
+    by: str = ""  # its cell in the column that `eval --by` names
 
     @property
     def key(self) -> str:

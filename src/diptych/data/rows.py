@@ -47,6 +47,7 @@ class Row:
     origin: str = ""  # the key of the image that `pack` made this one from
     details: Details = NO_DETAILS
     cells: Mapping[str, Any] | None = None  # of all the other columns, for an index
+    by: str = ""  # its cell in the column that `eval --by` names
 
     @property
     def lack(self) -> str:

@@ -52,27 +52,21 @@ class ProcessOptions(MachineOptions):
     timeout: float = _machine(30.0, "Minutes to wait for another process before the run fails.", gt=0, le=10**5)
 
 
-class TrainOptions(ProcessOptions, DataOptions):
+class RunOptions(ProcessOptions, DataOptions):
     """None stands for a choice that is made from the data and the machine when the run starts."""
 
-    COMMON: ClassVar[tuple[str, ...]] = tuple("out val test epochs minutes batch_size lr images device dry_run".split())
     # These may change between the sittings of one run, since they leave the objective alone.
     HOW_TO_RUN: ClassVar[frozenset[str]] = frozenset(
-        """processes strategy timeout workers chunk_size device compile activation_checkpointing feature_cache
-        val_every save_every log_every keep_checkpoints wandb dry_run encoding""".split()
+        "processes timeout workers device feature_cache dry_run encoding".split()
     )
-    FOR_SEVERAL_PROCESSES: ClassVar[tuple[str, ...]] = ("timeout", "strategy")
     # These name files, which may move: their content is compared instead.
     SOURCES: ClassVar[frozenset[str]] = frozenset({"data", "out", "val", "test", "watch", "images", "class_names"})
     # These name the models that the result is made from. What they have seen counts as seen.
     PARENTS: ClassVar[tuple[str, ...]] = ()
     # Of each group, a flag displaces whichever member the recipe has.
-    RIVALS: ClassVar[tuple[tuple[str, ...], ...]] = (LENGTHS,)
+    RIVALS: ClassVar[tuple[tuple[str, ...], ...]] = ()
 
     data: DataList = Field([], description="The training data: one source or several.")
-    weight: Annotated[list[Annotated[float, Field(gt=0)]], BeforeValidator(as_list)] = section("Reading data")(
-        [], "A source's relative weight in each batch; give one for each source. Default: by their sizes."
-    )
     out: Path | None = section("Run")(None, "The run folder. Repeating the command resumes the run in it.")
     dry_run: bool = section("Run")(False, "Estimate the run's time, memory and disk use, and write nothing.")
     seed: int = section("Run")(
@@ -96,6 +90,49 @@ class TrainOptions(ProcessOptions, DataOptions):
         "Version of the rule that splits the data. 1 repeats the split of runs in format 1. Default: 2.",
         ge=1,
         le=2,
+    )
+    feature_cache: bool = _machine(True, "Cache the outputs of frozen layers on disk.")
+
+    @property
+    def parents(self) -> list[str]:
+        return [model for name in self.PARENTS if (model := getattr(self, name)) is not None]
+
+    @property
+    def places(self) -> list[str]:
+        """Of all that the run reads."""
+        return [path for value in self.as_json(include=self.SOURCES - {"out"}).values() for path in as_list(value)]
+
+    def unused(self) -> frozenset[str]:
+        """Of the resolved options, those that this run has no use for, and that its recipe leaves out."""
+        return frozenset({"out", "dry_run"})
+
+    @property
+    def open_model_option(self) -> str | None:
+        """The option that takes the default model, if the run needs a model and names none."""
+        return None
+
+    def check(self) -> None:
+        """Refuse what cannot work, before anything is loaded."""
+        if not self.data:
+            raise InputError("Give the training data: as the first argument, or as `data` in the recipe.")
+        if self.out is None and not self.dry_run:
+            raise InputError("Give a run folder with --out.")
+        self.require("--val replaces the held-out part", not self.val, "holdout")
+
+
+class TrainOptions(RunOptions):
+    """Of a method that trains in steps."""
+
+    COMMON: ClassVar[tuple[str, ...]] = tuple("out val test epochs minutes batch_size lr images device dry_run".split())
+    HOW_TO_RUN: ClassVar[frozenset[str]] = RunOptions.HOW_TO_RUN | frozenset(
+        """strategy chunk_size compile activation_checkpointing val_every save_every log_every keep_checkpoints
+        wandb""".split()
+    )
+    FOR_SEVERAL_PROCESSES: ClassVar[tuple[str, ...]] = ("timeout", "strategy")
+    RIVALS: ClassVar[tuple[tuple[str, ...], ...]] = (LENGTHS,)
+
+    weight: Annotated[list[Annotated[float, Field(gt=0)]], BeforeValidator(as_list)] = section("Reading data")(
+        [], "A source's relative weight in each batch; give one for each source. Default: by their sizes."
     )
     val_every: int | None = _evaluation(
         None, "Number of steps between validations. Default: up to 10 validations in a run.", ge=1
@@ -152,7 +189,6 @@ class TrainOptions(ProcessOptions, DataOptions):
     )
     activation_checkpointing: bool = _machine(False, "Save memory by recomputing activations in the backward pass.")
     compile: bool | None = _machine(None, "Use torch.compile. Default: in long runs, if a trial shows that it pays.")
-    feature_cache: bool = _machine(True, "Cache the outputs of frozen layers on disk.")
 
     save_every: int | None = _logs(None, "Number of steps between checkpoints. Default: every 5 minutes.", ge=1)
     keep_checkpoints: int = _logs(2, "Number of latest checkpoints to keep beside the best; 0 keeps all.", ge=0)
@@ -161,28 +197,10 @@ class TrainOptions(ProcessOptions, DataOptions):
     )
     wandb: str | None = _logs(None, "Also log to this Weights & Biases project.")
 
-    @property
-    def parents(self) -> list[str]:
-        return [model for name in self.PARENTS if (model := getattr(self, name)) is not None]
-
-    @property
-    def places(self) -> list[str]:
-        """Of all that the run reads."""
-        return [path for value in self.as_json(include=self.SOURCES - {"out"}).values() for path in as_list(value)]
-
-    def unused(self) -> frozenset[str]:
-        """Of the resolved options, those that this run has no use for, and that its recipe leaves out."""
-        return frozenset({"out", "dry_run"})
-
     def checkpoints_kept(self, steps: int) -> int:
         """At most, at the end of a run."""
         every = min(self.save_every or steps, self.val_every or steps)
         return min(self.keep_checkpoints + 1 if self.keep_checkpoints else steps, -(-steps // every))
-
-    @property
-    def open_model_option(self) -> str | None:
-        """The option that takes the default model, if the run needs a model and names none."""
-        return None
 
     @property
     def has_length(self) -> bool:
@@ -193,16 +211,11 @@ class TrainOptions(ProcessOptions, DataOptions):
             raise InputError(f"Give a --weight for each of the {sources} sources, not {len(self.weight)} in all.")
 
     def check(self) -> None:
-        """Refuse what cannot work, before anything is loaded."""
-        if not self.data:
-            raise InputError("Give the training data: as the first argument, or as `data` in the recipe.")
-        if self.out is None and not self.dry_run:
-            raise InputError("Give a run folder with --out.")
+        super().check()
         lengths = [flag(name) for name in LENGTHS if getattr(self, name) is not None]
         if len(lengths) > 1:
             raise InputError(f"Give one length, not {' and '.join(lengths)}.")
         self.require("there is one source", len(self.data) > 1, "weight")
-        self.require("--val replaces the held-out part", not self.val, "holdout")
         self.require("it belongs to --schedule step", self.schedule == "step", "decay_every", "decay_factor")
         self.require("the constant schedule does not decay", self.schedule != "constant", "final_lr_share")
         self.require("--holdout 0 leaves nothing to validate on", self.holdout != 0, "patience", "val_every")

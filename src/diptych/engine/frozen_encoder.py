@@ -16,7 +16,7 @@ from diptych.errors import InputError
 from diptych.files import digest
 from diptych.metrics.ranks import Embeddings
 from diptych.models.dual_encoder import hash_weights
-from diptych.models.encoder import Encoder
+from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.transformers_encoder import AnyEncoder
 
 _ITEMS_AT_ONCE = 64
@@ -165,9 +165,9 @@ class FrozenEncoder:
         return self.texts.scored(list(texts))
 
 
-def fingerprint_of(encoder: Encoder) -> str:
-    # Without defaults, a field that a later release adds changes nothing. Templates and int8 change no weight.
-    config = encoder.model.config.model_dump_json(exclude_defaults=True, exclude={"templates", "int8_blocks"})
+def fingerprint_of(encoder: Encoder | Pretrained) -> str:
+    # Without defaults, a field that a later release adds changes nothing. Labels and int8 change no weight.
+    config = encoder.model.config.model_dump_json(exclude_defaults=True, exclude={"templates", "labels", "int8_blocks"})
     return digest(hash_weights(encoder.model.state_dict()), config, encoder.tokenizer.vocabulary)
 
 

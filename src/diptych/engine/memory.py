@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from diptych.engine.config import TrainOptions
+from diptych.engine.config import RunOptions, TrainOptions
 from diptych.errors import DiptychError, TrainingError
 
 # Only CUDA has an error class for this.
@@ -15,13 +15,15 @@ class ChunkMemoryError(TrainingError):
 
 
 @contextmanager
-def explaining_memory(options: TrainOptions, in_chunk: bool = False) -> Iterator[None]:
+def explaining_memory(options: RunOptions, in_chunk: bool = False) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         is_memory = isinstance(error, MemoryError) or any(sign in str(error) for sign in _SIGNS)
         if isinstance(error, DiptychError) or not is_memory:
             raise
+        if not isinstance(options, TrainOptions):
+            raise TrainingError("Out of memory. Train on fewer images, or with a smaller encoder.") from error
         if in_chunk:
             below = f"a --chunk-size below {options.chunk_size}" if options.chunk_size else "a small --chunk-size"
             raise ChunkMemoryError(

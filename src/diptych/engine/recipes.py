@@ -12,7 +12,7 @@ import yaml
 from diptych.data.sources.names import without_secrets
 from diptych.data.sources.patterns import exists_here
 from diptych.data.text.files import read_text
-from diptych.engine.config import TrainOptions
+from diptych.engine.config import RunOptions
 from diptych.errors import InputError
 from diptych.files import check_version
 from diptych.options import option_name
@@ -23,7 +23,7 @@ TUNE_TABLE = "tune"
 # TOML holds only Unicode, so the other bytes of a file's name are stored as characters for private use.
 _TO_PRIVATE_USE = {0xDC00 + byte: 0xF700 + byte for byte in range(0x80, 0x100)}
 _FROM_PRIVATE_USE = {stored: escape for escape, stored in _TO_PRIVATE_USE.items()}
-Config = TypeVar("Config", bound=TrainOptions)
+Config = TypeVar("Config", bound=RunOptions)
 
 
 def build_options(kind: type[Config], settings: Mapping[str, Any], recipe: str | os.PathLike[str] | None) -> Config:
@@ -45,7 +45,7 @@ def laid_over(kind: type[Config], settings: Mapping[str, Any], base: dict[str, A
     return options
 
 
-def recipe_text(options: TrainOptions) -> str:
+def recipe_text(options: RunOptions) -> str:
     """Resolved options, with absolute paths, so that the recipe repeats the run from any folder."""
     settings: dict[str, Any] = {"format_version": FORMAT_VERSION}
     for name, value in without_secrets(options.as_json(exclude_none=True, exclude=set(options.unused()))).items():

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from diptych.engine.feature_cache import FeatureCache, Features, FeatureStore
 from diptych.engine.frozen import CachingRunner, StoreNames, embeddings_from
+from diptych.metrics.ranks import Embeddings
 from diptych.models.encoder import Encoder
 from diptych.models.runner import Loader, TowerRunner
 
@@ -51,6 +52,17 @@ class ReusingRunner(TowerRunner):
                 self._features = store
                 self._locked = locked
                 break
+
+    def keep(self, keys: Sequence[str], embeddings: Embeddings) -> None:
+        """Store what this tower gives for these items, as it was computed elsewhere."""
+        self.expect(len(keys))
+        if (store := self._embeddings) is not None:
+            rows = zip(keys, embeddings, strict=True)
+            store.add({key: row.view(np.float16)[None] for key, row in rows if key not in store})
+
+    def count_held(self, keys: Sequence[str]) -> int:
+        self.expect(len(keys))
+        return 0 if self._embeddings is None else sum(key in self._embeddings for key in keys)
 
     def fetch(self, keys: Sequence[str | None], load: Loader) -> _Found:
         embeddings = _held(self._embeddings, dict(enumerate(keys)))

@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 from diptych.data.sources.names import without_secrets
 from diptych.data.text.templates import from_version_1
 from diptych.distributed import current_world
-from diptych.engine.config import LENGTHS, TrainOptions
+from diptych.engine.config import LENGTHS, RunOptions
 from diptych.engine.recipes import Config, build_options, recipe_text
 from diptych.errors import InputError
 from diptych.files import PARTIAL_MARK, read_versioned, remove, remove_partials, write_atomically, write_json
@@ -116,14 +116,13 @@ class RunFolder:
         except KeyError as error:
             raise InputError(f"{self._record} is not the record of a Diptych run. Give a new --out.") from error
 
-    def write_record(
-        self, method: str, requested: TrainOptions, resolved: TrainOptions, inputs: dict[str, str]
-    ) -> None:
+    def write_record(self, method: str, requested: RunOptions, resolved: RunOptions, inputs: dict[str, str]) -> None:
         """Also withdraws an earlier result, since the run is about to go on."""
         given = requested.as_json()
         if (earlier := self.record()) is not None:
             # The first command stays the run's own, even after its resolved recipe was used in its place.
-            length = {name: given[name] for name in LENGTHS if resolved.steps != earlier.resolved["steps"]}
+            is_longer = resolved.as_json().get("steps") != earlier.resolved.get("steps")
+            length = {name: given[name] for name in LENGTHS if is_longer}
             given = earlier.requested | length
         record = RunRecord(method, without_secrets(given), without_secrets(resolved.as_json()), inputs)
         self.result_file.unlink(missing_ok=True)
@@ -150,7 +149,7 @@ class RunFolder:
         write_json(self.result_file, result)
         return result
 
-    def refuse_changes(self, record: RunRecord, method: str, requested: TrainOptions, inputs: dict[str, str]) -> None:
+    def refuse_changes(self, record: RunRecord, method: str, requested: RunOptions, inputs: dict[str, str]) -> None:
         """`inputs` may be a part of the recorded ones, so that a changed option is refused before any loading."""
         differences = [] if record.method == method else [f"it trains '{record.method}', not '{method}'"]
         exempt = {*requested.HOW_TO_RUN, *requested.SOURCES, *LENGTHS}

@@ -8,9 +8,9 @@ import numpy as np
 
 from diptych.data.dataset import Dataset, Sample
 from diptych.data.details import Task, Text
-from diptych.evaluation.scores import Answered, Scores, scores_of, tally_hits
+from diptych.evaluation.scores import Answered, Labelled, Scores, scores_of, tally_hits
 from diptych.metrics.auroc import Auroc
-from diptych.metrics.ranks import Embeddings
+from diptych.metrics.ranks import Embeddings, Indices
 
 _MOST_CLASSES_FOR_AUROC = 20
 Shown = Callable[[Text], str]  # A store's texts are tokens.
@@ -101,7 +101,21 @@ def score_answers(
         Answered(sample.image, shown(sample.details.text or (sample.caption,)), *prediction.best[0], truth, float(hit))
         for (sample, prediction), truth, hit in zip(pairs, truths, hits, strict=True)
     ]
-    return scores_of(tallies, counts, answers=answered, predictions=list(map(_row, samples, answered)))
+    rows = list(map(_row, samples, answered))
+    labelled = _labelled(dataset, answered, owners) if task == "classify" else None
+    return scores_of(
+        tallies, counts, answers=answered, predictions=rows, labelled=labelled, row_hits={"accuracy": hits}
+    )
+
+
+def _labelled(dataset: Dataset, answered: Sequence[Answered], owners: Indices) -> Labelled:
+    """Each row counts as an image of its own, since its text decides too."""
+    classes = sorted({name for row in answered for name in (row.truth, row.answer)})
+    place = {name: number for number, name in enumerate(classes)}
+    truths = np.array([(number, place[row.truth]) for number, row in enumerate(answered)])
+    predictions = np.array([(number, place[row.answer]) for number, row in enumerate(answered)])
+    confidences = np.array([row.confidence for row in answered])
+    return Labelled([dataset.images[owner] for owner in owners], classes, truths, predictions, confidences, True)
 
 
 def _has_right_rationale(sample: Sample, prediction: Prediction) -> bool:

@@ -1,22 +1,44 @@
 """Every score that fits a model with embeddings and a set of images with captions or labels."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from diptych.data.dataset import Dataset
 from diptych.errors import InputError
+from diptych.evaluation.labels import score_head, score_zero_shot
 from diptych.evaluation.retrieval import Protocol, score_retrieval
-from diptych.evaluation.scores import NO_SEARCHES, Embedder, Scores, tally_hits
-from diptych.evaluation.zero_shot import score_zero_shot
+from diptych.evaluation.scores import NO_SEARCHES, Embedder, Scores, merged, tally_hits
 from diptych.metrics.ranks import Embeddings
+from diptych.models.class_head import ClassHead
+from diptych.models.hubs import HubCorrection
 
 _COLLAPSED_SPREAD = 1e-3
 
 
-def check_scorable(dataset: Dataset) -> None:
-    if dataset.has_texts and not dataset.has_captions and len(dataset.classes) < 2:
+@dataclass(frozen=True)
+class Fitted:
+    """What a model carries beside its towers."""
+
+    head: ClassHead | None = None
+    hubs: HubCorrection | None = None
+    label_scale: float | None = None
+
+    def head_for(self, dataset: Dataset) -> ClassHead | None:
+        """Data whose classes are mostly foreign to the head is scored by their names."""
+        if self.head is None:
+            return None
+        known = set(self.head.labels)
+        is_known = [sample.label in known for sample in dataset.samples if sample.label]
+        return self.head if 2 * sum(is_known) > len(is_known) else None
+
+
+NOTHING_FITTED = Fitted()
+
+
+def check_scorable(dataset: Dataset, fitted: Fitted = NOTHING_FITTED) -> None:
+    if dataset.has_texts and not dataset.has_captions and len(dataset.classes) < 2 and not fitted.head_for(dataset):
         raise InputError(
             f"{dataset.name} has one class, so any model would be right. Add images of other classes, "
             "or list the other classes in --class-names."
@@ -29,18 +51,23 @@ def score_matching(
     templates: Sequence[str],
     protocol: Protocol = "any-match",
     classes: Embeddings | None = None,
+    fitted: Fitted = NOTHING_FITTED,
 ) -> Scores:
     """`classes` are the embeddings of the dataset's classes, if the model carries them."""
-    check_scorable(dataset)
+    check_scorable(dataset, fitted)
     images = model.embed_images(dataset.images)
+    head = fitted.head_for(dataset)
     parts = []
-    if dataset.has_captions:
-        parts.append(score_retrieval(model, dataset, images, protocol))
-    if len(dataset.classes) > 1 and any(sample.label for sample in dataset.samples):
-        parts.append(score_zero_shot(model, dataset, images, templates, classes))
+    if dataset.has_captions and head is None:
+        parts.append(score_retrieval(model, dataset, images, protocol, fitted.hubs))
+    if head is not None:
+        parts.append(score_head(head, dataset, images))
+    elif len(dataset.classes) > 1 and any(sample.label for sample in dataset.samples):
+        parts.append(score_zero_shot(model, dataset, images, templates, classes, fitted.label_scale))
     values = {name: round(value, 2) for part in parts for name, value in part.values.items()}
-    tallies = {name: tally for part in parts for name, tally in part.tallies.items()}
-    return Scores(values | {"images": len(images)}, tallies, parts[0].searches, choices=parts[-1].choices)
+    return replace(
+        merged(parts), values=values | {"images": len(images)}, choices=parts[-1].choices, labelled=parts[-1].labelled
+    )
 
 
 def score_agreement(model: Embedder, teacher: Embedder, dataset: Dataset) -> Scores:

@@ -18,6 +18,9 @@ class RememberingEmbedder:
         self._images: dict[object, Embeddings] = {}
         self._texts: dict[object, Embeddings] = {}
 
+    def know(self, images: Sequence[ImageRef], embeddings: Embeddings) -> None:
+        self._images.update(zip((image.key for image in images), embeddings, strict=True))
+
     def embed_images(self, images: Iterable[ImageLike]) -> Embeddings:
         items = list(images)
         keys = [item.key if isinstance(item, ImageRef) else object() for item in items]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL.Image import Image
 
 from diptych.data.media.images import ImageLike, ImageRef
@@ -12,7 +13,7 @@ from diptych.metrics.bootstrap import Tally
 from diptych.metrics.ranks import Embeddings, Indices
 
 _HEADLINES = (
-    "mean_r1 mean_recall top1 teacher_cosine cider token_accuracy mean_score joint_accuracy auroc accuracy".split()
+    "mean_r1 mean_recall f1 top1 teacher_cosine cider token_accuracy mean_score joint_accuracy auroc accuracy".split()
 )
 
 
@@ -33,6 +34,7 @@ class Searches:
     links: Indices  # [L,2] a text and one of its images
     ranks: Indices  # of each text's first true image
     best: Indices | None = None  # [texts,k] the images found first, if it is not by the embeddings
+    penalties: Embeddings | float = 0.0  # [images] that are taken off their cosines
 
 
 _NO_EMBEDDINGS = np.zeros((0, 0), np.float32)
@@ -46,6 +48,18 @@ class Choices(NamedTuple):
     images: Embeddings
     texts: Embeddings
     links: Indices  # [L,2] an image and one of its texts
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """The labels that a model gave to a dataset's images. Links are [L,2]: an image and a class."""
+
+    images: list[ImageRef]
+    classes: list[str]
+    truths: Indices
+    predictions: Indices
+    confidences: NDArray[np.floating]  # [L] of the predictions; cosines if they are no probabilities
+    are_probabilities: bool
 
 
 @dataclass(frozen=True)
@@ -84,6 +98,9 @@ class Scores:
     paintings: Sequence[Painted] = field(default=(), repr=False)
     predictions: Sequence[Mapping[str, object]] = field(default=(), repr=False)  # for a file
     choices: Choices | None = field(default=None, repr=False)
+    labelled: Labelled | None = field(default=None, repr=False)
+    # What each of the dataset's rows earns, for the scores whose queries are rows. NaN for a row that is none.
+    row_hits: Mapping[str, NDArray[np.float64]] = field(default_factory=dict, repr=False)
 
     @property
     def headline(self) -> str:
@@ -108,6 +125,7 @@ def merged(parts: Sequence[Scores]) -> Scores:
         next((part.searches for part in parts if part.searches is not NO_SEARCHES), NO_SEARCHES),
         [caption for part in parts for caption in part.captions],
         paintings=[painting for part in parts for painting in part.paintings],
+        row_hits={name: hits for part in parts for name, hits in part.row_hits.items()},
     )
 
 

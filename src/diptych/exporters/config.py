@@ -16,6 +16,9 @@ class ExportOptions(Options):
         False, "Quantise an ONNX export's weights and matrix products to int8, for CPUs, at a small loss of accuracy."
     )
     tower: Tower | None = _output(None, "Write only this tower of an ONNX export. Default: both.")
+    share_training_text: bool = _output(
+        False, "Let an ONNX export hold the embeddings of training captions with which the model corrects for hubs."
+    )
 
     @property
     def towers(self) -> tuple[Tower, ...]:

@@ -22,11 +22,13 @@ from diptych.exporters.onnx_folder import ExportRules, export_fingerprint, read_
 from diptych.exporters.onnx_sessions import import_onnxruntime, open_session
 from diptych.metrics.ranks import Embeddings
 from diptych.models.base_encoder import BaseEncoder, batches_by_tokens
+from diptych.models.class_head import ClassHead
 from diptych.models.folder_kinds import ONNX_EXPORT
+from diptych.models.hubs import HubCorrection
 
 
 class ExportedEncoder(BaseEncoder):
-    """Runs the towers in ONNX Runtime. `embed_images`, `embed_texts`, `classify` and `labels` are public."""
+    """Runs the towers in ONNX Runtime. `embed_images`, `embed_texts`, `classify`, `predict` and `labels` are public."""
 
     KIND = ONNX_EXPORT
 
@@ -41,7 +43,9 @@ class ExportedEncoder(BaseEncoder):
         self.folder = Path(os.path.abspath(Path(folder).expanduser()))
         self.origin = os.fspath(self.folder)
         self.rules = ExportRules.read(self.folder)
-        self.labels = list(self.rules.labels)
+        self.head = ClassHead.read(self.folder, self.width)
+        self.hubs = HubCorrection.read(self.folder, self.width)
+        self.labels = list(self.head.labels if self.head else self.rules.labels)
         self.precision = "int8" if self.rules.int8 else "fp32"
         if device not in (None, "auto", "cpu"):
             raise InputError(

@@ -20,6 +20,7 @@ from diptych.data.media.viewing import as_viewed
 FORMAT_VERSION = 3
 RULES_FILE = "diptych-onnx.json"
 CLASSES_FILE = "classes.npy"
+HEAD_FILE = "classifier.npz"
 TEMPLATES_OF_VERSION_1 = ["a photo of a {}.", "an aerial photo of a {}."]
 
 
@@ -55,6 +56,9 @@ class OnnxEncoder:
         self.labels: list[str] = rules.get("labels", [])
         rows = np.load(self.folder / CLASSES_FILE)[: len(self.labels)] if self.labels else []
         self._classes = dict(zip(self.labels, rows, strict=True))
+        self._head = dict(np.load(self.folder / HEAD_FILE)) if (self.folder / HEAD_FILE).is_file() else {}
+        if self._head:
+            self.labels = self._head["labels"].tolist()
         if "sess_options" not in session_options:
             session_options["sess_options"] = onnxruntime.SessionOptions()
         if may_overflow(rules.get("int8", False), rules["format_version"]):
@@ -95,12 +99,36 @@ class OnnxEncoder:
         return self.text_tower.run(None, inputs)[0]
 
     def classify(self, images: Sequence[Image.Image], labels: Sequence[str] | None = None) -> NDArray[np.float32]:
-        """[images,labels] scores, of which each row sums to 1. Without `labels`, the columns are `self.labels`."""
+        """[images,labels] scores from 0 to 1. Without `labels`, the columns are `self.labels`."""
         labels = self.labels if labels is None else labels
+        return self._scores(self.embed_images(images), labels)
+
+    def predict(self, images: Sequence[Image.Image]) -> list[list[str]]:
+        """For each image, those of `self.labels` that it gets. A classifier gives none to one that is unlike them."""
+        embeddings = self.embed_images(images)
+        scores = self._scores(embeddings, self.labels)
+        is_given = (
+            scores >= 0.5
+            if self._head.get("is_multi_label")
+            else np.eye(len(self.labels), dtype=bool)[scores.argmax(1)]
+        )
+        if self._head:
+            is_given &= (embeddings @ self._head["centres"].T).max(1, keepdims=True) >= self._head["least_likeness"]
+        return [
+            [self.labels[place] for place in np.argsort(-row) if given[place]]
+            for row, given in zip(scores, is_given, strict=True)
+        ]
+
+    def _scores(self, embeddings: NDArray[np.float32], labels: Sequence[str]) -> NDArray[np.float32]:
         if not len(labels):
             raise ValueError("Give labels, or an export that was made with --labels.")
-        classes = self._embed_classes(labels)
-        logits = self.label_scale * self.embed_images(images) @ classes.T
+        if self._head:
+            places = [self.labels.index(label) for label in labels]
+            logits = embeddings @ self._head["weight"][places].T + self._head["bias"][places]
+        else:
+            logits = self.label_scale * embeddings @ self._embed_classes(labels).T
+        if self._head.get("is_multi_label"):
+            return np.exp(-np.logaddexp(0, -logits))
         return np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
 
     def _embed_classes(self, labels: Sequence[str]) -> NDArray[np.float32]:

@@ -74,6 +74,7 @@ def write_onnx(
         requirements.append(_TOKENIZER_REQUIREMENTS[parts.tokenizer.rules.backend])
     if labels:
         _write_classes(folder, encoder, labels)
+    parts.write_fitted(folder)
     rules = {
         "format_version": FORMAT_VERSION,
         "int8": int8,
@@ -95,7 +96,7 @@ def write_onnx(
     (folder / _PROGRAM).write_text(_program(), encoding="utf-8")
     (folder / "requirements.txt").write_text("".join(f"{line}\n" for line in requirements), encoding="utf-8")
     left_out = sum(count_parameters(getattr(model, tower)) for tower in TOWERS if tower not in towers)
-    return Written(parts, count_parameters(model) - left_out, _usage(config, towers, bool(labels)))
+    return Written(parts, count_parameters(model) - left_out, _usage(config, towers, bool(labels), bool(parts.head)))
 
 
 def _write_classes(folder: Path, encoder: Encoder, labels: Sequence[str]) -> None:
@@ -105,7 +106,7 @@ def _write_classes(folder: Path, encoder: Encoder, labels: Sequence[str]) -> Non
     np.save(folder / CLASSES_FILE, embed_classes(encoder.embed_texts, [*labels, *NOUNS], encoder.templates))
 
 
-def _usage(config: DualEncoderConfig, towers: Sequence[Tower], has_labels: bool) -> str:
+def _usage(config: DualEncoderConfig, towers: Sequence[Tower], has_labels: bool, has_head: bool) -> str:
     images = '[Image.open("photo.jpg")]'
     calls = {"image": f"model.embed_images({images})", "text": 'model.embed_texts(["a dog"])'}
     if len(towers) == 1:
@@ -117,6 +118,8 @@ def _usage(config: DualEncoderConfig, towers: Sequence[Tower], has_labels: bool)
         ]
     if has_labels:
         examples.append(f"print(model.labels, model.classify({images}))  # with the stored classes")
+    if has_head:
+        examples = [f"print(model.predict({images}))", f"print(model.labels, model.classify({images}))"]
     size = config.image.preprocess.size
     text = config.text
     inputs = {

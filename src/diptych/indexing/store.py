@@ -4,8 +4,8 @@ import json
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +19,16 @@ from diptych.indexing.cells import texts_in
 from diptych.indexing.database import TABLE, connect, explained, forms_in
 from diptych.indexing.filters import as_sql
 from diptych.indexing.manifest import MANIFEST_FILE, Manifest
-from diptych.indexing.schema import from_format_1, is_of_format_1
+from diptych.indexing.schema import ROWS_AT_ONCE, from_format_1, is_of_format_1
 from diptych.metrics.ranks import Embeddings
+from diptych.models.hubs import HubCorrection
 
 FEWEST_FOR_CLUSTERS = 100_000  # rows; fewer are scanned in a tenth of a second
 _FRACTION_PROBED = 0.05
 _FEWEST_PROBED = 16
 _REFINED = 100
+_FEWEST_CORRECTED = 200
+_CORRECTED_FOR_A_HIT = 4
 _COPIES_LOOKED_UP = 16
 _OF_A_HIT = ("image", "key", "cells", "copy")
 
@@ -38,6 +41,7 @@ class Hit:
     columns: dict[str, Any]
     copy: bytes | None = field(repr=False)  # of an image that is no file of its own
     copies: list[str] = field(default_factory=list)  # other files with the same content
+    embedding: Embeddings | None = field(default=None, repr=False, compare=False)
 
     @property
     def content(self) -> ImageLike:
@@ -53,6 +57,7 @@ class Selection:
     distinct: str | None = None  # a column, each of whose values gets one hit
     copies: bool = False  # whether each copy of an image is a hit of its own
     exact: bool = False
+    with_embeddings: bool = False
 
 
 class Index:
@@ -104,13 +109,39 @@ class Index:
             is_narrow = bool(selection.where and self.manifest.clusters) and self._is_narrow(sql)
             exact = selection.exact or not self.manifest.clusters or is_narrow
             while True:
-                nearest = self._nearest(embedding, limit, sql, exact)
+                nearest = self._nearest(embedding, limit, sql, exact, selection.with_embeddings)
                 least = -np.inf if selection.min_score is None else selection.min_score
                 hits = _merged([hit for hit in nearest if hit.score >= least and not skips(hit)], selection)
                 # The last hit's other rows and copies have the same score, so one lower shows that all are there.
                 if len(nearest) < limit or nearest[-1].score < (hits[top - 1].score if len(hits) >= top else least):
                     return hits[:top]
                 limit *= max(2, min(16, 2 * top // max(len(hits), 1)))
+
+    def search_past_hubs(
+        self, embedding: Embeddings, top: int, selection: Selection, hubs: HubCorrection | None
+    ) -> list[Hit]:
+        """For a text. The best by their cosines are ranked again with the correction, and keep those as scores."""
+        if hubs is None:
+            return self.search(embedding, top, selection)
+        hits = self.search(
+            embedding, max(_FEWEST_CORRECTED, _CORRECTED_FOR_A_HIT * top), replace(selection, with_embeddings=True)
+        )
+        if not hits:
+            return hits
+        penalties = hubs.penalties(np.array([hit.embedding for hit in hits], np.float32))
+        order = np.argsort(penalties - np.array([hit.score for hit in hits]), kind="stable")
+        return [hits[place] for place in order[:top]]
+
+    def shown_rows(self) -> Iterator[Hit]:
+        """All of them, with their embeddings."""
+        self.refresh()
+        with explained(self.folder, self.manifest):
+            query = self._table.search().select([*_OF_A_HIT, "vector"]).limit(None)
+            query = query if (sql := self._shown(None)) is None else query.where(sql)
+            for batch in query.to_batches(ROWS_AT_ONCE):
+                embeddings = batch["vector"].flatten().to_numpy().reshape(len(batch), self.manifest.width)
+                for row, embedding in zip(batch.select(list(_OF_A_HIT)).to_pylist(), embeddings, strict=True):
+                    yield _hit(row | {"vector": embedding}, 1.0)
 
     def lookup(self, key: str) -> tuple[list[Hit], Embeddings] | None:
         """Some of the rows that have this content, and its embedding."""
@@ -140,7 +171,9 @@ class Index:
     def _is_narrow(self, sql: str | None) -> bool:
         return bool(self._table.count_rows(sql) < max(FEWEST_FOR_CLUSTERS, 2 * _FRACTION_PROBED * len(self)))
 
-    def _nearest(self, embedding: Embeddings, limit: int, sql: str | None, exact: bool) -> list[Hit]:
+    def _nearest(
+        self, embedding: Embeddings, limit: int, sql: str | None, exact: bool, with_embeddings: bool
+    ) -> list[Hit]:
         table = self._table
         query = table.search(embedding, vector_column_name="vector").distance_type("dot").limit(limit)
         query = query if sql is None else query.where(sql, prefilter=True)
@@ -150,7 +183,8 @@ class Index:
             probes = max(_FEWEST_PROBED, round(_FRACTION_PROBED * self.manifest.clusters))
             query = query.nprobes(probes).refine_factor(max(2, _REFINED // limit))
         run = [] if is_of_format_1(table.schema) else ["run"]
-        rows = query.select([*_OF_A_HIT, *run, "_distance"]).with_row_id(True).to_list()
+        vector = ["vector"] if with_embeddings else []
+        rows = query.select([*_OF_A_HIT, *run, *vector, "_distance"]).with_row_id(True).to_list()
         rows.sort(key=lambda row: (row["_distance"], -row.get("run", 0), row["image"], row["_rowid"]))
         return [_hit(row, 1 - row["_distance"]) for row in rows]
 
@@ -188,4 +222,6 @@ def _stamp(folder: Path) -> tuple[int, ...]:
 
 
 def _hit(row: dict[str, Any], score: float) -> Hit:
-    return Hit(os.fsdecode(row["image"]), score, row["key"], json.loads(row["cells"]), row["copy"])
+    return Hit(
+        os.fsdecode(row["image"]), score, row["key"], json.loads(row["cells"]), row["copy"], embedding=row.get("vector")
+    )

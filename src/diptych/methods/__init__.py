@@ -10,6 +10,14 @@ _ENTRIES = (
         "clip", "dual_encoder", "a dual encoder", "Fine-tune or train an image-text embedding model (CLIP, SigLIP)."
     ),
     MethodEntry(
+        "classifier",
+        "classifier",
+        "a classifier",
+        "Sort images into your own classes, from one example of each or from a million.",
+        data_help="Labelled images: class folders, tables or shards.",
+        opens_as="dual_encoder",
+    ),
+    MethodEntry(
         "shrink",
         "dual_encoder",
         "a dual encoder",

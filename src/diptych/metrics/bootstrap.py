@@ -1,5 +1,6 @@
 """Confidence intervals for a score before and after training, by a paired bootstrap over independent units."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import NormalDist
 
@@ -50,14 +51,7 @@ def compare(before: Tally, after: Tally, units: NDArray[np.int64]) -> Comparison
 
     Both models see the same draws, so what is hard for both cancels out of the gain.
     """
-    count = int(units.max()) + 1
-    random = np.random.default_rng(0)
-    block = max(1, _DRAWS_PER_BLOCK // len(units))
-    scores = []
-    for start in range(0, _RESAMPLES, block):
-        size = min(block, _RESAMPLES - start)
-        weights = random.multinomial(count, np.full(count, 1 / count), size).astype(np.float64)[:, units]
-        scores.append([before.weighted_scores(weights), after.weighted_scores(weights)])
+    scores = [[before.weighted_scores(weights), after.weighted_scores(weights)] for weights in _draws(units)]
     old, new = np.concatenate(scores, axis=1)
     tail = _tail(np.bincount(units, after.queries.sum(0)))
     return Comparison(
@@ -65,6 +59,35 @@ def compare(before: Tally, after: Tally, units: NDArray[np.int64]) -> Comparison
         _interval(after.score(), new, tail),
         _interval(after.score() - before.score(), new - old, tail),
     )
+
+
+def estimate(tally: Tally, units: NDArray[np.int64], members: NDArray[np.int64]) -> Interval:
+    """The score of the images at the places `members` alone."""
+
+    def score(member_weights: NDArray[np.float64]) -> NDArray[np.float64]:
+        weights = np.zeros((len(member_weights), len(units)))
+        weights[:, members] = member_weights
+        return tally.weighted_scores(weights)
+
+    own_units = np.unique(units[members], return_inverse=True)[1]
+    resampled = np.concatenate(list(map(score, _draws(own_units, len(units)))))
+    queries = tally.queries.sum(0)[members]
+    interval = _interval(float(score(np.ones((1, len(members))))[0]), resampled, _tail(np.bincount(own_units, queries)))
+    if interval.low < interval.high or interval.value not in (0, 100):
+        return interval
+    # Where all are right, or none, every draw agrees. That is no certainty: this is the exact binomial bound.
+    doubt = round(100 * (1 - 0.025 ** (1 / (int(own_units.max()) + 1))), 2)
+    return Interval(interval.value, max(0.0, interval.value - doubt), min(100.0, interval.value + doubt))
+
+
+def _draws(units: NDArray[np.int64], widest: int = 0) -> Iterator[NDArray[np.float64]]:
+    """Blocks of [draws, images]: how often each image is drawn."""
+    count = int(units.max()) + 1
+    random = np.random.default_rng(0)
+    block = max(1, _DRAWS_PER_BLOCK // max(len(units), widest))
+    for start in range(0, _RESAMPLES, block):
+        size = min(block, _RESAMPLES - start)
+        yield random.multinomial(count, np.full(count, 1 / count), size).astype(np.float64)[:, units]
 
 
 def _tail(sizes: NDArray[np.number]) -> float:

@@ -15,8 +15,12 @@ TITLES = {
     "image_to_text_r10": "Image to text R@10",
     "image_to_text_mean_rank": "Image to text mean rank",
     "image_to_text_median_rank": "Image to text median rank",
+    "f1": "F1 of each image",
     "top1": "Top-1 accuracy",
     "top5": "Top-5 accuracy",
+    "balanced_accuracy": "Balanced accuracy",
+    "calibration_error": "Calibration error",
+    "rejected": "Given no label",
     "teacher_cosine": "Cosine to teacher",
     "cider": "CIDEr",
     **{f"bleu{order}": f"BLEU-{order}" for order in (1, 2, 3, 4)},
@@ -29,6 +33,7 @@ TITLES = {
     "painted_cosine": "Generated to real, cosine",
     "mean_score": "Mean score",
     "accuracy": "Accuracy",
+    "accuracy_without_images": "Without the images",
     "rationale_accuracy": "Rationale accuracy",
     "joint_accuracy": "Both right",
     "auroc": "AUROC",
@@ -61,7 +66,10 @@ def titled(values: Mapping[str, object]) -> dict[str, str]:
 
 
 def is_lower_better(name: str) -> bool:
-    return name.endswith(("loss", "_rank")) or name.rpartition("/")[2] in ("distance", "matched_distance")
+    return name.endswith(("loss", "_rank", "_error", "rejected")) or name.rpartition("/")[2] in (
+        "distance",
+        "matched_distance",
+    )
 
 
 def in_a_sentence(title: str) -> str:

@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -19,7 +20,9 @@ from diptych.data.workers import default_workers, map_ahead
 from diptych.errors import InputError
 from diptych.files import digest
 from diptych.metrics.ranks import Embeddings
-from diptych.models.labelling import check_labels, embed_classes, label_scores
+from diptych.models.class_head import ClassHead
+from diptych.models.hubs import HubCorrection
+from diptych.models.labelling import best_first, check_labels, embed_classes, label_scores
 from diptych.models.readability import unreadable_text_warnings
 from diptych.models.tagging import NOUNS, tag_scores
 
@@ -42,6 +45,8 @@ class BaseEncoder(ABC):
         self.frames = USUAL_FRAMES
         self.origin = ""  # the name that it was loaded by
         self.labels: list[str] = []  # the classes that it carries
+        self.head: ClassHead | None = None
+        self.hubs: HubCorrection | None = None
         self._reported_long_texts: set[str] = set()
 
     @property
@@ -102,10 +107,19 @@ class BaseEncoder(ABC):
     ) -> list[dict[str, float]]:
         """For each image, every label's score from 0 to 1, best first.
 
-        Scores sum to 1, unless `multi_label` is set: then each label is judged on its own.
+        Scores sum to 1, unless `multi_label` is set or the model was trained so: then each label is judged on its own.
         Without `labels` or `templates`, the model's own are used.
         """
-        return list(self.classify_each(images, labels, multi_label, templates))
+        return [scores for scores, _ in self.classify_each(images, labels, multi_label, templates)]
+
+    def predict(self, images: Iterable[ImageLike]) -> list[list[str]]:
+        """For each image, those of the model's own classes that it gets: none if it is unlike them all."""
+        is_multi_label = bool(self.head and self.head.is_multi_label)
+        predictions = []
+        for scores, is_unfamiliar in self.classify_each(images, None, False, None):
+            passed = [label for label, score in scores.items() if score >= 0.5] if is_multi_label else list(scores)[:1]
+            predictions.append([] if is_unfamiliar else passed)
+        return predictions
 
     def classify_each(
         self,
@@ -113,38 +127,48 @@ class BaseEncoder(ABC):
         labels: Sequence[str] | None,
         multi_label: bool,
         templates: str | Sequence[str] | None,
-    ) -> Iterator[dict[str, float]]:
-        """A few images at a time, so that memory does not grow with their number."""
+    ) -> Iterator[tuple[dict[str, float], bool]]:
+        """Each image's scores, and whether it is unfamiliar. A few at a time, so that memory does not grow."""
         labels = self.labels_or_own(labels)
-        check_labels(labels, multi_label)
         items = _as_items(images)
+        return self._classified(items, labels, self._scorer(labels, multi_label, templates))
+
+    def _classified(
+        self, items: Sequence[ImageLike], labels: Sequence[str], score: Callable[[Embeddings], NDArray[np.float64]]
+    ) -> Iterator[tuple[dict[str, float], bool]]:
+        with console.progress("Classifying", len(items), "images") as meter:
+            for start in range(0, len(items), _CLASSIFIED_AT_ONCE):
+                with console.silenced():
+                    embeddings = self.embed_images(items[start : start + _CLASSIFIED_AT_ONCE])
+                unfamiliar = self.head.is_unfamiliar(embeddings) if self.head else np.zeros(len(embeddings), bool)
+                meter.advance(len(embeddings))
+                for row, is_unfamiliar in zip(score(embeddings), unfamiliar.tolist(), strict=True):
+                    yield best_first(labels, row), is_unfamiliar
+
+    def _scorer(
+        self, labels: Sequence[str], multi_label: bool, templates: str | Sequence[str] | None
+    ) -> Callable[[Embeddings], NDArray[np.float64]]:
+        if self.head is not None:
+            check_labels(labels, self.head.is_multi_label)
+            self.head.check(labels, multi_label, templates)
+            return partial(self.head.scores, labels=labels)
+        check_labels(labels, multi_label)
         resolved_templates = resolve_templates(templates) if templates else self.templates
         classes = self.stored_classes(labels, resolved_templates)
         if classes is None:
             for note in unreadable_text_warnings(self, labels, "the labels"):
                 console.warn(note)
             classes = embed_classes(self.embed_texts, labels, resolved_templates)
-        nouns = self.stored_classes(NOUNS, resolved_templates) if multi_label else None
-        if multi_label and nouns is None:
+        if not multi_label:
+            return partial(label_scores, classes=classes, scale=self.label_scale)
+        nouns = self.stored_classes(NOUNS, resolved_templates)
+        if nouns is None:
             nouns = embed_classes(self.embed_texts, NOUNS, resolved_templates)
-        with console.progress("Classifying", len(items), "images") as meter:
-            for start in range(0, len(items), _CLASSIFIED_AT_ONCE):
-                with console.silenced():
-                    embeddings = self.embed_images(items[start : start + _CLASSIFIED_AT_ONCE])
-                if nouns is None:
-                    scores = label_scores(embeddings, classes, self.label_scale)
-                else:
-                    scores = tag_scores(embeddings, classes, nouns)
-                meter.advance(len(embeddings))
-                for row in scores:
-                    order = np.argsort(-row, kind="stable")
-                    yield dict(zip((labels[place] for place in order.tolist()), row[order].tolist(), strict=True))
+        return partial(tag_scores, classes=classes, nouns=nouns)
 
     def labels_or_own(self, labels: Sequence[str] | None) -> Sequence[str]:
         if labels is None and not self.labels:
-            raise InputError(
-                "This model carries no classes. Give --labels, or store them with `diptych export --to onnx --labels`."
-            )
+            raise InputError("This model carries no classes. Give --labels, or train it on labelled images.")
         return self.labels if labels is None else labels
 
     def stored_classes(self, labels: Sequence[str], templates: Sequence[str]) -> Embeddings | None:

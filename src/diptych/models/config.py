@@ -129,6 +129,7 @@ class DualEncoderConfig(Shape):
     loss: Loss = "softmax"  # the loss that the logit scale and bias were trained under
     label_scale: float | None = Field(default=None, gt=0)  # for `classify`, fitted on validation data
     templates: tuple[str, ...] | None = Field(default=None, min_length=1)  # that turn its class names into texts
+    labels: tuple[str, ...] = Field(default=(), exclude_if=lambda labels: not labels)  # that it was trained on
     # The leading blocks of the image and the text tower that were scored in int8, and so run in it by default.
     int8_blocks: tuple[NonNegativeInt, NonNegativeInt] = Field(
         default=(0, 0), exclude_if=lambda counts: not any(counts)

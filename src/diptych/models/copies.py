@@ -15,8 +15,8 @@ from diptych.models.transformers_encoder import AnyEncoder
 ENCODER = "encoder"
 
 
-def copy_encoder(encoder: AnyEncoder, folder: Path) -> None:
-    if isinstance(encoder, Encoder):
+def copy_encoder(encoder: AnyEncoder | Pretrained, folder: Path) -> None:
+    if isinstance(encoder, Encoder | Pretrained):
         save_model(folder / ENCODER, Pretrained(encoder.model, encoder.tokenizer), "# The model's frozen encoder\n")
     else:
         copy_files(encoder.folder, folder / ENCODER)

@@ -53,6 +53,9 @@ class DualEncoder(nn.Module):
     def set_templates(self, templates: Sequence[str]) -> None:
         self.config = self.config.model_copy(update={"templates": tuple(templates)})
 
+    def set_labels(self, labels: Sequence[str]) -> None:
+        self.config = self.config.model_copy(update={"labels": tuple(labels)})
+
     def set_int8_blocks(self, blocks: tuple[int, int]) -> None:
         self.config = self.config.model_copy(update={"int8_blocks": blocks})
 

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,9 +17,11 @@ from diptych.data.text.tokenizer import Tokenizer
 from diptych.files import digest
 from diptych.metrics.ranks import Embeddings
 from diptych.models.base_encoder import BaseEncoder, batches_by_tokens
+from diptych.models.class_head import ClassHead
 from diptych.models.config import ImageTowerConfig, TextTowerConfig
 from diptych.models.dual_encoder import DualEncoder
 from diptych.models.folder_kinds import DUAL_ENCODER
+from diptych.models.hubs import HubCorrection
 from diptych.models.image_tower import ImageInput
 from diptych.models.int8_blocks import NARROWEST_FOR_INT8, Int8Blocks
 from diptych.models.runner import TowerRunner
@@ -39,10 +42,19 @@ class Pretrained:
 
     model: DualEncoder
     tokenizer: Tokenizer
+    # Both hold for these very weights, so whatever changes those leaves them behind.
+    head: ClassHead | None = None
+    hubs: HubCorrection | None = None
+
+    def write_fitted(self, folder: Path) -> None:
+        if self.head is not None:
+            self.head.write(folder)
+        if self.hubs is not None:
+            self.hubs.write(folder)
 
 
 class Encoder(BaseEncoder):
-    """Runs the towers in torch. The public methods are `embed_images`, `embed_texts` and `classify`."""
+    """Runs the towers in torch. The public methods are `embed_images`, `embed_texts`, `classify` and `predict`."""
 
     KIND = DUAL_ENCODER
 
@@ -52,6 +64,9 @@ class Encoder(BaseEncoder):
         self.tokenizer = parts.tokenizer
         self.runtime = runtime
         config = self.model.config
+        self.head = parts.head
+        self.hubs = parts.hubs
+        self.labels = list(parts.head.labels if parts.head else config.labels)
         image_blocks = Int8Blocks(
             self.model.image, partial(_general_images, config.image, "anchors", _CALIBRATED_IMAGES)
         )

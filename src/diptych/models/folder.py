@@ -18,11 +18,13 @@ from diptych.data.text.templates import from_version_1, resolve_templates
 from diptych.data.text.tokenizer import Tokenizer
 from diptych.errors import InputError, first_line
 from diptych.files import carry_over, read_versioned, staged, text_path, write_json
+from diptych.models.class_head import HEAD_FILE, ClassHead
 from diptych.models.config import DualEncoderConfig, Shape
 from diptych.models.dual_encoder import DualEncoder, Weights
 from diptych.models.encoder import Pretrained
 from diptych.models.folder_kinds import DUAL_ENCODER, FORMAT_VERSION, WEIGHTS_FILE, kind_of
 from diptych.models.hub import CONFIG_FILE
+from diptych.models.hubs import HUBS_FILE, HubCorrection
 from diptych.models.int8_weights import packed, unpacked
 
 Config = TypeVar("Config", bound=Shape)
@@ -38,8 +40,8 @@ class _Labelling(BaseModel):
 
 def save_model(folder: Path, parts: Pretrained, card: str) -> None:
     weights = packed(parts.model.state_dict())
-    with writing_model(folder, DUAL_ENCODER, parts.model.config, weights, parts.tokenizer, card):
-        pass
+    with writing_model(folder, DUAL_ENCODER, parts.model.config, weights, parts.tokenizer, card) as draft:
+        parts.write_fitted(draft)
 
 
 @contextmanager
@@ -56,13 +58,15 @@ def writing_model(
             tokenizer.save(draft)
         (draft / "README.md").write_text(card, encoding="utf-8")
         yield draft
-        carry_over(folder, draft)
+        carry_over(folder, draft, ours=(HEAD_FILE, HUBS_FILE))
 
 
 def load_model_folder(folder: Path) -> Pretrained:
     config = with_templates(read_config(folder, DUAL_ENCODER, DualEncoderConfig), folder)
     model = DualEncoder.with_weights(config, unpacked(read_model_weights(folder), folder), folder)
-    return Pretrained(model, Tokenizer.load(folder, config.text.rules))
+    head = ClassHead.read(folder, config.embed_width)
+    hubs = HubCorrection.read(folder, config.embed_width)
+    return Pretrained(model, Tokenizer.load(folder, config.text.rules), head, hubs)
 
 
 def with_templates(config: DualEncoderConfig, folder: Path) -> DualEncoderConfig:

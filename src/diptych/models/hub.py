@@ -159,7 +159,7 @@ def _download(name: str, is_enough: Callable[[Path], bool], weights: bool) -> Pa
             folder = _fetch(name, [f"{_INNER_CLIP}/{pattern}" for pattern in _SMALL_FILES])
         if weights and (folder / CONFIG_FILE).is_file():
             # The frozen models come before the model's own weights, which so mark a whole download.
-            folder = _fetch(name, [f"*/{pattern}" for pattern in MODEL_FILES], depth=4)
+            folder = _fetch(name, ["*.npz", *(f"*/{pattern}" for pattern in MODEL_FILES)], depth=4)
         inner = "" if model_root(folder) == folder else f"{_INNER_CLIP}/"
         for pattern in _weight_patterns(model_root(folder)).values():
             if weights and not weight_files(model_root(folder)):

@@ -1,5 +1,7 @@
 """The vision transformer. Shapes: B images of S x S pixels, P patches, K kept patches, width D."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -74,6 +76,28 @@ class ImageTower(Tower[ImageInput]):
 
     def pool(self, hidden: Tensor, layout: Layout) -> Tensor:
         return super().pool(hidden, layout) if self.pooler is None else self.pooler(hidden, layout)
+
+    @property
+    def last_matrix(self) -> nn.Linear | None:
+        """Of the head. The embedding is linear in its inputs, but for its length."""
+        if isinstance(self.projection, nn.Linear):
+            return self.projection
+        return None if self.pooler is None else self.pooler.mlp.down
+
+    @contextmanager
+    def watching_last_matrix(self) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+        """Collects its inputs, and the embeddings before they are normalised."""
+        inputs: list[Tensor] = []
+        outputs: list[Tensor] = []
+        with ExitStack() as hooks:
+            if (layer := self.last_matrix) is not None:
+                hooks.enter_context(
+                    layer.register_forward_pre_hook(lambda _, given: inputs.append(given[0].float().cpu()))
+                )
+            hooks.enter_context(
+                self.projection.register_forward_hook(lambda _, __, rows: outputs.append(rows.float().cpu()))
+            )
+            yield inputs, outputs
 
     def _normalise(self, patches: Tensor) -> Tensor:
         rules = self.config.preprocess

@@ -40,3 +40,8 @@ def label_scores(images: Embeddings, classes: Embeddings, scale: float) -> NDArr
     """[images,classes]: a softmax over the classes."""
     logits = scale * (images @ classes.T).astype(np.float64)
     return np.asarray(np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)))
+
+
+def best_first(labels: Sequence[str], scores: NDArray[np.float64]) -> dict[str, float]:
+    order = np.argsort(-scores, kind="stable")
+    return dict(zip((labels[place] for place in order.tolist()), scores[order].tolist(), strict=True))

@@ -10,9 +10,14 @@ from typing import Any
 from diptych.console import one_line
 from diptych.data.sources.names import is_url, name_of, split_cap
 from diptych.files import read_json
+from diptych.models.class_head import HEAD_FILE
 from diptych.models.hub import CONFIG_FILE
 
 CARD_FILE = "README.md"
+HUBS_LEFT_OUT = (
+    "The correction for hubs is left out, since it holds embeddings of training captions. Without it, text searches "
+    "may score a little lower. --share-training-text includes it."
+)
 _TRAINED_FIRST_TOKENS = ("<pad>", "<start>", "<end>"), ("<unknown>",)  # of the tokenizers that Diptych trains
 _PATH_KEY = re.compile(r"_?name_or_path|\w+_file|cache_dir")
 _LOCAL = re.compile(r"[/\\~.]|[A-Za-z]:|[^/]*/[^/]*/")  # not a name on the hub
@@ -70,8 +75,10 @@ def training_text_in(folder: Path) -> list[str]:
             leaks.append(f"embeddings of {space['bank_size']:,} of its sentences, which its own decoder can write out")
         if space:
             leaks.append("a decoder that may repeat training sentences word for word")
-        if answers := config.get("answers"):
+        if answers := config.get("answers") or config.get("labels"):
             leaks.append(f"{len(answers):,} answers or labels of its data, such as '{answers[-1]}'")
+        if path.with_name(HEAD_FILE).is_file():
+            leaks.append("the names of its classes, each with the mean embedding of its images")
         if _is_trained(path.with_name("tokenizer.json")):
             leaks.append(f"a tokenizer{where} that was trained on its texts, and holds their words, rare names too")
     return leaks

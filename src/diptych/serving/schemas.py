@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from diptych.commands.served import Verb
+from diptych.indexing.queries import MOST_TERMS
 from diptych.serving.errors import without_paths
 
 MOST_TEXTS = 2048
@@ -42,10 +43,26 @@ class EmbedRequest(Body):
     images: list[Image] = Field([], max_length=MOST_IMAGES)
 
 
+class TextPart(Body):
+    text: Text
+
+
+class ImagePart(Body):
+    image: Image
+    score: float | None = Field(None, description="How well an image in a reply fits, as a cosine.")
+
+
+class ImageTerm(Body):
+    image: Image
+
+
 class SearchRequest(Body):
     index: IndexName = None
     text: Text | None = None
     image: Image | None = None
+    plus: list[TextPart | ImageTerm] = Field([], max_length=MOST_TERMS, description="To add to the query.")
+    minus: list[TextPart | ImageTerm] = Field([], max_length=MOST_TERMS, description="To subtract, at half the weight.")
+    hubs: bool = Field(True, description="Correct a text search for hubs, if the model was fitted so.")
     top: int = Field(10, ge=1, le=200)
     where: list[Short] = Field([], max_length=100, description="Conditions such as year>=2020.")
     min_score: float | None = Field(None, ge=-1, le=1, description="Minimum cosine similarity of a hit.")
@@ -78,15 +95,6 @@ class AskRequest(Body):
     text: str = Field(max_length=MOST_CHARACTERS)
     choices: list[Short] = Field([], max_length=100)
     top: int = Field(5, ge=1, le=100)
-
-
-class TextPart(Body):
-    text: Text
-
-
-class ImagePart(Body):
-    image: Image
-    score: float | None = Field(None, description="How well an image in a reply fits, as a cosine.")
 
 
 class ChatMessage(Body):
@@ -160,6 +168,7 @@ class Hits(BaseModel):
 
 class Labels(BaseModel):
     scores: dict[str, float] = Field(description="Each label's score from 0 to 1, best first.")
+    unfamiliar: bool = Field(default=False, description="Whether a classifier finds the image unlike every class.")
     notes: Notes
 
 

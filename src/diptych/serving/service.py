@@ -13,15 +13,16 @@ import numpy as np
 from starlette.exceptions import HTTPException
 
 from diptych.commands.config import SearchOptions
-from diptych.commands.search import Found, check_search, described, selection_of
+from diptych.commands.search import Found, check_search, described, hubs_for, selection_of
 from diptych.commands.served import best_answers, search_and_rerank
 from diptych.data.media.images import ImageRef
 from diptych.data.text.templates import fill
 from diptych.errors import InputError
+from diptych.indexing.queries import combined
 from diptych.metrics.ranks import Embeddings
 from diptych.models.base_encoder import BaseEncoder
 from diptych.models.decoding_options import DecodingOptions
-from diptych.models.labelling import check_labels, embed_classes, label_scores
+from diptych.models.labelling import best_first, check_labels, embed_classes, label_scores
 from diptych.models.readability import unreadable_text_warnings
 from diptych.models.tagging import NOUNS, tag_scores
 from diptych.serving import schemas
@@ -105,21 +106,31 @@ class Service:
 
     async def search(self, request: schemas.SearchRequest) -> schemas.Hits:
         served = self.registry.index(request.index)
-        notes: list[str] = []
-        options = SearchOptions.parse(request.model_dump(exclude={"index", "text", "image"}))
-        if request.text is not None and request.image is None:
-            check_search(request.text, options)
-            (text,) = await self.embed_texts(served.embedder, [request.text])
-            embedding = text.embedding
-            notes = cut_notes([text]) + await self._unread(served.embedder, [request.text], "the query")
-        elif request.image is not None and request.text is None:
-            options.require("a reranker needs a text to search by", False, "rerank")
-            embedding = await self._image_embedding(served, request.image)
-        else:
+        options = SearchOptions.parse(request.model_dump(exclude={"index", "text", "image", "plus", "minus"}))
+        if (request.text is None) == (request.image is None):
             raise InputError("Give either a text or an image to search by.")
+        first = (
+            schemas.ImageTerm(image=request.image)
+            if request.image is not None
+            else schemas.TextPart(text=str(request.text))
+        )
+        terms = [first, *request.plus, *request.minus]
+        query, *others = (term.text if isinstance(term, schemas.TextPart) else term for term in terms)
+        check_search(query, options, others)
+        embeddings = []
+        notes: list[str] = []
+        for term in terms:
+            if isinstance(term, schemas.TextPart):
+                (text,) = await self.embed_texts(served.embedder, [term.text])
+                embeddings.append(text.embedding)
+                notes += cut_notes([text]) + await self._unread(served.embedder, [term.text], "the query")
+            else:
+                embeddings.append(await self._image_embedding(served, term.image))
+        embedding = combined(embeddings[: 1 + len(request.plus)], embeddings[1 + len(request.plus) :])
         index = served.store
         if request.rerank is None:
-            hits = await self.read(index.search, embedding, options.top, selection_of(options))
+            hubs = hubs_for(served.embedder.model, options, [query, *others])
+            hits = await self.read(index.search_past_hubs, embedding, options.top, selection_of(options), hubs)
             results: Found = list(map(described, hits))
         else:
             reranker = self.registry.model(request.rerank, "rerank").model
@@ -133,16 +144,22 @@ class Service:
         model = served.model
         assert isinstance(model, BaseEncoder)
         labels = tuple(model.labels_or_own(request.labels))
-        check_labels(labels, request.multi_label)
+        head = model.head
+        check_labels(labels, request.multi_label or bool(head and head.is_multi_label))
         (embedding,) = await self.embed_images(served, [request.image])
+        if head is not None:
+            head.check(labels, request.multi_label, None)
+            is_unfamiliar = bool(head.is_unfamiliar(embedding[None])[0])
+            notes = ["This image is unlike every class, so it gets no label."] if is_unfamiliar else []
+            scores = best_first(labels, head.scores(embedding[None], labels)[0])
+            return schemas.Labels(scores=scores, unfamiliar=is_unfamiliar, notes=notes)
         classes, notes = await self._classes(served, labels)
         if request.multi_label:
             nouns, _ = await self._classes(served, NOUNS)
-            scores = tag_scores(embedding[None], classes, nouns)[0].tolist()
+            rows = tag_scores(embedding[None], classes, nouns)
         else:
-            scores = label_scores(embedding[None], classes, model.label_scale)[0].tolist()
-        best_first = sorted(zip(labels, scores, strict=True), key=lambda pair: -pair[1])
-        return schemas.Labels(scores=dict(best_first), notes=notes)
+            rows = label_scores(embedding[None], classes, model.label_scale)
+        return schemas.Labels(scores=best_first(labels, rows[0]), notes=notes)
 
     async def caption(self, request: schemas.CaptionRequest) -> schemas.Caption:
         served = self.registry.model(request.model, "caption")

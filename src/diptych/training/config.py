@@ -13,6 +13,7 @@ TEMPLATES_HELP = (
     "Prompt templates that turn a class name into text: short, long, a sentence with {} in it, or a file. "
     "Default: the model's own."
 )
+HUBS_HELP = "Correct text searches for hubs, if the model was fitted with such a correction."
 _scoring = section("Scoring")
 
 
@@ -37,6 +38,11 @@ class EvalOptions(ProcessOptions, InferenceOptions):
     holdout: float | None = _scoring(
         None, "Fraction of the images held out when --part repeats a run's split. Default: the run's.", gt=0, le=0.9
     )
+    by: str | None = _scoring(None, "Also give the scores for each value of this column, with 95% intervals.")
+
+    @property
+    def by_column(self) -> str | None:
+        return self.by
 
 
 class RankingOptions(Options):

@@ -1,7 +1,7 @@
 """The one cost model: a run's time, memory and disk, from its workload."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from diptych.engine.pacing import remaining
 from diptych.engine.task import Task, trainable_parameters
@@ -10,6 +10,17 @@ from diptych.training.workload import Remaining, Workload
 
 _SECONDS_FOR_THE_REPORT = 2.0
 _PRECISION_OF_SEARCH = 0.01
+
+
+class Estimate(NamedTuple):
+    seconds: float
+    memory_bytes: int
+    disk_bytes: int
+    cache_bytes: int
+
+    def result(self, steps: int) -> dict[str, Any]:
+        costs = self._replace(seconds=round(self.seconds, 1))._asdict()
+        return {"dry_run": True, "steps": steps} | {f"estimated_{name}": cost for name, cost in costs.items()}
 
 
 class CostModel:
@@ -64,15 +75,10 @@ class CostModel:
         rest = self.rest(steps)
         seconds = seconds_before + self.seconds(steps)
         checkpoints = self._task.options.checkpoints_kept(steps) * self._checkpoint_bytes if steps else 0
-        return {
-            "dry_run": True,
-            "steps": steps,
-            "estimated_seconds": round(seconds, 1),
-            "estimated_memory_bytes": self.workload.memory_bytes(),
-            "estimated_disk_bytes": self.workload.model_bytes(rest) + checkpoints,
-            "estimated_cache_bytes": cache_bytes + self.workload.cache_bytes(rest),
-            **self.workload.parameter_counts(),
-        }
+        disk_bytes = self.workload.model_bytes(rest) + checkpoints
+        cache_bytes += self.workload.cache_bytes(rest)
+        estimate = Estimate(seconds, self.workload.memory_bytes(), disk_bytes, cache_bytes)
+        return estimate.result(steps) | self.workload.parameter_counts()
 
 
 def most_steps_within(seconds: float, seconds_for: Callable[[int], float], fewest: int) -> int:

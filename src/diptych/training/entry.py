@@ -24,6 +24,7 @@ class MethodEntry:
     help: str
     data_help: str = "Training data: tables, image folders or shards."
     takes_model: bool = False  # Then the command is `diptych NAME MODEL DATA`, and not `diptych train NAME DATA`.
+    opens_as: str = ""  # another kind that its models are, once they are loaded
 
     @property
     def command(self) -> str:

@@ -14,6 +14,9 @@ from diptych.data.splits.seen import Seen
 from diptych.data.text.corpus import Corpus
 from diptych.engine.run_folder import RunRecord
 from diptych.errors import InputError
+from diptych.evaluation.breakdown import break_down, check_column
+from diptych.evaluation.mistakes import describe_mistakes
+from diptych.evaluation.scores import Scores
 from diptych.evaluation.unseen import describe_doubt
 from diptych.files import digest
 from diptych.training.config import EvalOptions
@@ -64,7 +67,14 @@ class PartChooser:
         if doubtful := len(part.places.keys() & exposure.doubtful):
             self.notes.append(describe_doubt(doubtful, part.name))
         self.counts = {"left_out": len(left_out), "seen": trained + validated}
+        if self.options.by is not None:
+            check_column(part, self.options.by)
         return part
+
+    def described(self, scores: Scores, dataset: Dataset) -> dict[str, Any]:
+        """The entries of `eval`'s result. `dataset` has the rows that the scores were tallied on."""
+        by = {} if self.options.by is None else {"by": break_down(scores, dataset)}
+        return scores.values | describe_mistakes(scores.labelled) | by
 
     def result(self) -> dict[str, Any]:
         return self.counts | {"notes": self.notes}

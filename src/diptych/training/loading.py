@@ -63,8 +63,8 @@ class Loader(ABC, Generic[Parts]):
     @abstractmethod
     def read(self, folder: Path) -> Parts: ...
 
-    @abstractmethod
-    def at_checkpoint(self, run: RunFolder, record: RunRecord, step: int) -> Parts: ...
+    def at_checkpoint(self, run: RunFolder, record: RunRecord, step: int) -> Parts:
+        raise InputError(f"A run of '{record.method}' has no checkpoints. Give {run.path} itself.")
 
     @abstractmethod
     def load(self, frozen: FrozenModels, settings: LoadSettings) -> LoadedModel:
@@ -104,7 +104,7 @@ class ModelOpener:
 
     def require_kind(self, model: Name | LoadedModel, kind: str) -> None:
         found = self.entry_of(model)
-        if found.kind != kind:
+        if kind not in (found.kind, found.opens_as):
             wanted = next(entry for entry in self._methods.values() if entry.kind == kind)
             name = model if isinstance(model, str | os.PathLike) else "The model"
             raise InputError(f"{name} is {found.title}, and this needs {wanted.title}.")
@@ -134,6 +134,8 @@ class ModelOpener:
     def dual_encoder(self, name: Name) -> Pretrained:
         """From a folder, from the hub, or at one of a run's checkpoints."""
         self.require_kind(name, DUAL_ENCODER)
+        if (entry := self.entry_of(name)).kind != DUAL_ENCODER:
+            return entry.loader(self).parts(name)
         if (checkpoint := checkpoint_at(name)) is None:
             return load_pretrained(name)
         parts = self._entry_named(checkpoint[1].method).loader(self).at_checkpoint(*checkpoint)

@@ -1,4 +1,4 @@
-"""What a method gives the trainer. The hooks stand in the order in which they are called."""
+"""What a method gives the trainer."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -11,18 +11,20 @@ from PIL.Image import Image
 from diptych import console
 from diptych.data.splits.seen import Seen
 from diptych.engine.checkpoints import LoopState
-from diptych.engine.config import TrainOptions
+from diptych.engine.config import RunOptions, TrainOptions
 from diptych.engine.loop import Validation
 from diptych.engine.task import Task
 from diptych.evaluation.verdict import Change
 from diptych.training.card import ModelCard
+from diptych.training.costs import Estimate
 from diptych.training.evaluator import Evaluator
 from diptych.training.run import Run
 from diptych.training.splits import Splits
 from diptych.training.summary import describe_splits, describe_training
 from diptych.training.workload import Workload
 
-Options = TypeVar("Options", bound=TrainOptions)
+Options = TypeVar("Options", bound=RunOptions)
+Stepped = TypeVar("Stepped", bound=TrainOptions)
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,10 @@ class Outcome:
     plot: Image | None = None
 
 
-class Method(ABC, Generic[Options]):
+class BaseMethod(ABC, Generic[Options]):
     """One run of a method. Every process of a job has one, and the trainer keeps them in step."""
 
     splits: Splits[Any]
-    task: Task[Any]  # both as `build` has returned them
-    evaluator: Evaluator[Any]
 
     def __init__(self, requested: Options, run: Run) -> None:
         """A subclass reads `splits` and opens the base models, but does nothing costly."""
@@ -63,14 +63,51 @@ class Method(ABC, Generic[Options]):
 
     @abstractmethod
     def resolve_defaults(self) -> Options:
-        """For a new run: every open choice but its length. The batch size, learning rate and weight decay are some."""
+        """For a new run: every open choice but its length."""
 
-    def precompute(self, options: Options) -> Precompute | None:
+    def card(self) -> ModelCard:
+        return ModelCard("A model", "feature-extraction")
+
+    @abstractmethod
+    def save(self, folder: Path, card: str) -> None:
+        """Called in one process."""
+
+    def seen(self, state: LoopState) -> Seen:
+        """What the saved model has seen. Called in one process."""
+        return self.splits.seen
+
+    def note(self, text: str) -> None:
+        """Warn now, and again among the result's notes."""
+        console.warn(text)
+        self.splits.notes.append(text)
+
+
+class DirectMethod(BaseMethod[Options]):
+    """A method that solves for its model, and so has no steps and no checkpoints."""
+
+    @abstractmethod
+    def describe(self, options: Options) -> dict[str, str]:
+        """The plan that is announced."""
+
+    @abstractmethod
+    def estimate(self, options: Options) -> Estimate: ...
+
+    @abstractmethod
+    def fit(self, options: Options, notes: list[str]) -> Outcome: ...
+
+
+class Method(BaseMethod[Stepped]):
+    """A method that the loop trains. A new run's defaults include its batch size, learning rate and weight decay."""
+
+    task: Task[Any]  # both as `build` has returned them
+    evaluator: Evaluator[Any]
+
+    def precompute(self, options: Stepped) -> Precompute | None:
         """It may also cut `splits` to the part that is used."""
         return None
 
     @abstractmethod
-    def build(self, options: Options) -> tuple[Task[Any], Evaluator[Any]]:
+    def build(self, options: Stepped) -> tuple[Task[Any], Evaluator[Any]]:
         """With `options.dry_run`, it writes nothing, and may make up what `precompute` describes."""
 
     def workload(self) -> Workload:
@@ -83,7 +120,7 @@ class Method(ABC, Generic[Options]):
     def fewest_steps(self) -> int:
         return 1
 
-    def scheduled(self, options: Options) -> Options:
+    def scheduled(self, options: Stepped) -> Stepped:
         """With the choices that follow from `options.steps`."""
         return options
 
@@ -102,22 +139,6 @@ class Method(ABC, Generic[Options]):
     def finalize(self, state: LoopState, notes: list[str]) -> Outcome:
         """The task holds the chosen weights. This is the place to merge, blend and calibrate."""
         return Outcome(self.evaluator.score_result(), self.evaluator.baseline, notes)
-
-    def card(self) -> ModelCard:
-        return ModelCard("A model", "feature-extraction")
-
-    @abstractmethod
-    def save(self, folder: Path, card: str) -> None:
-        """Called in one process."""
-
-    def seen(self, state: LoopState) -> Seen:
-        """What the saved model has seen. Called in one process."""
-        return self.splits.seen
-
-    def note(self, text: str) -> None:
-        """Warn now, and again among the result's notes."""
-        console.warn(text)
-        self.splits.notes.append(text)
 
     def steps_for(self, epochs: float, most_rows: int) -> int:
         """For `default_steps`. `most_rows` holds only on a CPU."""

@@ -7,7 +7,9 @@ from typing import Any
 from PIL.Image import Image
 
 from diptych.engine.checkpoints import LoopState
+from diptych.engine.logs import read_metrics
 from diptych.engine.run_folder import RunFolder
+from diptych.evaluation.mistakes import describe_mistakes
 from diptych.evaluation.verdict import Change
 from diptych.training.report.examples import best_and_worst
 from diptych.training.report.page import write_report
@@ -20,30 +22,34 @@ def training_result(
     """`changes` has one entry for each of `splits.scored`."""
     by_set = {id(dataset): _describe(change) for dataset, change in zip(splits.scored, changes, strict=True)}
     best, worst = best_and_worst(*(scores.searches for scores in changes[0].fairest))
-    return _describe(changes[0]) | {
-        "verdict": changes[0].summary,
-        "drift": None,
-        "baseline": baseline,
-        "val": [by_set[id(dataset)] for dataset in splits.val],
-        "watch": [by_set[id(dataset)] for dataset in splits.watch],
-        "notes": notes,
-        "searches": [
-            {
-                "text": search.text,
-                "image": search.wanted.source,
-                "rank_before": search.rank_before,
-                "rank_after": search.rank_after,
-            }
-            for search in (*best[:3], *worst[:1])
-        ],
-        "steps": state.step,
-        "samples": state.samples,
-        "best_step": state.best_step or state.step,
-        "skipped_steps": state.skipped_steps,
-        "skipped": [asdict(entry) for dataset in splits.skipped.values() for entry in dataset.skipped]
-        + state.first_skipped,
-        "skipped_rows": sum(len(dataset.skipped) for dataset in splits.skipped.values()) + state.skipped_rows,
-    }
+    return (
+        _describe(changes[0])
+        | describe_mistakes(changes[0].fairest[1].labelled)
+        | {
+            "verdict": changes[0].summary,
+            "drift": None,
+            "baseline": baseline,
+            "val": [by_set[id(dataset)] for dataset in splits.val],
+            "watch": [by_set[id(dataset)] for dataset in splits.watch],
+            "notes": notes,
+            "searches": [
+                {
+                    "text": search.text,
+                    "image": search.wanted.source,
+                    "rank_before": search.rank_before,
+                    "rank_after": search.rank_after,
+                }
+                for search in (*best[:3], *worst[:1])
+            ],
+            "steps": state.step,
+            "samples": state.samples,
+            "best_step": state.best_step or state.step,
+            "skipped_steps": state.skipped_steps,
+            "skipped": [asdict(entry) for dataset in splits.skipped.values() for entry in dataset.skipped]
+            + state.first_skipped,
+            "skipped_rows": sum(len(dataset.skipped) for dataset in splits.skipped.values()) + state.skipped_rows,
+        }
+    )
 
 
 def write_outcome(
@@ -59,7 +65,7 @@ def write_outcome(
 
     `began` is by `time.monotonic`.
     """
-    write_report(run, result, changes, facts, splits, structure)
+    write_report(run, result, changes, facts, splits, read_metrics(run.path), structure)
     places = {"model": str(run.model), "report": str(run.report)}
     return run.write_result(result | {"seconds": round(time.monotonic() - began, 1)} | places)
 

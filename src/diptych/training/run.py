@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 
-from diptych.engine.config import TrainOptions
+from diptych.engine.config import RunOptions, TrainOptions
 from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.engine.randomness import seeded
 from diptych.engine.run_folder import RunFolder, RunRecord
@@ -22,7 +22,7 @@ _INITIAL_CARD = "# A model before its training\n"
 
 @dataclass(frozen=True)
 class Run:
-    requested: TrainOptions
+    requested: RunOptions
     folder: RunFolder
     record: RunRecord | None  # of an earlier sitting
     runtime: Runtime
@@ -37,12 +37,14 @@ class Run:
     @property
     def seconds_left(self) -> float | None:
         """Of --minutes. Nothing but this may make a method's choices depend on the machine's speed."""
-        return None if self.requested.minutes is None else 60 * self.requested.minutes - self.elapsed
+        minutes = self.requested.minutes if isinstance(self.requested, TrainOptions) else None
+        return None if minutes is None else 60 * minutes - self.elapsed
 
     @property
     def limits_data(self) -> bool:
         """Whether fixed limits keep the run short: it is on a CPU, and was given no length."""
-        return self.runtime.device.type == "cpu" and not self.requested.has_length
+        has_length = isinstance(self.requested, TrainOptions) and self.requested.has_length
+        return self.runtime.device.type == "cpu" and not has_length
 
     def frozen_encoder(self, name: str) -> FrozenEncoder:
         settings = LoadSettings(self.runtime, self.requested.workers)
@@ -50,7 +52,7 @@ class Run:
 
     def initial_model(
         self,
-        options: TrainOptions,
+        options: RunOptions,
         build: Callable[[], Parts],
         save: Callable[[Path, Parts, str], None],
         read: Callable[[Path], Parts],

@@ -25,7 +25,7 @@ from diptych.data.splits.near_copies import Originals
 from diptych.data.splits.parts import part_of, reader_beside
 from diptych.data.splits.seen import Seen, Traces
 from diptych.distributed import current_world
-from diptych.engine.config import TrainOptions
+from diptych.engine.config import RunOptions, TrainOptions
 from diptych.errors import InputError
 from diptych.files import digest
 from diptych.training.lineage import seen_by_all
@@ -109,7 +109,7 @@ def divide(wholes: Sequence[Dataset], holdout: float | None, has_test: bool, ver
     return Division([source.where(split.trains_on) for source in sources], split.val, test or split.test)
 
 
-def refuse_missing(options: TrainOptions) -> None:
+def refuse_missing(options: RunOptions) -> None:
     """A mistyped path should not wait for the training data to be checked."""
     for source in (*options.data, *options.val, *options.watch, *([] if options.test is None else [options.test])):
         if not is_hub_dataset(source):
@@ -124,7 +124,7 @@ def read_splits(options: TrainOptions, need_text: bool | None = True) -> Dataset
     )
 
 
-def splits_of(options: TrainOptions, wholes: Sequence[Dataset], read: Callable[[Source], Dataset]) -> DatasetSplits:
+def splits_of(options: RunOptions, wholes: Sequence[Dataset], read: Callable[[Source], Dataset]) -> DatasetSplits:
     """From the training sources. `read` gives any other."""
     val = [part_of(source, read, "val", "test") for source in options.val]
     test = None if options.test is None else part_of(options.test, read, "test", "val")
@@ -150,7 +150,7 @@ def splits_of(options: TrainOptions, wholes: Sequence[Dataset], read: Callable[[
     )
 
 
-def inherited_by(options: TrainOptions) -> tuple[Seen, list[str]]:
+def inherited_by(options: RunOptions) -> tuple[Seen, list[str]]:
     """With notes, which are also warned of."""
     seen, notes = seen_by_all(options.parents)
     if seen.column and options.group is None:
@@ -162,7 +162,7 @@ def inherited_by(options: TrainOptions) -> tuple[Seen, list[str]]:
     return seen, notes
 
 
-def choosing(val: list[Part], test: Part, options: TrainOptions) -> list[Part]:
+def choosing(val: list[Part], test: Part, options: RunOptions) -> list[Part]:
     """If the first validation set has to report the gain as well, only half of it chooses."""
     if not val or val[0] is not test or options.split_version == 1:
         return val

@@ -9,7 +9,7 @@ from diptych.data.sampling.mixture import count_rows
 from diptych.data.sampling.order import Pace
 from diptych.distributed import current_world
 from diptych.engine.checkpoints import LoopState
-from diptych.engine.config import TrainOptions
+from diptych.engine.config import RunOptions, TrainOptions
 from diptych.engine.task import Task
 from diptych.models.runtime import Runtime
 from diptych.training.splits import Splits
@@ -28,9 +28,9 @@ def run_facts(plan: dict[str, str], splits: Splits[Any], state: LoopState) -> di
     return plan | {"Checkpoint": f"step {state.best_step or state.step:,} of {state.step:,}, {chosen}"}
 
 
-def loop_notes(options: TrainOptions, splits: Splits[Any], state: LoopState) -> list[str]:
+def loop_notes(options: RunOptions, splits: Splits[Any], state: LoopState) -> list[str]:
     notes = list(splits.notes)
-    if state.step != options.steps:
+    if isinstance(options, TrainOptions) and state.step != options.steps:
         notes.append(f"Training stopped early, after {options.patience} validations without a better score.")
     if state.skipped_steps:
         notes.append(f"Skipped {console.counted(state.skipped_steps, 'step')} whose loss or gradient was not finite.")
@@ -66,9 +66,10 @@ def describe_optimiser(options: TrainOptions) -> str:
     )
 
 
-def describe_machine(options: TrainOptions, runtime: Runtime) -> str:
+def describe_machine(options: RunOptions, runtime: Runtime) -> str:
     processes = current_world().size
-    several = f", {processes} processes ({options.strategy})" if processes > 1 else ""
+    strategy = f" ({options.strategy})" if isinstance(options, TrainOptions) else ""
+    several = f", {processes} processes{strategy}" if processes > 1 else ""
     frozen = ", frozen encoder layers in int8" if runtime.int8 else ""
     return f"{runtime.device.type}, {runtime.precision}{frozen}{several}"
 

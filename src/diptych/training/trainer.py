@@ -2,9 +2,10 @@
 
 import os
 import time
+from abc import ABC, abstractmethod
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from diptych import console
 from diptych.data.dataset import Dataset
@@ -14,7 +15,7 @@ from diptych.data.splits.seen import Seen
 from diptych.distributed import current_world
 from diptych.engine.callbacks import OnValidation, calling_back
 from diptych.engine.checkpoints import LoopState
-from diptych.engine.config import TrainOptions
+from diptych.engine.config import RunOptions, TrainOptions
 from diptych.engine.loop import Loop
 from diptych.engine.memory import explaining_memory
 from diptych.engine.processes import joined
@@ -29,18 +30,19 @@ from diptych.training.entry import MethodEntry
 from diptych.training.length import Growth, ShortBudgetError, has_same_length, with_length
 from diptych.training.lineage import inherited_group, seen_by_all
 from diptych.training.loading import ModelOpener
-from diptych.training.method import Method, Precompute
+from diptych.training.method import BaseMethod, DirectMethod, Method, Outcome, Precompute
 from diptych.training.result import training_result, write_outcome
 from diptych.training.run import Run
 from diptych.training.summary import announce, loop_notes, run_facts
 
 Result = dict[str, Any]
+AnyMethod = TypeVar("AnyMethod", bound=BaseMethod[Any])
 _FEWEST_STEPS_TO_COMPILE = 1000
 _FEWEST_SECONDS_TO_COMPILE = 1800
 
 
 def run_training(
-    entry: MethodEntry, requested: TrainOptions, models: ModelOpener, on_validation: OnValidation | None, started: float
+    entry: MethodEntry, requested: RunOptions, models: ModelOpener, on_validation: OnValidation | None, started: float
 ) -> Result:
     """In this process, with the run folder held against other runs. `started` is by `time.monotonic`."""
     folder = RunFolder(requested.out or Path(os.devnull))
@@ -53,26 +55,113 @@ def run_training(
             if record is not None:
                 folder.refuse_changes(record, entry.name, requested, {})  # before any loading
             run = Run(requested, folder, record, _runtime_of(requested, record), models, started)
-            return Trainer(entry.name, entry.method(requested, run)).train()
+            method = entry.method(requested, run)
+            trainer = DirectTrainer if isinstance(method, DirectMethod) else LoopTrainer
+            return trainer(entry.name, method).train()
 
 
-class Trainer:
-    def __init__(self, name: str, method: Method[Any]) -> None:
+class Trainer(ABC, Generic[AnyMethod]):
+    """What every run goes through, however it is fitted."""
+
+    def __init__(self, name: str, method: AnyMethod) -> None:
         self._name = name
         self._method = method
         self._run = method.run
-        self._requested: TrainOptions = method.requested
+        self._requested = method.requested
         self._inputs = method.splits.fingerprints() | method.fingerprints()
         self._world = current_world()
-        self._all_rows = len(rows_of(method.splits.train))  # before the method cuts any
-        self._growth = Growth()
 
     def train(self) -> Result:
         self._refuse_changed_inputs()
-        if (result := self._finished_result()) is not None:
-            return result
+        return self._finished_result() or self._train(self._resolved_options())
+
+    @abstractmethod
+    def _train(self, options: Any) -> Result: ...
+
+    def _refuse_changed_inputs(self) -> None:
+        """Those that differ between the processes, or from the run's."""
+        for theirs in self._world.gather(self._inputs):
+            if differing := [name for name, own in self._inputs.items() if theirs[name] != own]:
+                raise InputError(f"The processes disagree on {differing[0]}. Give every machine the same files.")
+        if self._run.record is not None:
+            self._run.folder.refuse_changes(self._run.record, self._name, self._requested, self._inputs)
+
+    def _finished_result(self) -> Result | None:
+        folder = self._run.folder
+        record = self._run.record
+        if record is None or self._requested.dry_run:
+            return None
+        if isinstance(self._requested, TrainOptions) and not has_same_length(self._requested, record):
+            return None
+        if (result := folder.result()) is None:
+            return None
+        advice = " Give a longer length to go on with it." if isinstance(self._requested, TrainOptions) else ""
+        console.note(f"The run in {folder.path} is finished.{advice}")
+        return result | {"model": str(folder.model), "report": str(folder.report)}
+
+    def _resolved_options(self) -> Any:
+        requested = self._requested
+        record = self._run.record
+        if record is not None:
+            # The stored choices, under today's paths and today's way to run.
+            current = {name: getattr(requested, name) for name in requested.HOW_TO_RUN | requested.SOURCES}
+            given = {name: value for name, value in current.items() if value is not None}
+            return type(requested).parse(record.resolved | given)
+        options: RunOptions = self._method.resolve_defaults()
+        if isinstance(options, TrainOptions) and options.chunk_size is not None:
+            options = options.replace(chunk_size=min(self._world.gather(options.chunk_size)))  # Memory may differ.
+        if options.precision == "int8" and self._run.runtime.offers_int8:
+            return options
+        return options.replace(precision=self._run.runtime.precision)
+
+    def _write_record(self, options: RunOptions) -> None:
+        folder = self._run.folder
+        self._world.on_main_process(lambda: folder.write_record(self._name, self._requested, options, self._inputs))
+
+    def _write_seen(self) -> None:
+        """Checkpoints are models too, and what they have seen is kept beside them."""
+        splits = self._method.splits
+        streams = any(isinstance(source, Dataset) and source.stream for source in splits.sources)
+        (splits.seen | Seen(is_complete=not streams)).write(self._run.folder.path)
+
+    def _write(
+        self, options: RunOptions, outcome: Outcome, facts: dict[str, str], state: LoopState, began: float
+    ) -> Result:
         method = self._method
-        options = self._resolved_options()
+        folder = self._run.folder
+        facts = facts | outcome.facts
+        result = training_result(outcome.changes, method.splits, outcome.baseline, outcome.notes, state)
+        result |= outcome.entries
+
+        def write() -> Result:
+            method.save(folder.model, method.card().text(result, facts, options.places))
+            method.seen(state).write(folder.model)
+            return write_outcome(folder, result, outcome.changes, facts, method.splits, began, outcome.plot)
+
+        return self._world.on_main_process(write)
+
+
+class DirectTrainer(Trainer[DirectMethod[Any]]):
+    def _train(self, options: RunOptions) -> Result:
+        method = self._method
+        plan = method.describe(options)
+        announce(plan)
+        if options.dry_run:
+            return method.estimate(options).result(steps=0)
+        self._write_record(options)
+        state = LoopState()
+        outcome = method.fit(options, loop_notes(options, method.splits, state))
+        return self._write(options, outcome, plan, state, self._run.started)
+
+
+class LoopTrainer(Trainer[Method[Any]]):
+    def __init__(self, name: str, method: Method[Any]) -> None:
+        super().__init__(name, method)
+        self._all_rows = len(rows_of(method.splits.train))  # before the method cuts any
+        self._growth = Growth()
+
+    def _train(self, options: TrainOptions) -> Result:
+        method = self._method
         precompute = self._announce_precompute(options)
         options, unspent = self._before_building(options, precompute)
 
@@ -92,39 +181,6 @@ class Trainer:
         state = self._fit(costs)
         with task.sharding.whole():
             return self._finish(state, precompute.plan if precompute else {})
-
-    def _refuse_changed_inputs(self) -> None:
-        """Those that differ between the processes, or from the run's."""
-        for theirs in self._world.gather(self._inputs):
-            if differing := [name for name, own in self._inputs.items() if theirs[name] != own]:
-                raise InputError(f"The processes disagree on {differing[0]}. Give every machine the same files.")
-        if self._run.record is not None:
-            self._run.folder.refuse_changes(self._run.record, self._name, self._requested, self._inputs)
-
-    def _finished_result(self) -> Result | None:
-        folder = self._run.folder
-        record = self._run.record
-        if record is None or self._requested.dry_run or not has_same_length(self._requested, record):
-            return None
-        if (result := folder.result()) is None:
-            return None
-        console.note(f"The run in {folder.path} is finished. Give a longer length to go on with it.")
-        return result | {"model": str(folder.model), "report": str(folder.report)}
-
-    def _resolved_options(self) -> TrainOptions:
-        requested = self._requested
-        record = self._run.record
-        if record is not None:
-            # The stored choices, under today's paths and today's way to run.
-            current = {name: getattr(requested, name) for name in requested.HOW_TO_RUN | requested.SOURCES}
-            given = {name: value for name, value in current.items() if value is not None}
-            return type(requested).parse(record.resolved | given)
-        options: TrainOptions = self._method.resolve_defaults()
-        if options.chunk_size is not None:
-            options = options.replace(chunk_size=min(self._world.gather(options.chunk_size)))  # Memory may differ.
-        if options.precision == "int8" and self._run.runtime.offers_int8:
-            return options
-        return options.replace(precision=self._run.runtime.precision)
 
     def _announce_precompute(self, options: TrainOptions) -> Precompute | None:
         precompute = self._method.precompute(options)
@@ -184,35 +240,15 @@ class Trainer:
         with task.rehearsing():
             return try_compiling(task, costs.workload.probe_batch(), options, runtime, must_pay=not options.compile)
 
-    def _write_record(self, options: TrainOptions) -> None:
-        folder = self._run.folder
-        self._world.on_main_process(lambda: folder.write_record(self._name, self._requested, options, self._inputs))
-
-    def _write_seen(self) -> None:
-        """Checkpoints are models too, and what they have seen is kept beside them."""
-        splits = self._method.splits
-        streams = any(isinstance(source, Dataset) and source.stream for source in splits.sources)
-        (splits.seen | Seen(is_complete=not streams)).write(self._run.folder.path)
-
     def _finish(self, state: LoopState, early_plan: dict[str, str]) -> Result:
         method = self._method
-        folder = self._run.folder
         began = time.monotonic() - state.seconds
         facts = run_facts(early_plan | method.describe(), method.splits, state)
         outcome = method.finalize(state, loop_notes(method.task.options, method.splits, state))
-        facts |= outcome.facts
-        result = training_result(outcome.changes, method.splits, outcome.baseline, outcome.notes, state)
-        result |= outcome.entries
-
-        def write() -> Result:
-            method.save(folder.model, method.card().text(result, facts, method.task.options.places))
-            method.seen(state).write(folder.model)
-            return write_outcome(folder, result, outcome.changes, facts, method.splits, began, outcome.plot)
-
-        return self._world.on_main_process(write)
+        return self._write(method.task.options, outcome, facts, state, began)
 
 
-def _with_split(requested: TrainOptions, record: RunRecord | None) -> TrainOptions:
+def _with_split(requested: RunOptions, record: RunRecord | None) -> RunOptions:
     """A stored run keeps its split. A new one groups its rows as the runs of its parents did."""
     if record is None:
         group = inherited_group(seen_by_all(requested.parents)[0], requested.data, requested)
@@ -223,14 +259,14 @@ def _with_split(requested: TrainOptions, record: RunRecord | None) -> TrainOptio
     return requested.with_defaults(group=group if is_inherited else None, **kept)
 
 
-def _with_model(requested: TrainOptions, record: RunRecord | None) -> TrainOptions:
+def _with_model(requested: RunOptions, record: RunRecord | None) -> RunOptions:
     """A stored run keeps its own, which was SigLIP if it has not noted any."""
     if (option := requested.open_model_option) is None:
         return requested
     return requested.replace(**{option: DEFAULT_MODEL if record is None else record.resolved.get(option) or SIGLIP})
 
 
-def _runtime_of(requested: TrainOptions, record: RunRecord | None) -> Runtime:
+def _runtime_of(requested: RunOptions, record: RunRecord | None) -> Runtime:
     """The precision is that of the run's first sitting, and of its first process."""
     wanted = requested.precision if record is None else record.resolved["precision"]
     precision = current_world().on_main_process(lambda: choose_runtime(requested.device, wanted).precision_option)

@@ -12,6 +12,7 @@ class TrialInputs:
 
     pairs: Path  # a table of images and captions
     questions: Path
+    labels: Path
     encoder: Path  # a trained dual encoder
     language_model: Path
 

@@ -87,6 +87,8 @@ class Checks:
         device = self._runtime.device.type
         reference = self._reference(number) if trial.is_comparable else None
         trace = self._trace(number, device=device, precision=precision, chunk_size=_CHUNK, **options)
+        if not trace.losses:  # The method takes no steps.
+            return True, "runs"
         if reference is None:
             has_finite_losses = all(map(math.isfinite, trace.losses))
             is_finite = has_finite_losses and all(gradient.isfinite().all() for gradient in trace.gradients)

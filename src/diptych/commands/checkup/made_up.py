@@ -18,7 +18,7 @@ _ENDINGS = ("", " on noise", " in front of a noisy background")  # so that the t
 
 
 def write_tables(folder: Path, images: int, side: int) -> list[str]:
-    """Coloured shapes, as pairs.csv and as questions.csv. Returns the captions."""
+    """Coloured shapes, as pairs.csv, questions.csv and labels.csv. Returns the captions."""
     random = np.random.default_rng(0)
     pairs = []
     questions = []
@@ -34,6 +34,7 @@ def write_tables(folder: Path, images: int, side: int) -> list[str]:
         questions += [(name, "what colour is it", colour), (name, "which shape", shape)]
     _write_table(folder / "pairs.csv", ("image", "caption"), pairs)
     _write_table(folder / "questions.csv", ("image", "question", "answer"), questions)
+    _write_table(folder / "labels.csv", ("image", "label"), [(name, colour) for name, _, colour in questions[::2]])
     return [caption for _, caption in pairs]
 
 

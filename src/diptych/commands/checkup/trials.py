@@ -47,14 +47,23 @@ class Trace:
 
 def trace_of(method: str, trial: Trial, out: Path, **options: Any) -> Trace:
     trace = Trace()
+    common = {
+        name: value for name, value in (_DEFAULTS | options).items() if name in METHODS[method].options.model_fields
+    }
     with watching_steps(trace.add):
-        train(method, out=out, **{**_DEFAULTS, **trial.options, **options})
+        train(
+            method,
+            out=out,
+            **{**common, **{name: value for name, value in trial.options.items() if name not in options}},
+        )
     return trace
 
 
 def prepare_trials(folder: Path) -> list[tuple[str, Trial]]:
     """Write the inputs, and list every method's trials, each with its method's name."""
-    inputs = TrialInputs(folder / "pairs.csv", folder / "questions.csv", folder / "encoder", folder / "lm")
+    inputs = TrialInputs(
+        folder / "pairs.csv", folder / "questions.csv", folder / "labels.csv", folder / "encoder", folder / "lm"
+    )
     write_language_model(inputs.language_model, write_tables(folder, _IMAGES, 48))
     first = next(iter(METHODS.values()))
     train(first.name, inputs.pairs, out=inputs.encoder, **{**_DEFAULTS, **first.checks.TINY_ENCODER})

@@ -24,6 +24,7 @@ def rows_of(entry: Entry, shard: str, options: DataOptions) -> list[Row]:
         text = options.text_column or (None if options.label_column else _caption_field(entry, fields))
         label = options.label_column or usual_field(fields, "label")
         captions, labels, groups = (cell_texts(fields.get(name or "")) for name in (text, label, options.group))
+        by = clean(cell_texts(fields.get(options.by_column or ""))[0])
     except (BadCellError, InputError) as error:
         reason = f"it {error}" if isinstance(error, BadCellError) else str(error).rstrip(".")
         return [Row(source, content=Problem(reason))]
@@ -31,7 +32,8 @@ def rows_of(entry: Entry, shard: str, options: DataOptions) -> list[Row]:
     group = clean(groups[0])
     origin = str(fields.get(ORIGIN, ""))[:32]
     return [
-        Row(f"{source}.{suffix}", *texts, group, content=content, origin=origin) for texts in paired(captions, labels)
+        Row(f"{source}.{suffix}", *texts, group, content=content, origin=origin, by=by)
+        for texts in paired(captions, labels)
     ]
 
 

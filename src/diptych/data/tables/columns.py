@@ -32,7 +32,13 @@ _USUAL_NAMES = {
     "split": (("split",),),
 }
 MORE_TEXT = "further text"  # with a number, the role of the other columns of captions
-_FLAGS = {"image": "--image-column", "text": "--text-column", "label": "--label-column", "group": "--group"}
+_FLAGS = {
+    "image": "--image-column",
+    "text": "--text-column",
+    "label": "--label-column",
+    "group": "--group",
+    "by": "--by",
+}
 
 
 def count_known(columns: Sequence[str], options: DataOptions) -> int:
@@ -71,7 +77,7 @@ def assign_roles(
             )
     if "image" in wanted and "image" not in roles and len(images) == 1:
         roles["image"] = columns.index(images[0])
-    taken = {place for role, place in roles.items() if role != "group"}
+    taken = {place for role, place in roles.items() if role not in ("group", "by")}
     # Naming only the label column asks for labels, whatever titles or descriptions stand beside them.
     settled = {*roles, "text"} if "label" in roles else set(roles)
     for role, tiers in _USUAL_NAMES.items():
@@ -125,6 +131,7 @@ def _named_by_user(options: DataOptions) -> dict[str, str | None]:
         "text": options.text_column,
         "label": options.label_column,
         "group": options.group,
+        "by": options.by_column,
     }
 
 

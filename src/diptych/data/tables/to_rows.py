@@ -18,7 +18,7 @@ from diptych.data.tables.table import Table
 from diptych.data.text.prose import is_data, json_in
 from diptych.errors import InputError
 
-_ROLES = ("image", "text", "label", "group", "split")
+_ROLES = ("image", "text", "label", "group", "split", "by")
 _NOTHING = [""]
 _ROWS_PROBED = 200
 _ONE_HOT = {"0": False, "1": True}
@@ -60,7 +60,7 @@ def list_table(
 
 def _read_rows(table: Table, roles: dict[str, int], name: str, spool: Spool) -> list[Row]:
     rows: list[Row] = []
-    image, text, label, group, split = (list(roles).index(role) if role in roles else None for role in _ROLES)
+    image, text, label, group, split, by = (list(roles).index(role) if role in roles else None for role in _ROLES)
     previous = ""
     more_texts = [place for place, role in enumerate(roles) if role.startswith(MORE_TEXT)]
     for line, cells in table.select(list(roles.values())):
@@ -82,11 +82,12 @@ def _read_rows(table: Table, roles: dict[str, int], name: str, spool: Spool) -> 
             labels = _NOTHING if label is None else cell_texts(plain_cell(cells[label]))
             group_name = "" if group is None else sys.intern(clean(one_text(cells[group])))
             split_name = "" if split is None else sys.intern(split_named(one_text(cells[split])))
+            by_value = "" if by is None else sys.intern(clean(one_text(cells[by])))
         except BadCellError as error:
             raise InputError(f"{name}, {table.unit} {line} {error}.") from error
         extent = None if content is None else spool.add(content)
         for caption, class_name in paired(captions, labels):
-            rows.append(Row(source, caption, class_name, group_name, split_name, line, extent))
+            rows.append(Row(source, caption, class_name, group_name, split_name, line, extent, by=by_value))
     return rows
 
 

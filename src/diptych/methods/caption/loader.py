@@ -10,7 +10,6 @@ from diptych import console
 from diptych.data.dataset import Dataset
 from diptych.data.reading import read_dataset
 from diptych.data.sources.names import Source, name_of, split_cap
-from diptych.data.splits.seen import Seen
 from diptych.data.text.corpus import Corpus
 from diptych.data.text.corpus_files import CorpusFile
 from diptych.data.writers.captions import write_captions
@@ -71,7 +70,7 @@ class CaptionLoader(Loader[CaptionParts]):
         all_rows = read_dataset(source, file.options_for(options.lang))
         dataset = rows.choose(all_rows, cap, has_texts=True)
         captioner = self.models.open(Captioner, model, options, dataset.images)
-        scores = _score_captioner(captioner, dataset, source, options, rows.seen)
+        scores = _score_captioner(captioner, dataset, source, options, rows)
         return scores | {"skipped": [asdict(entry) for entry in all_rows.skipped]}
 
 
@@ -81,13 +80,13 @@ def _stored_encoder(name: Name, parts: CaptionParts) -> str:
 
 
 def _score_captioner(
-    model: Captioner, dataset: Dataset, source: Source, options: CaptionEvalOptions, seen: Seen
+    model: Captioner, dataset: Dataset, source: Source, options: CaptionEvalOptions, rows: PartChooser
 ) -> dict[str, Any]:
     model.rules(options)
     about = name_of(source), dataset.captions
     language = checked_language(options.lang, *about) if options.lang else language_among(model.languages, *about)
     pairs = Corpus.of_pairs(dataset, language)
-    for note in seen_notes(pairs, seen.trained):
+    for note in seen_notes(pairs, rows.seen.trained):
         console.warn(note)
     images: list[Any] = list(pairs.inputs.values())
     embeddings = embeddings_of(images, model.encoder, model.frames)
@@ -100,4 +99,5 @@ def _score_captioner(
         console.note(f"There is no CLIPScore, since the encoder does not read '{language}'.")
     if (out := options.out) is not None:
         current_world().on_main_process(lambda: write_captions(out, images, captions, [source]))
-    return score_captions(captions, pairs, clip_embeddings).values | {"lang": language}
+    scores = score_captions(captions, pairs, clip_embeddings)
+    return rows.described(scores, dataset.where(lambda sample: bool(sample.caption))) | {"lang": language}

@@ -27,7 +27,7 @@ from diptych.methods.clip.summary import clip_plan, clip_warnings, forgetting_no
 from diptych.methods.clip.task import ClipTask
 from diptych.models.encoder import Encoder
 from diptych.models.readability import unreadable_language_warning
-from diptych.shared.contrastive.evaluator import MatchingEvaluator
+from diptych.shared.contrastive.evaluator import MatchingEvaluator, hub_captions
 from diptych.shared.contrastive.method import ContrastiveMethod
 from diptych.shared.contrastive.pairs import texts_of, training_texts
 from diptych.shared.contrastive.summary import masking_notes, option_warnings
@@ -73,7 +73,9 @@ class ClipMethod(ContrastiveMethod[ClipOptions]):
         self._baseline = self._other_baseline(options)
         is_apart = isinstance(self._baseline, Encoder)
         self._scored = self._scored_splits(task, self._baseline is None, is_apart) + _general_scored(task, is_apart)
-        return task, MatchingEvaluator(self.splits, task.encoder, self.templates)
+        if captions := hub_captions(self.splits):
+            self._scored.append(Scored(keys_of(task, [], captions), False, self._baseline is None, is_apart))
+        return task, MatchingEvaluator(self.splits, task.encoder, self.templates, hub_captions=captions)
 
     def workload(self) -> ContrastiveWorkload:
         return ContrastiveWorkload(self.task, self.evaluator, self._scored)
@@ -112,10 +114,19 @@ class ClipMethod(ContrastiveMethod[ClipOptions]):
         task.model.set_int8_blocks(task.encoder.int8_blocks)
         changes = self._score_for_reuse()
         self._calibrate(changes)
+        task.model.set_labels(self.splits.train.classes or task.model.config.labels)
         if self._probed is not None:
             entries["drift"] = drift(self._probed, probe(DistributedEmbedder(task.encoder)), _AGAINST_DRIFT)
         notes = notes + masking_notes(task, state) + forgetting_notes(options, self.splits, changes)
         baseline = CommonestTexts.NAME if options.has_new_heads else describe_base(options)
+        hubs = self.evaluator.fitted.hubs
+        entries["hubs"] = hubs and {
+            "captions": len(hubs.captions),
+            "neighbours": hubs.neighbours,
+            "weight": hubs.weight,
+        }
+        if hubs is not None:
+            notes.append("Text searches are corrected for hubs. The starting model had the same chance.")
         return Outcome(changes, baseline, notes, entries)
 
     @cached_property

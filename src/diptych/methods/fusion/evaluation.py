@@ -1,6 +1,7 @@
 """Scoring a fusion run's splits."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -19,7 +20,6 @@ from diptych.methods.fusion.batches import Batcher
 from diptych.methods.fusion.calibration import CALIBRATIONS, Calibration
 from diptych.methods.fusion.model import Fusion
 from diptych.methods.fusion.objective_scores import MOST_ROWS, score_objectives
-from diptych.methods.fusion.regions import Withheld
 from diptych.methods.fusion.reranking import Shortlists, shortlists
 from diptych.methods.fusion.score_mixing import is_a_gain, likeliest_weight, midpoint, shortlist_loss
 from diptych.methods.fusion.streams import sequences_in
@@ -143,11 +143,7 @@ class FusionEvaluator(Evaluator[Dataset]):
         part = self._splits.test
         if self._options.blind or self._options.task in ("pretrain", "match"):
             return None
-        source = Withheld(self._batcher.dataset.source, model.network.regions.mean.cpu().numpy())
-
-        def withheld(rows: Dataset) -> Scores:
-            return model.score_answers(rows, model.predict(model.dataset(rows.samples, source)))
-
+        withheld = partial(model.score_without_images, source=self._batcher.dataset.source)
         whole = withheld(part), test.after
         judged = test.judged and whole
         if test.is_partial and test.judged and self.reporting:

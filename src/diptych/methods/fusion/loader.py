@@ -72,4 +72,6 @@ class FusionLoader(Loader[FusionParts]):
 
         encoder = None if options.rerank is None else self.models.open(Encoder, model, options, [])
         fusion = self.models.open(Fusion, options.rerank or model, options, [])
-        return score_fusion(fusion, encoder, source, choose, options) | {"skipped": list(map(asdict, skipped))}
+        return score_fusion(fusion, encoder, source, choose, rows.described, options) | {
+            "skipped": list(map(asdict, skipped))
+        }

@@ -27,7 +27,7 @@ from diptych.methods.fusion.predicting import pair_scores
 from diptych.methods.fusion.readers.cells import boxes_in
 from diptych.methods.fusion.readers.reading import Stores
 from diptych.methods.fusion.readers.region_stores import Floats
-from diptych.methods.fusion.regions import EncodedRegions, NoRegions, RegionSource, StoredRegions
+from diptych.methods.fusion.regions import EncodedRegions, NoRegions, RegionSource, StoredRegions, Withheld
 from diptych.methods.fusion.reranking import Protocol, Shortlists, score_shortlists, shortlists, with_logits
 from diptych.methods.fusion.shape import FUSION
 from diptych.methods.fusion.vocabulary import Vocabulary
@@ -146,6 +146,11 @@ class Fusion:
 
     def score_answers(self, dataset: Dataset, predictions: Sequence[Prediction]) -> Scores:
         return score_answers(self.network.config.task, dataset, predictions, self.answers, self.vocabulary.shown)
+
+    def score_without_images(self, dataset: Dataset, source: RegionSource) -> Scores:
+        """With average features in every region."""
+        withheld = Withheld(source, self.network.regions.mean.cpu().numpy())
+        return self.score_answers(dataset, self.predict(self.dataset(dataset.samples, withheld)))
 
     def shortlists(
         self,

@@ -1,6 +1,7 @@
 """Running a trained fusion model over a table: reading it, scoring it, and reranking for a dual encoder."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from diptych import console
@@ -14,6 +15,7 @@ from diptych.engine.feature_cache import FeatureCache
 from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.errors import InputError
 from diptych.evaluation.distributed import DistributedEmbedder
+from diptych.evaluation.scores import Scores
 from diptych.methods.fusion.base_models import check_text_store
 from diptych.methods.fusion.config import USUAL_QUICK_LIST, USUAL_SHORTLIST, FusionEvalOptions
 from diptych.methods.fusion.dataset import FusionDataset
@@ -22,6 +24,8 @@ from diptych.methods.fusion.readers.reading import Stores, read_fusion_dataset
 from diptych.methods.fusion.reranking import Protocol, Shortlists
 from diptych.methods.fusion.score_mixing import fitted_weight
 from diptych.models.encoder import Encoder
+
+Describe = Callable[[Scores, Dataset], dict[str, Any]]
 
 
 def stores_for(model: Fusion, options: StoreOptions) -> Stores:
@@ -61,6 +65,7 @@ def score_fusion(
     encoder: Encoder | None,
     data: Source,
     choose: Callable[[Dataset], Dataset],
+    describe: Describe,
     options: FusionEvalOptions,
 ) -> dict[str, Any]:
     """Alone, or as the reranker of an `encoder`. `choose` picks the part to score."""
@@ -74,7 +79,11 @@ def score_fusion(
         raise InputError("A dual encoder needs images, and this reranker takes precomputed regions. Score it alone.")
     if not matches:
         dataset = choose(read_for(model, data, options, stores))
-        return model.score_answers(dataset, model.predict(dataset_for(model, dataset, stores))).values
+        rows = dataset_for(model, dataset, stores)
+        scores = model.score_answers(dataset, model.predict(rows))
+        if options.by is not None and model.network.config.regions.source != "none":
+            scores = _beside(scores, model.score_without_images(dataset, rows.source))
+        return describe(scores, dataset)
     if options.protocol == "own-image":
         raise InputError("--protocol own-image belongs to a dual encoder. A fusion model takes rerank, quick or full.")
     if options.protocol == "rerank" and model.encoder is None:
@@ -84,7 +93,20 @@ def score_fusion(
     options.require("nothing is reranked", protocol == "rerank" and model.encoder, "rerank_weight", "val")
     options.require("--rerank-weight is given", options.rerank_weight is None, "val")
     options.require("--protocol full ranks all", protocol != "full", "shortlist")
-    return _score_ranking(model, encoder, choose(read_for(model, data, options, stores)), stores, protocol, options)
+    dataset = choose(read_for(model, data, options, stores))
+    scores, entries = _score_ranking(model, encoder, dataset, stores, protocol, options)
+    return describe(scores, dataset) | entries
+
+
+def _beside(scores: Scores, withheld: Scores) -> Scores:
+    """A kind of question may be answered as well without looking."""
+    name = "accuracy_without_images"
+    return replace(
+        scores,
+        values=scores.values | {name: withheld.values["accuracy"]},
+        tallies=scores.tallies | {name: withheld.tallies["accuracy"]},
+        row_hits={**scores.row_hits, name: withheld.row_hits["accuracy"]},
+    )
 
 
 def _score_ranking(
@@ -94,7 +116,7 @@ def _score_ranking(
     stores: Stores,
     protocol: Protocol,
     options: FusionEvalOptions,
-) -> dict[str, Any]:
+) -> tuple[Scores, dict[str, Any]]:
     config = model.network.config
     trained = config.shortlist if protocol == config.protocol else None
     count = options.shortlist or trained or (USUAL_SHORTLIST if protocol == "rerank" else USUAL_QUICK_LIST)
@@ -110,7 +132,7 @@ def _score_ranking(
         )
 
     if protocol != "rerank":
-        return model.score_ranks(dataset, lists_of(dataset), 0.0).values | {"protocol": protocol}
+        return model.score_ranks(dataset, lists_of(dataset), 0.0), {"protocol": protocol}
     weight = config.rerank_weight if options.rerank_weight is None else options.rerank_weight
     if options.val is not None:
         val = part_of(
@@ -133,7 +155,7 @@ def _score_ranking(
         )
     lists = lists_of(dataset)
     alone = model.score_ranks(dataset, lists, 0.0).values
-    return model.score_ranks(dataset, lists, weight).values | {
+    return model.score_ranks(dataset, lists, weight), {
         "protocol": protocol,
         "rerank_weight": weight,
         "first_stage": alone,

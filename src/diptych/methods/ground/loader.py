@@ -71,6 +71,7 @@ class GroundLoader(Loader[GroundNetwork]):
         options.require("a grounded model has no use for it", False, "label_column", "class_names")
         options.require("stories get no captions", options.stories is None, *DecodingOptions.model_fields, "out")
         options.require("stories are scored whole", options.stories is None or options.part == "all", "part")
+        options.require("stories are scored whole", options.stories is None, "by")
         if options.out is not None:
             check_target(options.out)
         source, cap = split_cap(data)
@@ -96,7 +97,7 @@ class GroundLoader(Loader[GroundNetwork]):
         if (out := options.out) is not None:
             texts = [caption.text for caption in scores.captions]
             current_world().on_main_process(lambda: write_captions(out, pairs.images, texts, [source]))
-        return with_paintings(scores, grounded, pairs, painted, options).values | skipped
+        return rows.described(with_paintings(scores, grounded, pairs, painted, options), pairs) | skipped
 
 
 def _with_frozen(config: GroundConfig, frozen: FrozenModels) -> GroundConfig:

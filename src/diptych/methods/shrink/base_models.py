@@ -10,6 +10,7 @@ from torch import Tensor
 from diptych.engine.feature_cache import FeatureCache
 from diptych.engine.frozen_encoder import FrozenEncoder, fingerprint_of
 from diptych.errors import InputError
+from diptych.evaluation.matching import Fitted
 from diptych.methods.shrink.config import TOWERS, ShrinkOptions
 from diptych.methods.shrink.fusing import TowerParts, parts_of, towers_of, with_towers, without_layer_scale
 from diptych.models.config import DualEncoderConfig
@@ -33,6 +34,16 @@ class BaseModels:
     @property
     def config(self) -> DualEncoderConfig:
         return self.encoder.model.config
+
+    @property
+    def fitted(self) -> Fitted:
+        """What the result takes over. It holds in the model's own space, which another teacher would leave."""
+        stays = self.teacher.encoder is self.model and len(self.from_teacher) == len(TOWERS)
+        if self.model.head is not None and not stays:
+            raise InputError(
+                "A classifier's head fits its own towers alone. Shrink it without another teacher or tower."
+            )
+        return Fitted(self.model.head, self.model.hubs) if stays else Fitted()
 
     def in_teachers_space(self) -> set[str]:
         """The towers whose embeddings lie near the teacher's, as those of a model that was shrunk from it do."""

@@ -11,7 +11,7 @@ from diptych.data.dataset import Dataset
 from diptych.data.general.inputs import general_inputs
 from diptych.data.media.images import ImageLike
 from diptych.data.text.tokenizer import Tokenizer
-from diptych.evaluation.matching import score_agreement, score_matching
+from diptych.evaluation.matching import Fitted, score_agreement, score_matching
 from diptych.evaluation.remembering import RememberingEmbedder
 from diptych.evaluation.scores import Choices, Embedder, Scores
 from diptych.forgetting.drift import drift, probe
@@ -186,7 +186,9 @@ class Search:
 
     def _score(self, model: Embedder) -> Scores:
         if self._val.has_captions or len(self._val.classes) > 1:
-            return score_matching(model, self._val, self._templates)
+            return score_matching(
+                model, self._val, self._templates, fitted=Fitted(self._original.head, self._original.hubs)
+            )
         return score_agreement(model, self._teacher, self._val)
 
     def _cosine(self, model: Embedder, tower: str) -> float:

@@ -50,6 +50,7 @@ from diptych.training.run import Run
 _FALLBACK_TEXTS = [f"a photo of {number} people who walk a dog along a street" for number in range(384)]
 _PLANNED = 0.94  # of the time; pruning cannot be hurried, and runs a little slower than a short measurement of it
 _MOST_ROWS_ON_A_CPU = 10_000
+_IMAGES_FOR_A_HEAD = 128
 
 
 class ShrinkMethod(ContrastiveMethod[ShrinkOptions]):
@@ -120,7 +121,7 @@ class ShrinkMethod(ContrastiveMethod[ShrinkOptions]):
             task.runtime = Runtime(self.run.runtime.device, "fp16")  # so that the loss is scaled
         self._scored = self._scored_splits(task, is_scored_before=False, is_scored_apart=False)
         advice = "Raise --keep" if options.steps == 0 else "Raise --keep or lower --lr"
-        return task, MatchingEvaluator(splits, task, self.templates, base.teacher, advice)
+        return task, MatchingEvaluator(splits, task, self.templates, base.teacher, advice, base.fitted)
 
     def workload(self) -> ShrinkWorkload:
         return ShrinkWorkload(self.task, self.evaluator, self._scored, lambda: self._times)
@@ -176,6 +177,14 @@ class ShrinkMethod(ContrastiveMethod[ShrinkOptions]):
             known = {}
         if task.options.feature_cache:
             task.encoder = reusing(task.encoder, fills=True)  # `eval` then finds the embeddings.
+        if (head := evaluator.fitted.head) is not None:
+            images = splits.train.capped(_IMAGES_FOR_A_HEAD).images
+            head = head.moved(self._original.embed_images(images), DistributedEmbedder(task).embed_images(images))
+            evaluator.fitted = replace(evaluator.fitted, head=head)
+            known = {}
+        if self._base.model.hubs is not None and evaluator.fitted.hubs is None:
+            notes.append("The model's correction for hubs does not hold for other towers, and was left out.")
+        task.model.set_labels(self._base.model.model.config.labels)
         changes = evaluator.score_result(known)
         task.restore_logits(is_distilled)
         self._calibrate(changes)

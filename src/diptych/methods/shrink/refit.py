@@ -19,13 +19,11 @@ _RIDGES = [4.0**power for power in range(-2, 5)]  # relative to the inputs' mean
 def refit_pooling(encoder: Encoder, groups: Sequence[Sequence[ImageRef]], targets: Embeddings) -> nn.Linear | None:
     """Ridge regression towards the present weights. Returns the layer, if that helped on every group of images."""
     tower = encoder.model.image
-    if isinstance(tower.projection, nn.Linear):
-        layer = tower.projection
-    elif tower.pooler is not None:
-        layer = tower.pooler.mlp.down
-    else:
+    if (layer := tower.last_matrix) is None:
         return None
-    inputs, outputs = _observe(encoder, layer, [image for group in groups for image in group])
+    with tower.watching_last_matrix() as watched:
+        encoder.embed_images([image for group in groups for image in group])
+    inputs, outputs = map(torch.cat, watched)
     errors = torch.from_numpy(targets) * outputs.norm(dim=1, keepdim=True) - outputs  # [N,E]
     if layer.bias is not None:
         bias_input = inputs.norm(dim=1).mean()  # The bias is the weight of one more, constant input.
@@ -38,18 +36,6 @@ def refit_pooling(encoder: Encoder, groups: Sequence[Sequence[ImageRef]], target
     if layer.bias is not None:
         layer.bias.add_(bias_input.item() * change[:, -1])
     return layer
-
-
-def _observe(encoder: Encoder, layer: nn.Linear, images: Sequence[ImageRef]) -> tuple[Tensor, Tensor]:
-    """The layer's inputs, and the embeddings before they are normalised."""
-    inputs: list[Tensor] = []
-    outputs: list[Tensor] = []
-    with (
-        layer.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0].float().cpu())),
-        encoder.model.image.projection.register_forward_hook(lambda _, __, rows: outputs.append(rows.float().cpu())),
-    ):
-        encoder.embed_images(images)
-    return torch.cat(inputs), torch.cat(outputs)
 
 
 def _best_coefficients(inputs: Tensor, errors: Tensor, group_sizes: list[int]) -> Tensor | None:

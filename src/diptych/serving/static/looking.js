@@ -64,7 +64,7 @@ export const classifyPanel = (models) =>
       labels: labels.value === labels.defaultValue ? null : listed(labels.value, /[,，、]/), // Its own may hold commas.
       multi_label: several.checked,
     }),
-    shown: ({ scores }) => bars(Object.entries(scores).sort((one, other) => other[1] - one[1])),
+    shown: ({ scores, unfamiliar }) => bars(unfamiliar ? [] : Object.entries(scores).sort((one, other) => other[1] - one[1])),
   });
 
 export const captionPanel = (models) =>

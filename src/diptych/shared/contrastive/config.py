@@ -1,5 +1,6 @@
 """Options of every command that trains a dual encoder. Imports no torch."""
 
+from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
@@ -7,7 +8,7 @@ from pydantic import Field
 from diptych.engine.config import TrainOptions
 from diptych.errors import InputError
 from diptych.options import Names, section
-from diptych.training.config import TEMPLATES_HELP, EvalOptions, RankingOptions
+from diptych.training.config import HUBS_HELP, TEMPLATES_HELP, EvalOptions, RankingOptions
 
 Layers = Annotated[int, Field(ge=0)] | Literal["all"]
 
@@ -112,3 +113,7 @@ class DualOptions(TrainOptions):
 
 class DualEvalOptions(EvalOptions, RankingOptions):
     templates: Names = section("Scoring")([], TEMPLATES_HELP)
+    hubs: bool = section("Scoring")(True, HUBS_HELP)
+    report: Path | None = section("Output")(
+        None, "Write a new .html page with each class's scores, the confusion matrix and the most confident errors."
+    )

@@ -1,17 +1,29 @@
 """Scoring a dual encoder's splits."""
 
-from collections.abc import Callable, Mapping, Sequence
+import heapq
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 
 from diptych.data.dataset import Dataset
 from diptych.engine.loop import Validation
 from diptych.evaluation.baseline import CommonestTexts
 from diptych.evaluation.distributed import DistributedEmbedder
-from diptych.evaluation.matching import check_scorable, score_agreement, score_matching
+from diptych.evaluation.matching import NOTHING_FITTED, Fitted, check_scorable, score_agreement, score_matching
 from diptych.evaluation.remembering import RememberingEmbedder
+from diptych.evaluation.retrieval import score_retrieval
 from diptych.evaluation.scores import Embedder, Scores
+from diptych.evaluation.verdict import Change
+from diptych.files import digest
 from diptych.metrics.calibration import best_softmax_scale
+from diptych.models.hubs import fit_hubs
 from diptych.training.evaluator import Evaluator
 from diptych.training.splits import Splits
+
+_FEWEST_HUB_CAPTIONS = 200
+_MOST_HUB_CAPTIONS = 1000
+_FEWEST_IMAGES = 40
 
 
 class MatchingEvaluator(Evaluator[Dataset]):
@@ -24,22 +36,40 @@ class MatchingEvaluator(Evaluator[Dataset]):
         templates: Sequence[str],
         teacher: Embedder | None = None,
         advice: str = "Lower --lr",
+        fitted: Fitted = NOTHING_FITTED,
+        hub_captions: Sequence[str] = (),
     ) -> None:
+        """With `hub_captions`, the models before and after each get a correction for hubs, if that wins."""
         super().__init__(splits, advice)
+        self.fitted = fitted
+        self._hub_captions = hub_captions
         self._teacher = teacher and DistributedEmbedder(teacher)
         self._model: Embedder = DistributedEmbedder(model)
         self._templates = templates
         self._baseline: Embedder | None = None
         for dataset in splits.scored:
-            check_scorable(dataset)
+            check_scorable(dataset, fitted)
 
     def score_before(self, baseline: Embedder | None = None) -> Validation | None:
         # A made-up baseline costs nothing, and gives an input another embedding in each split.
-        is_model = baseline is not None and not isinstance(baseline, CommonestTexts)
-        self._baseline = RememberingEmbedder(baseline) if baseline and is_model else baseline
-        validation = super().score_before()
+        is_made_up = isinstance(baseline, CommonestTexts)
+        fitted = self.fitted
+        with self._remembering():
+            self._baseline = baseline if is_made_up else RememberingEmbedder(baseline or self._model)
+            if self._hub_captions and self._baseline and not is_made_up:
+                self._fit_hubs(self._baseline)
+            validation = super().score_before()
+            if self.fitted is not fitted:  # Checkpoints are compared without it.
+                self.fitted = fitted
+                validation = self._validation([self.score_baseline(part) for part in self._splits.val])
         self._baseline = None  # It may be a whole second model.
         return validation
+
+    def score_result(self, known: Mapping[int, Scores] | None = None) -> list[Change]:
+        with self._remembering():
+            if self._hub_captions:
+                self._fit_hubs(self._model)
+            return super().score_result(known)
 
     def score_baseline(self, part: Dataset) -> Scores:
         return self.score(part, self._baseline if part.has_texts else self._teacher)
@@ -48,15 +78,31 @@ class MatchingEvaluator(Evaluator[Dataset]):
         model = other or self._model
         if self._teacher is not None and not part.has_texts:
             return score_agreement(model, self._teacher, part)
-        return score_matching(model, part, self._templates)
+        return score_matching(model, part, self._templates, fitted=self.fitted)
 
-    def _score_all(self, score: Callable[[Dataset], Scores], known: Mapping[int, Scores]) -> dict[int, Scores]:
+    def _fit_hubs(self, model: Embedder) -> None:
+        val = self._splits.val[0]
+        plain = score_retrieval(model, val, model.embed_images(val.images), "any-match").searches
+        captions = model.embed_texts(self._hub_captions)
+        hubs = fit_hubs(captions, plain.text_embeddings, plain.image_embeddings, plain.links)
+        self.fitted = replace(self.fitted, hubs=hubs)
+
+    @contextmanager
+    def _remembering(self) -> Iterator[None]:
         """A split and its parts share their embeddings."""
         model = self._model
-        self._model = RememberingEmbedder(self._model)
-        scores = super()._score_all(score, known)
+        self._model = RememberingEmbedder(model)
+        yield
         self._model = model
-        return scores
+
+
+def hub_captions(splits: Splits[Dataset]) -> list[str]:
+    """A fixed sample of the training captions. None if there are too few, or too few images to validate on."""
+    captions = set(splits.train.captions) - {""}
+    val = splits.val[0] if splits.val else None
+    if len(captions) < _FEWEST_HUB_CAPTIONS or val is None or not val.has_captions or len(val.images) < _FEWEST_IMAGES:
+        return []
+    return heapq.nsmallest(_MOST_HUB_CAPTIONS, captions, key=partial(digest, "hubs"))
 
 
 def fitted_label_scale(validations: Sequence[Scores]) -> float | None:

@@ -29,7 +29,10 @@ class DualEncoderLoader(Loader[Pretrained]):
     def load(self, frozen: FrozenModels, settings: LoadSettings) -> Encoder:
         if frozen.encoder is not None:
             raise InputError(f"--encoder would have no effect: {frozen.model} is a dual encoder itself.")
-        encoder = Encoder(self.models.dual_encoder(frozen.model), settings.runtime, settings.workers)
+        return self.ready(self.models.dual_encoder(frozen.model), settings)
+
+    def ready(self, parts: Pretrained, settings: LoadSettings) -> Encoder:
+        encoder = Encoder(parts, settings.runtime, settings.workers)
         encoder.model.requires_grad_(False)  # Frozen matrices take a faster way.
         encoder.frames = settings.frames
         return encoder

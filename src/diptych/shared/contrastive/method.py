@@ -60,7 +60,8 @@ scores = model.embed_texts(["a description"]) @ model.embed_images(["image.jpg"]
         return ModelCard("A dual encoder", "zero-shot-image-classification", usage)
 
     def save(self, folder: Path, card: str) -> None:
-        save_model(folder, Pretrained(self.task.model, self.task.encoder.tokenizer), card)
+        fitted = self.evaluator.fitted
+        save_model(folder, Pretrained(self.task.model, self.task.encoder.tokenizer, fitted.head, fitted.hubs), card)
 
     def _scored_splits(self, task: DualTask[Any], is_scored_before: bool, is_scored_apart: bool) -> list[Scored]:
         scored = []

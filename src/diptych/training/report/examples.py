@@ -38,6 +38,7 @@ class Example:
 def best_and_worst(before: Searches, after: Searches) -> tuple[list[Example], list[Example]]:
     most_helped = np.lexsort((-before.ranks, after.ranks / before.ranks))
     most_wrong = np.lexsort((before.ranks, -after.ranks))
+    most_wrong = most_wrong[after.ranks[most_wrong] > 1]
     shown: set[int] = set()  # images; another caption of the same one would show little that is new
 
     def take(order: np.ndarray, most: int) -> list[Example]:
@@ -94,7 +95,7 @@ def data_url(image: Image, kind: str) -> str:
 
 def _hits(searches: Searches, query: int, true: list[int]) -> list[Hit]:
     best = (
-        np.argsort(-searches.image_embeddings @ searches.text_embeddings[query])
+        np.argsort(searches.penalties - searches.image_embeddings @ searches.text_embeddings[query])
         if searches.best is None
         else searches.best[query]
     )

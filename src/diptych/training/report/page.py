@@ -1,20 +1,21 @@
-"""Filling the report's template."""
+"""The page of a run, and that of `eval --report`."""
 
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-import jinja2
 from PIL.Image import Image
 
-from diptych.engine.logs import read_metrics
 from diptych.engine.run_folder import RunFolder
-from diptych.evaluation.scores import headline_of
+from diptych.errors import InputError
+from diptych.evaluation.mistakes import confident_errors, confusion, per_class
+from diptych.evaluation.scores import Scores, headline_of
 from diptych.evaluation.verdict import Change
-from diptych.files import write_atomically
+from diptych.files import write_atomically, write_new
 from diptych.metrics.titles import TITLES, footprint_rows, is_lower_better, scored_items, titled
 from diptych.training.report import charts
-from diptych.training.report.examples import answered_examples, best_and_worst, captioned_examples, data_url, thumbnail
+from diptych.training.report.confusion import lay_out
+from diptych.training.report.examples import answered_examples, best_and_worst, captioned_examples, data_url
+from diptych.training.report.rendering import render
 from diptych.training.splits import Splits
 
 _MOST_PAINTED = 12
@@ -39,20 +40,15 @@ def write_report(
     changes: list[Change],
     facts: dict[str, str],
     splits: Splits[Any],
+    metrics: list[dict[str, Any]],
     structure: Image | None = None,
 ) -> None:
     """`structure` is a plot of a model whose shape has changed."""
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
     roles = ["Validation"] * (len(changes) - 1 - len(splits.watch)) + ["Watched for forgetting"] * len(splits.watch)
     best, worst = best_and_worst(*(scores.searches for scores in changes[0].fairest))
     candidates = [candidate for candidate in result.get("candidates", []) if candidate["score"] is not None]
-    page = environment.get_template("report.html.jinja").render(
+    page = render(
+        Path(__file__).with_name("report.html.jinja"),
         name=run.path.resolve().name,
         result=result,
         test=changes[0],
@@ -61,7 +57,7 @@ def write_report(
         titles=TITLES,
         titled=titled,
         is_lower_better=is_lower_better,
-        curves=_curves(read_metrics(run.path), splits),
+        curves=_curves(metrics, splits),
         frame=charts,
         structure=None if structure is None else data_url(structure, "PNG"),
         costs=footprint_rows(result.get("footprint", {})),
@@ -74,9 +70,28 @@ def write_report(
             (painting, data_url(painting.generated, "JPEG")) for painting in changes[0].after.paintings[:_MOST_PAINTED]
         ],
         scored_items=scored_items,
-        thumbnail=cache(thumbnail),
+        mistakes=_mistakes(changes[0].fairest[1]),
     )
-    write_atomically(run.report, page.encode(errors="backslashreplace"))
+    write_atomically(run.report, page)
+
+
+def write_scores_page(path: Path, name: str, scores: Scores, notes: list[str]) -> None:
+    template = Path(__file__).with_name("scores.html.jinja")
+    page = render(template, name=name, values=scores.values, notes=notes, titled=titled, mistakes=_mistakes(scores))
+    if not write_new(path, page):
+        raise InputError(f"{path} has appeared meanwhile, and was left as it is. Give another --report.")
+
+
+def _mistakes(scores: Scores) -> dict[str, Any] | None:
+    if (labelled := scores.labelled) is None:
+        return None
+    cells = confusion(labelled)
+    return {
+        "per_class": per_class(labelled),
+        "confusion": cells,
+        "matrix": lay_out(cells),
+        "errors": confident_errors(labelled),
+    }
 
 
 def _trade_offs(candidates: list[dict[str, Any]]) -> list[charts.Chart]:

@@ -28,7 +28,8 @@ def list_vcr(table: Table, path: Path, options: DataOptions, secondary: bool, re
         except (KeyError, ValueError, TypeError, IndexError) as error:
             raise InputError(f"{path}, line {line} is not a VCR question: {first_line(error)}.") from error
         group = str(record.get(options.group or "") or "")
-        rows.append(Row(str(record["img_fn"]), plain(details.text), group=group, line=line, details=details))
+        by = str(record.get(options.by_column or "") or "")
+        rows.append(Row(str(record["img_fn"]), plain(details.text), group=group, line=line, details=details, by=by))
         box_files.append(str(record.get("metadata_fn") or ""))
     locate = find_locator(rows, path, options.images, secondary)
     boxes_of = lru_cache(maxsize=1024)(_boxes)

@@ -8,6 +8,7 @@ from diptych.data.config import DataOptions
 from diptych.data.details import Details
 from diptych.data.rows import BadCellError, Listing, Row, clean
 from diptych.data.sources.locating import Locator, UncertainPlaceError, find_locator
+from diptych.data.tables.columns import list_columns
 from diptych.data.tables.opening import read_side_table
 from diptych.data.tables.table import Table
 from diptych.data.tables.to_rows import one_text
@@ -24,6 +25,7 @@ def list_vqa(
         raise InputError(f"{path} has VQA's annotations. Pass the file of questions, and keep this one beside it.")
     annotations = path.with_name(path.name.replace("OpenEnded_", "").replace("questions", "annotations"))
     votes = _votes(annotations) if annotations != path and annotations.is_file() else None
+    kinds = _cells(annotations, options.by_column) if votes and options.by_column else {}
     rows = []
     places = [table.columns.index(column) for column in ("question_id", "image_id", "question")]
     for number, cells in table.select(places):
@@ -32,7 +34,7 @@ def list_vqa(
         except BadCellError as error:
             raise InputError(f"{path}, item {number} {error}.") from error
         details = Details(question_id, "vqa", answers=soft_scores(votes.get(question_id, ()) if votes else ()))
-        rows.append(Row(image, clean(question), line=number, details=details))
+        rows.append(Row(image, clean(question), line=number, details=details, by=kinds.get(question_id, "")))
     template, locator = _naming(rows, path, options, secondary, is_stored)
     for row in rows:
         row.source = template.format(row.source)
@@ -52,6 +54,15 @@ def _votes(path: Path) -> dict[str, list[str]]:
         return {question: [vqa_name(vote["answer"]) for vote in answers] for _, (question, answers) in records}
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise InputError(f"In {path}, each annotation needs a question_id, and answers with an 'answer'.") from error
+
+
+def _cells(path: Path, column: str) -> dict[str, str]:
+    """By question. Annotations have an answer_type and a question_type."""
+    table = read_side_table(path, len)
+    if column not in table.columns:
+        raise InputError(f"{path} has no column '{column}' (--by). {list_columns(table.columns)}")
+    records = table.select([table.columns.index("question_id"), table.columns.index(column)])
+    return {str(question): str(cell) for _, (question, cell) in records}
 
 
 def _naming(

@@ -1,0 +1,1 @@
+"""Finding what is wrong with a dataset, from its images and their embeddings."""

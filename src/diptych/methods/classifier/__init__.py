@@ -1,0 +1,1 @@
+"""A classifier on a frozen encoder: heads that cross-validation chooses among and mixes."""

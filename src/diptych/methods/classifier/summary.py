@@ -1,0 +1,83 @@
+"""A classifier's run in words: its plan, its choice, its notes and its model card."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from diptych.console import counted
+from diptych.methods.classifier.config import ClassifierOptions
+from diptych.methods.classifier.folds import ALWAYS_TRAINED, FOLDS
+from diptych.methods.classifier.selection import Classifier
+from diptych.models.class_head import NEVER_REJECTS, ClassHead
+from diptych.models.runtime import Runtime
+from diptych.training.card import ModelCard
+from diptych.training.splits import DatasetSplits
+from diptych.training.summary import describe_machine, describe_splits
+
+
+def classifier_plan(
+    options: ClassifierOptions, splits: DatasetSplits, classes: Sequence[str], runtime: Runtime, is_nested: bool
+) -> dict[str, str]:
+    sizes = Counter(label for _, label in {(sample.key, sample.label) for sample in splits.train.samples}).values()
+    each = f"{min(sizes):,}" if min(sizes) == max(sizes) else f"{min(sizes):,} to {max(sizes):,}"
+    labels = "any number of labels" if options.multi_label else "one label"
+    plan = {"Encoder": str(options.encoder), **describe_splits(splits, [])}
+    plan["Data"] += ", with a mirrored and a cropped view of each" if options.views else ""
+    plan["Classes"] = f"{len(classes):,}, with {each} examples each; an image gets {labels}"
+    if not splits.val:
+        plan["Validation"] = f"cross-validation in {FOLDS} folds"
+    if is_nested:
+        plan["Test"] = "a second level of folds around that; the model is then fitted on every image"
+    return plan | {"Machine": describe_machine(options, runtime)}
+
+
+def describe_choice(chosen: Classifier, splits: DatasetSplits) -> str:
+    if not chosen.candidates:
+        return chosen.mix.name
+    where = f"of {splits.val[0].name}" if splits.val else "that cross-validation held out"
+    return f"{chosen.mix.name}; on {counted(chosen.validated, 'image')} {where}"
+
+
+def classifier_result(chosen: Classifier, classes: Sequence[str], options: ClassifierOptions) -> dict[str, Any]:
+    heads = [
+        {"name": mix.name, "score": round(mix.score, 2), "loss": round(mix.loss, 4), "chosen": mix is chosen.mix}
+        for mix in chosen.candidates
+    ]
+    rate = 0.0 if chosen.least_likeness == NEVER_REJECTS else options.false_rejections
+    return {"labels": list(classes), "multi_label": options.multi_label, "heads": heads, "false_rejections": rate}
+
+
+def classifier_notes(chosen: Classifier, options: ClassifierOptions, folds: Tensor | None) -> list[str]:
+    """`folds` are given if the verdict rests on them."""
+    notes = []
+    if folds is not None and (alone := int((folds == ALWAYS_TRAINED).sum())):
+        notes.append(f"The scores leave out {counted(alone, 'image')} whose class has no other example to learn from.")
+    if not chosen.candidates:
+        notes.append(
+            "Too few images could be held out to choose among heads or to calibrate, so take the probabilities "
+            "as rough. Add examples, or give --val."
+        )
+    if chosen.least_likeness != NEVER_REJECTS:
+        notes.append(
+            "An image unlike every class gets no label. Of images like the training data, that is meant to befall "
+            f"{100 * options.false_rejections:g}% (--false-rejections)."
+        )
+    elif options.false_rejections:
+        notes.append("There are too few images to tell what is unlike every class, so every image gets a label.")
+    return notes
+
+
+def classifier_card(head: ClassHead) -> ModelCard:
+    labels = "every one that fits" if head.is_multi_label else "one"
+    usage = f"""It has {len(head.labels):,} classes, and gives an image {labels}. The licences of its encoder and of \
+the data apply to it.
+
+```python
+import diptych
+
+model = diptych.load("path/to/this/folder")
+print(model.predict(["image.jpg"]), model.classify(["image.jpg"]))
+```"""
+    return ModelCard("A classifier", "image-classification", usage)

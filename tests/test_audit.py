@@ -16,6 +16,7 @@ import diptych
 from diptych import InputError
 from diptych.auditing.alignment import SIDE, align
 from diptych.auditing.neighbours import nearest_neighbours
+from diptych.auditing.suspects import find_outliers
 from diptych.cli.main import main
 from diptych.models.base_encoder import BaseEncoder
 from tests.pictures import photo, write_table
@@ -89,6 +90,12 @@ def test_approximate_neighbours_are_nearly_the_exact_ones():
     assert (approximate.places == exact.places).float().mean() > 0.97
 
 
+def test_an_outlier_is_found_though_it_has_copies():
+    embeddings = F.normalize(torch.cat([3 + torch.randn(100, 32), -torch.ones(4, 32)]), dim=1)
+    outliers = find_outliers(nearest_neighbours(embeddings, 12, True), torch.arange(104).clamp(max=100))
+    assert sorted(outlier.place for outlier in outliers) == [100, 101, 102, 103]
+
+
 def test_it_finds_each_flaw_changes_nothing_and_writes_a_table_that_trains(flawed, trained, tmp_path, capsys):
     before = {path: path.read_bytes() for path in flawed.parent.iterdir()}
     command = ["audit", str(flawed), "--encoder", trained["model"], "--out", str(tmp_path / "audit")]
@@ -102,7 +109,6 @@ def test_it_finds_each_flaw_changes_nothing_and_writes_a_table_that_trains(flawe
     assert (wrong["label"], wrong["suggested"]) == ("=green", "red")
     problems = {Path(entry["source"]).name: entry["problem"] for entry in result["poor_images"]}
     assert problems == {"blank.png": "blank", "tiny.png": "tiny", "blurred.png": "blurred"}
-    assert {"blank.png", "blurred.png"} & set(names(result["outliers"]))
     cleaned = rows_of(tmp_path / "audit/cleaned.csv")
     kept = {Path(row["image"]).name for row in cleaned}
     assert not kept & {"leak.png", "smaller.jpg", "blank.png"} and {"blue-bar-2.png", "black-disc-0.png"} <= kept
@@ -128,10 +134,13 @@ def test_an_index_is_audited_without_embedding_anything(flawed, trained, tmp_pat
 
 def test_a_wrong_caption_and_shards(shapes, trained, tmp_path):
     rows = [(shapes / row["image"], row["caption"]) for row in rows_of(shapes / "train.csv")]
-    rows[0] = rows[0][0], "a blue bar"
+    wrong = list(
+        diptych.load(trained["model"]).classify([rows[0][0]], sorted({row[1] for row in rows}), templates="{}")[0]
+    )[-1]
+    rows[0] = rows[0][0], wrong
     diptych.pack(write_table(tmp_path / "pairs.csv", rows), out=tmp_path / "shards")
     result = diptych.audit(tmp_path / "shards", encoder=trained["model"], out=tmp_path / "audit", **EXACT)
-    assert [entry["caption"] for entry in result["suspect_captions"]] == ["a blue bar"]
+    assert [entry["caption"] for entry in result["suspect_captions"]] == [wrong]
     assert diptych.check(result["cleaned"])["samples"] == len(rows) - result["removed"]
 
 

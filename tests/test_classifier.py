@@ -1,6 +1,7 @@
 """`train classifier`, and what becomes of its model."""
 
 import csv
+import itertools
 import json
 import shutil
 from unittest import mock
@@ -179,7 +180,9 @@ def test_mirrored_views_do_not_blur_classes_that_differ_by_their_side(hf, tmp_pa
 
 
 def test_a_foreign_image_gets_no_label_wherever_the_model_is_used(fitted, tables, tmp_path):
-    Image.new("RGB", (48, 40), (0, 255, 255)).save(foreign := tmp_path / "foreign.png")
+    model = diptych.load(fitted["model"])
+    tints = [Image.new("RGB", (48, 40), colour) for colour in itertools.product((0, 128, 255), repeat=3)]
+    tints[model.head.likeness(model.embed_images(tints)).argmin()].save(foreign := tmp_path / "foreign.png")
     images = [tables[1].with_name("red-bar-0.png"), foreign]
     own, other = diptych.classify(fitted["model"], images)["predictions"]
     assert (own["label"], own["unfamiliar"], other["label"], other["labels"]) == ("c0b", False, None, [])

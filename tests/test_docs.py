@@ -23,7 +23,8 @@ from tests.videos import write_video
 
 ROOT = Path(__file__).parents[1]
 SHORT = ["--steps", "2"]
-IN_ORDER = "training forgetting data using api shrinking export captioning fusion grounding search tuning serving"
+IN_ORDER = """training forgetting data audit classifier using api shrinking export captioning fusion grounding search
+tuning serving"""
 PAGES = [
     ROOT / "README.md",
     *(ROOT / f"docs/{name}.md" for name in IN_ORDER.split()),
@@ -55,14 +56,17 @@ def test_the_documented_commands_and_programs_run(hf, tmp_path, monkeypatch):
     lines = [line.removeprefix(".venv/bin/") for block in blocks("sh") for line in block.splitlines()]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("diptych ")]
     assert {command[0] for command in commands} == set(
-        "train blend check eval embed classify pack shrink export caption ask chat index search tune serve push".split()
+        """train audit blend check eval embed classify pack shrink export caption ask chat index search tune serve
+        push""".split()
     )
     Path("search.toml").write_text(*blocks("toml", [ROOT / "docs/tuning.md"]))
     # The server is built but does not wait for requests, and the hub is not called. Both have tests of their own.
     with mock.patch("uvicorn.Server.run") as served, mock.patch("diptych.commands.push.hub_client") as hub:
         hub().HfApi().model_info().siblings = []
         for command in commands:
-            short = SHORT * (command[0] == "train" and command[1] != "clip") + ["--port", "0"] * (command[0] == "serve")
+            short = SHORT * (command[0] == "train" and command[1] not in ("clip", "classifier")) + ["--port", "0"] * (
+                command[0] == "serve"
+            )
             assert main(command + short) == 0, command
     assert served.called and hub().HfApi().create_commit.called
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")

@@ -17,7 +17,7 @@ import pytest
 import diptych
 from diptych.cli.main import main
 from diptych.methods import METHODS
-from diptych.training.method import Method
+from diptych.training.method import BaseMethod
 from tests.hub import TOKEN, hub
 
 ROOT = Path(__file__).parents[1]
@@ -146,5 +146,7 @@ def test_the_registry_agrees_with_each_methods_folder():
     folders = {path.name for path in Path(diptych.methods.__path__[0]).iterdir() if (path / "method.py").exists()}
     assert folders == set(METHODS)
     for entry in METHODS.values():
-        assert entry.kind == entry.loader.KIND and issubclass(entry.method, Method) and callable(entry.checks.trials)
+        assert (
+            entry.kind == entry.loader.KIND and issubclass(entry.method, BaseMethod) and callable(entry.checks.trials)
+        )
         assert set(entry.options.COMMON) <= set(entry.options.model_fields)

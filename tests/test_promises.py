@@ -81,6 +81,21 @@ def test_stored_indexes_open_with_their_models(name, tmp_path):
     assert [one["score"] for one in hits] == pytest.approx(expected["scores"], abs=1e-3)
 
 
+def stored_classifier(folder):
+    """Its encoder has a correction for hubs."""
+    expected = with_weights(Path(__file__).parent / "formats/classifier-v2", folder)
+    np.savez(folder / "classifier.npz", **weights_for(expected["head_shapes"]), **expected["head"])
+    np.savez(folder / "encoder/hubs.npz", **weights_for(expected["hubs_shapes"]), **expected["hubs"])
+    encoder = diptych.load(folder / "encoder", **EXACT)
+    (scores,) = diptych.load(folder, **EXACT).classify([noise(0)])
+    return expected, scores | {"penalty": float(encoder.hubs.penalties(encoder.embed_images([noise(0)]))[0])}
+
+
+def test_a_stored_classifier_gives_the_same_scores(tmp_path):
+    expected, outputs = stored_classifier(tmp_path / "model")
+    assert outputs == pytest.approx(expected["outputs"], abs=1e-4)
+
+
 def test_the_stored_models_were_found():
     assert len(STORED) >= 2
 
@@ -90,6 +105,7 @@ def test_the_public_names_stay():
     functions |= {"ask", "caption", "export", "pack", "shrink", "train_caption", "train_fusion"}
     functions |= {"chat", "index", "search", "train_ground"}
     functions |= {"push", "serve", "tune"}
+    functions |= {"audit", "train_classifier"}
     classes = {
         "Progress",
         "Grounded",

@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageFilter, ImageOps
+from PIL import Image, ImageDraw, ImageFilter, ImageOps
 from torch.nn import functional as F
 
 import diptych
@@ -142,6 +142,49 @@ def test_a_wrong_caption_and_shards(shapes, trained, tmp_path):
     result = diptych.audit(tmp_path / "shards", encoder=trained["model"], out=tmp_path / "audit", **EXACT)
     assert [entry["caption"] for entry in result["suspect_captions"]] == [wrong]
     assert diptych.check(result["cleaned"])["samples"] == len(rows) - result["removed"]
+
+
+def test_forms_that_are_filled_in_differently_all_stay_with_their_columns(trained, tmp_path):
+    random = np.random.default_rng(0)
+    for number in range(12):
+        form = Image.new("RGB", (320, 400), "white")
+        pen = ImageDraw.Draw(form)
+        pen.rectangle((10, 10, 310, 60), fill=(30, 60, 140))
+        pen.rectangle((10, 80, 310, 380), outline="black", width=2)
+        for top in range(90, 370, 20):
+            pen.text((20, top), "".join(random.choice(list("abcdefghijk 0123456789"), 36)), fill="black")
+        form.save(tmp_path / f"{number}.png")
+    form.save(tmp_path / "12.png", "JPEG", quality=70)
+    rows = [(f"{number}.png", "invoice", f"Rechnung {number}", -number) for number in range(13)]
+    table = write_table(tmp_path / "forms.csv", rows, ("image", "class", "caption_de", "total"))
+    cleaned = rows_of(diptych.audit(table, encoder=trained["model"], out=tmp_path / "audit")["cleaned"])
+    assert len(cleaned) == 12
+    assert cleaned[3] == {"image": "../3.png", "label": "invoice", "caption_de": "Rechnung 3", "total": " -3"}
+
+
+def test_rare_labels_are_doubted_but_kept_and_hide_no_other(trained, tmp_path):
+    table = write_labelled(tmp_path / "data", 4, labels=lambda colour, _: [colour])
+    rows = {row["image"]: [row["image"], row["label"], row["image"][-5]] for row in rows_of(table)}
+    rows["red-disc-0.png"][1] = "rde"
+    rows["green-bar-0.png"][1] = "black"
+    write_table(table, rows.values(), ("image", "label", "day"))
+    result = diptych.audit(table, encoder=trained["model"], out=tmp_path / "audit", group="day", **EXACT)
+    assert {(entry["label"], entry["suggested"]) for entry in result["suspect_labels"][:2]} == {
+        ("rde", "red"),
+        ("black", "green"),
+    }
+    assert "rde" in diptych.check(result["cleaned"], group="day")["labels"]
+    leaks = diptych.audit(table, val=table, test=f"{table}:1", encoder=trained["model"], out=tmp_path / "leaks")[
+        "leaks"
+    ]
+    assert len(leaks) == 48 and "test" in {leak["split"] for leak in leaks}
+
+
+def test_an_images_questions_are_no_duplicates_of_each_other(trained, tmp_path):
+    photo(0).save(tmp_path / "0.png")
+    table = write_table(tmp_path / "questions.csv", [("0.png", text) for text in "aba"], ("image", "question"))
+    cleaned = rows_of(diptych.audit(table, encoder=trained["model"], out=tmp_path / "audit")["cleaned"])
+    assert [row["question"] for row in cleaned] == ["a", "b"]
 
 
 def test_a_few_plain_images_say_what_was_not_checked(trained, tmp_path):

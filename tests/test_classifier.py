@@ -153,6 +153,32 @@ def test_a_large_set_is_split_and_keeps_its_rare_classes(tables, trained, tmp_pa
     assert result["watch"][0]["after"]["top1"] > 80
 
 
+def test_a_small_sets_own_validation_split_gives_the_verdict(trained, tmp_path):
+    rows = []
+    for seed, split in enumerate(("train", "val")):
+        with open(write_labelled(tmp_path / split, 3, seed)) as file:
+            rows += [(f"{split}/{row['image']}", row["label"], split) for row in csv.DictReader(file)]
+    result = fit(write_table(tmp_path / "all.csv", rows, ("image", "label", "split")), trained, tmp_path / "run")
+    assert (result["outcome"], result["after"]["images"]) == ("helped", 36)
+    with pytest.raises(InputError, match="Spell them alike"):
+        fit(
+            tmp_path / "all.csv",
+            trained,
+            tmp_path / "other",
+            test=write_labelled(tmp_path / "t", 1, labels=lambda *names: names[:1]),
+        )
+
+
+def test_a_few_held_out_images_set_the_rejections_alone():
+    examples = clusters([3] * 4, spread=0.05)
+    assert selection_of(examples).classifier(0.01).least_likeness > 0.8
+
+
+def test_fine_tuning_says_that_it_leaves_the_head_behind(fitted, tables, tmp_path):
+    result = diptych.train_clip(tables[1], from_=fitted["model"], out=tmp_path, steps=1, **EXACT)
+    assert result["baseline"].endswith("without its classifier") and diptych.load(tmp_path).head is None
+
+
 def test_several_labels_for_an_image(trained, tmp_path):
     both = {"labels": lambda colour, shape: [colour, shape]}
     train, test = write_labelled(tmp_path / "train", 5, **both), write_labelled(tmp_path / "test", 2, 1, **both)
@@ -179,7 +205,8 @@ def test_mirrored_views_do_not_blur_classes_that_differ_by_their_side(hf, tmp_pa
     assert viewed["after"]["top1"] >= plain["after"]["top1"] - 5 > 70
 
 
-def test_a_foreign_image_gets_no_label_wherever_the_model_is_used(fitted, tables, tmp_path):
+def test_a_foreign_image_gets_no_label_wherever_the_model_is_used(trained, tables, tmp_path):
+    fitted = fit(tables[0], trained, tmp_path / "run", false_rejections=0.15)  # A tiny encoder finds little foreign.
     model = diptych.load(fitted["model"])
     tints = [Image.new("RGB", (48, 40), colour) for colour in itertools.product((0, 128, 255), repeat=3)]
     tints[model.head.likeness(model.embed_images(tints)).argmin()].save(foreign := tmp_path / "foreign.png")
@@ -209,7 +236,7 @@ def test_a_shrunk_classifier_is_still_one(fitted, tables, tmp_path, options):
     result = diptych.shrink(fitted["model"], tables[0], test=tables[1], out=tmp_path, **EXACT | options)
     assert result["before"]["top1"] == diptych.evaluate(fitted["model"], tables[1], **EXACT)["top1"]
     assert result["after"]["top1"] == diptych.evaluate(tmp_path, tables[1], **EXACT)["top1"] > 80
-    assert result["after"]["rejected"] < 15
+    assert result["after"]["rejected"] < 15 and "# A classifier" in (tmp_path / "model/README.md").read_text()
 
 
 def test_its_folder_moves_and_pushes_whole(fitted, tables, tmp_path):

@@ -62,6 +62,16 @@ def test_before_and_after_get_the_same_treatment_and_eval_repeats_it(hf, shapes,
     assert diptych.load(tmp_path / "small").hubs and not diptych.load(tmp_path / "blend").hubs
 
 
+def test_a_start_is_scored_with_its_own_correction(corrected, shapes, tmp_path):
+    result = train(shapes, tmp_path / "run", from_=corrected[0], test=shapes / "test.csv", steps=1)
+    assert (
+        result["before"]
+        == scores_of(corrected[0], shapes / "test.csv")
+        != scores_of(corrected[0], shapes / "test.csv", hubs=False)
+    )
+    assert result["hubs"] is None and "corrected for hubs" in result["notes"][-1]
+
+
 def test_a_text_search_is_reordered_and_its_scores_stay_cosines(corrected, shapes):
     _, index = corrected
     plain, hits = (diptych.search(index, "a red bar", top=36, hubs=hubs)["hits"] for hubs in (False, True))

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 SIDE = 64
+FINE_SIDE = 256
 _CENTRE = 0.8  # of the inner image is compared, since turning it has spoiled its corners
 _SCALES = (0.5, 0.6, 0.72, 0.85, 1.0)
 _MOST_STRETCH = 1.7
@@ -25,18 +26,24 @@ _STEPS = ((8, 3), (16, 5), (32, 4))  # at each size of patch
 _LEAST_DETAIL_MATCH = 0.9
 _MOST_LOCAL_ERROR = 1.0  # in the worst small block of detail, against the detail's usual strength
 _MOST_COLOUR_ERROR = 0.04
+_LEAST_FINE_MATCH = 0.9
 _LEAST_AREA = 0.15
 
 
 class Alignment(NamedTuple):
     is_copy: Tensor  # [B]
-    area: Tensor  # [B] the fraction of the outer image that the inner one shows
+    maps: Tensor  # [B,2,3] from the inner image's centre into the outer image
+
+    @property
+    def area(self) -> Tensor:
+        """[B] the fraction of the outer image that the inner one shows."""
+        return self.maps[:, :, :2].det().abs() / _CENTRE**2
 
 
 def align(outer: Tensor, inner: Tensor) -> Alignment:
     """Both are [B,3,SIDE,SIDE] from 0 to 1."""
-    result = Alignment(torch.zeros(len(outer), dtype=torch.bool), torch.ones(len(outer)))
     maps, matches = _search(outer.mean(1, keepdim=True), inner.mean(1, keepdim=True))
+    result = Alignment(torch.zeros(len(outer), dtype=torch.bool), maps)
     if not (is_likely := matches >= _LEAST_ROUGH_MATCH).any():
         return result
     outer = outer[is_likely]
@@ -51,15 +58,29 @@ def align(outer: Tensor, inner: Tensor) -> Alignment:
     errors = (details[0] - details[1]).square().view(-1, 1, size, size) * size**2
     colours = [F.avg_pool2d(patch / (patch.mean(1, keepdim=True) + 0.2), 8) for patch in (theirs, ours)]
     tints = (colours[0] - colours[0].mean(1, keepdim=True)) - (colours[1] - colours[1].mean(1, keepdim=True))
-    area = maps[:, :, :2].det().abs() / _CENTRE**2
+    result.maps[is_likely] = maps
     result.is_copy[is_likely] = (
         ((details[0] * details[1]).sum(1) >= _LEAST_DETAIL_MATCH)
         & (F.avg_pool2d(errors, 4, 2).amax((1, 2, 3)).sqrt() <= _MOST_LOCAL_ERROR)
         & (tints.square().mean((1, 2, 3)).sqrt() <= _MOST_COLOUR_ERROR)
-        & (area >= _LEAST_AREA)
+        & (result.area[is_likely] >= _LEAST_AREA)
     )
-    result.area[is_likely] = area
     return result
+
+
+def agree_closely(outer: Tensor, inner: Tensor, rough_map: Tensor, size: int) -> bool:
+    """At up to `size` samples a side, where two copies of a form that are filled in differently come apart.
+
+    Both are [FINE_SIDE,FINE_SIDE], in grey.
+    """
+    outer = outer[None, None]
+    inner = inner[None, None]
+    maps = rough_map[None]
+    for side in (size // 2, size):
+        maps = _refined(outer, _centre(inner, side), maps, 3)
+    theirs = _sampled(_blurred(outer, 0.25 * FINE_SIDE / size), maps, size)
+    details = [_unit(_detail(patch)) for patch in (theirs, _centre(inner, size))]
+    return bool((details[0] * details[1]).sum() >= _LEAST_FINE_MATCH)
 
 
 @cache
@@ -98,8 +119,8 @@ def _search(outer: Tensor, inner: Tensor) -> tuple[Tensor, Tensor]:
 
 def _refined(outer: Tensor, patch: Tensor, maps: Tensor, steps: int) -> Tensor:
     size = patch.shape[2]
-    smooth = _blurred(outer, 0.25 * SIDE / size)
-    down, across = torch.gradient(smooth, spacing=2 / SIDE, dim=(2, 3))
+    smooth = _blurred(outer, 0.25 * outer.shape[2] / size)
+    down, across = torch.gradient(smooth, spacing=2 / outer.shape[2], dim=(2, 3))
     layers = torch.cat([smooth, across, down], dim=1)
     places = F.affine_grid(torch.eye(2, 3)[None], [1, 1, size, size], align_corners=False).view(-1, 2)
     places = F.pad(places, (0, 1), value=1.0)  # [P,3]
@@ -117,7 +138,7 @@ def _refined(outer: Tensor, patch: Tensor, maps: Tensor, steps: int) -> Tensor:
 
 def _centre(images: Tensor, size: int) -> Tensor:
     maps = (_CENTRE * torch.eye(2, 3)).expand(len(images), 2, 3)
-    return _sampled(_blurred(images, 0.35 * SIDE / size), maps, size)
+    return _sampled(_blurred(images, 0.35 * images.shape[2] / size), maps, size)
 
 
 def _sampled(images: Tensor, maps: Tensor, size: int) -> Tensor:

@@ -1,6 +1,7 @@
 """What is audited: data that is still to be embedded, or an index."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from diptych.data.media.images import ImageRef, UnreadableImageError, inspect_im
 from diptych.data.reading import announced, read_dataset
 from diptych.data.rows import ALL_ROLES, paired, split_named
 from diptych.data.sources.names import Source
-from diptych.data.splits.parts import read_part
+from diptych.data.splits.parts import part_of
+from diptych.data.tables.cells import with_cells
 from diptych.data.tables.columns import assign_roles
 from diptych.data.workers import default_workers, map_ahead
 from diptych.indexing.cells import texts_in
@@ -23,8 +25,9 @@ from diptych.metrics.ranks import Embeddings
 
 def read_collection(sources: list[Source], held_out: dict[str, Source], options: DataOptions) -> Dataset:
     """Every row's split is train, val or test, or else every row's is empty."""
-    wholes = [read_dataset(source, options, need_text=None, secondary=len(sources) > 1) for source in sources]
-    parts = {split: read_part(source, options, split, "val", "test") for split, source in held_out.items()}
+    read = partial(read_dataset, options=options, need_text=None, secondary=True, tabler=with_cells)
+    wholes = [read(source, secondary=len(sources) > 1) for source in sources]
+    parts = {split: part_of(source, read, split, "val", "test") for split, source in held_out.items()}
     usual = "train" if parts or any(whole.splits for whole in wholes) else ""
     samples = [replace(row, split=row.split if whole.splits else usual) for whole in wholes for row in whole.samples]
     samples += [replace(row, split=split) for split, part in parts.items() for row in part.samples]
@@ -38,6 +41,7 @@ def read_index(folder: Path, options: DataOptions) -> tuple[Dataset, Embeddings]
     index = Index(folder)
     columns = index.manifest.columns
     roles = assign_roles(columns, options, str(folder), False, {*ALL_ROLES, "split"} - {"image"})
+    used = {columns[place] for place in roles.values()}
     hits = list(index.shown_rows())
     files = {(hit.image, hit.key): hit for hit in hits}
     images: dict[tuple[str, str], ImageRef | str] = {}
@@ -63,7 +67,8 @@ def read_index(folder: Path, options: DataOptions) -> tuple[Dataset, Embeddings]
         group = texts(hit.columns, "group")[0]
         split = split_named(texts(hit.columns, "split")[0]) if "split" in roles else ""
         pairs = paired(texts(hit.columns, "text"), texts(hit.columns, "label"))
-        samples += [Sample(image, caption, label, group, split) for caption, label in pairs]
+        cells = {name: cell for name, cell in hit.columns.items() if name not in used}
+        samples += [Sample(image, caption, label, group, split, cells=cells) for caption, label in pairs]
     dataset = announced(Dataset(str(folder), samples, _classes(samples), skipped))
     if not dataset.splits:
         dataset = replace(dataset, samples=[replace(sample, split="") for sample in samples])

@@ -1,25 +1,34 @@
-"""Groups of near duplicates. Embeddings propose pairs, and their pixels decide."""
+"""Groups of near duplicates. Embeddings and sketches propose pairs, and their pixels decide."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from diptych import console
-from diptych.auditing.alignment import SIDE, align
+from diptych.auditing.alignment import FINE_SIDE, SIDE, agree_closely, align
 from diptych.auditing.neighbours import Neighbours
 from diptych.auditing.quality import Quality
 from diptych.data.media.images import ImageRef, open_image
 from diptych.data.media.sketches import stacked
 from diptych.data.splits.near_copies import components, group_copies
 from diptych.data.workers import map_ahead
+from diptych.metrics.ranks import Indices
 
 _PROPOSED = 4  # neighbours of each image
 _PAIRS_AT_ONCE = 32
 _THUMBNAILS_KEPT = 20_000
 _WHOLE_VIEW = 0.92  # of the area
+_FINEST = 144  # samples a side
+_SAMPLES_FOR_A_PIXEL = 0.6  # of the smaller image, whose finest detail is mostly its compression's
+
+
+class Duplicates(NamedTuple):
+    groups: list[list[int]]  # Every image is in one. The best copy is first: a sound one, uncropped, large and sharp.
+    originals: list[int]  # for each image, a better one that it lines up with directly, or else itself
 
 
 def find_duplicates(
@@ -28,49 +37,74 @@ def find_duplicates(
     qualities: Sequence[Quality],
     problems: Sequence[str],
     workers: int,
-) -> list[list[int]]:
-    """Every image's group, if only of itself, with the best copy first: a sound one, uncropped, large and sharp."""
+) -> Duplicates:
     places = np.arange(len(images))
     is_found = neighbours.cosines[:, :_PROPOSED].isfinite().numpy()
     proposed = np.stack(np.broadcast_arrays(places[:, None], neighbours.places[:, :_PROPOSED].numpy()), axis=2)[
         is_found
     ]
-    pairs = np.unique(np.sort(proposed, axis=1), axis=0)
-    links, cropped = _verified(images, pairs, workers)
-    _, firsts, sketched = np.unique(
-        group_copies(stacked([image.sketch for image in images])).groups, return_index=True, return_inverse=True
-    )
-    links = np.concatenate([links, np.stack([places, firsts[sketched]], axis=1)])
+    links, cropped = _verified(images, qualities, np.unique(np.sort(proposed, axis=1), axis=0), workers)
+    # What a split treats as one unit is listed too.
+    sketched = group_copies(stacked([image.sketch for image in images])).groups
+    _, firsts, numbers = np.unique(sketched, return_index=True, return_inverse=True)
+    roots = components(len(images), np.concatenate([links, np.stack([places, firsts[numbers]], axis=1)]))
 
     def badness(place: int) -> tuple[float, ...]:
         quality = qualities[place]
         return bool(problems[place]), place in cropped, -quality.width * quality.height, -quality.sharpness
 
-    groups = defaultdict(list)
-    for place, root in enumerate(components(len(images), links).tolist()):
-        groups[root].append(place)
-    return [sorted(group, key=badness) for group in groups.values()]
+    members = defaultdict(list)
+    for place, root in enumerate(roots.tolist()):
+        members[root].append(place)
+    groups = [sorted(group, key=badness) for group in members.values()]
+    with_best = np.array([(best, other) for best, *others in groups for other in others], np.int64).reshape(-1, 2)
+    partners = defaultdict(set)
+    for first, second in np.concatenate([links, _verified(images, qualities, with_best, workers)[0]]).tolist():
+        partners[first].add(second)
+        partners[second].add(first)
+    originals = places.tolist()
+    for group in groups:
+        kept: set[int] = set()
+        for place in group:
+            originals[place] = min(partners[place] & kept, key=badness, default=place)
+            kept.add(originals[place])
+    return Duplicates(groups, originals)
 
 
-def _verified(images: Sequence[ImageRef], pairs: np.ndarray, workers: int) -> tuple[np.ndarray, set[int]]:
+def _verified(
+    images: Sequence[ImageRef], qualities: Sequence[Quality], pairs: Indices, workers: int
+) -> tuple[Indices, set[int]]:
     """The pairs that are copies, and the images that show a part of another."""
 
     @lru_cache(_THUMBNAILS_KEPT)
     def thumbnail(place: int) -> np.ndarray:
         return np.asarray(open_image(images[place], 2 * SIDE).resize((SIDE, SIDE)))
 
-    def load(batch: np.ndarray) -> tuple[np.ndarray, torch.Tensor]:
+    @lru_cache(_PAIRS_AT_ONCE)
+    def closer(place: int) -> torch.Tensor:
+        return (
+            torch.from_numpy(np.array(open_image(images[place], FINE_SIDE).convert("L").resize((FINE_SIDE,) * 2))) / 255
+        )
+
+    def load(batch: Indices) -> tuple[Indices, torch.Tensor]:
         both_ways = np.concatenate([batch, batch[:, ::-1]])
         pixels = np.array([list(map(thumbnail, pair)) for pair in both_ways.tolist()])
         return both_ways, torch.from_numpy(pixels).permute(1, 0, 4, 2, 3) / 255
 
-    links = [np.zeros((0, 2), np.int64)]
-    cropped: set[int] = set()
+    links = []
+    cropped = set()
     batches = [pairs[start : start + _PAIRS_AT_ONCE] for start in range(0, len(pairs), _PAIRS_AT_ONCE)]
     with console.progress("Comparing neighbours", len(pairs), "pairs") as meter:
-        for ordered, (outer, inner) in map_ahead(load, batches, workers, ahead=2):
-            is_copy, area = (values.numpy() for values in align(outer, inner))
-            links.append(ordered[is_copy])
-            cropped.update(ordered[is_copy & (area < _WHOLE_VIEW), 1].tolist())
+        for ordered, thumbnails in map_ahead(load, batches, workers, ahead=2):
+            alignment = align(*thumbnails)
+            for row in alignment.is_copy.nonzero()[:, 0].tolist():
+                outer, inner = ordered[row].tolist()
+                area = float(alignment.area[row])
+                pixels = min(qualities[outer].side * area**0.5, qualities[inner].side)
+                size = max(8, min(_FINEST, int(_SAMPLES_FOR_A_PIXEL * pixels)))
+                if agree_closely(closer(outer), closer(inner), alignment.maps[row], size):
+                    links.append((outer, inner))
+                    if area < _WHOLE_VIEW:
+                        cropped.add(inner)
             meter.advance(len(ordered) // 2)
-    return np.concatenate(links), cropped
+    return np.array(links, np.int64).reshape(-1, 2), cropped

@@ -13,11 +13,12 @@ from diptych.data.media.images import ImageRef
 SURE_OF_LABEL = 0.99
 SURE_OF_CAPTION = 0.5
 _HELD_OUT = ("val", "test")
+_ORDER = {"": 0, "train": 0, "val": 1, "test": 2}
 
 
 @dataclass(frozen=True)
 class Leak:
-    image: ImageRef  # in training
+    image: ImageRef
     other: ImageRef
     split: str  # of the other
 
@@ -28,6 +29,7 @@ class Findings:
 
     dataset: Dataset
     groups: list[list[int]]  # of near duplicates, the best first; every image is in one
+    originals: list[int]  # that each image is a copy of, or itself
     qualities: list[Quality]
     problems: list[str]  # of each image
     labels: list[Suspect]
@@ -51,11 +53,7 @@ class Findings:
 
     @cached_property
     def leaks(self) -> list[Leak]:
-        leaks: dict[tuple[str, str], Leak] = {}
-        for rows in self.rows_by_group:
-            if held := next((row for row in rows if row.split in _HELD_OUT), None):
-                trained = (row.image for row in rows if row.split == "train")
-                leaks |= {(image.image, image.key): Leak(image, held.image, held.split) for image in trained}
+        leaks = {(row.image.image, row.key): Leak(row.image, held.image, held.split) for row, held in self._leaking}
         return list(leaks.values())
 
     @cached_property
@@ -67,22 +65,43 @@ class Findings:
         doubted_captions = {
             (suspect.place, suspect.text) for suspect in self.captions if suspect.score >= SURE_OF_CAPTION
         }
+        leaking = {id(row): held for row, held in self._leaking}
         reasons = {}
         for rows in self.rows_by_group:
-            held = next((row for row in rows if row.split in _HELD_OUT), None)
-            kept: dict[tuple[str, str], Sample] = {}
+            kept: dict[tuple[object, ...], Sample] = {}
             for row in rows:
                 place = self.dataset.places[row.key]
+                copy_of = self.originals[place]
+                # Other columns may hold its text, as a question's do. A copy's may just number it.
+                is_said = bool(row.caption or row.label) and row.image.image != self.dataset.images[copy_of].image
+                content = copy_of, row.caption, row.label, "" if is_said else repr(row.cells)
                 if row.split in _HELD_OUT:
                     continue
-                if held is not None:
-                    reasons[id(row)] = f"also in the {held.split} split, as {held.image.name}"
+                if (held := leaking.get(id(row))) is not None:
+                    reasons[id(row)] = f"a leak into the {held.split} split, with {held.image.name}"
                 elif self.problems[place] == "blank":
                     reasons[id(row)] = "blank"
                 elif (place, row.label) in doubted_labels:
                     reasons[id(row)] = "the label is very likely wrong"
                 elif (place, row.caption) in doubted_captions:
                     reasons[id(row)] = "the caption does not fit"
-                elif (first := kept.setdefault((row.caption, row.label), row)) is not row:
+                elif (first := kept.setdefault(content, row)) is not row:
                     reasons[id(row)] = f"a duplicate of {first.image.name}"
+                else:
+                    kept.setdefault((copy_of, row.caption, row.label, ""), row)
         return reasons
+
+    @cached_property
+    def _leaking(self) -> list[tuple[Sample, Sample]]:
+        """Each row with a duplicate, or a row of its --group, that is in a later split."""
+        relatives = defaultdict(list)
+        for sample in self.dataset.samples:
+            if sample.group:
+                relatives[sample.group].append(sample)
+        pairs: dict[int, tuple[Sample, Sample]] = {}
+        for rows in (*self.rows_by_group, *relatives.values()) if self.dataset.splits else ():
+            last = max(rows, key=lambda row: _ORDER[row.split])
+            for row in rows:
+                if _ORDER[row.split] < _ORDER[last.split]:
+                    pairs.setdefault(id(row), (row, last))
+        return list(pairs.values())

@@ -3,11 +3,13 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from diptych import console
 from diptych.data.media.images import ImageRef, open_image, size_of
+from diptych.data.media.value_ranges import ValueRange, fit_range
 from diptych.data.workers import map_ahead
 
 _JUDGED_SIDE = 224  # about what a model sees
@@ -23,11 +25,15 @@ class Quality:
     contrast: float
     sharpness: float  # the strongest fine edges, against the contrast
 
+    @property
+    def side(self) -> int:
+        return min(self.width, self.height)
+
 
 def measure_quality(images: Sequence[ImageRef], workers: int) -> list[Quality]:
     qualities = []
     with console.progress("Measuring images", len(images), "images") as meter:
-        for quality in map_ahead(_measure, images, workers):
+        for quality in map_ahead(partial(_measure, value_range=fit_range(images)), images, workers):
             qualities.append(quality)
             meter.advance()
     return qualities
@@ -35,20 +41,20 @@ def measure_quality(images: Sequence[ImageRef], workers: int) -> list[Quality]:
 
 def problems_of(qualities: Sequence[Quality]) -> list[str]:
     """For each image, its worst or nothing. Where all images are small, none is tiny."""
-    usual_side = statistics.median(min(quality.width, quality.height) for quality in qualities)
+    usual_side = statistics.median(quality.side for quality in qualities)
 
     def problem(quality: Quality) -> str:
         if quality.contrast < _LEAST_CONTRAST:
             return "blank"
-        if min(quality.width, quality.height) < min(_TINY_SIDE, usual_side / 2):
+        if quality.side < min(_TINY_SIDE, usual_side / 2):
             return "tiny"
         return "blurred" if quality.sharpness < _LEAST_SHARPNESS else ""
 
     return list(map(problem, qualities))
 
 
-def _measure(image_ref: ImageRef) -> Quality:
-    image = open_image(image_ref, 2 * _JUDGED_SIDE)
+def _measure(image_ref: ImageRef, value_range: ValueRange | None = None) -> Quality:
+    image = open_image(image_ref, 2 * _JUDGED_SIDE, value_range)
     scale = min(1.0, _JUDGED_SIDE / min(image.size), 4 * _JUDGED_SIDE / max(image.size))
     image = image.resize((max(3, round(scale * image.width)), max(3, round(scale * image.height))))
     contrast = float(np.ptp(np.asarray(image.reduce(2)), axis=(0, 1)).max())  # Reducing evens out a sensor's noise.

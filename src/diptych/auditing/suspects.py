@@ -1,7 +1,8 @@
 """Labels and captions that do not fit their image, and images that fit nothing."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,8 @@ from diptych.metrics.ranks import Embeddings
 
 FEWEST_TO_COMPARE = 20  # images
 _LEAST_TAG_SCORE = 0.9
+_FEWEST_EXAMPLES = 3
+_MOST_FOR_A_RARE_CLASS = 0.9
 _RIVALS = 2000  # images, and captions
 _ROWS_AT_ONCE = 4096
 _LEAST_CAPTION_SCORE = 0.2
@@ -29,29 +32,40 @@ class Suspect:
     suggested: str = ""
 
 
-def suspect_labels(
-    judged: Iterable[tuple[Tensor, Tensor, Tensor]], classes: Sequence[str], is_multi_label: bool
-) -> list[Suspect]:
-    """From images' places, their logits by a model that has not seen them, and which classes they are labelled with.
+class Judged(NamedTuple):
+    """Some images, by a classifier that has not seen them."""
 
-    The score is the probability that the suggestion is right, if either it or the label is.
-    """
-    suspects = []
-    for places, logits, has in judged:
-        best, suggested = logits.masked_fill(has > 0, -torch.inf).max(1)
-        for row, label in has.nonzero().tolist():
-            own = logits[row, label]
-            score = float((-own if is_multi_label else logits[row].max() - own).double().sigmoid())
-            if score > (_LEAST_TAG_SCORE if is_multi_label else 0.5):
-                # Of an image's two labels, the likelier one is the best suggestion.
-                other = int(suggested[row] if is_multi_label else logits[row].argmax())
-                is_named = not is_multi_label or best[row] > 0
-                suspects.append(Suspect(int(places[row]), score, classes[label], classes[other] if is_named else ""))
-        if is_multi_label:
-            lacking = (logits.sigmoid() > _LEAST_TAG_SCORE) & (has == 0)
-            for row, label in lacking.nonzero().tolist():
-                suspects.append(Suspect(int(places[row]), float(logits[row, label].sigmoid()), "", classes[label]))
-    return _likeliest_first(suspects)
+    places: Tensor  # [n]
+    logits: Tensor  # [n,C]
+    has: Tensor  # [n,C] whether each is labelled so
+    examples: Tensor  # [C] that the classifier has learned each class from
+
+
+def suspect_labels(parts: Iterable[Judged], classes: Sequence[str], is_multi_label: bool) -> list[Suspect]:
+    """The score is the probability that the suggestion is right, if either it or the label is."""
+    find = _wrong_tags if is_multi_label else _wrong_classes
+    return _likeliest_first([suspect for judged in parts for suspect in find(judged, classes)])
+
+
+def _wrong_classes(judged: Judged, classes: Sequence[str]) -> Iterator[Suspect]:
+    """A class that was hardly learned may be a typo, or just rare. So it is listed, but never with certainty."""
+    logits = judged.logits.masked_fill(judged.examples == 0, -torch.inf)
+    best, suggested = logits.max(1)
+    for row, label in judged.has.nonzero().tolist():
+        score = float((best[row] - logits[row, label]).double().sigmoid())
+        if judged.examples[label] < _FEWEST_EXAMPLES:
+            score = min(score, _MOST_FOR_A_RARE_CLASS)
+        if score > 0.5:
+            yield Suspect(int(judged.places[row]), score, classes[label], classes[int(suggested[row])])
+
+
+def _wrong_tags(judged: Judged, classes: Sequence[str]) -> Iterator[Suspect]:
+    """Labels that an image should not have, and those that it lacks."""
+    has = judged.has > 0
+    doubts = torch.where(has, -judged.logits, judged.logits).double().sigmoid()
+    for row, label in ((doubts > _LEAST_TAG_SCORE) & (judged.examples >= _FEWEST_EXAMPLES)).nonzero().tolist():
+        names = (classes[label], "") if has[row, label] else ("", classes[label])
+        yield Suspect(int(judged.places[row]), float(doubts[row, label]), *names)
 
 
 def suspect_captions(dataset: Dataset, images: Embeddings, model: Embedder) -> list[Suspect]:

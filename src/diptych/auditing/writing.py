@@ -1,5 +1,6 @@
 """An audit's result, its tables and its page."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -10,6 +11,7 @@ from diptych.auditing.suspects import Suspect
 from diptych.data.dataset import Sample
 from diptych.data.media.extents import Extent
 from diptych.data.media.images import ImageRef
+from diptych.data.tables.columns import fold
 from diptych.data.writers.tables import path_from, stream_table
 from diptych.files import write_json
 from diptych.training.report.rendering import render
@@ -94,9 +96,14 @@ def write_audit(draft: Path, folder: Path, findings: Findings, result: dict[str,
 def _write_cleaned(draft: Path, folder: Path, samples: list[Sample], group_column: str | None) -> str:
     """Images that are no files of their own go into the table, which is then Parquet."""
     are_files = all(isinstance(sample.image.location, Path) for sample in samples)
-    roles = {"caption": "caption", "label": "label", "split": "split"}
-    roles.setdefault(group_column or "group", "group")
-    used = {column: role for column, role in roles.items() if any(getattr(sample, role) for sample in samples)}
+    used = [role for role in ("caption", "label", "split") if any(getattr(sample, role) for sample in samples)]
+    others = dict.fromkeys(name for sample in samples for name in sample.cells or ())
+    if "split" in used:
+        others.pop(next((name for name in others if fold(name) == "split"), ""), None)
+    if group_column is not None and not any(fold(name) == fold(group_column) for name in (*used, *others)):
+        others[group_column] = None
+    # Another column may have a name that a role now needs.
+    titles = {name: f"other {name}" if fold(name).rstrip("s") in ("image", *used) else name for name in others}
 
     def cell(image: ImageRef) -> str | bytes:
         location = image.location
@@ -105,8 +112,18 @@ def _write_cleaned(draft: Path, folder: Path, samples: list[Sample], group_colum
         return location.read() if isinstance(location, Extent) else location
 
     name = "cleaned.csv" if are_files else "cleaned.parquet"
-    rows = (
-        {"image": cell(row.image)} | {column: getattr(row, role) for column, role in used.items()} for row in samples
-    )
-    stream_table(draft / name, {"image": str if are_files else bytes} | dict.fromkeys(used, str), rows)
+
+    def row_of(sample: Sample) -> dict[str, object]:
+        cells = {group_column or "": sample.group or None, **(sample.cells or {})}
+        own = {role: getattr(sample, role) for role in used}
+        return {"image": cell(sample.image), **own} | {
+            title: _as_text(cells.get(name)) for name, title in titles.items()
+        }
+
+    columns: dict[str, type] = {"image": str if are_files else bytes} | dict.fromkeys([*used, *titles.values()], str)
+    stream_table(draft / name, columns, map(row_of, samples))
     return name
+
+
+def _as_text(cell: object) -> str | None:
+    return cell if cell is None or isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)

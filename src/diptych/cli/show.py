@@ -265,7 +265,7 @@ def audit(result: Result) -> str:
     groups = result["near_duplicates"]
     findings = {
         "Near duplicates": f"{counted(len(groups), 'group')}, with {counted(sum(map(len, groups)), 'file')}",
-        "Leaks": counted(len(result["leaks"]), "training image") + " also in held-out data",
+        "Leaks": counted(len(result["leaks"]), "image") + " with a copy or a relative in a later split",
         "Suspect labels": f"{len(result['suspect_labels']):,}",
         "Suspect captions": f"{len(result['suspect_captions']):,}",
         "Outliers": f"{len(result['outliers']):,}",

@@ -14,7 +14,14 @@ from diptych.auditing.duplicates import find_duplicates
 from diptych.auditing.findings import Findings
 from diptych.auditing.neighbours import MOST_EXACT, nearest_neighbours
 from diptych.auditing.quality import measure_quality, problems_of
-from diptych.auditing.suspects import FEWEST_TO_COMPARE, Suspect, find_outliers, suspect_captions, suspect_labels
+from diptych.auditing.suspects import (
+    FEWEST_TO_COMPARE,
+    Judged,
+    Suspect,
+    find_outliers,
+    suspect_captions,
+    suspect_labels,
+)
 from diptych.auditing.writing import PAGE_FILE, audit_result, write_audit
 from diptych.commands.config import AuditOptions
 from diptych.commands.loading import open_dual_encoder, require_same_space, with_cache
@@ -89,11 +96,11 @@ def _examine(dataset: Dataset, embeddings: Embeddings, encoder: BaseEncoder | No
     neighbours = nearest_neighbours(torch.from_numpy(embeddings), _NEIGHBOURS, is_exact=len(images) <= MOST_EXACT)
     qualities = measure_quality(images, workers)
     problems = problems_of(qualities)
-    groups = find_duplicates(images, neighbours, qualities, problems, workers)
+    groups, originals = find_duplicates(images, neighbours, qualities, problems, workers)
     numbers = np.empty(len(images), np.int64)
     for number, group in enumerate(groups):
         numbers[group] = number
-    too_few = f"it takes {FEWEST_TO_COMPARE} different images" if len(groups) < FEWEST_TO_COMPARE else ""
+    too_few = f"it takes {FEWEST_TO_COMPARE} images" if len(images) < FEWEST_TO_COMPARE else ""
     no_encoder = "give the index's model as --encoder, to have them embedded" if encoder is None else ""
     reasons = {
         "Leaks": "" if dataset.splits else "the data has no splits; give --val or --test",
@@ -103,11 +110,11 @@ def _examine(dataset: Dataset, embeddings: Embeddings, encoder: BaseEncoder | No
     }
     labels = [] if reasons["Suspect labels"] else _wrong_labels(dataset, embeddings, numbers, encoder)
     if labels is None:
-        reasons["Suspect labels"] = "no class has two different images"
+        reasons["Suspect labels"] = "it takes a class with two images, and two groups"
     captions = [] if reasons["Suspect captions"] or not encoder else suspect_captions(dataset, embeddings, encoder)
     outliers = [] if too_few else find_outliers(neighbours, torch.from_numpy(numbers))
     not_checked = {title: reason for title, reason in reasons.items() if reason}
-    return Findings(dataset, groups, qualities, problems, labels or [], captions, outliers, not_checked)
+    return Findings(dataset, groups, originals, qualities, problems, labels or [], captions, outliers, not_checked)
 
 
 def _wrong_labels(
@@ -123,10 +130,9 @@ def _wrong_labels(
     views = torch.from_numpy(embeddings)[None, places]
     examples = Examples(views, label_table(labelled, classes), len(classes), is_multi_label(labelled), names)
     units = units_of(labelled.samples, dict(zip(dataset.places, groups.tolist(), strict=True)))
-    folds = deal_folds(examples, list(units.values()), 0)
-    if folds.max() < 1:
+    folds = deal_folds(examples, list(units.values()), 0, keeps_classes=False)
+    if folds.max() < 1 or examples.counts(torch.arange(len(examples))).max() < 2:
         return None
-    judged = Selection(examples, folds, 0).out_of_fold()
-    return suspect_labels(
-        ((places[rows], logits, examples.has(rows)) for rows, logits in judged), classes, examples.is_multi_label
-    )
+    parts = Selection(examples, folds, 0).out_of_fold()
+    judged = (Judged(places[rows], logits, examples.has(rows), counts) for rows, logits, counts in parts)
+    return suspect_labels(judged, classes, examples.is_multi_label)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from diptych.commands.torch_models import MODELS
-from diptych.console import one_line
+from diptych.console import one_line, warn
 from diptych.errors import InputError
 from diptych.files import refuse_used, staged
 from diptych.models.encoder import Pretrained
@@ -43,6 +43,8 @@ def blend(
     blend_with_base(tuned.model, resized, share)
     sources = f"    {1 - share:.0%} {one_line(os.fspath(model))}\n    {share:.0%} {one_line(os.fspath(base))}\n"
     sources = card_without_paths(sources, [os.fspath(model), os.fspath(base)])
+    if tuned.head is not None or tuned.hubs is not None:
+        warn(f"The {'classifier' if tuned.head else 'correction for hubs'} of {model} is left out of the blend.")
     with staged(target) as draft:
         save_model(
             draft,

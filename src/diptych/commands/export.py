@@ -78,6 +78,8 @@ def export(
         written = writers[to](pretrained, text_path(draft))
         parity = None
         notes = list(written.notes)
+        if pretrained.head is not None:
+            notes.append("It holds each class's name, and the mean embedding of its images.")
         if leaves_hubs:
             notes.append(HUBS_LEFT_OUT if to == "onnx" else "The model's correction for hubs is left out.")
         if to != "onnx":

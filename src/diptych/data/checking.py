@@ -65,7 +65,7 @@ def _check_row(
     if row.label and names is not None and row.label not in names:
         return Skipped(row.source, f"--class-names has no name for its label '{row.label}'")
     label = names[row.label] if row.label and names else row.label
-    return Sample(image, row.caption, label, row.group, row.split, row.origin, row.details, row.by)
+    return Sample(image, row.caption, label, row.group, row.split, row.origin, row.details, row.by, row.cells)
 
 
 def inspect_images(listing: Listing, workers: int, takes_videos: bool) -> dict[object, ImageRef | str]:

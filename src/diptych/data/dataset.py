@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from diptych.data.config import DataOptions
 from diptych.data.details import NO_DETAILS, Details
@@ -24,6 +25,7 @@ class Sample:
     origin: str = ""  # the key of the image that `pack` made this one from
     details: Details = NO_DETAILS
     by: str = ""  # its cell in the column that `eval --by` names
+    cells: Mapping[str, Any] | None = field(default=None, compare=False)  # of the other columns, for an audit
 
     @property
     def key(self) -> str:

@@ -13,9 +13,10 @@ from diptych.data.config import DataOptions
 from diptych.data.dataset import Dataset, Sample, Skipped, Stream
 from diptych.data.media.images import MEDIA_SUFFIXES, ImageRef, UnreadableImageError, inspect_image
 from diptych.data.rows import ALL_ROLES, Listing
-from diptych.data.sources.listing import list_rows
+from diptych.data.sources.listing import Tabler, list_rows
 from diptych.data.sources.names import Source, name_of
 from diptych.data.sources.walking import describe_unused
+from diptych.data.tables.to_rows import list_table
 from diptych.data.text.class_names import read_class_names
 from diptych.data.workers import default_workers
 from diptych.errors import InputError
@@ -34,6 +35,7 @@ def read_dataset(
     secondary: bool = False,
     streams: bool = False,
     most_rows: int | None = None,
+    tabler: Tabler = list_table,
 ) -> Dataset:
     """Read a source for use: say what was skipped, and refuse it if nothing is left.
 
@@ -42,7 +44,7 @@ def read_dataset(
     Of more than `most_rows`, evenly spaced ones are read.
     """
     dataset = inspect_source(
-        source, options, need_text=need_text, secondary=secondary, streams=streams, most_rows=most_rows
+        source, options, need_text=need_text, secondary=secondary, streams=streams, most_rows=most_rows, tabler=tabler
     )
     return announced(dataset)
 
@@ -100,6 +102,7 @@ def inspect_source(
     secondary: bool = False,
     streams: bool = False,
     most_rows: int | None = None,
+    tabler: Tabler = list_table,
 ) -> Dataset:
     """Read a source and decode each of its images once. Unusable rows are listed, not raised.
 
@@ -107,7 +110,7 @@ def inspect_source(
     """
     name = source_name(source)
     wanted = ("image",) if need_text is False else ALL_ROLES
-    listing, stretches = list_rows(source, options, secondary, wanted, HELD_SAMPLES if streams else None)
+    listing, stretches = list_rows(source, options, secondary, wanted, HELD_SAMPLES if streams else None, tabler)
     if most_rows is not None:
         listing = replace(listing, rows=listing.rows[:: 1 + len(listing.rows) // most_rows])
     has_text = bool(listing.roles & {"text", "label"})

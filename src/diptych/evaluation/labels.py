@@ -55,7 +55,9 @@ def with_trust(scores: Scores, is_unfamiliar: NDArray[np.bool_]) -> Scores:
     assert scores.labelled is not None
     labelled = scores.labelled
     error = calibration_error(labelled.confidences, are_among(labelled.predictions, labelled.truths))
-    trust = {"calibration_error": round(error, 2), "rejected": round(100 * float(is_unfamiliar.mean()), 2)}
+    scored = np.unique(labelled.truths[:, 0])
+    has_none = is_unfamiliar[scored] | ~np.isin(scored, labelled.predictions[:, 0])
+    trust = {"calibration_error": round(error, 2), "rejected": round(100 * float(has_none.mean()), 2)}
     return replace(scores, values=scores.values | trust)
 
 

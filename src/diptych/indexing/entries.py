@@ -1,10 +1,9 @@
 """A source's rows as entries of an index, with all of the user's columns. No image is opened."""
 
 import json
-import math
 import os
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,19 +11,15 @@ from typing import Any
 
 from diptych.data.config import DataOptions
 from diptych.data.dataset import Skipped
-from diptych.data.media.extents import Extent, Location, Spool
+from diptych.data.media.extents import Extent, Location
 from diptych.data.media.images import absolute_name
 from diptych.data.media.raster import DECODING_VERSION
 from diptych.data.reading import refuse_web_addresses, source_name, warn_of_reading
-from diptych.data.rows import Listing, Problem, Row
+from diptych.data.rows import Problem, Row
 from diptych.data.sources.listing import list_rows
 from diptych.data.sources.names import Source, is_hub_dataset, is_url, name_of
 from diptych.data.sources.walking import unused_kinds
-from diptych.data.tables.columns import assign_roles
-from diptych.data.tables.label_studio import plain_cell
-from diptych.data.tables.table import Table
-from diptych.data.tables.to_rows import list_table
-from diptych.data.text.prose import json_in
+from diptych.data.tables.cells import as_json, with_cells
 from diptych.errors import InputError
 from diptych.files import digest
 from diptych.indexing.cells import Typed, type_cells
@@ -70,7 +65,7 @@ def list_entries(sources: Sequence[Source], options: DataOptions) -> Listed:
     listed = Listed(list(map(place_of, sources)))
     for source, place in zip(sources, listed.sources, strict=True):
         name = source_name(source)
-        listing = list_rows(source, options, len(sources) > 1, ("image",), tabler=_with_cells)[0]
+        listing = list_rows(source, options, len(sources) > 1, ("image",), tabler=with_cells)[0]
         if "image" not in listing.roles:
             raise InputError(f"{name} has no column of images. {listing.hint}")
         refuse_web_addresses(listing, name)
@@ -97,7 +92,7 @@ def entries_of_files(files: Sequence[str], columns: Sequence[Mapping[str, Any]] 
         raise InputError("Give the paths of images and, if they have columns, a dict for each.")
     listed = Listed(list(map(place_of, files)))
     for place, file_cells in zip(listed.sources, cells, strict=True):
-        entry = _entry(place, Row(place, content=Path(place), cells=_plain(dict(file_cells))), Path)
+        entry = _entry(place, Row(place, content=Path(place), cells=as_json(dict(file_cells))), Path)
         if isinstance(entry, str):
             raise InputError(f"Cannot read the image {place}: {entry}.")
         listed.entries.append(entry)
@@ -140,49 +135,3 @@ def _entry(source: str, row: Row, locate: Callable[[str], Path]) -> Entry | str:
     # A program may put a file's time of change back, but not that of its status.
     stamp = f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
     return Entry(source, absolute_name(location), location, stamp, cells)
-
-
-def _with_cells(
-    table: Table, path: Path | None, options: DataOptions, secondary: bool, wanted: Collection[str], spool: Spool
-) -> Listing:
-    listing = list_table(table, path, options, secondary, wanted, spool)
-    if "image" not in listing.roles:
-        return listing
-    image = assign_roles(table.columns, options, str(path), secondary, wanted, table.images)["image"]
-    places = [place for place, name in enumerate(table.columns) if place != image and name not in table.images]
-    names = list(_distinct([table.columns[place] for place in places]))
-    # With the image's column, the same records count as empty as in the listing.
-    for row, (_, cells) in zip(listing.rows, table.select([image, *places]), strict=True):
-        row.cells = {name: _plain(_unwrapped(cell)) for name, cell in zip(names, cells[1:], strict=True)}
-    return listing
-
-
-def _unwrapped(cell: Any) -> Any:
-    """Label Studio's CSV wraps several choices in an object that says nothing else."""
-    value = json_in(cell) if isinstance(cell, str) else None
-    return plain_cell(cell) if isinstance(value, dict) and len(value) == 1 else cell
-
-
-def _distinct(names: Sequence[str]) -> Iterator[str]:
-    used = set(names) | {""}
-    for place, name in enumerate(names):
-        number = 1
-        unique = name
-        while unique in used and (number > 1 or not name or names.index(name) < place):
-            number += 1
-            unique = f"{name or 'column'} {number}"
-        used.add(unique)
-        yield unique
-
-
-def _plain(cell: Any) -> Any:
-    """As JSON can hold it."""
-    if isinstance(cell, list | tuple):
-        return list(map(_plain, cell))
-    if isinstance(cell, dict):
-        return {str(name): _plain(value) for name, value in cell.items()}
-    if isinstance(cell, bytes):
-        return cell.decode(errors="backslashreplace")
-    if isinstance(cell, float) and not math.isfinite(cell):
-        return None if math.isnan(cell) else str(cell)
-    return cell if cell is None or isinstance(cell, str | int | float) else str(cell)

@@ -73,11 +73,12 @@ def estimate(tally: Tally, units: NDArray[np.int64], members: NDArray[np.int64])
     resampled = np.concatenate(list(map(score, _draws(own_units, len(units)))))
     queries = tally.queries.sum(0)[members]
     interval = _interval(float(score(np.ones((1, len(members))))[0]), resampled, _tail(np.bincount(own_units, queries)))
-    if interval.low < interval.high or interval.value not in (0, 100):
+    if interval.low < interval.high:
         return interval
-    # Where all are right, or none, every draw agrees. That is no certainty: this is the exact binomial bound.
-    doubt = round(100 * (1 - 0.025 ** (1 / (int(own_units.max()) + 1))), 2)
-    return Interval(interval.value, max(0.0, interval.value - doubt), min(100.0, interval.value + doubt))
+    # Where all units score alike, every draw agrees. That is no certainty: this is the exact binomial bound.
+    doubt = 1 - 0.025 ** (1 / (int(own_units.max()) + 1))
+    value = interval.value
+    return Interval(value, round(value - doubt * value, 2), round(value + doubt * max(0, 100 - value), 2))
 
 
 def _draws(units: NDArray[np.int64], widest: int = 0) -> Iterator[NDArray[np.float64]]:

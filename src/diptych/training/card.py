@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from diptych import console
+from diptych.models.class_head import ClassHead
 from diptych.models.privacy import card_without_paths
 
 
@@ -33,3 +34,17 @@ pipeline_tag: {self.pipeline_tag}
 
 {self.usage}
 """
+
+
+def classifier_card(head: ClassHead) -> ModelCard:
+    labels = "every one that fits" if head.is_multi_label else "one"
+    usage = f"""It has {len(head.labels):,} classes, and gives an image {labels}. The licences of its encoder and of \
+the data apply to it.
+
+```python
+import diptych
+
+model = diptych.load("path/to/this/folder")
+print(model.predict(["image.jpg"]), model.classify(["image.jpg"]))
+```"""
+    return ModelCard("A classifier", "image-classification", usage)

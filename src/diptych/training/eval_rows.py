@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from diptych import console
@@ -67,6 +67,8 @@ class PartChooser:
         if doubtful := len(part.places.keys() & exposure.doubtful):
             self.notes.append(describe_doubt(doubtful, part.name))
         self.counts = {"left_out": len(left_out), "seen": trained + validated}
+        if self.options.by == "label" and not any(sample.by for sample in part.samples):  # as in class folders
+            part = replace(part, samples=[replace(sample, by=sample.label) for sample in part.samples])
         if self.options.by is not None:
             check_column(part, self.options.by)
         return part

@@ -21,7 +21,7 @@ class ClassifierOptions(RunOptions):
     encoder: Name | None = _start(None, f"The frozen image-text model. Default: {DEFAULT_MODEL}.")
     templates: Names = _labels([], TEMPLATES_HELP)
     multi_label: bool | None = _labels(
-        None, "Judge each label on its own, so that an image can have several. Default: if over 5% of the images do."
+        None, "Judge each label on its own, so that an image can have several. Default: if over 15% of the images do."
     )
     false_rejections: float = _labels(
         0.01,

@@ -12,7 +12,7 @@ from diptych.methods.classifier.config import ClassifierOptions
 from diptych.training.splits import DatasetSplits, read_training_source, refuse_missing, splits_of
 
 MOST_CROSS_VALIDATED = 2500  # images
-_MULTI_LABEL_FRACTION = 0.05
+_MULTI_LABEL_FRACTION = 0.15
 
 
 def read_labelled_splits(options: ClassifierOptions) -> tuple[DatasetSplits, float | None]:
@@ -20,12 +20,17 @@ def read_labelled_splits(options: ClassifierOptions) -> tuple[DatasetSplits, flo
     refuse_missing(options)
     sources = group_sources(options.data)
     wholes = [_labelled(read_training_source(source, options, True, len(sources) > 1, False)) for source in sources]
+    is_small = sum(len(whole.images) for whole in wholes) <= MOST_CROSS_VALIDATED
+    has_test = options.test is not None or any("test" in whole.splits for whole in wholes)
+    if is_small and not (has_test or options.val) and any("val" in whole.splits for whole in wholes):
+        console.note("Cross-validation chooses the model, so the data's validation split is free to be its test.")
+        wholes = list(map(_with_val_as_test, wholes))
+        has_test = True
     has_val = bool(options.val) or any("val" in whole.splits for whole in wholes)
-    if not has_val and sum(len(whole.images) for whole in wholes) <= MOST_CROSS_VALIDATED:
+    if is_small and not has_val:
         options = options.with_defaults(holdout=0.0)
     read = reader_beside(options, True)
     splits = splits_of(options, wholes, lambda source: _labelled(read(source)))
-    has_test = options.test is not None or any("test" in whole.splits for whole in wholes)
     if not (has_test or splits.val):
         splits = replace(splits, test=replace(splits.train, name=f"{splits.train.name}, cross-validated"))
     elif splits.val and not has_val:
@@ -36,6 +41,13 @@ def read_labelled_splits(options: ClassifierOptions) -> tuple[DatasetSplits, flo
 def trained_classes(splits: DatasetSplits) -> list[str]:
     present = {sample.label for sample in splits.train.samples}
     classes = [name for name in splits.train.classes if name in present]
+    for part in (splits.test, *splits.val):
+        foreign = [sample.label for sample in part.samples if sample.label not in present]
+        if 2 * len(foreign) >= len(part.samples):
+            raise InputError(
+                f"Most labels of {part.name}, such as '{foreign[0]}', are not in the training data. "
+                "Spell them alike, or give that set as --watch."
+            )
     others = {name for part in (splits.train, splits.test, *splits.val) for name in part.classes} - present
     if others:
         note = (
@@ -56,6 +68,12 @@ def count_multi_labelled(dataset: Dataset) -> int:
 def is_multi_label(dataset: Dataset) -> bool:
     """A few images with two labels are more likely filed twice."""
     return count_multi_labelled(dataset) > max(1, _MULTI_LABEL_FRACTION * len(dataset.images))
+
+
+def _with_val_as_test(dataset: Dataset) -> Dataset:
+    return replace(
+        dataset, samples=[replace(row, split="test") if row.split == "val" else row for row in dataset.samples]
+    )
 
 
 def _labelled(dataset: Dataset) -> Dataset:

@@ -13,10 +13,10 @@ FOLDS = 5
 ALWAYS_TRAINED = -1
 
 
-def deal_folds(examples: Examples, units: Sequence[str], seed: int) -> Tensor:
+def deal_folds(examples: Examples, units: Sequence[str], seed: int, keeps_classes: bool = True) -> Tensor:
     """[N] each image's fold. `units` name what has to stay together.
 
-    A unit that alone has a class is never held out, since no fit without it could know that class.
+    With `keeps_classes`, a unit that alone has a class is never held out, since no fit without it could know it.
     """
     members: defaultdict[str, list[int]] = defaultdict(list)
     owners: defaultdict[int, set[str]] = defaultdict(set)
@@ -27,9 +27,7 @@ def deal_folds(examples: Examples, units: Sequence[str], seed: int) -> Tensor:
             owners[label].add(unit)
             classes[unit].add(label)
     rarest = {unit: min((len(owners[label]), label) for label in labels) for unit, labels in classes.items()}
-    # With several labels, the image's other ones are still worth scoring.
-    fewest = 1 if examples.is_multi_label else 2
-    dealt = [unit for unit, (count, _) in rarest.items() if count >= fewest]
+    dealt = [unit for unit, (count, _) in rarest.items() if count > 1 or not keeps_classes]
     folds = [ALWAYS_TRAINED] * len(units)
     for turn, unit in enumerate(sorted(dealt, key=lambda unit: (rarest[unit], digest("fold", str(seed), unit)))):
         for row in members[unit]:

@@ -37,7 +37,6 @@ from diptych.methods.classifier.folds import ALWAYS_TRAINED, FOLDS, deal_folds
 from diptych.methods.classifier.observing import VIEWS, Observed, Observer
 from diptych.methods.classifier.selection import Classifier, Selection
 from diptych.methods.classifier.summary import (
-    classifier_card,
     classifier_notes,
     classifier_plan,
     classifier_result,
@@ -47,7 +46,7 @@ from diptych.models.class_head import ClassHead
 from diptych.models.copies import weight_bytes
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.hub import is_local, pinned
-from diptych.training.card import ModelCard
+from diptych.training.card import ModelCard, classifier_card
 from diptych.training.costs import Estimate
 from diptych.training.method import DirectMethod, Outcome
 from diptych.training.run import Run
@@ -102,6 +101,11 @@ class ClassifierMethod(DirectMethod[ClassifierOptions]):
             self.note(
                 f"Of the images, {count:,} have several labels, of which any counts as right. "
                 "With --multi-label, the model gives each image all that fit."
+            )
+        if options.multi_label and self.requested.multi_label is None:
+            self.note(
+                f"Of the images, {count_multi_labelled(self.splits.train):,} have several labels, so each label is "
+                "judged on its own. If they are just filed twice, give --no-multi-label."
             )
         return classifier_plan(options, self.splits, self._classes, self._frozen(options).runtime, self._is_nested)
 

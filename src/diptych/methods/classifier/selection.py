@@ -19,6 +19,7 @@ from diptych.models.class_head import NEVER_REJECTS
 
 TUNED = "a mix on a tuned pooling head"
 FEWEST_TO_CHOOSE = 20  # held-out images
+FEWEST_FOR_A_RATE = 6
 _MOST_SCORES_TO_CHOOSE = 1_000_000  # held-out images times classes
 _COST_OF_TUNING = 0.03  # of the loss. It makes the model the only one in its embedding space.
 
@@ -97,8 +98,8 @@ class Selection:
             mix = unvalidated_mix(own.scores[0], own.targets, is_multi_label)
         space = spaces[mix.is_tuned]
         likeness = [part.likeness[mix.is_tuned] for part in held]
-        if not candidates:
-            likeness.append(self._likeness_to_other_classes(space, trained))
+        if count < FEWEST_FOR_A_RATE:
+            likeness = [self._likeness_to_other_classes(space, trained)]
         least = _least_likeness(torch.cat(likeness), false_rejections)
         return Classifier(space.change, mix.of(space.heads), space.centres, least, mix, candidates, count)
 
@@ -116,13 +117,14 @@ class Selection:
             )
         return logits, is_unfamiliar
 
-    def out_of_fold(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Rows with their logits, by the chosen mix as it was fitted without them."""
+    def out_of_fold(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Rows, their logits by the chosen mix as it was fitted without them, and that fit's class sizes."""
         mix = self.classifier(0).mix
         for fold in self._numbers if len(self._numbers) > 1 else ():
             space = self._fit(frozenset([fold]))[mix.is_tuned]
+            counts = self._examples.counts(self._rows_without(frozenset([fold])))
             for rows in self._examples.chunks(self._rows_in(fold)):
-                yield rows, mix.of(space.heads)(_embeddings(self._examples, rows, space.change))
+                yield rows, mix.of(space.heads)(_embeddings(self._examples, rows, space.change)), counts
 
     def _rows_in(self, fold: int) -> Tensor:
         return (self._folds == fold).nonzero()[:, 0]

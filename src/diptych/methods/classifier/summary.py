@@ -9,10 +9,9 @@ from torch import Tensor
 from diptych.console import counted
 from diptych.methods.classifier.config import ClassifierOptions
 from diptych.methods.classifier.folds import ALWAYS_TRAINED, FOLDS
-from diptych.methods.classifier.selection import Classifier
-from diptych.models.class_head import NEVER_REJECTS, ClassHead
+from diptych.methods.classifier.selection import FEWEST_FOR_A_RATE, Classifier
+from diptych.models.class_head import NEVER_REJECTS
 from diptych.models.runtime import Runtime
-from diptych.training.card import ModelCard
 from diptych.training.splits import DatasetSplits
 from diptych.training.summary import describe_machine, describe_splits
 
@@ -53,13 +52,21 @@ def classifier_notes(chosen: Classifier, options: ClassifierOptions, folds: Tens
     """`folds` are given if the verdict rests on them."""
     notes = []
     if folds is not None and (alone := int((folds == ALWAYS_TRAINED).sum())):
-        notes.append(f"The scores leave out {counted(alone, 'image')} whose class has no other example to learn from.")
+        unit = "a group, or a set of near copies," if options.group else "an image, with any near copies,"
+        notes.append(
+            f"The scores leave out {counted(alone, 'image')}: {unit} that alone has a class is always trained on."
+        )
     if not chosen.candidates:
         notes.append(
             "Too few images could be held out to choose among heads or to calibrate, so take the probabilities "
-            "as rough. Add examples, or give --val."
+            f"as rough. Add examples{' from other groups' if options.group else ''}, or give --val."
         )
-    if chosen.least_likeness != NEVER_REJECTS:
+    if chosen.least_likeness != NEVER_REJECTS and chosen.validated < FEWEST_FOR_A_RATE:
+        notes.append(
+            "With so few examples, an image gets no label only if it is further from all classes than "
+            "they are from each other."
+        )
+    elif chosen.least_likeness != NEVER_REJECTS:
         notes.append(
             "An image unlike every class gets no label. Of images like the training data, that is meant to befall "
             f"{100 * options.false_rejections:g}% (--false-rejections)."
@@ -67,17 +74,3 @@ def classifier_notes(chosen: Classifier, options: ClassifierOptions, folds: Tens
     elif options.false_rejections:
         notes.append("There are too few images to tell what is unlike every class, so every image gets a label.")
     return notes
-
-
-def classifier_card(head: ClassHead) -> ModelCard:
-    labels = "every one that fits" if head.is_multi_label else "one"
-    usage = f"""It has {len(head.labels):,} classes, and gives an image {labels}. The licences of its encoder and of \
-the data apply to it.
-
-```python
-import diptych
-
-model = diptych.load("path/to/this/folder")
-print(model.predict(["image.jpg"]), model.classify(["image.jpg"]))
-```"""
-    return ModelCard("A classifier", "image-classification", usage)

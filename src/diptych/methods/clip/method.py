@@ -49,6 +49,7 @@ class ClipMethod(ContrastiveMethod[ClipOptions]):
         self._base, self._value_range = with_value_range(base, self.requested, run.record, self.splits.train.images)
         self._baseline: Embedder | None = None
         self._scored: list[Scored] = []
+        self._had_head = False
         self._probed: Probed | None = None
 
     def fingerprints(self) -> dict[str, str]:
@@ -95,7 +96,9 @@ class ClipMethod(ContrastiveMethod[ClipOptions]):
         if task.options.trains_tokenizer:
             current_world().on_main_process(self._write_tokenizer)
         self._cache_when_scored(self._scored)
-        validation = self.evaluator.score_before(self._baseline)
+        start = self._baseline if isinstance(self._baseline, Encoder) else self._encoder
+        self._had_head = start.head is not None
+        validation = self.evaluator.score_before(self._baseline, start.hubs)
         if not task.options.has_new_heads:
             self._probed = probe(DistributedEmbedder(self._baseline or task.encoder))
         task.fix_anchors()
@@ -127,6 +130,13 @@ class ClipMethod(ContrastiveMethod[ClipOptions]):
         }
         if hubs is not None:
             notes.append("Text searches are corrected for hubs. The starting model had the same chance.")
+        elif self.evaluator.was_corrected:
+            notes.append(
+                "The starting model's searches were corrected for hubs. None that wins was found for this one."
+            )
+        if self._had_head:
+            baseline = f"the encoder of {baseline}, without its classifier"
+            notes.append("The starting model's classifier was left behind. `diptych train classifier` fits a new one.")
         return Outcome(changes, baseline, notes, entries)
 
     @cached_property

@@ -182,6 +182,8 @@ class ShrinkMethod(ContrastiveMethod[ShrinkOptions]):
             head = head.moved(self._original.embed_images(images), DistributedEmbedder(task).embed_images(images))
             evaluator.fitted = replace(evaluator.fitted, head=head)
             known = {}
+            if evaluator.fitted.head_for(splits.test) is None:
+                notes.append("The test set lacks the classifier's labels, so these scores are its encoder's alone.")
         if self._base.model.hubs is not None and evaluator.fitted.hubs is None:
             notes.append("The model's correction for hubs does not hold for other towers, and was left out.")
         task.model.set_labels(self._base.model.model.config.labels)

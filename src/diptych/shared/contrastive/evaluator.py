@@ -17,7 +17,7 @@ from diptych.evaluation.scores import Embedder, Scores
 from diptych.evaluation.verdict import Change
 from diptych.files import digest
 from diptych.metrics.calibration import best_softmax_scale
-from diptych.models.hubs import fit_hubs
+from diptych.models.hubs import HubCorrection, fit_hubs
 from diptych.training.evaluator import Evaluator
 from diptych.training.splits import Splits
 
@@ -42,6 +42,7 @@ class MatchingEvaluator(Evaluator[Dataset]):
         """With `hub_captions`, the models before and after each get a correction for hubs, if that wins."""
         super().__init__(splits, advice)
         self.fitted = fitted
+        self.was_corrected = False  # for hubs, the model before
         self._hub_captions = hub_captions
         self._teacher = teacher and DistributedEmbedder(teacher)
         self._model: Embedder = DistributedEmbedder(model)
@@ -50,7 +51,8 @@ class MatchingEvaluator(Evaluator[Dataset]):
         for dataset in splits.scored:
             check_scorable(dataset, fitted)
 
-    def score_before(self, baseline: Embedder | None = None) -> Validation | None:
+    def score_before(self, baseline: Embedder | None = None, hubs: HubCorrection | None = None) -> Validation | None:
+        """`hubs` is the starting model's own correction, which stands unless a new one wins."""
         # A made-up baseline costs nothing, and gives an input another embedding in each split.
         is_made_up = isinstance(baseline, CommonestTexts)
         fitted = self.fitted
@@ -58,9 +60,12 @@ class MatchingEvaluator(Evaluator[Dataset]):
             self._baseline = baseline if is_made_up else RememberingEmbedder(baseline or self._model)
             if self._hub_captions and self._baseline and not is_made_up:
                 self._fit_hubs(self._baseline)
+            if hubs is not None and self.fitted.hubs is None:
+                self.fitted = replace(fitted, hubs=hubs)
+            self.was_corrected = self.fitted.hubs is not None
             validation = super().score_before()
-            if self.fitted is not fitted:  # Checkpoints are compared without it.
-                self.fitted = fitted
+            self.fitted = fitted
+            if validation is not None and self.was_corrected:  # Checkpoints are compared without a new correction.
                 validation = self._validation([self.score_baseline(part) for part in self._splits.val])
         self._baseline = None  # It may be a whole second model.
         return validation

@@ -16,7 +16,7 @@ from diptych.shared.contrastive.config import DualOptions
 from diptych.shared.contrastive.evaluator import MatchingEvaluator, fitted_label_scale
 from diptych.shared.contrastive.task import DualTask
 from diptych.shared.contrastive.workload import Scored, keys_of
-from diptych.training.card import ModelCard
+from diptych.training.card import ModelCard, classifier_card
 from diptych.training.evaluator import validation_scores
 from diptych.training.lineage import templates_of
 from diptych.training.method import Method
@@ -46,6 +46,8 @@ class ContrastiveMethod(Method[Options]):
         return {"--templates": digest(*self.templates)}
 
     def card(self) -> ModelCard:
+        if (head := self.evaluator.fitted.head) is not None:
+            return classifier_card(head)
         config = self.task.model.config
         usage = f"""It takes images of {config.image.preprocess.size} pixels and texts of up to \
 {config.text.rules.max_length} tokens, and gives unit embeddings of width {config.embed_width}.

@@ -68,8 +68,8 @@ def classifier_notes(chosen: Classifier, options: ClassifierOptions, folds: Tens
         )
     elif chosen.least_likeness != NEVER_REJECTS:
         notes.append(
-            "An image unlike every class gets no label. Of images like the training data, that is meant to befall "
-            f"{100 * options.false_rejections:g}% (--false-rejections)."
+            f"An image unlike every class gets no label. Nor will about {100 * options.false_rejections:g}% of those "
+            "that are like the training data (--false-rejections)."
         )
     elif options.false_rejections:
         notes.append("There are too few images to tell what is unlike every class, so every image gets a label.")

@@ -101,7 +101,9 @@ def test_eval(run, trained, shapes):
         == 48
     )
     labelled = run("eval", trained["model"], shapes / "labels.csv", "--templates", "long", "--json")
-    assert labelled.keys() == {"top1", "top5", "classes", "images", "skipped", "left_out", "seen", "notes"}
+    assert set(labelled) == set(
+        "top1 top5 balanced_accuracy per_class confusion errors classes images skipped left_out seen notes".split()
+    )
 
 
 def test_embed_keeps_sources_and_embeddings_aligned(run, trained, shapes, tmp_path):
@@ -173,7 +175,7 @@ def test_the_report_shows_intervals_curves_and_searches(trained):
     gain = trained["gain"]["mean_recall"]
     assert "Training helped on this data." in page
     assert f"{gain['low']:+.1f} to {gain['high']:+.1f}" in page
-    assert (page.count("<polyline"), page.count('class="search"')) == (6, 8)
+    assert (page.count("<polyline"), page.count('class="search"')) == (6, 4)  # No search fails afterwards.
     assert page.count("<img") == page.count('src="data:image/jpeg')
 
 

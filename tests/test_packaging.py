@@ -83,15 +83,19 @@ def test_the_first_help_imports_no_config():
 def test_bash_completes_commands_and_flags(capsys, tmp_path):
     assert main(["completion", "bash"]) == 0
     (script := tmp_path / "completion.bash").write_text(capsys.readouterr().out)
-    for words, expected in (("ser", "serve"), ("train cl", "clip"), ("train clip --text-mask-o", "--text-mask-order")):
+    for words, expected in (
+        ("ser", "serve"),
+        ("train cl", "clip classifier"),
+        ("train clip --text-mask-o", "--text-mask-order"),
+    ):
         typed = f"COMP_WORDS=(diptych {words}); COMP_CWORD={len(words.split())}"
         assert run("bash", "-c", f'. "$0"; {typed}; _diptych; echo "${{COMPREPLY[@]}}"', script).strip() == expected
 
 
 PUSH_AND_LOAD = """
-import sys, diptych, pytest
+import pathlib, sys, diptych, pytest
 from PIL import Image
-image, (shapes, writer, talker) = Image.new("RGB", (32, 32), "red"), sys.argv[1:]
+image, (shapes, writer, talker, labels) = Image.new("RGB", (32, 32), "red"), sys.argv[1:]
 assert diptych.push(talker, "me/model")["private"]
 assert diptych.load("me/model").caption([image]) == diptych.load(talker).caption([image])
 pushed = diptych.push(writer, "me/model")
@@ -101,6 +105,9 @@ assert not diptych.push(shapes, "open", public=True, share_training_text=True)["
 with pytest.raises(diptych.InputError, match="is public, so nothing was sent"):
     diptych.push(writer, "me/open")
 assert (diptych.load("me/open").embed_texts(["a"]) == diptych.load(shapes).embed_texts(["a"])).all()
+sorter = diptych.train_classifier(labels, encoder="me/open", out=pathlib.Path(writer).with_name("sorter"))["model"]
+assert "encoder/diptych.json" not in diptych.push(sorter, "me/sorter")["files"]  # It only names its encoder.
+assert diptych.load("me/sorter").classify([image]) == diptych.load(sorter).classify([image])
 with pytest.raises(diptych.InputError, match="other than a Diptych model"):
     diptych.push(shapes, "me/theirs")
 with pytest.raises(diptych.InputError, match="is private"):
@@ -115,7 +122,7 @@ assert diptych.load("me/model@" + pushed["revision"]).caption([image])
 """
 
 
-def test_models_go_to_the_hub_and_come_back_whole(shelf, tmp_path):
+def test_models_go_to_the_hub_and_come_back_whole(shelf, shapes, tmp_path):
     writer = shutil.copytree(shelf / "writer/model", tmp_path / "writer")
     (writer / "secrets.json").write_text("{}")
     # The hub's client reads its address once, so this takes a process of its own.
@@ -125,7 +132,15 @@ def test_models_go_to_the_hub_and_come_back_whole(shelf, tmp_path):
     with hub() as server:
         server.repositories["me/theirs"] = {"files": {"config.json": b"{}"}, "private": False}
         variables = plain | {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hub"), "HF_TOKEN": TOKEN}
-        command = [sys.executable, "-c", PUSH_AND_LOAD, shelf / "shapes", writer, shelf / "talker"]
+        command = [
+            sys.executable,
+            "-c",
+            PUSH_AND_LOAD,
+            shelf / "shapes",
+            writer,
+            shelf / "talker",
+            shapes / "labels.csv",
+        ]
         with subprocess.Popen(command, env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as user:
             assert user.stdout.readline() == "pushed\n"
             files = set(server.repositories["me/model"]["files"])

@@ -38,7 +38,7 @@ def test_an_unfinished_run_ends_as_it_would_have(tmp_path, command):
     with dying_after(1):  # By now its record is in the new format.
         diptych.train_clip("labels.csv", **command)
     result = diptych.train_clip("labels.csv", **COMMAND)
-    assert result["after"] == expected["after"]
+    assert {name: result["after"][name] for name in expected["after"]} == expected["after"]
     assert diptych.load("run").model.templates == OLD_TEMPLATES
     assert_as_it_was(expected)
 

@@ -180,6 +180,15 @@ def test_rare_labels_are_doubted_but_kept_and_hide_no_other(trained, tmp_path):
     assert len(leaks) == 48 and "test" in {leak["split"] for leak in leaks}
 
 
+def test_the_original_is_the_best_copy(trained, tmp_path):
+    (tmp_path / "photos").mkdir()
+    for number, alter in enumerate([*ALTERATIONS.values(), lambda image: image]):
+        alter(photo(0)).save(tmp_path / f"photos/{number}.png")
+    result = diptych.audit(tmp_path / "photos", encoder=trained["model"], out=tmp_path / "audit")
+    assert [len(group) for group in result["near_duplicates"]] == [5]
+    assert [row["image"] for row in rows_of(result["cleaned"])] == ["../photos/4.png"]
+
+
 def test_an_images_questions_are_no_duplicates_of_each_other(trained, tmp_path):
     photo(0).save(tmp_path / "0.png")
     table = write_table(tmp_path / "questions.csv", [("0.png", text) for text in "aba"], ("image", "question"))

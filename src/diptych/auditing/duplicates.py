@@ -18,7 +18,7 @@ from diptych.data.splits.near_copies import components, group_copies
 from diptych.data.workers import map_ahead
 from diptych.metrics.ranks import Indices
 
-_PROPOSED = 4  # neighbours of each image
+_PROPOSED = 10  # neighbours of each image
 _PAIRS_AT_ONCE = 32
 _THUMBNAILS_KEPT = 20_000
 _WHOLE_VIEW = 0.92  # of the area
@@ -27,7 +27,7 @@ _SAMPLES_FOR_A_PIXEL = 0.6  # of the smaller image, whose finest detail is mostl
 
 
 class Duplicates(NamedTuple):
-    groups: list[list[int]]  # Every image is in one. The best copy is first: a sound one, uncropped, large and sharp.
+    groups: list[list[int]]  # Every image is in one. The best copy is first: a sound one, unaltered, large and sharp.
     originals: list[int]  # for each image, a better one that it lines up with directly, or else itself
 
 
@@ -51,7 +51,8 @@ def find_duplicates(
 
     def badness(place: int) -> tuple[float, ...]:
         quality = qualities[place]
-        return bool(problems[place]), place in cropped, -quality.width * quality.height, -quality.sharpness
+        is_altered = quality.has_black_corners or place in cropped
+        return bool(problems[place]), is_altered, -quality.width * quality.height, -quality.sharpness
 
     members = defaultdict(list)
     for place, root in enumerate(roots.tolist()):
@@ -104,7 +105,7 @@ def _verified(
                 size = max(8, min(_FINEST, int(_SAMPLES_FOR_A_PIXEL * pixels)))
                 if agree_closely(closer(outer), closer(inner), alignment.maps[row], size):
                     links.append((outer, inner))
-                    if area < _WHOLE_VIEW:
+                    if area < _WHOLE_VIEW and not qualities[outer].has_black_corners:
                         cropped.add(inner)
             meter.advance(len(ordered) // 2)
     return np.array(links, np.int64).reshape(-1, 2), cropped

@@ -15,6 +15,7 @@ from diptych.data.workers import map_ahead
 _JUDGED_SIDE = 224  # about what a model sees
 _LEAST_CONTRAST = 8  # of 255
 _LEAST_SHARPNESS = 0.12
+_BLACK = 16
 _TINY_SIDE = 64
 
 
@@ -24,6 +25,7 @@ class Quality:
     height: int
     contrast: float
     sharpness: float  # the strongest fine edges, against the contrast
+    has_black_corners: bool  # as turning an image leaves them
 
     @property
     def side(self) -> int:
@@ -61,4 +63,6 @@ def _measure(image_ref: ImageRef, value_range: ValueRange | None = None) -> Qual
     pixels = np.asarray(image, np.float32)
     around = pixels[:-2, 1:-1] + pixels[2:, 1:-1] + pixels[1:-1, :-2] + pixels[1:-1, 2:]
     edges = np.abs(4 * pixels[1:-1, 1:-1] - around).max(2)
-    return Quality(*size_of(image_ref), contrast, float(np.quantile(edges, 0.999)) / max(contrast, 1))
+    sharpness = float(np.quantile(edges, 0.999)) / max(contrast, 1)
+    corners = pixels[[0, 0, -1, -1], [0, -1, 0, -1]]
+    return Quality(*size_of(image_ref), contrast, sharpness, bool(corners.mean() < _BLACK))

@@ -88,14 +88,15 @@ def test_a_small_set_gets_a_cross_validated_verdict_and_a_fit_on_everything(fitt
 
 
 def test_a_test_set_gives_the_scores_that_eval_repeats_and_nothing_is_embedded_twice(tables, hf, tmp_path, monkeypatch):
-    monkeypatch.setattr(selection, "_COST_OF_TUNING", -0.9)
+    plain = selection._candidates
+    monkeypatch.setattr(selection, "_candidates", lambda *given: plain(*given)[-1:])  # The tuned one wins.
     options = {"encoder": hf["siglip"], "test": tables[1], **EXACT}
     result = diptych.train_classifier(tables[0], out=tmp_path / "run", **options)
     assert result["heads"][-1]["chosen"] and result["drift"] is not None
     with mock.patch.object(ImageTower, "embed", side_effect=AssertionError):
         scores = diptych.evaluate(tmp_path / "run", tables[1], **EXACT)
         assert diptych.train_classifier(tables[0], out=tmp_path / "run", **options)["after"] == result["after"]
-        monkeypatch.setattr(selection, "_COST_OF_TUNING", 9)
+        monkeypatch.setattr(selection, "_candidates", lambda *given: plain(*given)[:-1])
         diptych.train_classifier(tables[0], out=tmp_path / "again", seed=1, **options)
     assert {name: scores[name] for name in result["after"]} == result["after"]
     assert scores["confusion"] == result["confusion"]

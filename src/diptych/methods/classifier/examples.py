@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from diptych.data.dataset import Dataset
 
-_VALUES_AT_ONCE = 1 << 24
+_VALUES_AT_ONCE = 1 << 21
 
 
 class Pooled(NamedTuple):

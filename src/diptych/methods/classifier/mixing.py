@@ -32,7 +32,7 @@ CANDIDATES = {
 # Few rows leave the weights near these.
 _USUAL_WEIGHTS = {NAMES: 0.5, CENTRED_NAMES: 0.5, DISCRIMINANT: 1.7, LOGISTIC: 0.4, PRIOR: 0.5, OFFSET: 0.5}
 _USUAL_SETTINGS = {DISCRIMINANT: 3.0, LOGISTIC: 0.01}
-_SPREAD_OF_WEIGHTS = 3.0
+_SPREAD_OF_WEIGHTS = 1.0
 _TRUST_IN_NAMES = 0.8  # beside examples that cannot be validated, of the weight that they have alone
 HeldOut = Mapping[Key, Tensor]  # [n,C] each head's scores
 

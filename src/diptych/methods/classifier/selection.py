@@ -21,7 +21,7 @@ TUNED = "a mix on a tuned pooling head"
 FEWEST_TO_CHOOSE = 20  # held-out images
 FEWEST_FOR_A_RATE = 6
 _MOST_SCORES_TO_CHOOSE = 1_000_000  # held-out images times classes
-_COST_OF_TUNING = 0.03  # of the loss. It makes the model the only one in its embedding space.
+_MARGIN = 0.03  # of the loss, by which another candidate has to beat the plain mix. On few images, that is steadier.
 
 
 class Space(NamedTuple):
@@ -89,10 +89,7 @@ class Selection:
         is_multi_label = self._examples.is_multi_label
         candidates = _candidates(held, is_multi_label) if count >= FEWEST_TO_CHOOSE else []
         if candidates:
-            # Each fitted weight has to earn a nat (Akaike, 1974).
-            mix = min(
-                candidates, key=lambda mix: mix.loss * (1 + _COST_OF_TUNING * mix.is_tuned) + len(mix.weights) / count
-            )
+            mix = min(candidates, key=lambda mix: mix.loss * (1 if mix.name == MIX else 1 + _MARGIN))
         else:
             own = self._held_out(outside, self._examples, trained)
             mix = unvalidated_mix(own.scores[0], own.targets, is_multi_label)

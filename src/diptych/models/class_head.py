@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from diptych.data.arrays import reading_arrays
 from diptych.errors import InputError, suggest
 from diptych.metrics.ranks import Embeddings
-from diptych.models.arrays import reading_arrays
 
 HEAD_FILE = "classifier.npz"
 FORMAT_VERSION = 1

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from diptych.data.arrays import reading_arrays
 from diptych.metrics.ranks import Embeddings, Indices, best_ranks
-from diptych.models.arrays import reading_arrays
 
 HUBS_FILE = "hubs.npz"
 FORMAT_VERSION = 1

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from diptych.data.text.templates import fill
 from diptych.errors import InputError
 from diptych.metrics.ranks import Embeddings
+from diptych.models.class_head import probabilities
 
 _TEXTS_AT_ONCE = 50_000
 
@@ -39,7 +40,7 @@ def embed_classes(
 def label_scores(images: Embeddings, classes: Embeddings, scale: float) -> NDArray[np.float64]:
     """[images,classes]: a softmax over the classes."""
     logits = scale * (images @ classes.T).astype(np.float64)
-    return np.asarray(np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)))
+    return probabilities(logits, is_multi_label=False)
 
 
 def best_first(labels: Sequence[str], scores: NDArray[np.float64]) -> dict[str, float]:

@@ -47,15 +47,11 @@ class Trace:
 
 def trace_of(method: str, trial: Trial, out: Path, **options: Any) -> Trace:
     trace = Trace()
-    common = {
-        name: value for name, value in (_DEFAULTS | options).items() if name in METHODS[method].options.model_fields
-    }
+    fields = METHODS[method].options.model_fields
+    common = {name: value for name, value in (_DEFAULTS | options).items() if name in fields}
+    own = {name: value for name, value in trial.options.items() if name not in options}
     with watching_steps(trace.add):
-        train(
-            method,
-            out=out,
-            **{**common, **{name: value for name, value in trial.options.items() if name not in options}},
-        )
+        train(method, out=out, **(common | own))
     return trace
 
 

@@ -1,7 +1,5 @@
 """What a model has seen, as hashes and sketches, and which rows of a dataset are among it."""
 
-import zipfile
-import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -11,14 +9,14 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from diptych.data.arrays import reading_arrays
 from diptych.data.dataset import Sample
 from diptych.data.media.sketches import SKETCH_BYTES, Sketches, stacked
 from diptych.data.splits.groups import Rows, sketches_of
 from diptych.data.splits.near_copies import group_copies
 from diptych.data.tables.columns import fold
 from diptych.data.text.corpus import Example
-from diptych.errors import InputError, first_line
-from diptych.files import check_version, digest, staged
+from diptych.files import digest, staged
 
 FORMAT_VERSION = 1
 SEEN_FILE = "seen.npz"
@@ -124,18 +122,12 @@ class Seen:
         """A folder without a record may have seen anything."""
         if not (path := folder / SEEN_FILE).exists():
             return cls(is_complete=False)
-        try:
-            with np.load(path, allow_pickle=False) as stored:
-                if sum(entry.file_size for entry in stored.zip.infolist()) > _LARGEST_RECORD:
-                    raise ValueError(f"it is over the limit of {_LARGEST_RECORD >> 30} GiB")
-                check_version(stored["format_version"].item(), FORMAT_VERSION, path)
-                trained, validated = (
-                    Traces(stored[f"{kind}_hashes"], stored[f"{kind}_sketches"].reshape(-1, SKETCH_BYTES))
-                    for kind in ("trained", "validated")
-                )
-                return cls(trained, validated, bool(stored["is_complete"]), str(stored["column"]))
-        except (OSError, ValueError, KeyError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
-            raise InputError(f"Cannot read {path}: {first_line(error)} Without it, the model has no record.") from error
+        with reading_arrays(path, FORMAT_VERSION, _LARGEST_RECORD, "Without it, the model has no record.") as stored:
+            trained, validated = (
+                Traces(stored[f"{kind}_hashes"], stored[f"{kind}_sketches"].reshape(-1, SKETCH_BYTES))
+                for kind in ("trained", "validated")
+            )
+            return cls(trained, validated, bool(stored["is_complete"]), str(stored["column"]))
 
 
 def _marks(row: Sample | Example, column: str | None) -> Sequence[str]:

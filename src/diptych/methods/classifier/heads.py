@@ -90,10 +90,9 @@ def _logistic_regressions(examples: Examples, rows: Tensor) -> Iterator[tuple[fl
     bias = torch.zeros(examples.classes)
 
     def batch_of(chunk: Tensor) -> tuple[Tensor, Tensor]:
+        inputs = examples.embeddings.index_select(0, chunk).sub_(centre).div_(spread)
         targets = examples.targets(chunk)
-        return examples.embeddings.index_select(0, chunk).sub_(centre).div_(
-            spread
-        ), targets if examples.is_multi_label else targets * balance
+        return inputs, targets if examples.is_multi_label else targets * balance
 
     chunks = list(examples.chunks(rows))
     kept = [batch_of(chunks[0])] if len(chunks) == 1 else None

@@ -1,4 +1,4 @@
-"""A classifier's run in words: its plan, its choice, its notes and its model card."""
+"""A classifier's run in words: its plan, its choice and its notes."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -162,12 +162,24 @@ def test_bad_input_is_one_error_and_the_public_option_starts_the_processes(shape
         train(shapes, tmp_path / "run", strategy="fsdp")
 
 
+# Its exit handler is the first to be registered, and so the last to run.
+MAIN_THAT_LEAVES_NO_THREAD_OF_GLOO = """
+import atexit, os, pathlib, sys
+names = lambda: [file.read_text() for file in pathlib.Path("/proc/self/task").glob("*/comm")]
+atexit.register(lambda: any("runloop" in name for name in names()) and os._exit(9))
+from diptych.cli.main import main
+sys.exit(main())
+"""
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
-def test_under_slurm_one_process_prints_the_result(shapes, tmp_path):
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_under_slurm_one_process_prints_the_result_and_all_end_cleanly(shapes, tmp_path, strategy):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [sys.executable, "-m", "diptych", "train", "clip", shapes / "train.csv", "--arch", "tiny", "--json"]
-    command += ["--steps", "2", "--device", "cpu", "--out", tmp_path / "run"]
+    command = [sys.executable, "-c", MAIN_THAT_LEAVES_NO_THREAD_OF_GLOO, "train", "clip", shapes / "train.csv"]
+    command += ["--arch", "tiny", "--steps", "2", "--device", "cpu", "--strategy", strategy]
+    command += ["--json", "--out", tmp_path / "run"]
     shared = os.environ | {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "127.0.0.[1-2]", "SLURM_LOCALID": "0"}
     shared |= {"MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     tasks = [subprocess.Popen(command, env=shared | {"SLURM_PROCID": rank}, stdout=subprocess.PIPE) for rank in "01"]

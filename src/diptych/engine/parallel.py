@@ -1,5 +1,6 @@
 """One model over several processes: replicated (DDP), or with its trained blocks sharded (FSDP2)."""
 
+import atexit
 import copy
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -102,6 +103,8 @@ def _shard(transformer: Transformer, device: torch.device) -> Transformer:
 
     plain = copy.deepcopy(transformer, {id(parameter): parameter for parameter in transformer.parameters()})
     mesh = init_device_mesh(device.type, (current_world().size,))
+    # Torch's caches keep the mesh, which must let go of the process group before that is destroyed.
+    atexit.register(getattr(mesh, "_pg_registry", {}).clear)
     for block in filter(_trains, transformer.blocks):
         fully_shard(block, mesh=mesh, reshard_after_forward=True)
     # The root holds nothing itself. It lets the blocks share buffers and fetch ahead.

@@ -1,6 +1,8 @@
 """Joining the other processes of a job, through torch.distributed."""
 
 import atexit
+import gc
+import importlib
 import json
 import os
 import time
@@ -116,6 +118,8 @@ def _connect(seat: Seat, kind: str, timeout: timedelta) -> None:
     store = distributed.PrefixStore(agree_on_token(store, seat, timeout.total_seconds()), store)
     has_nccl = kind == "cuda" and distributed.is_nccl_available()  # Windows has none.
     backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
+    # The optimiser imports this. After the group is made, its default arguments would hold the group for ever.
+    importlib.import_module("torch.distributed.nn")
     distributed.init_process_group(backend, store=store, rank=seat.rank, world_size=seat.size, timeout=timeout)
     atexit.register(_disconnect)
 
@@ -144,5 +148,7 @@ def agree_on_token(store: distributed.Store, seat: Seat, seconds: float) -> str:
 
 
 def _disconnect() -> None:
+    """A group's threads end with its last reference. One that frees a tensor while Python exits aborts the process."""
+    gc.collect()
     with suppress(Exception):
         distributed.destroy_process_group()

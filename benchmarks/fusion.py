@@ -85,7 +85,7 @@ class Jobs:
             return [[row[column] for row in rows] for column in ("text", "label", "image")]
 
         steps = [
-            ("words", feature_extraction.text.TfidfEmbeddingizer()),
+            ("words", feature_extraction.text.TfidfVectorizer()),
             ("model", linear_model.LogisticRegression(max_iter=2000)),
         ]
         grid = {"words__ngram_range": [(1, 1), (1, 2)], "model__C": [0.3, 1, 3, 10]}

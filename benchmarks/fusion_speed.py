@@ -16,11 +16,11 @@ from torch import nn
 from torch.nn import functional as F
 
 from diptych.allocator import keep_freed_memory
+from diptych.data.questions.region_stores import Regions
 from diptych.methods.fusion.config import DEFAULT_BERT
 from diptych.methods.fusion.folder import network_with
 from diptych.methods.fusion.network import random_weights
 from diptych.methods.fusion.pooling import grid_boxes
-from diptych.methods.fusion.readers.region_stores import Regions
 from diptych.methods.fusion.sequences import Sequence, pack
 from diptych.methods.fusion.shape import TEXT, FusionConfig, RegionConfig, WordConfig
 from diptych.methods.fusion.vocabulary import Vocabulary

@@ -12,6 +12,7 @@ import torch
 from diptych.errors import InputError
 from diptych.models.hub import locate
 from tests.pictures import COLOURS, SHAPES
+from tests.vlms import VLMS
 
 SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "num_attention_heads": 4}
 VISION = SMALL | {"image_size": 32, "patch_size": 8}
@@ -197,14 +198,18 @@ def write_painter(folder, hf):
     return folder
 
 
-BUILDERS = LANGUAGE_MODELS | {
-    "clip": _clip,
-    "chinese-clip": _chinese_clip,
-    "siglip": _siglip,
-    "siglip2": _siglip2,
-    "vit": _vit,
-    "dinov2": _dinov2,
-    "dinov2-swiglu": lambda transformers, folder: _dinov2(transformers, folder, swiglu=True),
-    "bert": _bert,
-    "xlm-roberta": _xlm_roberta,
-}
+BUILDERS = (
+    LANGUAGE_MODELS
+    | VLMS
+    | {
+        "clip": _clip,
+        "chinese-clip": _chinese_clip,
+        "siglip": _siglip,
+        "siglip2": _siglip2,
+        "vit": _vit,
+        "dinov2": _dinov2,
+        "dinov2-swiglu": lambda transformers, folder: _dinov2(transformers, folder, swiglu=True),
+        "bert": _bert,
+        "xlm-roberta": _xlm_roberta,
+    }
+)

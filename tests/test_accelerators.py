@@ -67,6 +67,11 @@ def test_fusion(cases, tmp_path):
     assert result["outcome"] == "helped"
 
 
+def test_tuning_a_vision_language_model(shapes, hf, tmp_path):
+    options = {"from_": hf["llava"], "test": shapes / "test.csv", "steps": 100, "lr": 0.01, "chunk_size": 5}
+    assert diptych.train_vlm(shapes / "train.csv", out=tmp_path, device=DEVICE, **options)["outcome"] == "helped"
+
+
 def test_grounding(trained, shapes, hf, tmp_path):
     options = {"lm": hf["llama"], "encoder": trained["model"], "steps": 40, "chunk_size": 5}
     assert ground(shapes, tmp_path, device=DEVICE, precision="auto", **options)["outcome"] == "helped"

@@ -45,12 +45,15 @@ def run(method, shapes, hf, trained, out, **options):
         "train_caption": encoder | {"arch": "tiny"},
         "train_fusion": encoder | {"arch": "tiny", "task": "match"},
         "train_ground": encoder | {"lm": hf["llama"]},
+        "train_vlm": {"from_": hf["idefics3"]},
     }[method]
     return getattr(diptych, method)(data=shapes / "train.csv", out=out, batch_size=16, **EXACT | own | options)
 
 
 @pytest.mark.parametrize("real", [12, 50], ids=["faster than timed", "slower than timed"])
-@pytest.mark.parametrize("method", ["train_clip", "shrink", "train_caption", "train_fusion", "train_ground"])
+@pytest.mark.parametrize(
+    "method", ["train_clip", "shrink", "train_caption", "train_fusion", "train_ground", "train_vlm"]
+)
 def test_the_budget_is_kept_whatever_the_first_measurement_said(shapes, hf, trained, tmp_path, method, real):
     small_test = {"holdout": 0, "test": f"{shapes / 'test.csv'}:4"}
     with slow_steps(25, lambda _: real):

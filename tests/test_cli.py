@@ -15,8 +15,8 @@ from diptych.cli.main import main
 from diptych.commands import demo
 from diptych.commands.emoji import every_method
 from diptych.methods.fusion.config import DEFAULT_BERT
-from diptych.methods.ground.config import DEFAULT_LM
 from diptych.models.config import DEFAULT_MODEL
+from diptych.shared.vlm.config import DEFAULT_VLM
 from tests.pictures import COLOURS, write_table
 from tests.serving import serving
 
@@ -215,7 +215,7 @@ def test_the_demo_at_a_tiny_size(run, hf, tmp_path, monkeypatch):
 
 def test_the_whole_demo_ends_with_a_command_that_serves_it(run, hf, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name, family in ((DEFAULT_MODEL, "siglip"), (DEFAULT_BERT, "bert"), (DEFAULT_LM, "llama")):
+    for name, family in ((DEFAULT_MODEL, "siglip"), (DEFAULT_BERT, "bert"), (DEFAULT_VLM, "idefics3")):
         shutil.copytree(hf[family], name)  # A folder of that name comes before the hub.
     monkeypatch.setattr(demo, "TRAINING_IMAGES", 12)
     monkeypatch.setattr(demo, "TEST_IMAGES", 6)
@@ -223,6 +223,7 @@ def test_the_whole_demo_ends_with_a_command_that_serves_it(run, hf, tmp_path, mo
     for job, short in (
         ("questions", {"epochs": 1}),
         ("captions", {"epochs": 1, "arch": "tiny"}),
+        ("vlm", {"epochs": 1}),
         ("chat", {"epochs": 1}),
     ):
         monkeypatch.setitem(every_method.SETTINGS, job, every_method.SETTINGS[job] | short)
@@ -233,6 +234,6 @@ def test_the_whole_demo_ends_with_a_command_that_serves_it(run, hf, tmp_path, mo
         catalogue = api("/api/models")
     assert {one["name"]: one["languages"] for one in catalogue["models"]} == {
         "captions": ["en", "de"],
-        **{name: [] for name in ("questions", "demo", "small", "chat")},
+        **{name: [] for name in ("questions", "demo", "small", "chat", "vlm")},
     }
     assert [one["rows"] for one in catalogue["indexes"]] == [6, 6, 6]

@@ -15,16 +15,16 @@ from diptych import methods
 from diptych.cli import app, reference
 from diptych.cli.main import main
 from diptych.methods.fusion.config import DEFAULT_BERT
-from diptych.methods.ground.config import DEFAULT_LM
 from diptych.models.config import DEFAULT_MODEL, SIGLIP
+from diptych.shared.vlm.config import DEFAULT_VLM
 from tests.pictures import noise, write_table
 from tests.serving import serving
 from tests.videos import write_video
 
 ROOT = Path(__file__).parents[1]
 SHORT = ["--steps", "2"]
-IN_ORDER = """training forgetting data audit classifier using api shrinking export captioning fusion grounding search
-tuning serving"""
+IN_ORDER = """training forgetting data audit classifier using api shrinking export vlm captioning fusion grounding
+search tuning serving"""
 PAGES = [
     ROOT / "README.md",
     *(ROOT / f"docs/{name}.md" for name in IN_ORDER.split()),
@@ -40,7 +40,7 @@ def test_the_documented_commands_and_programs_run(hf, tmp_path, monkeypatch):
     shutil.copytree(hf["siglip"], DEFAULT_MODEL)  # A folder of that name comes before the hub.
     shutil.copytree(hf["siglip"], SIGLIP)
     shutil.copytree(hf["bert"], DEFAULT_BERT)
-    shutil.copytree(hf["llama"], DEFAULT_LM)
+    shutil.copytree(hf["idefics3"], DEFAULT_VLM)
     Path("photos").mkdir()
     names = [f"photos/{number:03}.jpg" for number in range(1, 9)]
     for number, name in enumerate(names):
@@ -50,6 +50,7 @@ def test_the_documented_commands_and_programs_run(hf, tmp_path, monkeypatch):
     write_table(
         "questions.csv", zip(names, ["what"] * 8, ["cat", "dog"] * 4, strict=True), ("image", "question", "answer")
     )
+    write_table("items.csv", zip(names, ["red", "blue"] * 4, "SMLSMLSM", strict=True), ("image", "colour", "size"))
     Path("sentences.txt").write_text("\n".join(f"A photo {number}" for number in range(40)))
     Path("parallel.tsv").write_text("\n".join(["en\tde", *(f"photo {one}\tFoto {one}" for one in range(9))]))
     write_video(Path("clip.mp4"), 5)

@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 
 import diptych
 from diptych.data.config import StoreOptions
+from diptych.data.questions.reading import Stores, read_fusion_dataset
+from diptych.data.questions.region_stores import CountRule, RegionStore, RegionStores
 from diptych.errors import InputError
-from diptych.methods.fusion.readers.reading import Stores, read_fusion_dataset
-from diptych.methods.fusion.readers.region_stores import CountRule, RegionStore, RegionStores
 from diptych.methods.fusion.sequences import pack
 from tests.cases import fuse, images_of, task_of, write_image_store, write_lines, write_text_store, write_vcr
 from tests.checkpoints import WORDS

@@ -19,8 +19,9 @@ from diptych.engine.optimizer import Optimizer
 from diptych.errors import InputError
 from diptych.evaluation.scores import Searches
 from diptych.methods.ground.decision_head import calibrated_threshold, threshold_accuracy
-from diptych.methods.ground.language import LanguageModel, Reading
+from diptych.methods.ground.language import Reading
 from diptych.methods.ground.losses import generation_losses
+from diptych.methods.ground.opening import open_language_model
 from diptych.methods.ground.packing import packed
 from diptych.methods.ground.sequences import Rows
 from diptych.methods.ground.tokenizer import Words
@@ -45,7 +46,7 @@ def distinct(shapes, tmp_path):
 
 @pytest.mark.parametrize("family", LANGUAGE_MODELS)
 def test_every_way_to_read_equals_each_sequence_alone(family, hf):
-    lm, lengths = LanguageModel(str(hf[family]), choose_runtime(**EXACT)), np.array([9, 2, 30, 5])
+    lm, lengths = open_language_model(str(hf[family]), choose_runtime(**EXACT), False), np.array([9, 2, 30, 5])
     assert (lm.packs, lm.caches) == {"bloom": (False, True), "mamba": (False, False)}.get(family, (True, True))
     rows = [torch.randint(2, 200, (length,)) for length in lengths]
     expected = [lm.model(row[None]).logits[0] for row in rows]
@@ -63,7 +64,7 @@ def test_every_way_to_read_equals_each_sequence_alone(family, hf):
 def test_plain_attention_in_16_bits_gives_the_states_and_gradients_of_fp32(family, hf):
     lengths, frozen, found = np.array([9, 2, 30, 5]), np.array([4, 0, 20, 3]), []
     for precision in ("fp32", "bf16"):
-        lm = LanguageModel(str(hf[family]), choose_runtime("cpu", precision))
+        lm = open_language_model(str(hf[family]), choose_runtime("cpu", precision), False)
         inputs = lm.embed(torch.arange(46) + 2).float().requires_grad_()
         hidden = lm.read(inputs, lengths, frozen).float()
         (hidden * torch.arange(hidden.numel()).view_as(hidden).sin()).sum().backward()

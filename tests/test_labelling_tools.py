@@ -9,9 +9,9 @@ import diptych
 from diptych import InputError
 from diptych.cli.main import main
 from diptych.data.config import DataOptions, StoreOptions
+from diptych.data.questions.reading import Stores, read_fusion_dataset
+from diptych.data.questions.region_stores import CountRule
 from diptych.data.reading import read_dataset
-from diptych.methods.fusion.readers.reading import Stores, read_fusion_dataset
-from diptych.methods.fusion.readers.region_stores import CountRule
 from tests.pictures import noise, write_table
 
 BOX = "0.5 0.5 0.25 0.25"

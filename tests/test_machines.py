@@ -174,7 +174,14 @@ def test_doctor_passes_on_an_apple_gpu_without_a_download(capsys, monkeypatch):
         code = main(["doctor", "--json"])
     result = json.loads(capsys.readouterr().out)
     assert [one for one in result["checks"] if not one["ok"]] == [] and code == 0
-    assert {one["name"].split(",")[0] for one in result["checks"]} >= {"clip", "shrink", "caption", "fusion", "ground"}
+    assert {one["name"].split(",")[0] for one in result["checks"]} >= {
+        "clip",
+        "shrink",
+        "caption",
+        "fusion",
+        "ground",
+        "vlm",
+    }
     assert (result["device"], result["precision"], result["versions"]["torch"][:4]) == (
         "mps",
         "fp32",
@@ -230,3 +237,7 @@ def test_every_model_is_used_on_an_apple_gpu(shapes, cases, hf, trained, tmp_pat
         assert diptych.ask(tmp_path / "vqa", images[0], "what colour is that", **alone)
         ground(shapes, tmp_path / "ground", lm=hf["llama"], steps=2, **encoder)
         assert "text" in diptych.chat(tmp_path / "ground", [images[0], "what is it"], device="mps")
+        for model in (hf["idefics3"], hf["mllama"]):
+            assert diptych.caption(model, images, max_length=3, **alone)["captions"]
+            assert diptych.ask(model, images[0], "what is it", choices=["a", "b"], device="mps")["answers"]
+            assert "text" in diptych.chat(model, [images[0], "what is it"], device="mps", sample=True, max_length=3)

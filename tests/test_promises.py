@@ -45,7 +45,9 @@ def with_weights(stored, folder):
     whole = {name: np.array(values) for name, values in expected.get("whole_numbers", {}).items()}
     weights = weights_for(expected["shapes"])
     positive = {name: 1 + np.abs(weights[name]) for name in weights.keys() & {"used_tokens", "regions.deviation"}}
-    save_file(weights | positive | whole, folder / "model.safetensors")
+    save_file(weights | positive | whole, folder / expected.get("file", "model.safetensors"))
+    if "base" in expected:
+        with_weights(stored.with_name(expected["base"]), folder / "base")
     if "encoder" in expected:
         with_weights(stored.with_name(expected["encoder"]), folder / "encoder")
     if "lm" in expected:
@@ -55,9 +57,12 @@ def with_weights(stored, folder):
 
 def outputs_of(folder):
     model = diptych.load(folder, **EXACT)
-    if isinstance(model, diptych.Grounded):
+    short = {"max_length": 6} if isinstance(model, diptych.VisionLanguageModel) else {}
+    if isinstance(model, diptych.Grounded) and model.network.config.is_sighted:
+        return [[round(float(value), 2) for value in model.embed_texts(["a red disc"])[0]], outputs_of(folder / "lm")]
+    if isinstance(model, diptych.Grounded | diptych.VisionLanguageModel):
         return [
-            model.caption([noise(0)], sample=True, min_length=4),
+            model.caption([noise(0)], sample=True, min_length=4, **short),
             round(model.log_likelihood([noise(1), "a red disc"]), 2),
         ]
     if isinstance(model, diptych.Captioner):
@@ -65,7 +70,7 @@ def outputs_of(folder):
     return [[answer, round(confidence, 3)] for answer, confidence in model.ask(noise(0), "a disc or a bar")]
 
 
-@pytest.mark.parametrize("name", ["captioner-v1", "fusion-v1", "grounded-v1"])
+@pytest.mark.parametrize("name", ["captioner-v1", "fusion-v1", "grounded-v1", "vlm-v2", "grounded-v2-sighted"])
 def test_stored_models_give_the_same_words(name, tmp_path):
     expected = with_weights(Path(__file__).parent / "formats" / name, tmp_path / "model")
     assert outputs_of(tmp_path / "model") == expected["outputs"]
@@ -106,6 +111,7 @@ def test_the_public_names_stay():
     functions |= {"chat", "index", "search", "train_ground"}
     functions |= {"push", "serve", "tune"}
     functions |= {"audit", "train_classifier"}
+    functions |= {"train_vlm", "VisionLanguageModel"}
     classes = {
         "Progress",
         "Grounded",

@@ -40,7 +40,7 @@ def assert_no_waiting(task, runtime, monkeypatch):
     assert any(one.grad is not None and one.grad.is_meta for one in task.module.parameters())
 
 
-def task_of(train, *arguments, **options):
+def task_of(train, /, *arguments, **options):
     with mock.patch.object(Loop, "run", autospec=True, side_effect=SystemExit) as run, suppress(SystemExit):
         train(*arguments, **EXACT | {"steps": 4, "holdout": 0} | options)
     return run.call_args.args[0].task

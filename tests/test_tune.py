@@ -192,7 +192,7 @@ def test_workers_with_different_recipes_never_share_a_study(tmp_path):
             pass
 
 
-@pytest.mark.parametrize("method", ["shrink", "caption", "fusion", "ground"])
+@pytest.mark.parametrize("method", ["shrink", "caption", "fusion", "ground", "vlm"])
 def test_every_method_can_be_tuned_on_shared_features(shapes, cases, hf, trained, tmp_path, method):
     frozen = {"encoder": trained["model"], "arch": None}
     settings = {
@@ -200,6 +200,7 @@ def test_every_method_can_be_tuned_on_shared_features(shapes, cases, hf, trained
         "caption": frozen | {"arch": "tiny"},
         "fusion": usual_options(cases, "vqa", {"regions": None}) | {"encoder": trained["model"]},
         "ground": frozen | {"lm": hf["llama"]},
+        "vlm": {"from": hf["idefics3"], "arch": None},
     }[method]
     space = {"keep": [0.6, 0.9]} if method == "shrink" else {"betas": [[0.9, 0.98], [0.5, 0.9]]}
     recipe = recipe_of(shapes, tmp_path, space, {"method": method}, **settings)

@@ -28,7 +28,15 @@ if TYPE_CHECKING:
     from diptych.commands.pack import pack
     from diptych.commands.push import push
     from diptych.commands.search import Searcher, search
-    from diptych.commands.train import shrink, train_caption, train_classifier, train_clip, train_fusion, train_ground
+    from diptych.commands.train import (
+        shrink,
+        train_caption,
+        train_classifier,
+        train_clip,
+        train_fusion,
+        train_ground,
+        train_vlm,
+    )
     from diptych.commands.tune import tune
     from diptych.engine.callbacks import Progress
     from diptych.exporters.exported_encoder import ExportedEncoder
@@ -37,6 +45,7 @@ if TYPE_CHECKING:
     from diptych.methods.ground.model import Grounded
     from diptych.models.encoder import Encoder
     from diptych.serving.serve import serve
+    from diptych.shared.vlm.model import VisionLanguageModel
 
 __version__ = "0.1.0"
 __all__ = [
@@ -50,6 +59,7 @@ __all__ = [
     "Progress",
     "Searcher",
     "TrainingError",
+    "VisionLanguageModel",
     "ask",
     "audit",
     "blend",
@@ -75,6 +85,7 @@ __all__ = [
     "train_clip",
     "train_fusion",
     "train_ground",
+    "train_vlm",
     "tune",
 ]
 # The module of each public name that is not in `commands/<name>.py`.
@@ -86,6 +97,7 @@ _MODULES = {
     "Grounded": "methods.ground.model",
     "Progress": "engine.callbacks",
     "Searcher": "commands.search",
+    "VisionLanguageModel": "shared.vlm.model",
     "load": "commands.loading",
     "serve": "serving.serve",
     **{name: "commands.train" for name in __all__ if name == "shrink" or name.startswith("train_")},

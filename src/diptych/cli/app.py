@@ -29,7 +29,7 @@ _COMMANDS = {
         "classify": ("inference:classify", "Pick a label for each image, or every label that fits."),
         "caption": ("inference:caption", "Write a caption for each image or video."),
         "ask": ("inference:ask", "Answer a question about an image, or every row of a table."),
-        "chat": ("inference:chat", "Chat with a grounded language model, in text and images."),
+        "chat": ("inference:chat", "Chat about images with a vision-language or a grounded model."),
         "index": ("inference:index", "Build a search index of images, with the columns of their table."),
         "search": ("inference:search", "Find images in an index, by a text or by an image."),
         "serve": ("inference:serve", "Show models and indexes on a web page, with a JSON API."),

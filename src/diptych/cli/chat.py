@@ -20,7 +20,7 @@ class Printer:
 
     def __call__(self, part: str | dict[str, Any]) -> None:
         if isinstance(part, str):
-            print(console.one_line(part), end="", flush=True)
+            print(console.printable(part), end="", flush=True)
             self._is_in_line = True
         else:
             self._end_line()

@@ -5,32 +5,36 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from PIL.Image import Image
 
 from diptych import console
 from diptych.commands.config import AskOptions
-from diptych.commands.torch_models import MODELS, Model
+from diptych.commands.torch_models import MODELS, WRITERS, Model, fields_in, open_writer
 from diptych.data.config import DataOptions
 from diptych.data.dataset import Sample
+from diptych.data.details import plain
 from diptych.data.media.images import MEDIA_SUFFIXES, ImageLike, ImageRef
+from diptych.data.questions.reading import Stores, read_fusion_dataset
+from diptych.data.questions.region_stores import CountRule
+from diptych.data.questions.submissions import SUFFIXES, submitted
 from diptych.data.sources.names import Source
 from diptych.data.writers.tables import check_target, path_from, write_table
 from diptych.errors import InputError
 from diptych.evaluation.answers import Prediction
 from diptych.methods.fusion.model import Fusion, image_ref_of
-from diptych.methods.fusion.readers.reading import Stores, read_fusion_dataset
-from diptych.methods.fusion.readers.region_stores import CountRule
-from diptych.methods.fusion.readers.submissions import SUFFIXES, submitted
 from diptych.methods.fusion.tables import dataset_for, read_for, stores_for
 from diptych.methods.ground.model import Grounded
-from diptych.methods.ground.shape import GROUNDED
 from diptych.training.lineage import Name
 
 
+class _TableOptions(AskOptions):
+    TAKES_VIDEOS: ClassVar[bool] = True
+
+
 def ask(
-    model: str | os.PathLike[str] | Fusion | Grounded, data: ImageLike | Source, text: str | None = None, **options: Any
+    model: str | os.PathLike[str] | Model, data: ImageLike | Source, text: str | None = None, **options: Any
 ) -> dict[str, Any]:
     """Answer a `text` about one image, or every row of a table. Returns what `diptych ask --json` prints."""
     requested = AskOptions.parse(options)
@@ -44,8 +48,9 @@ def ask(
         raise InputError("Give a question or a text after the image.")
     if requested.out is not None:
         check_target(requested.out)
-    if MODELS.kind_of(model) == GROUNDED:
-        return _ask_grounded(model, data, text, requested)
+    if MODELS.kind_of(model) in WRITERS:
+        return _ask_writer(model, data, text, requested)
+    requested.require("a fusion model takes no videos", False, "frames")
     fusion = MODELS.open(Fusion, model, requested, [])
     stores = stores_for(fusion, requested)
     if text is not None:
@@ -67,24 +72,27 @@ def ask(
     }
 
 
-def _ask_grounded(model: Name | Model, data: Any, text: str | None, options: AskOptions) -> dict[str, Any]:
+def _ask_writer(model: Name | Model, data: Any, text: str | None, options: AskOptions) -> dict[str, Any]:
     options.require("it belongs to a fusion model", False, "boxes", "knowledge", "graph", "regions", "given_regions")
-    options.require("a grounded model gives one answer, unless it has --choices", options.choices, "top")
-    grounded = MODELS.open(Grounded, model, options, [])
+    options.require("this model gives one answer, unless it has --choices", options.choices, "top")
     if text is not None:
-        return _described(Prediction(grounded.ask(data, text, options.choices)[: options.top]))
-    read = partial(read_fusion_dataset, data, options, stores=Stores.of(options, CountRule()), needs_truth=False)
+        writer = open_writer(model, Grounded, options, [data])
+        return _with_fields(writer, _described(Prediction(writer.ask(data, text, options.choices)[: options.top])))
+    reading = _TableOptions.parse(options.given())
+    read = partial(read_fusion_dataset, data, reading, stores=Stores.of(options, CountRule()), needs_truth=False)
     try:
         dataset = read(task="choice")
     except InputError:  # It has no choices, or a fault that the next reading names.
         dataset = read(task="vqa")
-        answers = grounded.answers([sample.image for sample in dataset.samples], dataset.captions)
+    writer = open_writer(model, Grounded, options, dataset.images)
+    if dataset.samples[0].details.choices:
+        answers = [
+            writer.ask(sample.image, sample.caption, list(map(plain, sample.details.choices)))[0]
+            for sample in dataset.samples
+        ]
     else:
-        answers = []
-        for sample in dataset.samples:
-            choices = [" ".join(map(str, choice)) for choice in sample.details.choices]
-            answers.append(grounded.ask(sample.image, sample.caption, choices)[0])
-    described = [_described(Prediction([answer])) for answer in answers]
+        answers = writer.answers([sample.image for sample in dataset.samples], dataset.captions)
+    described = [_with_fields(writer, _described(Prediction([answer]))) for answer in answers]
     answered = list(zip(dataset.samples, described, strict=True))
     result: dict[str, Any] = {"rows": len(answered), "skipped": [asdict(entry) for entry in dataset.skipped]}
     if (out := options.out) is None:
@@ -96,6 +104,10 @@ def _ask_grounded(model: Name | Model, data: Any, text: str | None, options: Ask
     ]
     write_table(out, rows)
     return result | {"written": str(out), "submission": False}
+
+
+def _with_fields(model: Model, answer: dict[str, Any]) -> dict[str, Any]:
+    return answer | fields_in(model, answer["answer"])
 
 
 def _single_image(image: ImageLike, stores: Stores) -> ImageRef:

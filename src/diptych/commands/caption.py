@@ -9,7 +9,7 @@ from typing import Any
 
 from diptych import console
 from diptych.commands.config import CaptioningOptions
-from diptych.commands.torch_models import MODELS
+from diptych.commands.torch_models import Model, fields_in, open_writer
 from diptych.data.dataset import Skipped
 from diptych.data.reading import read_images, warn_of_skipped
 from diptych.data.sources.names import Source
@@ -18,16 +18,12 @@ from diptych.data.writers.tables import check_target
 from diptych.errors import InputError
 from diptych.files import write_new
 from diptych.methods.caption.model import Captioner
-from diptych.methods.ground.model import Grounded
-from diptych.methods.ground.shape import GROUNDED
 from diptych.options import as_list
 
 _WRITTEN_TOGETHER = 512  # side files, so that an interrupted job keeps most of its work
 
 
-def caption(
-    model: str | os.PathLike[str] | Captioner | Grounded, files: Source | Sequence[Source], **options: Any
-) -> dict[str, Any]:
+def caption(model: str | os.PathLike[str] | Model, files: Source | Sequence[Source], **options: Any) -> dict[str, Any]:
     """Caption images and videos, given as files, folders or tables. Returns what `diptych caption --json` prints."""
     requested = CaptioningOptions.parse(options)
     sources = as_list(files)
@@ -40,11 +36,7 @@ def caption(
         check_target(requested.out)
     images, skipped = read_images(sources, requested)
     targets: list[Path] = side_files(images) if requested.side_files else []
-    captioner: Captioner | Grounded
-    if MODELS.kind_of(model) == GROUNDED:
-        captioner = MODELS.open(Grounded, model, requested, images)
-    else:
-        captioner = MODELS.open(Captioner, model, requested, images)
+    captioner = open_writer(model, Captioner, requested, images)
     captioner.rules(requested)
     kept = [str(target) for target in targets if os.path.lexists(target)]
     captions: list[str] = []
@@ -78,7 +70,10 @@ def caption(
         write_captions(requested.out, images, captions, sources)
         written = [str(requested.out)]
     return {
-        "captions": [image.names | {"text": text} for image, text in zip(images, captions, strict=True)],
+        "captions": [
+            image.names | {"text": text} | fields_in(captioner, text)
+            for image, text in zip(images, captions, strict=True)
+        ],
         "lang": requested.lang or (captioner.languages[0] if isinstance(captioner, Captioner) else None),
         "written": written,
         "kept": kept,

@@ -7,34 +7,38 @@ from typing import Any
 
 from diptych import console
 from diptych.commands.config import ChatOptions
-from diptych.commands.torch_models import MODELS
+from diptych.commands.conversations import open_conversation, paints
+from diptych.commands.torch_models import Model, open_writer
 from diptych.data.arguments import text_or_image
 from diptych.errors import InputError
 from diptych.files import digest, write_new
 from diptych.indexing.store import Index
-from diptych.methods.ground.chat import Conversation, Shown
 from diptych.methods.ground.config import ReplyOptions
-from diptych.methods.ground.model import Grounded
-from diptych.methods.ground.turns import Message
+from diptych.shared.chat.messages import Item, Message, Shown
+from diptych.shared.vlm.model import VisionLanguageModel
 from diptych.training.lineage import Name
 
 Part = str | dict[str, Any]  # a piece of text, or an image as in the result
+_ANY_VIDEO = Path("any.mp4")
 
 
 class Session:
     """A conversation whose generated images go to files."""
 
-    def __init__(self, model: Name | Grounded, options: ChatOptions) -> None:
+    def __init__(self, model: Name | Model, options: ChatOptions, message: Sequence[Item] | None = None) -> None:
+        """Without a `message`, any may follow."""
         options.check_reply()
         options.require("--score writes no reply", not options.score, *ReplyOptions.model_fields, "index", "out")
         self.options = options
         index = None if options.index is None else Index(options.index)
-        self.conversation = Conversation(MODELS.open(Grounded, model, options, []), index, options)
-        options.require("no image can be generated", self.conversation.paints, "out")
+        shown = [_ANY_VIDEO] if message is None else [item for item in message if not isinstance(item, str)]
+        self._model = open_writer(model, VisionLanguageModel, options, shown)
+        self.conversation = open_conversation(self._model, index, options)
+        options.require("no image can be generated", paints(self.conversation), "out")
 
     def say(self, message: Message, on_part: Callable[[Part], None] | None = None) -> dict[str, Any]:
         if self.options.score:
-            return {"log_likelihood": round(self.conversation.model.log_likelihood(message), 4)}
+            return {"log_likelihood": round(self._model.log_likelihood(message), 4)}
         images = []
 
         def collect(part: str | Shown) -> None:
@@ -64,7 +68,7 @@ class Session:
 
 
 def chat(
-    model: Name | Grounded, message: Message, on_part: Callable[[Part], None] | None = None, **options: Any
+    model: Name | Model, message: Message, on_part: Callable[[Part], None] | None = None, **options: Any
 ) -> dict[str, Any]:
     """Reply to a message of texts and images. Returns what `diptych chat --json` prints.
 
@@ -75,4 +79,4 @@ def chat(
     parts = [text_or_image(item, requested.text, requested.image) for item in items]
     if not parts:
         raise InputError("The message is empty. Give a text or an image.")
-    return Session(model, requested).say(parts, on_part)
+    return Session(model, requested, parts).say(parts, on_part)

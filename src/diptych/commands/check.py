@@ -7,6 +7,8 @@ from typing import Any
 from diptych.commands.config import CheckOptions
 from diptych.data.checking import read_stream
 from diptych.data.dataset import Dataset, Sample
+from diptych.data.questions.reading import Stores, inspect_fusion_dataset
+from diptych.data.questions.region_stores import CountRule
 from diptych.data.reading import inspect_source
 from diptych.data.sources.names import Source, group_sources
 from diptych.data.sources.walking import unused_kinds
@@ -15,8 +17,6 @@ from diptych.data.statistics import MOST_COMPARED, NAMES_LISTED, DataStatistics
 from diptych.data.text.tokenizer import Tokenizer
 from diptych.data.workers import default_workers
 from diptych.errors import InputError
-from diptych.methods.fusion.readers.reading import Stores, inspect_fusion_dataset
-from diptych.methods.fusion.readers.region_stores import CountRule
 from diptych.models.readability import unreadable_language_warning
 from diptych.options import as_list
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import ClassVar
 
-from diptych.data.config import DataOptions, StoreOptions
+from diptych.data.config import DataOptions, FrameOptions, StoreOptions
 from diptych.data.details import Task
 from diptych.data.media.value_ranges import RangeText
 from diptych.engine.config import Data, MachineOptions
@@ -13,6 +13,7 @@ from diptych.methods.ground.config import ReplyOptions
 from diptych.models.config import DEFAULT_MODEL
 from diptych.models.decoding_options import DecodingOptions
 from diptych.options import Name, Names, section
+from diptych.shared.vlm.config import InstructionOptions, TileOptions
 from diptych.training.config import HUBS_HELP, TEMPLATES_HELP, EvalOptions, FrozenOptions, InferenceOptions, Part
 
 _scoring = section("Scoring")
@@ -40,7 +41,7 @@ AnyEvalOptions: type[EvalOptions] = type(
 )
 
 
-class CaptioningOptions(InferenceOptions, FrozenOptions, DecodingOptions):
+class CaptioningOptions(InferenceOptions, FrozenOptions, DecodingOptions, InstructionOptions):
     out: Path | None = _output(
         None, "Write the captions to a new .csv, .tsv, .jsonl or .parquet table, or to .json for COCO's scorers."
     )
@@ -49,7 +50,7 @@ class CaptioningOptions(InferenceOptions, FrozenOptions, DecodingOptions):
     )
 
 
-class AskOptions(FrozenOptions, StoreOptions, QuestionOptions):
+class AskOptions(FrozenOptions, StoreOptions, QuestionOptions, InstructionOptions, FrameOptions):
     out: Path | None = _output(
         None,
         "Write every row's answer to this new table. A .json for VQA data, or a .csv for VCR or Hateful Memes, "
@@ -156,7 +157,7 @@ class SearchOptions(ArgumentOptions):
     )
 
 
-class ChatOptions(ArgumentOptions, FrozenOptions, ReplyOptions):
+class ChatOptions(ArgumentOptions, FrozenOptions, ReplyOptions, TileOptions, FrameOptions):
     index: Path | None = _search(None, "An index built with this model, from which its replies retrieve images.")
     score: bool = _output(False, "Instead of replying, print the mean log-likelihood of the message's tokens.")
     out: Path = _output(Path("generated"), "Save generated images in this folder, each named by its content hash.")

@@ -31,7 +31,7 @@ def doctor(**options: Any) -> dict[str, Any]:
 
         def prepare() -> tuple[bool, str]:
             checks.extend(Checks(folder, runtime, requested.compile))
-            return True, "made-up data, a tiny encoder and a tiny language model"
+            return True, "made-up data, and tiny models to start from"
 
         with console.silenced():
             results.append(Check("set-up", prepare).result())

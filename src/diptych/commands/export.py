@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 from diptych.commands.torch_models import MODELS
 from diptych.data.text.labels import label_names
@@ -18,11 +18,16 @@ from diptych.exporters.to_onnx import read_onnx, require_onnx, write_onnx
 from diptych.exporters.to_open_clip import OpenClipReader, write_open_clip
 from diptych.exporters.to_transformers import TransformersReader, write_transformers
 from diptych.files import refuse_used, staged, text_path
+from diptych.methods.vlm.export import export_vlm
+from diptych.methods.vlm.loader import VlmLoader
 from diptych.models.dual_encoder import DualEncoder, count_parameters
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.folder import LABELS_FILE, write_labelling
+from diptych.models.folder_kinds import VLM
 from diptych.models.labelling import check_labels
 from diptych.models.privacy import HUBS_LEFT_OUT
+from diptych.shared.vlm.model import VisionLanguageModel
+from diptych.training.lineage import Name
 
 _READERS: dict[str, Callable[[Path], Reader]] = {
     "transformers": TransformersReader,
@@ -32,14 +37,14 @@ _READERS: dict[str, Callable[[Path], Reader]] = {
 
 
 def export(
-    model: str | os.PathLike[str] | Encoder,
+    model: str | os.PathLike[str] | Encoder | VisionLanguageModel,
     *,
     to: Target,
     out: str | os.PathLike[str],
     labels: str | Sequence[str] | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Write a model for Transformers, open_clip or ONNX, and check that the copy gives the same embeddings.
+    """Write a model for Transformers, open_clip or ONNX, and check that the copy gives the same outputs.
 
     An ONNX export stores `labels`, which have the forms that `classify` takes.
     """
@@ -52,9 +57,15 @@ def export(
     names = [] if labels is None else _stored_labels(labels, to, requested)
     folder = Path(out).resolve()
     refuse_used(folder)
+    if not isinstance(model, Encoder) and MODELS.kind_of(model) == VLM:
+        if to != "transformers":
+            raise InputError(f"A vision-language model is exported --to transformers, not {to}.")
+        requested.require("a vision-language model has no correction for hubs", False, "share_training_text")
+        name = model if isinstance(model, str | os.PathLike) else model.origin
+        return {"out": os.fspath(out), "to": to} | export_vlm(VlmLoader(MODELS).parts(name), folder)
     if to == "onnx":
         require_onnx()
-    pretrained = _on_the_cpu(model) if isinstance(model, Encoder) else MODELS.dual_encoder(model)
+    pretrained = _on_the_cpu(model) if isinstance(model, Encoder) else MODELS.dual_encoder(cast(Name, model))
     if pretrained.head is not None and to != "onnx":
         raise refusal(to, "it is a classifier")
     requested.require("a classifier needs the image tower", not pretrained.head or "image" in requested.towers, "tower")

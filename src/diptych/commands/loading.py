@@ -16,8 +16,9 @@ from diptych.indexing.manifest import Manifest
 from diptych.methods.ground.shape import GROUNDED
 from diptych.models.base_encoder import BaseEncoder
 from diptych.models.folder_kinds import DUAL_ENCODER, is_onnx_export
+from diptych.shared.vlm.config import TileOptions
 from diptych.training.lineage import Name
-from diptych.training.opening import check_frames, check_video_options, open_for_command
+from diptych.training.opening import asked_with, check_frames, check_video_options, open_for_command
 
 if TYPE_CHECKING:
     from diptych.commands.torch_models import Model
@@ -35,25 +36,28 @@ def load(
     workers: int | None = None,
     frames: int = USUAL_FRAMES,
     encoder: Name | None = None,
+    tiles: int | None = None,
 ) -> Model:
     """Open a run folder, a checkpoint, a model folder, an ONNX export, or a Transformers model by folder or hub name.
 
-    `encoder` is a copy of the model's frozen encoder, for when the one that it names is gone.
+    `encoder` is a copy of the model's frozen encoder, for when the one that it names is gone. `tiles` is the flag
+    of a vision-language model.
     """
+    tiles = TileOptions.parse({"tiles": tiles}).tiles
     if is_onnx_export(model):
         check_frames(frames)
         if encoder is not None:
             raise InputError(f"--encoder would have no effect: {model} is a dual encoder itself.")
         exported = ExportedEncoder(model, device, precision, workers)
         exported.frames = frames
-        return exported
+        return asked_with(exported, tiles, None)
 
     from diptych.commands.torch_models import MODELS
     from diptych.models.runtime import choose_runtime
     from diptych.training.loading import LoadSettings
 
     settings = LoadSettings(choose_runtime(device, precision), workers, frames)
-    return MODELS.load(model, settings, None if encoder is None else os.fspath(encoder))
+    return asked_with(MODELS.load(model, settings, None if encoder is None else os.fspath(encoder)), tiles, None)
 
 
 def is_export(model: object) -> bool:

@@ -10,13 +10,22 @@ from diptych import console
 from diptych.errors import InputError, first_line
 from diptych.files import is_complete
 from diptych.models.class_head import HEAD_FILE
-from diptych.models.folder_kinds import kind_of, our_folder
-from diptych.models.hub import CONFIG_FILE, MODEL_FILES, hub_client, is_local
+from diptych.models.folder_kinds import VLM, kind_of, our_folder
+from diptych.models.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG_FILE, MODEL_FILES, hub_client, is_local
 from diptych.models.hubs import HUBS_FILE
 from diptych.models.privacy import CARD_FILE, HUBS_LEFT_OUT, content_to_share, training_text_in
 
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-_FROZEN_FOLDERS = ("encoder", "detector", "lm", "painter", "target_encoder")
+_FROZEN_FOLDERS = ("encoder", "detector", "lm", "painter", "target_encoder", "base")
+_OWN_FILES = {
+    *(CONFIG_FILE, CARD_FILE, HEAD_FILE, HUBS_FILE, ADAPTER_CONFIG, ADAPTER_WEIGHTS),
+    *("model.safetensors", "tokenizer.json", "spiece.model"),
+}
+# Of a vision-language model whose every weight was trained.
+_TRANSFORMERS_FILES = (
+    *("config.json", "generation_config.json", "*processor_config.json", "tokenizer_config.json", "tokenizer.model"),
+    *("chat_template.jinja", "model-*-of-*.safetensors", "model.safetensors.index.json"),
+)
 
 
 def push(
@@ -39,9 +48,11 @@ def push(
     has_hubs = (folder / HUBS_FILE).is_file()
     if share_training_text and not (public or has_hubs):
         raise InputError("--share-training-text would have no effect: it belongs to --public.")
-    kind_of(folder)
+    is_whole_vlm = kind_of(folder) == VLM and not (folder / ADAPTER_CONFIG).exists()
     paths = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file() and is_complete(path))
-    sent = [path for path in paths if _is_model_file(path) and (share_training_text or path.name != HUBS_FILE)]
+    sent = [
+        path for path in paths if _is_model_file(path, is_whole_vlm) and (share_training_text or path.name != HUBS_FILE)
+    ]
     contents = {path.as_posix(): content_to_share(folder / path) or folder / path for path in sent}
     sizes = {
         file: len(content) if isinstance(content, bytes) else content.stat().st_size
@@ -94,7 +105,8 @@ def _upload(name: str, contents: Mapping[str, bytes | Path], public: bool) -> di
         # What an earlier model left would be taken for a part of this one.
         stale = []
         if CONFIG_FILE in existing:
-            stale = [file for file in sorted(existing - set(contents)) if _is_model_file(Path(file))]
+            had_vlm = "chat_template.jinja" in existing
+            stale = [file for file in sorted(existing - set(contents)) if _is_model_file(Path(file), had_vlm)]
         changes = [hub.CommitOperationAdd(file, content) for file, content in contents.items()]
         changes += map(hub.CommitOperationDelete, stale)
         commit = api.create_commit(name, changes, commit_message="Upload a Diptych model", parent_commit=before.sha)
@@ -106,17 +118,9 @@ def _upload(name: str, contents: Mapping[str, bytes | Path], public: bool) -> di
     return {"name": name, "revision": commit.oid}
 
 
-def _is_model_file(path: Path) -> bool:
+def _is_model_file(path: Path, is_vlm: bool) -> bool:
     """Whatever else the user keeps in the folder is not uploaded."""
     if len(path.parts) == 1:
-        return path.name in (
-            CONFIG_FILE,
-            CARD_FILE,
-            "model.safetensors",
-            "tokenizer.json",
-            "spiece.model",
-            HEAD_FILE,
-            HUBS_FILE,
-        )
+        return path.name in _OWN_FILES or (is_vlm and any(map(path.match, _TRANSFORMERS_FILES)))
     is_needed = path.name == CARD_FILE or any(map(path.match, MODEL_FILES))
     return path.parts[0] in _FROZEN_FOLDERS and is_needed and not any(part.startswith(".") for part in path.parts)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from diptych.commands.config import SearchOptions
 from diptych.commands.loading import model_fingerprint
@@ -16,6 +16,7 @@ from diptych.methods.fusion.shape import FUSION
 from diptych.methods.ground.shape import GROUNDED
 from diptych.metrics.ranks import Embeddings
 from diptych.models.base_encoder import BaseEncoder
+from diptych.models.folder_kinds import VLM
 
 if TYPE_CHECKING:
     from diptych.commands.torch_models import Model
@@ -35,6 +36,8 @@ def verbs_of(model: Model) -> list[Verb]:
         return ["embed", "classify"]
     if model.KIND == CAPTIONER:
         return ["caption"]
+    if model.KIND == VLM:
+        return ["caption", "ask", "chat"]
     if model.KIND == GROUNDED:
         retrieves = cast("Grounded", model).network.config.retrieval
         return ["caption", "ask", "chat", "embed"] if retrieves else ["caption", "ask", "chat"]
@@ -42,6 +45,14 @@ def verbs_of(model: Model) -> list[Verb]:
     if fusion.network.config.regions.source == "stored" or (fusion.task == "pretrain" and not fusion.can_match):
         return []
     return ["ask", "rerank"] if fusion.can_match else ["ask"]
+
+
+def keep_off_disk(model: Any) -> None:
+    """Nothing of an upload is to stay there."""
+    for side in model.encoder.sides if getattr(model, "encoder", None) is not None else ():
+        side.store = None
+    if (vlm := model if model.KIND == VLM else getattr(model, "vlm", None)) is not None:
+        vlm.keep_off_disk()
 
 
 def embedding_fingerprint(model: Model) -> str:

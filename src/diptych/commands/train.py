@@ -57,6 +57,13 @@ def train_classifier(data: Data = None, *, recipe: Recipe = None, **options: Any
     return train("classifier", data, recipe=recipe, **options)
 
 
+def train_vlm(
+    data: Data = None, *, recipe: Recipe = None, on_validation: OnValidation | None = None, **options: Any
+) -> dict[str, Any]:
+    """Tune a pretrained vision-language model. Returns what `diptych train vlm --json` prints."""
+    return train("vlm", data, recipe=recipe, on_validation=on_validation, **options)
+
+
 def train_caption(
     data: Data = None, *, recipe: Recipe = None, on_validation: OnValidation | None = None, **options: Any
 ) -> dict[str, Any]:

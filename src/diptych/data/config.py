@@ -64,14 +64,16 @@ class DataOptions(Options):
         return Decoding(self.encoding, secondary)
 
 
-class MediaOptions(DataOptions):
-    """Data options of the commands that take videos too."""
-
-    TAKES_VIDEOS: ClassVar[bool] = True
-
+class FrameOptions(Options):
     frames: int | None = _data(
         None, f"Number of evenly spaced frames sampled from each video. Default: {USUAL_FRAMES}.", ge=1, le=MOST_FRAMES
     )
+
+
+class MediaOptions(FrameOptions, DataOptions):
+    """Data options of the commands that take videos too."""
+
+    TAKES_VIDEOS: ClassVar[bool] = True
 
 
 class StoreOptions(DataOptions):

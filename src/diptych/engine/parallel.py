@@ -2,7 +2,7 @@
 
 import atexit
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -40,18 +40,29 @@ class _Holder(nn.Module):
         return output
 
 
+def _own_blocks(module: nn.Module) -> Iterable[nn.Module]:
+    return module.blocks if isinstance(module, Transformer) else ()
+
+
 class Sharding:
     """Each process keeps a slice of every trained block, of its gradient and of its optimiser state.
 
     Locked blocks stay whole, so that a process can fill the feature cache without waiting for the others.
     """
 
-    def __init__(self, module: nn.Module, device: torch.device, enabled: bool) -> None:
-        self._twins: list[tuple[nn.Module, str, Transformer, Transformer]] = []
+    def __init__(
+        self,
+        module: nn.Module,
+        device: torch.device,
+        enabled: bool,
+        blocks_of: Callable[[nn.Module], Iterable[nn.Module]] = _own_blocks,
+    ) -> None:
+        """`blocks_of` gives the blocks that a module runs in turn, and nothing for any other module."""
+        self._twins: list[tuple[nn.Module, str, nn.Module, nn.Module]] = []
         for parent in list(module.modules()) if enabled else ():
             for name, child in parent.named_children():
-                if isinstance(child, Transformer) and _trains(child):
-                    self._twins.append((parent, name, child, _shard(child, device)))
+                if blocks := list(filter(_trains, blocks_of(child))):
+                    self._twins.append((parent, name, child, _shard(child, blocks, device)))
 
     @classmethod
     def none(cls) -> "Sharding":
@@ -96,7 +107,7 @@ def slice_like(whole: Tensor, parameter: Tensor) -> Tensor:
     return whole[world.rank * rows : (world.rank + 1) * rows]
 
 
-def _shard(transformer: Transformer, device: torch.device) -> Transformer:
+def _shard(transformer: nn.Module, blocks: list[nn.Module], device: torch.device) -> nn.Module:
     """Returns a plain twin, which shares the locked weights and has none of the sharded ones."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
@@ -105,7 +116,7 @@ def _shard(transformer: Transformer, device: torch.device) -> Transformer:
     mesh = init_device_mesh(device.type, (current_world().size,))
     # Torch's caches keep the mesh, which must let go of the process group before that is destroyed.
     atexit.register(getattr(mesh, "_pg_registry", {}).clear)
-    for block in filter(_trains, transformer.blocks):
+    for block in blocks:
         fully_shard(block, mesh=mesh, reshard_after_forward=True)
     # The root holds nothing itself. It lets the blocks share buffers and fetch ahead.
     locked = {parameter for parameter in transformer.parameters() if not is_sharded(parameter)}

@@ -12,9 +12,8 @@ from diptych.data.media.images import ImageLike, ImageRef
 from diptych.metrics.bootstrap import Tally
 from diptych.metrics.ranks import Embeddings, Indices
 
-_HEADLINES = (
-    "mean_r1 mean_recall f1 top1 teacher_cosine cider token_accuracy mean_score joint_accuracy auroc accuracy".split()
-)
+_HEADLINES = """mean_r1 mean_recall f1 top1 teacher_cosine cider token_accuracy mean_score joint_accuracy auroc word_f1
+    accuracy""".split()
 
 
 class Embedder(Protocol):

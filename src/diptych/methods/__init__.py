@@ -25,6 +25,13 @@ _ENTRIES = (
         takes_model=True,
     ),
     MethodEntry(
+        "vlm",
+        "vlm",
+        "a vision-language model",
+        "Tune a pretrained vision-language model on questions, captions, conversations or fields.",
+        data_help="Training data: images with captions, questions and answers, conversations, labels or --fields.",
+    ),
+    MethodEntry(
         "caption",
         "captioner",
         "a caption model",

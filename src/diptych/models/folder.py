@@ -46,14 +46,15 @@ def save_model(folder: Path, parts: Pretrained, card: str) -> None:
 
 @contextmanager
 def writing_model(
-    folder: Path, kind: str, config: Shape, weights: Mapping[str, Tensor], tokenizer: Tokenizer | None, card: str
+    folder: Path, kind: str, config: Shape, weights: Mapping[str, Tensor] | None, tokenizer: Tokenizer | None, card: str
 ) -> Iterator[Path]:
     """Yields the draft, for whatever else the kind has."""
     with staged(folder) as draft:
         draft.mkdir()
         described = {"format_version": FORMAT_VERSION, "kind": kind, "config": config.model_dump(mode="json")}
         write_json(draft / CONFIG_FILE, described)
-        write_weights(draft / WEIGHTS_FILE, weights)
+        if weights is not None:
+            write_weights(draft / WEIGHTS_FILE, weights)
         if tokenizer is not None:
             tokenizer.save(draft)
         (draft / "README.md").write_text(card, encoding="utf-8")

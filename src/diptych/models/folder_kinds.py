@@ -10,6 +10,7 @@ from diptych.models.hub import CONFIG_FILE
 FORMAT_VERSION = 2  # of a model folder
 WEIGHTS_FILE = "model.safetensors"
 DUAL_ENCODER = "dual_encoder"  # the kind that its folder names
+VLM = "vlm"
 ONNX_EXPORT = "onnx_export"
 EXPORT_FILE = "diptych-onnx.json"
 

@@ -13,10 +13,12 @@ from diptych.errors import InputError, first_line
 from diptych.files import read_json
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?", re.ASCII)
-_SMALL_FILES = ["*.json", "*.model", "vocab.txt", "merges.txt"]
+_SMALL_FILES = ["*.json", "*.model", "vocab.txt", "merges.txt", "*.jinja"]
 _WEIGHT_FILES = {"model.safetensors": "model*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}
 CONFIG_FILE = "diptych.json"
-RULE_FILES = [*_SMALL_FILES, "*.jinja", "LICENSE*"]
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+RULE_FILES = [*_SMALL_FILES, "LICENSE*"]
 MODEL_FILES = [*RULE_FILES, "*.safetensors", "*.bin"]  # all that a model folder of ours needs
 PIPELINE_INDEX = "model_index.json"
 _PART_FILES = (
@@ -137,6 +139,8 @@ def has_tokenizer(folder: Path) -> bool:
 
 def _weight_patterns(folder: Path) -> dict[str, str]:
     """Many repositories hold a model in several libraries' forms. Transformers' comes first."""
+    if (folder / ADAPTER_CONFIG).is_file() and (folder / CONFIG_FILE).is_file():
+        return {ADAPTER_WEIGHTS: ADAPTER_WEIGHTS}
     if not (folder / OPEN_CLIP_CONFIG).is_file():
         return _WEIGHT_FILES
     return _WEIGHT_FILES | _OPEN_CLIP_FILES if is_in_transformers_form(folder) else _OPEN_CLIP_FILES

@@ -11,6 +11,7 @@ from diptych.console import one_line
 from diptych.data.sources.names import is_url, name_of, split_cap
 from diptych.files import read_json
 from diptych.models.class_head import HEAD_FILE
+from diptych.models.folder_kinds import VLM
 from diptych.models.hub import CONFIG_FILE
 
 CARD_FILE = "README.md"
@@ -75,6 +76,8 @@ def training_text_in(folder: Path) -> list[str]:
             leaks.append(f"embeddings of {space['bank_size']:,} of its sentences, which its own decoder can write out")
         if space:
             leaks.append("a decoder that may repeat training sentences word for word")
+        if described.get("kind") == VLM:
+            leaks.append(f"a language model{where} that may repeat its training texts word for word")
         if answers := config.get("answers") or config.get("labels"):
             leaks.append(f"{len(answers):,} answers or labels of its data, such as '{answers[-1]}'")
         if path.with_name(HEAD_FILE).is_file():

@@ -15,7 +15,7 @@ from diptych.files import digest
 from diptych.metrics.ranks import Embeddings
 from diptych.models.dual_encoder import hash_weights
 from diptych.models.encoder import Encoder
-from diptych.models.importers.kinds import DUAL, can_do
+from diptych.models.importers.kinds import is_vlm
 from diptych.models.importers.source import Source
 from diptych.models.quieting import quietly
 from diptych.models.runtime import Runtime
@@ -36,7 +36,7 @@ class TransformersEncoder:
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
         has_both_towers = {"vision_config", "text_config"} <= source.config.keys()
-        if not has_both_towers or (can_do(source.config, "IMAGE_TEXT_TO_TEXT") and not can_do(source.config, DUAL)):
+        if not has_both_towers or is_vlm(source.config):
             raise InputError(f"{source.name} is {source.kind}, which does not embed both images and text.")
         source = source.with_weights()
         if runtime.int8:

@@ -4,15 +4,10 @@ Captioning and classifying need no protocol: they are those of `CaptioningModel`
 """
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Protocol, runtime_checkable
-
-from PIL.Image import Image
+from typing import Protocol, runtime_checkable
 
 from diptych.data.media.images import ImageLike
 from diptych.metrics.ranks import Embeddings
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 
 @runtime_checkable
@@ -36,9 +31,6 @@ class ChatModel(Protocol):
     def painter(self) -> object | None:
         """None if it cannot generate images."""
 
-    def look(self, images: list[ImageLike]) -> "Tensor":
-        """[n,E] the frozen encoder's embeddings."""
-
 
 @runtime_checkable
 class HasLanguages(Protocol):
@@ -50,16 +42,3 @@ class HasLanguages(Protocol):
 class HasTask(Protocol):
     @property
     def task(self) -> str: ...
-
-
-class ReplyImage(Protocol):
-    """An image that a chat model has retrieved or generated."""
-
-    @property
-    def id(self) -> str | None:
-        """In its index. None if it was generated."""
-
-    @property
-    def score(self) -> float: ...
-
-    def open(self) -> Image: ...

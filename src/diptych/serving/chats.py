@@ -3,32 +3,22 @@
 import asyncio
 import json
 import threading
-from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Coroutine
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
-
+from diptych.commands.conversations import open_conversation, reply_options
 from diptych.commands.served import embedding_fingerprint
-from diptych.commands.served_chat import (
-    ChatMessage,
-    open_conversation,
-    reply_options,
-    reply_to_messages,
-)
-from diptych.data.media.images import ImageLike, ImageRef, as_image_ref
+from diptych.data.media.images import ImageRef
 from diptych.errors import InputError
 from diptych.serving import schemas
-from diptych.serving.abilities import ChatModel, ReplyImage
 from diptych.serving.errors import error_body
 from diptych.serving.images import data_url
 from diptych.serving.service import Service, as_unicode
+from diptych.shared.chat.messages import Said, Shown
 
 Part = schemas.TextPart | schemas.ImagePart
-OnPart = Callable[[str | ReplyImage], None]
-_EMBEDDINGS_KEPT = 1024
+OnPart = Callable[[str | Shown], None]
 
 
 class _ClientLeftError(Exception):
@@ -38,8 +28,6 @@ class _ClientLeftError(Exception):
 class Chats:
     def __init__(self, service: Service) -> None:
         self._service = service
-        # An LRU cache, so that a turn does not encode the earlier images again.
-        self._embeddings = OrderedDict[tuple[int, str], Tensor]()
 
     async def reply(self, request: schemas.ChatRequest) -> schemas.Reply:
         answer = await self._prepared(request)
@@ -52,7 +40,7 @@ class Chats:
         has_left = threading.Event()
         parts = asyncio.Queue[Part | None]()
 
-        def on_part(part: str | ReplyImage) -> None:
+        def on_part(part: str | Shown) -> None:
             if has_left.is_set():
                 raise _ClientLeftError
             loop.call_soon_threadsafe(parts.put_nowait, _part(part, request))
@@ -78,21 +66,21 @@ class Chats:
         """Checks the request and reads its images. Returns the function that writes the reply."""
         registry = self._service.registry
         worker = self._service.worker
-        model = registry.model(request.model, "chat").model
+        served = registry.model(request.model, "chat")
+        model = served.model
         _check_messages(request.messages)
         index = None if request.index is None else registry.index(request.index).store
-        options = reply_options(request.picture, request.max_length)
-        if index is not None:
+        options = reply_options(picture=request.picture, max_length=request.max_length, system=request.system)
+        if index is not None and "embed" in served.verbs:
             fingerprint, _ = await worker.alone(partial(embedding_fingerprint, model))
             if index.manifest.fingerprint != fingerprint:
                 raise InputError(f"The index '{request.index}' was made with other weights than this model's.")
         conversation, _ = await worker.alone(partial(open_conversation, model, index, options))
         messages = [await self._with_images(message) for message in request.messages]
-        assert isinstance(model, ChatModel)
-        encode_images = partial(self._encode_images, model)
 
         def write(on_part: OnPart | None) -> schemas.Reply:
-            reply = reply_to_messages(conversation, messages, encode_images, on_part)
+            conversation.recall(messages[:-1])
+            reply = conversation.say(messages[-1][1], on_part)
             parts = [_part(part, request) for part in reply.parts]
             return schemas.Reply(text=reply.text, parts=parts, notes=as_unicode(reply.notes))
 
@@ -102,24 +90,12 @@ class Chats:
 
         return answer
 
-    async def _with_images(self, message: schemas.ChatMessage) -> ChatMessage:
+    async def _with_images(self, message: schemas.ChatMessage) -> Said:
         parts: list[str | ImageRef] = [
             part.text if isinstance(part, schemas.TextPart) else await self._service.image(part.image)
             for part in message.parts
         ]
         return message.role, parts
-
-    def _encode_images(self, model: ChatModel, images: list[ImageLike]) -> Tensor:
-        embeddings = []
-        for image in map(as_image_ref, images):
-            key = (id(model), image.key)
-            if key not in self._embeddings:
-                self._embeddings[key] = model.look([image])[0]
-            self._embeddings.move_to_end(key)
-            embeddings.append(self._embeddings[key])
-        while len(self._embeddings) > _EMBEDDINGS_KEPT:
-            self._embeddings.popitem(last=False)
-        return torch.stack(embeddings) if embeddings else torch.zeros(0)
 
 
 def _check_messages(messages: list[schemas.ChatMessage]) -> None:
@@ -134,7 +110,7 @@ def _check_messages(messages: list[schemas.ChatMessage]) -> None:
         raise InputError(f"A conversation has at most {schemas.MOST_IMAGES} images.")
 
 
-def _part(part: str | ReplyImage, request: schemas.ChatRequest) -> Part:
+def _part(part: str | Shown, request: schemas.ChatRequest) -> Part:
     if isinstance(part, str):
         return schemas.TextPart(text=part)
     image = data_url(part.open()) if part.id is None else schemas.Indexed(index=request.index, id=part.id)

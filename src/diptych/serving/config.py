@@ -7,13 +7,14 @@ import re
 from diptych.engine.config import MachineOptions
 from diptych.errors import InputError
 from diptych.options import Names, section
+from diptych.shared.vlm.config import TileOptions
 
 TOKEN_VARIABLE = "DIPTYCH_TOKEN"
 _address = section("Address")
 _limits = section("Limits")
 
 
-class ServeOptions(MachineOptions):
+class ServeOptions(MachineOptions, TileOptions):
     host: str = _address(
         "127.0.0.1", "Address to listen on. Any address other than loopback needs a token.", min_length=1
     )

@@ -10,16 +10,15 @@ from typing import TYPE_CHECKING
 
 from diptych import console
 from diptych.commands.loading import load
-from diptych.commands.served import Verb, embedding_fingerprint, verbs_of
-from diptych.engine.config import MachineOptions
+from diptych.commands.served import Verb, embedding_fingerprint, keep_off_disk, verbs_of
 from diptych.errors import InputError, suggest
 from diptych.exporters.config import TOWERS
 from diptych.exporters.exported_encoder import ExportedEncoder
 from diptych.indexing.manifest import Manifest, is_index
 from diptych.indexing.store import Index
-from diptych.models.base_encoder import BaseEncoder
 from diptych.models.folder_kinds import our_folder
 from diptych.models.hub import is_local, pinned, unpinned
+from diptych.serving.config import ServeOptions
 from diptych.serving.errors import NotFoundError
 
 if TYPE_CHECKING:
@@ -44,7 +43,7 @@ class ServedIndex:
 class ModelRegistry:
     """An index brings its model along."""
 
-    def __init__(self, names: Sequence[str], machine: MachineOptions) -> None:
+    def __init__(self, names: Sequence[str], machine: ServeOptions) -> None:
         self.models: dict[str, ServedModel] = {}
         self.indexes: dict[str, ServedIndex] = {}
         self._machine = machine
@@ -54,6 +53,8 @@ class ModelRegistry:
                 self._add_model(name)
         for folder in dict.fromkeys(Path(os.path.abspath(name)) for name in names if is_index(Path(name))):
             self._add_index(folder)
+        has_vlm = any(hasattr(served.model, "asked_with") for served in self.models.values())
+        machine.require("no vision-language model is served", has_vlm, "tiles")
 
     def model(self, name: str | None, verb: Verb) -> ServedModel:
         """By its served name, or as it was given to `serve`. Without a name, the only model that has the verb."""
@@ -76,9 +77,9 @@ class ModelRegistry:
                 precision=self._machine.precision,
                 workers=0,
             )
-            if not isinstance(model, BaseEncoder) and model.encoder is not None:
-                for side in model.encoder.sides:
-                    side.store = None  # Nothing of an upload stays on the disk.
+            if self._machine.tiles is not None and hasattr(model, "asked_with"):
+                model = model.asked_with(self._machine.tiles, None)
+            keep_off_disk(model)
             if isinstance(model, ExportedEncoder):
                 for tower in model.rules.towers:  # A damaged graph should not wait for a request.
                     model.session(tower)

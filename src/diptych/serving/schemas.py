@@ -21,6 +21,9 @@ IndexName = Annotated[Short | None, Field(description="Name of a served index. O
 Notes = Annotated[
     list[Annotated[str, AfterValidator(without_paths)]], Field(description="Warnings, such as that a text was cut.")
 ]
+Instruction = Annotated[
+    str | None, Field(max_length=10_000, description="What a vision-language model is told, in place of its own.")
+]
 
 
 class Body(BaseModel):
@@ -87,6 +90,7 @@ class CaptionRequest(Body):
     model: ModelName = None
     image: Image
     lang: Short | None = None
+    instruction: Instruction = None
 
 
 class AskRequest(Body):
@@ -95,6 +99,7 @@ class AskRequest(Body):
     text: str = Field(max_length=MOST_CHARACTERS)
     choices: list[Short] = Field([], max_length=100)
     top: int = Field(5, ge=1, le=100)
+    instruction: Instruction = None
 
 
 class ChatMessage(Body):
@@ -109,7 +114,8 @@ class ChatRequest(Body):
         min_length=1, max_length=1000, description="The whole conversation so far, ending with the user's message."
     )
     picture: Literal["auto", "force", "forbid"] = "auto"
-    max_length: int = Field(48, ge=0, le=512)
+    max_length: int | None = Field(None, ge=0, le=512, description="Default: as in `diptych chat`.")
+    system: str = Field("", max_length=MOST_CHARACTERS, description="A vision-language model's system prompt.")
     stream: bool = Field(False, description="Answer in JSON Lines: each part as it comes, then the whole reply.")
 
 

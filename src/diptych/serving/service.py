@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 from starlette.exceptions import HTTPException
@@ -30,9 +30,7 @@ from diptych.serving.abilities import EmbeddingModel
 from diptych.serving.images import image_in, thumbnail
 from diptych.serving.registry import ModelRegistry, ServedIndex, ServedModel
 from diptych.serving.worker import Worker
-
-if TYPE_CHECKING:
-    from diptych.shared.captioning import CaptioningModel
+from diptych.training.opening import asked_with
 
 Value = TypeVar("Value")
 _READ_THREADS = 4
@@ -164,13 +162,14 @@ class Service:
     async def caption(self, request: schemas.CaptionRequest) -> schemas.Caption:
         served = self.registry.model(request.model, "caption")
         options = DecodingOptions.parse({"lang": request.lang})
-        write = partial(cast("CaptioningModel", served.model).captions_of, options=options)
+        model = asked_with(served.model, None, request.instruction)
+        write = partial(model.captions_of, options=options)
         image = await self.image(request.image)
-        (text,) = await self.worker.batched((served.name, options), write, [image])
+        (text,) = await self.worker.batched((served.name, options, request.instruction), write, [image])
         return schemas.Caption(text=text)
 
     async def ask(self, request: schemas.AskRequest) -> schemas.Answers:
-        model = self.registry.model(request.model, "ask").model
+        model = asked_with(self.registry.model(request.model, "ask").model, None, request.instruction)
         image = await self.image(request.image)
         best, notes = await self.worker.alone(
             partial(best_answers, model, image, request.text, request.choices, request.top)

@@ -18,10 +18,11 @@ from diptych.engine.run_folder import RunFolder, RunRecord, checkpoint_at
 from diptych.errors import InputError
 from diptych.models.copies import ENCODER
 from diptych.models.encoder import Pretrained
-from diptych.models.folder_kinds import DUAL_ENCODER, ONNX_EXPORT, export_refusal, kind_of, our_folder
+from diptych.models.folder_kinds import DUAL_ENCODER, ONNX_EXPORT, VLM, export_refusal, kind_of, our_folder
 from diptych.models.hub import is_open_clip, locate, locate_rules, pinned
 from diptych.models.importers import source as checkpoints
 from diptych.models.importers.clip import refuse_other_families
+from diptych.models.importers.kinds import is_vlm
 from diptych.models.loading import load_any_encoder, load_pretrained
 from diptych.models.runtime import Runtime, choose_runtime
 from diptych.training.entry import MethodEntry
@@ -99,6 +100,8 @@ class ModelOpener:
             return kind_of(ours)
         source = checkpoints.Source(os.fspath(model), folder)
         if not is_open_clip(source.folder):
+            if is_vlm(source.config):
+                return VLM
             refuse_other_families(source)
         return DUAL_ENCODER
 

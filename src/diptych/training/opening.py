@@ -33,4 +33,13 @@ def open_for_command(
     if (frames := getattr(options, "frames", None)) is not None and hasattr(opened, "frames"):
         opened = copy.copy(opened)
         opened.frames = frames
-    return opened
+    return asked_with(opened, getattr(options, "tiles", None), getattr(options, "instruction", None))
+
+
+def asked_with(model: Any, tiles: int | None, instruction: str | None) -> Any:
+    if tiles is None and instruction is None:
+        return model
+    if not hasattr(model, "asked_with"):
+        name = "--instruction" if tiles is None else "--tiles"
+        raise InputError(f"{name} would have no effect: it belongs to a vision-language model.")
+    return model.asked_with(tiles, instruction)

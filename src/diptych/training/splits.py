@@ -196,9 +196,15 @@ def images_within(splits: DatasetSplits, seconds: float, for_all: float) -> int 
     return most if most < len(splits.train.images) else None
 
 
-def read_training_sources(options: TrainOptions, need_text: bool | None, streams: bool) -> list[Dataset]:
+def training_sources(options: TrainOptions) -> Sequence[Source]:
+    """One for each --weight."""
     sources = options.data if len(options.weight) == len(options.data) else group_sources(options.data)
     options.check_weights(len(sources))
+    return sources
+
+
+def read_training_sources(options: TrainOptions, need_text: bool | None, streams: bool) -> list[Dataset]:
+    sources = training_sources(options)
     return [read_training_source(source, options, need_text, len(sources) > 1, streams) for source in sources]
 
 

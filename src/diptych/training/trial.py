@@ -15,6 +15,7 @@ class TrialInputs:
     labels: Path
     encoder: Path  # a trained dual encoder
     language_model: Path
+    vlm: Path
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diptych.commands.checkup.made_up import write_language_model, write_tables
+from diptych.commands.checkup.made_up import write_language_model, write_tables, write_vlm
 from diptych.commands.train import train
 from diptych.engine.optimizer import watching_steps
 from diptych.methods import METHODS
@@ -58,9 +58,11 @@ def trace_of(method: str, trial: Trial, out: Path, **options: Any) -> Trace:
 def prepare_trials(folder: Path) -> list[tuple[str, Trial]]:
     """Write the inputs, and list every method's trials, each with its method's name."""
     inputs = TrialInputs(
-        folder / "pairs.csv", folder / "questions.csv", folder / "labels.csv", folder / "encoder", folder / "lm"
+        *(folder / name for name in ("pairs.csv", "questions.csv", "labels.csv", "encoder", "lm", "vlm"))
     )
-    write_language_model(inputs.language_model, write_tables(folder, _IMAGES, 48))
+    captions = write_tables(folder, _IMAGES, 48)
+    write_language_model(inputs.language_model, captions)
+    write_vlm(inputs.vlm, captions)
     first = next(iter(METHODS.values()))
     train(first.name, inputs.pairs, out=inputs.encoder, **{**_DEFAULTS, **first.checks.TINY_ENCODER})
     return [(name, trial) for name, entry in METHODS.items() if entry.checks for trial in entry.checks.trials(inputs)]

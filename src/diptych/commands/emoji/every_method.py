@@ -10,15 +10,18 @@ from diptych.commands.emoji.texts import write_names, write_questions
 from diptych.commands.index import index
 from diptych.commands.loading import load
 from diptych.commands.search import Searcher
-from diptych.commands.train import shrink, train_caption, train_fusion, train_ground
+from diptych.commands.train import shrink, train_caption, train_fusion, train_ground, train_vlm
 from diptych.methods.fusion.model import Fusion
+from diptych.shared.vlm.model import VisionLanguageModel
 
 NAMES = 1000
+_VLM_TEST_IMAGES = 30
 _EXAMPLES = 3
 SETTINGS: dict[str, dict[str, Any]] = {
     "small": {"keep": 0.75, "steps": 0, "calibration": 192},
     "questions": {"task": "vqa", "bert_layers": 2, "epochs": 10},
     "captions": {"arch": "small", "epochs": 40, "neighbours": 1, "noise": 0.8},  # One name is no stand-in for another.
+    "vlm": {"max_encoded": 60, "epochs": 2},
     "chat": {"epochs": 2},
 }
 
@@ -59,11 +62,22 @@ def run_every_method(
     for name, english, german in zip(shown, *(result["captions"] for result in written), strict=True):
         examples.append(f"{name}: {english['text']} / {german['text']}")
 
-    examples = run("Grounding a language model", "chat", train_ground, pairs, encoder=small, test=unseen)
+    title = "Tuning a vision-language model on a few of the questions"
+    examples = run(title, "vlm", train_vlm, questions, test=f"{held_out}:{_VLM_TEST_IMAGES}")
+    vlm = load(out / "vlm", **machine)
+    assert isinstance(vlm, VisionLanguageModel)
+    answers = vlm.answers(list(shown.values()), [question] * len(shown))
+    examples += (f"{name}: {question} {answer}" for name, (answer, _) in zip(shown, answers, strict=True))
+    del vlm
+
+    examples = run("Teaching the untuned one to show images", "chat", train_ground, pairs, encoder=small, test=unseen)
     console.note("\nIndexing the unseen emoji")
     indexes = {model: out / "tuned.index", small: out / "small.index", out / "chat": out / "chat.index"}
     for embedder, folder in indexes.items():
         index(embedder, unseen, out=folder, **machine)
     searcher = Searcher(indexes[out / "chat"], **machine)
     examples += (f"{name} -> {searcher.search(name, top=1)[0]['columns']['caption']}" for name in shown)
-    return {"jobs": jobs, "serve": list(map(str, (*indexes.values(), out / "captions", out / "questions")))}
+    return {
+        "jobs": jobs,
+        "serve": list(map(str, (*indexes.values(), out / "captions", out / "questions", out / "vlm"))),
+    }

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from diptych.data.tables.table import Record, Table
+from diptych.data.tables.table import Record, Table, Turns
 from diptych.data.text.prose import is_data
 
 _TURNS = ("conversations", "messages")
@@ -27,6 +27,8 @@ def table_of_answers(table: Table) -> Table | None:
     images = [place for place, name in enumerate(table.columns) if name in _IMAGES]
     others = [place for place in range(len(table.columns)) if place != turns and place not in images]
 
+    histories: dict[int, Turns] = {}
+
     def select(places: Sequence[int]) -> Iterator[Record]:
         number = 0
         left_out = 0
@@ -37,8 +39,12 @@ def table_of_answers(table: Table) -> Table | None:
             if len(shown) > 1:
                 left_out += 1
                 continue
+            system = (_text_in(message) for message in messages if _speaker(message) == "system")
+            earlier: Turns = tuple(("system", text) for text in system if text)
             for question, answer in list(_exchanges(messages)) or [("", "")]:
                 number += 1
+                histories[number] = earlier
+                earlier += ("user", question), ("assistant", answer)
                 row = [shown[0] if shown else None, question, answer, _as_caption(answer), *cells[len(images) :]]
                 yield number, [row[place] for place in places]
         remark = f"Left out {left_out:,} of the conversations, since each is about several images."
@@ -47,7 +53,9 @@ def table_of_answers(table: Table) -> Table | None:
 
     columns = [*_OUTPUT_COLUMNS, *(table.columns[place] for place in others)]
     description = f"conversations in {table.description}"
-    return replace(table, columns=columns, select=select, description=description, unit="answer", images=())
+    return replace(
+        table, columns=columns, select=select, description=description, unit="answer", images=(), histories=histories
+    )
 
 
 def _is_conversation(cell: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 MAX_CELL_CHARACTERS = 100_000
 MAX_ROWS_ABOVE_HEADER = 50
@@ -10,6 +10,7 @@ MAX_ROWS_ABOVE_HEADER = 50
 # How many of a row's cells are names that mean something. It tells a header from a title or from data.
 HeaderScore = Callable[[Sequence[str]], int]
 Record = tuple[int, Sequence[Any]]  # the line or row on which it starts, and its cells
+Turns = tuple[tuple[Literal["system", "user", "assistant"], str], ...]
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Table:
     unit: str = "line"  # what a record's number counts
     images: tuple[str, ...] = ()  # columns whose type says that they hold images
     remarks: list[str] = field(default_factory=list)  # for the user; reading the rows may add some
+    # Of conversations: each record's earlier turns, by its number. Reading the rows fills it.
+    histories: dict[int, Turns] | None = None
 
 
 class Number(str):

@@ -5,6 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from diptych.data.dataset import Sample
+from diptych.data.questions.answers import read_answer_list
+from diptych.data.questions.reading import Stores, is_text_store
+from diptych.data.questions.region_stores import CountRule, RegionStore
+from diptych.data.questions.text_store import store_tokens
 from diptych.data.sources.names import Source
 from diptych.data.text.tokenizer import Tokenizer
 from diptych.engine.frozen_encoder import FrozenEncoder
@@ -14,10 +18,6 @@ from diptych.methods.fusion.backbones import Backbone, from_bert, from_checkpoin
 from diptych.methods.fusion.config import DEFAULT_BERT, FusionOptions
 from diptych.methods.fusion.detector import Detector
 from diptych.methods.fusion.folder import FusionParts
-from diptych.methods.fusion.readers.answers import read_answer_list
-from diptych.methods.fusion.readers.reading import Stores, is_text_store
-from diptych.methods.fusion.readers.region_stores import CountRule, RegionStore
-from diptych.methods.fusion.readers.text_store import store_tokens
 from diptych.methods.fusion.region_classes import ClassNames, read_region_classes
 from diptych.methods.fusion.regions import StoredRegions
 from diptych.methods.fusion.shape import RegionConfig

@@ -9,9 +9,9 @@ from pydantic import AfterValidator, BeforeValidator
 
 from diptych.data.config import StoreOptions
 from diptych.data.details import MOST_BOXES, Task
+from diptych.data.questions.region_stores import CountRule
 from diptych.engine.config import Data, TrainOptions
 from diptych.errors import InputError, suggest
-from diptych.methods.fusion.readers.region_stores import CountRule
 from diptych.models.config import DEFAULT_MODEL
 from diptych.options import Name, Names, Options, section
 from diptych.training.config import EvalOptions, FrozenOptions, RankingOptions
@@ -69,7 +69,7 @@ def _split(texts: list[str]) -> list[str]:
 
 class QuestionOptions(Options):
     top: int = _question(5, "Number of answers to return, best first.", ge=1, le=10**6)
-    choices: Names = _question([], "An answer that a multiple-choice model may pick. Repeat the flag for each answer.")
+    choices: Names = _question([], "An answer that the model may pick. Repeat the flag for each answer.")
     boxes: Annotated[str, BeforeValidator(str)] | None = _question(
         None, "Bounding boxes in the image, as [[left, top, right, bottom], ...]."
     )

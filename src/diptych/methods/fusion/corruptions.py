@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from diptych.data.questions.region_stores import Floats, Regions
 from diptych.errors import InputError
 from diptych.methods.fusion.config import FusionOptions
 from diptych.methods.fusion.dataset import FusionDataset
-from diptych.methods.fusion.readers.region_stores import Floats, Regions
 from diptych.methods.fusion.region_classes import ClassWords
 from diptych.methods.fusion.sequences import NO_WORDS, Kind, Picks, Sequence
 from diptych.methods.fusion.shape import KNOWLEDGE

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from functools import partial
 
 from diptych.data.dataset import Dataset, Sample
+from diptych.data.questions.answers import read_answer_list
+from diptych.data.questions.reading import Stores, read_fusion_dataset
 from diptych.evaluation.answers import answer_totals
 from diptych.methods.fusion.config import FusionOptions
-from diptych.methods.fusion.readers.answers import read_answer_list
-from diptych.methods.fusion.readers.reading import Stores, read_fusion_dataset
 from diptych.methods.fusion.regions import EncodedRegions
 from diptych.methods.fusion.untrained import PROMPT
 from diptych.training.splits import DatasetSplits, images_within, mostly_usable, refuse_missing, splits_of

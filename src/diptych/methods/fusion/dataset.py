@@ -8,9 +8,9 @@ from functools import cached_property
 import numpy as np
 
 from diptych.data.dataset import Sample
+from diptych.data.questions.graphs import Graph, read_graph
+from diptych.data.questions.region_stores import Regions
 from diptych.errors import InputError
-from diptych.methods.fusion.readers.graphs import Graph, read_graph
-from diptych.methods.fusion.readers.region_stores import Regions
 from diptych.methods.fusion.regions import RegionSource, distinct_views, view_of
 from diptych.methods.fusion.sequences import Sequence, Words
 from diptych.methods.fusion.shape import FusionConfig

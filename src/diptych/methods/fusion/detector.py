@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 
 from diptych.data.media.images import ImageLike, open_image
+from diptych.data.questions.region_stores import Floats
 from diptych.errors import InputError, first_line
 from diptych.files import digest
-from diptych.methods.fusion.readers.region_stores import Floats
 from diptych.models.dual_encoder import hash_weights
 from diptych.models.importers.kinds import DETECTION
 from diptych.models.importers.source import Source

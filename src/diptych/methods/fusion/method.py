@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from diptych.data.questions.reading import Stores
 from diptych.distributed import World, using_world
 from diptych.engine.checkpoints import LoopState
 from diptych.methods.fusion import summary
@@ -21,7 +22,6 @@ from diptych.methods.fusion.evaluation import FusionEvaluator
 from diptych.methods.fusion.folder import DETECTOR, FusionParts, read_fusion, save_fusion
 from diptych.methods.fusion.loader import FusionLoader
 from diptych.methods.fusion.model import Fusion
-from diptych.methods.fusion.readers.reading import Stores
 from diptych.methods.fusion.regions import EncodedRegions
 from diptych.methods.fusion.setup import check_class_languages, fusion_task, region_source
 from diptych.methods.fusion.streams import sequences_in

@@ -12,6 +12,9 @@ from diptych import console
 from diptych.data.dataset import Dataset, Sample
 from diptych.data.details import MOST_CHOICES, Details
 from diptych.data.media.images import ImageLike, ImageRef, as_image_ref, is_video
+from diptych.data.questions.cells import boxes_in
+from diptych.data.questions.reading import Stores
+from diptych.data.questions.region_stores import Floats
 from diptych.data.rows import BadCellError, clean
 from diptych.engine.feature_cache import FeatureCache
 from diptych.engine.frozen_encoder import FrozenEncoder
@@ -24,9 +27,6 @@ from diptych.methods.fusion.dataset import FusionDataset
 from diptych.methods.fusion.detector import Detector
 from diptych.methods.fusion.folder import FusionParts
 from diptych.methods.fusion.predicting import pair_scores
-from diptych.methods.fusion.readers.cells import boxes_in
-from diptych.methods.fusion.readers.reading import Stores
-from diptych.methods.fusion.readers.region_stores import Floats
 from diptych.methods.fusion.regions import EncodedRegions, NoRegions, RegionSource, StoredRegions, Withheld
 from diptych.methods.fusion.reranking import Protocol, Shortlists, score_shortlists, shortlists, with_logits
 from diptych.methods.fusion.shape import FUSION

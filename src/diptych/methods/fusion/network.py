@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from diptych.data.questions.graphs import MOST_NODES, Graph
 from diptych.methods.fusion.evidence import AnswerEvidence, PairEvidence, TextEvidence
-from diptych.methods.fusion.readers.graphs import MOST_NODES, Graph
 from diptych.methods.fusion.sequences import Packed
 from diptych.methods.fusion.shape import KNOWLEDGE, REFERENCES, REGION, TYPES, FusionConfig, Head
 from diptych.models.dropout import dropped

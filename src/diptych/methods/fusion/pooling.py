@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from diptych.data.media.images import ImageLike, open_image
-from diptych.methods.fusion.readers.region_stores import Floats
+from diptych.data.questions.region_stores import Floats
 from diptych.models.encoder import Encoder
 from diptych.models.layout import Layout, Tokens
 from diptych.models.transformers_encoder import AnyEncoder, TransformersEncoder

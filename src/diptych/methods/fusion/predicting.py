@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from diptych import console
+from diptych.data.questions.region_stores import Floats
 from diptych.data.sampling.order import within
 from diptych.distributed import current_world
 from diptych.losses.gathering import gather_rows
 from diptych.methods.fusion.dataset import FusionDataset
 from diptych.methods.fusion.network import FusionNetwork
-from diptych.methods.fusion.readers.region_stores import Floats
 from diptych.methods.fusion.sequences import Sequence, pack
 from diptych.methods.fusion.shape import Head
 from diptych.metrics.ranks import Indices

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from diptych.data.questions.region_stores import Floats
 from diptych.data.rows import BadCellError
 from diptych.data.tables.opening import read_side_table
 from diptych.data.tables.to_rows import one_text
@@ -12,7 +13,6 @@ from diptych.data.text.files import read_lines
 from diptych.data.text.language_names import is_language, language_name
 from diptych.data.text.tokenizer import Tokenizer
 from diptych.errors import InputError
-from diptych.methods.fusion.readers.region_stores import Floats
 from diptych.metrics.ranks import Indices
 
 ClassNames = Mapping[str, Sequence[str]]  # by language; the first is the one that an encoder reads

@@ -9,6 +9,8 @@ import numpy as np
 from diptych import console
 from diptych.data.dataset import Sample
 from diptych.data.media.images import size_of
+from diptych.data.questions.reading import Stores
+from diptych.data.questions.region_stores import Floats, Regions, RegionStore
 from diptych.distributed import current_world
 from diptych.engine.feature_cache import FeatureCache, Features, FeatureStore
 from diptych.engine.frozen_encoder import FrozenEncoder, share_store
@@ -18,8 +20,6 @@ from diptych.evaluation.distributed import DistributedEmbedder
 from diptych.files import digest
 from diptych.methods.fusion.detector import Detector
 from diptych.methods.fusion.pooling import grid_boxes, pool_boxes
-from diptych.methods.fusion.readers.reading import Stores
-from diptych.methods.fusion.readers.region_stores import Floats, Regions, RegionStore
 from diptych.methods.fusion.shape import RegionConfig
 from diptych.models.encoder import Encoder
 

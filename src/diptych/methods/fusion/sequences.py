@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from diptych.methods.fusion.readers.graphs import Graph
-from diptych.methods.fusion.readers.region_stores import Floats, Regions
+from diptych.data.questions.graphs import Graph
+from diptych.data.questions.region_stores import Floats, Regions
 from diptych.metrics.ranks import Indices
 
 Kind = Literal["words", "regions", "nodes"]

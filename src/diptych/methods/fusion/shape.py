@@ -5,8 +5,8 @@ from typing import Literal
 from pydantic import Field
 
 from diptych.data.details import Task
+from diptych.data.questions.region_stores import CountRule
 from diptych.data.text.tokenizer import TextRules
-from diptych.methods.fusion.readers.region_stores import CountRule
 from diptych.models.config import Shape, TransformerConfig
 
 FUSION = "fusion"  # the kind that a model folder names

@@ -6,13 +6,13 @@ from fractions import Fraction
 
 import numpy as np
 
+from diptych.data.questions.graphs import read_graph
 from diptych.data.sampling.order import Pace, TokenBudget, WeightedRows, apportion
 from diptych.errors import InputError
 from diptych.methods.fusion import corruptions
 from diptych.methods.fusion.config import FusionOptions, Mix
 from diptych.methods.fusion.dataset import FusionDataset
 from diptych.methods.fusion.objectives import OBJECTIVES
-from diptych.methods.fusion.readers.graphs import read_graph
 from diptych.methods.fusion.vocabulary import Ids
 from diptych.metrics.ranks import Indices
 

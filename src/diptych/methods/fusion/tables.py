@@ -7,6 +7,7 @@ from typing import Any
 from diptych import console
 from diptych.data.config import StoreOptions
 from diptych.data.dataset import Dataset
+from diptych.data.questions.reading import Stores, read_fusion_dataset
 from diptych.data.sources.names import Source
 from diptych.data.splits.holdout import FEWEST_PER_SIDE
 from diptych.data.splits.parts import part_of
@@ -20,7 +21,6 @@ from diptych.methods.fusion.base_models import check_text_store
 from diptych.methods.fusion.config import USUAL_QUICK_LIST, USUAL_SHORTLIST, FusionEvalOptions
 from diptych.methods.fusion.dataset import FusionDataset
 from diptych.methods.fusion.model import Fusion
-from diptych.methods.fusion.readers.reading import Stores, read_fusion_dataset
 from diptych.methods.fusion.reranking import Protocol, Shortlists
 from diptych.methods.fusion.score_mixing import fitted_weight
 from diptych.models.encoder import Encoder

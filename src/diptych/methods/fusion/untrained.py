@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from diptych.data.dataset import Dataset, Sample
+from diptych.data.questions.graphs import read_graph
 from diptych.data.text.tokenizer import Tokenizer, train_tokenizer
 from diptych.errors import InputError
 from diptych.evaluation.answers import answer_totals
@@ -16,7 +17,6 @@ from diptych.methods.fusion.evidence import pair_maps
 from diptych.methods.fusion.folder import FusionParts, network_with
 from diptych.methods.fusion.network import random_weights
 from diptych.methods.fusion.objectives import objectives_of
-from diptych.methods.fusion.readers.graphs import read_graph
 from diptych.methods.fusion.regions import RegionSource, distinct_views
 from diptych.methods.fusion.shape import REFERENCES, FusionConfig, RegionConfig, WordConfig
 from diptych.methods.fusion.vocabulary import written_words

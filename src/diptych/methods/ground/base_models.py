@@ -10,22 +10,23 @@ from diptych.engine.feature_cache import FeatureCache
 from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.errors import InputError
 from diptych.files import digest
-from diptych.methods.ground.config import DEFAULT_LM, OF_A_MAPPER, OF_GENERATION, OF_RETRIEVAL, GroundOptions
+from diptych.methods.ground.config import OF_A_MAPPER, OF_A_TEXT_LM, OF_GENERATION, OF_RETRIEVAL, GroundOptions
 from diptych.methods.ground.decision_files import Decision, read_decisions
 from diptych.methods.ground.language import LanguageModel
 from diptych.methods.ground.network import GroundNetwork
+from diptych.methods.ground.opening import SightedLanguageModel, is_sighted, open_language_model
 from diptych.methods.ground.painter import condition_width, import_diffusers, locate_painter
 from diptych.methods.ground.shape import ENCODER, LM, PAINTER, TARGET_ENCODER, GroundConfig, HeadConfig, MapperConfig
 from diptych.methods.ground.targets import TargetEncoder
 from diptych.models.config import DEFAULT_MODEL
 from diptych.models.dual_encoder import hash_weights
 from diptych.models.hub import pinned
-from diptych.models.importers.kinds import LANGUAGE
-from diptych.models.importers.source import Source
 from diptych.models.runtime import Runtime
 
 _USUAL_IMG_TOKENS = 8
 _USUAL_FIT_ROWS = 6000
+_SIGHTED_FIT_ROWS = 12_000  # Its heads read more states.
+_POOLED_DEPTHS = (0, 1 / 3, 2 / 3, 1)
 _FIT_ROWS_A_MINUTE = 200  # a tenth of a slow CPU's time
 _TEXTS_MEASURED = 20_000
 _ACTIVATION_FRACTION = 0.4  # of the memory
@@ -53,7 +54,7 @@ class BaseModels:
             import_diffusers()  # A missing package should not wait for the first validation.
         if earlier is not None and earlier.config.has_decision_head and not decisions:
             console.warn("Training outdates the model's decision head. To fit it again, give --decisions.")
-        requested = {LM: options.lm or DEFAULT_LM, ENCODER: options.encoder or DEFAULT_MODEL}
+        requested = {LM: options.lm, ENCODER: options.encoder or DEFAULT_MODEL}
         given = {PAINTER: options.painter, TARGET_ENCODER: options.target_encoder}
         frozen = earlier.config.frozen if earlier else requested | given
         names = {
@@ -66,9 +67,13 @@ class BaseModels:
             raise InputError(
                 f"The painter reads embeddings of width {width}, and the text encoder's have {target.width}."
             )
-        Source.open(names[LM]).require(LANGUAGE, "--lm")  # Neither's refusal should wait for the other's download.
+        # Neither's refusal should wait for the other's download.
+        if sighted := earlier.config.is_sighted if earlier else is_sighted(names[LM]):
+            options.require("a vision-language model sees and writes by itself", False, *OF_A_TEXT_LM)
+            if options.img_tokens == 0:
+                raise InputError("--img-tokens 0 would leave nothing to learn. `train vlm` tunes its captions.")
         encoder = open_encoder(names[ENCODER])
-        return cls(names, LanguageModel(names[LM], runtime), encoder, target, earlier, decisions)
+        return cls(names, open_language_model(names[LM], runtime, sighted), encoder, target, earlier, decisions)
 
     def fingerprints(self) -> dict[str, str]:
         return {
@@ -115,13 +120,16 @@ class BaseModels:
             )
         has_mapper = any(head and head.kind == "mapper" for head in (retrieval, generation))
         mapper = MapperConfig(width=options.mapper_width, depth=options.mapper_depth, heads=options.mapper_heads)
+        sighted = isinstance(self.lm, SightedLanguageModel)
+        layers = getattr(self.lm.model.config.get_text_config(), "num_hidden_layers", 0)
         return GroundConfig(
             frozen={},
             encoder_fingerprint=self.encoder.fingerprint,
             lm_width=self.lm.width,
             is_tied=self.lm.is_tied,
             picture_width=self.encoder.width,
-            visual_tokens=options.visual_tokens,
+            visual_tokens=0 if sighted else options.visual_tokens,
+            pooled_layers=tuple(sorted({round(depth * layers) for depth in _POOLED_DEPTHS})) if sighted else (),
             img_tokens=count,
             retrieval=retrieval,
             generation=generation,
@@ -148,9 +156,9 @@ def choose_defaults(options: GroundOptions, config: GroundConfig, lm: LanguageMo
         row_bytes += 100 * config.mapper.width * config.mapper.depth * (config.painter_tokens + 2 * config.img_tokens)
     fit_rows = None
     if not options.from_:
-        fit_rows = min(rows, _USUAL_FIT_ROWS)
+        fit_rows = min(rows, _SIGHTED_FIT_ROWS if config.is_sighted else _USUAL_FIT_ROWS)
         if options.minutes:
-            fit_rows = min(fit_rows, 1 + int(_FIT_ROWS_A_MINUTE * options.minutes))
+            fit_rows = min(fit_rows, 1 + int(_FIT_ROWS_A_MINUTE * (1 + config.is_sighted) * options.minutes))
     return options.with_defaults(
         batch_size=max(2, min(rows // 4, 128 if lm.device.type == "cuda" and rows > 100_000 else 32)),
         lr=2e-4 if options.from_ else 1e-3,
@@ -174,5 +182,5 @@ def _refuse_unused(options: GroundOptions, config: GroundConfig) -> None:
     options.require("only a mapper is compiled", config.mapper or not options.compile, "compile")
     learns_retrieval = config.retrieval and options.retrieval_weight
     learns_generation = config.generation and options.generation_weight
-    if not (options.caption_weight or learns_retrieval or learns_generation):
+    if not ((options.caption_weight and not config.is_sighted) or learns_retrieval or learns_generation):
         raise InputError("Every loss has the weight 0, so nothing would be learned.")

@@ -1,91 +1,58 @@
-"""Replies with text and images, to one conversation or to a batch of them."""
+"""A text-only language model's replies with text and images, to one conversation or to a batch of them."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
-from PIL.Image import Image
 from torch import Tensor
 
-from diptych.data.media.images import ImageLike, UnreadableImageError, as_image_ref, open_image
+from diptych.data.media.images import as_image_ref
 from diptych.data.text.tidying import tidy
 from diptych.engine.randomness import generator
-from diptych.errors import InputError
 from diptych.files import digest
-from diptych.indexing.store import Index, Selection
-from diptych.methods.ground.config import OF_PAINTING, ReplyOptions
-from diptych.methods.ground.decoding import Draft, write_replies
+from diptych.indexing.store import Index
+from diptych.methods.ground.config import ReplyOptions
+from diptych.methods.ground.decoding import USUAL_NO_REPEAT, Draft, write_replies
+from diptych.methods.ground.gallery import Gallery
 from diptych.methods.ground.inference import GroundedInference
-from diptych.methods.ground.turns import Context, Message, Seen, Turn, context_of, turn_of
+from diptych.methods.ground.turns import Context, Seen, Turn, context_of, turn_of
+from diptych.shared.chat.messages import History, Listener, Message, Reply
 
 _REPLIES_AT_ONCE = 32
-
-
-@dataclass(frozen=True)
-class Shown:
-    """An image in a reply. A generated one has no `source`."""
-
-    source: str | None
-    score: float  # the cosine of the retrieval heads
-    columns: dict[str, Any]
-    image: ImageLike = field(repr=False)
-    id: str | None = None  # in its index
-
-    def open(self) -> Image:
-        return open_image(self.image)
-
-
-@dataclass
-class Reply:
-    parts: list[str | Shown] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-    @property
-    def text(self) -> str:
-        return " ".join(part for part in self.parts if isinstance(part, str))
-
-    @property
-    def pictures(self) -> list[Shown]:
-        return [part for part in self.parts if isinstance(part, Shown)]
-
-
-Listener = Callable[[str | Shown], None]
+_USUAL_LENGTH = 48
+_USUAL_CONTEXT = 2048
 
 
 class Conversation:
     """`say` and `reset` are public."""
 
     def __init__(self, model: GroundedInference, index: Index | None, options: ReplyOptions) -> None:
-        options.check_reply()
         self.model = model
-        self.index = index
-        self.options = options
+        self.options = options.with_defaults(max_length=_USUAL_LENGTH, no_repeat=USUAL_NO_REPEAT)
+        self.options.check_reply()
+        options.require("it belongs to a vision-language model", False, "system")
+        self.gallery = Gallery(model, index, options)
         self.turns: list[Turn] = []
-        self.retrieves = index is not None and options.source != "generate"
-        self.paints = model.painter is not None and options.source != "retrieve"
-        options.require("there is no --index", index is not None, "top", "where")
-        options.require("the model has no painter", model.painter, *OF_PAINTING)
-        options.require("nothing is sampled or painted", options.sample or self.paints, "seed")
-        if index is not None:
-            index.manifest.require(model.fingerprint, index.folder)
-            index.sql_for(Selection(options.where))
-        wants_images = (
-            options.picture == "force" or options.source != "auto" or options.boost != 1 or options.max_pictures > 1
-        )
-        if wants_images and not (self.retrieves or self.paints):
-            if not model.script.block:
-                need = "a model with IMG tokens"
-            elif options.source == "generate":
-                need = "a model that was trained with --painter"
-            else:
-                need = "an --index"
-            raise InputError(f"Showing an image takes {need}.")
 
     def say(self, message: Message, on_part: Listener | None = None) -> Reply:
         """`on_part` gets each piece of text and each image as soon as it is there."""
-        return reply_to([self], [turn_of(message, self.model.look)], on_part)[0]
+        return reply_to([self], [turn_of(message, self.model.look_again)], on_part)[0]
+
+    def say_each(self, messages: Sequence[Message]) -> list[Reply]:
+        """Each begins a conversation of its own."""
+        conversations = [copy.copy(self) for _ in messages]
+        for conversation in conversations:
+            conversation.reset()
+        return reply_to(conversations, [turn_of(message, self.model.look) for message in messages])
+
+    def recall(self, history: History) -> None:
+        """In place of its own. An earlier reply may have been empty."""
+        self.reset()
+        for role, parts in history:
+            turn = turn_of(parts, self.model.look_again) if parts else Turn([])
+            self.turns.append(turn if role == "user" else replace(turn, role="model"))
 
     def reset(self) -> None:
         self.turns = []
@@ -108,9 +75,9 @@ class _Answer:
         options = conversation.options
         script = self._model.script
         self._shown_keys = {part.key for earlier in turns for part in earlier.parts if isinstance(part, Seen)}
-        limit = min(options.max_context, script.lm.positions)
+        limit = min(options.max_context or _USUAL_CONTEXT, script.lm.positions)
         self.context: Context = context_of(
-            script, turns, limit - options.max_length - options.max_pictures * len(script.block)
+            script, turns, limit - (options.max_length or 0) - options.max_pictures * len(script.block)
         )
         if self.context.dropped:
             self.reply.notes.append(
@@ -149,15 +116,7 @@ class _Answer:
         self._streamed = ""
 
     def _show(self, states: Tensor) -> None:
-        conversation = self._conversation
-        query = self._model.queries(states)[0].numpy()
-        images = self._retrieved(query) if conversation.retrieves else []
-        if images and conversation.paints and not self._prefers_retrieval(states, images[0].score):
-            images = []
-        if not images and conversation.paints:
-            images = self._painted(states, query)
-        elif not images:
-            self.reply.notes.append("The index has no image left to show.")
+        images = self._conversation.gallery.images_for(states, self._shown_keys, self.random, self.reply.notes)
         for shown in images:
             # In later turns the model sees what it has shown.
             image = as_image_ref(shown.image)
@@ -166,49 +125,6 @@ class _Answer:
             self.reply.parts.append(shown)
             if self._on_part is not None:
                 self._on_part(shown)
-
-    def _prefers_retrieval(self, states: Tensor, best_score: float) -> bool:
-        network = self._model.network
-        if network.config.has_decision_head:
-            return bool(network.prefers_retrieval(states))
-        return network.config.threshold is None or best_score >= network.config.threshold
-
-    def _painted(self, states: Tensor, query: np.ndarray) -> list[Shown]:
-        """The best of the candidates that the safety checker has passed."""
-        options = self._conversation.options
-        seeds = self.random.integers(2**63, size=options.candidates).tolist()
-        candidates = self._model.paint(states.expand(len(seeds), -1, -1), seeds, options)
-        passed = [image for image in candidates if image is not None]
-        if not passed:
-            self.reply.notes.append(
-                "The painter's safety checker blacked out the generated image, so none is shown. "
-                "Try other words, or another --seed."
-            )
-            return []
-        scores = self._model.embed_images(passed) @ query
-        return [Shown(None, float(scores.max()), {}, passed[scores.argmax()])]
-
-    def _retrieved(self, query: np.ndarray) -> list[Shown]:
-        """The best matches whose content is new to the conversation, and that can still be read."""
-        index = self._conversation.index
-        options = self._conversation.options
-        retrieved = list[Shown]()
-        assert index is not None
-        skipped = set(self._shown_keys)
-        while len(retrieved) < options.top:
-            hits = index.search(
-                query, options.top - len(retrieved), Selection(options.where), lambda hit: hit.key in skipped
-            )
-            if not hits:
-                break
-            for hit in hits:
-                try:
-                    if hit.key not in skipped and (image := as_image_ref(hit.content)).key not in skipped:
-                        retrieved.append(Shown(hit.image, hit.score, hit.columns, image, hit.key))
-                except UnreadableImageError as error:
-                    self.reply.notes.append(f"{hit.image} is left out: {error.reason}. Run `diptych index` again.")
-                skipped.add(hit.key)
-        return retrieved
 
 
 @torch.no_grad()
@@ -227,14 +143,14 @@ def reply_to(
 def _drafts(first: Conversation, answers: Sequence[_Answer]) -> list[Draft]:
     model = first.model
     options = first.options
-    draws = [answer.random.random(options.max_length + options.max_pictures, np.float32) for answer in answers]
+    draws = [answer.random.random((options.max_length or 0) + options.max_pictures, np.float32) for answer in answers]
     return write_replies(
         model.script,
         model.network.eval(),
         [model.embedded(answer.context) for answer in answers],
         torch.from_numpy(np.stack(draws)),
         options,
-        options.picture != "forbid" and (first.retrieves or first.paints),
+        first.gallery.shows,
         lambda number, draft: answers[number].grow(draft),
         {number for number, answer in enumerate(answers) if answer.is_to_a_question},
     )

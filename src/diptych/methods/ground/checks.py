@@ -4,4 +4,5 @@ from diptych.training.trial import Trial, TrialInputs
 
 
 def trials(inputs: TrialInputs) -> list[Trial]:
-    return [Trial("pairs", {"data": inputs.pairs, "encoder": inputs.encoder, "lm": inputs.language_model})]
+    common = {"data": inputs.pairs, "encoder": inputs.encoder}
+    return [Trial("text-only", common | {"lm": inputs.language_model}), Trial("sighted", common | {"lm": inputs.vlm})]

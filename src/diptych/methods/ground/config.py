@@ -7,9 +7,11 @@ from diptych.engine.config import TrainOptions
 from diptych.errors import InputError
 from diptych.models.config import DEFAULT_MODEL
 from diptych.options import Name, Names, Options, section
+from diptych.shared.chat.config import TextReplyOptions
+from diptych.shared.vlm.config import DEFAULT_VLM
 from diptych.training.config import CaptionFileOptions, EvalOptions, FrozenOptions
 
-DEFAULT_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXT_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HeadKind = Literal["linear", "mapper"]
 OF_A_MAPPER = ("mapper_width", "mapper_depth", "mapper_heads")
 OF_GENERATION = ("generation_head", "target_tokens", "generation_weight")
@@ -18,12 +20,12 @@ OF_A_NEW_MODEL = (
     *"lm painter target_encoder visual_tokens img_tokens target_tokens embed_width retrieval_head".split(),
     *("generation_head", "prompt", "caption_end", "fit_rows", *OF_A_MAPPER),
 )
+OF_A_TEXT_LM = ("visual_tokens", "caption_weight", "join_chance", "prompt", "caption_end")
 OF_PAINTING = ("candidates", "paint_steps", "guidance")
 
 _start = section("Starting point")
 _shape = section("What is trained")
 _objective = section("Objective")
-_decoding = section("Decoding")
 _images = section("Images in a reply")
 
 
@@ -34,27 +36,7 @@ class PaintingOptions(Options):
     )
 
 
-class ReplyOptions(PaintingOptions):
-    sample: bool = _decoding(False, "Sample each token of the reply instead of taking the likeliest.")
-    temperature: float = _decoding(
-        1.0, "Softmax temperature for --sample; lower values give more predictable text.", ge=0.01, le=100
-    )
-    top_p: float = _decoding(
-        0.9, "Nucleus sampling: draw from the likeliest tokens whose probabilities add up to this.", gt=0, le=1
-    )
-    seed: int = _decoding(
-        0, "Random seed for sampling and image generation, which also depend on the conversation.", ge=0, lt=2**32
-    )
-    min_length: int = _decoding(0, "Minimum number of tokens before the reply may end or show an image.", ge=0, le=4096)
-    max_length: int = _decoding(48, "Maximum number of text tokens in a reply.", ge=0, le=4096)
-    no_repeat: int = _decoding(4, "Block repeated n-grams of this many tokens; 0 turns the block off.", ge=0, le=100)
-    max_context: int = _decoding(
-        2048,
-        "Maximum number of tokens of history and reply, capped at the language model's context length.",
-        ge=8,
-        le=10**6,
-    )
-
+class ReplyOptions(PaintingOptions, TextReplyOptions):
     picture: Literal["auto", "force", "forbid"] = _images(
         "auto", "Whether the reply shows an image: as the model decides (auto), always (force) or never (forbid)."
     )
@@ -74,13 +56,11 @@ class ReplyOptions(PaintingOptions):
     )
 
     def check_reply(self) -> None:
-        self.require("it belongs to --sample", self.sample, "temperature", "top_p")
+        super().check_reply()
         of_images = "boost", "max_pictures", "source", "top", "where", *OF_PAINTING
         self.require("--picture forbid shows none", self.picture != "forbid", *of_images)
         self.require("--source generate finds none", self.source != "generate", "top", "where")
         self.require("--source retrieve generates none", self.source != "retrieve", *OF_PAINTING)
-        if self.min_length > self.max_length:
-            raise InputError("--min-length is above --max-length.")
 
 
 class GroundOptions(TrainOptions, PaintingOptions):
@@ -88,10 +68,14 @@ class GroundOptions(TrainOptions, PaintingOptions):
         *"from_ lm encoder painter target_encoder decisions".split()
     }
     COMMON: ClassVar[tuple[str, ...]] = ("lm", "encoder", *TrainOptions.COMMON)
-    PARENTS: ClassVar[tuple[str, ...]] = ("from_", "encoder")
+    PARENTS: ClassVar[tuple[str, ...]] = ("from_", "encoder", "lm")
 
     from_: Name | None = _start(None, "A grounded model to continue training from.")
-    lm: Name | None = _start(None, f"The frozen causal language model. Default: {DEFAULT_LM}.")
+    lm: Name | None = _start(
+        None,
+        f"The frozen vision-language model, or causal language model. Default: {DEFAULT_VLM}; or {TEXT_LM} with an "
+        "option that only a text-only model has.",
+    )
     encoder: Name | None = _start(None, f"The frozen image encoder. Default: {DEFAULT_MODEL}.")
     painter: Name | None = _start(
         None, "A Stable Diffusion 1.x or 2.x pipeline that generates images. Without one, the model only retrieves."
@@ -107,7 +91,7 @@ class GroundOptions(TrainOptions, PaintingOptions):
     )
 
     visual_tokens: int = _shape(
-        6, "Number of input embeddings that represent each image to the language model.", ge=1, le=256
+        6, "Number of input embeddings that represent each image to a text-only language model.", ge=1, le=256
     )
     img_tokens: int | None = _shape(
         None,
@@ -137,7 +121,7 @@ class GroundOptions(TrainOptions, PaintingOptions):
     fit_rows: int | None = _shape(
         None,
         "Number of rows to which the retrieval heads are fitted in closed form before training; 0 initialises all "
-        "weights at random. Default: up to 6,000.",
+        "weights at random. Default: up to 6,000, or 12,000 for a vision-language model.",
         ge=0,
         le=10**6,
     )
@@ -183,6 +167,11 @@ class GroundOptions(TrainOptions, PaintingOptions):
 
     def unused(self) -> frozenset[str]:
         return super().unused() | set(OF_A_NEW_MODEL if self.from_ else ())
+
+    @property
+    def usual_lm(self) -> str:
+        is_for_text = any(getattr(self, name) != type(self).model_fields[name].default for name in OF_A_TEXT_LM)
+        return TEXT_LM if is_for_text or self.img_tokens == 0 else DEFAULT_VLM
 
     @property
     def open_model_option(self) -> str | None:

@@ -16,6 +16,8 @@ from diptych.methods.ground.network import GroundNetwork
 from diptych.methods.ground.sequences import Ids, Script
 from diptych.models.decoding import Rules, drawn_tokens
 
+USUAL_NO_REPEAT = 4
+
 
 def next_logits(script: Script, network: GroundNetwork, hidden: Tensor, shows: bool, boost: float = 1.0) -> Tensor:
     """[B,V+2]. All tokens that end a line are one, and so is IMG0 unless the reply `shows` images."""
@@ -89,7 +91,8 @@ def write_replies(
     end = lm.size
     image = lm.size + 1
     trained = network.table("inputs")
-    rules = Rules(end, 0, options.max_length + 1, options.no_repeat)
+    most = options.max_length or 0
+    rules = Rules(end, 0, most + 1, options.no_repeat or 0)
     reading = Reading(lm, contexts)
 
     def choose(number: int, logits: Tensor) -> int | None:
@@ -98,11 +101,11 @@ def write_replies(
         written = torch.tensor(draft.texts[-1], dtype=torch.long, device=lm.device)
         scores = rules.applied(logits[None, None], written[None, None])[0]
         fewest = options.min_length
-        if number in questions and options.max_length > 0:
+        if number in questions and most > 0:
             fewest = max(fewest, 1)
         if len(draft.log_probs) < fewest:
             scores[:, end:] = -torch.inf
-        if len(draft.log_probs) >= options.max_length or not scores.isfinite().any():
+        if len(draft.log_probs) >= most or not scores.isfinite().any():
             token = image if int(scores.argmax()) == image else end
         elif options.sample:
             draw = draws[number, len(draft.log_probs) + len(draft.blocks), None].to(lm.device)

@@ -25,6 +25,7 @@ from diptych.training.splits import DatasetSplits
 
 # Scoring, in training rows.
 _ROWS_FOR_A_TEXT = 0.25
+_ROWS_FOR_A_SIGHTED_TEXT = 0.7  # Its training rows have no caption to learn.
 _ROWS_FOR_A_LOSS = 0.35
 _ROWS_FOR_A_BEAM = 0.4
 _PAINTED_IN_A_VALIDATION = 4
@@ -43,10 +44,14 @@ class GroundEvaluator(Evaluator[Dataset]):
     def baseline(self) -> str:
         if self._base.earlier is not None:
             return "the model that the run started from"
+        if self._model.network.config.is_sighted:
+            return "a baseline that ignores the images (commonest texts; usual target)"
         return "a baseline that ignores the images (commonest caption, token and texts; usual target)"
 
     def work(self, part: Dataset) -> float:
         """The cost of scoring it, in training rows."""
+        if self._model.network.config.is_sighted:
+            return len(part.samples) * _ROWS_FOR_A_SIGHTED_TEXT
         texts = len(part.samples) * _ROWS_FOR_A_TEXT if self._model.script.block else 0.0
         return texts + len(part.images) * (_ROWS_FOR_A_LOSS + _ROWS_FOR_A_BEAM)
 
@@ -54,7 +59,8 @@ class GroundEvaluator(Evaluator[Dataset]):
         return self.closing_work() if self._base.earlier is not None else 0.0
 
     def closing_work(self) -> float:
-        return super().closing_work() + _ROWS_FOR_A_BEAM * self.work(self._splits.test)
+        beams = 0 if self._model.network.config.is_sighted else _ROWS_FOR_A_BEAM
+        return super().closing_work() + beams * self.work(self._splits.test)
 
     def score(self, part: Dataset) -> Scores:
         """Only the test split gets a beam search, as in `eval`."""

@@ -15,8 +15,10 @@ from diptych.methods.ground.shape import ENCODER, GROUNDED, LM, PAINTER, ROLES, 
 from diptych.models.copies import copy_encoder, copy_files
 from diptych.models.dual_encoder import filled
 from diptych.models.folder import read_config, read_model_weights, writing_model
+from diptych.models.folder_kinds import our_folder
 from diptych.models.hub import is_local, locate
 from diptych.models.transformers_encoder import AnyEncoder
+from diptych.shared.vlm.folder import BASE
 
 
 def save_grounded(
@@ -31,7 +33,7 @@ def save_grounded(
             if role == ENCODER and encoder is not None:
                 copy_encoder(encoder(), draft)
             else:
-                copy_files(source, draft / role, PARTS if role == PAINTER else ())
+                copy_files(our_folder(source) or source, draft / role, {PAINTER: PARTS, LM: [BASE]}.get(role, ()))
 
 
 def read_grounded(folder: Path) -> GroundNetwork:

@@ -15,32 +15,36 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from diptych import console
-from diptych.data.media.images import ImageLike, as_image_ref
+from diptych.data.media.images import ImageLike, ImageRef, as_image_ref
 from diptych.data.media.video import USUAL_FRAMES
 from diptych.data.sampling.order import within
 from diptych.data.text.tidying import tidy
 from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.errors import InputError
 from diptych.files import digest
+from diptych.methods.ground.chat_script import script_for
 from diptych.methods.ground.config import PaintingOptions, ReplyOptions
-from diptych.methods.ground.decoding import CaptionSteps, write_replies
+from diptych.methods.ground.decoding import USUAL_NO_REPEAT, CaptionSteps, write_replies
 from diptych.methods.ground.language import LanguageModel
 from diptych.methods.ground.losses import label_sums
 from diptych.methods.ground.network import GroundNetwork
 from diptych.methods.ground.painter import Painter
-from diptych.methods.ground.sequences import TEXT, Rows, Script
+from diptych.methods.ground.sequences import TEXT, Ids, Rows
 from diptych.methods.ground.shape import PAINTER
-from diptych.methods.ground.turns import Context, Message, Turn, context_of, turn_of
+from diptych.methods.ground.turns import Context, Turn, context_of, turn_of
 from diptych.metrics.ranks import Embeddings
 from diptych.models.decoding import Rules, Stepper
 from diptych.models.decoding_options import DecodingOptions
 from diptych.models.dual_encoder import hash_weights
 from diptych.shared.captioning import CaptioningModel
+from diptych.shared.chat.messages import Item, Message, check_question
+from diptych.shared.recent import Recent
 
 _TOKENS_AT_ONCE = {"cpu": 1500, "mps": 6000, "cuda": 20_000}
 _MOST_CONTEXT = 2048
 _LONGEST_ANSWER = 24
 _ANSWERS_AT_ONCE = 32
+_EMBEDDINGS_KEPT = 1024
 _FULL_STOP = re.compile(r"(?<=[.。])(\s.*)?$", re.DOTALL)
 
 
@@ -54,17 +58,17 @@ class GroundedInference(CaptioningModel):
     ) -> None:
         super().__init__(encoder, frames)
         self.network = network.to(self.runtime.device)
-        self.script = Script(network.config, lm)
+        self.script = script_for(network.config, lm)
+        self._looked_at = Recent[Tensor](_EMBEDDINGS_KEPT)
         self.origin = ""  # the name that it was loaded by
         painter_name = network.config.frozen.get(PAINTER)
         self.painter = Painter(painter_name, self.runtime) if painter_name else None
 
     def ask(self, image: ImageLike, text: str, choices: Sequence[str] = ()) -> list[tuple[str, float]]:
         """The answer with the geometric mean of its tokens' probabilities; or all `choices`, likeliest first."""
+        check_question(text, choices, tidy)
         if not choices:
             return self.answers([image], [text])
-        if isinstance(choices, str) or len({tidy(choice) for choice in choices} - {""}) < len(choices):
-            raise InputError("The choices must be a list of different texts, none of them empty.")
         turn = self._question(image, text)
         answers = [tidy(choice) for choice in choices]
         endings = self.script.lm.words.ids([" " + answer if answer[0].isalnum() else answer for answer in answers])
@@ -107,6 +111,17 @@ class GroundedInference(CaptioningModel):
         """[n,E] the encoder's embeddings. A video has the mean of its frames."""
         return F.normalize(torch.from_numpy(self.look_at(images)).mean(1), dim=1)
 
+    def look_again(self, images: list[ImageLike]) -> Tensor:
+        """The same for a conversation, whose images come back with each turn that a server gets."""
+
+        def embedding(image: ImageRef) -> Tensor:
+            return self._looked_at.get((image.key, self.frames), lambda: self.look([image])[0])
+
+        return torch.stack([embedding(as_image_ref(image)) for image in images]) if images else torch.zeros(0)
+
+    def story_context(self, items: Sequence[Item]) -> Context:
+        return self.context([Turn(turn_of(items, self.look).parts)], spare=len(self.script.block))
+
     def context(self, turns: Sequence[Turn], awaits_reply: bool = True, spare: int = 0) -> Context:
         """With room for `spare` tokens after it."""
         room = min(self.script.lm.positions, _MOST_CONTEXT) - spare
@@ -118,44 +133,49 @@ class GroundedInference(CaptioningModel):
     @property
     def most_tokens(self) -> int:
         """The maximum length of a text that is embedded."""
-        return min(self.script.lm.positions, _MOST_CONTEXT) - len(self.script.start) - len(self.script.block)
+        script = self.script
+        return min(script.lm.positions, _MOST_CONTEXT) - len(script.start + script.closing + script.block)
 
     def count_tokens(self, texts: Sequence[str]) -> list[int]:
         return list(map(len, self.script.texts(texts)))
 
     def text_contexts(self, texts: Sequence[str]) -> list[Context]:
         """As in training, but for a text's length, which only the model's positions limit."""
+        return self._contexts(self.script.texts(texts))
+
+    def _contexts(self, ids: Sequence[Ids]) -> list[Context]:
         script = self.script
         no_images = torch.zeros(0, self.network.config.picture_width)
         room = self.most_tokens
-        ids = script.texts(texts)
         if cut := sum(len(text_ids) > room for text_ids in ids):
             console.warn(f"Cut {console.counted(cut, 'text')} to the model's {room:,} tokens.")
-        return [Context(script.start + text_ids[:room], no_images, [], 0) for text_ids in ids]
+        return [Context(script.start + text_ids[:room] + script.closing, no_images, [], 0) for text_ids in ids]
 
     def embedded(self, context: Context) -> Tensor:
         return self.script.embedded(context.ids, self.network.inputs(context.embeddings))
 
     @torch.no_grad()
     def through(
-        self, head: Callable[[Tensor], Tensor], contexts: Sequence[Context], tokens: int | None = None
+        self, head: Callable[[Tensor], Tensor], contexts: Sequence[Context], offsets: range | None = None
     ) -> Tensor:
         """A `head` of the states [B,K,D] at an IMG block after each context, on the CPU."""
-        block = self.script.block[: tokens or self.network.config.tokens_read]
+        offsets = offsets or range(self.network.config.tokens_read)
+        block = self.script.block[: offsets.stop]
         outputs = [torch.zeros(0)]
         with console.progress("Reading", len(contexts), "texts") as meter:
             for batch in within(contexts, _TOKENS_AT_ONCE[self.runtime.device.type]):
                 hidden, ends = self._read(
                     [Context(context.ids + block, context.embeddings, [], 0) for context in batch]
                 )
-                places = torch.from_numpy(ends)[:, None] + torch.arange(-len(block), 0)
-                outputs.append(head(hidden[places.to(hidden.device)].float()).cpu())
+                rows = Rows(lengths=np.diff(ends, prepend=0).tolist(), blocks=(ends - len(block)).tolist())
+                outputs.append(head(self.script.states(rows, hidden, offsets)).cpu())
                 meter.advance(len(batch))
         return torch.cat(outputs)
 
-    def first_states(self, texts: Sequence[str]) -> Tensor:
+    def first_states(self, texts: Sequence[str], as_in_training: bool = False) -> Tensor:
         """[n,D] at IMG0."""
-        return self.through(lambda states: states[:, 0], self.text_contexts(texts), tokens=1)
+        contexts = self._contexts(self.script.training_texts(texts)) if as_in_training else self.text_contexts(texts)
+        return self.through(lambda states: states[:, 0], contexts, range(1))
 
     @torch.no_grad()
     def queries(self, states: Tensor) -> Tensor:
@@ -189,7 +209,7 @@ class GroundedInference(CaptioningModel):
 
     @torch.no_grad()
     def answers(self, images: Sequence[ImageLike], questions: Sequence[str]) -> list[tuple[str, float]]:
-        options = ReplyOptions(min_length=1, max_length=_LONGEST_ANSWER)
+        options = ReplyOptions(min_length=1, max_length=_LONGEST_ANSWER, no_repeat=USUAL_NO_REPEAT)
         answers = []
         with console.progress("Answering", len(images), "questions") as meter:
             for start in range(0, len(images), _ANSWERS_AT_ONCE):
@@ -229,8 +249,7 @@ class GroundedInference(CaptioningModel):
         return text if self.network.config.caption_end else _FULL_STOP.sub("", text, 1)
 
     def _question(self, image: ImageLike, text: str) -> Turn:
-        if not isinstance(text, str) or not tidy(text):
-            raise InputError("The question must be a text, and not an empty one.")
+        check_question(text, (), tidy)
         return Turn(turn_of([as_image_ref(image), text], self.look).parts, "question")
 
     def _read(self, contexts: Sequence[Context]) -> tuple[Tensor, np.ndarray]:

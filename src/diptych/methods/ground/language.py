@@ -5,10 +5,10 @@ tokens, and used only if it gives what the plain way gives.
 """
 
 import inspect
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,15 +18,11 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 
-from diptych.errors import InputError, first_line
 from diptych.methods.ground.packing import Stage, packed, visible
 from diptych.methods.ground.tokenizer import Words
 from diptych.metrics.ranks import Indices
 from diptych.models.copies import files_fingerprint
-from diptych.models.importers.kinds import LANGUAGE
-from diptych.models.importers.source import Source
 from diptych.models.layout import Layout
-from diptych.models.quieting import quietly
 from diptych.models.runtime import Runtime
 from diptych.models.transfer import to_device
 
@@ -36,33 +32,19 @@ _PROBE_FROZEN = np.array([4, 0, 2])
 
 
 class LanguageModel:
-    def __init__(self, name: str, runtime: Runtime) -> None:
-        import transformers
-
-        source = Source.open(name)
+    def __init__(self, model: Any, folder: Path, runtime: Runtime) -> None:
+        """A ValueError gives the reason if it cannot be used."""
+        self.model = model
+        self.folder = folder
         self.runtime = runtime
-        source.require(LANGUAGE, "--lm")
-        self.folder = source.with_weights().folder
         self.dtype = runtime.dtype
         self.device = runtime.device
         self._is_16_bit_cpu = self.device.type == "cpu" and self.dtype != torch.float32
-        try:
-            with quietly(transformers):
-                self.model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-                    os.fspath(self.folder), dtype=self.dtype, trust_remote_code=False, output_loading_info=True
-                )
-                if loading["missing_keys"]:
-                    raise ValueError(f"'{min(loading['missing_keys'])}' is missing from its weights")
-                self.model.to(self.device).eval().requires_grad_(False)
-                self._token_embeddings = self.model.get_input_embeddings()
-                self._head = self.model.get_output_embeddings()
-                self.size, self.width = self._head.weight.shape
-                self.words = Words(self.folder, min(self.size, len(self._token_embeddings.weight)))
-                self._examine(self.model.config.get_text_config())
-        except Exception as error:  # Transformers raises many kinds for a folder that it cannot read.
-            raise InputError(
-                f"Cannot use {name} as a causal language model: {first_line(error).rstrip('.')}."
-            ) from error
+        self._token_embeddings = model.get_input_embeddings()
+        self._head = model.get_output_embeddings()
+        self.size, self.width = self._head.weight.shape
+        self.words = Words(folder, min(self.size, len(self._token_embeddings.weight)))
+        self._examine(model.config.get_text_config())
 
     @cached_property
     def fingerprint(self) -> str:
@@ -100,8 +82,11 @@ class LanguageModel:
 
     def run(self, inputs: Tensor, cache: Any = None, **more: Tensor) -> Tensor:
         """[B,L,D] -> [B,L,D]"""
+        return self._outputs(inputs, cache, **more).last_hidden_state
+
+    def _outputs(self, inputs: Tensor, cache: Any, **more: Any) -> Any:
         cached = {} if cache is None else {self._cache_name: cache}
-        return self.model.base_model(inputs_embeds=inputs, use_cache=bool(cached), **cached, **more).last_hidden_state
+        return self.model.base_model(inputs_embeds=inputs, use_cache=bool(cached), **cached, **more)
 
     def _read_padded(self, inputs: Tensor, lengths: Indices) -> Tensor:
         layout = Layout.of_lengths(torch.from_numpy(lengths), self.device)

@@ -15,9 +15,9 @@ from diptych.errors import InputError
 from diptych.methods.ground.base_models import open_target
 from diptych.methods.ground.config import GroundEvalOptions
 from diptych.methods.ground.folder import grounded_at_checkpoint, naming, read_grounded
-from diptych.methods.ground.language import LanguageModel
-from diptych.methods.ground.model import Grounded
+from diptych.methods.ground.model import Grounded, grounded_on
 from diptych.methods.ground.network import GroundNetwork
+from diptych.methods.ground.opening import open_language_model
 from diptych.methods.ground.painter import import_diffusers
 from diptych.methods.ground.scores import captioned, score_grounded, with_paintings
 from diptych.methods.ground.shape import ENCODER, GROUNDED, LM, GroundConfig
@@ -45,7 +45,7 @@ class GroundLoader(Loader[GroundNetwork]):
         config = _with_frozen(network.config, frozen)
         network.config = config
         frozen.require(LM, str(config.frozen[LM]))
-        lm = LanguageModel(str(config.frozen[LM]), settings.runtime)
+        lm = open_language_model(str(config.frozen[LM]), settings.runtime, config.is_sighted)
         fitting = {
             LM: (lm.width, lm.is_tied) == (config.lm_width, config.is_tied),
             ENCODER: encoder.width == config.picture_width,
@@ -55,7 +55,7 @@ class GroundLoader(Loader[GroundNetwork]):
                 raise InputError(
                     f"The model at {config.frozen[role]} is not the one that {frozen.model} was trained with."
                 )
-        return Grounded(network, lm, encoder, settings.frames)
+        return grounded_on(network, lm, encoder, settings.frames)
 
     def with_frozen_names(self, name: Name, encoder: str | None) -> GroundNetwork:
         """For a run that goes on from it. Its config names the frozen models where they are today."""
@@ -91,6 +91,9 @@ class GroundLoader(Loader[GroundNetwork]):
         skipped = {"skipped": [asdict(entry) for entry in dataset.skipped]}
         if options.stories is not None:
             return score_stories(grounded, pairs, painted, options).values | skipped
+        is_frozen = grounded.network.config.is_sighted
+        unscored = "its captions are the frozen model's, which `eval` scores by itself"
+        options.require(unscored, not is_frozen, *DecodingOptions.model_fields, "out")
         grounded.rules(options)
         names = {role: str(name) for role, name in grounded.network.config.frozen.items()}
         scores = score_grounded(grounded, pairs, open_target(names, grounded.runtime, FeatureCache()), options)

@@ -11,11 +11,11 @@ from diptych.data.reading import read_dataset
 from diptych.engine.checkpoints import LoopState
 from diptych.methods.ground import summary
 from diptych.methods.ground.base_models import BaseModels, choose_defaults, default_epochs
-from diptych.methods.ground.config import GroundOptions
+from diptych.methods.ground.config import TEXT_LM, GroundOptions
 from diptych.methods.ground.evaluation import GroundEvaluator
 from diptych.methods.ground.folder import naming, read_grounded, save_grounded
 from diptych.methods.ground.loader import GroundLoader
-from diptych.methods.ground.model import Grounded
+from diptych.methods.ground.model import grounded_on
 from diptych.methods.ground.scores import captioned
 from diptych.methods.ground.task import GroundTask
 from diptych.methods.ground.untrained import untrained
@@ -51,7 +51,10 @@ class GroundMethod(Method[GroundOptions]):
             earlier = GroundLoader(run.models).with_frozen_names(requested.from_, requested.encoder)
         super().__init__(requested, run)
         self.splits = _read_splits(requested)
-        self._base = BaseModels.load(requested, earlier, run.runtime, run.frozen_encoder)
+        # A stored run keeps its own, which was the text-only one if it has not noted any.
+        usual_lm = requested.usual_lm if run.record is None else run.record.resolved["lm"] or TEXT_LM
+        self._lm_name = None if requested.from_ else requested.lm or usual_lm
+        self._base = BaseModels.load(requested.replace(lm=self._lm_name), earlier, run.runtime, run.frozen_encoder)
         self._config, self._cut_fraction = self._base.shape(requested, self.splits.train)
 
     def fingerprints(self) -> dict[str, str]:
@@ -61,6 +64,7 @@ class GroundMethod(Method[GroundOptions]):
         splits = self.splits
         side = self._base.encoder.images
         options = choose_defaults(self.requested, self._config, self._base.lm, len(splits.train.samples))
+        options = options.replace(lm=self._lm_name)
         if options.max_encoded is not None:
             return options
         if (seconds := self.run.seconds_left) is not None:
@@ -97,7 +101,7 @@ class GroundMethod(Method[GroundOptions]):
             read_grounded,
         )
         network.config = naming(network.config, base.names)  # The frozen models may have moved.
-        model = Grounded(network, base.lm, base.encoder)
+        model = grounded_on(network, base.lm, base.encoder)
         if options.feature_cache and not options.dry_run:
             base.encoder.release()
         task = GroundTask(model.network, model.script, base.target, splits.sources, embeddings, options)

@@ -1,17 +1,28 @@
 """The object that `diptych.load` returns for a grounded model."""
 
+import copy
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from diptych.errors import InputError
+from diptych.data.media.images import ImageLike
+from diptych.data.media.video import USUAL_FRAMES
+from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.indexing.store import Index
-from diptych.methods.ground.chat import Conversation, Listener, Reply, reply_to
+from diptych.methods.ground.chat import Conversation
 from diptych.methods.ground.config import ReplyOptions
 from diptych.methods.ground.inference import GroundedInference
+from diptych.methods.ground.language import LanguageModel
+from diptych.methods.ground.network import GroundNetwork
+from diptych.methods.ground.opening import SightedLanguageModel
 from diptych.methods.ground.shape import GROUNDED
-from diptych.methods.ground.turns import Message, turn_of
+from diptych.methods.ground.sighted_chat import SightedConversation, in_words
+from diptych.methods.ground.turns import Context
+from diptych.models.decoding import Rules
+from diptych.models.decoding_options import DecodingOptions
+from diptych.shared.chat.messages import Item, Listener, Message, Reply, check_messages
+from diptych.shared.vlm.model import VisionLanguageModel
 
 Folder = str | os.PathLike[str]
 
@@ -32,12 +43,60 @@ class Grounded(GroundedInference):
 
     def chat_batch(self, messages: Sequence[Message], index: Folder | None = None, **options: Any) -> list[Reply]:
         """A reply to each, as `chat` would give it."""
-        if isinstance(messages, str) or not isinstance(messages, Sequence):
-            raise InputError("chat_batch takes a list of messages. For one, use chat.")
-        first = self.conversation(index, **options)
-        conversations = [Conversation(self, first.index, first.options) for _ in messages]
-        return reply_to(conversations, [turn_of(message, self.look) for message in messages])
+        check_messages(messages)
+        return self.conversation(index, **options).say_each(messages)
 
-    def conversation(self, index: Folder | None = None, **options: Any) -> Conversation:
+    def conversation(self, index: Folder | None = None, **options: Any) -> Conversation | SightedConversation:
         """`options` are flags of `diptych chat`, such as `picture` and `sample`."""
-        return Conversation(self, None if index is None else Index(Path(index)), ReplyOptions.parse(options))
+        return self.open_conversation(None if index is None else Index(Path(index)), ReplyOptions.parse(options))
+
+    def open_conversation(self, index: Index | None, options: ReplyOptions) -> Conversation | SightedConversation:
+        return Conversation(self, index, options)
+
+
+class SightedGrounded(Grounded):
+    """On a vision-language model, which sees and writes as it does alone. The heads only find and generate images."""
+
+    def __init__(self, network: GroundNetwork, lm: SightedLanguageModel, encoder: FrozenEncoder, frames: int) -> None:
+        super().__init__(network, lm, encoder, frames)
+        self._vlm = lm.vlm
+
+    @property
+    def vlm(self) -> VisionLanguageModel:
+        model = copy.copy(self._vlm)
+        model.frames = self.frames
+        return model
+
+    def asked_with(self, tiles: int | None, instruction: str | None) -> "SightedGrounded":
+        model = copy.copy(self)
+        model._vlm = self._vlm.asked_with(tiles, instruction)
+        return model
+
+    def open_conversation(self, index: Index | None, options: ReplyOptions) -> SightedConversation:
+        return SightedConversation(self, self.vlm, index, options)
+
+    def rules(self, options: DecodingOptions) -> Rules:
+        return self.vlm.rules(options)
+
+    def captions_of(self, items: Sequence[ImageLike], options: DecodingOptions) -> list[str]:
+        return self.vlm.captions_of(items, options)
+
+    def ask(self, image: ImageLike, text: str, choices: Sequence[str] = ()) -> list[tuple[str, float]]:
+        return self.vlm.ask(image, text, choices)
+
+    def answers(self, images: Sequence[ImageLike], questions: Sequence[str]) -> list[tuple[str, float]]:
+        return self.vlm.answers(images, questions)
+
+    def log_likelihood(self, message: Message) -> float:
+        return self.vlm.log_likelihood(message)
+
+    def story_context(self, items: Sequence[Item]) -> Context:
+        return self.text_contexts([in_words(self.vlm, items)])[0]
+
+
+def grounded_on(
+    network: GroundNetwork, lm: LanguageModel, encoder: FrozenEncoder, frames: int = USUAL_FRAMES
+) -> Grounded:
+    if isinstance(lm, SightedLanguageModel):
+        return SightedGrounded(network, lm, encoder, frames)
+    return Grounded(network, lm, encoder, frames)

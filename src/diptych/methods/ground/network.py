@@ -15,6 +15,7 @@ from diptych.models.transformer import Transformer
 
 _FIRST_SCALE = 1 / 0.07
 _ROUNDING = 1e-6
+INTENTS = 3
 
 
 class Mapper(nn.Module):
@@ -82,6 +83,7 @@ class GroundNetwork(nn.Module):
     usual_target: Tensor  # [tokens,width] what the generation head adds to
     empty_target: Tensor  # that of an empty text, which guidance leads away from
     decision: Tensor  # [2,D+1] weights and bias, for generating and for retrieving
+    intents: Tensor  # the same for what a message to a vision-language model asks for
 
     def __init__(self, config: GroundConfig) -> None:
         super().__init__()
@@ -90,18 +92,21 @@ class GroundNetwork(nn.Module):
         count = config.img_tokens
         # Attributes name stored weights, so `pictures` and `picture_head` keep their spelling.
         self.pictures = Standardiser(config.picture_width)
-        self.states = Standardiser(width)
-        self.prefix = nn.Linear(config.picture_width, config.visual_tokens * width)
+        self.states = Standardiser(config.state_width)
+        if config.is_sighted:
+            self.register_buffer("intents", torch.zeros(INTENTS, config.state_width + 1))
+        else:
+            self.prefix = nn.Linear(config.picture_width, config.visual_tokens * width)
         self.register_buffer("row_norms", torch.ones(2))
         tables = []
         if count:
-            tables = ["inputs"] if config.is_tied else ["inputs", "outputs"]
+            tables = ["inputs"] if config.is_tied or config.is_sighted else ["inputs", "outputs"]
         self.img_rows = nn.ParameterDict({name: nn.Parameter(torch.randn(count, width)) for name in tables})
         if config.retrieval is not None:
             self.picture_head = nn.Linear(config.picture_width, config.retrieval.width)
             self.query_head = _text_head(config, config.retrieval)
             self.log_scale = nn.Parameter(torch.full((1,), math.log(_FIRST_SCALE)))
-            self.register_buffer("decision", torch.zeros(2, width + 1))
+            self.register_buffer("decision", torch.zeros(2, config.state_width + 1))
         if config.generation is not None:
             self.target_head = _text_head(config, config.generation)
             self.register_buffer("usual_target", torch.zeros(config.generation.tokens, config.generation.width))
@@ -111,10 +116,12 @@ class GroundNetwork(nn.Module):
         """[K,D] the IMG tokens' `inputs` or `outputs`, which are one table if the language model's are."""
         if not self.config.img_tokens:
             return self.row_norms.new_zeros(0, self.config.lm_width)
-        return self.img_rows["inputs" if self.config.is_tied else name]
+        return self.img_rows[name if name in self.img_rows else "inputs"]
 
     def inputs(self, embeddings: Tensor) -> Tensor:
         """[B,E] -> [K + B*visual_tokens, D]: the IMG rows, and then each image's prefix."""
+        if self.config.is_sighted:
+            return self.table("inputs")
         prefixes = self.prefix(self.pictures(embeddings)).view(-1, self.config.lm_width)
         return torch.cat([self.table("inputs"), prefixes * self.row_size()])
 
@@ -139,7 +146,8 @@ class GroundNetwork(nn.Module):
             rows.mul_(factors.where((factors - 1).abs() > _ROUNDING, 1.0))  # A step that moved nothing changes nothing.
 
     def _through(self, head: nn.Module, states: Tensor) -> Tensor:
-        return head(self.states(states), self.table("inputs") / self.row_size()).float()
+        rows = F.pad(self.table("inputs"), (0, self.config.state_width - self.config.lm_width))
+        return head(self.states(states), rows / self.row_size()).float()
 
     def row_size(self) -> Tensor:
         """The typical size of a coordinate of a frozen token embedding."""
@@ -148,5 +156,5 @@ class GroundNetwork(nn.Module):
 
 def _text_head(config: GroundConfig, head: HeadConfig) -> Mapper | LinearHead:
     if head.kind == "mapper" and config.mapper is not None:
-        return Mapper(config.lm_width, head, config.mapper)
-    return LinearHead(config.lm_width, head)
+        return Mapper(config.state_width, head, config.mapper)
+    return LinearHead(config.state_width, head)

@@ -36,24 +36,12 @@ _ROWS_COUNTED = 20_000
 
 
 def score_grounded(model: Grounded, pairs: Dataset, target: TargetEncoder | None, decoding: DecodingOptions) -> Scores:
-    """Recall uses every caption. The losses use each image's first."""
-    world = current_world()
-    images = pairs.images
-    firsts = pairs.first_rows
-    embeddings = gather_rows(model.look(list(images[world.part(len(images))])))
-
-    def write(places: Sequence[int]) -> list[str]:
-        return model.write([images[place] for place in places], embeddings[list(places), None].numpy(), decoding)
-
-    sums = _caption_sums(model, model.script.captions(firsts), embeddings)
-    parts = [
-        score_captions(world.divide(write, range(len(images))), Corpus.of_pairs(pairs, "")),
-        _token_scores(*sums.double().numpy().T),
-    ]
+    """Recall uses every caption. The losses use each image's first. A vision-language model's captions are frozen."""
+    parts = [] if model.network.config.is_sighted else _caption_scores(model, pairs, decoding)
     if model.network.config.retrieval is not None:
         parts.append(score_matching(DistributedEmbedder(model), pairs, []))
     if target is not None:
-        parts.append(score_targets(model, firsts, target))
+        parts.append(score_targets(model, pairs.first_rows, target))
     return merged(parts)
 
 
@@ -68,19 +56,7 @@ def score_targets(model: Grounded, firsts: Sequence[Sample], target: TargetEncod
 def score_blind(model: Grounded, pairs: Dataset, target: TargetEncoder | None, train: Dataset) -> Scores:
     """The commonest caption and token, the commonest texts first, and the usual target."""
     firsts = pairs.first_rows
-    end = [model.script.end] if model.network.config.caption_end else []
-    rows = train.samples[:: 1 + len(train.samples) // _ROWS_COUNTED]
-    counts = Counter(token for ids in model.script.captions(rows) for token in ids + end)
-    commonest = counts.most_common(1)[0][0]
-    total = counts.total() + model.script.lm.size + 1
-    labels = [ids + end for ids in model.script.captions(firsts)]
-    losses = [sum(np.log(total / (counts[token] + 1)) for token in ids) for ids in labels]
-    parts = [
-        score_captions([Counter(train.captions).most_common(1)[0][0]] * len(firsts), Corpus.of_pairs(pairs, "")),
-        _token_scores(
-            np.array(losses), np.array([ids.count(commonest) for ids in labels]), np.array(list(map(len, labels)))
-        ),
-    ]
+    parts = [] if model.network.config.is_sighted else _blind_caption_scores(model, pairs, train)
     if model.network.config.retrieval is not None:
         parts.append(score_matching(CommonestTexts(train.captions), pairs, []))
     if target is not None:
@@ -124,6 +100,38 @@ def with_paintings(scores: Scores, model: Grounded, pairs: Dataset, count: int, 
 def captioned(pairs: Dataset) -> Dataset:
     Corpus.of_pairs(pairs, "")  # refuses labels alone
     return replace(pairs.where(lambda sample: bool(sample.caption)), classes=[])
+
+
+def _caption_scores(model: Grounded, pairs: Dataset, decoding: DecodingOptions) -> list[Scores]:
+    world = current_world()
+    images = pairs.images
+    embeddings = gather_rows(model.look(list(images[world.part(len(images))])))
+
+    def write(places: Sequence[int]) -> list[str]:
+        return model.write([images[place] for place in places], embeddings[list(places), None].numpy(), decoding)
+
+    sums = _caption_sums(model, model.script.captions(pairs.first_rows), embeddings)
+    return [
+        score_captions(world.divide(write, range(len(images))), Corpus.of_pairs(pairs, "")),
+        _token_scores(*sums.double().numpy().T),
+    ]
+
+
+def _blind_caption_scores(model: Grounded, pairs: Dataset, train: Dataset) -> list[Scores]:
+    firsts = pairs.first_rows
+    end = [model.script.end] if model.network.config.caption_end else []
+    rows = train.samples[:: 1 + len(train.samples) // _ROWS_COUNTED]
+    counts = Counter(token for ids in model.script.captions(rows) for token in ids + end)
+    commonest = counts.most_common(1)[0][0]
+    total = counts.total() + model.script.lm.size + 1
+    labels = [ids + end for ids in model.script.captions(firsts)]
+    losses = [sum(np.log(total / (counts[token] + 1)) for token in ids) for ids in labels]
+    return [
+        score_captions([Counter(train.captions).most_common(1)[0][0]] * len(firsts), Corpus.of_pairs(pairs, "")),
+        _token_scores(
+            np.array(losses), np.array([ids.count(commonest) for ids in labels]), np.array(list(map(len, labels)))
+        ),
+    ]
 
 
 @torch.no_grad()

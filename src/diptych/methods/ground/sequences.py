@@ -47,6 +47,7 @@ class Script:
         self.config = config
         self.lm = lm
         self.start = lm.words.start
+        self.closing: Ids = []  # what stands between a text and its IMG tokens
         (self.prompt,) = lm.words.ids([config.prompt.strip()])
         self.block = [-1 - token for token in range(config.img_tokens)]
 
@@ -63,6 +64,9 @@ class Script:
         """At full length."""
         gap = " " if follow_prompt and self.prompt else ""
         return self.lm.words.ids([gap + tidy(text) for text in texts])
+
+    def training_texts(self, texts: Sequence[str]) -> list[Ids]:
+        return self.texts(texts)
 
     def captions(self, rows: Sequence[Sample]) -> list[Ids]:
         """As they follow an image. None is empty."""
@@ -109,7 +113,7 @@ class Script:
     def read(self, rows: Rows, trained: Tensor) -> Tensor:
         return self.lm.read(self.embedded(rows.ids, trained), np.array(rows.lengths), np.array(rows.frozen))
 
-    def states(self, rows: Rows, hidden: Tensor) -> Tensor:
-        """[examples,K,D] at the IMG tokens that the heads read."""
-        places = torch.tensor(rows.blocks)[:, None] + torch.arange(self.config.tokens_read)
+    def states(self, rows: Rows, hidden: Tensor, offsets: range) -> Tensor:
+        """[examples,K,D] at these distances from each IMG0."""
+        places = torch.tensor(rows.blocks)[:, None] + torch.tensor(offsets)
         return F.embedding(to_device(places, hidden.device), hidden).float()

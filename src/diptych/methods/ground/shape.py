@@ -28,7 +28,8 @@ class GroundConfig(Shape):
     lm_width: int = Field(gt=0)
     is_tied: bool
     picture_width: int = Field(gt=0)
-    visual_tokens: int = Field(gt=0)
+    visual_tokens: int = Field(ge=0)  # 0 for a vision-language model, which has its own eyes
+    pooled_layers: tuple[int, ...] = ()  # whose mean states over a text the heads read too
     img_tokens: int = Field(ge=0)
     retrieval: HeadConfig | None = None
     generation: HeadConfig | None = None
@@ -40,6 +41,14 @@ class GroundConfig(Shape):
     longest_text: int = Field(gt=0)  # of the training captions, in tokens
     threshold: float | None = None  # A best match below this calls for a generated image.
     has_decision_head: bool = False
+
+    @property
+    def is_sighted(self) -> bool:
+        return self.visual_tokens == 0
+
+    @property
+    def state_width(self) -> int:
+        return self.lm_width * (1 + len(self.pooled_layers))
 
     @property
     def tokens_read(self) -> int:

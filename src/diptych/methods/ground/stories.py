@@ -10,8 +10,9 @@ from diptych.evaluation.scores import Scores, scores_of, tally_hits
 from diptych.methods.ground.config import PaintingOptions
 from diptych.methods.ground.model import Grounded
 from diptych.methods.ground.scores import score_painting
-from diptych.methods.ground.turns import Context, Item, Turn, turn_of
+from diptych.methods.ground.turns import Context
 from diptych.metrics.ranks import best_ranks, numbered
+from diptych.shared.chat.messages import Item
 
 MOST_TURNS = 20
 Story = Sequence[Sample]
@@ -53,7 +54,7 @@ def _context_variants(model: Grounded, stories: Sequence[Story]) -> Iterator[tup
             if with_images and row.image.key != story[-1].image.key:
                 items.append(row.image)
             items.append(row.caption)
-        return model.context([Turn(turn_of(items, model.look).parts)], spare=len(model.script.block))
+        return model.story_context(items)
 
     has_images = any(row.image.key != story[-1].image.key for story in stories for row in story)
     for length in range(1, min(MOST_TURNS, max(map(len, stories))) + 1):

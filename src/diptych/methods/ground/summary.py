@@ -22,8 +22,11 @@ def data_plan(options: GroundOptions, config: GroundConfig, splits: DatasetSplit
 def training_plan(task: GroundTask) -> dict[str, str]:
     options = task.options
     config = task.network.config
-    parts = [f"a prefix of {config.visual_tokens}", console.counted(config.img_tokens, "IMG token")]
-    weights = {"caption": options.caption_weight}
+    parts = [console.counted(config.img_tokens, "IMG token")]
+    weights = {}
+    if not config.is_sighted:
+        parts.insert(0, f"a prefix of {config.visual_tokens}")
+        weights["caption"] = options.caption_weight
     if config.retrieval:
         parts.append(_head("retrieval", config.retrieval))
         weights["retrieval"] = options.retrieval_weight
@@ -31,7 +34,7 @@ def training_plan(task: GroundTask) -> dict[str, str]:
         parts.append(_head("generation", config.generation))
         weights["generation"] = options.generation_weight
     objective = ", ".join(name if weight == 1 else f"{name} × {weight:g}" for name, weight in weights.items() if weight)
-    if options.join_chance:
+    if options.join_chance and not config.is_sighted:
         objective += f"; rows are joined in {options.join_chance:.0%} of the batches"
     return {
         "Trained": f"{', '.join(parts)}; {count_parameters(task.network):,} parameters",

@@ -77,6 +77,8 @@ class GroundTask(Task[GroundBatch]):
         self._texts = numbered(self._captions)
         self._true_pairs = np.unique(self._texts * len(embeddings) + self._images)
         config = network.config
+        self._caption_weight = 0.0 if config.is_sighted else options.caption_weight
+        self._join_chance = 0.0 if config.is_sighted else options.join_chance
         self._retrieves = config.retrieval is not None and options.retrieval_weight > 0
         # A mapper or a generation head needs the IMG tokens to change, and the retrieval heads must then follow.
         self._keeps_fit = options.fit_rows != 0 and config.mapper is None and config.generation is None
@@ -91,7 +93,7 @@ class GroundTask(Task[GroundBatch]):
         options = self.options
         rows = self.order.rows_at(step)
         random = generator(self.options.seed, "grounding", step)
-        size = 2 if random.random() < options.join_chance else 1  # One draw serves both passes.
+        size = 2 if random.random() < self._join_chance else 1  # One draw serves both passes.
         groups = [rows[start : start + size] for start in range(0, len(rows), size)]
         rank_groups = groups[self._world.part(len(groups))]
         groups_per_chunk = max(1, (options.chunk_size or len(rows)) // size)
@@ -119,15 +121,15 @@ class GroundTask(Task[GroundBatch]):
         labels = outputs[:, : _SUMS - 1].sum(0).view(2, 3)
         terms = {}
         diagnostics = {}
-        if options.caption_weight:
-            terms["caption"] = options.caption_weight * labels[CAPTION, 0] / labels[CAPTION, 2]
+        if self._caption_weight:
+            terms["caption"] = self._caption_weight * labels[CAPTION, 0] / labels[CAPTION, 2]
             diagnostics["token_accuracy"] = 100 * labels[CAPTION, 1] / labels[CAPTION, 2]
         img_token_weight = 0.0
         if self._retrieves:
             img_token_weight += options.retrieval_weight
         if self._generates:
             img_token_weight += options.generation_weight
-        if img_token_weight:
+        if img_token_weight and not network.config.is_sighted:
             terms["img_token"] = img_token_weight / 2 * labels[TEXT, 0] / labels[TEXT, 2].clamp(min=1)
         if self._retrieves:
             images = network.image_embeddings(batch.images)
@@ -156,13 +158,13 @@ class GroundTask(Task[GroundBatch]):
         members = np.concatenate(groups)
         texts = [self._captions[row] for row in members]
         most = script.config.max_tokens
-        plain = script.texts(texts)
+        plain = script.training_texts(texts)
         captions = script.texts(texts, follow_prompt=True) if script.prompt else plain
         first = 0
         for group in groups:
             numbers = range(first, first + len(group))
             first += len(group)
-            if self.options.caption_weight:
+            if self._caption_weight:
                 script.add_captions(rows, {number: captions[number][:most] for number in numbers})
             if self._retrieves or self._generates:
                 script.add_texts(rows, {number: plain[number][:most] for number in numbers})
@@ -186,7 +188,7 @@ class GroundTask(Task[GroundBatch]):
         hidden = script.read(chunk.rows, network.inputs(chunk.embeddings))
         sums = label_sums(script.lm, network.table("outputs"), chunk.rows, hidden, count)
         parts = [sums.flatten(1), sums.new_zeros(count, 1)]
-        states = script.states(chunk.rows, hidden) if chunk.rows.blocks else hidden
+        states = script.states(chunk.rows, hidden, range(network.config.tokens_read)) if chunk.rows.blocks else hidden
         if self._generates and self.target is not None:
             targets = self.target.of(chunk.texts, stores)[:, : len(network.usual_target)]
             with self.runtime.autocast():

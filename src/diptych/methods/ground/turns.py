@@ -1,23 +1,18 @@
 """A conversation's turns, and the tokens that they become."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
-from PIL import Image
 from torch import Tensor
 
-from diptych.data.media.images import ImageLike, ImageRef, as_image_ref
+from diptych.data.media.images import ImageLike, ImageRef
 from diptych.data.text.tidying import tidy
 from diptych.errors import InputError
 from diptych.methods.ground.sequences import Ids, Script
+from diptych.shared.chat.messages import Message, parts_of
 
-MOST_CHARACTERS = 1_000_000  # of a message
-MOST_PARTS = 1000
-Item = str | os.PathLike[str] | Image.Image | ImageRef  # A string is always text.
-Message = Item | Sequence[Item]
 _QUESTION = "Q: {}\nA:"
 
 
@@ -46,15 +41,10 @@ class Context:
 
 def turn_of(message: Message, look: Callable[[list[ImageLike]], Tensor]) -> Turn:
     """A last text that ends in a question mark is a question."""
-    items = [message] if isinstance(message, str) or not isinstance(message, Sequence) else list(message)
-    if len(items) > MOST_PARTS or sum(len(item) for item in items if isinstance(item, str)) > MOST_CHARACTERS:
-        raise InputError(f"A message has at most {MOST_PARTS:,} parts and {MOST_CHARACTERS:,} characters.")
-    cleaned = [tidy(item) if isinstance(item, str) else as_image_ref(item) for item in items]
+    cleaned = parts_of(message, tidy)
     images = [item for item in cleaned if isinstance(item, ImageRef)]
     seen = map(Seen, (image.key for image in images), look(list(images)))
-    parts = [item if isinstance(item, str) else next(seen) for item in cleaned if item != ""]
-    if not parts:
-        raise InputError("The message is empty. Give a text or an image.")
+    parts = [item if isinstance(item, str) else next(seen) for item in cleaned]
     is_question = isinstance(parts[-1], str) and parts[-1].endswith(("?", "？", "؟"))
     return Turn(parts, "question" if is_question else "user")
 

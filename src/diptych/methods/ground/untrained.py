@@ -8,7 +8,8 @@ from diptych.data.dataset import Dataset
 from diptych.methods.ground.base_models import BaseModels
 from diptych.methods.ground.config import GroundOptions
 from diptych.methods.ground.first_words import fit_img_row, fit_prefix
-from diptych.methods.ground.model import Grounded
+from diptych.methods.ground.intents import fit_intents
+from diptych.methods.ground.model import grounded_on
 from diptych.methods.ground.network import GroundNetwork, LinearHead
 from diptych.methods.ground.sequences import Ids
 from diptych.methods.ground.shape import GroundConfig
@@ -35,7 +36,7 @@ def untrained(
     network = GroundNetwork(config)
     network.pictures.fit(embeddings.float())
     _like_frozen_rows(network, base.lm.rows())
-    model = Grounded(network, base.lm, base.encoder)
+    model = grounded_on(network, base.lm, base.encoder)
     owners = numbered(sample.image.key for sample in train.samples)
 
     def spread(count: int) -> tuple[Indices, list[str]]:
@@ -46,16 +47,18 @@ def untrained(
         rows = spread(count)[0]
         return embeddings[owners[rows]], model.script.captions([train.samples[row] for row in rows])
 
-    if options.fit_rows:
+    if config.is_sighted:
+        fit_intents(model, spread(_ROWS_FOR_THE_PREFIX)[1])
+    elif options.fit_rows:
         images, ids = captions(_ROWS_FOR_THE_PREFIX)
         fit_prefix(network, model.script, network.pictures(images), ids)
     if config.retrieval is None:
         return network
-    if options.fit_rows:
+    if options.fit_rows and not config.is_sighted:
         fit_img_row(network, model.script, *captions(_ROWS_FOR_A_MEAN))
     fit_rows = 0 if options.dry_run else options.fit_rows or 0
     rows, texts = spread(max(_ROWS_FOR_A_MEAN, fit_rows))
-    states = model.first_states(texts)
+    states = model.first_states(texts, as_in_training=True)
     network.states.fit(states)
     if options.fit_rows:
         _fit_retrieval(network, network.states(states), network.pictures(embeddings[owners[rows]]))

@@ -20,7 +20,7 @@ from diptych.models.importers.blocks import (
     prefixed,
     transformer_config,
 )
-from diptych.models.importers.kinds import DUAL, LANGUAGE, can_do
+from diptych.models.importers.kinds import DUAL, LANGUAGE, VISION_LANGUAGE, can_do
 from diptych.models.importers.processors import import_preprocess, import_tokenizer
 from diptych.models.importers.source import Source
 from diptych.models.presets import CLIP_MEAN, CLIP_STD
@@ -42,7 +42,7 @@ _TOKEN_EMBEDDINGS = "text_model.embeddings.token_embedding.weight"
 _PAIRING = " To pair a ViT or DINOv2 with a BERT or XLM-R, train with --image-tower and --text-tower."
 _USES = {
     DUAL: " It can be a frozen --encoder, or the --teacher of `shrink`.",
-    "IMAGE_TEXT_TO_TEXT": "",
+    VISION_LANGUAGE: " `caption`, `ask`, `chat` and `train vlm --from` take it.",
     "IMAGE_CLASSIFICATION": _PAIRING,
     "MASKED_LM": _PAIRING,
     LANGUAGE: " `train ground --lm` teaches it to read images.",

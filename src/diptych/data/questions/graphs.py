@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from diptych.data.questions.arrays import read_npz
 from diptych.errors import InputError
 from diptych.files import digest
-from diptych.methods.fusion.readers.arrays import read_npz
 
 MOST_NODES = 512
 

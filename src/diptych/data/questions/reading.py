@@ -12,6 +12,10 @@ from diptych.data.config import StoreOptions
 from diptych.data.dataset import Dataset, Sample, Skipped
 from diptych.data.details import MOST_BOXES, Task
 from diptych.data.media.images import ImageRef
+from diptych.data.questions.arrays import is_lmdb
+from diptych.data.questions.region_stores import CountRule, RegionStores
+from diptych.data.questions.table import list_question_table
+from diptych.data.questions.text_store import list_text_store
 from diptych.data.reading import announced, refuse_web_addresses, source_name, warn_of_lookalikes
 from diptych.data.rows import Listing, Problem, Row
 from diptych.data.sources.listing import list_rows
@@ -21,10 +25,6 @@ from diptych.data.text.language_names import language_of_file
 from diptych.data.workers import default_workers
 from diptych.errors import InputError
 from diptych.files import digest
-from diptych.methods.fusion.readers.arrays import is_lmdb
-from diptych.methods.fusion.readers.region_stores import CountRule, RegionStores
-from diptych.methods.fusion.readers.table import list_fusion_table
-from diptych.methods.fusion.readers.text_store import list_text_store
 
 _TRUTHS = {"vqa": "answer", "choice": "answer", "classify": "label"}
 
@@ -92,7 +92,7 @@ def inspect_fusion_dataset(
     else:
         is_stored = (lambda image_name: isinstance(stores.image(image_name), ImageRef)) if stores else None
         listing = list_rows(
-            source, options, secondary, tabler=partial(list_fusion_table, task, needs_truth, is_stored)
+            source, options, secondary, tabler=partial(list_question_table, task, needs_truth, is_stored)
         )[0]
     required = ["image", "text"]
     if task == "choice":
@@ -139,7 +139,7 @@ def _lack(row: Row, task: Task, needs_truth: bool) -> str | None:
 def _images(listing: Listing, name: str, options: StoreOptions, stores: Stores) -> dict[object, ImageRef | str]:
     if not stores:
         refuse_web_addresses(listing, name)
-        return inspect_images(listing, default_workers(options.workers), takes_videos=False)
+        return inspect_images(listing, default_workers(options.workers), options.TAKES_VIDEOS)
     images: dict[object, ImageRef | str] = {}
     for row in listing.rows:
         key = row.content or row.source

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from diptych.data.details import Details, Task, Text, plain
+from diptych.data.questions.answers import read_answer_list
+from diptych.data.questions.arrays import Lmdb
 from diptych.data.rows import Listing, Row
 from diptych.errors import InputError, first_line
 from diptych.files import read_json
-from diptych.methods.fusion.readers.answers import read_answer_list
-from diptych.methods.fusion.readers.arrays import Lmdb
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
 
 from diptych.data.media.images import MEDIA_SUFFIXES
+from diptych.data.questions.arrays import Lmdb, is_lmdb, read_npz
 from diptych.errors import InputError
 from diptych.files import digest, read_json
-from diptych.methods.fusion.readers.arrays import Lmdb, is_lmdb, read_npz
 
 Floats = NDArray[np.float32]
 _ARRAYS = ("features", "norm_bb", "conf", "soft_labels")

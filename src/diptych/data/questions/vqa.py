@@ -6,6 +6,7 @@ from pathlib import Path
 
 from diptych.data.config import DataOptions
 from diptych.data.details import Details
+from diptych.data.questions.answers import soft_scores, vqa_name
 from diptych.data.rows import BadCellError, Listing, Row, clean
 from diptych.data.sources.locating import Locator, UncertainPlaceError, find_locator
 from diptych.data.tables.columns import list_columns
@@ -13,7 +14,6 @@ from diptych.data.tables.opening import read_side_table
 from diptych.data.tables.table import Table
 from diptych.data.tables.to_rows import one_text
 from diptych.errors import InputError
-from diptych.methods.fusion.readers.answers import soft_scores, vqa_name
 
 _PROBES = 24
 

@@ -10,17 +10,17 @@ from typing import Any
 from diptych.data.config import DataOptions
 from diptych.data.details import MOST_CHOICES, Details, Task, Text
 from diptych.data.media.extents import Spool
+from diptych.data.questions.answers import answer_name, soft_scores
+from diptych.data.questions.cells import alignment_in, boxes_in, chosen_places, listed_in, whole_number
+from diptych.data.questions.graphs import graph_key
+from diptych.data.questions.vcr import list_vcr
+from diptych.data.questions.vqa import list_vqa
 from diptych.data.rows import BadCellError, Listing, Row, cell_texts, clean
 from diptych.data.tables.columns import fold, list_columns, usual_field
 from diptych.data.tables.table import Table
 from diptych.data.tables.to_rows import list_table, one_text
 from diptych.data.text.language_names import language_name
 from diptych.errors import InputError, suggest
-from diptych.methods.fusion.readers.answers import answer_name, soft_scores
-from diptych.methods.fusion.readers.cells import alignment_in, boxes_in, chosen_places, listed_in, whole_number
-from diptych.methods.fusion.readers.graphs import graph_key
-from diptych.methods.fusion.readers.vcr import list_vcr
-from diptych.methods.fusion.readers.vqa import list_vqa
 
 # Per role, patterns of folded names. The first that any column has wins.
 _QUESTIONS = ("question", "query", "hypothesis")
@@ -42,7 +42,7 @@ _BY_TASK: dict[str, dict[str, tuple[str, ...]]] = {
 _SEVERAL = ("answer", "choices")
 
 
-def list_fusion_table(
+def list_question_table(
     task: Task,
     needs_truth: bool,
     is_stored: Callable[[str], bool] | None,
@@ -95,6 +95,31 @@ def list_fusion_table(
             row.details = _aligned(row.details, row.caption, f"{name}, {table.unit} {row.line}")
     used = "".join(f"; {role} column '{table.columns[places[0]]}'" for role, places in roles.items())
     return replace(listing, roles=listing.roles | roles.keys(), description=listing.description + used)
+
+
+def task_in(table: Table, options: DataOptions) -> Task | None:
+    """`vqa` or `choice` by a table's columns, or None if it has no questions with answers."""
+    if "answer_choices" in table.columns:
+        return "choice"
+    if _is_vqa(table, options):
+        return "vqa"
+    has_text = question_column(table, options) or usual_field(table.columns, "text")
+    has_answers = _matching(table, ("answers?|correctanswer", r"answer\d+")) or options.label_column is not None
+    if not (has_text and has_answers) and not _matching(table, _QUESTIONS):
+        return None
+    has_letters = _matching(table, ["a"]) and _matching(table, ["b"])
+    return "choice" if has_letters or _matching(table, _BY_TASK["choice"]["choices"][:2]) else "vqa"
+
+
+def question_column(table: Table, options: DataOptions) -> str | None:
+    return options.text_column or next((table.columns[place] for place in _matching(table, _QUESTIONS)), None)
+
+
+def answers_as_written(table: Table, options: DataOptions, name: str, secondary: bool) -> dict[int, list[str]]:
+    """By the record's number, before case and spacing are evened out."""
+    places = _roles(table, "vqa", options, name, secondary).get("answer")
+    records = table.select(places) if places else ()
+    return {line: [text for cell in cells for text in listed_in(cell)] for line, cells in records}
 
 
 def _is_vqa(table: Table, options: DataOptions) -> bool:

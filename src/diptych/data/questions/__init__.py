@@ -1,0 +1,1 @@
+"""Readers of questions, choices and answers, and of precomputed regions."""

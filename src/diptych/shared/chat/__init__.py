@@ -1,0 +1,1 @@
+"""What every model that chats has in common."""

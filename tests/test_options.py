@@ -116,6 +116,10 @@ def test_defaults_follow_the_data_and_the_machine():
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.name)
 def test_every_recipe_trains_at_a_tiny_size(shapes, cases, hf, painter, tmp_path, recipe):
+    if recipe.name.startswith("vlm"):
+        tiny = {"from_": hf["idefics3"], "steps": 2, "test": f"{shapes / 'test.csv'}:2", "holdout": 0}
+        assert diptych.train_vlm(shapes / "val.csv", out=tmp_path, recipe=recipe, **tiny)["skipped_steps"] == 0
+        return
     if recipe.name.startswith(("gill", "ground")):
         tiny = MAPPER | {"lm": hf["llama"], "encoder": hf["clip"], "painter": painter, "steps": 2}
         assert ground(shapes, tmp_path / "run", recipe=recipe, **tiny)["skipped_steps"] == 0

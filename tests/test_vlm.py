@@ -116,7 +116,7 @@ def test_an_image_is_encoded_once_however_often_it_is_asked_about(hf, family, is
     assert len(calls) == (not is_packed)
 
 
-def test_choices_get_the_probabilities_of_whole_replies(hf):
+def test_choices_get_the_probabilities_of_whole_replies(hf, tmp_path):
     model, plain = diptych.load(hf["idefics3"], **EXACT), Plain(hf["idefics3"])
     message = [("user", [IMAGES[0], "What is it?\nChoices:\nred\nblue\nGive a very brief answer."])]
     with torch.no_grad():
@@ -128,12 +128,17 @@ def test_choices_get_the_probabilities_of_whole_replies(hf):
         ]
     expected = torch.stack(totals).logsumexp(1).softmax(0).tolist()
     found = dict(model.ask(IMAGES[0], "What is it?", ["red", "blue"]))
+    rows = [("a.png", "What is it?", "red", "blue"), ("a.png", "a bar", "x", "y")]
+    IMAGES[0].save(tmp_path / "a.png")
+    table = write_table(tmp_path / "q.csv", rows, ("image", "question", "A", "B"))
+    first, second = diptych.ask(model, table)["predictions"]
+    assert first["confidence"] == pytest.approx(max(expected), abs=2e-3) and second["answer"] in "xy"
     assert [found["red"], found["blue"]] == pytest.approx(expected, abs=2e-3)
 
 
 def test_more_tiles_and_a_videos_frames_are_read_as_transformers_reads_them(hf, tmp_path):
     IMAGES[0].save(tmp_path / "a.png")
-    options = {"max_length": 8, "beams": 1, "no_repeat": 0, "instruction": "a photo of", **EXACT}
+    options = {"max_length": 8, "beams": 1, "instruction": "a photo of", **EXACT}
     one, four = (diptych.caption(hf["idefics3"], tmp_path / "a.png", tiles=tiles, **options) for tiles in (None, 4))
     expected = [Plain(hf["idefics3"], tiles).generate([("user", [IMAGES[0], "a photo of"])], 8) for tiles in (1, 4)]
     assert [result["captions"][0]["text"] for result in (one, four)] == expected and expected[0] != expected[1]
@@ -163,6 +168,8 @@ def test_a_long_conversation_loses_its_oldest_exchanges(hf):
     reply = conversation.say([IMAGES[0], "What colour is it?"])
     assert "its first 2 turns went unread" in reply.notes[0]
     assert reply.text == model.chat([IMAGES[0], "What colour is it?"], max_length=4).text
+    conversation.recall([("model", ["a disc"])])
+    assert not any("unread" in note for note in conversation.say("a bar").notes)
     with pytest.raises(InputError, match="no room for the message"):
         conversation.say("a red disc " * 30)
     with pytest.raises(InputError, match="positions"):

@@ -20,6 +20,7 @@ from diptych import InputError
 from diptych.data.config import DataOptions
 from diptych.data.dataset import Dataset, Sample
 from diptych.data.media.images import ImageRef
+from diptych.data.questions.answers import free_name
 from diptych.methods.vlm.data import kind_of, read_exchanges, reply_of
 from diptych.methods.vlm.order import BundledRows
 from diptych.methods.vlm.prompts import turns_of
@@ -227,9 +228,39 @@ def test_several_columns_come_back_as_json_fields(hf, tables, shapes, tmp_path):
         100 * sum(f"-{row['fields'][field]}-" in Path(row["source"]).name for row in rows) / len(rows)
         for field in options["fields"]
     )
-    expected = {"valid_json": 100, "colour/accuracy": colour, "shape/accuracy": shape, "accuracy": (colour + shape) / 2}
+    expected = {"colour/accuracy": colour, "shape/accuracy": shape, "accuracy": (colour + shape) / 2}
     for scores in (result["after"], diptych.evaluate(tmp_path, options["test"], part="all", **EXACT)):
         assert {name: scores[name] for name in expected} == pytest.approx(expected, abs=0.01)
+    alone = diptych.evaluate(tmp_path, options["test"], part="all", fields="shape", **EXACT)
+    assert (alone["accuracy"], alone["valid_json"]) == (pytest.approx(shape, abs=0.01), 100)
+    assert "valid_json" not in result["before"]
+
+
+def test_before_is_told_the_task_and_the_class_names_and_a_recipe_repeats_the_run(hf, shapes, tables, tmp_path):
+    data = tables / "questions-val.csv"
+    told = tune(hf, data, tmp_path / "told", "llava", instruction="a disc.", steps=1)
+    assert told["baseline"] == f"the untuned model, told 'a disc. {BE_BRIEF}'"
+    diptych.train_vlm(recipe=tmp_path / "told/recipe.toml", out=tmp_path / "again")
+    torch.testing.assert_close(adapter_of(tmp_path / "again"), adapter_of(tmp_path / "told"), atol=0, rtol=0)
+    labels = write_table(
+        tmp_path / "l.csv", [(one, "red") for one in shapes.glob("images/val-red-*")], ("image", "label")
+    )
+    result = tune(hf, labels, tmp_path / "labels", steps=1)
+    assert result["before"]["accuracy"] == 100 and "class names" in result["baseline"]
+
+
+def test_an_answers_signs_count_and_its_wording_does_not():
+    for first, second in (("Two.", "2"), ("The chair, a table", "chair table"), ("A", "a")):
+        assert free_name(first) == free_name(second)
+    for first, second in (
+        ("-5", "5"),
+        ("B+", "B-"),
+        ("C++", "C"),
+        ("3/4", "3-4"),
+        ("1,5", "15"),
+        ("vitamin A", "vitamin"),
+    ):
+        assert free_name(first) != free_name(second)
 
 
 def test_captions_questions_and_conversations_mix(hf, tables, shapes, tmp_path):
@@ -254,6 +285,10 @@ def test_each_kind_of_table_is_read_as_written(shapes, tables, tmp_path):
     assert read(table(["question", "A", "B", "answer"], ("Who?", "Al", "Bo", "B"))) == [("question", "Who?", "Bo")]
     assert read(table(["caption", "label"], ("A dog .", "dog"))) == [("caption", "A dog .", "A dog.")]
     assert read(table(["text", "kind"], ("A dog", "true")), label_column="kind") == [("question", "A dog", "true")]
+    assert read(table(HEADER[1:], ("Where?", "[10, 20]"))) == [("question", "Where?", "[10, 20]")]
+    assert read(table(["question", "answers"], ("How many?", "[1, 2, 2]"))) == [("question", "How many?", "2")]
+    listed = read(table(["tags"], ["['a']"], ["['a', 'b']"]), "tags")
+    assert [reply for _, _, reply in listed] == ['{"tags": ["a"]}', '{"tags": ["a", "b"]}']
     assert read(table(["label"], ["Dog"])) == [("question", "What is this?", "Dog")]
     wanted = '{"size": null, "tags": ["ä", "b"], "n": "07"}'
     assert read(table(["N", "size", "tags"], ("07", "", "['ä', 'b']")), "size", "tags", "n") == [("fields", "", wanted)]

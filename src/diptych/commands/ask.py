@@ -85,13 +85,12 @@ def _ask_writer(model: Name | Model, data: Any, text: str | None, options: AskOp
     except InputError:  # It has no choices, or a fault that the next reading names.
         dataset = read(task="vqa")
     writer = open_writer(model, Grounded, options, dataset.images)
-    if dataset.samples[0].details.choices:
-        answers = [
-            writer.ask(sample.image, sample.caption, list(map(plain, sample.details.choices)))[0]
-            for sample in dataset.samples
-        ]
+    images = [sample.image for sample in dataset.samples]
+    choices = [list(map(plain, sample.details.choices)) for sample in dataset.samples]
+    if choices[0]:
+        answers = writer.best_choices(images, dataset.captions, choices)
     else:
-        answers = writer.answers([sample.image for sample in dataset.samples], dataset.captions)
+        answers = writer.answers(images, dataset.captions)
     described = [_with_fields(writer, _described(Prediction([answer]))) for answer in answers]
     answered = list(zip(dataset.samples, described, strict=True))
     result: dict[str, Any] = {"rows": len(answered), "skipped": [asdict(entry) for entry in dataset.skipped]}

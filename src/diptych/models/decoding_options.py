@@ -48,11 +48,16 @@ class DecodingOptions(Options):
     min_length: int = _decoding(1, "Minimum caption length in tokens, including the prompt.", ge=1)
     max_length: int | None = _decoding(
         None,
-        "Maximum caption length in tokens, including the prompt. Default: that of the longest training text.",
+        "Maximum caption length in tokens, including the prompt. Default: that of the longest training text; "
+        "for a vision-language model, at least 256.",
         ge=1,
     )
     no_repeat: int = _decoding(
-        4, "Size of the token n-grams that may not repeat within a caption; 0 allows any repetition.", ge=0, le=100
+        4,
+        "Size of the token n-grams that may not repeat within a caption; 0 allows any repetition. "
+        "A vision-language model that is tuned, or has an --instruction, takes 0 unless this is given.",
+        ge=0,
+        le=100,
     )
     prompt: str = _decoding("", "Text that every generated caption begins with.", max_length=10_000)
     frames_as: FramesAs | None = _decoding(None, f"{FRAMES_AS} Default: as in training.")

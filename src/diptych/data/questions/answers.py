@@ -34,6 +34,13 @@ def vqa_name(answer: str) -> str:
     return " ".join(kept) or answer_name(answer)
 
 
+def free_name(answer: str) -> str:
+    """For a freely written answer. Signs count, as in -5 and B+, but no closing mark or comma between words."""
+    words = answer_name(answer).rstrip(".!。").replace(", ", " ").split()
+    kept = [word for word in words[:-1] if word not in ("a", "an", "the")] + words[-1:]
+    return " ".join(_NUMBERS.get(word, word) for word in kept)
+
+
 def soft_scores(votes: Sequence[str]) -> tuple[tuple[str, float], ...]:
     """Of a full panel, 1, 2, 3 and 4 votes earn 0.3, 0.6, 0.9 and 1. Of fewer, an answer's votes over the winner's."""
     counts = Counter(filter(None, votes)).most_common()

@@ -40,6 +40,7 @@ _BY_TASK: dict[str, dict[str, tuple[str, ...]]] = {
     },
 }
 _SEVERAL = ("answer", "choices")
+_NUMBERS_IN_BRACKETS = re.compile(r"\[[-\d.,\s]+]")
 
 
 def list_question_table(
@@ -118,8 +119,16 @@ def question_column(table: Table, options: DataOptions) -> str | None:
 def answers_as_written(table: Table, options: DataOptions, name: str, secondary: bool) -> dict[int, list[str]]:
     """By the record's number, before case and spacing are evened out."""
     places = _roles(table, "vqa", options, name, secondary).get("answer")
-    records = table.select(places) if places else ()
-    return {line: [text for cell in cells for text in listed_in(cell)] for line, cells in records}
+    if not places:
+        return {}
+    has_votes = fold(table.columns[places[0]]).endswith("s")
+
+    def texts(cell: Any) -> list[str]:
+        """Numbers in brackets are one answer, such as a box, unless the column is named for several."""
+        written = f"[{', '.join(map(str, cell))}]" if isinstance(cell, list) else str(cell).strip()
+        return [written] if not has_votes and _NUMBERS_IN_BRACKETS.fullmatch(written) else listed_in(cell)
+
+    return {line: [text for cell in cells for text in texts(cell)] for line, cells in table.select(places)}
 
 
 def _is_vqa(table: Table, options: DataOptions) -> bool:

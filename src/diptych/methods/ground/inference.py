@@ -77,6 +77,11 @@ class GroundedInference(CaptioningModel):
         probabilities = self.mean_log_probs(contexts, first=len(question)).softmax(0).tolist()
         return sorted(zip(choices, probabilities, strict=True), key=lambda pair: -pair[1])
 
+    def best_choices(
+        self, images: Sequence[ImageLike], questions: Sequence[str], choices: Sequence[Sequence[str]]
+    ) -> list[tuple[str, float]]:
+        return [ranked[0] for ranked in map(self.ask, images, questions, choices)]
+
     def log_likelihood(self, message: Message) -> float:
         """The mean over the tokens of its texts."""
         context = self.context([Turn(turn_of(message, self.look).parts)], awaits_reply=False)

@@ -3,10 +3,11 @@
 import copy
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from diptych.data.media.images import ImageLike
+from diptych.data.media.images import ImageLike, ImageRef, as_image_ref
 from diptych.data.media.video import USUAL_FRAMES
 from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.indexing.store import Index
@@ -17,14 +18,17 @@ from diptych.methods.ground.language import LanguageModel
 from diptych.methods.ground.network import GroundNetwork
 from diptych.methods.ground.opening import SightedLanguageModel
 from diptych.methods.ground.shape import GROUNDED
-from diptych.methods.ground.sighted_chat import SightedConversation, in_words
+from diptych.methods.ground.sighted_chat import SightedConversation
 from diptych.methods.ground.turns import Context
 from diptych.models.decoding import Rules
 from diptych.models.decoding_options import DecodingOptions
 from diptych.shared.chat.messages import Item, Listener, Message, Reply, check_messages
+from diptych.shared.recent import Recent
 from diptych.shared.vlm.model import VisionLanguageModel
 
 Folder = str | os.PathLike[str]
+_LONGEST_DESCRIPTION = 48
+_DESCRIPTIONS_KEPT = 100_000
 
 
 class Grounded(GroundedInference):
@@ -60,6 +64,7 @@ class SightedGrounded(Grounded):
     def __init__(self, network: GroundNetwork, lm: SightedLanguageModel, encoder: FrozenEncoder, frames: int) -> None:
         super().__init__(network, lm, encoder, frames)
         self._vlm = lm.vlm
+        self._descriptions = Recent[list[str]](_DESCRIPTIONS_KEPT)
 
     @property
     def vlm(self) -> VisionLanguageModel:
@@ -70,10 +75,11 @@ class SightedGrounded(Grounded):
     def asked_with(self, tiles: int | None, instruction: str | None) -> "SightedGrounded":
         model = copy.copy(self)
         model._vlm = self._vlm.asked_with(tiles, instruction)
+        model._descriptions = Recent(_DESCRIPTIONS_KEPT)
         return model
 
     def open_conversation(self, index: Index | None, options: ReplyOptions) -> SightedConversation:
-        return SightedConversation(self, self.vlm, index, options)
+        return SightedConversation(self, self.vlm, self.in_words, index, options)
 
     def rules(self, options: DecodingOptions) -> Rules:
         return self.vlm.rules(options)
@@ -87,11 +93,25 @@ class SightedGrounded(Grounded):
     def answers(self, images: Sequence[ImageLike], questions: Sequence[str]) -> list[tuple[str, float]]:
         return self.vlm.answers(images, questions)
 
+    def best_choices(
+        self, images: Sequence[ImageLike], questions: Sequence[str], choices: Sequence[Sequence[str]]
+    ) -> list[tuple[str, float]]:
+        return self.vlm.best_choices(images, questions, choices)
+
     def log_likelihood(self, message: Message) -> float:
         return self.vlm.log_likelihood(message)
 
     def story_context(self, items: Sequence[Item]) -> Context:
-        return self.text_contexts([in_words(self.vlm, items)])[0]
+        return self.text_contexts([self.in_words(items)])[0]
+
+    def in_words(self, items: Sequence[Item]) -> str:
+        """The heads have learned from captions, so an image stands as the model's own description of it."""
+
+        def described(image: ImageRef) -> str:
+            write = partial(self.vlm.caption, [image], beams=1, max_length=_LONGEST_DESCRIPTION)
+            return self._descriptions.get((image.key, self.frames), write)[0]
+
+        return " ".join(item if isinstance(item, str) else described(as_image_ref(item)) for item in items)
 
 
 def grounded_on(

@@ -1,8 +1,7 @@
 """A vision-language model's replies: its own words, or the image that a message asks for."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from diptych.data.media.images import ImageRef, as_image_ref
 from diptych.engine.randomness import generator
@@ -17,17 +16,21 @@ from diptych.shared.chat.messages import Listener, Reply, Shown
 from diptych.shared.vlm.conversation import Parts, VlmConversation
 from diptych.shared.vlm.inference import VlmInference
 
-_LONGEST_DESCRIPTION = 48
-
 
 class SightedConversation(VlmConversation):
     options: ReplyOptions
 
     def __init__(
-        self, grounded: GroundedInference, vlm: VlmInference, index: Index | None, options: ReplyOptions
+        self,
+        grounded: GroundedInference,
+        vlm: VlmInference,
+        in_words: Callable[[Parts], str],
+        index: Index | None,
+        options: ReplyOptions,
     ) -> None:
         super().__init__(vlm, options)
         self._grounded = grounded
+        self._in_words = in_words
         self.gallery = Gallery(grounded, index, options)
 
     def replies(self, messages: Sequence[Parts], on_part: Listener | None) -> list[Reply]:
@@ -62,7 +65,7 @@ class SightedConversation(VlmConversation):
     def _images_for(self, message: Parts, intent: int, notes: list[str]) -> list[Shown]:
         model = self._grounded
         subject = self._earlier_subject() if intent == ANOTHER_IMAGE and not _images_of(message) else []
-        text = in_words(self.model, [*subject, *message])
+        text = self._in_words([*subject, *message])
         states = model.through(lambda states: states, model.text_contexts([text])).to(model.runtime.device)
         keys = [image.key for _, parts in (*self.history, ("user", message)) for image in _images_of(parts)]
         random = generator(self.options.seed, "chat", int(digest(text, str(len(self.history)), *keys), 16))
@@ -79,13 +82,6 @@ class SightedConversation(VlmConversation):
         asked = [parts for role, parts in reversed(self.history) if role == "user"]
         subjects = (_images_of(parts) or parts for parts in asked if _images_of(parts) or self._intent(parts) == IMAGE)
         return next(subjects, asked[0] if asked else [])
-
-
-def in_words(vlm: VlmInference, parts: Sequence[Any]) -> str:
-    """The heads have learned from captions, so an image stands as the model's own description of it."""
-    images = [as_image_ref(part) for part in parts if not isinstance(part, str)]
-    descriptions = iter(vlm.caption(images, beams=1, max_length=_LONGEST_DESCRIPTION))
-    return " ".join(part if isinstance(part, str) else next(descriptions) for part in parts)
 
 
 def _text_of(message: Parts) -> str:

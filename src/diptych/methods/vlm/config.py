@@ -48,6 +48,15 @@ class VlmOptions(TrainOptions, MediaOptions, FieldOptions):
         max_length=10_000,
     )
     dropout: float = section("Optimiser")(0.0, "Dropout probability on LoRA's inputs.", ge=0, lt=1)
+    accumulate: int = section("Optimiser")(1, "Number of batches accumulated into one step.", ge=1)
+    compile: bool | None = section("Machine")(None, "Transformers' models are not compiled, so --compile is refused.")
+    holdout: float | None = section("Evaluation")(
+        None,
+        "Fraction of the images held out when there is no --val. Default: 0.2, up to 2,000 images; on a CPU up to 240, "
+        "or 60 beside a test set.",
+        ge=0,
+        le=0.9,
+    )
 
     def check(self) -> None:
         super().check()

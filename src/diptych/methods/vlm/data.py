@@ -5,13 +5,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
+from diptych.console import counted
 from diptych.data.config import DataOptions
 from diptych.data.dataset import Dataset, Sample
 from diptych.data.details import Details, plain
 from diptych.data.media.extents import Spool
-from diptych.data.questions.answers import answer_name
+from diptych.data.questions.answers import answer_name, soft_scores
 from diptych.data.questions.table import answers_as_written, list_question_table, question_column, task_in
 from diptych.data.reading import read_dataset
 from diptych.data.rows import BadCellError, Listing, Problem, cell_texts, clean
@@ -57,7 +58,8 @@ def read_exchanges(source: Source, options: DataOptions, fields: Sequence[str], 
             f"{dataset.name} has no captions, questions with answers, conversations or labels. Name their columns "
             "with --text-column and --label-column, or with --fields."
         )
-    return replace(dataset, samples=[replace(row, label="") for row in samples], classes=[])
+    classes = [] if dataset.has_captions else dataset.classes
+    return replace(dataset, samples=[replace(row, label="") for row in samples], classes=classes)
 
 
 def _as_question(row: Sample) -> Sample:
@@ -94,6 +96,10 @@ def _list(
         is_benchmark = any(row.details.layout for row in listing.rows)
         written = {} if is_benchmark or task == "choice" else answers_as_written(table, options, name, secondary)
         details = {row.line: _answered(row.details, written.get(row.line, ())) for row in listing.rows}
+        if voted := sum(len(exchange.answers) > 1 for exchange in details.values() if not exchange.layout):
+            listing.remarks.append(
+                f"{name} has different answers in {counted(voted, 'row')}. The commonest is learned."
+            )
     else:
         return list_table(table, path, options, secondary, wanted, spool)
     for row in listing.rows:
@@ -112,9 +118,13 @@ def _answered(details: Details, written: Sequence[str]) -> Exchange:
     if details.choices:
         reply = "" if details.choice is None else plain(details.choices[details.choice])
     else:
-        best = details.answers[0][0] if details.answers else ""
+        answers = soft_scores(list(map(answer_name, written))) if written else details.answers
+        details = replace(details, answers=answers)
+        best = answers[0][0] if answers else ""
         reply = next((clean(text) for text in written if answer_name(text) == best), best)
-    return Exchange(details.id, answers=details.answers, choices=details.choices, choice=details.choice, reply=reply)
+    return Exchange(
+        details.id, details.layout, answers=details.answers, choices=details.choices, choice=details.choice, reply=reply
+    )
 
 
 def _fields(table: Table, fields: Sequence[str], name: str) -> dict[int, Exchange]:
@@ -128,18 +138,20 @@ def _fields(table: Table, fields: Sequence[str], name: str) -> dict[int, Exchang
         if matching[0] in places:
             raise InputError(f"--fields names the column '{field}' twice.")
         places += matching
-    details = {}
+    records = {}
+    has_lists = [False] * len(places)
     for line, cells in table.select(places):
         try:
-            values = list(map(_value, cells))
+            records[line] = [[clean(text) for text in cell_texts(cell) if text] for cell in cells]
         except BadCellError as error:
             raise InputError(f"{name}, {table.unit} {line} {error}.") from error
-        reply = json.dumps(dict(zip(fields, values, strict=True)), ensure_ascii=False) if any(values) else ""
+        has_lists = [known or len(texts) > 1 for known, texts in zip(has_lists, records[line], strict=True)]
+    details = {}
+    for line, cells in records.items():
+        # Text, whatever the file's types, so that every format teaches the same.
+        values = [
+            texts if is_list else next(iter(texts), None) for texts, is_list in zip(cells, has_lists, strict=True)
+        ]
+        reply = json.dumps(dict(zip(fields, values, strict=True)), ensure_ascii=False) if any(cells) else ""
         details[line] = Exchange(kind="fields", reply=reply)
     return details
-
-
-def _value(cell: Any) -> str | list[str] | None:
-    """Text, whatever the file's types, so that every format teaches the same."""
-    texts = [clean(text) for text in cell_texts(cell) if text]
-    return texts if len(texts) > 1 else next(iter(texts), None)

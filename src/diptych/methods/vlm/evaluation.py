@@ -58,7 +58,12 @@ class VlmEvaluator(Evaluator[Dataset]):
     def _scored(self, scorer: Scorer, part: Dataset) -> Scores:
         with console.collected():  # A reply that is cut is simply wrong.
             scores = scorer.score(part, also_blind=self._is_reported(part) and not self._is_validating)
-        return replace(scores, values=scores.values | {"loss": scorer.loss(part)}) if self._chooses(part) else scores
+        # The untuned model writes no JSON, so that score has nothing to be compared with.
+        values = {name: value for name, value in scores.values.items() if name != "valid_json"}
+        tallies = {name: tally for name, tally in scores.tallies.items() if name in values}
+        if self._chooses(part):
+            values["loss"] = scorer.loss(part)
+        return replace(scores, values=values, tallies=tallies)
 
     def _chooses(self, part: Dataset) -> bool:
         """The checkpoint, by its loss. On so few images, the scores of what is written are too noisy."""

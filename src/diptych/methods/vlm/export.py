@@ -18,7 +18,7 @@ from diptych.models.quieting import quietly
 from diptych.models.runtime import choose_runtime
 from diptych.shared.vlm.adapter import add_lora
 from diptych.shared.vlm.backbone import Backbone
-from diptych.shared.vlm.config import VlmConfig
+from diptych.shared.vlm.config import Prompts, VlmConfig
 from diptych.shared.vlm.folder import VlmParts
 from diptych.shared.vlm.inference import DESCRIBE
 from diptych.shared.vlm.model import merged_backbone
@@ -35,10 +35,16 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 processor = AutoProcessor.from_pretrained(FOLDER)
 model = AutoModelForImageTextToText.from_pretrained(FOLDER)
-content = [{{"type": "image"}}, {{"type": "text", "text": {request}}}]
-text = processor.apply_chat_template([{{"role": "user", "content": content}}], add_generation_prompt=True)
 image = Image.open("image.jpg").convert("RGB")
-inputs = processor(text=[text], images=[[image]], return_tensors="pt", **{settings!r})
+content = [{{"type": "image", "image": image}}, {{"type": "text", "text": {request}}}]
+inputs = processor.apply_chat_template(
+    [{{"role": "user", "content": content}}],
+    add_generation_prompt=True,
+    tokenize=True,
+    return_dict=True,
+    return_tensors="pt",
+    processor_kwargs={settings!r},
+)
 written = model.generate(**inputs, max_new_tokens=64, do_sample=False)
 print(processor.decode(written[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip())
 ```
@@ -51,8 +57,7 @@ Lowest cosine of its logits to the original's: {cosine:.5f}.
 def export_vlm(parts: VlmParts, folder: Path) -> dict[str, Any]:
     """The entries of the result that describe what was written."""
     config = parts.config or VlmConfig()
-    question = "What is this?" if config.prompts.caption is None and config.prompts.question is not None else ""
-    request = f"{config.prompts.question}\n{question}".strip() if question else config.prompts.caption or DESCRIBE
+    request = _example_request(config.prompts)
     expected = _unmerged_logits(parts, config, request)
     backbone = merged_backbone(parts, choose_runtime("cpu", "fp32"))
     settings = backbone.tile_settings(config.tiles)
@@ -87,6 +92,12 @@ def export_vlm(parts: VlmParts, folder: Path) -> dict[str, Any]:
         "parity": {"logits": cosine},
         "notes": notes,
     }
+
+
+def _example_request(prompts: Prompts) -> str:
+    if prompts.caption is not None:
+        return prompts.caption
+    return DESCRIBE if prompts.question is None else f"{prompts.question}\nWhat is this?".strip()
 
 
 def _unmerged_logits(parts: VlmParts, config: VlmConfig, request: str) -> Tensor:

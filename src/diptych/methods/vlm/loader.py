@@ -64,7 +64,7 @@ class VlmLoader(Loader[VlmParts]):
         fitting = fitting_prompts(dataset.samples, fields)
         if not vlm.is_tuned and options.instruction is None:
             rows.notes.append(
-                f"This is {describe_baseline(None, fitting).rstrip('.')}. --instruction tells it otherwise."
+                f"This is {describe_baseline(None, fitting, dataset).rstrip('.')}. --instruction tells it otherwise."
             )
         scores = Scorer(vlm, fitting, options).score(dataset, also_blind=True)
         if (out := options.out) is not None:

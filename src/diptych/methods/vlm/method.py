@@ -18,7 +18,7 @@ from diptych.methods.vlm.data import read_exchanges, reply_of
 from diptych.methods.vlm.evaluation import VlmEvaluator
 from diptych.methods.vlm.folder import save_start, save_vlm
 from diptych.methods.vlm.loader import VlmLoader
-from diptych.methods.vlm.prompts import fitting_prompts, prompts_to_train, turns_of
+from diptych.methods.vlm.prompts import fitting_prompts, prompts_to_train, turns_of, with_instruction
 from diptych.methods.vlm.scores import Scorer
 from diptych.methods.vlm.start import choose_defaults, rank_of, training_runner, unlocked_backbone
 from diptych.methods.vlm.task import VlmTask
@@ -85,9 +85,10 @@ class VlmMethod(Method[VlmOptions]):
     def resolve_defaults(self) -> VlmOptions:
         start = self._start
         splits = self.splits
+        tiles = usual_tiles(self.run.runtime) if start.config is None else start.config.tiles
         options = self.requested.with_defaults(
             from_=DEFAULT_VLM,
-            tiles=usual_tiles(self.run.runtime) if start.config is None else start.config.tiles,
+            tiles=tiles if self._backbone.tile_settings(tiles) else None,
             lora_rank=None if self.requested.train == "all" else rank_of(start, self.requested),
             holdout=self._holdout,
         )
@@ -126,11 +127,12 @@ class VlmMethod(Method[VlmOptions]):
                 current_world().on_all_ranks(lambda: images.fill(stills[current_world().part(len(stills))]))
                 share_store(images.store)
         earlier = self._start.config
-        start = model.asked_with(None, None)
+        start = model.asked_with(None, options.instruction if earlier else None)
+        fair = with_instruction(self._fitting, options.instruction)
         start.config = model.config.model_copy(update={"prompts": earlier.prompts if earlier else Prompts()})
         decoding = DecodingOptions()
-        scorers = Scorer(model, self._fitting, decoding), Scorer(start, self._fitting, decoding)
-        evaluator = VlmEvaluator(splits, *scorers, summary.describe_baseline(earlier, self._fitting))
+        scorers = Scorer(model, self._fitting, decoding), Scorer(start, fair, decoding)
+        evaluator = VlmEvaluator(splits, *scorers, summary.describe_baseline(earlier, fair, splits.test))
         return VlmTask(model, splits.sources, options), evaluator
 
     def workload(self) -> Workload:
@@ -171,7 +173,9 @@ class VlmMethod(Method[VlmOptions]):
         if self.run.runtime.device.type != "cpu" or self.requested.val or "val" in own_splits:
             return None
         wanted = _VALIDATION_IMAGES if self.requested.test or "test" in own_splits else _HELD_OUT_IMAGES
-        fraction = wanted / len({row.key for whole in wholes for row in whole.samples if row.split != "test"})
+        fraction = wanted / len(
+            {row.key for whole in wholes for row in whole.samples if "test" not in whole.splits & {row.split}}
+        )
         return float(f"{fraction:.2g}") if fraction < _USUAL_HOLDOUT else None
 
     def _takes_int8(self) -> bool:

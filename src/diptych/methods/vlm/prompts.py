@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
-from diptych.data.dataset import Sample
+from diptych.data.dataset import Dataset, Sample
 from diptych.methods.vlm.data import Exchange, Kind, choices_of, kind_of, reply_of
 from diptych.metrics.words import words_of
 from diptych.shared.vlm.config import Prompts
@@ -13,6 +13,7 @@ from diptych.shared.vlm.template import Turn
 _WORDS_OF_A_BRIEF_ANSWER = 4
 _WORDS_OF_A_SHORT_CAPTION = 25
 _IN_DETAIL = "Describe this image in detail."
+_MOST_CLASSES_OFFERED = 30
 _ROWS_MEASURED = 2000
 
 
@@ -29,9 +30,22 @@ def fitting_prompts(rows: Sequence[Sample], fields: Sequence[str]) -> Prompts:
     return Prompts(caption=caption, question=question)
 
 
+def with_instruction(fitting: Prompts, instruction: str | None) -> Prompts:
+    """For the untuned model, which is told the task too. Its answers are still to be as brief as the data's."""
+    if instruction is None or fitting.fields:
+        return fitting
+    question = None if fitting.question is None else f"{instruction} {fitting.question}".strip()
+    return Prompts(caption=None if fitting.caption is None else instruction, question=question)
+
+
+def classes_to_offer(dataset: Dataset) -> list[str]:
+    """An untuned model cannot know their names. Each costs a reply of its own, so many are not offered."""
+    return dataset.classes if len(dataset.classes) <= _MOST_CLASSES_OFFERED else []
+
+
 def prompts_to_train(fitting: Prompts, earlier: Prompts, instruction: str | None) -> Prompts:
     """A model that goes on keeps those that it knows, unless its fields change."""
-    if earlier.fields != fitting.fields:
+    if set(earlier.fields) != set(fitting.fields):
         earlier = Prompts()
 
     def chosen(needed: str | None, known: str | None) -> str | None:
@@ -50,7 +64,7 @@ def turns_of(model: VlmInference, row: Sample, fitting: Prompts | None = None, s
     fitting = fitting if fitting and model.instruction is None else Prompts()
     details = row.details
     if not isinstance(details, Exchange) or (details.kind == "fields" and not row.caption):
-        return [Turn("user", [*stills, model.caption_request(None if own.caption else fitting.caption)])]
+        return [Turn("user", [*stills, model.caption_request(fitting.caption if own.caption is None else None)])]
     if details.kind != "conversation":
         instruction = fitting.question if own.question is None else None
         return model.question_turns(stills, row.caption, choices_of(row), instruction)

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from diptych.data.dataset import Dataset, Sample
-from diptych.data.questions.answers import vqa_name
+from diptych.data.questions.answers import free_name, vqa_name
 from diptych.data.text.corpus import Corpus
 from diptych.distributed import current_world
 from diptych.evaluation.captions import score_captions
 from diptych.evaluation.scores import Answered, Scores, scores_of, tally_hits
-from diptych.methods.vlm.data import choices_of, kind_of, reply_of
-from diptych.methods.vlm.prompts import has_long_answers, turns_of
+from diptych.methods.vlm.data import WHICH_CLASS, choices_of, kind_of, reply_of
+from diptych.methods.vlm.prompts import classes_to_offer, has_long_answers, turns_of
 from diptych.metrics.bootstrap import Tally
 from diptych.metrics.words import words_of
 from diptych.models.decoding_options import DecodingOptions
@@ -30,6 +30,10 @@ class Scorer:
     model: VlmInference
     fitting: Prompts  # for what the model was not trained on
     decoding: DecodingOptions  # of captions
+
+    @property
+    def _asks_each_field(self) -> bool:
+        return self.model.instruction is None and not set(self.fitting.fields) <= set(self.model.config.prompts.fields)
 
     def score(self, dataset: Dataset, also_blind: bool) -> Scores:
         scores = self._score(dataset, sees=True)
@@ -81,7 +85,9 @@ class Scorer:
     def _answer_scores(self, dataset: Dataset, sees: bool) -> Scores:
         places = np.array([place for place, row in enumerate(dataset.samples) if kind_of(row) != "caption"])
         rows = [dataset.samples[place] for place in places]
-        room = self._room(rows)
+        room = max(self._room(rows), self.model.config.longest_reply)
+        if self.model.config.prompts.question is None and (classes := classes_to_offer(dataset)):
+            rows = [_with_choices(row, classes) if row.caption == WHICH_CLASS else row for row in rows]
         answers = current_world().divide(lambda own: self._answers(own, room, sees), rows)
         is_long = has_long_answers(rows)
         marks = [self._marks(row, text, is_long) for row, (text, _) in zip(rows, answers, strict=True)]
@@ -102,7 +108,7 @@ class Scorer:
 
     def _answers(self, rows: Sequence[Sample], room: int, sees: bool) -> list[Answer]:
         model = self.model
-        if self.fitting.fields and model.config.prompts.fields != self.fitting.fields and model.instruction is None:
+        if self._asks_each_field:
             return self._field_by_field(rows, room, sees)
         turns = [turns_of(model, row, self.fitting, sees) for row in rows]
         free = iter(model.answered([own for own, row in zip(turns, rows, strict=True) if not choices_of(row)], room))
@@ -140,11 +146,13 @@ class Scorer:
                 f"{field}/accuracy": float(given is not None and _field_name(given[field]) == _field_name(value))
                 for field, value in json.loads(truth).items()
             }
-            return {"accuracy": float(np.mean(list(right.values()))), "valid_json": float(given is not None)} | right
+            validity = {} if self._asks_each_field else {"valid_json": float(given is not None)}
+            return {"accuracy": float(np.mean(list(right.values())))} | validity | right
         if choices_of(row):
             accuracy = float(text == truth)
         else:
-            earned = (score for answer, score in row.details.answers if vqa_name(answer) == vqa_name(text))
+            name = vqa_name if row.details.layout == "vqa" else free_name
+            earned = (score for answer, score in row.details.answers if name(answer) == name(text))
             accuracy = max(earned, default=0.0)
         return {"accuracy": accuracy} | ({"word_f1": _word_f1(text, truth)} if is_long else {})
 
@@ -153,9 +161,13 @@ class Scorer:
         return max(_LEAST_ROOM, 3 * len(self.model.template.reply_ids(longest)) // 2)
 
 
+def _with_choices(row: Sample, choices: Sequence[str]) -> Sample:
+    return replace(row, details=replace(row.details, choices=tuple((choice,) for choice in choices)))
+
+
 def _field_name(value: object) -> list[str]:
     values = value if isinstance(value, list) else [value]
-    return sorted(vqa_name(str(item)) for item in values if item not in (None, ""))
+    return sorted(free_name(str(item)) for item in values if item not in (None, ""))
 
 
 def _word_f1(text: str, truth: str) -> float:

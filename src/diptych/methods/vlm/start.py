@@ -59,6 +59,7 @@ def training_runner(backbone: Backbone, options: VlmOptions) -> Runner:
     cache = FeatureCache() if options.feature_cache else None
     runner = runner_for(backbone, options.tiles, cache, fills_cache=not options.dry_run)
     if isinstance(runner, PackedRunner):
+        runner.images.workers = options.workers
         runner.images.expect_training(probe_still())
     elif isinstance(runner, PlainRunner):
         runner.is_vision_frozen = options.train == "lora"

@@ -3,9 +3,11 @@
 from collections import Counter
 
 from diptych import console
+from diptych.data.dataset import Dataset
 from diptych.engine.task import trainable_parameters
 from diptych.methods.vlm.config import VlmOptions
 from diptych.methods.vlm.data import kind_of
+from diptych.methods.vlm.prompts import classes_to_offer
 from diptych.methods.vlm.task import VlmTask
 from diptych.models.hub import unpinned
 from diptych.shared.vlm.config import Prompts, VlmConfig
@@ -44,11 +46,13 @@ def training_plan(task: VlmTask) -> dict[str, str]:
     }
 
 
-def describe_baseline(start: VlmConfig | None, fitting: Prompts) -> str:
+def describe_baseline(start: VlmConfig | None, fitting: Prompts, dataset: Dataset) -> str:
     if start is not None:
         return "the model that the run started from"
     if fitting.fields:
         return "the untuned model, asked briefly for each field"
+    if classes_to_offer(dataset):
+        return "the untuned model, choosing among the class names"
     return f"the untuned model, told {told}" if (told := _quoted(fitting)) else "the untuned model"
 
 

@@ -69,7 +69,9 @@ class VlmTask(Task[VlmBatch]):
         # A frozen vision tower gives what the cache holds, without dropout.
         self.module.train(self.options.train == "all")
         self.model.backbone.decoder.train()
-        size = 1 if isinstance(self.model.runner, PlainRunner) else self.options.chunk_size or batch.rows
+        size = self.options.chunk_size or batch.rows
+        if self.sharding.is_active and isinstance(self.model.runner, PlainRunner):
+            size = 1  # It makes a pass for each row.
         chunks = [batch.prompts[start : start + size] for start in range(0, len(batch.prompts), size)]
         # Processes exchange weights and gradients during their passes, so each must make as many.
         idle = max(world.gather(len(chunks))) - len(chunks)

@@ -67,5 +67,6 @@ def check_messages(messages: Sequence[Message]) -> None:
 def check_question(text: object, choices: Sequence[str], clean: Callable[[str], str] = str.strip) -> None:
     if not isinstance(text, str) or not clean(text):
         raise InputError("The question must be a text, and not an empty one.")
-    if isinstance(choices, str) or len(set(map(clean, choices)) - {""}) < len(choices):
+    are_texts = not isinstance(choices, str) and all(isinstance(choice, str) for choice in choices)
+    if not are_texts or len(set(map(clean, choices)) - {""}) < len(choices):
         raise InputError("The choices must be a list of different texts, none of them empty.")

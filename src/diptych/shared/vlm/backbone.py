@@ -64,7 +64,8 @@ class Backbone:
     @cached_property
     def fingerprint(self) -> str:
         """Of the files that it was loaded from."""
-        rules = [file.read_bytes() for name in ("*config.json", "chat*") for file in sorted(self.folder.glob(name))]
+        files = (file for name in ("*config.json", "chat_template.*") for file in sorted(self.folder.glob(name)))
+        rules = [file.read_bytes() for file in files if file.is_file()]
         return digest(files_fingerprint(self.folder), *rules)
 
     @property

@@ -74,7 +74,7 @@ class VlmConversation:
         fitting = None
         dropped = len(turns)
         # From the newest back, so that no image is encoded that is left out.
-        for start in reversed([place for place, turn in enumerate(turns) if turn.role == "user"]):
+        for start in reversed([place for place, turn in enumerate(turns) if turn.role == "user" or place == 0]):
             prompt = model.template.prompt([*system, *turns[start:]])
             if model.runner.length(prompt) > room:
                 break

@@ -51,6 +51,7 @@ class ImageEncoder:
         self._connector_shape: torch.Size | None = None  # of its input after the first axis, if that is cached
         self._is_live = False
         self.fills_cache = True
+        self.workers: int | None = None  # that prepare images. A CPU has no core to spare by default.
 
     @cached_property
     def store(self) -> FeatureStore | None:
@@ -81,6 +82,12 @@ class ImageEncoder:
             return {key: self.live(still) for key, still in distinct.items()}
         return {key: self._unpacked(self._entry(still)) for key, still in distinct.items()}
 
+    def text(self, still: Still) -> str:
+        """That of its tokens, without running what is trained."""
+        if self._is_live:
+            return self._backbone.template.text(self._inputs(still)["input_ids"][0].tolist(), keeps_special=True)
+        return self._text_of(self._entry(still))
+
     def live(self, still: Still) -> ImageTokens:
         inputs = self._inputs(still)
         text = self._backbone.template.text(inputs["input_ids"][0].tolist(), keeps_special=True)
@@ -94,7 +101,8 @@ class ImageEncoder:
 
     def fill(self, stills: Sequence[Still]) -> None:
         missing = self.missing(stills)
-        workers = 0 if self._backbone.runtime.device.type == "cpu" else default_workers()
+        is_cpu = self._backbone.runtime.device.type == "cpu"
+        workers = (self.workers or 0) if is_cpu else default_workers(self.workers)
         with console.progress("Encoding", len(missing), "images") as meter:
             for still, inputs in zip(missing, map_ahead(self._inputs, missing, workers), strict=False):
                 if self.store is None or self.store.is_full:
@@ -136,12 +144,15 @@ class ImageEncoder:
 
     def _unpacked(self, entry: _Entry) -> ImageTokens:
         backbone = self._backbone
-        ids = entry.digits.astype(np.int64) @ [_BASE, 1]
         values = to_device(torch.tensor(entry.values), backbone.runtime.device).float()
         if self._connector_shape is not None:
             with backbone.runtime.autocast():
                 values = self._connector()(values.view(-1, *self._connector_shape)).flatten(0, -2)
-        return ImageTokens(backbone.template.text(ids.tolist(), keeps_special=True), values)
+        return ImageTokens(self._text_of(entry), values)
+
+    def _text_of(self, entry: _Entry) -> str:
+        ids = entry.digits.astype(np.int64) @ [_BASE, 1]
+        return self._backbone.template.text(ids.tolist(), keeps_special=True)
 
     def _inputs(self, still: Still) -> dict[str, Tensor]:
         marker = str(self._backbone.processor.image_token)

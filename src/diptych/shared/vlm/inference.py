@@ -86,6 +86,10 @@ class VlmInference:
 
     def described(self, conversations: Sequence[Sequence[Turn]], options: DecodingOptions) -> list[str]:
         rules = self.rules(options)
+        # An untuned model's descriptions tend to loop. Any other text, such as one that is read out, may well repeat.
+        is_free = not self.is_tuned and all(turns[-1].parts[-1] == DESCRIBE for turns in conversations)
+        if not is_free and "no_repeat" not in options.model_fields_set:
+            rules = replace(rules, no_repeat=0)
         prompts = [self.template.prompt(turns, rules.prompt) for turns in conversations]
         search = Search(rules, options.beams or _USUAL_BEAMS, options.length_penalty)
         if options.sample:
@@ -103,8 +107,7 @@ class VlmInference:
         most = options.max_length or max(self.longest_reply, 2 * options.min_length, 2 * len(opening))
         if len(opening) > most:
             raise InputError(f"--prompt has {len(opening)} tokens, which is above --max-length.")
-        is_json = self.config.prompts.fields and "no_repeat" not in options.model_fields_set  # Its syntax recurs.
-        return Rules(self.template.end, options.min_length, most, 0 if is_json else options.no_repeat, tuple(opening))
+        return Rules(self.template.end, options.min_length, most, options.no_repeat, tuple(opening))
 
     @property
     def longest_reply(self) -> int:
@@ -132,6 +135,17 @@ class VlmInference:
             check_question(text, ())
             conversations.append(self.question_turns(stills[_identity(image)], text, (), instruction))
         return self.answered(conversations)
+
+    def best_choices(
+        self, images: Sequence[ImageLike], questions: Sequence[str], choices: Sequence[Sequence[str]]
+    ) -> list[tuple[str, float]]:
+        """For each question about its image, with its probability."""
+        for text, own in zip(questions, choices, strict=True):
+            check_question(text, own)
+        chances = self.choose(list(map(self.question_turns, map(self.stills, images), questions, choices)), choices)
+        return [
+            max(zip(*pair, strict=True), key=lambda choice: choice[1]) for pair in zip(choices, chances, strict=True)
+        ]
 
     def answered(self, conversations: Sequence[Sequence[Turn]], most: int | None = None) -> list[tuple[str, float]]:
         search = Search(Rules(self.template.end, 0, most or self.longest_reply))
@@ -177,7 +191,8 @@ class VlmInference:
         return Turn("user", listed if has_text else [*listed, self.caption_request()])
 
     def caption_request(self, instruction: str | None = None) -> str:
-        return instruction or self.instruction or self.config.prompts.caption or DESCRIBE
+        requests = instruction, self.instruction, self.config.prompts.caption, DESCRIBE
+        return next(request for request in requests if request is not None)
 
     def question_turns(
         self, stills: Sequence[Still], text: str, choices: Sequence[str] = (), instruction: str | None = None

@@ -4,7 +4,7 @@ Shapes: R rows of Q new tokens, T tokens in a row so far, B sequences with W bea
 """
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from diptych.models.decoding import Hypothesis, beam_search, sample
 from diptych.models.transfer import to_device
 from diptych.shared.vlm.backbone import Backbone
-from diptych.shared.vlm.image_tokens import ImageEncoder, ImageTokens
+from diptych.shared.vlm.image_tokens import ImageEncoder
 from diptych.shared.vlm.packing import Packed, pack
 from diptych.shared.vlm.runner import OnToken, Runner, Search
 from diptych.shared.vlm.template import Ids, Prompt
@@ -33,12 +33,12 @@ class PackedRunner(Runner):
         self._cache_name = "cache" if "cache" in parameters else "past_key_values"  # Transformers is renaming it.
 
     def length(self, prompt: Prompt) -> int:
-        return len(self.ids(prompt, self.images.tokens(prompt.stills))) + len(prompt.reply)
+        return len(self.ids(prompt, list(map(self.images.text, prompt.stills)))) + len(prompt.reply)
 
-    def ids(self, prompt: Prompt, images: Mapping[str, ImageTokens]) -> Ids:
+    def ids(self, prompt: Prompt, image_texts: Sequence[str]) -> Ids:
         """As the processor would give them."""
         first, *others = prompt.text.split(str(self._backbone.processor.image_token))
-        pieces = (images[still.key].text + text for still, text in zip(prompt.stills, others, strict=True))
+        pieces = (image + text for image, text in zip(image_texts, others, strict=True))
         return self._backbone.template.prompt_ids(first + "".join(pieces))
 
     def reply_logits(self, prompts: Sequence[Prompt]) -> Tensor:
@@ -107,7 +107,8 @@ class PackedRunner(Runner):
         sequences = []
         for prompt, ending in zip(prompts, endings, strict=True):
             own = (number for still in prompt.stills for number in numbers[still.key])
-            ids = [next(own) if token == image_id else token for token in self.ids(prompt, images)]
+            texts = [images[still.key].text for still in prompt.stills]
+            ids = [next(own) if token == image_id else token for token in self.ids(prompt, texts)]
             sequences.append([*ids, *ending])
         packed = pack(sequences, _EVEN_LENGTH_PER_WIDTH * self._backbone.text_config.hidden_size)
         inputs = self.embedded(packed.tokens.clamp(min=0))

@@ -74,7 +74,7 @@ def _fastest_way(backbone: Backbone) -> int:
     for way in (_CAUSAL, _IMAGES_SEE_AHEAD):
         runner = PackedRunner(backbone, images, way == _IMAGES_SEE_AHEAD)
         with suppress(Exception):  # A family that takes no such mask may fail in any way.
-            ids = runner.ids(prompts[0], images.tokens(prompts[0].stills))
+            ids = runner.ids(prompts[0], [images.text(probe_still())])
             if ids == plain.inputs(prompts[0], ())["input_ids"][0].tolist():
                 logits = runner.reply_logits(prompts)
                 errors[way] = float((logits - logits.mean(1, keepdim=True) - expected).norm() / expected.norm())

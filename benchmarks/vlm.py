@@ -50,7 +50,7 @@ class Jobs:
     def _row(self, title: str, run: dict[str, Any], score: str) -> None:
         gain = run["gain"][score]
         after = f"{run['after'][score]:.1f} ({gain['low']:+.1f} to {gain['high']:+.1f})"
-        blind = run["after"].get(f"{score}_without_images") or run.get("without_images", {}).get(score, 0)
+        blind = run["without_images"][score]
         print(f"|{title}|{run['before'][score]:.1f}|{after}|{blind:.1f}|{cost_of(run)}|", flush=True)
 
 

@@ -138,13 +138,15 @@ def test_an_epoch_has_every_row_once_and_keeps_an_images_rows_together(counts, b
 
 def test_it_learns_to_look_and_eval_agrees(tuned, hf, tables):
     assert tuned["outcome"] == "helped" and BE_BRIEF in tuned["baseline"]
-    assert tuned["after"]["accuracy"] > 70 > 45 > tuned["after"]["accuracy_without_images"]
+    assert tuned["after"]["accuracy"] > 70 > 45 > tuned["without_images"]["accuracy"]
     for model, scores in ((tuned["model"], tuned["after"]), (hf["llava"], tuned["before"])):
         again = diptych.evaluate(model, tables / "questions-test.csv", part="all", by="question", **EXACT)
         assert {name: again[name] for name in scores} == scores and len(again["by"]) == 2
+        if scores is tuned["after"]:
+            assert again["accuracy_without_images"] == tuned["without_images"]["accuracy"]
     with pytest.raises(InputError, match="was trained on all"):
         diptych.evaluate(tuned["model"], tables / "questions-train.csv", **EXACT)
-    assert "Without the images" in Path(tuned["report"]).read_text()
+    assert "so the model uses them" in Path(tuned["report"]).read_text()
 
 
 def test_peft_and_the_export_answer_as_the_model_does(tuned, hf, shapes, tmp_path, tmp_path_factory):
@@ -266,7 +268,7 @@ def test_an_answers_signs_count_and_its_wording_does_not():
 def test_captions_questions_and_conversations_mix(hf, tables, shapes, tmp_path):
     data = [shapes / "val.csv", tables / "questions-train.csv", tables / "chats-test.json"]
     result = diptych.train_vlm(data, out=tmp_path, from_=hf["llava"], steps=2, weight=[1, 1, 2], **EXACT)
-    assert {"cider", "cider_without_images", "accuracy"} <= result["before"].keys() == result["after"].keys()
+    assert {"cider", "accuracy"} <= result["before"].keys() == result["after"].keys() == result["without_images"].keys()
     scores = diptych.evaluate(tmp_path, f"{tables / 'chats-val.json'}:3", part="all", out=tmp_path / "a.csv", **EXACT)
     assert scores["rows"] == 6 == len(list(csv.DictReader((tmp_path / "a.csv").open(encoding="utf-8-sig"))))
 

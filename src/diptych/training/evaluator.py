@@ -96,6 +96,15 @@ class Evaluator(ABC, Generic[Part]):
             changes.append(judge(part.name, (before[id(part)], after[id(part)]), unseen, judged))
         return changes
 
+    def against(self, other: Callable[[Part], Scores], test: Change) -> Change:
+        """From another way of scoring the test split, to the trained model's scores of it."""
+        part = self._splits.test
+        whole = other(part), test.after
+        judged = test.judged and whole
+        if test.is_partial and test.judged and self.reporting:
+            judged = other(self.reporting), test.judged[1]
+        return judge(part.name, whole, test.unseen, judged)
+
     def _score_all(self, score: Callable[[Part], Scores], known: Mapping[int, Scores]) -> dict[int, Scores]:
         return {id(part): known.get(id(part)) or score(part) for part in self.parts}
 

@@ -11,6 +11,8 @@ from diptych.distributed import current_world
 from diptych.engine.checkpoints import LoopState
 from diptych.engine.config import RunOptions, TrainOptions
 from diptych.engine.task import Task
+from diptych.evaluation.verdict import Change
+from diptych.metrics.titles import TITLES, in_a_sentence
 from diptych.models.runtime import Runtime
 from diptych.training.splits import Splits
 
@@ -41,6 +43,16 @@ def loop_notes(options: RunOptions, splits: Splits[Any], state: LoopState) -> li
     if state.skipped_rows:
         notes.append(f"Skipped {console.counted(state.skipped_rows, 'streamed row')}; `diptych check` lists them.")
     return notes
+
+
+def describe_withheld(change: Change) -> str:
+    withheld, shown = change.fairest
+    score = shown.headline
+    finding = "so the model uses them" if change.outcome == "helped" else "so it is not shown that the model uses them"
+    return (
+        f"With the images withheld, {in_a_sentence(TITLES[score])} is {withheld.values[score]:.1f} "
+        f"in place of {shown.values[score]:.1f}, {finding}."
+    )
 
 
 def describe_training(task: Task[Any]) -> dict[str, str]:

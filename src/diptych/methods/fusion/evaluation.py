@@ -14,7 +14,7 @@ from diptych.engine.run_folder import RunFolder
 from diptych.evaluation.answers import commonest
 from diptych.evaluation.distributed import DistributedEmbedder
 from diptych.evaluation.scores import Scores
-from diptych.evaluation.verdict import Change, judge
+from diptych.evaluation.verdict import Change
 from diptych.files import write_atomically
 from diptych.methods.fusion.batches import Batcher
 from diptych.methods.fusion.calibration import CALIBRATIONS, Calibration
@@ -139,16 +139,9 @@ class FusionEvaluator(Evaluator[Dataset]):
 
     def without_images(self, test: Change) -> Change | None:
         """From the model with average features in every region, to the model as it is."""
-        model = self._model
-        part = self._splits.test
         if self._options.blind or self._options.task in ("pretrain", "match"):
             return None
-        withheld = partial(model.score_without_images, source=self._batcher.dataset.source)
-        whole = withheld(part), test.after
-        judged = test.judged and whole
-        if test.is_partial and test.judged and self.reporting:
-            judged = withheld(self.reporting), test.judged[1]
-        return judge(part.name, whole, test.unseen, judged)
+        return self.against(partial(self._model.score_without_images, source=self._batcher.dataset.source), test)
 
     def _ranked(self, part: Dataset, lists: list[Shortlists], weight: float, likeliest: float) -> Scores:
         scores = self._model.score_ranks(part, lists, weight)

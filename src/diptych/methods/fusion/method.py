@@ -34,6 +34,7 @@ from diptych.training.card import ModelCard
 from diptych.training.method import Method, Outcome, Precompute
 from diptych.training.run import Run
 from diptych.training.splits import DatasetSplits, encoded_part
+from diptych.training.summary import describe_withheld
 from diptych.training.workload import Workload
 
 # On a CPU, for a run without a length. They keep it near half an hour on a recent laptop.
@@ -131,7 +132,7 @@ class FusionMethod(Method[FusionOptions]):
         changes = evaluator.changes()
         entries: dict[str, Any] = {"task": options.task, "parameters": count_parameters(network)}
         if (withheld := evaluator.without_images(changes[0])) is not None:
-            notes.insert(0, summary.describe_withheld(withheld))
+            notes.insert(0, describe_withheld(withheld))
             entries["without_images"] = withheld.before.values
         if options.protocol == "rerank":
             fitted_on = self.splits.val[0].name if self.splits.val else "training rows"

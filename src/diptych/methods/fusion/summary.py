@@ -6,7 +6,6 @@ from itertools import product
 from diptych import console
 from diptych.data.text.language import is_unreadable
 from diptych.evaluation.answers import count_unseen
-from diptych.evaluation.verdict import Change
 from diptych.methods.fusion.base_models import BaseModels
 from diptych.methods.fusion.config import FusionOptions
 from diptych.methods.fusion.dataset import FusionDataset
@@ -14,7 +13,6 @@ from diptych.methods.fusion.objectives import OBJECTIVES
 from diptych.methods.fusion.shape import FusionConfig, RegionConfig
 from diptych.methods.fusion.task import FusionTask
 from diptych.methods.fusion.untrained import has_unnamed_answers, keeps_features
-from diptych.metrics.titles import TITLES, in_a_sentence
 from diptych.models.dual_encoder import count_parameters
 from diptych.models.encoder import Encoder
 from diptych.models.hub import unpinned
@@ -98,16 +96,6 @@ def row_notes(splits: DatasetSplits, dataset: FusionDataset, answers: Sequence[s
                 f"that the model can give. They {fate}."
             )
     return notes
-
-
-def describe_withheld(change: Change) -> str:
-    withheld, shown = change.fairest
-    score = shown.headline
-    finding = "so the model uses them" if change.outcome == "helped" else "so it is not shown that the model uses them"
-    return (
-        f"With the images withheld, {in_a_sentence(TITLES[score])} is {withheld.values[score]:.1f} "
-        f"in place of {shown.values[score]:.1f}, {finding}."
-    )
 
 
 def describe_weight(weight: float, options: FusionOptions, on: str) -> str:

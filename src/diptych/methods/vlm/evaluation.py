@@ -1,6 +1,7 @@
 """Scoring a run's splits."""
 
 from dataclasses import replace
+from functools import partial
 
 from diptych import console
 from diptych.data.dataset import Dataset
@@ -24,19 +25,19 @@ class VlmEvaluator(Evaluator[Dataset]):
         self._tuned = tuned
         self._start = start
         self._baseline = baseline
-        self._is_validating = False
 
     @property
     def baseline(self) -> str:
         return self._baseline
 
     def work(self, part: Dataset) -> float:
-        extras = _ROWS_FOR_A_BLIND_REPLY * self._is_reported(part) + _ROWS_FOR_A_LOSS * self._chooses(part)
-        return len(part.samples) * (_ROWS_FOR_A_REPLY + extras)
+        return len(part.samples) * (_ROWS_FOR_A_REPLY + (_ROWS_FOR_A_LOSS if self._chooses(part) else 0))
 
     def closing_work(self) -> float:
-        validated = {id(part) for part in self._splits.val if part is not self._splits.test}
-        return sum(self.work(part) for part in self.parts if id(part) not in validated)
+        test = self._splits.test
+        validated = {id(part) for part in self._splits.val if part is not test}
+        blind = _ROWS_FOR_A_BLIND_REPLY * len(test.samples)
+        return blind + sum(self.work(part) for part in self.parts if id(part) not in validated)
 
     def score(self, part: Dataset) -> Scores:
         return self._scored(self._tuned, part)
@@ -45,29 +46,26 @@ class VlmEvaluator(Evaluator[Dataset]):
         return self._scored(self._start, part)
 
     def validate(self, step: int) -> Validation:
-        self._is_validating = True
         with console.silenced():
-            validation = super().validate(step)
-        self._is_validating = False
-        return validation
+            return super().validate(step)
 
     def changes(self, is_as_validated: bool) -> list[Change]:
-        known = {key: scores for key, scores in self.validated.items() if key != id(self._splits.test)}
-        return self.score_result(known if is_as_validated else None)
+        return self.score_result(self.validated if is_as_validated else None)
 
-    def _scored(self, scorer: Scorer, part: Dataset) -> Scores:
+    def without_images(self, test: Change) -> Change:
+        """From the same prompts with no image, to the model as it is."""
+        return self.against(partial(self._scored, self._tuned, sees=False), test)
+
+    def _scored(self, scorer: Scorer, part: Dataset, sees: bool = True) -> Scores:
         with console.collected():  # A reply that is cut is simply wrong.
-            scores = scorer.score(part, also_blind=self._is_reported(part) and not self._is_validating)
+            scores = scorer.score(part, sees)
         # The untuned model writes no JSON, so that score has nothing to be compared with.
         values = {name: value for name, value in scores.values.items() if name != "valid_json"}
         tallies = {name: tally for name, tally in scores.tallies.items() if name in values}
-        if self._chooses(part):
+        if sees and self._chooses(part):
             values["loss"] = scorer.loss(part)
         return replace(scores, values=values, tallies=tallies)
 
     def _chooses(self, part: Dataset) -> bool:
         """The checkpoint, by its loss. On so few images, the scores of what is written are too noisy."""
         return any(part is first for first in self._splits.val[:1])
-
-    def _is_reported(self, part: Dataset) -> bool:
-        return part is self._splits.test or part is self.reporting

@@ -66,7 +66,7 @@ class VlmLoader(Loader[VlmParts]):
             rows.notes.append(
                 f"This is {describe_baseline(None, fitting, dataset).rstrip('.')}. --instruction tells it otherwise."
             )
-        scores = Scorer(vlm, fitting, options).score(dataset, also_blind=True)
+        scores = Scorer(vlm, fitting, options).score_also_blind(dataset)
         if (out := options.out) is not None:
             current_world().on_main_process(lambda: _write(out, scores, source))
         return rows.described(scores, dataset) | {"skipped": [asdict(entry) for entry in whole.skipped]}

@@ -46,6 +46,7 @@ from diptych.training.splits import (
     splits_of,
     training_sources,
 )
+from diptych.training.summary import describe_withheld
 from diptych.training.workload import Workload
 
 _ENCODING_FRACTION = 0.55  # of --minutes
@@ -147,7 +148,9 @@ class VlmMethod(Method[VlmOptions]):
     def finalize(self, state: LoopState, notes: list[str]) -> Outcome:
         changes = self.evaluator.changes(is_as_validated=state.best_step == state.step)
         trained = sum(weight.numel() for weight in trainable_parameters(self.task.module).values())
-        return Outcome(changes, self.evaluator.baseline, notes, {"parameters": trained})
+        withheld = self.evaluator.without_images(changes[0])
+        entries = {"parameters": trained, "without_images": withheld.before.values}
+        return Outcome(changes, self.evaluator.baseline, [describe_withheld(withheld), *notes], entries)
 
     def card(self) -> ModelCard:
         return summary.vlm_card(self.task.model.config)

@@ -35,11 +35,9 @@ class Scorer:
     def _asks_each_field(self) -> bool:
         return self.model.instruction is None and not set(self.fitting.fields) <= set(self.model.config.prompts.fields)
 
-    def score(self, dataset: Dataset, also_blind: bool) -> Scores:
-        scores = self._score(dataset, sees=True)
-        if not also_blind:
-            return scores
-        blind = self._score(dataset, sees=False)
+    def score_also_blind(self, dataset: Dataset) -> Scores:
+        scores = self.score(dataset)
+        blind = self.score(dataset, sees=False)
         names = {f"{name}_without_images": name for name in ("accuracy", "word_f1", "cider") if name in blind.values}
         return replace(
             scores,
@@ -60,7 +58,7 @@ class Scorer:
         total, tokens = np.sum(current_world().divide(sums, dataset.samples), axis=0)
         return round(float(total / tokens), 4)
 
-    def _score(self, dataset: Dataset, sees: bool) -> Scores:
+    def score(self, dataset: Dataset, sees: bool = True) -> Scores:
         captioned = dataset.where(lambda row: kind_of(row) == "caption")
         is_mixed = len(captioned.samples) < len(dataset.samples)
         scores = self._answer_scores(dataset, sees) if is_mixed else Scores({}, {})

@@ -30,7 +30,7 @@ class Jobs:
         self.folder, self.out, self.flags = folder, out, flags
 
     def flickr(self) -> None:
-        self._train("flickr", "--test", self.folder / "test.csv")
+        self._train("flickr", "--test", self.folder / "test.csv", most_validated=":100")
 
     def mapper(self) -> None:
         """Towards a real text encoder. Each output must find its own target among those of the 1,000 test photos."""

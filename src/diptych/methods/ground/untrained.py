@@ -20,6 +20,7 @@ _ROWS_FOR_A_MEAN = 64
 _ROWS_FOR_THE_PREFIX = 30_000
 _FROZEN_ROWS_AT_ONCE = 8192
 _RIDGES = (0.1, 2.0)  # for states and for images; chosen on validation data
+_SIGHTED_RIDGES = (0.03, 3.0)
 _ROWS_OF_THE_RIDGES = 3000  # at which they apply unscaled
 _WEIGHT_SIZE = 0.1  # of a fitted head, so that the first steps do not undo the fit
 
@@ -83,7 +84,8 @@ def _like_frozen_rows(network: GroundNetwork, tables: tuple[Tensor, Tensor]) -> 
 
 def _fit_retrieval(network: GroundNetwork, states: Tensor, images: Tensor) -> None:
     """From the rows' standardised states [n,D] and images [n,E]. A head's spare rows stay random, and small."""
-    ridges = [ridge * (_ROWS_OF_THE_RIDGES / len(states)) ** 0.5 for ridge in _RIDGES]
+    usual = _SIGHTED_RIDGES if network.config.is_sighted else _RIDGES
+    ridges = [ridge * (_ROWS_OF_THE_RIDGES / len(states)) ** 0.5 for ridge in usual]
     maps, strongest = canonical_maps((states, images), ridges)
     query_layer = network.query_head.out if isinstance(network.query_head, LinearHead) else None
     heads = query_layer, network.picture_head

@@ -27,24 +27,21 @@ BLOCK, TOP = 50_000, 10
 MOST_MIXED, JITTER = 0.5, 0.2  # a second image's share, and the noise's norm
 
 
+def jittered(real: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
+    first, second = real[random.integers(len(real), size=(2, count))]
+    fraction = MOST_MIXED * random.random((count, 1), np.float32)
+    noise = JITTER * random.standard_normal(first.shape, np.float32) / real.shape[1] ** 0.5
+    embeddings = first + fraction * (second - first) + noise
+    return embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True)
+
+
 def fill(folder: Path, real: np.ndarray, rows: int) -> float:
     """Returns the seconds that clustering took."""
-    index, random = (
-        IndexWriter(folder, Manifest(model=SIGLIP, fingerprint="", width=real.shape[1], frames=1)),
-        np.random.default_rng(0),
-    )
+    index = IndexWriter(folder, Manifest(model=SIGLIP, fingerprint="", width=real.shape[1], frames=1))
+    random = np.random.default_rng(0)
     for start in range(0, rows, BLOCK):
         count = min(BLOCK, rows - start)
-        (first, second), share = (
-            real[random.integers(len(real), size=(2, count))],
-            MOST_MIXED * random.random((count, 1), np.float32),
-        )
-        embeddings = (
-            first
-            + share * (second - first)
-            + JITTER * random.standard_normal(first.shape, np.float32) / real.shape[1] ** 0.5
-        )
-        embeddings /= np.linalg.norm(embeddings, axis=1, keepdims=True)
+        embeddings = jittered(real, count, random)
         names = map(str, range(start, start + count))
         index.add(
             [(Entry("", name, b"", "", {}), Embedded(name, one)) for name, one in zip(names, embeddings, strict=True)]
@@ -60,7 +57,7 @@ def main() -> None:
     parser.add_argument("queries", type=Path, help="a table of other images' captions")
     parser.add_argument("out", type=Path, help="a folder for the index, which takes 4 GB")
     parser.add_argument("--rows", type=int, default=10**6)
-    parser.add_argument("--most-pictures", type=int)
+    parser.add_argument("--most-images", type=int)
     parser.add_argument("--searches", type=int, default=50)
     arguments = parser.parse_args()
     encoder = FrozenEncoder(diptych.load(SIGLIP), FeatureCache())

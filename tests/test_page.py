@@ -1,58 +1,32 @@
-"""The web page in headless Chromium."""
+"""The page's tabs that use a model, in headless Chromium."""
 
-import os
 import shutil
-from contextlib import contextmanager
+from pathlib import Path
 
+import pillow_heif
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import diptych
+from tests.browser import DROP, choose, chromium, fits_its_width, needs_chromium, opened, status_of
 from tests.pictures import noise, write_table
 from tests.runs import EXACT
 from tests.serving import encoded, serving
+from tests.workbench import write_photos
 
-CHROMIUM = os.environ.get("DIPTYCH_CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH, or its path in DIPTYCH_CHROMIUM")
-# No name resolves, so the browser reaches nothing but the test's server.
-OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server", "--disable-quic"]
-DROP = """async (content) => {
-  const dataTransfer = new DataTransfer();
-  const bytes = Uint8Array.from(atob(content), (one) => one.charCodeAt(0));
-  dataTransfer.items.add(new File([bytes], "a.png", {type: "image/png"}));
-  document.body.dispatchEvent(new DragEvent("drop", {dataTransfer, bubbles: true, cancelable: true}));
-}"""
-expect.set_options(timeout=30_000)
+pytestmark = needs_chromium
 
 
 @pytest.fixture(scope="module")
 def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
+    with chromium() as launched:
+        yield launched
 
 
 @pytest.fixture(scope="module")
 def api(shelf):
     with serving(*(shelf / name for name in ("shapes.index", "talker.index", "writer", "vqa"))) as client:
         yield client
-
-
-@contextmanager
-def opened(browser, api, width=1100):
-    with browser.new_context(viewport={"width": width, "height": 800}) as context:
-        page, errors, addresses = context.new_page(), [], []
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("console", lambda said: "Content Security" in said.text and errors.append(said.text))
-        page.on("request", lambda request: addresses.append(request.url))
-        page.on("filechooser", lambda _: None)  # Catching choosers starts in the background, so it must start early.
-        page.goto(api.url)
-        yield page
-    assert errors == []
-    assert all(one.removeprefix("blob:").startswith((api.url, "data:")) for one in addresses)
-
-
-def fits_its_width(page):
-    return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
 @pytest.mark.parametrize("width", [1100, 360])
@@ -64,16 +38,20 @@ def test_search_side_by_side_and_more_like_this(browser, api, shapes, width):
         expect(page.locator(".hits li").first).to_contain_text(first["columns"]["caption"])
         expect(page.locator(".hits img").first).not_to_have_js_property("naturalWidth", 0)
         page.get_by_label("Beside").select_option("talker.index")
-        expect(page.locator(".hits")).to_have_count(2)
-        page.get_by_role("button", name="More like this").nth(2).click()
+        expect(page.locator("#search .hits")).to_have_count(2)
+        page.locator(".hits button").nth(2).click()
+        page.get_by_role("button", name="More like this").click()
         for side in (0, 1):
             expect(page.locator(".hits").nth(side).locator("li").first).to_contain_text("1.000")
         assert fits_its_width(page)
         page.evaluate(DROP, encoded(shapes / "images/test-blue-disc-0.png"))
         expect(page.locator(".hits img").first).to_have_attribute("alt", "test-blue-disc-0.png")
-        page.get_by_label("Only where").fill("size>1")
-        page.keyboard.press("Enter")
-        expect(page.locator("#search .status")).to_contain_text("no column 'size'")
+        page.reload()
+        expect(page.locator(".hits img").first).to_have_attribute("alt", "test-blue-disc-0.png")
+        page.get_by_label("Filter by").select_option(label="a typed condition…")
+        page.get_by_role("textbox", name="Condition").press_sequentially("caption=<1\n")
+        expect(page.locator(".end").first).to_contain_text("shapes.index: In the filter 'caption=<1', write <=")
+        expect(page.locator(".hits li")).to_have_count(0)
 
 
 def test_every_other_job_by_keyboard_on_a_phone(browser, api, shapes):
@@ -93,9 +71,11 @@ def test_every_other_job_by_keyboard_on_a_phone(browser, api, shapes):
             page.keyboard.press("Enter")
         chooser.value.set_files(photo)
         expect(panel.locator(".frame img")).to_be_visible()
-        page.keyboard.press("Tab")
         page.keyboard.type("a blue disc, a red bar\n")
         expect(panel.locator(".bars span").first).to_have_text("a red bar")
+        alone = panel.locator(".bars").inner_text()
+        panel.get_by_label("Several may fit").press("Space")
+        expect(panel.locator(".bars")).not_to_have_text(alone, use_inner_text=True)
 
         panel = next_tab("Caption")
         panel.get_by_label("Language").select_option(label="German")
@@ -106,6 +86,8 @@ def test_every_other_job_by_keyboard_on_a_phone(browser, api, shapes):
         panel.get_by_label("Question").press_sequentially("what colour\n")
         expected = api("/api/ask", {"model": "vqa", "image": encoded(photo), "text": "what colour"})["answer"]
         expect(panel.locator(".bars span").first).to_have_text(expected)
+        page.keyboard.type(" is it")
+        expect(panel.locator(".bars")).to_have_count(0)
 
         panel = next_tab("Chat")
         panel.get_by_label("Images in replies").select_option("force")
@@ -125,14 +107,123 @@ def test_a_token_is_asked_for_and_users_text_stays_text(browser, shelf, tmp_path
     diptych.index(shelf / "shapes", table, out=tmp_path / "index", **EXACT)
     with serving(tmp_path / "index", token="sesame") as api, opened(browser, api) as page:
         page.get_by_label("token").press_sequentially("wrong\n")
-        expect(page.get_by_role("alert")).to_have_text("That is not the token.")
+        expect(page.get_by_role("alert")).to_have_text("That is not the server's token.")
+        page.get_by_label("token").fill("sesame")
+        page.get_by_role("button", name="Open").dblclick()
+        expect(page.locator(".hits img")).not_to_have_js_property("naturalWidth", 0)
+        page.evaluate("sessionStorage.setItem('token', 'that of an earlier server')")
+        page.get_by_label("Describe an image").press_sequentially("b\n")
         page.get_by_label("token").fill("sesame")
         page.keyboard.press("Enter")
         expect(page.get_by_role("tab")).to_have_text(["Search", "Classify"])
         page.get_by_label("Describe an image").press_sequentially("a\n")
         expect(page.locator(".hits p")).to_contain_text(markup)
         expect(page.locator(".hits img")).not_to_have_js_property("naturalWidth", 0)
-        page.get_by_role("button", name="Use in the other tabs").click()
+        page.locator(".hits button").click()
+        expect(page.locator("dd")).to_have_text(markup)
+        page.get_by_role("dialog").get_by_role("button", name="Classify").click()
         page.get_by_label("Labels").press_sequentially(f"{markup}, b\n")
         expect(page.locator(".bars")).to_contain_text(markup)
-        assert page.locator("main b").count() == 0
+        assert page.locator("body b").count() == 0
+
+
+def test_one_index_fails_and_the_other_works(browser, shelf, shapes, tmp_path):
+    plain = tmp_path / "plain"
+    diptych.index(shelf / "shapes", write_photos(tmp_path / "photos", 1), out=plain, **EXACT)
+    with serving(plain, shelf / "shapes.index") as api, opened(browser, api) as page:
+        page.goto(f"{api.url}/#search?beside=shapes.index&q=a&where=camera_date>2019")
+        expect(page.locator(".hits li")).to_have_count(12)
+        expect(page.locator(".end").last).to_contain_text("shapes.index: The index has no column 'camera_date'")
+        shutil.move(plain, tmp_path / "away")
+        page.goto(f"{api.url}/#search")
+        page.reload()
+        expect(page.locator(".hits li")).to_have_count(36)
+        expect(page.locator("#search .indexing")).to_contain_text("'plain' has been moved")
+
+
+PASTE = """([text, content]) => {
+  const clipboardData = new DataTransfer();
+  clipboardData.setData("text/plain", text);
+  clipboardData.items.add(new File([Uint8Array.from(atob(content), (one) => one.charCodeAt(0))], "image.png"));
+  document.activeElement.dispatchEvent(new ClipboardEvent("paste", {clipboardData, bubbles: true, cancelable: true}));
+}"""
+
+
+def test_files_are_previewed_named_and_waited_for(browser, api, tmp_path):
+    noise(0, (4000, 300)).save(tmp_path / "wide.tif")
+    pillow_heif.from_pillow(noise(1)).save(tmp_path / "phone.heic")
+    (tmp_path / "bill.pdf").write_bytes(b"%PDF-1.7")
+    with opened(browser, api, 390) as page:
+        page.get_by_role("tab", name="Chat").click()
+        choose(page, *(tmp_path / name for name in ("wide.tif", "bill.pdf", "phone.heic")))
+        expect(status_of(page)).to_contain_text("bill.pdf: Cannot read the image: not a JPEG")
+        for place, width in enumerate((1024, 32)):
+            expect(page.locator(".attached img").nth(place)).to_have_js_property("naturalWidth", width)
+        assert fits_its_width(page)
+
+        page.evaluate(PASTE, ["a red bar", encoded(tmp_path / "phone.heic")])
+        expect(page.get_by_label("Message")).to_have_value("a red bar")
+        held = []
+        page.route("**/api/preview", lambda route: held.append(route))
+        with page.expect_request("**/api/preview"):
+            choose(page, tmp_path / "phone.heic")
+        page.get_by_label("Message").press("Enter")
+        expect(page.locator(".user")).to_have_count(0)
+        held[0].continue_()
+        expect(page.locator(".user img")).to_have_count(3)
+        assert fits_its_width(page)
+
+
+def test_a_chat_follows_and_outlasts_a_reload_a_stop_and_its_server(browser, api):
+    with opened(browser, api, 390) as page:
+        page.get_by_role("tab", name="Chat").click()
+        message = page.get_by_label("Message")
+        page.get_by_label("Images in replies").select_option("force")
+        for turns in range(1, 6):
+            message.press_sequentially("a red bar\n")
+            expect(page.locator(".model img")).to_have_count(turns)
+            expect(page.get_by_role("button", name="Stop")).to_be_hidden()
+        message.fill("a draft")
+        page.reload()
+        expect(message).to_have_value("a draft")
+        expect(page.locator(".model img")).to_have_count(5)
+        for last in (page.locator(".model img").last, message):
+            expect(last).to_be_in_viewport()
+        name = page.locator(".model figcaption").last.inner_text()
+        page.locator(".model button").last.click()
+        expect(page.get_by_role("dialog").get_by_role("heading")).to_have_text(name)
+        page.keyboard.press("Escape")
+
+        held = []
+        page.route("**/api/chat", lambda route: held.append(route))
+        message.press("Enter")
+        page.get_by_role("button", name="Stop").click()
+        expect(page.locator(".model").last).to_have_text("Stopped.")
+        with page.expect_request("**/api/chat") as sent:
+            message.press_sequentially("a blue disc\n")
+        assert len(sent.value.post_data_json["messages"]) == 13
+        message.fill("the next one")
+        held[-1].fulfill(body='{"part": {"text": "half"}}\n')
+        expect(page.get_by_role("alert")).to_contain_text("stopped before the reply had ended. Your message is kept.")
+        with page.expect_request("**/api/chat"):
+            page.get_by_role("button", name="Send again").click()
+        expect(message).to_have_value("the next one")
+        held[-1].abort()
+        expect(page.get_by_role("alert")).to_contain_text("The server does not answer.")
+        page.unroute("**/api/chat")
+        page.get_by_role("button", name="Send again").click()
+        expect(page.locator(".model img")).to_have_count(6)
+        expect(page.locator(".user").last).to_have_text("a blue disc")
+        expect(page.get_by_role("button", name="Stop")).to_be_hidden()
+
+        message.fill("a" * 100_001)
+        message.press("Enter")
+        expect(page.get_by_role("alert")).to_contain_text("The text is too long. It may have 100,000 characters.")
+
+
+def test_a_report_fits_a_phone(browser, trained):
+    with browser.new_context(viewport={"width": 390, "height": 800}) as context:
+        page = context.new_page()
+        page.goto(Path(trained["report"]).as_uri())
+        assert fits_its_width(page)
+        assert page.evaluate("[...document.querySelectorAll('.scores')].every((table) => table.offsetWidth < 390)")

@@ -122,6 +122,7 @@ def test_a_chat_of_two_turns_equals_a_conversation(api, shelf, photo):
             *pieces, last = map(json.loads, streamed.splitlines())
             assert last["reply"]["text"] == reply["text"] == "".join(one["part"].get("text", "") for one in pieces)
             messages.append({"role": "model", "parts": reply["parts"]})
+        assert api("/api/chat", {"picture": "force", "messages": messages[:1]})["parts"] == messages[1]["parts"]
     assert "user's" in api("/api/chat", request | {"messages": messages, "stream": True}, 400)
     assert "other weights" in api("/api/chat", {"index": "shapes.index", "messages": messages[:1]}, 400)
 

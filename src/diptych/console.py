@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -19,6 +19,8 @@ _SECONDS_BEFORE_BAR = 0.5
 _SECONDS_BETWEEN_LINES = 20.0
 _silenced = ContextVar("silenced", default=False)
 _collected = ContextVar[list[str] | None]("collected", default=None)
+Watcher = Callable[[str, int, int], None]  # takes a job's title, the work done and the total
+_watcher = ContextVar[Watcher | None]("watcher", default=None)
 
 
 def printable(text: str) -> str:
@@ -62,6 +64,16 @@ def collected() -> Iterator[list[str]]:
         _collected.reset(token)
 
 
+@contextmanager
+def watched(watcher: Watcher) -> Iterator[None]:
+    """Progress goes to `watcher` too, for someone who is not at this terminal. By raising, it ends the work."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
 def format_duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.0f} s"
@@ -91,9 +103,11 @@ class Meter:
         self._done = self._done_at_start = done
         self._started = self._last_line = self._paused_at = time.monotonic()
         self._bar: Progress | None = None
+        self._tell_watcher()
 
     def advance(self, count: int = 1, detail: str = "") -> None:
         self._done = min(self._done + count, self._total)
+        self._tell_watcher()
         now = time.monotonic()
         if _quiet() or now - self._started < _SECONDS_BEFORE_BAR:
             return
@@ -125,6 +139,10 @@ class Meter:
         if self._bar is not None:
             self._bar.stop()
         self._bar = None
+
+    def _tell_watcher(self) -> None:
+        if (watcher := _watcher.get()) is not None and self._total:
+            watcher(self._title, self._done, self._total)
 
 
 @contextmanager

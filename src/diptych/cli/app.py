@@ -32,7 +32,7 @@ _COMMANDS = {
         "chat": ("inference:chat", "Chat about images with a vision-language or a grounded model."),
         "index": ("inference:index", "Build a search index of images, with the columns of their table."),
         "search": ("inference:search", "Find images in an index, by a text or by an image."),
-        "serve": ("inference:serve", "Show models and indexes on a web page, with a JSON API."),
+        "serve": ("inference:serve", "Browse, search and label images, and try models, on a web page with a JSON API."),
     },
     "Keep": {
         "export": ("manage:export", "Write a model for Transformers, open_clip or ONNX, and check the copy."),

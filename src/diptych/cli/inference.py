@@ -149,7 +149,7 @@ def search(
 
 @with_flags(ServeOptions)
 def serve(
-    *model_or_index: Annotated[str, Parameter(help="What to serve: run folders, model folders, hub names or indexes.")],
+    *served: Annotated[str, Parameter(help="What to serve: models, indexes, and folders or tables of images.")],
     **options: Any,
 ) -> None:
-    diptych.serve(model_or_index, **options)
+    diptych.serve(served, **options)

@@ -58,7 +58,11 @@ def pack(
 
 
 def cache(
-    *, clear: Annotated[bool, Parameter(negative=(), help="Delete the cached features.")] = False, as_json: Json = False
+    *,
+    clear: Annotated[
+        bool, Parameter(negative=(), help="Delete the cached features, and the indexes of served data.")
+    ] = False,
+    as_json: Json = False,
 ) -> None:
     print_result(diptych.cache(clear=clear), as_json, show.cache)
 

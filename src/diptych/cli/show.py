@@ -235,9 +235,10 @@ def packed(result: Result) -> str:
 
 def cache(result: Result) -> str:
     freed = f"Freed {format_bytes(result['freed_bytes'])}. " if result["freed_bytes"] else ""
+    indexes = f" Indexes of served data take {format_bytes(result['index_bytes'])}." if result["index_bytes"] else ""
     return (
         f"{freed}The feature cache in {one_line(result['folder'])} holds {format_bytes(result['bytes'])} "
-        f"of at most {format_bytes(result['limit'])}."
+        f"of at most {format_bytes(result['limit'])}.{indexes}"
     )
 
 

@@ -53,7 +53,7 @@ def audit(data: Source | Sequence[Source], *, out: str | os.PathLike[str], **opt
     folder = Path(os.path.abspath(out))
     refuse_used(folder)
     dataset, embeddings, encoder = _embedded(as_list(data), requested)
-    findings = _examine(dataset, embeddings, encoder, default_workers(requested.workers))
+    findings = examine(dataset, embeddings, encoder, default_workers(requested.workers))
     result = audit_result(findings) | {"approximate": len(embeddings) > MOST_EXACT}
     with staged(folder) as draft:
         draft.mkdir()
@@ -91,7 +91,7 @@ def _open(name: str, options: AuditOptions) -> BaseEncoder:
     return with_cache(encoder, fills=True)
 
 
-def _examine(dataset: Dataset, embeddings: Embeddings, encoder: BaseEncoder | None, workers: int) -> Findings:
+def examine(dataset: Dataset, embeddings: Embeddings, encoder: BaseEncoder | None, workers: int) -> Findings:
     images = dataset.images
     neighbours = nearest_neighbours(torch.from_numpy(embeddings), _NEIGHBOURS, is_exact=len(images) <= MOST_EXACT)
     qualities = measure_quality(images, workers)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -17,7 +17,8 @@ from diptych.data.workers import default_workers
 from diptych.errors import InputError
 from diptych.exporters.exported_encoder import ExportedEncoder
 from diptych.indexing.database import import_lancedb
-from diptych.indexing.entries import list_entries, place_of
+from diptych.indexing.embedding import Embed
+from diptych.indexing.entries import Listed, list_entries, place_of
 from diptych.indexing.manifest import Arithmetic, Manifest, is_index
 from diptych.indexing.updating import Update, apply_update
 from diptych.indexing.writing import IndexWriter, held, refuse_foreign
@@ -37,16 +38,12 @@ def index(model: Name | Model, data: Source | Sequence[Source] = None, *, out: N
     requested = IndexOptions.parse(options)
     folder = Path(out)
     sources = as_list(data)
-    requested.require("an index keeps every column", False, "text_column", "label_column", "class_names", "group")
     requested.require("no data is given", sources, "add")
     if not sources and not (is_index(folder) and (requested.remove or requested.prune)):
         raise InputError("Give the images to index: folders, tables or shards.")
-    import_lancedb()
     refuse_foreign(folder)
-    listed = list_entries(sources, requested)
+    listed = list_images(sources, requested)
     name = source_name(sources) if sources else str(folder)
-    if sources and not listed.entries:
-        raise InputError(f"{name} has no usable row. {describe_first_skipped(listed.skipped)}")
     if is_index(folder):
         frames = Manifest.read(folder).frames
         if requested.frames not in (None, frames):
@@ -56,10 +53,27 @@ def index(model: Name | Model, data: Source | Sequence[Source] = None, *, out: N
     return update_index(folder, open_embedder(model, requested, files), update, requested, name)
 
 
+def list_images(sources: Sequence[Source], options: IndexOptions) -> Listed:
+    options.require("an index keeps every column", False, "text_column", "label_column", "class_names", "group")
+    import_lancedb()
+    listed = list_entries(sources, options)
+    if sources and not listed.entries:
+        raise InputError(f"{source_name(sources)} has no usable row. {describe_first_skipped(listed.skipped)}")
+    return listed
+
+
 def update_index(
-    folder: Path, embedder: BaseEncoder | Grounded, update: Update, options: IndexOptions, name: str
+    folder: Path,
+    embedder: BaseEncoder | Grounded,
+    update: Update,
+    options: IndexOptions,
+    name: str,
+    through: Callable[[Embed], Embed] = lambda embed: embed,
 ) -> dict[str, Any]:
-    """Apply an update to the index in `folder`, or create it. `name` is the data's name in warnings."""
+    """Apply an update to the index in `folder`, or create it. `name` is the data's name in warnings.
+
+    `through` wraps the function that embeds, for a caller whose model has other work too.
+    """
     adds_images = bool(update.listed.entries)
     if adds_images and isinstance(embedder, ExportedEncoder):
         embedder.require_tower("image")
@@ -75,7 +89,12 @@ def update_index(
         else:
             embedder, arithmetic = _in_arithmetic(embedder, None)
             manifest = Manifest(
-                model="", fingerprint=fingerprint, arithmetic=arithmetic, width=width, frames=embedder.frames
+                model="",
+                fingerprint=fingerprint,
+                arithmetic=arithmetic,
+                width=width,
+                frames=embedder.frames,
+                has_camera_dates=True,
             )
         # An export that only removes rows may be unable to stand in for the index's model.
         if adds_images or not isinstance(embedder, ExportedEncoder):
@@ -84,9 +103,8 @@ def update_index(
             embedder = copy.copy(embedder)
             embedder.frames = manifest.frames
         writer = IndexWriter(folder, manifest)
-        changes = apply_update(
-            writer, update, with_cache(embedder, fills=False).embed_images, default_workers(options.workers)
-        )
+        embed = through(with_cache(embedder, fills=False).embed_images)
+        changes = apply_update(writer, update, embed, default_workers(options.workers))
         if not writer.manifest.is_complete or options.approximate not in (None, writer.manifest.approximate):
             writer.finish(options.approximate)
     warn_of_skipped(changes.skipped, name)

@@ -107,7 +107,9 @@ def _terms(options: dict[str, Any]) -> list[Terms]:
     return [terms if isinstance(terms, list | tuple) else [] if terms is None else [terms] for terms in given]
 
 
-def reranked_hits(index: Index, embedding: Embeddings, text: str, fusion: Fusion, options: SearchOptions) -> Found:
+def reranked_hits(
+    index: Index, embedding: Embeddings, text: str, fusion: Fusion, options: SearchOptions, offset: int = 0
+) -> Found:
     config = fusion.network.config
     weight = options.rerank_weight
     if weight is None and config.rerank_weight is not None:
@@ -121,7 +123,9 @@ def reranked_hits(index: Index, embedding: Embeddings, text: str, fusion: Fusion
             console.warn("The reranker won nothing on its validation data, so the order stands. See --rerank-weight.")
     trained_shortlist = config.shortlist if config.protocol == "rerank" else None
     count = options.shortlist or max(options.top, trained_shortlist or USUAL_SHORTLIST)
-    hits = index.search(embedding, max(count, options.top), selection_of(options))
+    hits = index.search(embedding, max(count, offset + options.top), selection_of(options))
+    if offset >= count:
+        return list(map(described, hits[offset:]))
     try:
         logits = fusion.match([hit.content for hit in hits[:count]], [text])[:, 0].tolist()
     except UnreadableImageError as error:
@@ -134,7 +138,7 @@ def reranked_hits(index: Index, embedding: Embeddings, text: str, fusion: Fusion
         for hit, logit in zip(hits[:count], logits, strict=True)
     ]
     reranked.sort(key=lambda hit: -hit["score"])
-    return [*reranked, *map(described, hits[count:])][: options.top]
+    return [*reranked, *map(described, hits[count:])][offset : offset + options.top]
 
 
 def search(index: Name, query: ImageLike, **options: Any) -> dict[str, Any]:

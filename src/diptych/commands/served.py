@@ -62,8 +62,10 @@ def embedding_fingerprint(model: Model) -> str:
     return model_fingerprint(cast("BaseEncoder | Grounded", model))
 
 
-def search_and_rerank(index: Index, embedding: Embeddings, text: str, model: Model, options: SearchOptions) -> Found:
-    return reranked_hits(index, embedding, text, cast("Fusion", model), options)
+def search_and_rerank(
+    index: Index, embedding: Embeddings, text: str, model: Model, options: SearchOptions, offset: int
+) -> Found:
+    return reranked_hits(index, embedding, text, cast("Fusion", model), options, offset)
 
 
 def best_answers(model: Model, image: ImageRef, text: str, choices: Sequence[str], top: int) -> list[tuple[str, float]]:

@@ -30,6 +30,7 @@ FORMAT_VERSION = 1  # part of a store's name, so that releases never read each o
 DEFAULT_LIMIT_GB = 20.0
 _DISK_LEFT_FREE = 2 << 30
 _STORE_NAME = re.compile(r"features-v\d+-[0-9a-f]{32}")
+_INDEX_NAME = re.compile(r"index-[0-9a-f]{32}")
 _ENTRY = struct.Struct("<16sQIII")  # key, offset, rows, columns, checksum
 
 Features = NDArray[np.float16]  # [rows,columns]
@@ -50,6 +51,13 @@ class FeatureCache:
     def stores(self) -> list[Path]:
         """Only what we wrote: the folder may hold other things."""
         return sorted(path for path in self.folder.glob("features-v*") if _STORE_NAME.fullmatch(path.name))
+
+    def index_folder(self, name: str) -> Path:
+        """For the index of data that is served without one. It does not count against the limit."""
+        return self.folder / f"index-{name}"
+
+    def indexes(self) -> list[Path]:
+        return sorted(path for path in self.folder.glob("index-*") if _INDEX_NAME.fullmatch(path.name))
 
     def size(self) -> int:
         total = 0

@@ -17,6 +17,7 @@ from diptych.indexing.writing import IndexWriter, Stored
 from diptych.metrics.ranks import Embeddings
 
 _IMAGES_AT_ONCE = 256  # what an interruption can lose
+_FIRST_IMAGES = 16  # Blocks grow from this size, so that a new index can be searched soon.
 _KNOWN_AT_ONCE = 8192  # images whose embeddings are there
 _COPY_SIDE = 512
 Embed = Callable[[list[ImageRef]], Embeddings]
@@ -71,7 +72,10 @@ def add_entries(
             is_stored = image.key in newest and newest[image.key].decoding >= image.decoding
             if not is_stored and image.key not in fresh:
                 unknown[image.key] = image
-            if len(unknown) == _IMAGES_AT_ONCE or len(block) == _KNOWN_AT_ONCE:
+            if (
+                len(unknown) == min(_IMAGES_AT_ONCE, max(_FIRST_IMAGES, len(fresh) // 2))
+                or len(block) == _KNOWN_AT_ONCE
+            ):
                 write_block()
         write_block()
     added.embedded = len(fresh)

@@ -27,6 +27,7 @@ class Manifest(BaseModel):
     sources: tuple[str, ...] = ()  # of rows that do not know theirs, which are those of format 1
     columns: tuple[str, ...] = ()
     forms: dict[str, tuple[str, ...]] = {}  # that each column's cells have
+    has_camera_dates: bool = False  # whether they were looked for, from its first row on
     runs: int = Field(default=0, ge=0)
     has_hidden: bool = False
     has_remains: bool = False  # of deleted rows, in its files

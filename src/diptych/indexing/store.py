@@ -5,6 +5,7 @@ import os
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -72,7 +73,9 @@ class Index:
     def refresh(self) -> None:
         """Another process may bring the index up to date while this one reads it."""
         with self._guard:
-            if (stamp := _stamp(self.folder)) != self._stamp:
+            # Rows that are being added do not show in the manifest.
+            is_filling = not self.manifest.is_complete and not is_of_format_1(self._table.schema)
+            if (stamp := _stamp(self.folder)) != self._stamp or is_filling:
                 manifest = Manifest.read(self.folder)
                 manifest.require(self.manifest.fingerprint, self.folder)
                 with explained(self.folder, manifest):
@@ -97,6 +100,22 @@ class Index:
         forms = {column: self.manifest.forms.get(column, ()) for column in columns}
         return self._shown(as_sql(selection.where, forms))
 
+    @contextmanager
+    def reading(self, where: Sequence[str] = ()) -> Iterator[tuple[Any, Any]]:
+        """The table as it is now, and a query of all its rows that pass."""
+        self.refresh()
+        sql = self.sql_for(Selection(where))
+        table = self._table
+        with explained(self.folder, self.manifest):
+            query = table.search().limit(None)
+            yield table, query if sql is None else query.where(sql)
+
+    def typed_manifest(self) -> Manifest:
+        """With the forms of the columns, which an index in format 1 does not store."""
+        self.refresh()
+        self._type_cells()
+        return self.manifest
+
     def search(
         self, embedding: Embeddings, top: int, selection: Selection, skips: Callable[[Hit], bool] = lambda _: False
     ) -> list[Hit]:
@@ -118,27 +137,26 @@ class Index:
                 limit *= max(2, min(16, 2 * top // max(len(hits), 1)))
 
     def search_past_hubs(
-        self, embedding: Embeddings, top: int, selection: Selection, hubs: HubCorrection | None
+        self, embedding: Embeddings, top: int, selection: Selection, hubs: HubCorrection | None, offset: int = 0
     ) -> list[Hit]:
-        """For a text. The best by their cosines are ranked again with the correction, and keep those as scores."""
+        """For a text. The best by their cosines are ranked again with the correction, and keep those as scores.
+
+        The first `offset` hits are passed over. Pages of one size fit together.
+        """
         if hubs is None:
-            return self.search(embedding, top, selection)
-        hits = self.search(
-            embedding, max(_FEWEST_CORRECTED, _CORRECTED_FOR_A_HIT * top), replace(selection, with_embeddings=True)
-        )
-        if not hits:
-            return hits
-        penalties = hubs.penalties(np.array([hit.embedding for hit in hits], np.float32))
-        order = np.argsort(penalties - np.array([hit.score for hit in hits]), kind="stable")
-        return [hits[place] for place in order[:top]]
+            return self.search(embedding, offset + top, selection)[offset:]
+        corrected = max(_FEWEST_CORRECTED, _CORRECTED_FOR_A_HIT * top)
+        hits = self.search(embedding, max(corrected, offset + top), replace(selection, with_embeddings=True))
+        if best := hits[:corrected]:
+            penalties = hubs.penalties(np.array([hit.embedding for hit in best], np.float32))
+            order = np.argsort(penalties - np.array([hit.score for hit in best]), kind="stable")
+            hits[:corrected] = [best[place] for place in order]
+        return hits[offset : offset + top]
 
     def shown_rows(self) -> Iterator[Hit]:
         """All of them, with their embeddings."""
-        self.refresh()
-        with explained(self.folder, self.manifest):
-            query = self._table.search().select([*_OF_A_HIT, "vector"]).limit(None)
-            query = query if (sql := self._shown(None)) is None else query.where(sql)
-            for batch in query.to_batches(ROWS_AT_ONCE):
+        with self.reading() as (_, query):
+            for batch in query.select([*_OF_A_HIT, "vector"]).to_batches(ROWS_AT_ONCE):
                 embeddings = batch["vector"].flatten().to_numpy().reshape(len(batch), self.manifest.width)
                 for row, embedding in zip(batch.select(list(_OF_A_HIT)).to_pylist(), embeddings, strict=True):
                     yield _hit(row | {"vector": embedding}, 1.0)
@@ -187,6 +205,13 @@ class Index:
         rows = query.select([*_OF_A_HIT, *run, *vector, "_distance"]).with_row_id(True).to_list()
         rows.sort(key=lambda row: (row["_distance"], -row.get("run", 0), row["image"], row["_rowid"]))
         return [_hit(row, 1 - row["_distance"]) for row in rows]
+
+
+def hits_at(table: Any, row_ids: Sequence[int]) -> list[Hit]:
+    """One for each content among these rows, under the first of its paths."""
+    rows = table.take_row_ids(sorted(row_ids)).select(list(_OF_A_HIT)).to_list() if row_ids else []
+    rows.reverse()  # An image's newest row gives its columns.
+    return _merged([_hit(row, 1.0) for row in sorted(rows, key=lambda row: row["image"])], Selection())
 
 
 def _merged(rows: list[Hit], selection: Selection) -> list[Hit]:

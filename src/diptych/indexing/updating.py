@@ -12,6 +12,7 @@ from diptych.data.reading import describe_first_skipped
 from diptych.data.rows import clean
 from diptych.data.sources.names import IN_MEMORY
 from diptych.errors import InputError
+from diptych.indexing.camera_dates import CAMERA_DATE, with_camera_dates
 from diptych.indexing.embedding import Embed, add_entries
 from diptych.indexing.entries import Entry, Identity, Listed, identity_of, with_types
 from diptych.indexing.schema import UNKNOWN_SOURCE
@@ -47,9 +48,10 @@ def apply_update(index: IndexWriter, update: Update, embed: Embed, workers: int)
     before = index.listed()
     unwanted = _under(update.removed, before, index)
     if update.adds:
-        entries = _as_changes(index, update.listed.entries, before)
+        entries = _as_changes(index, with_camera_dates(index, update.listed.entries, before, workers), before)
     else:
-        entries = with_types(_with_classes_kept(index, update.listed.entries, before))
+        entries = _with_classes_kept(index, update.listed.entries, before)
+        entries = with_types(with_camera_dates(index, entries, before, workers))
     entries = sorted({entry.id: entry for entry in entries}.values(), key=lambda entry: (entry.image, entry.stamp))
     known = {row.id: row for row in before}
     new = [entry for entry in entries if entry.id not in known]
@@ -117,6 +119,8 @@ def _with_classes_kept(index: IndexWriter, entries: Sequence[Entry], stored: Seq
     folders = {(source, parent) for source, parent in folders if os.path.isdir(source)}
     rows = {folder: row for row in stored if (folder := (row.source, os.path.dirname(row.image))) in folders}
     cells = index.cells_at([row.place for row in rows.values()])
+    for row_cells in cells.values():
+        row_cells.pop(CAMERA_DATE, None)
     kept = {
         folder: cells[row.id]
         for folder, row in rows.items()

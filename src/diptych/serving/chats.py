@@ -30,11 +30,12 @@ class Chats:
         self._service = service
 
     async def reply(self, request: schemas.ChatRequest) -> schemas.Reply:
-        answer = await self._prepared(request)
+        answer = await self._prepared(self._completed(request))
         return await answer(None)
 
     async def stream(self, request: schemas.ChatRequest) -> AsyncIterator[str]:
         """A bad request is refused before the first line."""
+        request = self._completed(request)
         answer = await self._prepared(request)
         loop = asyncio.get_running_loop()
         has_left = threading.Event()
@@ -59,6 +60,25 @@ class Chats:
                 answering.cancel()
 
         return lines()
+
+    def _completed(self, request: schemas.ChatRequest) -> schemas.ChatRequest:
+        """With the model and the index, where only one fits."""
+        registry = self._service.registry
+        name = request.model
+        if (
+            name is None
+            and request.index is not None
+            and "chat" in (own := registry.index(request.index).embedder).verbs
+        ):
+            name = own.name
+        served = registry.model(name, "chat")
+        index = request.index
+        if index is None and request.picture != "forbid":
+            fitting = [other.name for other in registry.indexes.values() if other.embedder is served]
+            if len(fitting) > 1 and request.picture == "force":
+                raise InputError(f"Name the index: {', '.join(fitting)}.")
+            index = fitting[0] if len(fitting) == 1 else None
+        return request.model_copy(update={"model": served.name, "index": index})
 
     async def _prepared(
         self, request: schemas.ChatRequest
@@ -114,4 +134,4 @@ def _part(part: str | Shown, request: schemas.ChatRequest) -> Part:
     if isinstance(part, str):
         return schemas.TextPart(text=part)
     image = data_url(part.open()) if part.id is None else schemas.Indexed(index=request.index, id=part.id)
-    return schemas.ImagePart(image=image, score=part.score)
+    return schemas.ImagePart(image=image, score=part.score, name=as_unicode(part.source))

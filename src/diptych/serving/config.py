@@ -3,10 +3,13 @@
 import ipaddress
 import os
 import re
+from pathlib import Path
 
+from diptych.data.config import DataOptions
 from diptych.engine.config import MachineOptions
 from diptych.errors import InputError
-from diptych.options import Names, section
+from diptych.models.config import DEFAULT_MODEL
+from diptych.options import Name, Names, section
 from diptych.shared.vlm.config import TileOptions
 
 TOKEN_VARIABLE = "DIPTYCH_TOKEN"
@@ -14,7 +17,14 @@ _address = section("Address")
 _limits = section("Limits")
 
 
-class ServeOptions(MachineOptions, TileOptions):
+class ServeOptions(MachineOptions, TileOptions, DataOptions):
+    out: Path | None = section("Output")(
+        None, "Folder for the labels, decisions and classifiers that are made on the page. Default: labelling is off."
+    )
+    encoder: Name | None = section("Starting point")(
+        None, f"The model that indexes a folder or a table of images. Default: {DEFAULT_MODEL}."
+    )
+
     host: str = _address(
         "127.0.0.1", "Address to listen on. Any address other than loopback needs a token.", min_length=1
     )

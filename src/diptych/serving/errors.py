@@ -21,10 +21,14 @@ class NotFoundError(InputError):
 
 def without_paths(message: str) -> str:
     """A path may hold spaces, so a message that has one goes to the log as a whole."""
-    if not _PATH.search(message):
-        return message
-    print(f"Error: {one_line(message)}", file=sys.stderr, flush=True)
-    return "The server cannot use one of its files. Its log has the cause."
+    if (shown := withheld(message)) != message:
+        print(f"Error: {one_line(message)}", file=sys.stderr, flush=True)
+    return shown
+
+
+def withheld(message: str) -> str:
+    """The same for a message that is in the log already."""
+    return "The server cannot use one of its files. Its log has the cause." if _PATH.search(message) else message
 
 
 def error_body(status: int, message: str) -> dict[str, dict[str, str]]:

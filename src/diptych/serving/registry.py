@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from diptych import console
 from diptych.commands.loading import load
 from diptych.commands.served import Verb, embedding_fingerprint, keep_off_disk, verbs_of
+from diptych.data.config import DataOptions
 from diptych.errors import InputError, suggest
 from diptych.exporters.config import TOWERS
 from diptych.exporters.exported_encoder import ExportedEncoder
+from diptych.indexing.browsing import Browser
 from diptych.indexing.manifest import Manifest, is_index
 from diptych.indexing.store import Index
+from diptych.models.config import DEFAULT_MODEL
 from diptych.models.folder_kinds import our_folder
 from diptych.models.hub import is_local, pinned, unpinned
 from diptych.serving.config import ServeOptions
 from diptych.serving.errors import NotFoundError
+from diptych.serving.plain_data import PlainData, is_plain_data
+from diptych.workbench.jobs import Job
 
 if TYPE_CHECKING:
     from diptych.commands.torch_models import Model
@@ -38,6 +43,11 @@ class ServedIndex:
     name: str
     store: Index
     embedder: ServedModel
+    data: PlainData | None = None  # that it is still to be filled with
+    filling: Job = field(default_factory=lambda: Job("Indexing"))
+
+    def __post_init__(self) -> None:
+        self.browser = Browser(self.store)
 
 
 class ModelRegistry:
@@ -48,23 +58,43 @@ class ModelRegistry:
         self.indexes: dict[str, ServedIndex] = {}
         self._machine = machine
         self._by_place: dict[str, ServedModel] = {}
+        self._trained: str | None = None
+        data = {name: PlainData(name, machine) for name in dict.fromkeys(names) if is_plain_data(name)}
+        indexes = [name for name in names if name in data or is_index(Path(name))]
+        machine.require("no folder or table of images is served", data, "encoder", *DataOptions.model_fields)
+        machine.require("there are no images to label. Serve a folder, a table or an index", indexes, "out")
         for name in names:
-            if not is_index(Path(name)):
+            if name not in indexes:
                 self._add_model(name)
-        for folder in dict.fromkeys(Path(os.path.abspath(name)) for name in names if is_index(Path(name))):
-            self._add_index(folder)
+        for place, name in {os.path.abspath(name): name for name in indexes}.items():
+            if name in data:
+                self._add_data(data[name])
+            else:
+                self._add_index(Path(place))
         has_vlm = any(hasattr(served.model, "asked_with") for served in self.models.values())
         machine.require("no vision-language model is served", has_vlm, "tiles")
 
     def model(self, name: str | None, verb: Verb) -> ServedModel:
         """By its served name, or as it was given to `serve`. Without a name, the only model that has the verb."""
         able = {served.name: served for served in self.models.values() if verb in served.verbs}
+        if name is None and len(able) > 1 and self._trained is not None and verb == "embed":
+            del able[self._trained]  # It embeds as its encoder does.
         if name not in able:
             name = next((served.name for served in able.values() if served.given == name), name)
         return able[_chosen(name, able, f"model that can {verb}")]
 
     def index(self, name: str | None) -> ServedIndex:
-        return self.indexes[_chosen(name, self.indexes, "index")]
+        served = self.indexes[_chosen(name, self.indexes, "index")]
+        if not is_index(served.store.folder):
+            raise NotFoundError(f"The index '{served.name}' has been moved or deleted. Put it back, or serve it anew.")
+        return served
+
+    def set_trained(self, folder: Path, model: Model) -> None:
+        """The newest classifier from the page takes the place of the one before."""
+        name = self._trained = self._trained or _unused_name("classifier", self.models)
+        self.models = {name: ServedModel(name, str(folder), model, verbs_of(model))} | {
+            other: served for other, served in self.models.items() if other != name
+        }
 
     def _add_model(self, given: str) -> ServedModel:
         folder = Path(given).expanduser()
@@ -89,6 +119,14 @@ class ModelRegistry:
             name = _unused_name(_short_name(given), self.models)
             self.models[name] = self._by_place[place] = ServedModel(name, given, model, verbs)
         return self._by_place[place]
+
+    def _add_data(self, data: PlainData) -> None:
+        embedder = self._add_model(self._machine.encoder or DEFAULT_MODEL)
+        if "embed" not in embedder.verbs:
+            raise InputError(f"--encoder {embedder.given} has no embeddings, so it cannot index images.")
+        folder = data.index_for(embedder.model, embedding_fingerprint(embedder.model))
+        name = _unused_name(console.one_line(Path(os.path.abspath(data.given)).name or "images"), self.indexes)
+        self.indexes[name] = ServedIndex(name, Index(folder), embedder, data)
 
     def _add_index(self, folder: Path) -> None:
         manifest = Manifest.read(folder)

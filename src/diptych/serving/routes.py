@@ -16,10 +16,12 @@ from diptych.errors import InputError
 from diptych.models.base_encoder import BaseEncoder
 from diptych.serving import schemas
 from diptych.serving.abilities import ChatModel, HasLanguages, HasTask
+from diptych.serving.browsing import browsing_routes
 from diptych.serving.config import ServeOptions
-from diptych.serving.errors import NotFoundError, refusal
+from diptych.serving.errors import NotFoundError, refusal, without_paths
 from diptych.serving.guard import Guard
-from diptych.serving.registry import ModelRegistry, ServedModel
+from diptych.serving.labelling import Labelling, labelling_routes
+from diptych.serving.registry import ModelRegistry, ServedIndex, ServedModel
 from diptych.serving.service import Service, as_unicode, cut_notes, embedder_of
 
 if TYPE_CHECKING:
@@ -34,9 +36,14 @@ _REFUSALS: dict[int | str, dict[str, Any]] = {
 def build_app(registry: ModelRegistry, options: ServeOptions) -> FastAPI:
     service = Service(registry, options.batch_size)
 
+    labelling = None if options.out is None else Labelling(service, options.out)
+
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        service.start()
         yield
+        if labelling is not None:
+            labelling.bench.close()
         service.close()
 
     # FastAPI's own pages of documentation load their scripts from other sites.
@@ -45,7 +52,9 @@ def build_app(registry: ModelRegistry, options: ServeOptions) -> FastAPI:
     for kind in (InputError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _explain)
     app.include_router(_page())
-    app.include_router(_api(service, options), prefix="/api", responses=_REFUSALS)
+    routers = [_api(service, options, labelling), browsing_routes(service)]
+    for router in routers if labelling is None else [*routers, labelling_routes(service, labelling)]:
+        app.include_router(router, prefix="/api", responses=_REFUSALS)
     app.include_router(_openai(service), prefix="/v1", responses=_REFUSALS)
     return app
 
@@ -82,7 +91,7 @@ def _chats(service: Service) -> "Chats | None":
     return Chats(service)
 
 
-def _api(service: Service, options: ServeOptions) -> APIRouter:
+def _api(service: Service, options: ServeOptions, labelling: Labelling | None) -> APIRouter:
     router = APIRouter()
     registry = service.registry
     chats = _chats(service)
@@ -90,17 +99,12 @@ def _api(service: Service, options: ServeOptions) -> APIRouter:
     @router.get("/models")
     def models() -> schemas.Catalogue:
         """What is served, and what each model can do."""
-        indexes = [
-            schemas.IndexInfo(
-                name=name,
-                model=served.embedder.name,
-                rows=len(served.store),
-                columns=as_unicode(served.store.manifest.columns),
-            )
-            for name, served in registry.indexes.items()
-        ]
-        described = list(map(_model_info, registry.models.values()))
-        return schemas.Catalogue(models=described, indexes=indexes, max_upload=options.max_upload)
+        return schemas.Catalogue(
+            models=list(map(_model_info, registry.models.values())),
+            indexes=[_index_info(registry, served) for served in registry.indexes.values()],
+            max_upload=options.max_upload,
+            labelling=None if labelling is None else labelling.served.name,
+        )
 
     @router.post("/embed")
     async def embed(request: schemas.EmbedRequest) -> schemas.Vectors:
@@ -121,6 +125,11 @@ def _api(service: Service, options: ServeOptions) -> APIRouter:
         """An indexed image as a JPEG."""
         content = await service.thumbnail(schemas.Indexed(index=index, id=id), size)
         return Response(content, media_type="image/jpeg", headers={"Cache-Control": "private, max-age=3600"})
+
+    @router.post("/preview", response_class=Response, responses={200: {"content": {"image/jpeg": {}}}})
+    async def preview(request: schemas.PreviewRequest) -> Response:
+        """Any image that the models can read, as a JPEG that a browser can show."""
+        return Response(await service.thumbnail(request.image, request.size), media_type="image/jpeg")
 
     @router.post("/classify")
     async def classify(request: schemas.ClassifyRequest) -> schemas.Labels:
@@ -180,6 +189,25 @@ def _openai(service: Service) -> APIRouter:
         return schemas.Embeddings(model=served.name, data=data, usage=usage, notes=cut_notes(texts))
 
     return router
+
+
+def _index_info(registry: ModelRegistry, served: ServedIndex) -> schemas.IndexInfo:
+    """One that cannot be read says so, and the others still work."""
+    progress = served.filling.progress  # First, so that a finished index shows all of its rows.
+    rows = 0
+    problem = None
+    try:
+        rows = len(registry.index(served.name).store)
+    except InputError as error:
+        problem = without_paths(str(error))
+    return schemas.IndexInfo(
+        name=served.name,
+        model=served.embedder.name,
+        rows=rows,
+        columns=as_unicode(served.store.manifest.columns),
+        problem=problem,
+        indexing=schemas.Progress.model_validate(progress),
+    )
 
 
 def _model_info(served: ServedModel) -> schemas.ModelInfo:

@@ -6,11 +6,13 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from diptych.commands.served import Verb
 from diptych.indexing.queries import MOST_TERMS
-from diptych.serving.errors import without_paths
+from diptych.serving.errors import withheld, without_paths
 
 MOST_TEXTS = 2048
 MOST_IMAGES = 256
 MOST_CHARACTERS = 100_000
+MOST_HITS = 200
+DEEPEST_HIT = 10_000
 ID_PATTERN = "^[0-9a-f]{32}$"
 Text = Annotated[str, Field(min_length=1, max_length=MOST_CHARACTERS)]
 Short = Annotated[str, Field(max_length=1000)]
@@ -24,6 +26,9 @@ Notes = Annotated[
 Instruction = Annotated[
     str | None, Field(max_length=10_000, description="What a vision-language model is told, in place of its own.")
 ]
+Where = Annotated[list[Short], Field(max_length=100, description="Conditions such as year>=2020.")]
+Id = Annotated[str, Field(pattern=ID_PATTERN)]
+Logged = Annotated[str, AfterValidator(withheld)]
 
 
 class Body(BaseModel):
@@ -53,6 +58,7 @@ class TextPart(Body):
 class ImagePart(Body):
     image: Image
     score: float | None = Field(None, description="How well an image in a reply fits, as a cosine.")
+    name: str | None = Field(None, max_length=10_000, description="The path of an image that a reply has found.")
 
 
 class ImageTerm(Body):
@@ -66,8 +72,9 @@ class SearchRequest(Body):
     plus: list[TextPart | ImageTerm] = Field([], max_length=MOST_TERMS, description="To add to the query.")
     minus: list[TextPart | ImageTerm] = Field([], max_length=MOST_TERMS, description="To subtract, at half the weight.")
     hubs: bool = Field(True, description="Correct a text search for hubs, if the model was fitted so.")
-    top: int = Field(10, ge=1, le=200)
-    where: list[Short] = Field([], max_length=100, description="Conditions such as year>=2020.")
+    top: int = Field(10, ge=1, le=MOST_HITS)
+    offset: int = Field(0, ge=0, le=DEEPEST_HIT, description="Number of best hits to pass over.")
+    where: Where = []
     min_score: float | None = Field(None, ge=-1, le=1, description="Minimum cosine similarity of a hit.")
     distinct: Short | None = Field(None, description="Return at most one hit for each value of this column.")
     copies: bool = Field(False, description="Give each copy of an image a hit of its own.")
@@ -77,6 +84,22 @@ class SearchRequest(Body):
         ge=0,
         description="Weight of the reranker's logit, which is added to the cosine. Default: as fitted in training.",
     )
+
+
+class BrowseRequest(Body):
+    index: IndexName = None
+    top: int = Field(60, ge=1, le=MOST_HITS)
+    offset: int = Field(0, ge=0, le=10**9)
+    where: Where = []
+    region: Annotated[list[float], Field(min_length=4, max_length=4)] | None = Field(
+        None, description="Left, top, right and bottom of a part of the map."
+    )
+    ids: list[Id] | None = Field(None, max_length=MOST_HITS, description="Only these images.")
+
+
+class PreviewRequest(Body):
+    image: Image
+    size: int = Field(768, ge=16, le=2048, description="Maximum length of the longer side, in pixels.")
 
 
 class ClassifyRequest(Body):
@@ -109,7 +132,9 @@ class ChatMessage(Body):
 
 class ChatRequest(Body):
     model: ModelName = None
-    index: Short | None = Field(None, description="An index made with this model, from which it retrieves images.")
+    index: Short | None = Field(
+        None, description="An index made with this model, to retrieve images from. Optional if there is only one."
+    )
     messages: list[ChatMessage] = Field(
         min_length=1, max_length=1000, description="The whole conversation so far, ending with the user's message."
     )
@@ -139,17 +164,31 @@ class ModelInfo(BaseModel):
     labels: list[str]  # the classes that it carries
 
 
+class Progress(BaseModel):
+    model_config = ConfigDict(from_attributes=True)
+
+    is_running: bool
+    title: str
+    done: int
+    total: int
+    problem: Logged | None
+    notes: list[Logged]
+
+
 class IndexInfo(BaseModel):
     name: str
     model: str
     rows: int
     columns: list[str]
+    problem: str | None = Field(description="Why it cannot be used now.")
+    indexing: Progress
 
 
 class Catalogue(BaseModel):
     models: list[ModelInfo]
     indexes: list[IndexInfo]
     max_upload: float = Field(description="Maximum size of a request body, in megabytes.")
+    labelling: str | None = Field(description="The index whose images can be labelled, if the server has --out.")
 
 
 class Vectors(BaseModel):
@@ -161,7 +200,7 @@ class Vectors(BaseModel):
 class Hit(BaseModel):
     image: str = Field(description="The image's path or name.")
     id: str
-    score: float
+    score: float | None = Field(default=None, description="The cosine with the query, if there is one.")
     columns: dict[str, Any]
     copies: list[str] = Field(description="Other paths with the same content.")
 
@@ -170,6 +209,18 @@ class Hits(BaseModel):
     index: str
     hits: list[Hit]
     notes: Notes
+
+
+class Page(BaseModel):
+    index: str
+    hits: list[Hit]
+    total: int = Field(description="Number of images that pass.")
+
+
+class Map(BaseModel):
+    ids: list[str] = Field(description="Of a random sample of the images.")
+    points: list[tuple[float, float]] = Field(description="Their places, from 0 to 1.")
+    total: int
 
 
 class Labels(BaseModel):
@@ -212,10 +263,10 @@ class Embeddings(BaseModel):
     notes: Notes
 
 
-class Problem(BaseModel):
+class Cause(BaseModel):
     message: str
     type: str
 
 
 class Refusal(BaseModel):
-    error: Problem
+    error: Cause

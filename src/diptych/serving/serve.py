@@ -20,11 +20,11 @@ _SECONDS_KEPT_OPEN = 75
 
 
 def serve(models: str | os.PathLike[str] | Sequence[str | os.PathLike[str]], **options: Any) -> None:
-    """Serve models and indexes until Ctrl-C. `options` are the flags of `diptych serve`, such as `port`."""
+    """Serve models, indexes and images until Ctrl-C. `options` are the flags of `diptych serve`, such as `port`."""
     parsed = ServeOptions.parse(options).with_token()
     names = as_list(models)
     if not names or not all(isinstance(name, str) for name in names):
-        raise InputError("Give the models and indexes to serve, by their folders or hub names.")
+        raise InputError("Give what to serve: models, indexes, or folders or tables of images.")
     for module in ("fastapi", "uvicorn"):
         require_extra(module, "serve")
     with closing(bound(parsed)) as listener:  # A port in use should not wait for the models.

@@ -18,6 +18,7 @@ from diptych.commands.served import best_answers, search_and_rerank
 from diptych.data.media.images import ImageRef
 from diptych.data.text.templates import fill
 from diptych.errors import InputError
+from diptych.indexing.embedding import Embed
 from diptych.indexing.queries import combined
 from diptych.metrics.ranks import Embeddings
 from diptych.models.base_encoder import BaseEncoder
@@ -37,6 +38,7 @@ _READ_THREADS = 4
 _THUMBNAIL_THREADS = 2
 _MOST_THUMBNAILS = 256
 _LABEL_LISTS_KEPT = 16
+_INDEXED_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -55,10 +57,31 @@ class Service:
         self._pending_thumbnails = 0
         self._label_lists = OrderedDict[tuple[str, ...], tuple[Embeddings, list[str]]]()
 
+    def start(self) -> None:
+        for served in self.registry.indexes.values():
+            if served.data is not None:
+                served.filling.start(partial(served.data.fill, partial(self._in_turns, served)))
+
     def close(self) -> None:
+        for served in self.registry.indexes.values():
+            served.filling.stop()
         self._read_pool.shutdown(cancel_futures=True)
         self._thumbnail_pool.shutdown(cancel_futures=True)
         self.worker.close()
+
+    def _in_turns(self, served: ServedIndex, embed: Embed) -> Embed:
+        """A few images at a time, so that a search never waits long for the worker."""
+        size = min(self.worker.batch_size, _INDEXED_AT_ONCE)
+
+        def embed_in_turns(images: list[ImageRef]) -> Embeddings:
+            rows: list[Embeddings] = []
+            for start in range(0, len(images), size):
+                served.filling.check()
+                batch = images[start : start + size]
+                rows += self.worker.submit(embed, lambda batch: list(embed(list(batch))), batch).result()
+            return np.stack(rows)
+
+        return embed_in_turns
 
     async def read(self, function: Callable[..., Value], *arguments: Any) -> Value:
         return await asyncio.wrap_future(self._read_pool.submit(function, *arguments))
@@ -66,7 +89,7 @@ class Service:
     async def image(self, image: str | schemas.Indexed) -> ImageRef:
         return await self.read(image_in, image, self.registry)
 
-    async def thumbnail(self, image: schemas.Indexed, side: int) -> bytes:
+    async def thumbnail(self, image: str | schemas.Indexed, side: int) -> bytes:
         """A page asks for dozens at once, so they wait apart from the searches."""
         if self._pending_thumbnails >= _MOST_THUMBNAILS:
             raise HTTPException(429, "Too many images are waiting. Try again shortly", {"Retry-After": "1"})
@@ -104,7 +127,7 @@ class Service:
 
     async def search(self, request: schemas.SearchRequest) -> schemas.Hits:
         served = self.registry.index(request.index)
-        options = SearchOptions.parse(request.model_dump(exclude={"index", "text", "image", "plus", "minus"}))
+        options = SearchOptions.parse(request.model_dump(exclude={"index", "text", "image", "plus", "minus", "offset"}))
         if (request.text is None) == (request.image is None):
             raise InputError("Give either a text or an image to search by.")
         first = (
@@ -128,11 +151,14 @@ class Service:
         index = served.store
         if request.rerank is None:
             hubs = hubs_for(served.embedder.model, options, [query, *others])
-            hits = await self.read(index.search_past_hubs, embedding, options.top, selection_of(options), hubs)
+            selection = selection_of(options)
+            hits = await self.read(index.search_past_hubs, embedding, options.top, selection, hubs, request.offset)
             results: Found = list(map(described, hits))
         else:
             reranker = self.registry.model(request.rerank, "rerank").model
-            reranking = partial(search_and_rerank, index, embedding, str(request.text), reranker, options)
+            reranking = partial(
+                search_and_rerank, index, embedding, str(request.text), reranker, options, request.offset
+            )
             results, warnings = await self.worker.alone(reranking)
             notes += warnings
         return schemas.Hits(index=served.name, hits=as_unicode(results), notes=notes)

@@ -42,12 +42,18 @@ class Worker:
         """Requests of one `kind` have the same `function`. A long one takes turns with the others."""
         values: list[Value] = []
         for start in range(0, len(items), self.batch_size):
-            job = _Job(kind, function, items[start : start + self.batch_size])
-            with self._changed:
-                self._waiting.append(job)
-                self._changed.notify()
-            values += await asyncio.wrap_future(job.future)
+            values += await asyncio.wrap_future(self.submit(kind, function, items[start : start + self.batch_size]))
         return values
+
+    def submit(
+        self, kind: Hashable, function: Callable[[Sequence[Item]], Sequence[Value]], items: Sequence[Item]
+    ) -> Future[Sequence[Value]]:
+        """At most one batch."""
+        job = _Job(kind, function, items)
+        with self._changed:
+            self._waiting.append(job)
+            self._changed.notify()
+        return job.future
 
     async def alone(self, function: Callable[[], Value]) -> tuple[Value, list[str]]:
         """Runs `function` in no batch. Returns its result and the warnings that it gave."""

@@ -16,6 +16,7 @@ from diptych.engine.feature_cache import FeatureCache
 from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.engine.run_folder import RunFolder, RunRecord, checkpoint_at
 from diptych.errors import InputError
+from diptych.metrics.ranks import Embeddings
 from diptych.models.copies import ENCODER
 from diptych.models.encoder import Pretrained
 from diptych.models.folder_kinds import DUAL_ENCODER, ONNX_EXPORT, VLM, export_refusal, kind_of, our_folder
@@ -79,6 +80,10 @@ class Loader(ABC, Generic[Parts]):
 class ModelOpener:
     def __init__(self, methods: Mapping[str, MethodEntry]) -> None:
         self._methods = methods
+
+    def stored_embeddings(self, name: Name) -> Mapping[str, Embeddings]:
+        """Of images by their keys, if the caller has some that this dual encoder has made."""
+        return {}
 
     def entry_of(self, model: Name | LoadedModel) -> MethodEntry:
         """The first method that makes models of this one's kind."""

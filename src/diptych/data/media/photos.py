@@ -4,6 +4,7 @@ import io
 import math
 import re
 import struct
+from typing import BinaryIO
 
 import numpy as np
 from PIL import Image, ImageFile, JpegImagePlugin
@@ -31,7 +32,7 @@ def open_photo(content: bytes, smallest_side: int | None, most_pixels: int) -> H
     """A JPEG is decoded at a reduced size: no smaller than `smallest_side`, and not far above `most_pixels`."""
     if content.startswith(_JPEG_MARK):
         return _open_jpeg(content, smallest_side, most_pixels)
-    image = _open(content)
+    image = open_header(io.BytesIO(_without_long_texts(content) if content.startswith(_PNG_MARK) else content))
     pixels = image.width * image.height
     if content.startswith(_PNG_MARK) and _DEEP_PNG.match(content):
         return Header(image.size, 20 * pixels, lambda: _read_deep_png(content, image))
@@ -48,14 +49,18 @@ def open_photo(content: bytes, smallest_side: int | None, most_pixels: int) -> H
     return Header(image.size, needed, lambda: _read(image))
 
 
-def _open(content: bytes) -> ImageFile.ImageFile:
+def open_header(file: BinaryIO) -> ImageFile.ImageFile:
     """Not by `Image.open`, whose own limit on pixels is a setting of the whole process."""
-    if _HEIC_MARK.match(content):
-        return require_extra("pillow_heif", "heic").HeifImageFile(io.BytesIO(content))
+    start = file.read(64)
+    file.seek(0)
+    if start.startswith(_JPEG_MARK):
+        return JpegImagePlugin.JpegImageFile(file)
+    if _HEIC_MARK.match(start):
+        return require_extra("pillow_heif", "heic").HeifImageFile(file)
     Image.init()
     for factory, accepts in (Image.OPEN[name] for name in _FORMATS if name in Image.OPEN):
-        if accepts is not None and accepts(content[:16]) is True:
-            return factory(io.BytesIO(_without_long_texts(content) if content.startswith(_PNG_MARK) else content), "")
+        if accepts is not None and accepts(start[:16]) is True:
+            return factory(file, "")
     raise ValueError("not a JPEG, PNG, WebP, GIF, TIFF, BMP, AVIF, HEIC, PPM or RAW image")
 
 

@@ -7,7 +7,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path, PurePath
 from typing import BinaryIO
 
@@ -69,8 +69,9 @@ def stream_table(path: Path, columns: Mapping[str, type], rows: Iterable[Mapping
         raise InputError(f"{path} has appeared meanwhile, and was left as it is. Give another --out.")
 
 
-def delimited(rows: Rows, delimiter: str, for_people: bool = True) -> bytes:
-    header = list(dict.fromkeys(name for row in rows for name in row))
+def delimited(rows: Rows, delimiter: str, for_people: bool = True, columns: Sequence[str] = ()) -> bytes:
+    """`columns` come first, even if there is no row."""
+    header = list(dict.fromkeys(chain(columns, *rows)))
     return (codecs.BOM_UTF8 if for_people else b"") + _lines([header, *_cells(rows, header)], delimiter)
 
 

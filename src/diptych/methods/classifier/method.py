@@ -200,7 +200,9 @@ class ClassifierMethod(DirectMethod[ClassifierOptions]):
         return self._encoder.with_int8(options.precision == "int8" and self.run.runtime.offers_int8)
 
     def _observer(self, options: ClassifierOptions, encoder: Encoder) -> Observer:
-        return Observer(encoder, options.feature_cache, is_detailed=bool(options.views or options.tune_pooling))
+        # With a range of its own, the classifier sees deep images otherwise than the plain encoder has.
+        stored = self.run.models.stored_embeddings(str(options.encoder)) if self._value_range is None else {}
+        return Observer(encoder, options.feature_cache, bool(options.views or options.tune_pooling), stored)
 
     def _parts_of(self, chosen: Classifier, options: ClassifierOptions, encoder: Encoder) -> ClassifierParts:
         name = str(options.encoder)

@@ -1,6 +1,6 @@
 """Embedding a dataset's images once, through the feature cache, with the views and features that a fit asks for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -20,9 +20,11 @@ from diptych.engine.frozen import StoreNames
 from diptych.engine.reuse import ReusingRunner, reusing
 from diptych.errors import InputError
 from diptych.evaluation.distributed import DistributedEmbedder
+from diptych.evaluation.remembering import RememberingEmbedder
 from diptych.files import digest
 from diptych.losses.gathering import gather_rows
 from diptych.methods.classifier.examples import Pooled
+from diptych.metrics.ranks import Embeddings
 from diptych.models.encoder import Encoder
 
 _MARGIN = 0.15  # that the cropped view takes off each edge
@@ -43,8 +45,12 @@ class Observed:
 
 
 class Observer:
-    def __init__(self, encoder: Encoder, is_cached: bool, is_detailed: bool) -> None:
-        """A detailed one can take views, and keeps what goes into and comes out of the tower's last matrix."""
+    def __init__(self, encoder: Encoder, is_cached: bool, is_detailed: bool, stored: Mapping[str, Embeddings]) -> None:
+        """A detailed one can take views, and keeps what goes into and comes out of the tower's last matrix.
+
+        Any other takes the `stored` embeddings, by their images' keys.
+        """
+        self._stored = stored
         self._encoder = encoder
         self._is_detailed = is_detailed
         self._is_cached = is_cached
@@ -56,7 +62,10 @@ class Observer:
 
     def observe(self, images: Sequence[ImageRef], has_views: bool = False) -> Observed:
         if not self._is_detailed:
-            observed = Observed(torch.from_numpy(DistributedEmbedder(self.plain).embed_images(images))[None], None)
+            embedder = RememberingEmbedder(DistributedEmbedder(self.plain))
+            known = [image for image in images if image.key in self._stored]
+            embedder.know(known, np.array([self._stored[image.key] for image in known]))
+            observed = Observed(torch.from_numpy(embedder.embed_images(images))[None], None)
         else:
             names = ["", *VIEWS] if has_views else [""]
             items = [(image, name) for name in names for image in images]

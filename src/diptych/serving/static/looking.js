@@ -1,27 +1,29 @@
 // The three panels that look at one image. They share it.
 
 import { call } from "./api.js";
-import { Panel, bars, element, imageElement, offer } from "./parts.js";
+import { able, onCatalogue } from "./catalogue.js";
+import { imageElement } from "./images.js";
+import { Panel, bars, element, offer } from "./parts.js";
 
 const panels = [];
 let image = null;
 
-export function showEverywhere(chosen) {
-  image = chosen;
+function showEverywhere(chosen) {
+  image = chosen.image;
   for (const panel of panels) {
-    panel.stop();
-    panel.find(".frame").replaceChildren(imageElement(chosen, "The chosen image. Press to choose another."));
-    panel.find(".result").replaceChildren();
+    panel.clear();
+    panel.find(".frame").replaceChildren(imageElement(chosen.preview, `${chosen.name}. Press to choose another.`, 768));
   }
 }
 
-function lookingPanel(verb, models, { adapt, isReady, body, shown }) {
+function lookingPanel(verb, { adapt, isReady, body, shown }) {
   const panel = new Panel(verb, submit);
-  const current = () => models.find((one) => one.name === panel.fields.model.value);
+  const current = () => able(verb).find((model) => model.name === panel.fields.model.value);
+  let known = [];
 
   function submit() {
     if (!image) return panel.say("Choose an image first.", true);
-    panel.find(".result").replaceChildren();
+    panel.clear();
     return panel.run(async (signal) => {
       const result = await call(verb, { model: current().name, image, ...body(panel.fields) }, signal);
       panel.find(".result").replaceChildren(shown(result, panel.fields));
@@ -29,16 +31,35 @@ function lookingPanel(verb, models, { adapt, isReady, body, shown }) {
     });
   }
 
-  offer(panel.fields.model, models.map((one) => one.name));
-  adapt?.(panel.fields, current());
-  panel.form.onchange = (event) => {
-    if (event.target === panel.fields.model) adapt?.(panel.fields, current());
-    if (event.target.tagName === "SELECT" && image && isReady(panel.fields)) submit();
+  // A classifier that has just been trained is the one to try.
+  function offerModels() {
+    const described = able(verb).map((model) => JSON.stringify(model));
+    const fresh = able(verb).find((_, place) => !known.includes(described[place]));
+    known = described;
+    if (!fresh) return;
+    offer(panel.fields.model, able(verb).map((model) => model.name));
+    panel.fields.model.value = fresh.name;
+    adapt(panel.fields, fresh);
+    panel.clear();
+  }
+
+  panel.clear = () => {
+    panel.stop();
+    panel.find(".result").replaceChildren();
+  };
+  // A result never stays under an input that it does not belong to.
+  panel.form.oninput = (event) => {
+    panel.clear();
+    if (event.target === panel.fields.model) adapt(panel.fields, current());
+    if (event.target.matches("select, [type=checkbox]") && image && isReady(panel.fields)) submit();
   };
   panel.take = (chosen) => {
     showEverywhere(chosen);
     if (isReady(panel.fields)) submit();
+    else panel.find("input")?.focus();
   };
+  offerModels();
+  onCatalogue(offerModels);
   panels.push(panel);
   return panel;
 }
@@ -53,11 +74,11 @@ function languageTitle(code) {
   }
 }
 
-export const classifyPanel = (models) =>
-  lookingPanel("classify", models, {
+export const classifyPanel = () =>
+  lookingPanel("classify", {
     adapt: ({ labels }, model) => {
-      // What the user has typed stays. A model's own classes go with their model.
-      if (labels.value === labels.defaultValue) labels.value = labels.defaultValue = model.labels.join(", ");
+      // A model's own classes come and go with it. Otherwise what the user has typed stays.
+      if (labels.value === labels.defaultValue || model.labels.length) labels.value = labels.defaultValue = model.labels.join(", ");
     },
     isReady: ({ labels }) => labels.value.trim(),
     body: ({ labels, several }) => ({
@@ -67,17 +88,17 @@ export const classifyPanel = (models) =>
     shown: ({ scores, unfamiliar }) => bars(unfamiliar ? [] : Object.entries(scores).sort((one, other) => other[1] - one[1])),
   });
 
-export const captionPanel = (models) =>
-  lookingPanel("caption", models, {
+export const captionPanel = () =>
+  lookingPanel("caption", {
     adapt: ({ lang }, model) => offer(lang, model.languages.map((code) => [code, languageTitle(code)])),
     isReady: () => true,
     body: ({ lang }) => ({ lang: lang.value || null }),
     shown: ({ text }, { lang }) => element("p", { className: "said", lang: lang.value, dir: "auto" }, text),
   });
 
-export const askPanel = (models) =>
-  lookingPanel("ask", models, {
-    adapt: ({ choices }, model) => (choices.closest("label").hidden = model.task !== "choice" && model.kind !== "grounded"),
+export const askPanel = () =>
+  lookingPanel("ask", {
+    adapt: ({ choices }, model) => (choices.closest("label").hidden = model.task !== "choice" && !["grounded", "vlm"].includes(model.kind)),
     isReady: ({ text }) => text.value.trim(),
     body: ({ text, choices }) => ({ text: text.value, choices: choices.closest("label").hidden ? [] : listed(choices.value, "\n") }),
     shown: ({ answers }) => bars(answers.map((one) => [one.answer, one.confidence])),

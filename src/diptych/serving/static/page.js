@@ -1,114 +1,91 @@
 // Asks the server what it can do, and shows a tab for each job.
 
-import { call, useToken } from "./api.js";
+import { announce, go, onAddress } from "./address.js";
+import { able, catalogue, refreshCatalogue } from "./catalogue.js";
 import { chatPanel } from "./chat.js";
-import { askPanel, captionPanel, classifyPanel, showEverywhere } from "./looking.js";
-import { element } from "./parts.js";
+import { chooseFile, takeFiles } from "./files.js";
+import { labelPanel } from "./label.js";
+import { askPanel, captionPanel, classifyPanel } from "./looking.js";
+import { button, element } from "./parts.js";
+import { reviewPanel } from "./review.js";
 import { searchPanel } from "./search.js";
+import { forgetOld } from "./storage.js";
+import { trainPanel } from "./train.js";
+import { startViewer, withoutView } from "./viewer.js";
 
-const [login, file, trouble] = ["login", "file", "trouble"].map((id) => document.getElementById(id));
-const panels = new Map();
-const tabs = new Map();
+const ACTIONS = { search: "More like this", classify: "Classify", caption: "Caption", ask: "Ask", chat: "Chat about this" };
+const tabs = new Map(); // {tab, panel, params}, where params are what it showed last
 let current = null;
 
-function open(name) {
-  current = panels.get(name);
-  for (const [own, tab] of tabs) {
-    panels.get(own).section.hidden = own !== name;
-    tab.setAttribute("aria-selected", own === name);
+const open = (name, replaces = false) => go(name, tabs.get(name).params, { replaces });
+
+function show({ tab: name, params }) {
+  if (!tabs.has(name)) return open([...tabs.keys()][0], true);
+  const isArriving = current !== tabs.get(name);
+  current = tabs.get(name);
+  current.params = withoutView(params);
+  for (const [own, { tab, panel }] of tabs) {
+    panel.section.hidden = own !== name;
+    tab.ariaSelected = own === name;
     tab.tabIndex = own === name ? 0 : -1;
   }
-  history.replaceState(null, "", `#${name}`);
+  document.title = [params.get("q"), current.tab.textContent, "Diptych"].filter(Boolean).join(" · ");
+  current.panel.show?.(current.params, isArriving);
 }
 
 function addTab(name, panel) {
-  const names = () => [...tabs.keys()];
-  const tab = element("button", { id: `${name}-tab`, onclick: () => open(name) }, name[0].toUpperCase() + name.slice(1));
-  tab.setAttribute("role", "tab");
+  const tab = element("button", { id: `${name}-tab`, role: "tab", onclick: () => open(name) }, name[0].toUpperCase() + name.slice(1));
   tab.setAttribute("aria-controls", name);
   tab.onkeydown = (event) => {
-    const place = names().indexOf(name);
+    const names = [...tabs.keys()];
+    const place = names.indexOf(name);
     const wanted = { ArrowLeft: place - 1, ArrowRight: (place + 1) % tabs.size, Home: 0, End: -1 }[event.key];
-    if (wanted === undefined) return;
+    if (wanted === undefined || event.altKey) return;
     event.preventDefault();
-    open(names().at(wanted));
-    tabs.get(names().at(wanted)).focus();
+    open(names.at(wanted));
+    tabs.get(names.at(wanted)).tab.focus();
   };
-  panel.section.setAttribute("role", "tabpanel");
+  panel.section.role = "tabpanel";
   panel.section.setAttribute("aria-labelledby", tab.id);
-  panel.find(".pick").onclick = () => file.click();
-  panels.set(name, panel);
-  tabs.set(name, document.querySelector("nav").appendChild(tab));
+  for (const pick of panel.section.querySelectorAll(".pick")) pick.onclick = chooseFile;
+  tabs.set(name, { tab: document.querySelector("nav").appendChild(tab), panel, params: new URLSearchParams() });
 }
 
-function useFound(image) {
-  const next = [...panels.keys()].find((name) => name !== "search");
-  showEverywhere(image);
-  open(next);
-  panels.get(next).take(image);
-  tabs.get(next).focus();
+function handOver(name, chosen) {
+  if (name !== "search") open(name); // A search changes the address itself.
+  tabs.get(name).tab.focus();
+  tabs.get(name).panel.take(chosen);
 }
 
-function takeFiles(mostMegabytes) {
-  function take(chosen) {
-    const panel = current;
-    // Base64 makes a file a third larger.
-    if (chosen.size * 4 > mostMegabytes * 3e6) return panel.say(`An image may have ${0.75 * mostMegabytes} MB at most.`, true);
-    const reader = new FileReader();
-    reader.onload = () => panel.take(reader.result);
-    reader.onerror = () => panel.say(`Cannot read ${chosen.name}.`, true);
-    reader.readAsDataURL(chosen);
-  }
-
-  function takeFrom(event, { files }) {
-    document.body.classList.remove("dropping");
-    if (!files.length) return;
-    event.preventDefault();
-    if (files.length > 1 && current !== panels.get("chat")) return current.say("This takes one image at a time.", true);
-    [...files].forEach(take);
-  }
-
-  file.onchange = (event) => {
-    takeFrom(event, file);
-    file.value = "";
-  };
-  document.onpaste = (event) => takeFrom(event, event.clipboardData);
-  document.ondrop = (event) => takeFrom(event, event.dataTransfer);
-  document.ondragleave = () => document.body.classList.remove("dropping");
-  document.ondragover = (event) => {
-    if (!event.dataTransfer.types.includes("Files")) return;
-    event.preventDefault();
-    document.body.classList.add("dropping");
-  };
-}
-
-function build(catalogue) {
+function build() {
   const makers = { classify: classifyPanel, caption: captionPanel, ask: askPanel, chat: chatPanel };
-  const able = (verb) => catalogue.models.filter((one) => one.verbs.includes(verb));
-  const verbs = Object.keys(makers).filter((verb) => able(verb).length);
-  if (catalogue.indexes.length) addTab("search", searchPanel(catalogue, verbs.length && useFound));
-  for (const verb of verbs) addTab(verb, makers[verb](able(verb), catalogue.indexes));
-  takeFiles(catalogue.max_upload);
-  const asked = location.hash.slice(1);
-  open(panels.has(asked) ? asked : [...panels.keys()][0]);
+  if (catalogue.indexes.length) addTab("search", searchPanel());
+  if (catalogue.labelling) {
+    addTab("review", reviewPanel());
+    addTab("label", labelPanel());
+    addTab("train", trainPanel());
+  }
+  for (const [verb, make] of Object.entries(makers)) if (able(verb).length) addTab(verb, make());
+  const actions = Object.entries(ACTIONS).filter(([name]) => tabs.has(name));
+  onAddress(show);
+  startViewer(actions.map(([name, title]) => [title, (chosen) => handOver(name, chosen)]), (index) => current.panel.sequence?.(index));
+  takeFiles(() => current.panel);
+  announce();
 }
 
 async function start() {
+  const trouble = document.getElementById("trouble");
+  trouble.replaceChildren();
   try {
-    const catalogue = await call("models");
-    trouble.textContent = "";
-    login.hidden = true;
-    build(catalogue);
+    await refreshCatalogue();
   } catch (error) {
-    trouble.textContent = error.status !== 401 ? error.message : login.hidden ? "" : "That is not the token.";
-    login.hidden = error.status !== 401;
-    login.elements.token.focus();
+    return trouble.append(`${error.message} `, button("Try again", start));
   }
+  if (!catalogue.indexes.length && !catalogue.models.some((model) => model.verbs.some((verb) => verb in ACTIONS))) {
+    return trouble.append("These models only embed, which the API offers. Serve an index beside them to search.");
+  }
+  build();
+  forgetOld().catch(() => {});
 }
 
-login.onsubmit = (event) => {
-  event.preventDefault();
-  useToken(login.elements.token.value.trim());
-  start();
-};
 start();

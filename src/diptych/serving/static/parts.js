@@ -1,6 +1,6 @@
 // Pieces that the panels share. Whatever comes from the server or the user is added as text, never as markup.
 
-import { indexedImage } from "./api.js";
+import { inPageWords } from "./wording.js";
 
 export function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -8,21 +8,17 @@ export function element(tag, properties = {}, ...children) {
   return made;
 }
 
-// `image` is a data URL, or {index, id}.
-export function imageElement(image, alt) {
-  const made = element("img", { alt });
-  if (typeof image === "string") return Object.assign(made, { src: image });
-  made.onload = () => URL.revokeObjectURL(made.src);
-  indexedImage(image).then((blob) => (made.src = URL.createObjectURL(blob)), (error) => (made.alt = error.message));
-  return made;
-}
+export const button = (title, onclick, properties = {}) => element("button", { type: "button", onclick, ...properties }, title);
 
 // Each choice is a name, or [value, title]. One alone is no choice, and is hidden.
 export function offer(select, choices) {
-  const earlier = select.value;
-  select.replaceChildren(...choices.map((one) => (Array.isArray(one) ? new Option(one[1], one[0]) : new Option(one, one))));
-  if ([...select.options].some((option) => option.value === earlier)) select.value = earlier;
+  const pairs = choices.map((choice) => (Array.isArray(choice) ? choice : [choice, choice]));
+  const present = [...select.options].map((option) => [option.value, option.textContent]);
   select.closest("label").hidden = choices.length < 2;
+  if (JSON.stringify(pairs) === JSON.stringify(present)) return; // Replacing them would close an open list.
+  const earlier = select.value;
+  select.replaceChildren(...pairs.map(([value, title]) => new Option(title, value)));
+  if (pairs.some(([value]) => value === earlier)) select.value = earlier;
 }
 
 export function bars(scores) {
@@ -34,17 +30,33 @@ export function bars(scores) {
   return element("div", { className: "bars" }, ...cells);
 }
 
+// A job on the server: how far it is, or what has come of it.
+export function progressOf({ is_running, title, done, total, problem, notes }) {
+  if (problem) return [element("p", { className: "status error", role: "alert" }, inPageWords(problem))];
+  if (!is_running) return notes.map((note) => element("p", { className: "status" }, inPageWords(note)));
+  const bar = element("progress", { ariaLabel: title, ...(total && { max: total, value: done }) });
+  const words = total ? `${title}: ${done.toLocaleString("en")} of ${total.toLocaleString("en")}` : `${title}…`;
+  return [element("p", { className: "job" }, bar, words)];
+}
+
 export class Panel {
   #running = null;
+  uploads = Promise.resolve(true); // whether all files that are on their way could be read
 
   constructor(id, submit) {
     this.section = document.getElementById(id);
     this.form = this.find("form");
     this.fields = this.form.elements;
-    this.form.onsubmit = (event) => {
+    this.form.onsubmit = async (event) => {
       event.preventDefault();
-      submit();
+      if (await this.#uploaded()) submit();
     };
+  }
+
+  async #uploaded() {
+    const waited = this.uploads;
+    const areRead = await waited;
+    return areRead && (waited === this.uploads || this.#uploaded());
   }
 
   find(selector) {
@@ -52,7 +64,7 @@ export class Panel {
   }
 
   say(text, isError = false) {
-    Object.assign(this.find(".status"), { textContent: text, className: isError ? "status error" : "status" });
+    Object.assign(this.find("[role=status]"), { textContent: text, className: isError ? "status error" : "status" });
   }
 
   stop() {
@@ -67,7 +79,7 @@ export class Panel {
     const { signal } = (this.#running = new AbortController());
     this.section.ariaBusy = "true";
     this.say("Working…");
-    const outcome = await job(signal).then((notes) => [(notes ?? []).join(" ")], (error) => [error.message, true]);
+    const outcome = await job(signal).then((notes) => [(notes ?? []).map(inPageWords).join(" ")], (error) => [error.message, true]);
     if (signal.aborted) return;
     this.section.ariaBusy = "false";
     this.say(...outcome);

@@ -1,0 +1,257 @@
+"""The folder that holds a user's classes, labels and decisions, with the history that undoes each change."""
+
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from diptych.console import counted, printable
+from diptych.data.media.images import ImageRef, UnreadableImageError, as_image_ref
+from diptych.data.rows import clean
+from diptych.data.writers.tables import path_from
+from diptych.errors import InputError
+from diptych.files import is_complete, read_json, read_versioned, write_json, write_new
+from diptych.indexing.store import Hit
+from diptych.workbench.sheets import Changes, Row, Sheet
+
+FORMAT_VERSION = 1
+MARK_FILE = "diptych-workbench.json"
+MOST_CLASSES = 1000
+LONGEST_CLASS = 200
+KEEP = "keep"
+LEAVE_OUT = "leave out"
+_LOCK_FILE = "diptych-workbench.lock"
+_CHANGES_KEPT = 500
+_KEY = re.compile("[0-9a-f]{32}")
+_CHANGE_FILE = re.compile(r"\d{20}\.json")
+
+
+@dataclass(frozen=True)
+class Change:
+    id: str
+    summary: str
+
+
+@dataclass(frozen=True)
+class Decision:
+    image: Hit
+    finding: str  # its kind
+    decision: str
+
+
+class Workspace:
+    """Images are known by their content, so a label follows a photo that moves, and holds for its copies."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = Path(os.path.abspath(folder))
+        self._history = self.folder / "history"
+        self._guard = threading.RLock()
+        self._classes = Sheet(self.folder / "classes.csv", ("class name",), lambda row: row["class name"])
+        self._labels = Sheet(self.folder / "labels.csv", ("image", "label", "id"), self._content_of)
+        self._decisions = Sheet(self.folder / "decisions.csv", ("image", "finding", "decision", "id"), _decision_key)
+        self._sheets = {sheet.path.name: sheet for sheet in (self._classes, self._labels, self._decisions)}
+        self._lock = _taken(self.folder)
+
+    def close(self) -> None:
+        self._lock.release()
+
+    @property
+    def labels_file(self) -> Path:
+        return self._labels.path
+
+    def labels(self) -> dict[str, str]:
+        """By their images' keys."""
+        with self._guard:
+            return {key: row["label"] for key, row in self._labels.rows.items() if row["label"]}
+
+    def classes(self) -> list[str]:
+        """In the order in which they were made."""
+        with self._guard:
+            return [name for name in dict.fromkeys([*self._classes.rows, *self.labels().values()]) if name]
+
+    def decisions(self, finding: str, images: Sequence[Hit]) -> list[str | None]:
+        with self._guard:
+            rows = self._decisions.rows
+        keys = (_decision_key({"finding": finding, "image": self._name_of(image)}) for image in images)
+        return [rows[key]["decision"] if key in rows else None for key in keys]
+
+    def left_out(self) -> set[str]:
+        """The keys of those images of which no copy was kept."""
+        with self._guard:
+            return _left_out(list(self._decisions.rows.values()))
+
+    def last_change(self) -> Change | None:
+        with self._guard:
+            files = self._change_files()
+            return Change(files[-1].stem, read_json(files[-1])["summary"]) if files else None
+
+    def label(self, labelled: Sequence[tuple[Hit, str | None]]) -> Change | None:
+        """None removes an image's label. A new name makes a class."""
+        with self._guard:
+            rows = {image.key: self._labelled(image, label) for image, label in labelled}
+            names = list(dict.fromkeys(row["label"] for row in rows.values() if row))
+            images = counted(len(rows), "image")
+            summary = f"{images} as {names[0]}" if len(names) == 1 else f"{images} {'' if names else 'un'}labelled"
+            return self._commit(summary, {self._classes: self._new_classes(names), self._labels: rows})
+
+    def add_classes(self, names: Sequence[str]) -> Change | None:
+        with self._guard:
+            new = self._new_classes(list(map(class_name, names)))
+            return self._commit(f"{counted(len(new), 'class')} made", {self._classes: new})
+
+    def rename_class(self, old: str, new: str | None) -> Change | None:
+        """The name of another class joins the two. None removes the class, with its labels."""
+        with self._guard:
+            if old not in self.classes():
+                raise InputError(f"There is no class '{old}'.")
+            name = None if new is None else class_name(new)
+            rows = {key: row for key, row in self._labels.rows.items() if row["label"] == old}
+            labels = {key: None if name is None else row | {"label": name} for key, row in rows.items()}
+            classes = {} if name == old else {old: None, **self._new_classes([] if name is None else [name])}
+            summary = f"{old} removed" if name is None else f"{old} renamed to {name}"
+            return self._commit(summary, {self._classes: classes, self._labels: labels})
+
+    def decide(self, decisions: Sequence[Decision], labelled: Sequence[tuple[Hit, str]] = ()) -> Change | None:
+        """An image that is left out loses its label, so that no training reads it."""
+        with self._guard:
+            rows = {}
+            for decided in decisions:
+                row = {"image": self._name_of(decided.image), "finding": decided.finding}
+                key = _decision_key(row)
+                rows[key] = self._decisions.rows.get(key, {}) | row
+                rows[key] |= {"decision": decided.decision, "id": decided.image.key}
+            labels = {image.key: self._labelled(image, label) for image, label in labelled}
+            classes = self._new_classes([row["label"] for row in labels.values() if row])
+            labels |= dict.fromkeys(_left_out(list(rows.values())))
+            summary = f"a decision on {counted(len(rows), 'image')}"
+            return self._commit(summary, {self._classes: classes, self._labels: labels, self._decisions: rows})
+
+    def follow(self, hits_of: Callable[[Sequence[str]], list[Hit]]) -> None:
+        """Point the labels at the places where their images are now."""
+        with self._guard:
+            rows = self._labels.rows
+            moved = {}
+            for image in hits_of(list(rows)):
+                if (name := self._file_of(image)) != rows[image.key]["image"]:
+                    moved[image.key] = rows[image.key] | {"image": name, "id": image.key}
+            if moved:
+                self._labels.change(moved)
+
+    def undo(self, change_id: str) -> int:
+        """Returns the number of rows that were changed again since, and so stay as they are."""
+        with self._guard:
+            path = next((path for path in self._change_files() if path.stem == change_id), None)
+            if path is None:
+                raise InputError("That change is undone already, or too old to undo.")
+            stayed = 0
+            for name, changes in reversed(read_json(path)["sheets"].items()):
+                sheet = self._sheets[name]
+                rows = sheet.rows
+                restored = {}
+                for key, (before, after) in changes.items():
+                    if _said(rows.get(key)) == _said(after):
+                        restored[key] = before
+                    elif _said(rows.get(key)) != _said(before):
+                        stayed += 1
+                sheet.change(restored)
+            path.unlink()
+            return stayed
+
+    def _commit(self, summary: str, by_sheet: Mapping[Sheet, Changes]) -> Change | None:
+        """The history comes first, so that a change which a kill cuts short can still be undone."""
+        pairs = {}
+        for sheet, changes in by_sheet.items():
+            rows = sheet.rows
+            if differing := {key: (rows.get(key), row) for key, row in changes.items() if rows.get(key) != row}:
+                pairs[sheet.path.name] = differing
+        if not pairs:
+            return None
+        earlier = self._change_files()
+        number = max([time.time_ns(), *(int(path.stem) + 1 for path in earlier[-1:])])
+        path = self._history / f"{number:020}.json"
+        write_json(path, {"summary": summary, "sheets": pairs})
+        for name, differing in pairs.items():
+            self._sheets[name].change({key: after for key, (_, after) in differing.items()})
+        for old in earlier[:-_CHANGES_KEPT]:
+            old.unlink()
+        return Change(path.stem, summary)
+
+    def _change_files(self) -> list[Path]:
+        return sorted(path for path in self._history.glob("*.json") if _CHANGE_FILE.fullmatch(path.name))
+
+    def _new_classes(self, names: Sequence[str]) -> dict[str, Row | None]:
+        if len({*self.classes(), *names}) > MOST_CLASSES:
+            raise InputError(f"That makes over {MOST_CLASSES:,} classes.")
+        return {name: {"class name": name} for name in names if name not in self._classes.rows}
+
+    def _labelled(self, image: Hit, label: str | None) -> Row | None:
+        if label is None:
+            return None
+        own = {"image": self._file_of(image), "label": class_name(label), "id": image.key}
+        return self._labels.rows.get(image.key, {}) | own
+
+    def _file_of(self, image: Hit) -> str:
+        """Training reads files. Of an image inside a table or a shard, the index's copy becomes one."""
+        name = self._name_of(image)
+        if image.copy is not None and not (self.folder / name).exists():
+            write_new(self.folder / name, image.copy)
+        return name
+
+    def _name_of(self, image: Hit) -> str:
+        if image.copy is not None:
+            return f"images/{image.key}.jpg"
+        return path_from(self.folder, ImageRef(image.image, Path(image.image), image.key))
+
+    def _content_of(self, row: Row) -> str:
+        """A row that was added by hand has no id yet."""
+        if _KEY.fullmatch(row["id"]):
+            return row["id"]
+        try:
+            return as_image_ref(self.folder / row["image"]).key
+        except UnreadableImageError as error:
+            raise InputError(f"A row of labels.csv has no id, and its image cannot be read: {error.reason}.") from error
+
+
+def class_name(name: str) -> str:
+    """As a table gives it back."""
+    tidy = clean(" ".join(name.split()))
+    if not 0 < len(tidy) <= LONGEST_CLASS or printable(tidy) != tidy:
+        raise InputError(f"A class needs a name of 1 to {LONGEST_CLASS} characters, none of them a control character.")
+    return tidy
+
+
+def _decision_key(row: Row) -> str:
+    return f"{row['finding']}:{os.path.normpath(row['image'])}"
+
+
+def _left_out(decisions: Sequence[Row]) -> set[str]:
+    kept = {(row["finding"], row["id"]) for row in decisions if row["decision"] == KEEP}
+    return {row["id"] for row in decisions if row["decision"] == LEAVE_OUT and (row["finding"], row["id"]) not in kept}
+
+
+def _said(row: Row | None) -> tuple[str | None, ...] | None:
+    """What counts of a row. Its path may have followed its image."""
+    return None if row is None else (row.get("label"), row.get("decision"))
+
+
+def _taken(folder: Path) -> FileLock:
+    """Held against other servers."""
+    if (folder / MARK_FILE).is_file():
+        read_versioned(folder / MARK_FILE, FORMAT_VERSION)
+    elif os.path.lexists(folder) and (
+        not folder.is_dir() or any(is_complete(path) and path.name != _LOCK_FILE for path in folder.iterdir())
+    ):
+        raise InputError(f"--out {folder} is in use, and not by the page. Give a new or empty folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / _LOCK_FILE, timeout=0, thread_local=False)
+    try:
+        lock.acquire()
+    except Timeout as error:
+        raise InputError(f"Another server is labelling into {folder}. Use its page, or give another --out.") from error
+    write_json(folder / MARK_FILE, {"format_version": FORMAT_VERSION})
+    return lock

@@ -24,7 +24,7 @@ from tests.videos import write_video
 ROOT = Path(__file__).parents[1]
 SHORT = ["--steps", "2"]
 IN_ORDER = """training forgetting data audit classifier using api shrinking export vlm captioning fusion grounding
-search tuning serving"""
+search tuning serving workbench"""
 PAGES = [
     ROOT / "README.md",
     *(ROOT / f"docs/{name}.md" for name in IN_ORDER.split()),

@@ -27,6 +27,8 @@ def serve(models: str | os.PathLike[str] | Sequence[str | os.PathLike[str]], **o
         raise InputError("Give what to serve: models, indexes, or folders or tables of images.")
     for module in ("fastapi", "uvicorn"):
         require_extra(module, "serve")
+    from diptych.serving.plain_data import is_plain_data
+
     with closing(bound(parsed)) as listener:  # A port in use should not wait for the models.
         server = server_for(names, parsed)
         listener.listen()
@@ -40,6 +42,8 @@ def serve(models: str | os.PathLike[str] | Sequence[str | os.PathLike[str]], **o
         elif ":" in host:
             host = f"[{host}]"
         print(f"Serving at http://{host}:{port}", flush=True)
+        if parsed.out is None and any(map(is_plain_data, names)):
+            console.note("To label these images and train on them, give a folder for that as --out.")
         console.note("Ctrl-C stops it.")
         with suppress(KeyboardInterrupt):
             server.run([listener])

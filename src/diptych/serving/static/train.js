@@ -8,6 +8,8 @@ import { commit, onWorkspace, refreshWorkspace, workspace } from "./workspace.js
 
 const MOST_IN_THE_MATRIX = 100; // classes
 const MIX_UPS_LISTED = 8;
+const OF_THE_LABELLED = "These scores are of the images that you have labelled. " +
+  "The most useful images are the hard ones, so on all of your images both scores may be higher, and the gain smaller.";
 
 function mixUps(confusion) {
   const pairs = Object.entries(confusion).flatMap(([truth, row]) => Object.entries(row).map(([taken, count]) => ({ truth, taken, count })));
@@ -38,7 +40,7 @@ function verdict({ folder, result }) {
   const lines = worst.map(({ truth, taken, count }) => element("li", {}, `${counted(count, "image")} of “${truth}” taken for “${taken}”`));
   return [
     element("p", { className: `verdict ${result.outcome}` }, inPageWords(result.verdict)),
-    element("ul", { className: "status" }, ...result.notes.map((note) => element("li", {}, inPageWords(note)))),
+    element("ul", { className: "status" }, ...[OF_THE_LABELLED, ...result.notes].map((note) => element("li", {}, inPageWords(note)))),
     element("p", {}, "The model and its full report are in ", element("code", {}, folder), ". Try it in the Classify tab."),
     ...(worst.length ? [element("h2", {}, "The commonest mix-ups"), element("ul", {}, ...lines)] : []),
     ...(result.confusion ? matrix(result) : []),

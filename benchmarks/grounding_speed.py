@@ -27,7 +27,7 @@ from diptych.data.text.tidying import tidy
 from diptych.engine.optimizer import Optimizer
 from diptych.engine.task import Phase
 from diptych.methods.ground.base_models import BaseModels, choose_defaults
-from diptych.methods.ground.config import DEFAULT_LM, GroundOptions
+from diptych.methods.ground.config import TEXT_LM, GroundOptions
 from diptych.methods.ground.losses import generation_losses
 from diptych.methods.ground.network import GroundNetwork
 from diptych.methods.ground.sequences import Script
@@ -49,6 +49,7 @@ class Contest:
             generation_head="linear",
             visual_tokens=VISUAL_TOKENS,
             join_chance=0,
+            lm=TEXT_LM,
             extra_negatives=0,
             batch_size=batch_size,
             steps=10**6,
@@ -87,8 +88,8 @@ class Plain:
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime, device = runtime, runtime.device
-        self.lm = transformers.AutoModelForCausalLM.from_pretrained(locate(DEFAULT_LM), dtype=runtime.dtype)
-        self.tokenizer, size = transformers.AutoTokenizer.from_pretrained(locate(DEFAULT_LM)), self.lm.config.vocab_size
+        self.lm = transformers.AutoModelForCausalLM.from_pretrained(locate(TEXT_LM), dtype=runtime.dtype)
+        self.tokenizer, size = transformers.AutoTokenizer.from_pretrained(locate(TEXT_LM)), self.lm.config.vocab_size
         self.lm.resize_token_embeddings(size + IMG_TOKENS, mean_resizing=False)
         self.lm.to(device).requires_grad_(False)
         self.table, self.img = self.lm.get_input_embeddings().requires_grad_(), list(range(size, size + IMG_TOKENS))

@@ -161,3 +161,10 @@ def test_an_index_that_is_moved_away_takes_nothing_with_it(shelf, shapes, tmp_pa
         noise(0, (400, 30)).save(tmp_path / "a.tif")
         preview = api.send("/api/preview", {"image": encoded(tmp_path / "a.tif"), "size": 40})[2]
         assert (Image.open(io.BytesIO(preview)).format, Image.open(io.BytesIO(preview)).size) == ("JPEG", (40, 3))
+
+
+def test_a_chat_goes_on_in_words_when_its_index_is_moved_away(shelf, tmp_path):
+    moving = shutil.copytree(shelf / "talker.index", tmp_path / "moving")
+    with serving(moving) as api:
+        moving.rename(tmp_path / "away")
+        assert api("/api/chat", {"messages": [{"parts": [{"text": "a red"}]}], "max_length": 3})["parts"]

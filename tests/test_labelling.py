@@ -80,6 +80,7 @@ def test_labels_survive_two_clients_and_obey_the_guards(shelf, tmp_path):
         assert api("/api/labels", request, 403, origin="http://pictures.example", **own)
         assert "no longer" in api("/api/labels", {"labels": {keys[0]: "a", "0" * 32: "b"}}, 400, **own)
         assert "needs a name" in api("/api/labels", {"labels": {keys[0]: " "}}, 400, **own)
+        assert "brackets" in api("/api/labels", {"labels": {keys[0]: '["q"]'}}, 400, **own)
         assert not (out / "labels.csv").exists()
         with ThreadPoolExecutor(8) as pool:
             states = list(pool.map(lambda key: api("/api/labels", {"labels": {key: "a"}}, **own), keys))
@@ -109,7 +110,7 @@ def test_every_state_is_on_disk_and_every_change_can_be_undone(tmp_path_factory,
     workspace = Workspace(folder)
     states = []
     for method, *arguments in steps:
-        state = workspace.labels(), set(workspace.classes())
+        state = workspace.labels(), workspace.classes()
         if (method != "rename_class" or arguments[0] in state[1]) and getattr(workspace, method)(*arguments):
             states.append(state)
         state = workspace.labels(), workspace.classes()
@@ -117,8 +118,8 @@ def test_every_state_is_on_disk_and_every_change_can_be_undone(tmp_path_factory,
         workspace = Workspace(folder)
         assert (workspace.labels(), workspace.classes()) == state
     for state in reversed(states):
-        assert workspace.undo(workspace.last_change().id) == 0
-        assert (workspace.labels(), set(workspace.classes())) == state
+        assert workspace.undo(workspace.last_change().id).stayed == 0
+        assert (workspace.labels(), workspace.classes()) == state
     assert workspace.last_change() is None
     workspace.close()
 
@@ -136,7 +137,7 @@ def test_a_change_that_a_kill_cuts_short_can_be_undone(tmp_path):
     with mock.patch.object(Sheet, "change", killed), pytest.raises(SystemExit):
         workspace.rename_class("a", "b")
     assert workspace.labels() == {HITS[0].key: "a"}
-    assert workspace.undo(workspace.last_change().id) == 0 and workspace.classes() == ["a"]
+    assert workspace.undo(workspace.last_change().id).stayed == 0 and workspace.classes() == ["a"]
 
 
 def test_what_a_user_edits_in_the_table_is_kept(tmp_path):
@@ -149,7 +150,11 @@ def test_what_a_user_edits_in_the_table_is_kept(tmp_path):
     rows = rows_of(workspace.labels_file)
     assert [(row["label"], row["note"]) for row in rows] == [("Größe", "später prüfen"), ("b", ""), ("c", "")]
     assert workspace.labels()[digest((tmp_path / "own.png").read_bytes())] == "b"
-    for wrong, message in (([*lines, lines[1]], "Line 4"), (["image,class", "a.jpg,a"], "column 'label'")):
+    for wrong, message in (
+        ([*lines, lines[1]], "Line 4"),
+        ([*lines, "typo.png;a;;"], "line 4.*typo.png"),
+        (["image,class", "a.jpg,a"], "column 'label'"),
+    ):
         workspace.labels_file.write_text(text := "\n".join(wrong), "utf-8")
         with pytest.raises(diptych.InputError, match=message):
             workspace.label([(HITS[2], "d")])
@@ -196,8 +201,8 @@ def test_findings_are_decided_in_a_table_and_no_image_is_touched(shelf, tmp_path
         assert "each of" in api("/api/decisions", {"finding": copies["id"], "decisions": ["keep"]}, 400)
         api("/api/decisions", {"finding": copies["id"], "decisions": chosen})
         assert api("/api/findings")["counts"]["duplicates"][0] == found["counts"]["duplicates"][0] - 1
-        assert "small.jpg" not in labelled()
-        assert [Path(hit["image"]).name for hit in api("/api/labels/queue", {})["hits"]] == ["large.png"]
+        assert "small.jpg" not in labelled() and labelled()["large.png"] == "green"
+        assert api("/api/labels/queue", {})["hits"] == []
 
         (wrong,) = (own for own in api("/api/findings?kind=label")["findings"] if names(own) == ["red-bar-0.jpg"])
         change = api("/api/decisions", {"finding": wrong["id"], "decisions": ["relabel"]})["change"]
@@ -207,7 +212,31 @@ def test_findings_are_decided_in_a_table_and_no_image_is_touched(shelf, tmp_path
         assert api("/api/findings?kind=label&decided=true")["findings"][0]["decisions"] == ["relabel"]
         api("/api/undo", {"change": change["id"]})
         assert labelled()["red-bar-0.jpg"] == "blue" and len(rows_of(out / "decisions.csv")) == 3
+        earlier = [name for name, _ in api("/api/labels")["classes"]]
+        for name in ("red", "blue"):
+            classes = api("/api/classes/rename", {"name": name, "to": name.upper()})["classes"]
+        assert [name.lower() for name, _ in classes] == earlier
+        assert "Audit again" in api("/api/decisions", {"finding": wrong["id"], "decisions": ["relabel"]}, 400)
+        assert api("/api/decisions", {"finding": wrong["id"], "decisions": ["keep"]})["classes"] == classes
     assert contents(photos) == before
+
+
+def test_a_file_that_is_written_anew_is_not_trained_under_its_old_label(shelf, tmp_path):
+    photos = write_photos(tmp_path / "photos", 2)
+    out = tmp_path / "work"
+    with serving(photos, encoder=shelf / "shapes", out=out) as api:
+        hits = indexed(api)("/api/browse", {})["hits"]
+        api("/api/labels", {"labels": {hit["id"]: colour_of(hit) for hit in hits}})
+    for number in (0, 1):
+        photo(number).save(photos / f"red-bar-{number}.jpg")
+    with serving(photos, encoder=shelf / "shapes", out=out) as api:
+        new = sorted(indexed(api)("/api/labels/queue", {})["hits"], key=lambda hit: hit["image"])
+        api("/api/labels", {"labels": {new[0]["id"]: "blue"}})
+        api("/api/train", {})
+        finished(api, "training")
+        assert "red-bar-1.jpg (it has changed" in api("/api/labels")["training"]["notes"][0]
+        counts = {name: row["count"] for name, row in api("/api/train")["result"]["per_class"].items()}
+    assert (counts["red"], counts["blue"]) == (2, 5)
 
 
 def test_images_inside_a_table_become_files_that_training_reads(shelf, tmp_path):

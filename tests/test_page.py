@@ -184,6 +184,10 @@ def test_a_chat_follows_and_outlasts_a_reload_a_stop_and_its_server(browser, api
             expect(page.locator(".model img")).to_have_count(turns)
             expect(page.get_by_role("button", name="Stop")).to_be_hidden()
         message.fill("a draft")
+        with page.expect_popup() as duplicate:
+            page.evaluate("open(location.href)")
+        expect(duplicate.value.locator(".model img")).to_have_count(5)
+        duplicate.value.get_by_role("button", name="Start again").click()
         page.reload()
         expect(message).to_have_value("a draft")
         expect(page.locator(".model img")).to_have_count(5)

@@ -103,6 +103,13 @@ def test_from_photos_to_a_classifier_by_keyboard(browser, api, tmp_path, width):
         expect(cards.first).to_be_focused()
         assert all(row["image"].startswith(f"../photos/{row['label']}") for row in rows_of(table))
 
+        page.keyboard.press("Control+z")  # The last image of the batch before comes back.
+        expect(cards).to_have_count(1)
+        expect(cards.first).to_be_focused()
+        page.keyboard.type(f"{colours[-1]}\n")
+        expect(cards).to_have_count(24)
+        expect(cards.first).to_be_focused()
+
         for key in ("Space", "ArrowRight", "Space", "y", "Enter"):
             page.keyboard.press(key)
         expect(page.locator(".labelled")).to_have_text(["⤢✓ yellow"] * 2)
@@ -111,9 +118,11 @@ def test_from_photos_to_a_classifier_by_keyboard(browser, api, tmp_path, width):
         page.keyboard.press("Control+z")
         expect(status_of(page)).to_have_text("Undone: 2 images as yellow.")
         assert len(rows_of(table)) == 24
+        cards.first.press(".")
+        expect(cards).to_have_count(24)
         cards.first.press("Control+a")
         page.keyboard.press("Enter")
-        expect(cards).to_have_count(12)
+        expect(cards).to_have_count(10)
         assert len(rows_of(table)) == 48 and fits_its_width(page)
 
         page.route("**/api/labels", lambda route: route.abort())

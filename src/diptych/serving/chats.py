@@ -11,6 +11,7 @@ from diptych.commands.conversations import open_conversation, reply_options
 from diptych.commands.served import embedding_fingerprint
 from diptych.data.media.images import ImageRef
 from diptych.errors import InputError
+from diptych.indexing.manifest import is_index
 from diptych.serving import schemas
 from diptych.serving.errors import error_body
 from diptych.serving.images import data_url
@@ -74,7 +75,8 @@ class Chats:
         served = registry.model(name, "chat")
         index = request.index
         if index is None and request.picture != "forbid":
-            fitting = [other.name for other in registry.indexes.values() if other.embedder is served]
+            own_indexes = (other for other in registry.indexes.values() if other.embedder is served)
+            fitting = [other.name for other in own_indexes if is_index(other.store.folder)]
             if len(fitting) > 1 and request.picture == "force":
                 raise InputError(f"Name the index: {', '.join(fitting)}.")
             index = fitting[0] if len(fitting) == 1 else None

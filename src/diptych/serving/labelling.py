@@ -79,8 +79,12 @@ class Labelling:
             keys = self.bench.queue(request.show, request.label, request.top, request.skip, names)
         labels = self.bench.workspace.labels()
         suggestions = self.bench.suggestions(keys, names)
-        hits = unscored(self.served.browser.hits(keys))
-        cards = [schemas.Card(**hit, label=labels.get(hit["id"]), suggested=suggestions.get(hit["id"])) for hit in hits]
+        hits = {hit["id"]: hit for hit in unscored(self.served.browser.hits(keys))}
+        left_out = self.bench.workspace.left_out() - labels.keys()
+        cards = [
+            schemas.Card(**hit, label=labels.get(key), suggested=suggestions.get(key), is_left_out=key in left_out)
+            for key, hit in hits.items()
+        ]
         return schemas.Queue(hits=cards)
 
     def findings(self, kind: Kind, decided: bool, offset: int, top: int) -> schemas.Findings:
@@ -142,11 +146,13 @@ def labelling_routes(service: Service, labelling: Labelling) -> APIRouter:
         return await labelling.changed(await service.read(workspace.rename_class, request.name, request.to))
 
     @router.post("/undo")
-    async def undo(request: schemas.UndoRequest) -> schemas.Changed:
+    async def undo(request: schemas.UndoRequest) -> schemas.Undone:
         """Undo a change of labels, classes or decisions. What has been changed again since then stays."""
-        stayed = await service.read(workspace.undo, request.change)
+        undone = await service.read(workspace.undo, request.change)
+        stayed = undone.stayed
         notes = [f"Not undone: {console.counted(stayed, 'row')} that changed again since."] if stayed else []
-        return await labelling.changed(None, *notes)
+        changed = await labelling.changed(None, *notes)
+        return schemas.Undone(**dict(changed), ids=undone.images[:MOST_HITS])
 
     @router.post("/audit")
     async def audit(_: Body) -> schemas.Changed:

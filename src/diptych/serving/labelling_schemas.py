@@ -69,7 +69,12 @@ class Changed(State):
     notes: Notes
 
 
+class Undone(Changed):
+    ids: list[str] = Field(description="Some of the images whose labels are as before.")
+
+
 class Card(Hit):
+    is_left_out: bool
     label: str | None
     suggested: str | None
 

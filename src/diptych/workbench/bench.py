@@ -20,7 +20,7 @@ from diptych.models.folder_kinds import DUAL_ENCODER
 from diptych.workbench.jobs import Job, skipped_notes
 from diptych.workbench.reviewing import Finding, Kind, Review, audit_index
 from diptych.workbench.suggesting import Suggester, margins
-from diptych.workbench.workspace import KEEP, Change, Decision, Workspace
+from diptych.workbench.workspace import KEEP, LEAVE_OUT, Change, Decision, Workspace
 
 if TYPE_CHECKING:
     from diptych.models.encoder import Encoder
@@ -108,6 +108,7 @@ class Workbench:
         def audit() -> list[str]:
             encoder = self._encoder if isinstance(self._encoder, BaseEncoder) else None
             review = audit_index(self._index, self.workspace.labels(), encoder)
+            review.classes = self.workspace.classes()
             review.write(self._review_file)
             self.review = review
             return review.notes
@@ -132,11 +133,27 @@ class Workbench:
         if RELABEL in decisions and not finding.suggested:
             raise InputError("This finding suggests no label.")
         hits = _files_of(finding, self._hits([image.id for image in finding.images]))
-        labelled = []
-        if finding.kind == "label" and (label := {RELABEL: finding.suggested, KEEP: finding.text}.get(decisions[0])):
-            labelled.append((hits[0], label))
         decided = [Decision(hit, finding.kind, decision) for hit, decision in zip(hits, decisions, strict=True)]
-        return self.workspace.decide(decided, labelled)
+        return self.workspace.decide(decided, self._labels_after(finding, decided))
+
+    def _labels_after(self, finding: Finding, decided: Sequence[Decision]) -> list[tuple[Hit, str]]:
+        """What was labelled or left out since the audit stands."""
+        labels = self.workspace.labels()
+        done = labels.keys() | self.workspace.left_out()
+        kept = [own.image for own in decided if own.decision == KEEP and own.image.key not in done]
+        if finding.kind == "duplicates":
+            dropped = {labels.get(own.image.key, "") for own in decided if own.decision == LEAVE_OUT} - {""}
+            if kept and len(dropped) > 1:
+                raise InputError(
+                    f"These copies have different labels: {', '.join(sorted(dropped))}. Give them one first."
+                )
+            return [(image, label) for image in kept for label in dropped]
+        if decided[0].decision != RELABEL:
+            return [(image, finding.text) for image in kept if finding.kind == "label" and finding.text]
+        assert self.review is not None
+        if finding.suggested in set(self.review.classes) - set(self.workspace.classes()):
+            raise InputError(f"The class '{finding.suggested}' has been renamed or removed. Audit again.")
+        return [(decided[0].image, finding.suggested)]
 
     def start_training(self, on_model: Callable[[Path], None]) -> None:
         if not self.can_train:
@@ -147,7 +164,7 @@ class Workbench:
         def train() -> list[str]:
             from diptych.commands.served_classifier import train_on_embeddings
 
-            self.workspace.follow(self._browser.hits)
+            replaced = self.workspace.follow(self._browser.hits)
             embedded = self._browser.embedded()
             labels = self.workspace.labels()
             stored = {key: embedded.embeddings[embedded.places[key]] for key in labels if key in embedded.places}
@@ -158,7 +175,9 @@ class Workbench:
                 self.workspace.labels_file, out, cast("Encoder", self._encoder), stored, is_int8
             )
             on_model(out)
-            return skipped_notes([Skipped(**entry) for entry in result["skipped"]])
+            changed = [Skipped(name, "it has changed since it was labelled") for name in replaced]
+            skipped = [Skipped(**entry) for entry in result["skipped"]]
+            return skipped_notes(changed or skipped)
 
         self.training.start(train)
 

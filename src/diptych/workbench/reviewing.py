@@ -43,6 +43,7 @@ class Review(BaseModel):
     findings: list[Finding]  # of each kind, the likeliest first
     not_checked: dict[str, str]
     notes: list[str]
+    classes: list[str] = []  # that the page had at the time
 
     @classmethod
     def read(cls, path: Path) -> "Review | None":

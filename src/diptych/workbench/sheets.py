@@ -47,7 +47,11 @@ class Sheet:
             row = {column: str(cell or "").strip() for column, cell in zip(table.columns, cells, strict=True)}
             if not any(row.values()):
                 continue
-            if rows.setdefault(self._key_of(row), row) is not row:
+            try:
+                key = self._key_of(row)
+            except InputError as error:
+                raise InputError(f"Mend line {line} of {self.path.name}. {error}") from error
+            if rows.setdefault(key, row) is not row:
                 raise InputError(
                     f"Line {line} of {self.path.name} repeats an earlier one's {self._columns[0]}. Keep one."
                 )

@@ -1,5 +1,6 @@
 """The folder that holds a user's classes, labels and decisions, with the history that undoes each change."""
 
+import math
 import os
 import re
 import threading
@@ -38,6 +39,12 @@ class Change:
 
 
 @dataclass(frozen=True)
+class Undone:
+    images: list[str]  # the keys of those whose labels are as before
+    stayed: int  # rows that have been changed again since
+
+
+@dataclass(frozen=True)
 class Decision:
     image: Hit
     finding: str  # its kind
@@ -51,7 +58,7 @@ class Workspace:
         self.folder = Path(os.path.abspath(folder))
         self._history = self.folder / "history"
         self._guard = threading.RLock()
-        self._classes = Sheet(self.folder / "classes.csv", ("class name",), lambda row: row["class name"])
+        self._classes = Sheet(self.folder / "classes.csv", ("class name", "place"), lambda row: row["class name"])
         self._labels = Sheet(self.folder / "labels.csv", ("image", "label", "id"), self._content_of)
         self._decisions = Sheet(self.folder / "decisions.csv", ("image", "finding", "decision", "id"), _decision_key)
         self._sheets = {sheet.path.name: sheet for sheet in (self._classes, self._labels, self._decisions)}
@@ -72,7 +79,9 @@ class Workspace:
     def classes(self) -> list[str]:
         """In the order in which they were made."""
         with self._guard:
-            return [name for name in dict.fromkeys([*self._classes.rows, *self.labels().values()]) if name]
+            rows = self._classes.rows
+            made = sorted(rows, key=lambda name: _place_of(rows[name]))
+            return [name for name in dict.fromkeys([*made, *self.labels().values()]) if name]
 
     def decisions(self, finding: str, images: Sequence[Hit]) -> list[str | None]:
         with self._guard:
@@ -97,7 +106,10 @@ class Workspace:
             names = list(dict.fromkeys(row["label"] for row in rows.values() if row))
             images = counted(len(rows), "image")
             summary = f"{images} as {names[0]}" if len(names) == 1 else f"{images} {'' if names else 'un'}labelled"
-            return self._commit(summary, {self._classes: self._new_classes(names), self._labels: rows})
+            # A file that has been written anew is another image.
+            files = {row["image"] for row in rows.values() if row}
+            former = {key: row | {"image": ""} for key, row in self._labels.rows.items() if row["image"] in files}
+            return self._commit(summary, {self._classes: self._new_classes(names), self._labels: {**former, **rows}})
 
     def add_classes(self, names: Sequence[str]) -> Change | None:
         with self._guard:
@@ -113,6 +125,8 @@ class Workspace:
             rows = {key: row for key, row in self._labels.rows.items() if row["label"] == old}
             labels = {key: None if name is None else row | {"label": name} for key, row in rows.items()}
             classes = {} if name == old else {old: None, **self._new_classes([] if name is None else [name])}
+            if name is not None and (row := classes.get(name)) and old in self._classes.rows:
+                classes[name] = self._classes.rows[old] | {"class name": row["class name"]}  # It keeps its key.
             summary = f"{old} removed" if name is None else f"{old} renamed to {name}"
             return self._commit(summary, {self._classes: classes, self._labels: labels})
 
@@ -131,24 +145,30 @@ class Workspace:
             summary = f"a decision on {counted(len(rows), 'image')}"
             return self._commit(summary, {self._classes: classes, self._labels: labels, self._decisions: rows})
 
-    def follow(self, hits_of: Callable[[Sequence[str]], list[Hit]]) -> None:
-        """Point the labels at the places where their images are now."""
+    def follow(self, hits_of: Callable[[Sequence[str]], list[Hit]]) -> list[str]:
+        """Point the labels at the places where their images are now. Returns the files that hold other images now.
+
+        Such a row loses its path, so that no training reads it, and gets one again if its image comes back.
+        """
         with self._guard:
             rows = self._labels.rows
-            moved = {}
-            for image in hits_of(list(rows)):
-                if (name := self._file_of(image)) != rows[image.key]["image"]:
-                    moved[image.key] = rows[image.key] | {"image": name, "id": image.key}
+            files = {image.key: self._file_of(image) for image in hits_of(list(rows))}
+            replaced = [key for key, row in rows.items() if key not in files and self._is_replaced(key, row["image"])]
+            files |= dict.fromkeys(replaced, "")
+            moved = {
+                key: rows[key] | {"image": name, "id": key} for key, name in files.items() if name != rows[key]["image"]
+            }
             if moved:
                 self._labels.change(moved)
+            return [rows[key]["image"] for key in replaced]
 
-    def undo(self, change_id: str) -> int:
-        """Returns the number of rows that were changed again since, and so stay as they are."""
+    def undo(self, change_id: str) -> Undone:
         with self._guard:
             path = next((path for path in self._change_files() if path.stem == change_id), None)
             if path is None:
                 raise InputError("That change is undone already, or too old to undo.")
             stayed = 0
+            images = []
             for name, changes in reversed(read_json(path)["sheets"].items()):
                 sheet = self._sheets[name]
                 rows = sheet.rows
@@ -159,8 +179,18 @@ class Workspace:
                     elif _said(rows.get(key)) != _said(before):
                         stayed += 1
                 sheet.change(restored)
+                if sheet is self._labels:
+                    images = list(restored)
             path.unlink()
-            return stayed
+            return Undone(images, stayed)
+
+    def _is_replaced(self, key: str, name: str) -> bool:
+        if name in ("", f"images/{key}.jpg"):
+            return False
+        try:
+            return as_image_ref(self.folder / name).key != key
+        except UnreadableImageError:
+            return False  # Training names it as skipped.
 
     def _commit(self, summary: str, by_sheet: Mapping[Sheet, Changes]) -> Change | None:
         """The history comes first, so that a change which a kill cuts short can still be undone."""
@@ -187,7 +217,10 @@ class Workspace:
     def _new_classes(self, names: Sequence[str]) -> dict[str, Row | None]:
         if len({*self.classes(), *names}) > MOST_CLASSES:
             raise InputError(f"That makes over {MOST_CLASSES:,} classes.")
-        return {name: {"class name": name} for name in names if name not in self._classes.rows}
+        rows = self._classes.rows
+        last = max((int(row["place"]) for row in rows.values() if row["place"].isdecimal()), default=0)
+        new = (name for name in dict.fromkeys(names) if name not in rows)
+        return {name: {"class name": name, "place": str(place)} for place, name in enumerate(new, last + 1)}
 
     def _labelled(self, image: Hit, label: str | None) -> Row | None:
         if label is None:
@@ -214,7 +247,8 @@ class Workspace:
         try:
             return as_image_ref(self.folder / row["image"]).key
         except UnreadableImageError as error:
-            raise InputError(f"A row of labels.csv has no id, and its image cannot be read: {error.reason}.") from error
+            name = os.path.basename(row["image"])
+            raise InputError(f"Its image '{name}' cannot be read: {error.reason}.") from error
 
 
 def class_name(name: str) -> str:
@@ -222,7 +256,13 @@ def class_name(name: str) -> str:
     tidy = clean(" ".join(name.split()))
     if not 0 < len(tidy) <= LONGEST_CLASS or printable(tidy) != tidy:
         raise InputError(f"A class needs a name of 1 to {LONGEST_CLASS} characters, none of them a control character.")
+    if tidy[0] + tidy[-1] in ("[]", "{}"):
+        raise InputError("A class's name cannot stand in brackets, since a table would read it as a list.")
     return tidy
+
+
+def _place_of(row: Row) -> float:
+    return int(row["place"]) if row["place"].isdecimal() else math.inf
 
 
 def _decision_key(row: Row) -> str:

@@ -31,7 +31,9 @@ export function chatPanel() {
   const panel = new Panel("chat", send);
   const { text, model, index, picture, again, stop } = panel.fields;
   const log = panel.find(".log");
-  const key = sessionStorage.getItem("chat") ?? newKey();
+  // A duplicate of a tab inherits its sessionStorage, and so finds the chat open. It goes on with a copy.
+  const earlierKey = sessionStorage.getItem("chat") ?? newKey();
+  const key = sessionStorage.getItem("chat is open") ? newKey() : earlierKey;
   let exchanges = [];
   let attached = [];
   let open = null; // the exchange whose reply is coming
@@ -155,7 +157,7 @@ export function chatPanel() {
   }
 
   async function restore() {
-    const stored = await kept(key).catch(() => null);
+    const stored = await kept(earlierKey).catch(() => null);
     if (!stored) return true;
     for (const name of ["model", "index", "picture"]) {
       const field = panel.fields[name];
@@ -171,6 +173,9 @@ export function chatPanel() {
   offer(model, able("chat").map((other) => other.name));
   adapt();
   sessionStorage.setItem("chat", key);
+  sessionStorage.setItem("chat is open", "yes");
+  window.addEventListener("pageshow", () => sessionStorage.setItem("chat is open", "yes"));
+  window.addEventListener("pagehide", () => sessionStorage.removeItem("chat is open"));
   text.value = sessionStorage.getItem("draft") ?? "";
   text.oninput = () => sessionStorage.setItem("draft", text.value);
   stop.onclick = halt;

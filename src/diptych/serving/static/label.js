@@ -23,11 +23,12 @@ export function labelPanel() {
   let params = new URLSearchParams();
   let cards = []; // {hit, node, isSaving}
   let passed = []; // the ids of earlier batches
+  let searched = 0; // hits of the search that were fetched
   let anchor = null;
 
   const isSelected = (card) => card.node.ariaSelected === "true";
   const current = () => cards.find((card) => card.node.tabIndex === 0);
-  const chosen = () => (cards.some(isSelected) ? cards.filter(isSelected) : [current()].filter(Boolean));
+  const chosen = () => (cards.some(isSelected) ? cards.filter(isSelected) : [current()].filter((card) => card && !card.isSaving));
 
   function select(some, isOn) {
     for (const card of some) card.node.ariaSelected = isOn;
@@ -67,23 +68,27 @@ export function labelPanel() {
       const label = (show.value !== "useful" && which.value) || null;
       return call("labels/queue", { show: show.value, label, top: BATCH, skip: passed.slice(-MOST_SKIPPED) }, signal);
     }
-    const { hits } = await pageOf(new URLSearchParams(params.get("search")), catalogue.labelling, passed.length, signal);
-    return call("labels/queue", { ids: hits.map((hit) => hit.id) }, signal);
+    const page = await pageOf(new URLSearchParams(params.get("search")), catalogue.labelling, searched, signal);
+    const { hits } = await call("labels/queue", { ids: page.hits.map((hit) => hit.id) }, signal);
+    const offered = hits.filter((hit) => !hit.is_left_out);
+    searched += page.hits.length;
+    return offered.length || page.isLast ? { hits: offered } : nextBatch(signal);
   }
 
-  function load(said = []) {
+  function load(said = [], batch = nextBatch) {
     const hadFocus = list.contains(document.activeElement) || document.activeElement === next;
     cards = [];
     list.replaceChildren();
     select([], false);
     return panel.run(async (signal) => {
       await refreshWorkspace();
-      cards = (await nextBatch(signal)).hits.map(cardOf);
+      cards = (await batch(signal)).hits.map(cardOf);
       list.append(...cards.map((card) => card.node));
       if (hadFocus) cards[0]?.node.focus();
       if (cards.length) return said;
       const nothing = passed.length ? "No image is left here. “Next images” starts over." : "There is no such image.";
       passed = [];
+      searched = 0;
       return [...said, nothing];
     });
   }
@@ -99,6 +104,16 @@ export function labelPanel() {
     }
   }
 
+  // An image whose label was undone is the next to label, also if its batch has gone.
+  async function returnTo(ids) {
+    const cardFor = (id) => cards.find((card) => card.hit.id === id);
+    passed = passed.filter((id) => !ids.includes(id));
+    if (ids.every(cardFor)) await update();
+    else await load([], (signal) => call("labels/queue", { ids }, signal));
+    select(cards, false);
+    cardFor(ids[0])?.node.focus();
+  }
+
   function advance(said) {
     passed.push(...cards.map((card) => card.hit.id));
     return load(said);
@@ -107,7 +122,7 @@ export function labelPanel() {
   // `labelOf` gives a hit's new label, or null to remove it.
   async function apply(labelOf) {
     const [batch, some] = [cards, chosen().filter((card) => labelOf(card.hit) !== undefined)];
-    if (!some.length) return panel.say(cards.length ? "There is no suggestion yet. It takes two classes." : "There is no image to label.", true);
+    if (!some.length) return panel.say(chosen().length ? "There is no suggestion yet. It takes two classes." : "There is no image to label.", true);
     const labels = Object.fromEntries(some.map(({ hit }) => [hit.id, labelOf(hit)]));
     const wasOpen = batch.some((card) => !card.hit.label);
     select(some, false);
@@ -181,11 +196,12 @@ export function labelPanel() {
     offerViews();
     if (isSame) return isArriving && panel.run(() => refreshWorkspace().then(update).then(() => []));
     passed = [];
+    searched = 0;
     load();
   };
   panel.sequence = () => ({ ids: () => cards.map((card) => card.hit.id) });
   withArrowKeys(list, "li");
-  withUndo(panel, update);
+  withUndo(panel, returnTo);
   classControls(panel, (label) => apply(() => label), update);
   onWorkspace(offerViews);
   onCatalogue(() => {

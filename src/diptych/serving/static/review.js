@@ -34,22 +34,27 @@ export function reviewPanel() {
   const list = panel.find(".findings");
   let params = new URLSearchParams();
   let findings = [];
+  const saving = new Set();
   let offset = 0;
   let wasAuditing = false;
 
+  // The finding goes at once, so that a quick second key is for the next one.
   async function decide(finding, decisions, node) {
-    const place = [...list.children].indexOf(node);
-    try {
-      const { change } = await commit("decisions", { finding: finding.id, decisions });
-      await load(change ? [`Saved: ${change.summary}.`] : []);
-      (list.children[Math.min(place, list.children.length - 1)] ?? kind).focus();
-    } catch (error) {
-      panel.say(`Not saved. ${error.message}`, true);
-    }
+    (node.nextSibling ?? node.previousSibling ?? panel.form.querySelector(".undo")).focus();
+    node.remove();
+    saving.add(finding.id);
+    const said = await commit("decisions", { finding: finding.id, decisions }).then(
+      ({ change }) => [change ? `Saved: ${change.summary}.` : "Nothing has changed."],
+      (error) => [`Not saved. ${error.message}`, true],
+    );
+    saving.delete(finding.id);
+    await load();
+    panel.say(...said);
   }
 
   function nodeOf(finding) {
     const node = element("li", { tabIndex: 0, ariaLabel: question(finding) });
+    node.dataset.finding = finding.id;
     const figures = finding.images.map(({ id, image: path, width, height }, place) => {
       const image = { index: catalogue.labelling, id };
       const caption = element("figcaption", { title: path }, `${path.split(/[\\/]/).slice(-2).join("/")}, ${width} × ${height} `);
@@ -72,7 +77,7 @@ export function reviewPanel() {
     return node;
   }
 
-  function load(said = []) {
+  function load() {
     return panel.run(async (signal) => {
       const asked = { kind: params.get("kind") ?? "duplicates", decided: params.has("decided"), offset, top: PAGE };
       const found = await call(withQuery("findings", asked), null, signal);
@@ -88,10 +93,12 @@ export function reviewPanel() {
         load().then(() => list.firstChild?.focus());
       };
       audit.textContent = found.is_audited ? "Audit again" : "Audit the images";
-      list.replaceChildren(...findings.map(nodeOf));
+      const focused = document.activeElement.closest(".findings li")?.dataset.finding;
+      list.replaceChildren(...findings.filter(({ id }) => !saving.has(id)).map(nodeOf));
+      if (focused) (list.querySelector(`[data-finding="${focused}"]`) ?? list.firstChild)?.focus();
       if (!found.is_audited) return ["An audit finds duplicates, suspect labels and outliers. It changes no file."];
       const unchecked = found.not_checked[TITLES[asked.kind]];
-      return findings.length ? said : [...said, unchecked ? inPageWords(`Not checked: ${unchecked}.`) : "Nothing is waiting here."];
+      return findings.length ? [] : [unchecked ? inPageWords(`Not checked: ${unchecked}.`) : "Nothing is waiting here."];
     });
   }
 

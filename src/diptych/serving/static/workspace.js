@@ -47,7 +47,7 @@ export const commit = (path, body) => inTurn(async () => {
 
 export const undo = () => inTurn(async () => {
   const change = nextUndo();
-  if (!change) return "There is nothing to undo.";
+  if (!change) return { said: "There is nothing to undo.", ids: [] };
   const forget = () => setOwnChanges(ownChanges().filter((other) => other.id !== change.id));
   const state = await call("undo", { change: change.id }).catch((error) => {
     if (error.status === 400) forget();
@@ -55,15 +55,15 @@ export const undo = () => inTurn(async () => {
   });
   forget();
   accept(state);
-  return [`Undone: ${change.summary}.`, ...state.notes].join(" ");
+  return { said: [`Undone: ${change.summary}.`, ...state.notes].join(" "), ids: state.ids };
 });
 
-// Gives a panel its Undo button and Ctrl+Z. `reload` shows what the undoing has changed.
+// Gives a panel its Undo button and Ctrl+Z. `reload` gets the images whose labels have changed.
 export function withUndo(panel, reload) {
   async function press() {
     try {
-      const said = await undo();
-      await reload();
+      const { said, ids } = await undo();
+      await reload(ids);
       panel.say(said);
     } catch (error) {
       panel.say(error.message, true);

@@ -86,6 +86,7 @@ def apple_gpu():
         "torch.mps.get_rng_state": state,
         "torch.mps.set_rng_state": None,
         "torch.mps.manual_seed": None,
+        "torch.Event": mock.Mock(),
     }
     with ExitStack() as stack:
         for name, value in replaced.items():

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.workbench import until
+
 CHROMIUM = os.environ.get("DIPTYCH_CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
 needs_chromium = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH, or its path in DIPTYCH_CHROMIUM")
 # No name resolves, so the browser reaches nothing but the test's server.
@@ -52,3 +54,18 @@ def choose(page, *files):
 
 def status_of(page):
     return page.get_by_role("tabpanel").locator("[role=status]")
+
+
+class Held:
+    """While it is on, a route's requests wait for the test. Routing starts in the background, so make it early."""
+
+    def __init__(self, page, route):
+        self.page = page
+        self.is_on = False
+        self.waiting = []
+        page.route(f"**/api/{route}", lambda asked: self.waiting.append(asked) if self.is_on else asked.continue_())
+        page.reload()
+
+    def next(self):
+        until(lambda: self.page.wait_for_timeout(10) or self.waiting)
+        return self.waiting.pop(0)

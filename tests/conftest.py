@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -11,6 +12,13 @@ from tests import checkpoints, pictures
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """Runs collect garbage often, and each time would walk through all that the libraries have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

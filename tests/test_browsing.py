@@ -34,7 +34,7 @@ def test_a_folder_is_searched_as_it_fills_and_its_index_lies_in_the_cache(shelf,
 
     def held(progress, count=1, detail=""):
         advance(progress, count, detail)
-        if progress._title == "Indexing":
+        if progress._title == "Indexing" and count:
             gate.wait(60)
 
     advance = diptych.console.Meter.advance

@@ -89,7 +89,7 @@ USES = {
 @pytest.mark.parametrize(
     ("use", "family", "kind"),
     [
-        *((use, "idefics3", "a vision-language model that writes text") for use in USES),
+        *((use, "idefics3", "a vision-language model") for use in USES),
         ("load", "llama", "a language model.*train ground --lm"),
         ("lm", "bert", "a text encoder"),
         ("load", "detr", "an object detector"),

@@ -132,7 +132,7 @@ def test_the_heads_read_the_tokens_that_they_should(shapes, start, hf):
     script.add_texts(rows, {0: first})
     script.add_texts(rows, {1: first, 2: [8]})
     assert rows.ids[: rows.lengths[0]] == [0, *first, -1, -2, -3] and rows.ids[-4:] == [8, -1, -2, -3]
-    alone, joined, _ = script.states(rows, script.read(rows, network.table("inputs")))
+    alone, joined, _ = script.states(rows, script.read(rows, network.table("inputs")), range(3))
     torch.testing.assert_close(alone, joined)
 
 

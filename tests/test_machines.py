@@ -225,7 +225,12 @@ def test_every_model_is_used_on_an_apple_gpu(shapes, cases, hf, trained, tmp_pat
     images, alone = sorted((shapes / "images").iterdir())[:3], {"device": "mps", "workers": 0}
     encoder = {"encoder": trained["model"], **alone}
     expected = diptych.load(trained["model"], **EXACT).embed_images(images)
+    short = {"max_length": 2, "min_length": 2}
+    streamed = []
+    reply = diptych.load(hf["mllama"], **EXACT).chat([images[0], "what is it"], **short)
     with apple_gpu():
+        diptych.load(hf["mllama"], **alone).chat([images[0], "what is it"], streamed.append, **short)
+        assert "".join(streamed) == reply.text
         np.testing.assert_allclose(diptych.load(trained["model"], **alone).embed_images(images), expected, atol=1e-5)
         train(shapes, tmp_path / "clip", from_=hf["siglip"], layers=1, ema=0.9, **alone)
         diptych.classify(tmp_path / "clip", images, labels="a,b", multi_label=True, **alone)

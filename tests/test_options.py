@@ -142,4 +142,4 @@ def test_every_recipe_trains_at_a_tiny_size(shapes, cases, hf, painter, tmp_path
 
 
 def test_the_recipes_were_found():
-    assert [sum(kind in recipe.name for recipe in RECIPES) for kind in ("laptop", "paper")] == [5, 5]
+    assert [sum(kind in recipe.name for recipe in RECIPES) for kind in ("laptop", "paper")] == [6, 5]

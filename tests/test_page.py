@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 import diptych
-from tests.browser import DROP, choose, chromium, fits_its_width, needs_chromium, opened, status_of
+from tests.browser import DROP, Held, choose, chromium, fits_its_width, needs_chromium, opened, status_of
 from tests.pictures import noise, write_table
 from tests.runs import EXACT
 from tests.serving import encoded, serving
@@ -154,6 +154,7 @@ def test_files_are_previewed_named_and_waited_for(browser, api, tmp_path):
     pillow_heif.from_pillow(noise(1)).save(tmp_path / "phone.heic")
     (tmp_path / "bill.pdf").write_bytes(b"%PDF-1.7")
     with opened(browser, api, 390) as page:
+        held = Held(page, "preview")
         page.get_by_role("tab", name="Chat").click()
         choose(page, *(tmp_path / name for name in ("wide.tif", "bill.pdf", "phone.heic")))
         expect(status_of(page)).to_contain_text("bill.pdf: Cannot read the image: not a JPEG")
@@ -163,19 +164,19 @@ def test_files_are_previewed_named_and_waited_for(browser, api, tmp_path):
 
         page.evaluate(PASTE, ["a red bar", encoded(tmp_path / "phone.heic")])
         expect(page.get_by_label("Message")).to_have_value("a red bar")
-        held = []
-        page.route("**/api/preview", lambda route: held.append(route))
-        with page.expect_request("**/api/preview"):
-            choose(page, tmp_path / "phone.heic")
+        held.is_on = True
+        choose(page, tmp_path / "phone.heic")
+        upload = held.next()
         page.get_by_label("Message").press("Enter")
         expect(page.locator(".user")).to_have_count(0)
-        held[0].continue_()
+        upload.continue_()
         expect(page.locator(".user img")).to_have_count(3)
         assert fits_its_width(page)
 
 
 def test_a_chat_follows_and_outlasts_a_reload_a_stop_and_its_server(browser, api):
     with opened(browser, api, 390) as page:
+        held = Held(page, "chat")
         page.get_by_role("tab", name="Chat").click()
         message = page.get_by_label("Message")
         page.get_by_label("Images in replies").select_option("force")
@@ -198,23 +199,23 @@ def test_a_chat_follows_and_outlasts_a_reload_a_stop_and_its_server(browser, api
         expect(page.get_by_role("dialog").get_by_role("heading")).to_have_text(name)
         page.keyboard.press("Escape")
 
-        held = []
-        page.route("**/api/chat", lambda route: held.append(route))
+        expect(page.get_by_role("dialog")).to_be_hidden()
+        held.is_on = True
         message.press("Enter")
+        held.next()
         page.get_by_role("button", name="Stop").click()
         expect(page.locator(".model").last).to_have_text("Stopped.")
-        with page.expect_request("**/api/chat") as sent:
-            message.press_sequentially("a blue disc\n")
-        assert len(sent.value.post_data_json["messages"]) == 13
+        message.press_sequentially("a blue disc\n")
+        sent = held.next()
+        assert len(sent.request.post_data_json["messages"]) == 13
         message.fill("the next one")
-        held[-1].fulfill(body='{"part": {"text": "half"}}\n')
+        sent.fulfill(body='{"part": {"text": "half"}}\n')
         expect(page.get_by_role("alert")).to_contain_text("stopped before the reply had ended. Your message is kept.")
-        with page.expect_request("**/api/chat"):
-            page.get_by_role("button", name="Send again").click()
+        page.get_by_role("button", name="Send again").click()
         expect(message).to_have_value("the next one")
-        held[-1].abort()
+        held.next().abort()
         expect(page.get_by_role("alert")).to_contain_text("The server does not answer.")
-        page.unroute("**/api/chat")
+        held.is_on = False
         page.get_by_role("button", name="Send again").click()
         expect(page.locator(".model img")).to_have_count(6)
         expect(page.locator(".user").last).to_have_text("a blue disc")

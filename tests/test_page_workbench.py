@@ -5,7 +5,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser import choose, chromium, fits_its_width, needs_chromium, opened, status_of
+from tests.browser import Held, choose, chromium, fits_its_width, needs_chromium, opened, status_of
 from tests.serving import serving
 from tests.workbench import indexed, rows_of, until, write_photos
 
@@ -87,19 +87,20 @@ def test_browsing_with_filters_the_large_view_and_the_map(browser, api, tmp_path
 def test_from_photos_to_a_classifier_by_keyboard(browser, api, tmp_path, width):
     table = tmp_path / "work/labels.csv"
     with opened(browser, api, width) as page:
+        held = Held(page, "labels")
         cards = page.get_by_role("option").filter(has=page.locator("img"))
         page.get_by_role("tab", name="Label").press("Enter")
         page.get_by_label("New classes").press_sequentially("red, green, blue\n")
         expect(page.locator(".classes button")).to_have_count(3)
         expect(cards.first).to_contain_text("?")
-        colours = [image.get_attribute("alt").split("-")[0] for image in cards.locator("img").all()]
+        names = [image.get_attribute("alt") for image in cards.locator("img").all()]
+        colours = [name.split("-")[0] for name in names]
         cards.first.focus()
         for colour in colours:
             numbered = {"red": "1", "green": "2", "blue": "3"}
             page.keyboard.type(numbered.get(colour, f"{colour}\n"))
-        expect(status_of(page)).to_contain_text("Saved")
-        until(lambda: len(rows_of(table)) == 24)
-        expect(page.locator(".labelled")).to_have_count(0)  # The next batch has come by itself.
+        until(lambda: page.wait_for_timeout(10) or (table.exists() and len(rows_of(table)) == 24))
+        expect(cards.first.locator("img")).not_to_have_attribute("alt", names[0])  # The next batch comes by itself.
         expect(cards.first).to_be_focused()
         assert all(row["image"].startswith(f"../photos/{row['label']}") for row in rows_of(table))
 
@@ -125,11 +126,14 @@ def test_from_photos_to_a_classifier_by_keyboard(browser, api, tmp_path, width):
         expect(cards).to_have_count(10)
         assert len(rows_of(table)) == 48 and fits_its_width(page)
 
-        page.route("**/api/labels", lambda route: route.abort())
+        held.is_on = True
         page.keyboard.press("1")
+        saving = held.next()
+        held.is_on = False
+        expect(cards.first).to_contain_text("Saving")
+        saving.abort()
         expect(status_of(page)).to_contain_text("Not saved.")
         expect(page.locator(".labelled")).to_have_count(0)
-        page.unroute("**/api/labels")
 
         page.get_by_role("tab", name="Train").press("Enter")
         page.get_by_role("button", name="Train a classifier").press("Enter")

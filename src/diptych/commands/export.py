@@ -57,14 +57,14 @@ def export(
     names = [] if labels is None else _stored_labels(labels, to, requested)
     folder = Path(out).resolve()
     refuse_used(folder)
+    if to == "onnx":
+        require_onnx()
     if not isinstance(model, Encoder) and MODELS.kind_of(model) == VLM:
         if to != "transformers":
             raise InputError(f"A vision-language model is exported --to transformers, not {to}.")
         requested.require("a vision-language model has no correction for hubs", False, "share_training_text")
         name = model if isinstance(model, str | os.PathLike) else model.origin
         return {"out": os.fspath(out), "to": to} | export_vlm(VlmLoader(MODELS).parts(name), folder)
-    if to == "onnx":
-        require_onnx()
     pretrained = _on_the_cpu(model) if isinstance(model, Encoder) else MODELS.dual_encoder(cast(Name, model))
     if pretrained.head is not None and to != "onnx":
         raise refusal(to, "it is a classifier")

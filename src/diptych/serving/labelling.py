@@ -17,8 +17,9 @@ from diptych.serving.browsing import unscored
 from diptych.serving.schemas import MOST_HITS, Body
 from diptych.serving.service import Service, as_unicode
 from diptych.workbench.bench import Workbench
+from diptych.workbench.history import Change
 from diptych.workbench.reviewing import KINDS, Kind
-from diptych.workbench.workspace import Change, Workspace
+from diptych.workbench.workspace import Workspace
 
 if TYPE_CHECKING:
     from diptych.models.encoder import Encoder

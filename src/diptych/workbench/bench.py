@@ -17,10 +17,11 @@ from diptych.indexing.store import Hit, Index
 from diptych.metrics.ranks import Embeddings, Indices
 from diptych.models.base_encoder import BaseEncoder
 from diptych.models.folder_kinds import DUAL_ENCODER
+from diptych.workbench.history import Change
 from diptych.workbench.jobs import Job, skipped_notes
 from diptych.workbench.reviewing import Finding, Kind, Review, audit_index
 from diptych.workbench.suggesting import Suggester, margins
-from diptych.workbench.workspace import KEEP, LEAVE_OUT, Change, Decision, Workspace
+from diptych.workbench.workspace import KEEP, LEAVE_OUT, Decision, Workspace
 
 if TYPE_CHECKING:
     from diptych.models.encoder import Encoder

@@ -1,11 +1,10 @@
-"""The folder that holds a user's classes, labels and decisions, with the history that undoes each change."""
+"""The folder that holds a user's classes, labels and decisions."""
 
 import math
 import os
 import re
 import threading
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,9 +15,10 @@ from diptych.data.media.images import ImageRef, UnreadableImageError, as_image_r
 from diptych.data.rows import clean
 from diptych.data.writers.tables import path_from
 from diptych.errors import InputError
-from diptych.files import is_complete, read_json, read_versioned, write_json, write_new
+from diptych.files import is_complete, read_versioned, write_json, write_new
 from diptych.indexing.store import Hit
-from diptych.workbench.sheets import Changes, Row, Sheet
+from diptych.workbench.history import Change, History
+from diptych.workbench.sheets import Row, Sheet
 
 FORMAT_VERSION = 1
 MARK_FILE = "diptych-workbench.json"
@@ -27,15 +27,7 @@ LONGEST_CLASS = 200
 KEEP = "keep"
 LEAVE_OUT = "leave out"
 _LOCK_FILE = "diptych-workbench.lock"
-_CHANGES_KEPT = 500
 _KEY = re.compile("[0-9a-f]{32}")
-_CHANGE_FILE = re.compile(r"\d{20}\.json")
-
-
-@dataclass(frozen=True)
-class Change:
-    id: str
-    summary: str
 
 
 @dataclass(frozen=True)
@@ -56,12 +48,11 @@ class Workspace:
 
     def __init__(self, folder: Path) -> None:
         self.folder = Path(os.path.abspath(folder))
-        self._history = self.folder / "history"
         self._guard = threading.RLock()
         self._classes = Sheet(self.folder / "classes.csv", ("class name", "place"), lambda row: row["class name"])
         self._labels = Sheet(self.folder / "labels.csv", ("image", "label", "id"), self._content_of)
         self._decisions = Sheet(self.folder / "decisions.csv", ("image", "finding", "decision", "id"), _decision_key)
-        self._sheets = {sheet.path.name: sheet for sheet in (self._classes, self._labels, self._decisions)}
+        self._history = History(self.folder / "history", (self._classes, self._labels, self._decisions))
         self._lock = _taken(self.folder)
 
     def close(self) -> None:
@@ -96,8 +87,7 @@ class Workspace:
 
     def last_change(self) -> Change | None:
         with self._guard:
-            files = self._change_files()
-            return Change(files[-1].stem, read_json(files[-1])["summary"]) if files else None
+            return self._history.last()
 
     def label(self, labelled: Sequence[tuple[Hit, str | None]]) -> Change | None:
         """None removes an image's label. A new name makes a class."""
@@ -109,12 +99,14 @@ class Workspace:
             # A file that has been written anew is another image.
             files = {row["image"] for row in rows.values() if row}
             former = {key: row | {"image": ""} for key, row in self._labels.rows.items() if row["image"] in files}
-            return self._commit(summary, {self._classes: self._new_classes(names), self._labels: {**former, **rows}})
+            return self._history.commit(
+                summary, {self._classes: self._new_classes(names), self._labels: {**former, **rows}}
+            )
 
     def add_classes(self, names: Sequence[str]) -> Change | None:
         with self._guard:
             new = self._new_classes(list(map(class_name, names)))
-            return self._commit(f"{counted(len(new), 'class')} made", {self._classes: new})
+            return self._history.commit(f"{counted(len(new), 'class')} made", {self._classes: new})
 
     def rename_class(self, old: str, new: str | None) -> Change | None:
         """The name of another class joins the two. None removes the class, with its labels."""
@@ -128,7 +120,7 @@ class Workspace:
             if name is not None and (row := classes.get(name)) and old in self._classes.rows:
                 classes[name] = self._classes.rows[old] | {"class name": row["class name"]}  # It keeps its key.
             summary = f"{old} removed" if name is None else f"{old} renamed to {name}"
-            return self._commit(summary, {self._classes: classes, self._labels: labels})
+            return self._history.commit(summary, {self._classes: classes, self._labels: labels})
 
     def decide(self, decisions: Sequence[Decision], labelled: Sequence[tuple[Hit, str]] = ()) -> Change | None:
         """An image that is left out loses its label, so that no training reads it."""
@@ -143,7 +135,7 @@ class Workspace:
             classes = self._new_classes([row["label"] for row in labels.values() if row])
             labels |= dict.fromkeys(_left_out(list(rows.values())))
             summary = f"a decision on {counted(len(rows), 'image')}"
-            return self._commit(summary, {self._classes: classes, self._labels: labels, self._decisions: rows})
+            return self._history.commit(summary, {self._classes: classes, self._labels: labels, self._decisions: rows})
 
     def follow(self, hits_of: Callable[[Sequence[str]], list[Hit]]) -> list[str]:
         """Point the labels at the places where their images are now. Returns the files that hold other images now.
@@ -164,25 +156,8 @@ class Workspace:
 
     def undo(self, change_id: str) -> Undone:
         with self._guard:
-            path = next((path for path in self._change_files() if path.stem == change_id), None)
-            if path is None:
-                raise InputError("That change is undone already, or too old to undo.")
-            stayed = 0
-            images = []
-            for name, changes in reversed(read_json(path)["sheets"].items()):
-                sheet = self._sheets[name]
-                rows = sheet.rows
-                restored = {}
-                for key, (before, after) in changes.items():
-                    if _said(rows.get(key)) == _said(after):
-                        restored[key] = before
-                    elif _said(rows.get(key)) != _said(before):
-                        stayed += 1
-                sheet.change(restored)
-                if sheet is self._labels:
-                    images = list(restored)
-            path.unlink()
-            return Undone(images, stayed)
+            keys, stayed = self._history.undo(change_id)
+            return Undone(keys.get(self._labels, []), stayed)
 
     def _is_replaced(self, key: str, name: str) -> bool:
         if name in ("", f"images/{key}.jpg"):
@@ -191,28 +166,6 @@ class Workspace:
             return as_image_ref(self.folder / name).key != key
         except UnreadableImageError:
             return False  # Training names it as skipped.
-
-    def _commit(self, summary: str, by_sheet: Mapping[Sheet, Changes]) -> Change | None:
-        """The history comes first, so that a change which a kill cuts short can still be undone."""
-        pairs = {}
-        for sheet, changes in by_sheet.items():
-            rows = sheet.rows
-            if differing := {key: (rows.get(key), row) for key, row in changes.items() if rows.get(key) != row}:
-                pairs[sheet.path.name] = differing
-        if not pairs:
-            return None
-        earlier = self._change_files()
-        number = max([time.time_ns(), *(int(path.stem) + 1 for path in earlier[-1:])])
-        path = self._history / f"{number:020}.json"
-        write_json(path, {"summary": summary, "sheets": pairs})
-        for name, differing in pairs.items():
-            self._sheets[name].change({key: after for key, (_, after) in differing.items()})
-        for old in earlier[:-_CHANGES_KEPT]:
-            old.unlink()
-        return Change(path.stem, summary)
-
-    def _change_files(self) -> list[Path]:
-        return sorted(path for path in self._history.glob("*.json") if _CHANGE_FILE.fullmatch(path.name))
 
     def _new_classes(self, names: Sequence[str]) -> dict[str, Row | None]:
         if len({*self.classes(), *names}) > MOST_CLASSES:
@@ -272,11 +225,6 @@ def _decision_key(row: Row) -> str:
 def _left_out(decisions: Sequence[Row]) -> set[str]:
     kept = {(row["finding"], row["id"]) for row in decisions if row["decision"] == KEEP}
     return {row["id"] for row in decisions if row["decision"] == LEAVE_OUT and (row["finding"], row["id"]) not in kept}
-
-
-def _said(row: Row | None) -> tuple[str | None, ...] | None:
-    """What counts of a row. Its path may have followed its image."""
-    return None if row is None else (row.get("label"), row.get("decision"))
 
 
 def _taken(folder: Path) -> FileLock:

@@ -73,7 +73,8 @@ class BaseModels:
             if options.img_tokens == 0:
                 raise InputError("--img-tokens 0 would leave nothing to learn. `train vlm` tunes its captions.")
         encoder = open_encoder(names[ENCODER])
-        return cls(names, open_language_model(names[LM], runtime, sighted), encoder, target, earlier, decisions)
+        lm = open_language_model(names[LM], runtime, sighted, options.feature_cache and not options.dry_run)
+        return cls(names, lm, encoder, target, earlier, decisions)
 
     def fingerprints(self) -> dict[str, str]:
         return {

@@ -25,8 +25,8 @@ from diptych.shared.vlm.model import VisionLanguageModel
 class SightedLanguageModel(LanguageModel):
     """A vision-language model, as it reads text. After a token's last state come those of the `pooled_layers`."""
 
-    def __init__(self, parts: VlmParts, runtime: Runtime) -> None:
-        self.vlm = VisionLanguageModel.of(parts, runtime)
+    def __init__(self, parts: VlmParts, runtime: Runtime, fills_cache: bool) -> None:
+        self.vlm = VisionLanguageModel.of(parts, runtime, fills_cache=fills_cache)
         self.pooled_layers: tuple[int, ...] = ()
         self._adapter = hash_weights(parts.adapter.weights) if parts.adapter else ""
         super().__init__(self.vlm.backbone.model, self.vlm.backbone.folder, runtime)
@@ -53,14 +53,14 @@ def is_sighted(name: str) -> bool:
     return False
 
 
-def open_language_model(name: str, runtime: Runtime, sighted: bool) -> LanguageModel:
+def open_language_model(name: str, runtime: Runtime, sighted: bool, fills_cache: bool = True) -> LanguageModel:
     import transformers
 
     folder = None if sighted else Source.open(name).with_weights().folder
     try:
         with quietly(transformers):
             if folder is None:
-                return SightedLanguageModel(VlmParts.read(name), runtime)
+                return SightedLanguageModel(VlmParts.read(name), runtime, fills_cache)
             model, loading = transformers.AutoModelForCausalLM.from_pretrained(
                 os.fspath(folder), dtype=runtime.dtype, trust_remote_code=False, output_loading_info=True
             )

@@ -29,11 +29,13 @@ class VisionLanguageModel(VlmInference):
     KIND = VLM
 
     @classmethod
-    def of(cls, parts: VlmParts, runtime: Runtime, frames: int = USUAL_FRAMES) -> "VisionLanguageModel":
+    def of(
+        cls, parts: VlmParts, runtime: Runtime, frames: int = USUAL_FRAMES, fills_cache: bool = True
+    ) -> "VisionLanguageModel":
         config = parts.config or VlmConfig(tiles=usual_tiles(runtime))
         backbone = merged_backbone(parts, runtime)
         backbone.set_int8(config.int8 and runtime.offers_int8 if runtime.int8 is None else runtime.int8)
-        return cls(backbone, config, runner_for(backbone, config.tiles, FeatureCache()), frames)
+        return cls(backbone, config, runner_for(backbone, config.tiles, FeatureCache(), fills_cache), frames)
 
     def chat(self, message: Message, on_part: Listener | None = None, **options: Any) -> Reply:
         """A message is a text, an image or a list of these. A string is always text, so a file is a `Path`."""

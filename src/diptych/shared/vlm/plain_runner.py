@@ -63,7 +63,9 @@ class PlainRunner(Runner):
 
         def follow_rules(ids: Tensor, logits: Tensor) -> Tensor:
             scores = rules.applied(backbone.template.choosable(logits)[None], ids[None, :, start:])[0]
-            if search.beams > 1:
+            # On an Apple GPU, Transformers sees the end one step late, and then drops that step.
+            has_ended = ids.shape[1] > start + len(prompt.reply) and int(ids[0, -1]) == rules.end
+            if search.beams > 1 or has_ended:
                 return scores
             token = int(scores.argmax())
             if search.draws is not None:

@@ -269,3 +269,12 @@ def test_the_suggested_order_finds_rare_classes_sooner_than_a_random_one(names_m
         chosen = np.append(chosen, suggester.most_useful(np.setdiff1d(everything, chosen), 6))
     assert len(set(truths[chosen])) == 12 > len(set(truths[:24])) and accuracy(chosen) > 0.97
     assert (accuracy(chosen[:0]) > 0.9) == names_mean_something
+
+
+def test_classes_that_their_names_make_plain_get_an_example_too():
+    truths = np.arange(240) % 12
+    names = np.eye(48, dtype=np.float32)[:12]
+    images = names[truths] + 0.05 * np.random.default_rng(0).standard_normal((240, 48), np.float32)
+    names[:4] = names[:4].mean(0)  # Only these are in doubt.
+    nothing = np.zeros(0, np.int64)
+    assert set(truths[Suggester(images, names, nothing, nothing).most_useful(np.arange(240), 12)]) == set(range(12))

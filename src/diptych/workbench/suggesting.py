@@ -12,9 +12,10 @@ from diptych.metrics.ranks import Embeddings, Indices
 Scores = NDArray[np.float32]
 MOST_EXAMPLES = 2000
 _ROWS_FOR_THE_CENTRE = 2000
-# The sharpnesses and the ridge were chosen on validation data of two domains.
+# These were chosen on validation data of two domains.
 _SHARPNESS = 1.0  # of the kernel
-_HERDING_SHARPNESS = 6.0
+_HERDING_SHARPNESS = 3.0
+_FOR_A_FIRST_EXAMPLE = 2.0  # beside an image's doubt, which is at most 1
 _RIDGE = 0.05
 _TRUST_IN_NAMES = 0.5  # before any example
 _STEADINESS = 1.0  # of that trust, in examples
@@ -29,6 +30,7 @@ class Suggester:
         self._names = names - names.mean(0) if len(names) else names
         usual = self._centred(np.arange(min(len(collection), _ROWS_FOR_THE_CENTRE)))
         self._name_scale = _NAME_SHARPNESS / max(float(np.std(usual @ self._names.T)) if len(names) else 0, 1e-6)
+        self._has_example = np.bincount(labels, minlength=len(names)) > 0
         chosen = _evenly_by_class(labels, MOST_EXAMPLES)
         self._examples = self._centred(examples[chosen])
         targets = np.eye(len(names), dtype=np.float32)[labels[chosen]]
@@ -48,17 +50,24 @@ class Suggester:
         return self._trust * self._zero_shot(images) + _kernel(images, self._examples, _SHARPNESS) @ self._weights
 
     def most_useful(self, candidates: Indices, count: int) -> list[int]:
-        """Each stands for many doubtful images that no labelled or earlier one is near."""
+        """Each stands for many doubtful images that no labelled or earlier one is near.
+
+        A trained classifier knows only the classes that have an example, however plain another's name makes it.
+        """
         images = self._centred(candidates)
-        doubts = 1 - np.clip(margins(self.scores(candidates)), 0, 1)
+        scores = self.scores(candidates)
+        doubts = 1 - np.clip(margins(scores), 0, 1)
+        likeliest = scores.argmax(1) if scores.size else np.zeros(len(scores), np.int64)
+        is_wanted = ~self._has_example[likeliest] if scores.size else np.zeros(len(scores), bool)
         kernel = _kernel(images, images, _HERDING_SHARPNESS)
         covered = _kernel(images, self._examples, _HERDING_SHARPNESS).max(1, initial=0)
         chosen: list[int] = []
         for _ in range(min(count, len(candidates))):
-            gains = np.maximum(kernel - covered, 0) @ doubts
+            gains = np.maximum(kernel - covered, 0) @ (doubts + np.float32(_FOR_A_FIRST_EXAMPLE) * is_wanted)
             gains[chosen] = -1
             chosen.append(int(gains.argmax()))
             covered = np.maximum(covered, kernel[chosen[-1]])
+            is_wanted &= likeliest != likeliest[chosen[-1]]
         return candidates[chosen].tolist()
 
     def _centred(self, places: Indices) -> Embeddings:

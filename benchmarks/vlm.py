@@ -25,8 +25,8 @@ class Jobs:
     def few(self) -> None:
         """Both methods on 100 of DAQUAR's images."""
         self._train("few", "accuracy", "--max-encoded", 100)
-        table = f"{self.folder / 'train.csv'}:100"
-        flags = with_siglip(["--task", "vqa", "--holdout", 0, *self.test])
+        table = self.folder / "train.csv"
+        flags = with_siglip(["--task", "vqa", "--max-encoded", 100, *self.test])
         run = diptych("train", "fusion", table, *flags, "--out", self.out / "few-fusion")
         self._row("few, fusion", run, "accuracy")
 

@@ -92,6 +92,13 @@ def is_complete(path: Path) -> bool:
     return not path.name.startswith(PARTIAL_MARK)
 
 
+def is_foreign(folder: Path, lock_name: str) -> bool:
+    """Whether anything is there but our own lock and what a killed process has left."""
+    if not folder.is_dir():
+        return os.path.lexists(folder)
+    return any(is_complete(path) and path.name != lock_name for path in folder.iterdir())
+
+
 def refuse_used(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(map(is_complete, folder.iterdir()))):
         raise InputError(f"--out {folder} is in use. Give a new or empty folder.")

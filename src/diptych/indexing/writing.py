@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from diptych import console
 from diptych.errors import InputError
-from diptych.files import is_complete, remove, remove_partials
+from diptych.files import is_foreign, remove, remove_partials
 from diptych.indexing import store
 from diptych.indexing.database import TABLE, connect, explained, forms_in, has_table
 from diptych.indexing.entries import MOST_COLUMNS, Entry
@@ -50,9 +50,7 @@ class Stored(NamedTuple):
 
 
 def refuse_foreign(folder: Path) -> None:
-    if is_index(folder) or not os.path.lexists(folder):
-        return
-    if not folder.is_dir() or any(is_complete(path) and path.name != _LOCK_FILE for path in folder.iterdir()):
+    if not is_index(folder) and is_foreign(folder, _LOCK_FILE):
         raise InputError(f"--out {folder} is in use, and is no index. Give a new or empty folder.")
 
 

@@ -4,11 +4,9 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
-import numpy as np
 from fastapi import APIRouter, Query
 
 from diptych import console
-from diptych.data.text.templates import fill
 from diptych.errors import InputError
 from diptych.metrics.ranks import Embeddings
 from diptych.models.base_encoder import BaseEncoder
@@ -68,10 +66,8 @@ class Labelling:
         model = self.served.embedder.model
         templates = model.templates if isinstance(model, BaseEncoder) else ["{}"]
         if new := [name for name in classes if name not in self._names]:
-            prompts = [fill(template, name) for name in new for template in templates]
-            texts = await self._service.embed_texts(self.served.embedder, prompts)
-            means = np.reshape([text.embedding for text in texts], (len(new), len(templates), -1)).mean(1)
-            self._names |= dict(zip(new, means / np.linalg.norm(means, axis=1, keepdims=True), strict=True))
+            embeddings, _ = await self._service.embed_classes(self.served.embedder, new, templates)
+            self._names |= dict(zip(new, embeddings, strict=True))
         return {name: self._names[name] for name in classes}
 
     def cards(self, request: schemas.QueueRequest, names: dict[str, Embeddings]) -> schemas.Queue:

@@ -103,6 +103,16 @@ class Service:
     async def embed_texts(self, served: ServedModel, texts: Sequence[str]) -> list[EmbeddedText]:
         return await self.worker.batched((served.name, "texts"), partial(_embed_texts, embedder_of(served)), texts)
 
+    async def embed_classes(
+        self, served: ServedModel, labels: Sequence[str], templates: Sequence[str]
+    ) -> tuple[Embeddings, list[EmbeddedText]]:
+        """With the sentences that they are the means of."""
+        prompts = [fill(template, label) for label in labels for template in templates]
+        embedded = await self.embed_texts(served, prompts)
+        by_prompt = {prompt: text.embedding for prompt, text in zip(prompts, embedded, strict=True)}
+        classes = embed_classes(lambda batch: np.stack([by_prompt[prompt] for prompt in batch]), labels, templates)
+        return classes, embedded
+
     async def _unread(self, served: ServedModel, texts: Sequence[str], what: str) -> list[str]:
         return await asyncio.to_thread(unreadable_text_warnings, served.model, texts, what)
 
@@ -212,10 +222,7 @@ class Service:
             return stored, []
         entry = self._label_lists.pop(key, None)
         if entry is None:
-            prompts = [fill(template, label) for label in labels for template in templates]
-            embedded = await self.embed_texts(served, prompts)
-            by_prompt = {prompt: text.embedding for prompt, text in zip(prompts, embedded, strict=True)}
-            classes = embed_classes(lambda batch: np.stack([by_prompt[prompt] for prompt in batch]), labels, templates)
+            classes, embedded = await self.embed_classes(served, labels, templates)
             notes = cut_notes(embedded) + await self._unread(served, labels, "the labels")
             entry = classes, notes
         self._label_lists[key] = entry

@@ -15,7 +15,7 @@ from diptych.data.media.images import ImageRef, UnreadableImageError, as_image_r
 from diptych.data.rows import clean
 from diptych.data.writers.tables import path_from
 from diptych.errors import InputError
-from diptych.files import is_complete, read_versioned, write_json, write_new
+from diptych.files import is_foreign, read_versioned, write_json, write_new
 from diptych.indexing.store import Hit
 from diptych.workbench.history import Change, History
 from diptych.workbench.sheets import Row, Sheet
@@ -231,9 +231,7 @@ def _taken(folder: Path) -> FileLock:
     """Held against other servers."""
     if (folder / MARK_FILE).is_file():
         read_versioned(folder / MARK_FILE, FORMAT_VERSION)
-    elif os.path.lexists(folder) and (
-        not folder.is_dir() or any(is_complete(path) and path.name != _LOCK_FILE for path in folder.iterdir())
-    ):
+    elif is_foreign(folder, _LOCK_FILE):
         raise InputError(f"--out {folder} is in use, and not by the page. Give a new or empty folder.")
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / _LOCK_FILE, timeout=0, thread_local=False)

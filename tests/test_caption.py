@@ -8,6 +8,8 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
@@ -19,6 +21,7 @@ from diptych.data.media import images
 from diptych.engine.loop import Loop
 from diptych.methods.caption.vocabulary import text_of
 from diptych.metrics.words import words_of
+from diptych.models.encoder import Encoder
 from diptych.models.importers.paired import pair_towers
 from diptych.models.loading import load_tokenizer
 from tests.pictures import COLOURS, SHAPES, draw, write_table
@@ -364,3 +367,40 @@ def test_a_time_limit_caps_what_is_encoded_and_a_dry_run_writes_nothing(trained,
     with mock.patch("diptych.engine.frozen_encoder.FrozenSide.seconds_each", return_value=1.0):
         dry = train(trained, tmp_path / "many.txt", tmp_path / "run", minutes=8, concepts=0, dry_run=True)
     assert re.search(r"rows of 2\d\d sentences", capsys.readouterr().err) and dry["steps"] > 1
+
+
+@pytest.mark.parametrize("name", ["own.parquet", "own.npy"])
+def test_embeddings_that_were_computed_beforehand_are_not_computed_again(trained, corpus, tmp_path, name):
+    sentences, file = corpus / "sentences.txt", tmp_path / name
+    diptych.embed(trained["model"], sentences, out=file, **EXACT)
+    options = {"concepts": 0, "holdout": 0, "feature_cache": False}
+    train(trained, sentences, tmp_path / "plain", **options)
+    with mock.patch.object(Encoder, "embed_texts", autospec=True, side_effect=Encoder.embed_texts) as embed:
+        train(trained, sentences, tmp_path / "given", text_embeddings=file, **options)
+    assert sum(len(call.args[1]) for call in embed.call_args_list) <= 8  # of 24, to check them
+    torch.testing.assert_close(weights_of(tmp_path / "given"), weights_of(tmp_path / "plain"), atol=2e-3, rtol=0)
+
+
+def test_embeddings_of_another_model_or_corpus_are_refused(trained, corpus, tmp_path, capsys):
+    sentences = (corpus / "sentences.txt").read_text().splitlines()
+    true = diptych.load(trained["model"], **EXACT).embed_texts(sentences)
+
+    def run(name, texts, embeddings):
+        pq.write_table(pa.table({"text": texts, "embedding": list(embeddings)}), file := tmp_path / f"{name}.parquet")
+        return train(trained, corpus / "sentences.txt", tmp_path / name, text_embeddings=file, holdout=0)
+
+    for name, texts, embeddings, message in (
+        ("reversed", sentences, true[:, ::-1], "does not hold this encoder's"),
+        ("narrow", sentences, true[:, :9], "have width 9"),
+        ("other", [f"{text}!" for text in sentences], true, "none of the training sentences"),
+        ("nan", sentences, true * np.nan, "zero or not a number"),
+        ("ragged", sentences[:2], [true[0], true[1, :9]], "Cannot read the embeddings"),
+        ("blank", [None], true[:1], "not every row has a text"),
+    ):
+        with pytest.raises(InputError, match=message):
+            run(name, texts, embeddings)
+    run("scaled part", [f" {text}" for text in sentences[:20]], 1e6 * true[:20].astype(np.float64))
+    assert "lacks 4 of the 24 sentences" in capsys.readouterr().err
+    np.save(tmp_path / "bare.npy", true)
+    with pytest.raises(InputError, match=r"its texts belong in bare\.sources\.json"):
+        train(trained, corpus / "sentences.txt", tmp_path / "bare", text_embeddings=tmp_path / "bare.npy")

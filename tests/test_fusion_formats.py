@@ -416,6 +416,14 @@ def test_checkpoints_are_imported_by_their_key_names(family, prefix, cases, hf, 
         task.network.head("rank", task.network(packed, True)), match(theirs.pooler(hidden))[:, 1:]
     )
     torch.testing.assert_close(task.network.regions.mask, image.mask_embedding.weight[1])
+    theirs = torch.load(tmp_path / "uniter.pt")
+    torch.save({f"net.{name}": one for name, one in theirs.get("model_state", theirs).items()}, tmp_path / "wrapped.pt")
+    wrapped = {"from_": tmp_path / "wrapped.pt", "bert": hf[family]}
+    renamed = task_of(cases, "match", **wrapped, rename_key="net.=")
+    torch.testing.assert_close(renamed.network.state_dict(), task.network.state_dict())
+    for renamings, message in ((["nett.="], "No key of"), (["net.itm_output.bias=net.itm_output.weight"], "two keys")):
+        with pytest.raises(InputError, match=message):
+            fuse(cases, "match", tmp_path / "misnamed", **wrapped, rename_key=renamings)
     with pytest.raises(InputError, match="Name the model of its tokenizer"):
         fuse(cases, "match", tmp_path / "unnamed", from_=tmp_path / "uniter.pt")
     torch.save(load_file(hf["bert"] / "model.safetensors"), tmp_path / "bert.pt")

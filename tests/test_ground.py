@@ -18,7 +18,9 @@ from diptych.data.reading import read_dataset
 from diptych.engine.optimizer import Optimizer
 from diptych.errors import InputError
 from diptych.evaluation.scores import Searches
+from diptych.losses.contrastive import Matches
 from diptych.methods.ground.decision_head import calibrated_threshold, threshold_accuracy
+from diptych.methods.ground.diagnostics import retrieval_accuracies
 from diptych.methods.ground.language import Reading
 from diptych.methods.ground.losses import generation_losses
 from diptych.methods.ground.opening import open_language_model
@@ -297,3 +299,24 @@ def test_a_language_model_from_the_hub_is_named_and_not_copied(shapes, hf, disti
         json.loads((tmp_path / "run/model/diptych.json").read_text())["config"]["frozen"]["lm"] == f"{name}@{revision}"
     )
     assert not (tmp_path / "run/model/lm").exists()
+
+
+def test_the_logs_have_both_directions_the_top_five_and_the_norms(shapes, start, tmp_path):
+    ground(shapes, tmp_path / "run", **start, val=None, holdout=0, steps=1)
+    (row,) = metrics_of(tmp_path / "run")
+    assert row["image_to_text_top1"] == pytest.approx(row["batch_accuracy"])
+    assert row["token_accuracy"] <= row["token_top5"] and row["prefix_norm"] > 0
+    assert row["img_token_norm"] == pytest.approx(row["token_norm"], rel=1e-3)
+
+
+def test_accuracies_count_no_true_match_against_a_pair():
+    images = torch.eye(7)
+    texts = torch.tensor([[2.0, 3, 0, 0, 0, 0, 0], [1, 0.5, 1, 1, 1, 1, 0]])  # The first is true of two images.
+    matches = Matches(torch.tensor([[0, 0], [1, 1]]), torch.tensor([[0, 0], [1, 0], [1, 1]]))
+    found = {name: value.item() for name, value in retrieval_accuracies(images, texts, matches).items()}
+    assert found == {
+        "image_to_text_top1": 100,
+        "image_to_text_top5": 100,
+        "text_to_image_top1": 50,
+        "text_to_image_top5": 50,
+    }

@@ -47,7 +47,9 @@ def settings(shapes, hf, tmp_path_factory):
         "idle": {"table": str(write_noise_pairs(folder / "three", 3)), "arch": "tiny", "chunk_size": 1},
     }
     runs = {
-        "mixed": RUN | {"data": [table, str(shards)], "weight": [1, 2], "arch": "tiny", "mask": 0.5, "ema": 0.5},
+        "mixed": RUN
+        | {"data": [table, str(shards)], "weight": [1, 2], "arch": "tiny", "mask": 0.5, "ema": 0.5}
+        | {"optimizer": "muon", "captions_per_image": 2},
         "tuned": RUN | {"data": table, "from_": str(hf["siglip"]), "lora": 3, "layers": 1, "blend": 0.2},
         "sparse": RUN | {"data": str(shards), "arch": "tiny", "batch_size": 2, "steps": 30, "val_every": 30},
         "shrunk": RUN

@@ -46,6 +46,15 @@ class LoopState:
     planned_minutes: float | None = None  # the budget that the plan was made for
     first_skipped: list[dict[str, str]] = field(default_factory=list)
 
+    @property
+    def chosen_step(self) -> int:
+        return self.step if self.best_step is None else self.best_step
+
+    @property
+    def keeps_start(self) -> bool:
+        """Whether every checkpoint was worse than the starting model."""
+        return self.best_step == 0
+
 
 @dataclass(frozen=True)
 class Checkpoint:

@@ -12,6 +12,7 @@ from diptych.errors import InputError
 from diptych.options import Options, as_list, flag, section
 
 LENGTHS = ("steps", "epochs", "samples", "minutes")
+ScheduleShape = Literal["cosine", "linear", "step", "invsqrt", "constant"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -152,10 +153,13 @@ class TrainOptions(RunOptions):
         None, "Number of rows in a batch, over all processes. Default: by the data's size.", ge=1
     )
     accumulate: int = _optimizer(1, "Number of batches accumulated into one step. They share their negatives.", ge=1)
-    lr: float | None = _optimizer(None, "Peak learning rate. Default: by what is trained.", gt=0, le=1e6)
-    schedule: Literal["cosine", "linear", "step", "invsqrt", "constant"] = _optimizer(
-        "cosine", "Learning rate schedule after the warm-up."
+    optimizer: Literal["adamw", "muon"] | None = _optimizer(
+        None,
+        "With muon, Muon updates the blocks' matrices, and AdamW the rest. Default: muon for a dual encoder from "
+        "scratch, otherwise adamw.",
     )
+    lr: float | None = _optimizer(None, "Peak learning rate. Default: by what is trained.", gt=0, le=1e6)
+    schedule: ScheduleShape = _optimizer("cosine", "Learning rate schedule after the warm-up.")
     warmup_steps: int | None = _optimizer(
         None, "Number of linear warm-up steps. Default: a tenth of the run, up to 2,000.", ge=0
     )
@@ -168,7 +172,7 @@ class TrainOptions(RunOptions):
     )
     decay_factor: float = _optimizer(0.1, "Factor on the learning rate at each drop of --schedule step.", gt=0, le=1)
     weight_decay: float | None = _optimizer(
-        None, "AdamW's weight decay, applied to matrices only. Default: by what is trained.", ge=0
+        None, "Decoupled weight decay, applied to matrices only. Default: by what is trained.", ge=0
     )
     betas: tuple[Beta, Beta] = _optimizer((0.9, 0.98), "AdamW's beta1 and beta2.")
     eps: float = _optimizer(1e-6, "AdamW's epsilon.", gt=0)

@@ -1,6 +1,6 @@
 """A whole frozen encoder. Its embeddings go through the feature cache, and live ones get the same rounding."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ class FrozenSide:
     def __init__(self, unit: str, embed: Callable[[Any], Embeddings], width: int, store: FeatureStore | None) -> None:
         self.unit = unit
         self.store = store
+        self.given: Mapping[str, Features] = {}  # by text, what need not be computed
         self._embed = embed
         self._width = width
         self._seconds_each: float | None = None
@@ -46,7 +47,7 @@ class FrozenSide:
                 advance(len(batch))
 
     def has(self, item: ImageRef | str, frames: int = 1) -> bool:
-        return self.store is not None and self._entry(item, frames) in self.store
+        return self._is_given(item) or (self.store is not None and self._entry(item, frames) in self.store)
 
     def scored(self, items: Sequence[Any]) -> Embeddings:
         return self.by_frame(items, 1)[:, 0]
@@ -82,6 +83,9 @@ class FrozenSide:
         missing = [item for item in dict.fromkeys(items) if not self.has(item)]
         return len(missing) * self.seconds_each(missing) / current_world().size if missing else 0.0
 
+    def _is_given(self, item: Any) -> bool:
+        return isinstance(item, str) and item in self.given
+
     def _entry(self, item: Any, frames: int) -> str | None:
         """None for a path or a PIL image, whose content is not known."""
         if self.unit == "texts":
@@ -97,6 +101,7 @@ class FrozenSide:
             for place, key in enumerate(keys)
             if self.store and (values := self.store.get(key)) is not None
         }
+        found |= {place: self.given[item] for place, item in enumerate(items) if self._is_given(item)}
         missing = [place for place in range(len(items)) if place not in found]
         clips = [place for place in missing if self.unit != "texts" and is_video(items[place])]
         stills = [place for place in missing if place not in clips]

@@ -26,7 +26,7 @@ from diptych.engine.optimizer import Optimizer, StepResult, WeightAverage
 from diptych.engine.pacing import Pacer, with_stops
 from diptych.engine.parallel import is_sharded, own_slice, slice_like
 from diptych.engine.randomness import seeded
-from diptych.engine.schedule import lr_factor
+from diptych.engine.schedule import learning_rate
 from diptych.engine.task import Phase, Task, trainable_parameters
 from diptych.errors import DiptychError, InputError
 from diptych.models.dual_encoder import Weights
@@ -77,11 +77,15 @@ class Loop:
         self._last_replacement = -1  # The run cannot stop early before its model has its last shape.
         self._trained_shapes: dict[str, torch.Size] = {}  # of what this phase or an earlier one trains
 
-    def run(self, before: Validation | None = None) -> LoopState:
-        """`before` is the starting model's validation, which a fresh run logs as step 0."""
+    def run(self, before: Validation | None = None, may_keep_start: bool = False) -> LoopState:
+        """`before` is the baseline's validation, which a fresh run logs as step 0.
+
+        With `may_keep_start` it is that of the module as it is now, which is chosen if every checkpoint is worse.
+        """
         assert self.options.steps is not None and self.options.warmup_steps is not None
         if self._callback is not None and self.validate is None:
             raise InputError("on_validation would never be called: the run has no validation data. Give `val`.")
+        start = _copy_of_trained(self.task) if may_keep_start and before is not None else {}
         resumed = self.checkpoints.latest()
         if resumed is not None:
             self.state = resumed.state
@@ -96,7 +100,10 @@ class Loop:
             if self._pacer is not None:
                 self._pacer.start(self._phases, self.state.step, self._elapsed())
             self._run_phases(resumed)
-        self._load_chosen()
+        best = self.state.best_score
+        if start and before is not None and best is not None and best < before.goal:
+            self.state.best_step = 0
+        self._load_chosen(start)
         return self.state
 
     def _planned_phases(self, steps: int, warmup_steps: int) -> list[Phase]:
@@ -239,7 +246,6 @@ class Loop:
         """The phase's remaining steps. One that runs out of memory is tried again in smaller chunks."""
         options = self.options
         state = self.state
-        assert options.lr is not None
         while state.step < phase.stop:
             meter.pause()
             with self._saving_if_data_fails(optimizer, phase):
@@ -252,9 +258,10 @@ class Loop:
                     with self._saving_if_data_fails(optimizer, phase):
                         batch = self._next_batch(batches)
                     waited = time.monotonic() - began
+                    lr_under = partial(learning_rate, step, phase, options)
                     try:
                         with seeded(self.runtime.device, options.seed, "step", step, self._world.rank):
-                            result = optimizer.step(batch, options.lr * lr_factor(step, phase, options))
+                            result = optimizer.step(batch, lr_under(), lr_under)
                     except ChunkMemoryError:
                         if self._world.size > 1:
                             raise  # The others are already waiting inside the pass.
@@ -334,9 +341,13 @@ class Loop:
             or (tensor.ndim and is_sharded(self.task.module.get_parameter(name.partition("/")[0])))
         }
 
-    def _load_chosen(self) -> None:
-        if self.state.step:
-            self._load(self.checkpoints.load(self.state.best_step or self.state.step).chosen_weights())
+    @torch.no_grad()
+    def _load_chosen(self, start: Weights) -> None:
+        if self.state.chosen_step:
+            self._load(self.checkpoints.load(self.state.chosen_step).chosen_weights())
+        else:
+            for name, weight in start.items():
+                own_slice(self.task.module.get_parameter(name)).copy_(weight)
         self.state.seconds = time.monotonic() - self._started
 
     @torch.no_grad()
@@ -364,3 +375,8 @@ class Loop:
                 self._log.write(self.state.step, "val", scores | {"seconds": seconds}, set=name)
         if self._log is not None and validation.plots:
             self._log.draw(self.state.step, lambda: dict(validation.plots), is_due=True)
+
+
+def _copy_of_trained(task: Task[Any]) -> Weights:
+    parameters = trainable_parameters(task.module)
+    return {name: own_slice(parameter).detach().to("cpu", copy=True) for name, parameter in parameters.items()}

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -15,9 +15,10 @@ from diptych.data.dataset import Skipped
 from diptych.distributed import current_world
 from diptych.engine.config import TrainOptions
 from diptych.engine.memory import explaining_memory
+from diptych.engine.muon import Muon, hidden_matrices
 from diptych.engine.parallel import GradientAverage, is_sharded, own_slice, slice_like
 from diptych.engine.passes import Passes
-from diptych.engine.task import Task, trainable_parameters
+from diptych.engine.task import Schedule, Task, trainable_parameters
 from diptych.errors import InputError
 from diptych.models.dual_encoder import Weights
 from diptych.models.runtime import Runtime
@@ -45,7 +46,10 @@ class StepResult:
 
 
 class Optimizer:
-    """AdamW over a task's trainable parameters, for one phase. Of a sharded one, it sees this process's slice."""
+    """AdamW, or Muon beside it, over a task's trainable parameters, for one phase.
+
+    Of a sharded parameter, it sees this process's slice.
+    """
 
     def __init__(self, task: Task[Any], options: TrainOptions, runtime: Runtime) -> None:
         self.task = task
@@ -57,20 +61,30 @@ class Optimizer:
         self._slices = {name: own_slice(parameter) for name, parameter in self.parameters.items()}
         self._sharded = [name for name, parameter in self.parameters.items() if is_sharded(parameter)]
         self._average = GradientAverage(self.parameters.values())
-        by_rule = defaultdict(list)
-        for name, parameter in self.parameters.items():
-            by_rule[task.parameter_rule(name, parameter)].append(self._slices[name])
-        self._rules = list(by_rule)
-        groups = [
-            {"params": members, "weight_decay": (options.weight_decay or 0) if rule.decays else 0}
-            | ({} if rule.own_lr is None else {"betas": (0.9, 0.999), "eps": 1e-8, "maximize": rule.own_lr < 0})
-            for rule, members in by_rule.items()
-        ]
-        self.adamw = torch.optim.AdamW(groups, betas=options.betas, eps=options.eps, fused=True)
+        matrices = hidden_matrices(task.module) if options.optimizer == "muon" else set()
+        for_muon = {name: parameter for name, parameter in self.parameters.items() if parameter in matrices}
+        if options.optimizer == "muon" and not for_muon:
+            raise InputError("--optimizer muon is for the matrices of Diptych's own blocks, and this run trains none.")
+        others = self._groups(name for name in self.parameters if name not in for_muon)
+        self.adamw = torch.optim.AdamW(others, betas=options.betas, eps=options.eps, fused=True)
+        self._optimizers: list[torch.optim.Optimizer] = [self.adamw]
+        if for_muon:
+            wholes: dict[Tensor, Tensor] = {self._slices[name]: whole for name, whole in for_muon.items()}
+            dtype = torch.bfloat16 if runtime.precision == "bf16" else torch.float32
+            self._optimizers.append(Muon(self._groups(for_muon), wholes, dtype))
+        self._states = {
+            own: optimizer.state
+            for optimizer in self._optimizers
+            for group in optimizer.param_groups
+            for own in group["params"]
+        }
         self.scaler = torch.amp.GradScaler(runtime.device.type, 2.0**10, enabled=runtime.precision == "fp16")
 
-    def step(self, batch: Any, lr: float) -> StepResult:
-        """If this runs out of memory in the passes, it has changed nothing. A learning rate of 0 moves no weight."""
+    def step(self, batch: Any, lr: float, lr_under: Callable[[Schedule], float] | None = None) -> StepResult:
+        """If this runs out of memory in the passes, it has changed nothing. A learning rate of 0 moves no weight.
+
+        `lr_under` gives what stands in for `lr` for parameters with a schedule of their own.
+        """
         self.task.module.train().zero_grad()
         passes = Passes(self.runtime, self.scaler, self._average)
         with explaining_memory(self.options, in_chunk=True), self.runtime.learning():
@@ -84,16 +98,22 @@ class Optimizer:
         numbers = torch.stack([value.detach().float().reshape(()) for value in logged.values()])
         if (world := current_world()).size > 1:
             distributed.all_reduce(numbers)
-        self._update(lr, norm, numbers[0].isfinite() & norm.isfinite())
-        # The step's one read from the device, after all of its passes and its update have been queued.
+        self._set_lrs(lr, lr_under)
+        self._update(norm, numbers[0].isfinite() & norm.isfinite())
+        # The step's one read from the device, after all of its passes and AdamW's update have been queued.
         read = torch.cat([numbers / world.size, norm[None]]).tolist()
         values = dict(zip([*logged, "gradient_norm"], read, strict=True))
         applied = math.isfinite(values["loss"]) and math.isfinite(values["gradient_norm"])
         if applied:
+            for muon in self._optimizers[1:]:  # It cannot skip a step by itself.
+                muon.step()
             with torch.no_grad():
                 self.task.after_update()
+        if self.scaler.is_enabled():
+            values["loss_scale"] = self.scaler.get_scale()
         self.scaler.update()
-        self.adamw.zero_grad()
+        for optimizer in self._optimizers:
+            optimizer.zero_grad()
         self.task.module.zero_grad()
         return StepResult(applied, losses.samples, values | {"lr": lr}, losses.skipped)
 
@@ -102,7 +122,7 @@ class Optimizer:
         moments = {
             f"{name}/{kind}": tensor
             for name, own in self._slices.items()
-            for kind, tensor in self.adamw.state.get(own, {}).items()
+            for kind, tensor in self._states[own].get(own, {}).items()
         }
         return moments, self.scaler.state_dict()
 
@@ -110,12 +130,30 @@ class Optimizer:
         """From whole tensors."""
         for key, tensor in moments.items():
             name, _, kind = key.rpartition("/")
-            own = slice_like(tensor, self.parameters[name])
-            self.adamw.state[self._slices[name]][kind] = own.to(self.runtime.device, copy=True)
+            own = self._slices[name]
+            self._states[own][own][kind] = slice_like(tensor, self.parameters[name]).to(self.runtime.device, copy=True)
         if scaler:
             self.scaler.load_state_dict(scaler)
 
-    def _update(self, lr: float, norm: Tensor, is_finite: Tensor) -> None:
+    def _groups(self, names: Iterable[str]) -> list[dict[str, Any]]:
+        by_rule = defaultdict(list)
+        for name in names:
+            by_rule[self.task.parameter_rule(name, self.parameters[name])].append(self._slices[name])
+        return [
+            {"params": members, "rule": rule, "weight_decay": (self.options.weight_decay or 0) if rule.decays else 0}
+            | ({} if rule.own_lr is None else {"betas": (0.9, 0.999), "eps": 1e-8, "maximize": rule.own_lr < 0})
+            for rule, members in by_rule.items()
+        ]
+
+    def _set_lrs(self, lr: float, lr_under: Callable[[Schedule], float] | None) -> None:
+        for group in (group for optimizer in self._optimizers for group in optimizer.param_groups):
+            rule = group["rule"]
+            if rule.own_lr is not None and lr:
+                group["lr"] = abs(rule.own_lr)
+            else:
+                group["lr"] = rule.lr_share * (lr_under(rule.schedule) if rule.schedule and lr_under else lr)
+
+    def _update(self, norm: Tensor, is_finite: Tensor) -> None:
         if norm.is_mps:  # Its AdamW cannot skip a step by itself.
             if not is_finite:
                 return
@@ -124,8 +162,6 @@ class Optimizer:
         # Asking whether to clip would wait for a GPU. A CPU saves a pass over the gradients by it.
         if self.options.clip_norm and not (norm.is_cpu and norm <= self.options.clip_norm):
             torch.nn.utils.clip_grads_with_norm_(self._slices.values(), self.options.clip_norm, norm)
-        for group, rule in zip(self.adamw.param_groups, self._rules, strict=True):
-            group["lr"] = lr * rule.lr_share if rule.own_lr is None or lr == 0 else abs(rule.own_lr)
         self.adamw.step()
 
     def _unscaled_norm(self) -> Tensor:
@@ -139,7 +175,8 @@ class Optimizer:
             overflow = 0 * self._norm()
             for own in self._slices.values():
                 own.grad = None if own.grad is None else own.grad.add_(overflow)
-        self.scaler.unscale_(self.adamw)
+        for optimizer in self._optimizers:
+            self.scaler.unscale_(optimizer)
         return self._norm()
 
     def _norm(self) -> Tensor:

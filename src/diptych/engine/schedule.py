@@ -1,9 +1,18 @@
 """Learning rates over time."""
 
 import math
+from dataclasses import replace
 
 from diptych.engine.config import TrainOptions
-from diptych.engine.task import Phase
+from diptych.engine.task import Phase, Schedule
+
+
+def learning_rate(step: int, phase: Phase, options: TrainOptions, own: Schedule | None = None) -> float:
+    if own is not None and own.warmup_steps is not None:
+        phase = replace(phase, warmup_steps=own.warmup_steps)
+    if own is not None and own.shape is not None:
+        options = options.replace(schedule=own.shape)
+    return (options.lr or 0.0) * lr_factor(step, phase, options)
 
 
 def lr_factor(step: int, phase: Phase, options: TrainOptions) -> float:

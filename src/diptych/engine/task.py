@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from diptych.data.dataset import Skipped
 from diptych.data.sampling.order import Pace
+from diptych.engine.config import ScheduleShape
 from diptych.engine.parallel import Sharding
 from diptych.engine.passes import Passes
 from diptych.models.runtime import Runtime
@@ -44,10 +45,19 @@ class Losses:
 
 
 @dataclass(frozen=True)
+class Schedule:
+    """For some parameters, in place of the run's. None keeps that part of it."""
+
+    shape: ScheduleShape | None
+    warmup_steps: int | None
+
+
+@dataclass(frozen=True)
 class ParameterRule:
     lr_share: float = 1.0
     decays: bool = True
     own_lr: float | None = None  # constant, and with Adam's usual betas; below zero, the parameter climbs the loss
+    schedule: Schedule | None = None
 
 
 class Task(ABC, Generic[Batch]):

@@ -132,6 +132,10 @@ class Method(BaseMethod[Stepped]):
         """About settings that will hardly do what the user has in mind."""
         return ()
 
+    def starts_as_baseline(self) -> bool:
+        """Whether "before" is the untrained task's own model, which then stands unless a checkpoint beats it."""
+        return False
+
     def score_before(self) -> Validation | None:
         """Just before the first step."""
         return self.evaluator.score_before()

@@ -43,7 +43,7 @@ def training_result(
             ],
             "steps": state.step,
             "samples": state.samples,
-            "best_step": state.best_step or state.step,
+            "best_step": state.chosen_step,
             "skipped_steps": state.skipped_steps,
             "skipped": [asdict(entry) for dataset in splits.skipped.values() for entry in dataset.skipped]
             + state.first_skipped,

@@ -27,11 +27,16 @@ def run_facts(plan: dict[str, str], splits: Splits[Any], state: LoopState) -> di
     chosen = "the last" if state.best_step is None else f"the best on {splits.val[0].name}"
     if not state.step:
         return plan
-    return plan | {"Checkpoint": f"step {state.best_step or state.step:,} of {state.step:,}, {chosen}"}
+    return plan | {"Checkpoint": f"step {state.chosen_step:,} of {state.step:,}, {chosen}"}
 
 
 def loop_notes(options: RunOptions, splits: Splits[Any], state: LoopState) -> list[str]:
     notes = list(splits.notes)
+    if state.keeps_start:
+        notes.append(
+            f"Every checkpoint was worse than the starting model on {splits.val[0].name}, so the model has the "
+            "starting weights. Try more data, or a lower --lr."
+        )
     if isinstance(options, TrainOptions) and state.step != options.steps:
         notes.append(f"Training stopped early, after {options.patience} validations without a better score.")
     if state.skipped_steps:
@@ -72,9 +77,10 @@ def describe_length(options: TrainOptions, order: Pace) -> str:
 
 
 def describe_optimiser(options: TrainOptions) -> str:
+    name = "Muon and AdamW" if options.optimizer == "muon" else "AdamW"
     return (
-        f"AdamW, peak learning rate {options.lr:g}, {options.warmup_steps} warm-up steps, {options.schedule} schedule, "
-        f"weight decay {options.weight_decay:g}"
+        f"{name}, peak learning rate {options.lr:g}, {options.warmup_steps} warm-up steps, "
+        f"{options.schedule} schedule, weight decay {options.weight_decay:g}"
     )
 
 

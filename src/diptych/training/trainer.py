@@ -220,7 +220,7 @@ class LoopTrainer(Trainer[Method[Any]]):
             before = method.score_before()
         validate = method.evaluator.validate if method.splits.val else None
         loop = Loop(task, task.options, task.runtime, folder.path, validate, self._run.started, pacer)
-        state = loop.run(before)
+        state = loop.run(before, method.starts_as_baseline())
         if loop.options.steps != task.options.steps:
             task.options = task.options.replace(steps=loop.options.steps)
             self._write_record(task.options)

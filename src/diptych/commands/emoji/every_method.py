@@ -38,7 +38,9 @@ def run_every_method(
     def run(title: str, name: str, command: Any, *arguments: Any, **options: Any) -> list[str]:
         """Returns the job's list of examples."""
         console.note(f"\n{title}")
-        result = command(*arguments, **SETTINGS[name], **options, **machine, holdout=0, out=out / name)
+        result = command(
+            *arguments, **SETTINGS[name], **options, **machine, holdout=None if "val" in options else 0, out=out / name
+        )
         jobs.append({"title": title, "result": result, "examples": []})
         return jobs[-1]["examples"]
 
@@ -57,7 +59,7 @@ def run_every_method(
 
     names = write_names(data / "names.csv", first_of("train", NAMES))
     title = "Captions in English and German, learned from names without their images"
-    examples = run(title, "captions", train_caption, names, encoder=small, test=unseen, pictures=pairs)
+    examples = run(title, "captions", train_caption, names, encoder=small, val=unseen, pictures=pairs)
     written = [caption(out / "captions", list(shown.values()), lang=lang, **machine) for lang in ("en", "de")]
     for name, english, german in zip(shown, *(result["captions"] for result in written), strict=True):
         examples.append(f"{name}: {english['text']} / {german['text']}")

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from diptych.data.checking import Decode, check_streamed
 from diptych.data.dataset import Dataset, Sample, Skipped, Stream
-from diptych.data.sampling.order import Pace, Shuffle, apportion
+from diptych.data.sampling.order import BundledShuffle, Pace, Shuffle, apportion
 from diptych.data.shards.lanes import Lanes, Place
 from diptych.data.workers import map_ahead
 from diptych.distributed import World
@@ -47,7 +47,10 @@ class Mixture(Pace):
     With weights, each source has its fraction of every batch, and goes through its own rows at its own pace.
     """
 
-    def __init__(self, sources: Sequence[Dataset], weights: Sequence[float], batch_size: int, seed: int) -> None:
+    def __init__(
+        self, sources: Sequence[Dataset], weights: Sequence[float], batch_size: int, seed: int, per_image: int = 1
+    ) -> None:
+        """Up to `per_image` of an image's rows come together, if they are held in memory."""
         super().__init__(sum(map(count_rows, sources)), batch_size)
         self._parts: list[_Held | _Streamed] = []
         self._weights = [Fraction(weight) for weight in weights or map(count_rows, sources)]
@@ -56,7 +59,7 @@ class Mixture(Pace):
             source_seed = [seed] if number == 0 else [seed, 2**32 - number]
             parts: list[_Held | _Streamed] = []
             if source.samples:
-                parts.append(_Held(source.samples, Shuffle(len(source.samples), source_seed)))
+                parts.append(_Held(source.samples, _shuffle_of(source.samples, per_image, source_seed)))
             if (stream := source.stream) is not None:
                 lanes = Lanes(
                     stream.stretches, stream.options, batch_size, _typical_bytes(source), [*source_seed, 2**31]
@@ -130,6 +133,12 @@ class Mixture(Pace):
 
 def count_rows(source: Dataset) -> int:
     return len(source.samples) + len(source.stream or ())
+
+
+def _shuffle_of(samples: Sequence[Sample], per_image: int, seed: list[int]) -> Shuffle:
+    if per_image == 1:
+        return Shuffle(len(samples), seed)
+    return BundledShuffle(np.unique([row.image.key for row in samples], return_inverse=True)[1], per_image, seed)
 
 
 def _typical_bytes(source: Dataset) -> int:

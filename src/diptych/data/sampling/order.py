@@ -54,9 +54,28 @@ class Shuffle:
     def _epoch(self, epoch: int) -> NDArray[np.int64]:
         latest = self._latest
         if latest is None or latest[0] != epoch:
-            latest = epoch, np.random.default_rng([*self._seed, epoch]).permutation(self.rows)
+            latest = epoch, self._shuffled(np.random.default_rng([*self._seed, epoch]))
             self._latest = latest
         return latest[1]
+
+    def _shuffled(self, random: np.random.Generator) -> NDArray[np.int64]:
+        return random.permutation(self.rows)
+
+
+class BundledShuffle(Shuffle):
+    """Rows with one owner come in bundles of up to `most`, which are drawn anew in each epoch."""
+
+    def __init__(self, owners: NDArray[np.int64], most: int, seed: list[int]) -> None:
+        super().__init__(len(owners), seed)
+        self._owners = owners
+        self._most = most
+
+    def _shuffled(self, random: np.random.Generator) -> NDArray[np.int64]:
+        rows = np.lexsort((random.random(self.rows), self._owners))
+        owners = self._owners[rows]
+        ranks = np.arange(self.rows) - owners.searchsorted(owners)  # among their owner's rows
+        bundles = (ranks % self._most == 0).cumsum() - 1
+        return rows[random.permutation(bundles[-1] + 1)[bundles].argsort(kind="stable")]
 
 
 class WeightedRows(Pace):

@@ -12,12 +12,13 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from diptych.console import printable
-from diptych.errors import InputError
+from diptych.errors import InputError, first_line
 from diptych.files import check_version, is_text, read_json, staged, write_json
 
 FORMAT_VERSION = 2
 _FORMAT = "diptych-embeddings"
 _COLUMNS = ["source", "embedding", "image", "id"]  # the last two for images
+_TEXT_COLUMNS = ("source", "text", "caption", "sentence")
 Names = Mapping[str, Sequence[str]]  # by column
 Blocks = Iterable[NDArray[np.float32]]
 
@@ -48,6 +49,42 @@ def write_embeddings(path: Path, names: Names, blocks: Blocks, width: int, kind:
         # Two files cannot be replaced at once, and old embeddings must never stand beside new names.
         path.unlink(missing_ok=True)
     return [path, _sources_file(path)]
+
+
+def read_text_embeddings(path: Path) -> tuple[list[str], NDArray[np.floating]]:
+    """The texts and their embeddings [n,E], as `write_embeddings` or a user's own code has stored them."""
+    if path.suffix.lower() not in (".parquet", ".npy"):
+        raise InputError(f"{path} must end in .parquet or .npy.")
+    try:
+        texts, embeddings = _read_parquet(path) if path.suffix.lower() == ".parquet" else _read_npy(path)
+        if not (isinstance(texts, list) and all(isinstance(text, str) for text in texts)):
+            raise ValueError("not every row has a text")
+        if embeddings.ndim != 2 or embeddings.dtype.kind != "f" or len(embeddings) != len(texts):
+            raise ValueError(f"it needs a row of floating-point numbers for each of its {len(texts):,} texts")
+    except (OSError, ValueError, EOFError, pa.ArrowException) as error:
+        raise InputError(f"Cannot read the embeddings in {path}: {first_line(error)}") from error
+    return texts, embeddings
+
+
+def _read_npy(path: Path) -> tuple[Any, NDArray[Any]]:
+    embeddings = np.lib.format.open_memmap(path, "r")
+    if not (listing := _sources_file(path)).is_file():
+        raise ValueError(f"""its texts belong in {listing.name}, as {{"sources": ["first text", ...]}}""")
+    header = read_json(listing)
+    check_version(header.get("format_version", 1), FORMAT_VERSION, listing)
+    return header.get("sources"), np.asarray(embeddings)
+
+
+def _read_parquet(path: Path) -> tuple[Any, NDArray[Any]]:
+    with path.open("rb") as file:
+        table = pq.read_table(file)
+    header = json.loads((table.schema.metadata or {}).get(b"diptych", "{}"))
+    check_version(header.get("format_version", 1), FORMAT_VERSION, path)
+    named = [name for name in _TEXT_COLUMNS if name in table.column_names]
+    if len(named) != 1 or "embedding" not in table.column_names:
+        raise ValueError(f"it needs the column embedding, and just one of {', '.join(_TEXT_COLUMNS)}")
+    rows = table["embedding"].to_numpy()
+    return table[named[0]].to_pylist(), np.stack(rows)
 
 
 def _write_parquet(path: Path, names: Names, blocks: Blocks, width: int, header: dict[str, Any]) -> None:

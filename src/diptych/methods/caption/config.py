@@ -1,5 +1,6 @@
 """Options of `train caption`. Imports no torch."""
 
+from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator
@@ -28,7 +29,7 @@ _method = section("From text to images")
 
 class CaptionOptions(TrainOptions, MediaOptions):
     SOURCES: ClassVar[frozenset[str]] = TrainOptions.SOURCES | {
-        *"from_ encoder bert tokenizer pictures concept_list".split()
+        *"from_ encoder bert tokenizer pictures concept_list text_embeddings".split()
     }
     COMMON: ClassVar[tuple[str, ...]] = ("encoder", "lang", *TrainOptions.COMMON)
     PARENTS: ClassVar[tuple[str, ...]] = ("from_", "encoder")
@@ -87,6 +88,10 @@ class CaptionOptions(TrainOptions, MediaOptions):
         "Maximum number of distinct sentences or images to encode and train on. Default: all that --minutes allows; "
         "on a CPU with no length given, 20,000 sentences or 6,000 images.",
         ge=2,
+    )
+    text_embeddings: Path | None = _corpus(
+        None,
+        "The encoder's embeddings of the sentences, computed beforehand: a .parquet or .npy file as `embed` writes.",
     )
     frames_as: FramesAs | None = _corpus(None, f"{FRAMES_AS} Default: mean.")
 

@@ -10,13 +10,15 @@ from diptych.data.text.corpus import Corpus
 from diptych.distributed import current_world
 from diptych.evaluation.captions import score_captions
 from diptych.evaluation.scores import Scores
+from diptych.evaluation.verdict import Change
+from diptych.methods.caption.copying import Copier
 from diptych.methods.caption.data import CaptionSplits
 from diptych.methods.caption.model import Captioner
-from diptych.methods.caption.sentence_scores import Sentences, nearest_texts
+from diptych.methods.caption.sentence_scores import Sentences
 from diptych.methods.caption.targets import Targets
 from diptych.models.decoding_options import DecodingOptions
 from diptych.shared.frozen_embeddings import embeddings_of
-from diptych.training.evaluator import Evaluator
+from diptych.training.evaluator import Evaluator, validation_scores
 
 # The cost of scoring, in training rows.
 _ROWS_FOR_A_CAPTION = 4
@@ -39,7 +41,7 @@ class CaptionEvaluator(Evaluator[Corpus]):
     ) -> None:
         super().__init__(splits)
         self._model = model
-        self._trained_on = trained_on
+        self._copier = Copier.of(splits.train, trained_on)
         self._targets = targets
         self._earlier = earlier
 
@@ -77,8 +79,41 @@ class CaptionEvaluator(Evaluator[Corpus]):
             return self._score(part, self._earlier)
         if not part.has_images:
             return self._sentences(part).score_commonest(self._targets.counts(self._model.decoder.config.vocab_size))
-        copied = nearest_texts(self._embeddings[id(part)], self._splits.train, self._trained_on, part.languages[0])
-        return score_captions(list(copied), part)
+        return self._score_copier(part, self._copier)
+
+    def choose_writer(self) -> tuple[list[Change], Copier | None, list[str]]:
+        """The changes, what copies captions in place of a decoder that loses to it, and a note on that.
+
+        Without validation pairs, the test pairs may tell that the decoder is clearly worse. That claims no gain.
+        """
+        changes = self.score_result()
+        splits = self._splits
+        if splits.val and splits.val[0].has_images:
+            part, scores = splits.val[0], validation_scores(splits, changes)[0]
+        elif splits.test.has_images and changes[0].outcome == "hurt":
+            part, scores = splits.test, changes[0].after
+        else:
+            return changes, None, []
+        offered = self._copier, self._earlier and self._earlier.copier
+        copiers = [copier for copier in offered if copier and part.languages[0] in copier.texts]
+        goals = [self._score_copier(part, copier).goal for copier in copiers]
+        if not goals or max(goals) <= scores.goal:
+            return changes, None, []
+        self._model.copier = copiers[goals.index(max(goals))]
+        note = (
+            f"On {part.name}, the decoder's CIDEr is {scores.goal:.1f}, and copying the nearest training text gives "
+            f"{max(goals):.1f}. So the model copies. With a decoding option, such as --beams 3, the decoder writes."
+        )
+        return self.score_result(), self._model.copier, [note]
+
+    @property
+    def starts_able(self) -> bool:
+        """Whether the starting model's decoder is what validation compares with."""
+        earlier = self._earlier
+        return earlier is not None and earlier.copier is None and all(map(self._knew, self._splits.val[:1]))
+
+    def _score_copier(self, part: Corpus, copier: Copier) -> Scores:
+        return score_captions(copier.captions(self._embeddings[id(part)], part.languages[0]), part)
 
     def _knew(self, part: Corpus) -> bool:
         return self._earlier is not None and set(part.languages) <= set(self._earlier.languages)

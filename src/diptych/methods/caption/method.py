@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from diptych.distributed import current_world
 from diptych.engine.checkpoints import LoopState
 from diptych.engine.randomness import seeded
 from diptych.engine.stages import START, is_whole
+from diptych.files import digest_all
 from diptych.methods.caption.base_models import BaseModels, Draft
 from diptych.methods.caption.config import CaptionOptions
 from diptych.methods.caption.costs import ENCODING_FRACTION, EncoderCosts
@@ -23,6 +25,7 @@ from diptych.methods.caption.data import CaptionSplits, encoded_part, plain_imag
 from diptych.methods.caption.defaults import choose_defaults, default_epochs
 from diptych.methods.caption.evaluation import CaptionEvaluator
 from diptych.methods.caption.folder import read_captioner, save_captioner
+from diptych.methods.caption.given_embeddings import given_embeddings
 from diptych.methods.caption.loader import CaptionLoader
 from diptych.methods.caption.model import Captioner, CaptionParts
 from diptych.methods.caption.summary import caption_card, data_plan, evaluation_notes, reading_warnings, training_plan
@@ -61,10 +64,15 @@ class CaptionMethod(Method[CaptionOptions]):
         images = [*(image for part in with_images for image in part.inputs.values()), *self._plain.images]
         requested.require("no set has a video", any(map(is_video, images)), "frames")
         self._base = BaseModels.load(requested, run.frozen_encoder(encoder), pinned(encoder), earlier)
+        if requested.text_embeddings is not None:
+            requested.require("the run trains on images", not self.splits.train.has_images, "text_embeddings")
+            self._take_embeddings(requested.text_embeddings)
         self._draft: Draft | None = None  # in the processes that build the initial model
 
     def fingerprints(self) -> dict[str, str]:
         of_the_data = {"--pictures": self._plain.fingerprint, LANGUAGES: json.dumps(self.splits.train.languages)}
+        given = self._base.encoder.texts.given
+        of_the_data["--text-embeddings"] = digest_all(values.tobytes() for values in given.values())
         return self._base.fingerprints() | of_the_data
 
     def resolve_defaults(self) -> CaptionOptions:
@@ -75,7 +83,7 @@ class CaptionMethod(Method[CaptionOptions]):
             return options
         if (seconds := self.run.seconds_left) is not None:
             return options.replace(max_encoded=self._encoder_costs(options).most_within(seconds))
-        most = _MOST_SENTENCES
+        most = _MOST_SENTENCES + len(self._base.encoder.texts.given)
         if train.has_images:
             has_videos = any(map(is_video, train.inputs.values()))
             most = _MOST_IMAGES // (options.frames or USUAL_FRAMES) if has_videos else _MOST_IMAGES
@@ -125,18 +133,23 @@ class CaptionMethod(Method[CaptionOptions]):
     def describe(self) -> dict[str, str]:
         return training_plan(self.task)
 
+    def starts_as_baseline(self) -> bool:
+        return self.evaluator.starts_able
+
     def finalize(self, state: LoopState, notes: list[str]) -> Outcome:
         decoder = self._parts.decoder
         val = self.splits.val
         name = self._base.encoder_name
-        outcome = super().finalize(state, notes)
-        outcome.entries = {
+        changes, copier, choice = self.evaluator.choose_writer()
+        self._parts = replace(self._parts, copier=copier)
+        entries = {
             "parameters": count_parameters(decoder),
             "languages": list(decoder.config.languages),
             "chosen_on_pairs": bool(val) and val[0].has_images,
+            "copies": copier is not None,
         }
         decoder.config = decoder.config.model_copy(update={"encoder": None if is_local(name) else name})
-        return outcome
+        return Outcome(changes, self.evaluator.baseline, [*choice, *notes], entries)
 
     def card(self) -> ModelCard:
         return caption_card(self._parts.decoder.config)
@@ -144,6 +157,14 @@ class CaptionMethod(Method[CaptionOptions]):
     def save(self, folder: Path, card: str) -> None:
         is_copied = self._parts.decoder.config.encoder is None
         save_captioner(folder, self._parts, card, self._base.encoder.encoder if is_copied else None)
+
+    def _take_embeddings(self, path: Path) -> None:
+        parts = [part for part in (self.splits.train, *self.splits.scored) if not part.has_images]
+        sentences = list(dict.fromkeys(sentence for part in parts for sentence in part.inputs))
+        texts = self._base.encoder.texts
+        texts.given = given_embeddings(path, sentences, self._base.encoder)
+        if lacking := len(sentences) - len(texts.given):
+            console.warn(f"{path} lacks {lacking:,} of the {len(sentences):,} sentences, so the encoder reads those.")
 
     def _encoder_costs(self, options: CaptionOptions) -> EncoderCosts:
         concepts = len(self._base.listed_concepts or ()) or options.concept_count or 0

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 import torch
 
+from diptych.data.media.images import ImageLike
 from diptych.data.media.video import USUAL_FRAMES
 from diptych.data.text.tidying import tidy
 from diptych.data.text.tokenizer import Tokenizer
 from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.errors import InputError, suggest
+from diptych.methods.caption.copying import Copier
 from diptych.methods.caption.decoder import CachedSteps, CaptionDecoder
 from diptych.methods.caption.shape import CAPTIONER
 from diptych.methods.caption.vocabulary import text_of
@@ -24,6 +26,7 @@ from diptych.shared.captioning import CaptioningModel
 class CaptionParts:
     decoder: CaptionDecoder
     tokenizer: Tokenizer
+    copier: Copier | None = None  # which writes the captions unless the decoder is asked for
 
 
 class Captioner(CaptioningModel):
@@ -35,11 +38,20 @@ class Captioner(CaptioningModel):
         super().__init__(encoder, frames)
         self.decoder = parts.decoder.to(self.runtime.device)
         self.tokenizer = parts.tokenizer
+        self.copier = parts.copier
         self.origin = ""  # the name that it was loaded by
 
     @property
     def languages(self) -> list[str]:
         return list(self.decoder.config.languages)
+
+    def write(self, items: Sequence[ImageLike], embeddings: Embeddings, options: DecodingOptions) -> list[str]:
+        language = options.lang or self.languages[0]
+        settings = DecodingOptions.model_fields.items()
+        wants_decoder = any(getattr(options, name) != field.default for name, field in settings if name != "lang")
+        if self.copier is None or wants_decoder or language not in self.copier.texts:
+            return super().write(items, embeddings, options)
+        return self.copier.captions(torch.from_numpy(embeddings), language)
 
     @contextmanager
     def stepping(self, embeddings: Embeddings, rules: Rules, beams: int, options: DecodingOptions) -> Iterator[Stepper]:

@@ -1,17 +1,13 @@
 """Scores on sentences alone, and the baselines that a new decoder has to beat."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from diptych.data.text.corpus import Corpus
 from diptych.evaluation.scores import Scores, tally_hits
 from diptych.methods.caption.decoder import CaptionDecoder
-from diptych.methods.caption.space import nearest
 from diptych.methods.caption.targets import Targets
 from diptych.metrics.ranks import Indices
 
@@ -48,12 +44,3 @@ class Sentences:
         tally = tally_hits(hits, owners, len(self.embeddings))
         values = {"token_accuracy": round(tally.score(), 2), "loss": round(float(losses.mean()), 4)}
         return Scores(values | {"sentences": tally.hits.shape[1]}, {"token_accuracy": tally})
-
-
-def nearest_texts(images: Tensor, corpus: Corpus, embeddings: Tensor, language: str) -> Iterable[str]:
-    """For each image [n,T,E], the text of the nearest input of `corpus`, whose `embeddings` are given."""
-    texts = {example.key: example.texts[language] for example in reversed(corpus.examples) if language in example.texts}
-    keys = list(corpus.inputs)
-    places = [place for place, key in enumerate(keys) if key in texts]
-    among = F.normalize(embeddings[places].mean(1), dim=1)
-    return (texts[keys[places[match]]] for match in nearest(images.mean(1), among).tolist())

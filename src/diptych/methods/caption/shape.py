@@ -35,6 +35,7 @@ class CaptionerConfig(Shape):
     learned_prompts: int = Field(default=0, ge=0)
     frames_as: FramesAs = "mean"
     space: SpaceConfig
+    copied_texts: dict[str, list[str]] | None = None  # by language, if copying them beat the decoder
 
     @property
     def boundary(self) -> int:

@@ -91,6 +91,9 @@ class ClipMethod(ContrastiveMethod[ClipOptions]):
     def warnings(self) -> list[str]:
         return clip_warnings(self.task.options, self.task.locked) + option_warnings(self.task)
 
+    def starts_as_baseline(self) -> bool:
+        return not self.task.options.has_new_heads
+
     def score_before(self) -> Validation | None:
         task = self.task
         if task.options.trains_tokenizer:

@@ -1,7 +1,8 @@
 """What a network starts from: a BERT, a UNITER or UC2 checkpoint, one of our models, or nothing."""
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -23,6 +24,7 @@ _XLM_R_EPS = 1e-5
 _HEAD_WIDTH = 64
 _UNITER_TOKENS = 28_996
 _UC2_TOKENS = 250_002
+_EMBEDDINGS = ("words", "positions", "types", "input_norm.", "regions.", "graphs.")
 _OURS = {"head.linear": "heads.words.hidden.linear", "head.norm": "heads.words.hidden.norm"}
 _LAYERS = {
     "img_embeddings.img_linear": "regions.features.linear",
@@ -76,13 +78,14 @@ def from_bert(name: str, options: FusionOptions) -> Backbone:
     return Backbone(shape, _renamed(bert.first_layers(taken).weights), bert.tokenizer, shape.norm_eps)
 
 
-def from_checkpoint(path: Path, bert: str | None) -> Backbone:
+def from_checkpoint(path: Path, bert: str | None, renamings: Sequence[str] = ()) -> Backbone:
     """Such a file has no config, so its shape is read off its weights. `bert` has its tokenizer."""
     source = Source(str(path), path.parent)
     read = read_tensors(path)
     with source.explaining_gaps():
         inner = read.get("model_state", read)
-        stored = backbone({name.removeprefix("module."): tensor for name, tensor in inner.items()})  # type: ignore[union-attr]
+        renamed = _with_keys_renamed(inner, renamings, path)  # type: ignore[arg-type]
+        stored = backbone({name.removeprefix("module."): tensor for name, tensor in renamed.items()})
         uc2_types = stored.get("embeddings.new_token_type_embeddings.weight")
         is_uc2 = uc2_types is not None
         if uc2_types is not None:
@@ -119,6 +122,30 @@ def from_checkpoint(path: Path, bert: str | None) -> Backbone:
     shape = _shape(depth, width, heads or max(1, width // _HEAD_WIDTH), hidden)
     weights = {name: tensor.float() for name, tensor in weights.items()}
     return Backbone(shape, weights, tokenizer, _XLM_R_EPS if is_uc2 else _BERT_EPS, warnings=warnings)
+
+
+def first_layers(whole: Backbone, taken: int, depth: int | None) -> Backbone:
+    """Its embeddings and so many layers. The pooler and the heads have learned to read the last one."""
+    layers = whole.shape.layers
+    if taken > min(len(layers), depth or taken):
+        raise InputError(f"--from-layers is at most --depth, and at most the {len(layers)} that --from has.")
+    kept = (*_EMBEDDINGS, *(f"transformer.blocks.{number}." for number in range(taken)))
+    is_whole = taken == len(layers) and depth in (None, taken)
+    weights = {name: tensor for name, tensor in whole.weights.items() if is_whole or name.startswith(kept)}
+    shape = whole.shape.model_copy(update={"layers": layers[:1] * (depth or taken or len(layers))})
+    return replace(whole, shape=shape, weights=weights)
+
+
+def _with_keys_renamed(weights: Weights, renamings: Sequence[str], path: Path) -> Weights:
+    for renaming in renamings:
+        old, _, new = renaming.partition("=")
+        names = {name: new + name[len(old) :] for name in weights if name.startswith(old)}
+        if not names:
+            raise InputError(f"No key of {path} begins with '{old}' (--rename-key). The first is '{min(weights)}'.")
+        if taken := (weights.keys() - names.keys()) & set(names.values()):
+            raise InputError(f"--rename-key {renaming} would give {path} two keys '{min(taken)}'.")
+        weights = {names.get(name, name): tensor for name, tensor in weights.items()}
+    return weights
 
 
 def _shape(depth: int, width: int, heads: int, hidden: int) -> TransformerConfig:

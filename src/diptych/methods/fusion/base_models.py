@@ -14,7 +14,7 @@ from diptych.data.text.tokenizer import Tokenizer
 from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.errors import InputError
 from diptych.files import digest
-from diptych.methods.fusion.backbones import Backbone, from_bert, from_checkpoint, from_scratch
+from diptych.methods.fusion.backbones import Backbone, first_layers, from_bert, from_checkpoint, from_scratch
 from diptych.methods.fusion.config import DEFAULT_BERT, FusionOptions
 from diptych.methods.fusion.detector import Detector
 from diptych.methods.fusion.folder import FusionParts
@@ -49,6 +49,8 @@ class BaseModels:
         open_encoder: Callable[[str], FrozenEncoder],
     ) -> "BaseModels":
         backbone, name = _backbone(options, earlier)
+        if options.from_layers is not None:
+            backbone = first_layers(backbone, options.from_layers, options.depth)
         tokenizer = backbone.tokenizer
         if tokenizer is not None and not (tokenizer.rules.start_ids and tokenizer.rules.end_ids):
             raise InputError("This tokenizer puts no start and end tokens around a text. Take BERT's or XLM-R's.")
@@ -137,7 +139,7 @@ def _backbone(options: FusionOptions, earlier: FusionParts | None) -> tuple[Back
         backbone = Backbone(config.transformer, weights, earlier.tokenizer, config.words.norm_eps, config)
         return backbone, str(options.from_)
     if options.from_ is not None:
-        return from_checkpoint(Path(options.from_), options.bert), options.from_
+        return from_checkpoint(Path(options.from_), options.bert, options.rename_key), options.from_
     if options.arch is not None:
         return from_scratch(options), "scratch"
     named = (store_tokens(Path(source)).name for source in options.data if is_text_store(source))

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator
 from diptych.data.config import StoreOptions
 from diptych.data.details import MOST_BOXES, Task
 from diptych.data.questions.region_stores import CountRule
-from diptych.engine.config import Data, TrainOptions
+from diptych.engine.config import Data, ScheduleShape, TrainOptions
 from diptych.errors import InputError, suggest
 from diptych.models.config import DEFAULT_MODEL
 from diptych.options import Name, Names, Options, section
@@ -26,7 +26,7 @@ OBJECTIVE_NAMES = tuple(
 Protocol = Literal["rerank", "quick", "full"]
 _COUNTING = ("confidence", "min_regions", "max_regions", "region_count")
 _OF_IMAGES = ("encoder", "grid", "detector", "given_boxes", "evidence")
-_OF_A_NEW_MODEL = ("bert_layers", "arch", "width", "depth", "tokenizer", "vocab_size")
+_OF_A_NEW_MODEL = ("bert_layers", "arch", "width", "tokenizer", "vocab_size")
 _PRETRAINING = "objective word_mask region_mask mismatch_share ot_weight ot_matched_only nce_negatives nce_temperature"
 _HARD = "hard_negatives hard_count hard_from hard_among hard_pool mine_every"
 _MATCHING = f"rank_loss margin negatives {_HARD} protocol shortlist"
@@ -90,6 +90,15 @@ class FusionOptions(TrainOptions, StoreOptions):
     task: Task | None = section("Run")(None, "The task that the model is trained for.")
 
     from_: Name | None = _start(None, "A fusion model to continue from, or a UNITER or UC2 checkpoint file.")
+    from_layers: int | None = _start(
+        None,
+        "Number of layers taken from --from, counted from the first. With 0, only its embeddings are taken. Its heads "
+        "go with its last layer.",
+        ge=0,
+    )
+    rename_key: Names = _start(
+        [], "Rename the keys of a checkpoint file that begin with OLD, as OLD=NEW. Repeat the flag for each."
+    )
     bert: Name | None = _start(None, f"The BERT, MiniLM or XLM-R model to start from. Default: {DEFAULT_BERT}.")
     bert_layers: int | None = _start(
         None, "Number of layers taken from --bert, counted from the first. With 0, only its embeddings are taken.", ge=0
@@ -106,7 +115,7 @@ class FusionOptions(TrainOptions, StoreOptions):
     )
     depth: int | None = _start(
         None,
-        "Total number of transformer layers. Those that --bert does not supply are initialised randomly.",
+        "Total number of transformer layers. Those beyond --bert-layers or --from-layers are initialised randomly.",
         ge=1,
         le=200,
     )
@@ -298,6 +307,15 @@ class FusionOptions(TrainOptions, StoreOptions):
         "10.",
         gt=0,
     )
+    head_lr_for: Literal["new", "all"] = section("What is trained")(
+        "new", "Whether --head-lr-factor is for new weights alone, or also for the heads that come with --from."
+    )
+    pretrained_schedule: ScheduleShape | None = section("Optimiser")(
+        None, "Learning rate schedule of the weights that --head-lr-factor is not for. Default: as --schedule."
+    )
+    pretrained_warmup_steps: int | None = section("Optimiser")(
+        None, "Number of warm-up steps of those weights. Default: as --warmup-steps.", ge=0
+    )
     lock_words: bool | None = section("What is trained")(
         None, "Freeze the token embeddings. Default: when fine-tuning pretrained ones on a CPU."
     )
@@ -357,6 +375,12 @@ class FusionOptions(TrainOptions, StoreOptions):
 
     def _check_base(self) -> None:
         self.require("--from has its own", self.from_ is None, *_OF_A_NEW_MODEL)
+        self.require("--from has its own", self.from_ is None or self.from_layers is not None, "depth")
+        self.require("it belongs to --from", self.from_, "from_layers", "head_lr_for")
+        self.require("it belongs to a checkpoint file as --from", self.is_imported, "rename_key")
+        self.require("--arch starts from scratch", self.arch is None, "pretrained_schedule", "pretrained_warmup_steps")
+        if odd := [text for text in self.rename_key if "=" not in text]:
+            raise InputError(f"--rename-key is like bert.=uniter., not '{odd[0][:80]}'.")
         self.require("the model of --from has its own", self.from_ is None or self.is_imported, "bert")
         self.require("--arch starts from scratch", self.arch is None, "bert", "bert_layers", "head_lr_factor")
         self.require("it belongs to --arch", self.arch, "width", "tokenizer", "vocab_size")

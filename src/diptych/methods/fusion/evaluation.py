@@ -48,11 +48,12 @@ class FusionEvaluator(Evaluator[Dataset]):
         self._likeliest = 0.0
         new_weights = model.network.config.new_weights
         has_new_layers = any(name.startswith(("heads.", "regions.features")) for name in new_weights)
-        self._knew = not has_new_layers and self._options.protocol != "rerank"  # The base model can do the task.
+        # Whether the base model can do the task.
+        self.starts_able = not has_new_layers and self._options.protocol != "rerank"
 
     @property
     def baseline(self) -> str:
-        if self._knew:
+        if self.starts_able:
             return "the model that the run started from"
         if self._options.task == "match":
             return "the encoder's own ranking" if self._options.protocol == "rerank" else "a random ranking"
@@ -76,7 +77,7 @@ class FusionEvaluator(Evaluator[Dataset]):
         return rows / _PASSES_IN_A_STEP / (1 + options.adv_steps if options.adversarial else 1)
 
     def baseline_work(self) -> float:
-        return super().baseline_work() if self._knew else 0.0
+        return super().baseline_work() if self.starts_able else 0.0
 
     def closing_work(self) -> float:
         """The test split is scored again without its images, or the reranker's weight is fitted."""
@@ -103,7 +104,7 @@ class FusionEvaluator(Evaluator[Dataset]):
     def score_baseline(self, part: Dataset) -> Scores:
         model = self._model
         options = self._options
-        if self._knew:
+        if self.starts_able:
             return self.score(part)
         if options.task == "pretrain":
             batcher = replace(self._batcher, dataset=self._datasets[id(part)])

@@ -125,6 +125,9 @@ class FusionMethod(Method[FusionOptions]):
     def describe(self) -> dict[str, str]:
         return summary.training_plan(self.task)
 
+    def starts_as_baseline(self) -> bool:
+        return self.evaluator.starts_able
+
     def finalize(self, state: LoopState, notes: list[str]) -> Outcome:
         evaluator = self.evaluator
         options = self.task.options
@@ -140,7 +143,7 @@ class FusionMethod(Method[FusionOptions]):
             entries["rerank_weight"] = evaluator.weight
         if evaluator.calibration is not None:
             evaluator.calibration.apply(network)
-        self._step = state.best_step or state.step
+        self._step = state.chosen_step
         return Outcome(changes, evaluator.baseline, notes, entries)
 
     def card(self) -> ModelCard:

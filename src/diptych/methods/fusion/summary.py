@@ -41,8 +41,13 @@ def training_plan(task: FusionTask) -> dict[str, str]:
     if options.adversarial:
         objective += f"; adversarial on {options.adversarial}, in {options.adv_steps} passes"
     optimiser = describe_optimiser(options)
-    if options.head_lr_factor not in (None, 1) and config.new_weights:
-        optimiser += f"; new weights at {options.head_lr_factor:g} times that rate"
+    faster = "heads and new weights" if options.head_lr_for == "all" else "new weights"
+    if options.head_lr_factor not in (None, 1) and (config.new_weights or options.head_lr_for == "all"):
+        optimiser += f"; {faster} at {options.head_lr_factor:g} times that rate"
+    if options.pretrained_schedule or options.pretrained_warmup_steps is not None:
+        warmup = options.warmup_steps if options.pretrained_warmup_steps is None else options.pretrained_warmup_steps
+        schedule = options.pretrained_schedule or options.schedule
+        optimiser += f"; pretrained weights with {warmup} warm-up steps and the {schedule} schedule"
     return {
         "Model": model,
         "Objective": objective,

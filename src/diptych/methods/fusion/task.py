@@ -12,7 +12,7 @@ from torch import nn
 from diptych.distributed import current_world
 from diptych.engine.parallel import Sharding
 from diptych.engine.passes import Passes
-from diptych.engine.task import Losses, ParameterRule, Phase, Task
+from diptych.engine.task import Losses, ParameterRule, Phase, Schedule, Task
 from diptych.methods.fusion.adversarial import adversarial_loss
 from diptych.methods.fusion.batches import Batch, Batcher, compute_losses
 from diptych.methods.fusion.config import FusionOptions
@@ -103,8 +103,13 @@ class FusionTask(Task[Step]):
         return size or None
 
     def parameter_rule(self, name: str, parameter: nn.Parameter) -> ParameterRule:
-        is_new = name in self.network.config.new_weights
-        return ParameterRule((self.options.head_lr_factor or 1.0) if is_new else 1.0, parameter.ndim > 1)
+        options = self.options
+        decays = parameter.ndim > 1
+        if name in self.network.config.new_weights or (options.head_lr_for == "all" and name.startswith("heads.")):
+            return ParameterRule(options.head_lr_factor or 1.0, decays)
+        return ParameterRule(
+            1.0, decays, schedule=Schedule(options.pretrained_schedule, options.pretrained_warmup_steps)
+        )
 
     def _head_losses(self, objective: str, chunk: Chunk, matched_fraction: float, shifts: Shifts) -> list[HeadLoss]:
         with self.runtime.autocast():

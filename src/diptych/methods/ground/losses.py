@@ -17,8 +17,8 @@ _LABELS_ON_A_CPU = 128
 
 
 def label_sums(lm: LanguageModel, img_rows: Tensor, rows: Rows, hidden: Tensor, examples: int) -> Tensor:
-    """[examples,kinds,3]: the sums of its labels' losses and of their hits, and their number."""
-    sums = torch.zeros(2 * examples, 3, device=hidden.device)
+    """[examples,kinds,4]: the sums of its labels' losses, their hits, their number, and their hits in the top five."""
+    sums = torch.zeros(2 * examples, 4, device=hidden.device)
     head = partial(lm.logits, more_rows=img_rows)
     labels = torch.tensor(rows.labels, dtype=torch.long).view(-1, 5)
     for is_frozen in (False, True):
@@ -30,16 +30,17 @@ def label_sums(lm: LanguageModel, img_rows: Tensor, rows: Rows, hidden: Tensor, 
         for part in selected.split(_LABELS_ON_A_CPU if hidden.is_cpu else _LABELS_AT_ONCE):
             places, targets, owners, kinds, _ = part.unbind(1)
             # Logits are the largest tensors of a step, so they are computed again instead of kept.
-            losses, hits = checkpoint(
-                _losses_and_hits, head, source.index_select(0, places), targets, use_reentrant=False
+            losses, ranks = checkpoint(
+                _losses_and_ranks, head, source.index_select(0, places), targets, use_reentrant=False
             )
-            sums = sums.index_add(0, 2 * owners + kinds, torch.stack([losses, hits, torch.ones_like(losses)], dim=1))
-    return sums.view(examples, 2, 3)
+            terms = torch.stack([losses, ranks == 0, torch.ones_like(losses), ranks < 5], dim=1)
+            sums = sums.index_add(0, 2 * owners + kinds, terms)
+    return sums.view(examples, 2, 4)
 
 
-def _losses_and_hits(head: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def _losses_and_ranks(head: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     losses, logits = token_losses(head, hidden, targets)
-    return losses, logits.detach().gather(1, targets[:, None])[:, 0] >= logits.detach().amax(1)
+    return losses, (logits > logits.gather(1, targets[:, None])).sum(1)
 
 
 def generation_losses(conditions: Tensor, targets: Tensor) -> Tensor:

@@ -117,6 +117,9 @@ class GroundMethod(Method[GroundOptions]):
     def describe(self) -> dict[str, str]:
         return summary.training_plan(self.task)
 
+    def starts_as_baseline(self) -> bool:
+        return self._base.earlier is not None
+
     def finalize(self, state: LoopState, notes: list[str]) -> Outcome:
         changes = self.evaluator.changes(is_as_validated=state.best_step == state.step)
         decision_notes, entries = self.evaluator.fit_decision(changes)

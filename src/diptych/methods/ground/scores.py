@@ -147,7 +147,9 @@ def _caption_sums(model: Grounded, captions: list[Ids], embeddings: Tensor) -> T
             script.add_captions(rows, {number: ids}, learns_start=False)
         hidden = script.read(rows, model.network.inputs(embeddings[done : done + len(part)]))
         done = done + len(part)
-        sums.append(label_sums(script.lm, model.network.table("outputs"), rows, hidden, len(part))[:, CAPTION].cpu())
+        sums.append(
+            label_sums(script.lm, model.network.table("outputs"), rows, hidden, len(part))[:, CAPTION, :3].cpu()
+        )
     return gather_rows(torch.cat(sums))
 
 

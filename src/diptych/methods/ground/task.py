@@ -17,6 +17,7 @@ from diptych.engine.task import Losses, ParameterRule, Phase, Task
 from diptych.losses.contrastive import Matches, softmax_loss
 from diptych.losses.gathering import gather_rows
 from diptych.methods.ground.config import GroundOptions
+from diptych.methods.ground.diagnostics import embedding_norms, retrieval_accuracies
 from diptych.methods.ground.losses import generation_losses, label_sums
 from diptych.methods.ground.network import GroundNetwork
 from diptych.methods.ground.sequences import CAPTION, TEXT, Rows, Script
@@ -28,7 +29,7 @@ from diptych.models.transformer import Transformer
 _LR_FACTORS = {"prefix.bias": 10.0, "prefix.weight": 0.3}
 _FITTED = ("img_rows", "picture_head", "query_head")
 _FITTED_LR_FACTOR = 0.1  # At the full learning rate, the steps undo the fit.
-_SUMS = 7  # of an example: three for each kind of label, and its generation loss
+_SUMS = 9  # of an example: four for each kind of label, and its generation loss
 
 
 @dataclass(frozen=True)
@@ -118,12 +119,13 @@ class GroundTask(Task[GroundBatch]):
         network = self.network
         outputs = gather_rows(passes.in_chunks(lambda chunk: self._outputs(chunk, batch.stores), batch.chunks))
         # Every process has the whole batch's terms, and the loop averages over the processes.
-        labels = outputs[:, : _SUMS - 1].sum(0).view(2, 3)
+        labels = outputs[:, : _SUMS - 1].sum(0).view(2, 4)
         terms = {}
-        diagnostics = {}
+        diagnostics = embedding_norms(network, batch.images)
         if self._caption_weight:
             terms["caption"] = self._caption_weight * labels[CAPTION, 0] / labels[CAPTION, 2]
             diagnostics["token_accuracy"] = 100 * labels[CAPTION, 1] / labels[CAPTION, 2]
+            diagnostics["token_top5"] = 100 * labels[CAPTION, 3] / labels[CAPTION, 2]
         img_token_weight = 0.0
         if self._retrieves:
             img_token_weight += options.retrieval_weight
@@ -136,6 +138,7 @@ class GroundTask(Task[GroundBatch]):
             contrast = softmax_loss(images, outputs[:, _SUMS:], network.log_scale.exp(), batch.matches)
             terms["retrieval"] = options.retrieval_weight * contrast.loss
             diagnostics["batch_accuracy"] = 100 * contrast.accuracy
+            diagnostics |= retrieval_accuracies(images, outputs[:, _SUMS:], batch.matches)
         if self._generates:
             terms["generation"] = options.generation_weight * outputs[:, _SUMS - 1].mean()
         return Losses(terms, len(outputs), diagnostics)

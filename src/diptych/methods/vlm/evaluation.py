@@ -49,6 +49,11 @@ class VlmEvaluator(Evaluator[Dataset]):
         with console.silenced():
             return super().validate(step)
 
+    def keep_start(self) -> None:
+        """The starting weights go with the prompts that they had."""
+        self._tuned.model.config = self._start.model.config
+        self._tuned = self._start
+
     def changes(self, is_as_validated: bool) -> list[Change]:
         return self.score_result(self.validated if is_as_validated else None)
 

@@ -145,7 +145,12 @@ class VlmMethod(Method[VlmOptions]):
     def describe(self) -> dict[str, str]:
         return summary.training_plan(self.task)
 
+    def starts_as_baseline(self) -> bool:
+        return True
+
     def finalize(self, state: LoopState, notes: list[str]) -> Outcome:
+        if state.keeps_start:
+            self.evaluator.keep_start()
         changes = self.evaluator.changes(is_as_validated=state.best_step == state.step)
         trained = sum(weight.numel() for weight in trainable_parameters(self.task.module).values())
         withheld = self.evaluator.without_images(changes[0])

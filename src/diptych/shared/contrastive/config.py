@@ -76,6 +76,13 @@ class DualOptions(TrainOptions):
         lt=1,
     )
 
+    captions_per_image: int | None = _inputs(
+        None,
+        "Maximum number of an image's rows that come in one batch, where the image is embedded once for all of them. "
+        "Default: up to 5 from scratch, otherwise 1.",
+        ge=1,
+        le=1000,
+    )
     random_crop: float = _inputs(
         1.0, "Smallest fraction of an image's area that a random crop keeps; 1 turns cropping off.", ge=0.01, le=1
     )

@@ -64,7 +64,8 @@ class DualTask(Task[DualBatch], Generic[Config]):
         self._world = current_world()
         self.runtime = encoder.runtime
         self.pairs = Pairs(union(sources), templates, encoder.tokenizer)
-        self.order = Mixture(sources, options.weight, options.batch_size * options.accumulate, options.seed)
+        rows = options.batch_size * options.accumulate
+        self.order = Mixture(sources, options.weight, rows, options.seed, options.captions_per_image or 1)
         self._fill: FillAhead | None = None
         self._adopt(encoder)
 

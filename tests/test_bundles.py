@@ -1,11 +1,14 @@
 """Several captions of an image in one batch."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from diptych import InputError
 from diptych.data.sampling.order import BundledShuffle
-from tests.runs import make_task
+from tests.pictures import write_noise_pairs
+from tests.runs import make_task, train
 
 
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=60), st.integers(1, 7), st.integers(0, 3))
@@ -31,3 +34,8 @@ def test_an_image_is_embedded_once_for_its_captions(shapes):
         return len(selection.images)
 
     assert images_in_a_batch(captions_per_image=2) == 12 < images_in_a_batch(captions_per_image=1)
+
+
+def test_it_is_refused_where_each_image_has_one_row(shapes, tmp_path):
+    with pytest.raises(InputError, match="has several rows"):
+        train(shapes, tmp_path / "run", data=write_noise_pairs(tmp_path / "single", 8), captions_per_image=2)

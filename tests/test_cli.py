@@ -222,7 +222,7 @@ def test_the_whole_demo_ends_with_a_command_that_serves_it(run, hf, tmp_path, mo
     monkeypatch.setattr(every_method, "NAMES", 20)
     for job, short in (
         ("questions", {"epochs": 1}),
-        ("captions", {"epochs": 1, "arch": "tiny"}),
+        ("captioner", {"epochs": 1, "arch": "tiny"}),
         ("vlm", {"epochs": 1}),
         ("chat", {"epochs": 1}),
     ):
@@ -233,7 +233,7 @@ def test_the_whole_demo_ends_with_a_command_that_serves_it(run, hf, tmp_path, mo
     with serving(*words[words.index("serve") + 1 :]) as api:
         catalogue = api("/api/models")
     assert {one["name"]: one["languages"] for one in catalogue["models"]} == {
-        "captions": ["en", "de"],
+        "captioner": ["en", "de"],
         **{name: [] for name in ("questions", "demo", "small", "chat", "vlm")},
     }
     assert [one["rows"] for one in catalogue["indexes"]] == [6, 6, 6]

@@ -32,6 +32,9 @@ def test_only_some_layers_are_taken(cases, first, taken, depth, layers):
 def test_more_layers_than_there_are_are_refused(cases, first, tmp_path):
     with pytest.raises(InputError, match="at most the 2 that --from has"):
         fuse(cases, "vqa", tmp_path / "run", from_=first, from_layers=3)
+    with pytest.raises(InputError, match="every weight is pretrained"):
+        fuse(cases, "vqa", tmp_path / "run", from_=first, pretrained_schedule="step", decay_every=2)
+    assert fuse(cases, "vqa", tmp_path / "run", from_=first, schedule="step", decay_every=2, steps=1)["steps"] == 1
 
 
 @pytest.mark.parametrize(

@@ -64,5 +64,6 @@ def test_a_run_resumes_exactly_and_logs_its_loss_scale(shapes, tmp_path):
 
 
 def test_it_is_refused_where_no_block_is_trained(shapes, hf, tmp_path):
-    with pytest.raises(InputError, match="this run trains none"):
+    with pytest.raises(InputError, match="none is trained"):
         train(shapes, tmp_path / "run", from_=hf["clip"], lora=2, optimizer="muon")
+    assert train(shapes, tmp_path / "run", from_=hf["clip"], lora=2, steps=1)["steps"] == 1

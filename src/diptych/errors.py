@@ -15,6 +15,10 @@ class InputError(DiptychError, ValueError):
     """A file, option or argument cannot be used. The message names the cause, the place and the fix."""
 
 
+class IdleOptionError(InputError):
+    """An option would have no effect."""
+
+
 class NewerFormatError(InputError):
     """A stored file comes from a later release."""
 

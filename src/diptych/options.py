@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from diptych.errors import InputError, suggest
+from diptych.errors import IdleOptionError, InputError, suggest
 
 
 def _as_text(value: Any) -> Any:
@@ -74,7 +74,7 @@ class Options(BaseModel):
             return
         for name in names:
             if getattr(self, name) != type(self).model_fields[name].default:
-                raise InputError(f"{flag(name)} would have no effect: {reason}.")
+                raise IdleOptionError(f"{flag(name)} would have no effect: {reason}.")
 
 
 def section(title: str) -> Callable[..., Any]:

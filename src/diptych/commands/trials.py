@@ -168,6 +168,8 @@ class Trials:
 
         result = train(self._plan.method, **options.given(), on_validation=on_validation)
         self._require_same_data(run)
+        if result.get("kept_baseline"):  # Its score is not its own, and would tie with every other such trial's.
+            raise TrainingError(result["verdict"])
         return self._value(result["val"][0]["after"])
 
     def _value(self, scores: Mapping[str, float]) -> float:

@@ -210,6 +210,10 @@ class TrainOptions(RunOptions):
     def has_length(self) -> bool:
         return any(getattr(self, name) is not None for name in LENGTHS)
 
+    @property
+    def schedules(self) -> set[ScheduleShape]:
+        return {self.schedule}
+
     def check_weights(self, sources: int) -> None:
         if self.weight and len(self.weight) != sources:
             raise InputError(f"Give a --weight for each of the {sources} sources, not {len(self.weight)} in all.")
@@ -220,6 +224,6 @@ class TrainOptions(RunOptions):
         if len(lengths) > 1:
             raise InputError(f"Give one length, not {' and '.join(lengths)}.")
         self.require("there is one source", len(self.data) > 1, "weight")
-        self.require("it belongs to --schedule step", self.schedule == "step", "decay_every", "decay_factor")
-        self.require("the constant schedule does not decay", self.schedule != "constant", "final_lr_share")
+        self.require("it belongs to --schedule step", "step" in self.schedules, "decay_every", "decay_factor")
+        self.require("the constant schedule does not decay", self.schedules != {"constant"}, "final_lr_share")
         self.require("--holdout 0 leaves nothing to validate on", self.holdout != 0, "patience", "val_every")

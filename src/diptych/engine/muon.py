@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from diptych.engine.config import TrainOptions
 from diptych.engine.parallel import is_sharded, slice_like
 from diptych.losses.gathering import gather_rows
 from diptych.models.linear import linear_layers
@@ -28,6 +29,14 @@ def hidden_matrices(module: nn.Module) -> set[Tensor]:
     """Those of the transformer blocks. Embeddings and heads are better left to AdamW."""
     blocks = (block for block in module.modules() if isinstance(block, Block))
     return {layer.weight for block in blocks for layer in linear_layers(block)}
+
+
+def check_optimizer(module: nn.Module, options: TrainOptions) -> None:
+    if options.optimizer == "muon":
+        trains_any = any(matrix.requires_grad for matrix in hidden_matrices(module))
+        options.require(
+            "Muon is for the matrices of Diptych's own blocks, and none is trained", trains_any, "optimizer"
+        )
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:

@@ -63,8 +63,6 @@ class Optimizer:
         self._average = GradientAverage(self.parameters.values())
         matrices = hidden_matrices(task.module) if options.optimizer == "muon" else set()
         for_muon = {name: parameter for name, parameter in self.parameters.items() if parameter in matrices}
-        if options.optimizer == "muon" and not for_muon:
-            raise InputError("--optimizer muon is for the matrices of Diptych's own blocks, and this run trains none.")
         others = self._groups(name for name in self.parameters if name not in for_muon)
         self.adamw = torch.optim.AdamW(others, betas=options.betas, eps=options.eps, fused=True)
         self._optimizers: list[torch.optim.Optimizer] = [self.adamw]

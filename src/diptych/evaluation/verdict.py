@@ -30,6 +30,7 @@ class Change:
     judged: Pair | None  # the scores of those rows
     comparisons: dict[str, Comparison]
     outcome: Outcome
+    fallback: str = ""  # what is handed over, if the trained model lost to the baseline
 
     @property
     def is_partial(self) -> bool:
@@ -42,7 +43,7 @@ class Change:
     @property
     def numbers(self) -> str:
         """Empty if nothing was judged."""
-        if self.judged is None:
+        if self.judged is None or self.fallback:
             return ""
         name = self.judged[1].headline
         headline = self.comparisons[name]
@@ -58,6 +59,8 @@ class Change:
     def verdict(self) -> str:
         unseen = self.unseen
         count, unit = scored_items(self.after.values)
+        if self.fallback:
+            return f"Training did not help on this data, so {self.fallback}."
         if self.outcome in _VERDICTS:
             return f"{_VERDICTS[self.outcome]} {unseen.caveat}".rstrip()
         needed = f"It takes a --test set of {FEWEST_TO_JUDGE} or more unseen {unit}s"

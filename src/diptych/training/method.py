@@ -45,6 +45,7 @@ class Outcome:
     entries: dict[str, Any] = field(default_factory=dict)  # of the result, beside or in place of the usual ones
     facts: dict[str, str] = field(default_factory=dict)  # the same for the report and the model card
     plot: Image | None = None
+    fallback: str = ""  # as a `Change` has it, unless it is the start that validation has kept
 
 
 class BaseMethod(ABC, Generic[Options]):

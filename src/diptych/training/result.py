@@ -27,6 +27,7 @@ def training_result(
         | describe_mistakes(changes[0].fairest[1].labelled)
         | {
             "verdict": changes[0].summary,
+            "kept_baseline": bool(changes[0].fallback),
             "drift": None,
             "baseline": baseline,
             "val": [by_set[id(dataset)] for dataset in splits.val],

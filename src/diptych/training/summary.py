@@ -24,19 +24,16 @@ def announce(plan: dict[str, str], warnings: Sequence[str] = ()) -> None:
 
 
 def run_facts(plan: dict[str, str], splits: Splits[Any], state: LoopState) -> dict[str, str]:
-    chosen = "the last" if state.best_step is None else f"the best on {splits.val[0].name}"
     if not state.step:
         return plan
+    if state.keeps_start:
+        return plan | {"Checkpoint": "none: the starting model"}
+    chosen = "the last" if state.best_step is None else f"the best on {splits.val[0].name}"
     return plan | {"Checkpoint": f"step {state.chosen_step:,} of {state.step:,}, {chosen}"}
 
 
 def loop_notes(options: RunOptions, splits: Splits[Any], state: LoopState) -> list[str]:
     notes = list(splits.notes)
-    if state.keeps_start:
-        notes.append(
-            f"Every checkpoint was worse than the starting model on {splits.val[0].name}, so the model has the "
-            "starting weights. Try more data, or a lower --lr."
-        )
     if isinstance(options, TrainOptions) and state.step != options.steps:
         notes.append(f"Training stopped early, after {options.patience} validations without a better score.")
     if state.skipped_steps:
@@ -48,6 +45,10 @@ def loop_notes(options: RunOptions, splits: Splits[Any], state: LoopState) -> li
     if state.skipped_rows:
         notes.append(f"Skipped {console.counted(state.skipped_rows, 'streamed row')}; `diptych check` lists them.")
     return notes
+
+
+def describe_kept_start(chosen_on: str) -> str:
+    return f"the model has the starting weights: the trained ones were worse on {chosen_on}"
 
 
 def describe_withheld(change: Change) -> str:

@@ -4,6 +4,7 @@ import os
 import time
 from abc import ABC, abstractmethod
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -18,10 +19,11 @@ from diptych.engine.checkpoints import LoopState
 from diptych.engine.config import RunOptions, TrainOptions
 from diptych.engine.loop import Loop
 from diptych.engine.memory import explaining_memory
+from diptych.engine.muon import check_optimizer
 from diptych.engine.processes import joined
 from diptych.engine.run_folder import RunFolder, RunRecord
 from diptych.engine.timing import has_blocks, try_compiling
-from diptych.errors import InputError
+from diptych.errors import IdleOptionError, InputError
 from diptych.models.config import DEFAULT_MODEL, SIGLIP
 from diptych.models.runtime import Runtime, choose_runtime
 from diptych.training.budget import TimeBudget
@@ -33,7 +35,7 @@ from diptych.training.loading import ModelOpener
 from diptych.training.method import BaseMethod, DirectMethod, Method, Outcome, Precompute
 from diptych.training.result import training_result, write_outcome
 from diptych.training.run import Run
-from diptych.training.summary import announce, loop_notes, run_facts
+from diptych.training.summary import announce, describe_kept_start, loop_notes, run_facts
 
 Result = dict[str, Any]
 AnyMethod = TypeVar("AnyMethod", bound=BaseMethod[Any])
@@ -165,13 +167,15 @@ class LoopTrainer(Trainer[Method[Any]]):
         precompute = self._announce_precompute(options)
         options, unspent = self._before_building(options, precompute)
 
-        method.task, method.evaluator = method.build(options)
-        task = method.task
-        costs = CostModel(task, method.workload(), validates=bool(method.splits.val))
         try:
+            method.task, method.evaluator = method.build(options)
+            task = method.task
+            check_optimizer(task.module, options)
+            costs = CostModel(task, method.workload(), validates=bool(method.splits.val))
             task.options = with_length(method, costs, self._growth, unspent)
-        except ShortBudgetError:
-            if not options.dry_run:  # Its record would stand in the way of the command that the error advises.
+        except (ShortBudgetError, IdleOptionError):
+            # A new run's record would stand in the way of the command that the error advises.
+            if not options.dry_run and (self._run.record is None or self._run.record.resolved["steps"] is None):
                 self._world.on_main_process(self._run.folder.withdraw)
             raise
         announce(method.describe(), method.warnings())
@@ -243,9 +247,12 @@ class LoopTrainer(Trainer[Method[Any]]):
     def _finish(self, state: LoopState, early_plan: dict[str, str]) -> Result:
         method = self._method
         began = time.monotonic() - state.seconds
-        facts = run_facts(early_plan | method.describe(), method.splits, state)
+        plan = early_plan | method.describe()
         outcome = method.finalize(state, loop_notes(method.task.options, method.splits, state))
-        return self._write(method.task.options, outcome, facts, state, began)
+        if outcome.fallback or state.keeps_start:
+            fallback = outcome.fallback or describe_kept_start(method.splits.val[0].name)
+            outcome.changes[0] = replace(outcome.changes[0], fallback=fallback)
+        return self._write(method.task.options, outcome, run_facts(plan, method.splits, state), state, began)
 
 
 def _with_split(requested: RunOptions, record: RunRecord | None) -> RunOptions:

@@ -20,7 +20,7 @@ _EXAMPLES = 3
 SETTINGS: dict[str, dict[str, Any]] = {
     "small": {"keep": 0.75, "steps": 0, "calibration": 192},
     "questions": {"task": "vqa", "bert_layers": 2, "epochs": 10},
-    "captions": {"arch": "small", "epochs": 40, "neighbours": 1, "noise": 0.8},  # One name is no stand-in for another.
+    "captioner": {"arch": "small", "epochs": 40, "neighbours": 1, "noise": 0.8},  # No name stands in for another.
     "vlm": {"max_encoded": 60, "epochs": 2},
     "chat": {"epochs": 2},
 }
@@ -59,8 +59,8 @@ def run_every_method(
 
     names = write_names(data / "names.csv", first_of("train", NAMES))
     title = "Captions in English and German, learned from names without their images"
-    examples = run(title, "captions", train_caption, names, encoder=small, val=unseen, pictures=pairs)
-    written = [caption(out / "captions", list(shown.values()), lang=lang, **machine) for lang in ("en", "de")]
+    examples = run(title, "captioner", train_caption, names, encoder=small, val=unseen, pictures=pairs)
+    written = [caption(out / "captioner", list(shown.values()), lang=lang, **machine) for lang in ("en", "de")]
     for name, english, german in zip(shown, *(result["captions"] for result in written), strict=True):
         examples.append(f"{name}: {english['text']} / {german['text']}")
 
@@ -81,5 +81,5 @@ def run_every_method(
     examples += (f"{name} -> {searcher.search(name, top=1)[0]['columns']['caption']}" for name in shown)
     return {
         "jobs": jobs,
-        "serve": list(map(str, (*indexes.values(), out / "captions", out / "questions", out / "vlm"))),
+        "serve": list(map(str, (*indexes.values(), out / "captioner", out / "questions", out / "vlm"))),
     }

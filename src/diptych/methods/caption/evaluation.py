@@ -18,7 +18,7 @@ from diptych.methods.caption.sentence_scores import Sentences
 from diptych.methods.caption.targets import Targets
 from diptych.models.decoding_options import DecodingOptions
 from diptych.shared.frozen_embeddings import embeddings_of
-from diptych.training.evaluator import Evaluator, validation_scores
+from diptych.training.evaluator import Evaluator
 
 # The cost of scoring, in training rows.
 _ROWS_FOR_A_CAPTION = 4
@@ -79,41 +79,35 @@ class CaptionEvaluator(Evaluator[Corpus]):
             return self._score(part, self._earlier)
         if not part.has_images:
             return self._sentences(part).score_commonest(self._targets.counts(self._model.decoder.config.vocab_size))
-        return self._score_copier(part, self._copier)
+        return score_captions(self._copier.captions(self._embeddings[id(part)], part.languages[0]), part)
 
-    def choose_writer(self) -> tuple[list[Change], Copier | None, list[str]]:
-        """The changes, what copies captions in place of a decoder that loses to it, and a note on that.
+    def lost_on(self, changes: list[Change]) -> tuple[Corpus, Change] | None:
+        """The split that finds the trained model worse than a baseline which can be handed over.
 
-        Without validation pairs, the test pairs may tell that the decoder is clearly worse. That claims no gain.
+        Without validation pairs, the test pairs may find it clearly worse. Falling back then claims no gain.
         """
-        changes = self.score_result()
         splits = self._splits
-        if splits.val and splits.val[0].has_images:
-            part, scores = splits.val[0], validation_scores(splits, changes)[0]
-        elif splits.test.has_images and changes[0].outcome == "hurt":
-            part, scores = splits.test, changes[0].after
+        by_split = {id(part): change for part, change in zip(splits.scored, changes, strict=True)}
+        for part in splits.val[:1]:
+            change = by_split[id(part)]
+            if self._has_fallback(part) and change.after.goal < change.before.goal:
+                return part, change
+            if part.has_images:
+                return None
+        is_hurt = changes[0].outcome == "hurt" and self._has_fallback(splits.test)
+        return (splits.test, changes[0]) if is_hurt else None
+
+    def fall_back(self) -> Captioner:
+        """Make the baseline the model that is scored."""
+        if self._earlier is not None:
+            self._model = self._earlier
         else:
-            return changes, None, []
-        offered = self._copier, self._earlier and self._earlier.copier
-        copiers = [copier for copier in offered if copier and part.languages[0] in copier.texts]
-        goals = [self._score_copier(part, copier).goal for copier in copiers]
-        if not goals or max(goals) <= scores.goal:
-            return changes, None, []
-        self._model.copier = copiers[goals.index(max(goals))]
-        note = (
-            f"On {part.name}, the decoder's CIDEr is {scores.goal:.1f}, and copying the nearest training text gives "
-            f"{max(goals):.1f}. So the model copies. With a decoding option, such as --beams 3, the decoder writes."
-        )
-        return self.score_result(), self._model.copier, [note]
+            self._model.copier = self._copier
+        return self._model
 
-    @property
-    def starts_able(self) -> bool:
-        """Whether the starting model's decoder is what validation compares with."""
-        earlier = self._earlier
-        return earlier is not None and earlier.copier is None and all(map(self._knew, self._splits.val[:1]))
-
-    def _score_copier(self, part: Corpus, copier: Copier) -> Scores:
-        return score_captions(copier.captions(self._embeddings[id(part)], part.languages[0]), part)
+    def _has_fallback(self, part: Corpus) -> bool:
+        """An earlier model is none for a run that adds a language."""
+        return part.has_images if self._earlier is None else self._earlier.languages == self._model.languages
 
     def _knew(self, part: Corpus) -> bool:
         return self._earlier is not None and set(part.languages) <= set(self._earlier.languages)

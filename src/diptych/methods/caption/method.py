@@ -28,7 +28,15 @@ from diptych.methods.caption.folder import read_captioner, save_captioner
 from diptych.methods.caption.given_embeddings import given_embeddings
 from diptych.methods.caption.loader import CaptionLoader
 from diptych.methods.caption.model import Captioner, CaptionParts
-from diptych.methods.caption.summary import caption_card, data_plan, evaluation_notes, reading_warnings, training_plan
+from diptych.methods.caption.summary import (
+    COPYING,
+    caption_card,
+    data_plan,
+    describe_fallback,
+    evaluation_notes,
+    reading_warnings,
+    training_plan,
+)
 from diptych.methods.caption.targets import Targets
 from diptych.methods.caption.task import CaptionTask
 from diptych.models.dual_encoder import count_parameters
@@ -111,6 +119,9 @@ class CaptionMethod(Method[CaptionOptions]):
         frames = options.frames or USUAL_FRAMES
         embeddings = self._embedded(list(splits.train.inputs.values()), options)
         self._parts = self._initial_model(options, embeddings)
+        if base.earlier and base.earlier.copier and not self._validates_on_pairs:
+            self._parts = replace(self._parts, copier=base.earlier.copier)
+            self.note("The starting model copies its captions. So will this one, unless it is validated on pairs.")
         decoder = self._parts.decoder
         targets = Targets(splits.train, decoder.config.languages, self._parts.tokenizer, decoder.config.max_tokens)
         task = CaptionTask(decoder, splits.sources, targets, embeddings, options, self.run.runtime)
@@ -133,23 +144,33 @@ class CaptionMethod(Method[CaptionOptions]):
     def describe(self) -> dict[str, str]:
         return training_plan(self.task)
 
-    def starts_as_baseline(self) -> bool:
-        return self.evaluator.starts_able
-
     def finalize(self, state: LoopState, notes: list[str]) -> Outcome:
+        evaluator = self.evaluator
+        outcome = super().finalize(state, notes)
+        if (lost := evaluator.lost_on(outcome.changes)) is not None:
+            model = evaluator.fall_back()
+            self._parts = CaptionParts(model.decoder, model.tokenizer, model.copier)
+            outcome.changes = evaluator.score_result()
+            outcome.fallback = describe_fallback(*lost, self._base.earlier is None)
+            if self._base.earlier is not None:
+                state.best_step = 0
         decoder = self._parts.decoder
-        val = self.splits.val
         name = self._base.encoder_name
-        changes, copier, choice = self.evaluator.choose_writer()
-        self._parts = replace(self._parts, copier=copier)
-        entries = {
+        outcome.entries = {
             "parameters": count_parameters(decoder),
             "languages": list(decoder.config.languages),
-            "chosen_on_pairs": bool(val) and val[0].has_images,
-            "copies": copier is not None,
+            "chosen_on_pairs": self._validates_on_pairs,
+            "copies": self._parts.copier is not None,
         }
+        if self._parts.copier is not None:
+            outcome.facts = {"Writer": COPYING}
+            outcome.notes.append(f"The model {COPYING}.")
         decoder.config = decoder.config.model_copy(update={"encoder": None if is_local(name) else name})
-        return Outcome(changes, self.evaluator.baseline, [*choice, *notes], entries)
+        return outcome
+
+    @property
+    def _validates_on_pairs(self) -> bool:
+        return any(part.has_images for part in self.splits.val[:1])
 
     def card(self) -> ModelCard:
         return caption_card(self._parts.decoder.config)

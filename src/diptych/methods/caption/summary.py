@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from diptych import console
 from diptych.data.text.corpus import Corpus
 from diptych.data.text.language import is_unreadable
+from diptych.evaluation.verdict import Change
 from diptych.methods.caption.base_models import BaseModels
 from diptych.methods.caption.config import CaptionOptions
 from diptych.methods.caption.data import CaptionSplits
@@ -13,8 +14,12 @@ from diptych.methods.caption.task import CaptionTask
 from diptych.models.dual_encoder import count_parameters
 from diptych.models.encoder import Encoder
 from diptych.training.card import ModelCard
-from diptych.training.summary import describe_length, describe_machine, describe_optimiser
+from diptych.training.summary import describe_kept_start, describe_length, describe_machine, describe_optimiser
 
+COPYING = (
+    "copies the nearest training text, and holds those texts word for word; "
+    "with a decoding option, such as --beams 3, its decoder writes"
+)
 _GAPS = {
     "none": "not corrected",
     "mean": "each modality's mean is subtracted",
@@ -89,6 +94,13 @@ def evaluation_notes(splits: CaptionSplits) -> list[str]:
             "For that, run `diptych eval` on captioned images, or give them as --test."
         )
     return notes
+
+
+def describe_fallback(part: Corpus, change: Change, copies: bool) -> str:
+    if not copies:
+        return describe_kept_start(part.name)
+    before, after = (scores.values["cider"] for scores in (change.before, change.after))
+    return f"the model copies training texts: on {part.name}, their CIDEr is {before:.1f} and the decoder's {after:.1f}"
 
 
 def caption_card(config: CaptionerConfig) -> ModelCard:

@@ -49,6 +49,8 @@ class ClipMethod(ContrastiveMethod[ClipOptions]):
         self._base, self._value_range = with_value_range(base, self.requested, run.record, self.splits.train.images)
         self._baseline: Embedder | None = None
         self._scored: list[Scored] = []
+        self._is_own_baseline = False
+        self._before: Validation | None = None
         self._had_head = False
         self._probed: Probed | None = None
 
@@ -72,6 +74,7 @@ class ClipMethod(ContrastiveMethod[ClipOptions]):
         task = ClipTask(encoder, self.splits.sources, self.templates, options)
         options.require("no block is trained", task.sharding.is_active, "strategy")
         self._baseline = self._other_baseline(options)
+        self._is_own_baseline = self._baseline is None
         is_apart = isinstance(self._baseline, Encoder)
         self._scored = self._scored_splits(task, self._baseline is None, is_apart) + _general_scored(task, is_apart)
         if captions := hub_captions(self.splits):
@@ -92,7 +95,8 @@ class ClipMethod(ContrastiveMethod[ClipOptions]):
         return clip_warnings(self.task.options, self.task.locked) + option_warnings(self.task)
 
     def starts_as_baseline(self) -> bool:
-        return not self.task.options.has_new_heads
+        """Not under other image or text rules than the base's. A blend is compared once it is made."""
+        return self._is_own_baseline and not self.task.options.blend
 
     def score_before(self) -> Validation | None:
         task = self.task
@@ -101,12 +105,12 @@ class ClipMethod(ContrastiveMethod[ClipOptions]):
         self._cache_when_scored(self._scored)
         start = self._baseline if isinstance(self._baseline, Encoder) else self._encoder
         self._had_head = start.head is not None
-        validation = self.evaluator.score_before(self._baseline, start.hubs)
+        self._before = self.evaluator.score_before(self._baseline, start.hubs)
         if not task.options.has_new_heads:
             self._probed = probe(DistributedEmbedder(self._baseline or task.encoder))
         task.fix_anchors()
         self._baseline = None  # It may be a whole second model.
-        return validation
+        return self._before
 
     def finalize(self, state: LoopState, notes: list[str]) -> Outcome:
         task = self.task
@@ -114,7 +118,9 @@ class ClipMethod(ContrastiveMethod[ClipOptions]):
         entries: dict[str, object] = dict(task.parameter_counts())
         merge_adapters(task.model)
         if options.blend:
-            blend_with_base(task.model, base_model(options, [], self.run.models.dual_encoder).model, options.blend)
+            self._blend(state)
+        if state.keeps_start:
+            self.evaluator.keep_start()
         if task.model.config.int8_blocks[0] > task.encoder.int8_blocks[0] + 1:
             notes = [*notes, "The base model ran in int8, and less of this one does. `diptych shrink` restores that."]
         task.model.set_int8_blocks(task.encoder.int8_blocks)
@@ -145,6 +151,15 @@ class ClipMethod(ContrastiveMethod[ClipOptions]):
     @cached_property
     def _encoder(self) -> Encoder:
         return Encoder(self._base, self.run.runtime, self.requested.workers)
+
+    def _blend(self, state: LoopState) -> None:
+        task = self.task
+        base = base_model(task.options, [], self.run.models.dual_encoder).model
+        blend_with_base(task.model, base, task.options.blend)
+        before = self._before if self._is_own_baseline else None
+        if before is not None and self.evaluator.validate(state.step).goal < before.goal:
+            blend_with_base(task.model, base, 1.0)
+            state.best_step = 0
 
     def _suits_int8(self, locked: tuple[int, int]) -> bool:
         self._encoder.model.requires_grad_(False)  # The task unlocks what it trains.

@@ -333,6 +333,10 @@ class FusionOptions(TrainOptions, StoreOptions):
         return list(map(Mix.parse, self.objective))
 
     @property
+    def schedules(self) -> set[ScheduleShape]:
+        return {self.schedule, self.pretrained_schedule or self.schedule}
+
+    @property
     def is_stored(self) -> bool:
         return bool(self.regions or self.given_regions)
 

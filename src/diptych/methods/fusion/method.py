@@ -107,6 +107,11 @@ class FusionMethod(Method[FusionOptions]):
         self._parts = self.run.initial_model(options, build, save_fusion, read_fusion)
         network = self._parts.network
         network.config = network.config.model_copy(update={"regions": regions})  # The frozen models may have moved.
+        has_two_kinds = network.config.new_weights or options.head_lr_for == "all"
+        own_schedule = "pretrained_schedule", "pretrained_warmup_steps"
+        options.require(
+            "every weight is pretrained, so take --schedule and --warmup-steps", has_two_kinds, *own_schedule
+        )
         model = Fusion(self._parts, self.run.runtime, base.encoder, base.detector)
         task = fusion_task(options, model, base, splits, source, self.run.folder)
         evaluator = FusionEvaluator(splits, model, task.batcher, self.run.folder)

@@ -14,20 +14,28 @@ _HELD_OUT_EVERY = 3  # of each decision's prompts
 _SCORES_AT_ONCE = 1 << 24
 
 
-def fitted_head(states: Tensor, retrieves: Tensor) -> tuple[Tensor, float]:
-    """[n,D] -> the head [2,D+1], and its macro-F1 on a third of the prompts when fitted on the others."""
+def fitted_head(states: Tensor, retrieves: Tensor) -> tuple[Tensor, float, float]:
+    """[n,D] -> the head [2,D+1]. With its macro-F1 and the majority's on a third, when fitted on the others."""
     states = states.cpu()
-    labels = retrieves.long()
     ranks = torch.where(retrieves, retrieves.cumsum(0), (~retrieves).cumsum(0))
     is_held = ranks % _HELD_OUT_EVERY == 2
-    head = _fit(states[~is_held], labels[~is_held])
-    predicted = F.linear(states[is_held], head[:, :-1], head[:, -1]).argmax(1)
-    true = labels[is_held]
-    f1 = [
-        2 * ((predicted == label) & (true == label)).sum() / ((predicted == label).sum() + (true == label).sum())
-        for label in (0, 1)
+    head = head_for(states[~is_held], retrieves[~is_held])
+    true = retrieves[is_held]
+    majority = (retrieves[~is_held].float().mean() > 0.5).expand_as(true)
+    return head_for(states, retrieves), macro_f1(retrieves_by(head, states[is_held]), true), macro_f1(majority, true)
+
+
+def retrieves_by(head: Tensor, states: Tensor) -> Tensor:
+    return F.linear(states, head[:, :-1], head[:, -1]).argmax(1) == 1
+
+
+def macro_f1(predicted: Tensor, true: Tensor) -> float:
+    """Of two-way decisions, in percent."""
+    scores = [
+        2 * ((predicted == kind) & (true == kind)).sum() / ((predicted == kind).sum() + (true == kind).sum())
+        for kind in (False, True)
     ]
-    return _fit(states, labels), round(50 * float(sum(f1)), 2)
+    return round(50 * float(sum(scores)), 2)
 
 
 def calibrated_threshold(searches: Searches) -> float | None:
@@ -63,7 +71,8 @@ def _best_matches(searches: Searches) -> tuple[np.ndarray, np.ndarray]:
 
 
 @torch.enable_grad()
-def _fit(states: Tensor, labels: Tensor) -> Tensor:
+def head_for(states: Tensor, retrieves: Tensor) -> Tensor:
+    labels = retrieves.long()
     head = torch.zeros(2, states.shape[1] + 1, requires_grad=True)
     optimizer = torch.optim.Adam([head], _LEARNING_RATE)
     for _ in range(_STEPS):

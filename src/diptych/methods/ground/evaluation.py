@@ -98,11 +98,12 @@ class GroundEvaluator(Evaluator[Dataset]):
         if decisions:
             states = network.states(self._model.first_states([prompt for prompt, _ in decisions]))
             with seeded(torch.device("cpu"), self._options.seed, "decision"):
-                head, f1 = fitted_head(states, torch.tensor([retrieves for _, retrieves in decisions]))
+                head, f1, of_majority = fitted_head(states, torch.tensor([retrieves for _, retrieves in decisions]))
             network.decision.copy_(head)
             network.config = network.config.model_copy(update={"has_decision_head": True})
             note = (
-                f"A head chooses between finding and generating. On a third of the prompts, its macro-F1 is {f1:.1f}."
+                f"A head chooses between finding and generating. On a third of the prompts, its macro-F1 is {f1:.1f}, "
+                f"and that of always making the commoner choice {of_majority:.1f}."
             )
             return [note], {"decision_f1": f1}
         if splits.val:

@@ -13,7 +13,8 @@ SHAPES = ("image_width", "image_depth", "text_width", "text_depth")
 KEEPS = ("keep", "image_keep", "text_keep")
 FOR_TRAINING = """stage_steps alpha distill_weight match temperature learn_temperature loss layers text_layers lora
 layer_decay head_lr_factor mask text_mask drop_path random_crop flip batch_size accumulate lr schedule warmup_steps
-warmup_start final_lr_share weight_decay betas eps clip_norm dropout ema patience weight""".split()
+warmup_start final_lr_share weight_decay betas eps clip_norm dropout ema patience weight optimizer
+captions_per_image""".split()
 FOR_PRUNING = """stages pick image_from text_from layer_choice word_rank gate prune_step ramp_steps gate_lr
 multiplier_lr teacher teacher_tower lock image_precision text_precision""".split()
 Pick = Literal["one-shot", "gates", "one-shot+gates", "manual"]

@@ -50,8 +50,7 @@ class VlmEvaluator(Evaluator[Dataset]):
             return super().validate(step)
 
     def keep_start(self) -> None:
-        """The starting weights go with the prompts that they had."""
-        self._tuned.model.config = self._start.model.config
+        """The starting weights are asked as they were before."""
         self._tuned = self._start
 
     def changes(self, is_as_validated: bool) -> list[Change]:

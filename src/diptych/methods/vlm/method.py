@@ -154,6 +154,10 @@ class VlmMethod(Method[VlmOptions]):
         changes = self.evaluator.changes(is_as_validated=state.best_step == state.step)
         trained = sum(weight.numel() for weight in trainable_parameters(self.task.module).values())
         withheld = self.evaluator.without_images(changes[0])
+        if state.keeps_start:
+            earlier = self._start.config or VlmConfig()
+            as_it_was = {"prompts": earlier.prompts, "longest_reply": earlier.longest_reply}
+            self.task.model.config = self.task.model.config.model_copy(update=as_it_was)
         entries = {"parameters": trained, "without_images": withheld.before.values}
         return Outcome(changes, self.evaluator.baseline, [describe_withheld(withheld), *notes], entries)
 

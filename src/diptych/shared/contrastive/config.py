@@ -78,8 +78,8 @@ class DualOptions(TrainOptions):
 
     captions_per_image: int | None = _inputs(
         None,
-        "Maximum number of an image's rows that come in one batch, where the image is embedded once for all of them. "
-        "Default: up to 5 from scratch, otherwise 1.",
+        "Number of an image's rows that are drawn together, so that it is embedded once for all of them. Streamed "
+        "rows come singly. Default: up to 5 from scratch, otherwise 1.",
         ge=1,
         le=1000,
     )

@@ -42,7 +42,7 @@ class MatchingEvaluator(Evaluator[Dataset]):
         """With `hub_captions`, the models before and after each get a correction for hubs, if that wins."""
         super().__init__(splits, advice)
         self.fitted = fitted
-        self.was_corrected = False  # for hubs, the model before
+        self._hubs_before: HubCorrection | None = None
         self._hub_captions = hub_captions
         self._teacher = teacher and DistributedEmbedder(teacher)
         self._model: Embedder = DistributedEmbedder(model)
@@ -50,6 +50,16 @@ class MatchingEvaluator(Evaluator[Dataset]):
         self._baseline: Embedder | None = None
         for dataset in splits.scored:
             check_scorable(dataset, fitted)
+
+    @property
+    def was_corrected(self) -> bool:
+        """For hubs, the model before."""
+        return self._hubs_before is not None
+
+    def keep_start(self) -> None:
+        """The starting weights go with the correction that they were scored with."""
+        self.fitted = replace(self.fitted, hubs=self._hubs_before)
+        self._hub_captions = ()
 
     def score_before(self, baseline: Embedder | None = None, hubs: HubCorrection | None = None) -> Validation | None:
         """`hubs` is the starting model's own correction, which stands unless a new one wins."""
@@ -62,7 +72,7 @@ class MatchingEvaluator(Evaluator[Dataset]):
                 self._fit_hubs(self._baseline)
             if hubs is not None and self.fitted.hubs is None:
                 self.fitted = replace(fitted, hubs=hubs)
-            self.was_corrected = self.fitted.hubs is not None
+            self._hubs_before = self.fitted.hubs
             validation = super().score_before()
             self.fitted = fitted
             if validation is not None and self.was_corrected:  # Checkpoints are compared without a new correction.

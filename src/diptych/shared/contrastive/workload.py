@@ -163,12 +163,16 @@ class ContrastiveWorkload(Workload):
         loading = seconds_per_call(lambda: self._first_chunk(phase), runtime)
         # A GPU computes while the CPU loads; on a CPU the two share the cores.
         seconds = computing + loading if runtime.device.type == "cpu" else max(computing, loading)
-        chunks = max(1, task.order.mean_batch_size / current_world().size / max(2, task.chunk_size(phase)))
+        chunks = max(1, task.order.mean_batch_size / current_world().size / self._rows_in_a_chunk(phase))
         # Every chunk but the last has a second forward pass, a third of its work.
         return seconds * (chunks + max(chunks - 1, 0) / 3) + _SECONDS_AROUND_A_STEP
 
     def _first_chunk(self, phase: Phase) -> DualBatch:
-        return self._task.batch(0, phase, most_rows=max(2, self._task.chunk_size(phase)))
+        return self._task.batch(0, phase, most_rows=self._rows_in_a_chunk(phase))
+
+    def _rows_in_a_chunk(self, phase: Phase) -> int:
+        """A chunk counts distinct images."""
+        return max(2, self._task.chunk_size(phase) * (self._task.options.captions_per_image or 1))
 
 
 @torch.no_grad()

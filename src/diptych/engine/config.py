@@ -153,10 +153,8 @@ class TrainOptions(RunOptions):
         None, "Number of rows in a batch, over all processes. Default: by the data's size.", ge=1
     )
     accumulate: int = _optimizer(1, "Number of batches accumulated into one step. They share their negatives.", ge=1)
-    optimizer: Literal["adamw", "muon"] | None = _optimizer(
-        None,
-        "With muon, Muon updates the blocks' matrices, and AdamW the rest. Default: muon for a dual encoder from "
-        "scratch, otherwise adamw.",
+    optimizer: Literal["adamw", "muon"] = _optimizer(
+        "adamw", "With muon, Muon updates the blocks' matrices, and AdamW the rest."
     )
     lr: float | None = _optimizer(None, "Peak learning rate. Default: by what is trained.", gt=0, le=1e6)
     schedule: ScheduleShape = _optimizer("cosine", "Learning rate schedule after the warm-up.")

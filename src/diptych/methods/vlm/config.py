@@ -50,7 +50,7 @@ class VlmOptions(TrainOptions, MediaOptions, FieldOptions):
     dropout: float = section("Optimiser")(0.0, "Dropout probability on LoRA's inputs.", ge=0, lt=1)
     accumulate: int = section("Optimiser")(1, "Number of batches accumulated into one step.", ge=1)
     compile: bool | None = section("Machine")(None, "Transformers' models are not compiled, so --compile is refused.")
-    optimizer: Literal["adamw"] | None = section("Optimiser")(None, "Transformers' models are trained with AdamW.")
+    optimizer: Literal["adamw"] = section("Optimiser")("adamw", "Transformers' models are trained with AdamW.")
     holdout: float | None = section("Evaluation")(
         None,
         "Fraction of the images held out when there is no --val. Default: 0.2, up to 2,000 images; on a CPU up to 240, "

@@ -76,10 +76,10 @@ class DualOptions(TrainOptions):
         lt=1,
     )
 
-    captions_per_image: int | None = _inputs(
-        None,
+    captions_per_image: int = _inputs(
+        1,
         "Number of an image's rows that are drawn together, so that it is embedded once for all of them. Streamed "
-        "rows come singly. Default: up to 5 from scratch, otherwise 1.",
+        "rows come singly.",
         ge=1,
         le=1000,
     )

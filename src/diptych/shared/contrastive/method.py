@@ -40,9 +40,8 @@ class ContrastiveMethod(Method[Options]):
         self.templates = resolve_templates(self.requested.templates)
         self.splits = read_splits(self.requested, need_text)
         has_labels = any(dataset.classes for dataset in (self.splits.train, *self.splits.scored))
-        if (requested.captions_per_image or 1) > 1:
-            has_several = any(len(source.samples) > len(source.images) for source in self.splits.sources)
-            requested.require("no image that is held in memory has several rows", has_several, "captions_per_image")
+        has_several = any(len(source.samples) > len(source.images) for source in self.splits.sources)
+        requested.require("no image that is held in memory has several rows", has_several, "captions_per_image")
         requested.require("no set has labels", has_labels, "class_names")
 
     def fingerprints(self) -> dict[str, str]:

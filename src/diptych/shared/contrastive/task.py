@@ -65,7 +65,7 @@ class DualTask(Task[DualBatch], Generic[Config]):
         self.runtime = encoder.runtime
         self.pairs = Pairs(union(sources), templates, encoder.tokenizer)
         rows = options.batch_size * options.accumulate
-        self.order = Mixture(sources, options.weight, rows, options.seed, options.captions_per_image or 1)
+        self.order = Mixture(sources, options.weight, rows, options.seed, options.captions_per_image)
         self._fill: FillAhead | None = None
         self._adopt(encoder)
 

@@ -172,7 +172,7 @@ class ContrastiveWorkload(Workload):
 
     def _rows_in_a_chunk(self, phase: Phase) -> int:
         """A chunk counts distinct images."""
-        return max(2, self._task.chunk_size(phase) * (self._task.options.captions_per_image or 1))
+        return max(2, self._task.chunk_size(phase) * self._task.options.captions_per_image)
 
 
 @torch.no_grad()

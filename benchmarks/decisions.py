@@ -46,7 +46,6 @@ def main() -> None:
         retrieves = torch.tensor([retrieves for _, retrieves in rows])
         best_matches = (model.queries(states[FITTED:, None]).numpy() @ searches.image_embeddings.T).max(1)
         states = model.network.states(states).cpu()
-        torch.manual_seed(0)
         ways = (
             (retrieves[:FITTED].float().mean() > 0.5).expand(len(rows) - FITTED),
             torch.from_numpy(best_matches >= threshold),

@@ -27,15 +27,15 @@ def open_clip(folder: Path, scratch: Path, minutes: float, seed: int, flags: lis
     batch = int(flags[flags.index("--batch-size") + 1]) if "--batch-size" in flags else 64
     peer_scratch.prepare(folder / "train.csv", scratch)
 
-    def contender(name: str, steps: int) -> Contender:
+    def contender(name: str, steps: int, log_every: int) -> Contender:
         usual = peer_scratch.peer_flags(scratch, scratch / name, steps, batch, "cpu", seed)
-        command = ["-m", "open_clip_train.main", *usual, "--log-every-n-steps", 1, *flags]
+        command = ["-m", "open_clip_train.main", *usual, "--log-every-n-steps", log_every, *flags]
         return Contender(name, command, scratch / f"{name}.log", "Train Epoch: ")
 
-    with ending([timed := contender("timed", 10**4)]):
+    with ending([timed := contender("timed", 10**4, 1)]):
         timed.take_steps(2)
         steps = int((60 * minutes - timed.clock) / timed.take_steps(STEPS_TIMED))
-    with ending([run := contender("run", steps)]):
+    with ending([run := contender("run", steps, steps)]):
         run.run_until(lambda: False)
     return (
         peer_scratch.PeerModel(scratch, scratch / "run", "cpu").mean_recall(folder / "val.csv"),

@@ -28,10 +28,10 @@ def slow_steps(timed, real):
     """A made-up clock, which only steps move. `real` gives the seconds of the nth step that is not just timed."""
     now, taken, plain = [time.monotonic()], [], Optimizer.step
 
-    def step(self, batch, lr):
+    def step(self, batch, lr, *more):
         taken.extend([lr] if lr else [])
         now[0] += real(len(taken)) if lr else timed
-        return plain(self, batch, lr)
+        return plain(self, batch, lr, *more)
 
     with mock.patch.object(Optimizer, "step", step), mock.patch("time.monotonic", lambda: now[0]):
         yield

@@ -10,6 +10,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.metrics import f1_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import diptych
@@ -19,7 +20,13 @@ from diptych.engine.optimizer import Optimizer
 from diptych.errors import InputError
 from diptych.evaluation.scores import Searches
 from diptych.losses.contrastive import Matches
-from diptych.methods.ground.decision_head import calibrated_threshold, threshold_accuracy
+from diptych.methods.ground.decision_head import (
+    calibrated_threshold,
+    fitted_head,
+    macro_f1,
+    retrieves_by,
+    threshold_accuracy,
+)
 from diptych.methods.ground.diagnostics import retrieval_accuracies
 from diptych.methods.ground.language import Reading
 from diptych.methods.ground.losses import generation_losses
@@ -320,3 +327,15 @@ def test_accuracies_count_no_true_match_against_a_pair():
         "text_to_image_top1": 50,
         "text_to_image_top5": 50,
     }
+
+
+def test_the_decision_head_finds_a_faint_sign_of_the_rarer_choice():
+    retrieves = torch.arange(900) % 4 == 0
+    states = 5 + torch.randn(900, 400) * torch.logspace(-2, 2, 400)
+    states[:, :40] += 0.4 * states[:, :40].std(0) * retrieves[:, None]
+    head, f1, of_majority = fitted_head(states, retrieves)
+    assert f1 > 70 and of_majority == pytest.approx(100 * 0.75 / 1.75, abs=0.1)
+    predicted = retrieves_by(head, states)
+    assert macro_f1(predicted, retrieves) == pytest.approx(
+        100 * f1_score(retrieves, predicted, average="macro"), abs=0.01
+    )

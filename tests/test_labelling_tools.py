@@ -157,6 +157,17 @@ def test_conversations_give_questions_with_answers_or_captions(tmp_path, name, i
     ]
 
 
+def test_an_unknown_speaker_is_not_passed_over(tmp_path):
+    items = [
+        {"image": "a.jpg", "conversations": [{"from": asker, "value": "What is it?"}, {"from": "gpt", "value": answer}]}
+        for asker, answer in (("human", "A bar."), (" Human ", "A disc."), ("customer", "A ring."))
+    ]
+    result = diptych.check(lay_out(tmp_path, {"a.jpg": None, "chat.json": items}) / "chat.json")
+    assert (
+        result["samples"] == 2 and "Left out 1 of the conversations, since each has a speaker" in result["warnings"][0]
+    )
+
+
 def test_a_conversation_about_several_images_is_counted(tmp_path):
     items = [{"image": ["a.jpg"] * count, "conversations": LLAVA[:2]} for count in (1, 2)]
     result = diptych.check(lay_out(tmp_path, {"a.jpg": None, "chat.json": items}) / "chat.json")

@@ -135,11 +135,11 @@ def test_two_workers_share_a_study_through_a_database(shapes, tmp_path):
         import pathlib, sys, time, diptych
         from diptych.engine.loop import Loop
         plain, (recipe, storage, out) = Loop.run, sys.argv[1:]
-        def run(loop, before):
+        def run(loop, *arguments):
             pathlib.Path(out + ".ready").touch()
             while len(list(pathlib.Path(out).parent.glob("*.ready"))) < 2:
                 time.sleep(0.05)
-            return plain(loop, before)
+            return plain(loop, *arguments)
         Loop.run = run
         diptych.tune(recipe, out=out, storage=storage, trials=4)
     """

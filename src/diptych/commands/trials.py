@@ -17,6 +17,7 @@ from diptych.data.writers.tables import delimited
 from diptych.engine.callbacks import Progress
 from diptych.engine.checkpoints import Checkpoints
 from diptych.engine.config import TrainOptions
+from diptych.engine.logs import read_metrics
 from diptych.engine.recipes import as_written, laid_over
 from diptych.engine.run_folder import RunFolder
 from diptych.errors import InputError, LostProcessError, TrainingError, suggest
@@ -168,8 +169,8 @@ class Trials:
 
         result = train(self._plan.method, **options.given(), on_validation=on_validation)
         self._require_same_data(run)
-        if result.get("kept_baseline"):  # Its score is not its own, and would tie with every other such trial's.
-            raise TrainingError(result["verdict"])
+        if result.get("kept_baseline"):  # Then the result's score is not its own, and ties with other trials'.
+            return max(self._value(row) for row in read_metrics(run.path) if row.get("set") == "val" and row["step"])
         return self._value(result["val"][0]["after"])
 
     def _value(self, scores: Mapping[str, float]) -> float:

@@ -1,6 +1,7 @@
 """Conversations about images, as LLaVA's `conversations` or as `messages`, with a row for each answer."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,7 @@ _IMAGES = ("image", "images")
 _OUTPUT_COLUMNS = ("image", "question", "answer", "caption")
 _USER_ROLES = ("human", "user")
 _ASSISTANT_ROLES = ("gpt", "assistant", "model")
+_ROLES = ("system", *_USER_ROLES, *_ASSISTANT_ROLES)
 _PLACEHOLDER = re.compile(r"\s*<image>\s*")
 _FEWEST_WORDS = 2  # of an answer that can serve as a caption; "yes" cannot
 
@@ -31,13 +33,13 @@ def table_of_answers(table: Table) -> Table | None:
 
     def select(places: Sequence[int]) -> Iterator[Record]:
         number = 0
-        left_out = 0
+        left_out = Counter[str]()  # by the reason
         for _, (conversation, *cells) in table.select([turns, *images, *others]):
             listed = [image for cell in cells[: len(images)] for image in _as_list(cell)]
             messages = [message for message in _as_list(conversation) if isinstance(message, dict)]
             shown = listed or [image for message in messages for image in _images_in(message)]
-            if len(shown) > 1:
-                left_out += 1
+            if reason := _unusable(messages, shown):
+                left_out[reason] += 1
                 continue
             system = (_text_in(message) for message in messages if _speaker(message) == "system")
             earlier: Turns = tuple(("system", text) for text in system if text)
@@ -47,9 +49,8 @@ def table_of_answers(table: Table) -> Table | None:
                 earlier += ("user", question), ("assistant", answer)
                 row = [shown[0] if shown else None, question, answer, _as_caption(answer), *cells[len(images) :]]
                 yield number, [row[place] for place in places]
-        remark = f"Left out {left_out:,} of the conversations, since each is about several images."
-        if left_out and remark not in table.remarks:
-            table.remarks.append(remark)
+        remarks = (f"Left out {count:,} of the conversations, since {reason}." for reason, count in left_out.items())
+        table.remarks.extend([remark for remark in remarks if remark not in table.remarks])
 
     columns = [*_OUTPUT_COLUMNS, *(table.columns[place] for place in others)]
     description = f"conversations in {table.description}"
@@ -62,6 +63,14 @@ def _is_conversation(cell: Any) -> bool:
     return isinstance(cell, list) and any(
         isinstance(message, dict) and _speaker(message) in _USER_ROLES for message in cell
     )
+
+
+def _unusable(messages: list[dict[str, Any]], images: list[Any]) -> str:
+    if len(images) > 1:
+        return "each is about several images"
+    if not all(_speaker(message) in _ROLES for message in messages):
+        return f"each has a speaker that is none of {', '.join(_ROLES)}"
+    return ""
 
 
 def _exchanges(messages: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
@@ -80,7 +89,7 @@ def _as_caption(answer: str) -> str:
 
 
 def _speaker(message: dict[str, Any]) -> str:
-    return str(message.get("from") or message.get("role")).lower()
+    return str(message.get("from") or message.get("role")).strip().lower()
 
 
 def _parts(message: dict[str, Any]) -> list[dict[str, Any]]:

@@ -7,9 +7,7 @@ from torch.nn import functional as F
 
 from diptych.evaluation.scores import Searches
 
-_STEPS = 2000
-_LEARNING_RATE = 1e-3
-_DROPOUT = 0.5
+_PENALTIES = (100.0, 10.0, 1.0, 0.1)  # times the width; on a tie, the first wins
 _HELD_OUT_EVERY = 3  # of each decision's prompts
 _SCORES_AT_ONCE = 1 << 24
 
@@ -23,6 +21,32 @@ def fitted_head(states: Tensor, retrieves: Tensor) -> tuple[Tensor, float, float
     true = retrieves[is_held]
     majority = (retrieves[~is_held].float().mean() > 0.5).expand_as(true)
     return head_for(states, retrieves), macro_f1(retrieves_by(head, states[is_held]), true), macro_f1(majority, true)
+
+
+def head_for(states: Tensor, retrieves: Tensor) -> Tensor:
+    """A ridge regression that cuts midway between the two decisions. Leave-one-out predictions choose its penalty.
+
+    GILL fits a softmax under dropout. On a few hundred noisy votes, that mostly learns them by heart.
+    """
+    mean = states.mean(0)
+    deviation = states.std(0).clamp(min=1e-6)
+    left, values, right = torch.linalg.svd((states - mean) / deviation, full_matrices=False)
+    targets = retrieves.float() - retrieves.float().mean()  # [n]
+    along = left.T @ targets
+
+    def midway(scores: Tensor) -> Tensor:
+        return (scores[retrieves].mean() + scores[~retrieves].mean()) / 2
+
+    def left_out_f1(penalty: float) -> float:
+        kept = values.square() / (values.square() + penalty)
+        scores = left @ (kept * along)
+        leverages = left.square() @ kept
+        return macro_f1((scores - leverages * targets) / (1 - leverages) > midway(scores), retrieves)
+
+    penalty = max((factor * states.shape[1] for factor in _PENALTIES), key=left_out_f1)
+    weight = right.T @ (values / (values.square() + penalty) * along) / deviation
+    for_retrieving = torch.cat([weight, -midway(states @ weight)[None]])
+    return torch.stack([torch.zeros_like(for_retrieving), for_retrieving])
 
 
 def retrieves_by(head: Tensor, states: Tensor) -> Tensor:
@@ -68,15 +92,3 @@ def _best_matches(searches: Searches) -> tuple[np.ndarray, np.ndarray]:
         scores[block_links[:, 0] - start, block_links[:, 1]] = -np.inf
         absent.append(scores.max(1))
     return np.sort(np.concatenate(present)), np.sort(np.concatenate(absent))
-
-
-@torch.enable_grad()
-def head_for(states: Tensor, retrieves: Tensor) -> Tensor:
-    labels = retrieves.long()
-    head = torch.zeros(2, states.shape[1] + 1, requires_grad=True)
-    optimizer = torch.optim.Adam([head], _LEARNING_RATE)
-    for _ in range(_STEPS):
-        optimizer.zero_grad()
-        F.cross_entropy(F.linear(F.dropout(states, _DROPOUT), head[:, :-1], head[:, -1]), labels).backward()
-        optimizer.step()
-    return head.detach()

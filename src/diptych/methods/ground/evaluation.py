@@ -8,7 +8,6 @@ import torch
 from diptych import console
 from diptych.data.dataset import Dataset
 from diptych.engine.loop import Validation
-from diptych.engine.randomness import seeded
 from diptych.evaluation.distributed import DistributedEmbedder
 from diptych.evaluation.matching import score_matching
 from diptych.evaluation.scores import Scores
@@ -97,8 +96,7 @@ class GroundEvaluator(Evaluator[Dataset]):
             return [], {}
         if decisions:
             states = network.states(self._model.first_states([prompt for prompt, _ in decisions]))
-            with seeded(torch.device("cpu"), self._options.seed, "decision"):
-                head, f1, of_majority = fitted_head(states, torch.tensor([retrieves for _, retrieves in decisions]))
+            head, f1, of_majority = fitted_head(states, torch.tensor([retrieves for _, retrieves in decisions]))
             network.decision.copy_(head)
             network.config = network.config.model_copy(update={"has_decision_head": True})
             note = (

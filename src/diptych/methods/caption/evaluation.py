@@ -41,7 +41,7 @@ class CaptionEvaluator(Evaluator[Corpus]):
     ) -> None:
         super().__init__(splits)
         self._model = model
-        self._copier = Copier.of(splits.train, trained_on)
+        self._trained_on = trained_on
         self._targets = targets
         self._earlier = earlier
 
@@ -49,6 +49,10 @@ class CaptionEvaluator(Evaluator[Corpus]):
     def _embeddings(self) -> dict[int, Tensor]:
         model = self._model
         return {id(part): embeddings_of(list(part.inputs.values()), model.encoder, model.frames) for part in self.parts}
+
+    @cached_property
+    def _copier(self) -> Copier:
+        return Copier.of(self._splits.train, self._trained_on)
 
     def embed(self) -> None:
         """Ahead of the first scoring, so that the run's length is planned with this behind it."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from diptych.methods.ground.decision_head import retrieves_by
 from diptych.methods.ground.shape import GroundConfig, HeadConfig, MapperConfig
 from diptych.models.config import TransformerConfig, uniform_layers
 from diptych.models.context import Memory
@@ -137,7 +138,7 @@ class GroundNetwork(nn.Module):
         return self.usual_target + self._through(self.target_head, states)
 
     def prefers_retrieval(self, states: Tensor) -> Tensor:
-        return F.linear(self.states(states[:, 0]), self.decision[:, :-1], self.decision[:, -1]).argmax(1) == 1
+        return retrieves_by(self.decision, self.states(states[:, 0]))
 
     @torch.no_grad()
     def renormalise(self) -> None:

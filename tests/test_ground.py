@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import f1_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.nn import functional as F
 
 import diptych
 from diptych.data.config import DataOptions
@@ -23,6 +24,7 @@ from diptych.losses.contrastive import Matches
 from diptych.methods.ground.decision_head import (
     calibrated_threshold,
     fitted_head,
+    head_for,
     macro_f1,
     retrieves_by,
     threshold_accuracy,
@@ -327,6 +329,13 @@ def test_accuracies_count_no_true_match_against_a_pair():
         "text_to_image_top1": 50,
         "text_to_image_top5": 50,
     }
+
+
+def test_of_heads_that_sort_a_few_prompts_alike_the_closest_fit_is_taken():
+    retrieves = torch.arange(8) % 2 == 0
+    states = torch.randn(8, 32, generator=torch.Generator().manual_seed(0)) + 3 * retrieves[:, None]
+    scores = F.linear(states, (head := head_for(states, retrieves))[1, :-1], head[1, -1])
+    torch.testing.assert_close(scores, retrieves - 0.5, atol=0.05, rtol=0)
 
 
 def test_the_decision_head_finds_a_faint_sign_of_the_rarer_choice():

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from diptych.evaluation.scores import Searches
 
-_PENALTIES = (100.0, 10.0, 1.0, 0.1)  # times the width; on a tie, the first wins
+_PENALTIES = (100.0, 10.0, 1.0, 0.1)  # times the width
 _HELD_OUT_EVERY = 3  # of each decision's prompts
 _SCORES_AT_ONCE = 1 << 24
 
@@ -37,13 +37,15 @@ def head_for(states: Tensor, retrieves: Tensor) -> Tensor:
     def midway(scores: Tensor) -> Tensor:
         return (scores[retrieves].mean() + scores[~retrieves].mean()) / 2
 
-    def left_out_f1(penalty: float) -> float:
+    def merit(penalty: float) -> tuple[float, float]:
+        """Several penalties often sort a few prompts without a fault. Then the closest fit has the widest margin."""
         kept = values.square() / (values.square() + penalty)
         scores = left @ (kept * along)
         leverages = left.square() @ kept
-        return macro_f1((scores - leverages * targets) / (1 - leverages) > midway(scores), retrieves)
+        left_out = targets - (targets - scores) / (1 - leverages)
+        return macro_f1(left_out > midway(scores), retrieves), -float((left_out - targets).square().sum())
 
-    penalty = max((factor * states.shape[1] for factor in _PENALTIES), key=left_out_f1)
+    penalty = max((factor * states.shape[1] for factor in _PENALTIES), key=merit)
     weight = right.T @ (values / (values.square() + penalty) * along) / deviation
     for_retrieving = torch.cat([weight, -midway(states @ weight)[None]])
     return torch.stack([torch.zeros_like(for_retrieving), for_retrieving])

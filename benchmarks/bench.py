@@ -1,7 +1,6 @@
 """The machine's peak of matrix products, then each job beside its peer. Prints Markdown. Run it with `make bench`."""
 
 import argparse
-import csv
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -10,6 +9,7 @@ import embedders
 import made_up
 import torch
 import tuning_speed
+from measuring import read_pairs
 from peak import peak_flops
 from train_speed import HAS_OPEN_CLIP, TOKENIZER, Training
 from turns import HEADER
@@ -19,11 +19,6 @@ from diptych.models.runtime import choose_runtime
 JOBS = ("training", "masked", "large-batch", "largest-batch", "photos", "captions")
 WITH_OPEN_CLIP, WITH_DOWNLOADS = JOBS[1:4], JOBS[4:]
 LABELLED_JOBS = ("top-layers", "time-to-score")
-
-
-def read_pairs(table: Path) -> list[tuple[Path, str]]:
-    with table.open(encoding="utf-8", newline="") as file:
-        return [((table.parent / row["image"]).resolve(), row["caption"]) for row in csv.DictReader(file)]
 
 
 def main() -> None:

@@ -8,18 +8,17 @@ includes filling it. Flags that this script does not know go to `diptych train c
 from pathlib import Path
 from typing import Any
 
-from measuring import cost_of, diptych, run_job, with_siglip
+from measuring import cost_of, diptych, read_pairs, run_job, with_siglip, write_table
 
-OFF = {"--noise": 0, "--neighbours": 1, "--concepts": 0, "--gap": "none"}
 # The identifier takes some short Mandarin sentences for Wu or Cantonese, human references among them.
 VARIETIES = {"zh": ["zh", "wuu", "yue"]}
-# Each row leaves these parts to their defaults.
 ABLATIONS = {
-    "Plain": (),
-    "Noise": ("--noise",),
-    "+ neighbours": ("--noise", "--neighbours"),
-    "+ concepts": ("--noise", "--neighbours", "--concepts"),
-    "+ gap by projection": tuple(OFF),
+    "defaults": (),
+    "no-neighbours": ("--neighbours", 1),
+    "no-noise": ("--noise", 0),
+    "no-projection": ("--gap", "none", "--concepts-by", "retrieval"),
+    "concepts-by-encoder": ("--concepts-by", "encoder"),
+    "no-concepts": ("--concepts", 0),
 }
 
 
@@ -28,8 +27,7 @@ class Jobs:
         self.folder, self.out, self.flags = folder, out, flags
 
     def text(self) -> None:
-        run = self._train("text", "train.csv", "--text-only")
-        self._row("Text alone", run, self._eval("text", "test.csv"))
+        self._text_rows("text")
 
     def pairs(self) -> None:
         run = self._train("pairs", "train.csv", "--val", self.folder / "val.csv")
@@ -42,20 +40,28 @@ class Jobs:
         self._languages("zh", "parallel.en-zh.tsv")
 
     def ablation(self) -> None:
-        """On the English half of the Chinese table, whose embeddings the `chinese` job has left in the cache."""
-        common = "parallel.en-zh.tsv", "--lang", "en", "--test", self.folder / "test.csv"
-        for number, (title, parts) in enumerate(ABLATIONS.items()):
-            off = [word for flag, value in OFF.items() if flag not in parts for word in (flag, value)]
-            run = self._train(f"ablation-{number}", *common, *off)
-            self._row(title, run, run["after"])
-        run = self._train("ablation-mean", *common, "--pictures", self.folder / "val.csv")
-        self._row("Gap by the means instead", run, run["after"])
-        self._row("Nearest sentence", run, run["before"])
+        for name, flags in ABLATIONS.items():
+            self._text_rows(name, *flags)
 
     def video(self) -> None:
         """With the model of the `text` job."""
         for flags in (("--frames", 1), ("--frames", 8), ("--frames", 8, "--frames-as", "memory")):
             self._row(" ".join(map(str, flags)), None, self._eval("text", "test.csv", *flags))
+
+    def _text_rows(self, name: str, *flags: object) -> None:
+        """Every twelfth training photo joins the validation photos, which are too few to tell the parts apart."""
+        self.out.mkdir(parents=True, exist_ok=True)
+        pairs = read_pairs(self.folder / "train.csv")
+        moved = set(list(dict.fromkeys(image for image, _ in pairs))[::12])
+        for_val = [*read_pairs(self.folder / "val.csv"), *(pair for pair in pairs if pair[0] in moved)]
+        columns = "image", "caption"
+        val = write_table(self.out.resolve() / "val.csv", columns, for_val)
+        corpus = write_table(val.with_name("corpus.csv"), columns, (pair for pair in pairs if pair[0] not in moved))
+        run = self._train(name, corpus, "--text-only", "--holdout", 0, "--test", val, *flags)
+        self._row(f"{name}, validation", run, run["after"])
+        scoring = "--no-clip-score", "--precision", "int8" if "int8" in self.flags else "auto"
+        self._row(f"{name}, validation, no consensus", None, self._eval(name, val, *scoring, "--no-consensus"))
+        self._row(f"{name}, test", None, self._eval(name, "test.csv", *scoring))
 
     def _languages(self, scored: str, table: str) -> None:
         import py3langid  # an identifier that has never seen these tables, choosing among 97 languages
@@ -68,12 +74,12 @@ class Jobs:
             right = sum(py3langid.classify(one["text"])[0] in VARIETIES.get(language, [language]) for one in captions)
             print(f"Asked for {language}, {right:,} of {len(captions):,} captions are identified as that.", flush=True)
 
-    def _train(self, name: str, table: str, *flags: object) -> dict[str, Any]:
+    def _train(self, name: str, table: str | Path, *flags: object) -> dict[str, Any]:
         return diptych(
             "train", "caption", self.folder / table, *with_siglip([*flags, *self.flags]), "--out", self.out / name
         )
 
-    def _eval(self, name: str, table: str, *flags: object) -> dict[str, Any]:
+    def _eval(self, name: str, table: str | Path, *flags: object) -> dict[str, Any]:
         return diptych("eval", self.out / name, self.folder / table, *flags)
 
     def _row(self, title: str, run: dict[str, Any] | None, scores: dict[str, Any]) -> None:

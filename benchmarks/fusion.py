@@ -1,19 +1,22 @@
 """Fusion models on real data, through the command line. Prints Markdown.
 
-DAQUAR's folder has train.csv and test.csv, that of `entailment` entailment.train.csv and entailment.test.csv, and
-that of `rerank` train.csv, val.csv and test.csv. The jobs share the feature cache in OUT/cache, so the first one's
-time includes filling it. Flags that this script does not know go to `diptych train fusion`.
+DAQUAR's folder has train.csv and test.csv, that of `entailment` entailment.train.csv and entailment.test.csv, that
+of `effects` train.csv too, and that of `rerank` train.csv, val.csv and test.csv. The jobs share the feature cache in
+OUT/cache, so the first one's time includes filling it. Flags that this script does not know go to
+`diptych train fusion`.
 """
 
 import csv
-import statistics
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-from measuring import cost_of, diptych, run_job, with_siglip
+from measuring import cost_of, diptych, read_pairs, run_job, with_siglip, write_table
+from seeds import print_comparison
 
 SEEDS = range(3)
-SMALL = ("--bert-layers", 2)  # so that a laptop can make the twelve runs of `effects`
+SMALL = ("--bert-layers", 2)  # so that a laptop can make the runs of `effects`
+PRETRAINING = ("--max-encoded", 2000, "--holdout", 0.05, "--steps", 1200, "--val-every", 400)
 
 
 class Jobs:
@@ -43,31 +46,27 @@ class Jobs:
         self._row("DETR's boxes", run, "accuracy")
 
     def effects(self) -> None:
-        """On DAQUAR. Pre-training reads each training question with its answer as a caption."""
-        test, scores = ("--test", self.folder / "test.csv"), dict[str, list[float]]()
-        with (
-            (self.folder / "train.csv").open(newline="") as rows,
-            (self.out / "statements.csv").open("w", newline="") as file,
-        ):
-            statements = [
-                (self.folder.resolve() / one["image"], f"{one['question']}? {one['answer']}")
-                for one in csv.DictReader(rows)
-            ]
-            csv.writer(file).writerows([("image", "caption"), *statements])
-        for seed in SEEDS:
-            # The same images are held out in every run, since the split goes by their content.
-            self._train(f"pretrained-{seed}", self.out / "statements.csv", "pretrain", *SMALL, "--seed", seed)
-            ways = {
-                "Plain": SMALL,
-                "Pre-trained": ("--from", self.out / f"pretrained-{seed}"),
-                "Adversarial": (*SMALL, "--adversarial", "both"),
-            }
-            for title, flags in ways.items():
-                run = self._train(f"{title.lower()}-vqa-{seed}", "train.csv", "vqa", *test, "--seed", seed, *flags)
-                scores.setdefault(title, []).append(run["after"]["accuracy"])
-                self._row(f"{title}, seed {seed}", run, "accuracy")
-        for title, own in scores.items():
-            print(f"|{title}, mean and deviation||{statistics.mean(own):.1f} ± {statistics.stdev(own):.1f}|||")
+        """On entailment. Without evidence, which would stand in for what pre-training teaches."""
+        labelled, test = (self._rows(f"entailment.{part}.csv") for part in ("train", "test"))
+        scored = {image for image, *_ in (*labelled, *test)}
+        pairs = [pair for pair in read_pairs(self.folder / "train.csv") if pair[0] not in scored]
+        captions = write_table(self.out / "captions.csv", ("image", "caption"), pairs)
+        self._train("pretrained", captions, "pretrain", *SMALL, *PRETRAINING)
+        ways = {"Plain": SMALL, "Pre-trained": ("--from", self.out / "pretrained")}
+        ways["VILLA"] = (*SMALL, "--adversarial", "both")
+        for every, epochs in ((10, 8), (1, 2)):
+            table = write_table(self.out / f"labels-{every}.csv", ("image", "text", "label"), labelled[::every])
+            usual = "--test", self.folder / "entailment.test.csv", "--holdout", 0, "--no-evidence", "--epochs", epochs
+            scores: dict[str, list[float]] = {title: [] for title in ways}
+            for (title, flags), seed in product(ways.items(), SEEDS):
+                run = self._train(f"{title}-{every}-{seed}", table, "classify", *usual, *flags, "--seed", seed)
+                scores[title].append(run["after"]["accuracy"])
+                self._row(f"{title}, {len(labelled[::every]):,} labels, seed {seed}", run, "accuracy")
+            print_comparison(scores)
+
+    def _rows(self, table: str) -> list[tuple[Path, str, str]]:
+        with (self.folder / table).open(encoding="utf-8", newline="") as file:
+            return [(self.folder / row["image"], row["text"], row["label"]) for row in csv.DictReader(file)]
 
     def _with_and_without(self, task: str, prefix: str) -> None:
         for title, flags in (("With images", ()), ("Blind", ("--blind",))):
@@ -79,19 +78,15 @@ class Jobs:
         """Its n-grams and its regularisation are chosen by cross-validation, and it trains on all rows."""
         from sklearn import feature_extraction, linear_model, model_selection, pipeline
 
-        def read(part: str) -> list[list[str]]:
-            with (self.folder / f"{prefix}{part}.csv").open(encoding="utf-8", newline="") as file:
-                rows = list(csv.DictReader(file))
-            return [[row[column] for row in rows] for column in ("text", "label", "image")]
-
         steps = [
             ("words", feature_extraction.text.TfidfVectorizer()),
             ("model", linear_model.LogisticRegression(max_iter=2000)),
         ]
         grid = {"words__ngram_range": [(1, 1), (1, 2)], "model__C": [0.3, 1, 3, 10]}
-        texts, labels, images = read("train")
+        images, texts, labels = zip(*self._rows(f"{prefix}train.csv"), strict=True)
+        _, test_texts, test_labels = zip(*self._rows(f"{prefix}test.csv"), strict=True)
         search = model_selection.GridSearchCV(pipeline.Pipeline(steps), grid, cv=model_selection.GroupKFold(5))
-        return 100 * search.fit(texts, labels, groups=images).score(*read("test")[:2])
+        return 100 * search.fit(texts, labels, groups=list(map(str, images))).score(test_texts, test_labels)
 
     def _train(self, name: str, table: str | Path, task: str, *flags: object) -> dict[str, Any]:
         return diptych(

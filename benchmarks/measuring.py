@@ -1,17 +1,29 @@
 """Running a command in a process of its own, with its wall time and peak memory as the system saw them."""
 
 import argparse
+import csv
 import json
 import os
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from diptych.models.config import SIGLIP
+
+
+def read_pairs(table: Path) -> list[tuple[Path, str]]:
+    with table.open(encoding="utf-8", newline="") as file:
+        return [((table.parent / row["image"]).resolve(), row["caption"]) for row in csv.DictReader(file)]
+
+
+def write_table(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Path:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([columns, *rows])
+    return path
 
 
 def python(*arguments: object) -> dict[str, Any]:

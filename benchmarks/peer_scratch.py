@@ -1,6 +1,5 @@
 """open_clip's command for a model of the shape of Diptych's `small` preset, and the scores of what it trains."""
 
-import csv
 import io
 import json
 import random
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from measuring import read_pairs
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
@@ -25,8 +25,7 @@ _SPECIAL = ["<pad>", "<start>", "<end>", "<unknown>"]
 
 def prepare(table: Path, folder: Path) -> None:
     """A shuffled shard, a tokenizer of these captions and a config. open_clip is not charged their time."""
-    with table.open(encoding="utf-8", newline="") as file:
-        rows = [(table.parent / row["image"], row["caption"]) for row in csv.DictReader(file)]
+    rows = read_pairs(table)
     random.Random(0).shuffle(rows)
     folder.mkdir(parents=True, exist_ok=True)
     with tarfile.open(folder / "pairs.tar", "w") as shard:

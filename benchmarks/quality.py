@@ -5,7 +5,6 @@ same, and test.labels.csv with image and label columns.
 """
 
 import argparse
-import json
 import os
 import tempfile
 from pathlib import Path
@@ -50,26 +49,11 @@ def fine_tuning(arguments: argparse.Namespace, out: Path) -> None:
     print_cost(result)
 
 
-def masking(arguments: argparse.Namespace, out: Path) -> None:
-    folder, results = arguments.folder, {}
-    sets = [folder / "train.csv", "--val", folder / "val.csv", "--test", folder / "test.csv"]
-    for mask in (0.0, 0.5):
-        run = out / f"mask-{mask}"
-        options = ["--arch", "flip-small", "--mask", mask, "--minutes", arguments.minutes, "--out", run]
-        result = diptych("train", "clip", *sets, *options)
-        results[f"mask {mask}"] = result["after"] | {name: result[name] for name in ("minutes", "samples")}
-        rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-        curve = [f"{row['seconds']:.0f} s: {row['mean_recall']:.1f}" for row in rows if row["kind"] == "val"]
-        print(f"\nMean recall on val.csv, mask {mask}: {', '.join(curve)}")
-    print_scores(["minutes", "samples", "mean_recall", *RECALLS], results)
-
-
 def main() -> None:
-    jobs = {"demo": demo, "untuned": untuned, "fine-tuning": fine_tuning, "masking": masking}
+    jobs = {"demo": demo, "untuned": untuned, "fine-tuning": fine_tuning}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
-    parser.add_argument("folder", type=Path, nargs="?", help="RSICD for fine-tuning, Flickr8k for untuned and masking")
-    parser.add_argument("--minutes", type=float, default=5, help="of each masking run")
+    parser.add_argument("folder", type=Path, nargs="?", help="RSICD for fine-tuning, Flickr8k for untuned")
     parser.add_argument("--watch", type=Path, help="labelled images, such as ImageNet's, for fine-tuning to forget")
     parser.add_argument("--keep", type=Path, help="a new folder in which to keep the runs")
     arguments = parser.parse_args()

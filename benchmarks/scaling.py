@@ -49,6 +49,7 @@ def streaming(folder: Path) -> None:
     for shards in (FEWER_SHARDS, 10 * FEWER_SHARDS):
         pattern, run = folder / f"{{000000..{shards - 1:06d}}}.tar", folder / f"run-{shards}"
         options = ["--arch", "tiny", "--epochs", 1, "--batch-size", 256, "--vocab-size", 1000, "--holdout", 0]
+        options += ["--optimizer", "adamw"]
         result = diptych("train", "clip", pattern, *options, "--no-compile", "--out", run)
         rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
         pace = 10_000 * (rows[-1]["seconds"] - rows[0]["seconds"]) / (rows[-1]["samples"] - rows[0]["samples"])

@@ -1,28 +1,38 @@
 """The `small` preset from scratch on Flickr8k, from files to result, in a given time. Prints Markdown.
 
-Flickr8k's folder has train.csv and val.csv. Flags that this script does not know go to the contender's own command.
+The folder has train.csv, val.csv and test.csv. Flags that this script does not know go to the contender's own command.
 """
 
 import argparse
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import peer_scratch
 from measuring import diptych
 from turns import Contender, ending
 
-STEPS_TIMED = 20
+STEPS_TIMED = 30
 
 
-def ours(folder: Path, scratch: Path, minutes: float, seed: int, flags: list[str]) -> tuple[float, int, float]:
-    """The mean recall, the steps and the minutes. The last checkpoint is scored, as open_clip's is."""
+class Finish(NamedTuple):
+    minutes: float
+    steps: int
+    val: float  # mean recall
+    test: float
+
+
+def ours(folder: Path, scratch: Path, minutes: float, seed: int, flags: Sequence[object]) -> Finish:
+    """The last checkpoint is scored, as open_clip's is. Scoring the test set is free."""
     sets = folder / "train.csv", "--holdout", 0, "--test", folder / "val.csv"
     usual = "--arch", "small", "--device", "cpu", "--precision", "fp32", "--minutes", minutes, "--seed", seed
     run = diptych("train", "clip", *sets, *usual, *flags, "--out", scratch / "run")
-    return run["after"]["mean_recall"], run["steps"], run["minutes"]
+    test = diptych("eval", scratch / "run", folder / "test.csv")
+    return Finish(run["minutes"], run["steps"], run["after"]["mean_recall"], test["mean_recall"])
 
 
-def open_clip(folder: Path, scratch: Path, minutes: float, seed: int, flags: list[str]) -> tuple[float, int, float]:
+def open_clip(folder: Path, scratch: Path, minutes: float, seed: int, flags: list[str]) -> Finish:
     """Its schedule needs a number of steps, so a short run is timed first. That and its scoring are free."""
     batch = int(flags[flags.index("--batch-size") + 1]) if "--batch-size" in flags else 64
     peer_scratch.prepare(folder / "train.csv", scratch)
@@ -33,15 +43,12 @@ def open_clip(folder: Path, scratch: Path, minutes: float, seed: int, flags: lis
         return Contender(name, command, scratch / f"{name}.log", "Train Epoch: ")
 
     with ending([timed := contender("timed", 10**4, 1)]):
-        timed.take_steps(2)
+        timed.take_steps(5)
         steps = int((60 * minutes - timed.clock) / timed.take_steps(STEPS_TIMED))
     with ending([run := contender("run", steps, steps)]):
         run.run_until(lambda: False)
-    return (
-        peer_scratch.PeerModel(scratch, scratch / "run", "cpu").mean_recall(folder / "val.csv"),
-        steps,
-        run.clock / 60,
-    )
+    model = peer_scratch.PeerModel(scratch, scratch / "run", "cpu")
+    return Finish(run.clock / 60, steps, model.mean_recall(folder / "val.csv"), model.mean_recall(folder / "test.csv"))
 
 
 def main() -> None:
@@ -50,14 +57,14 @@ def main() -> None:
     parser.add_argument("contender", choices=contenders)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--minutes", type=float, default=20)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     arguments, flags = parser.parse_known_args()
-    print("|Run by|Flags|Seed|Minutes|Steps|Mean recall|\n|-|-|-|-|-|-|")
-    for seed in range(arguments.seeds):
+    print("|Run by|Flags|Seed|Minutes|Steps|Validation|Test|\n|-|-|-|-|-|-|-|")
+    for seed in arguments.seeds:
         with tempfile.TemporaryDirectory() as scratch:
-            run = contenders[arguments.contender]
-            recall, steps, minutes = run(arguments.folder, Path(scratch), arguments.minutes, seed, flags)
-        print(f"|{arguments.contender}|`{' '.join(flags)}`|{seed}|{minutes:.1f}|{steps:,}|{recall:.1f}|", flush=True)
+            run = contenders[arguments.contender](arguments.folder, Path(scratch), arguments.minutes, seed, flags)
+        cells = f"{run.minutes:.1f}|{run.steps:,}|{run.val:.2f}|{run.test:.2f}"
+        print(f"|{arguments.contender}|`{' '.join(flags)}`|{seed}|{cells}|", flush=True)
 
 
 if __name__ == "__main__":

@@ -79,6 +79,7 @@ class Training:
         run = self._new_run()
         command = ["-m", "diptych", "train", "clip", self.folder / "pairs.csv", "--arch", "B/32", *self._shared(batch)]
         command += ["--tokenizer", self._vocabulary, "--precision", self.runtime.precision, "--random-crop", 0.9]
+        command += ["--optimizer", "adamw"]  # as the peers have
         command += ["--clip-norm", 0, "--holdout", 0, "--log-every", 1, "--save-every", 10**6, "--out", run, *flags]
         return Contender(name, command, run.with_suffix(".log"), '"kind": "train"', run / "metrics.jsonl")
 

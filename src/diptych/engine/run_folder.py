@@ -8,7 +8,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ _CHECKPOINT_NAME = re.compile(r"step-(\d+)")
 _LOCK_FILE = ".diptych-lock"
 _SECONDS_FOR_NETWORK_DISKS = 70  # NFS may take a minute to show a new file
 _UNCHECKED = "An earlier release wrote this verdict. It did not look for near copies, related rows or forgetting."
+_FIXED_IN_VERSION_1 = {"mask": 0.0, "schedule": "cosine"}
 _PACKAGES = ("diptych", "torch", "transformers", "tokenizers", "safetensors", "numpy", "pillow")
 
 
@@ -111,8 +112,8 @@ class RunFolder:
             return None
         stored = read_versioned(self._record, FORMAT_VERSION)
         try:
-            resolved = stored["resolved"] if stored["format_version"] > 1 else _from_version_1(stored["resolved"])
-            return RunRecord(stored["method"], stored["asked"], resolved, stored["inputs"])
+            record = RunRecord(stored["method"], stored["asked"], stored["resolved"], stored["inputs"])
+            return record if stored["format_version"] > 1 else _from_version_1(record)
         except KeyError as error:
             raise InputError(f"{self._record} is not the record of a Diptych run. Give a new --out.") from error
 
@@ -203,10 +204,17 @@ def checkpoint_at(name: str | os.PathLike[str]) -> tuple[RunFolder, RunRecord, i
     return run, record, step
 
 
-def _from_version_1(resolved: dict[str, Any]) -> dict[str, Any]:
-    """Such a run keeps its split, its templates, and the top level of nested class folders."""
-    templates = {"templates": from_version_1(resolved["templates"])} if "templates" in resolved else {}
-    return resolved | templates | {"split_version": 1, "label_level": 1}
+def _from_version_1(record: RunRecord) -> RunRecord:
+    """Such a run keeps its split, its templates, the top level of nested class folders, and its optimiser."""
+    requested = record.requested
+    resolved: dict[str, Any] = record.resolved | {"split_version": 1, "label_level": 1}
+    if "templates" in resolved:
+        resolved["templates"] = from_version_1(resolved["templates"])
+    if record.method == "clip":
+        resolved |= {"optimizer": "adamw", "captions_per_image": 1}
+        # These had fixed defaults, so the record cannot tell whether they were given.
+        requested = requested | {name: None for name, usual in _FIXED_IN_VERSION_1.items() if requested[name] == usual}
+    return replace(record, requested=requested, resolved=resolved)
 
 
 def _shown(value: Any) -> str:

@@ -11,6 +11,7 @@ from diptych.options import Options, section
 FramesAs = Literal["mean", "memory"]
 Language = Annotated[str, Field(min_length=1, max_length=64), AfterValidator(language_name)]
 FRAMES_AS = "How the decoder reads a video: 'mean' averages its frames, and 'memory' cross-attends to each frame."
+NO_CONSENSUS = "this model keeps no tokens of training sentences"
 
 _decoding = section("Decoding")
 
@@ -18,13 +19,18 @@ _decoding = section("Decoding")
 class DecodingOptions(Options):
     lang: Language | None = _decoding(None, "Language of the generated captions. Default: the model's first language.")
     beams: int | None = _decoding(
-        None, "Number of beams in beam search; 1 is greedy decoding. Default: 3.", ge=1, le=64
+        None, "Number of beams in beam search; 1 is greedy decoding. Default: 3, or 10 for the consensus.", ge=1, le=64
     )
     length_penalty: float = _decoding(
         1.0,
         "Length penalty of beam search: a beam's log-probability is divided by its length to this power.",
         ge=0,
         le=9,
+    )
+    consensus: bool = _decoding(
+        True,
+        "With a captioner that has learned from text alone, return the beam that agrees most with the training "
+        "sentences nearest to the image.",
     )
     rerank_beams: bool = _decoding(
         False, "Rerank the finished beams with the encoder, and return the caption most similar to the image."
@@ -64,7 +70,8 @@ class DecodingOptions(Options):
 
     def check_decoding(self) -> None:
         self.require("it belongs to --sample", self.sample, "temperature", "top_p", "seed")
-        self.require("--sample has no beams", not self.sample, "beams", "length_penalty", "rerank_beams")
-        self.require("there is one beam", self.beams != 1, "length_penalty", "rerank_beams")
+        self.require("--sample has no beams", not self.sample, "beams", "length_penalty", "rerank_beams", "consensus")
+        self.require("there is one beam", self.beams != 1, "length_penalty", "rerank_beams", "consensus")
+        self.require("--rerank-beams chooses instead", not self.rerank_beams, "consensus")
         if self.max_length is not None and self.min_length > self.max_length:
             raise InputError("--min-length is above --max-length.")

@@ -74,6 +74,8 @@ def training_text_in(folder: Path) -> list[str]:
             leaks.append(f"{len(space['concepts']):,} phrases of its corpus, such as '{space['concepts'][-1]}'")
         if space.get("bank_size"):
             leaks.append(f"embeddings of {space['bank_size']:,} of its sentences, which its own decoder can write out")
+        if config.get("bag_size"):
+            leaks.append("the tokens of each of those sentences, without their order")
         if copied := config.get("copied_texts"):
             leaks.append(f"{max(map(len, copied.values())):,} of its training texts, word for word")
         if space:

@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -20,11 +20,14 @@ from diptych.errors import InputError
 from diptych.files import digest
 from diptych.metrics.ranks import Embeddings
 from diptych.models.decoding import Rules, Stepper, beam_search, sample
-from diptych.models.decoding_options import DecodingOptions
+from diptych.models.decoding_options import NO_CONSENSUS, DecodingOptions
 from diptych.models.encoder import Encoder
 
 _USUAL_BEAMS = 3
+_BEAMS_TO_CHOOSE_FROM = 10
 _IMAGES_AT_ONCE = 4096
+# From the encoder's embeddings [B,T,E] and each item's beams, one beam for each.
+Chooser = Callable[[Tensor, Sequence[Sequence[list[int]]]], list[list[int]]]
 
 
 class CaptioningModel(ABC):
@@ -47,6 +50,10 @@ class CaptioningModel(ABC):
 
     @abstractmethod
     def text_of(self, ids: Sequence[int]) -> str: ...
+
+    def consensus(self, options: DecodingOptions) -> Chooser | None:
+        options.require(NO_CONSENSUS, False, "consensus")
+        return None
 
     def caption(self, images: Iterable[ImageLike], **options: Any) -> list[str]:
         """One for each path or PIL image. `options` are the fields of `DecodingOptions`, such as `beams`."""
@@ -71,7 +78,8 @@ class CaptioningModel(ABC):
     @torch.no_grad()
     def write(self, items: Sequence[ImageLike], embeddings: Embeddings, options: DecodingOptions) -> list[str]:
         rules = self.rules(options)
-        beams = 1 if options.sample else options.beams or _USUAL_BEAMS
+        choose = self.consensus(options)
+        beams = 1 if options.sample else options.beams or (_BEAMS_TO_CHOOSE_FROM if choose else _USUAL_BEAMS)
         size = max(1, self.beams_at_once // beams)
         decoded: list[list[list[int]]] = []  # for each item, the token ids of each beam
         with console.progress("Writing", len(items), "captions") as meter:
@@ -84,6 +92,9 @@ class CaptioningModel(ABC):
                     else:
                         searched = beam_search(steps, rules, beams, options.length_penalty)
                         decoded += ([beam.tokens for beam in best] or [[]] for best in searched)
+                if choose is not None:
+                    chosen = choose(torch.from_numpy(embeddings[start : start + size]), decoded[start:])
+                    decoded[start:] = [[ids] for ids in chosen]
                 meter.advance(len(batch))
         if not options.rerank_beams:
             return [self.text_of(candidates[0]) for candidates in decoded]

@@ -1,7 +1,7 @@
 """What a run starts from, and the untrained model that is made of it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,13 +16,13 @@ from diptych.data.text.tokenizer import Tokenizer
 from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.errors import InputError
 from diptych.files import digest
+from diptych.methods.caption.bank import Bank
 from diptych.methods.caption.concepts import mine_concepts
 from diptych.methods.caption.config import CaptionOptions
 from diptych.methods.caption.decoder import random_weights
 from diptych.methods.caption.folder import decoder_with
 from diptych.methods.caption.model import CaptionParts
 from diptych.methods.caption.shape import CaptionerConfig, SpaceConfig, preset_shape
-from diptych.methods.caption.space import MOST_IN_BANK
 from diptych.methods.caption.targets import Targets
 from diptych.methods.caption.vocabulary import train_vocabulary
 from diptych.models.dual_encoder import Weights, hash_weights
@@ -143,17 +143,15 @@ class Draft:
         options = self._options
         earlier = self._base.earlier
         is_text = not self._corpus.has_images
-        bank = embeddings[:, 0] if is_text else embeddings[:0, 0]
-        if earlier:
-            bank = torch.cat([earlier.decoder.space.bank.cpu(), bank])
-        bank = bank[:: 1 + len(bank) // MOST_IN_BANK].half().float() if options.gap == "projection" else bank[:0]
-        config = self._config(len(bank))
+        bank = self._bank(embeddings)
+        config = self._config(bank)
         weights = random_weights(config)
         inherited = dict(earlier.decoder.state_dict()) if earlier else self._from_bert(config)
+        of_the_bank = {"space.bank": bank.embeddings, "space.mentions": bank.mentions, "bags": bank.bags}
         for name, tensor in inherited.items():
-            if name != "space.bank":
+            if name not in of_the_bank:
                 weights[name][: len(tensor)] = tensor  # New languages have rows beyond the old ones.
-        weights["space.bank"] = bank
+        weights |= {name: tensor for name, tensor in of_the_bank.items() if name in weights}
         if image_mean is not None:
             weights["space.image_mean"] = image_mean
         if earlier is None:
@@ -169,12 +167,24 @@ class Draft:
             weights["used_tokens"][:, self.tokenizer.rules.unknown_id] = 0
         return CaptionParts(decoder_with(config, weights), self.tokenizer)
 
+    def _bank(self, embeddings: Tensor) -> Bank:
+        earlier = self._base.earlier.decoder if self._base.earlier else None
+        retrieves = earlier.space.mentions is not None if earlier else self._options.concepts_by == "retrieval"
+        if not retrieves and self._options.gap != "projection":
+            return Bank(embeddings[:0, 0], torch.zeros(0, 0), torch.zeros(0, 0, 0))
+        if earlier is not None and self._corpus.has_images:
+            # The pairs teach another way to write, so the sentences no longer have a say in it.
+            return replace(Bank.of_model(earlier), bags=torch.zeros(0, 0, 0))
+        concepts = earlier.config.space.concepts if earlier else self.new_concepts
+        bank = Bank.of_corpus(self._corpus, embeddings[:, 0], self.targets, concepts if retrieves else ())
+        return Bank.of_model(earlier).joined(bank) if earlier else bank
+
     def _from_bert(self, config: CaptionerConfig) -> Weights:
         if (bert := self._base.bert) is None:
             return {}
         return bert.weights | {"positions": bert.weights["positions"][: config.max_tokens + 1]}
 
-    def _config(self, bank_size: int) -> CaptionerConfig:
+    def _config(self, bank: Bank) -> CaptionerConfig:
         base = self._base
         options = self._options
         longest = max(1, int(np.max(self.targets.lengths)))
@@ -183,7 +193,8 @@ class Draft:
         space = SpaceConfig(
             width=base.encoder.width,
             gap=options.gap,
-            bank_size=bank_size,
+            bank_size=len(bank.embeddings),
+            mentions=bank.mentions.shape[1],
             concepts=earlier.space.concepts if earlier else tuple(self.new_concepts),
             **{"gap_scale": options.gap_scale} if options.gap_scale else {},
         )
@@ -193,6 +204,7 @@ class Draft:
             "languages": self.languages,
             "frames_as": options.frames_as,
             "space": space,
+            "bag_size": bank.bags.shape[2],
         }
         if earlier is not None:
             return earlier.model_copy(update=shared | {"longest_text": max(longest, earlier.longest_text)})

@@ -45,6 +45,20 @@ def mine_concepts(sentences: Sequence[str], count: int, kind: str) -> list[str]:
     return sorted(phrases, key=lambda phrase: (-phrases[phrase], phrase))[:count]
 
 
+def mentions_in(sentences: Sequence[str], concepts: Sequence[str]) -> list[set[int]]:
+    """The places of the concepts that each sentence has. A verb counts in any form."""
+    places = {tuple(words_of(concept)): place for place, concept in enumerate(concepts)}
+    lengths = set(map(len, places)) - {0}
+    all_words = list(map(words_of, sentences))
+    verbs = _verbs(all_words)
+    mentions = []
+    for words in all_words:
+        runs = {tuple(words[start : start + length]) for length in lengths for start in range(len(words))}
+        runs |= {(verbs[word],) for word in words if word in verbs}
+        mentions.append({places[run] for run in runs if run in places})
+    return mentions
+
+
 def _verbs(clauses: list[list[str]]) -> dict[str, str]:
     """Each form with its -ing form."""
     uses = Counter(word for words in clauses for word in words)

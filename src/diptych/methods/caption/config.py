@@ -15,7 +15,7 @@ from diptych.options import Name, Names, flag, section
 from diptych.training.config import CaptionFileOptions, EvalOptions, FrozenOptions
 
 Gap = Literal["none", "mean", "projection"]
-ABOUT_CONCEPTS = ("concepts_in", "concept_list", "concept_count", "concept_kind", "concept_template")
+ABOUT_CONCEPTS = ("concepts_by", "concepts_in", "concept_list", "concept_count", "concept_kind", "concept_template")
 OF_A_NEW_MODEL = (
     *"arch depth bert tokenizer vocab_size max_tokens feature_as learned_prompts concepts".split(),
     *ABOUT_CONCEPTS,
@@ -131,7 +131,15 @@ class CaptionOptions(TrainOptions, MediaOptions):
         le=1,
     )
     concepts: int | None = _method(
-        None, "Number of nearest concept phrases that the decoder reads; 0 turns them off. Default: 16.", ge=0, le=256
+        None,
+        "Number of concept phrases that the decoder reads; 0 turns them off. Default: 8, or 16 by the encoder.",
+        ge=0,
+        le=256,
+    )
+    concepts_by: Literal["retrieval", "encoder"] | None = _method(
+        None,
+        "Which concepts the decoder reads: those that recur in the nearest training sentences (retrieval), or those "
+        "nearest to the feature (encoder). Default: retrieval under --gap projection, otherwise encoder.",
     )
     concepts_in: Literal["prefix", "memory", "both"] | None = _method(
         None,

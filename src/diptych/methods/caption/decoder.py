@@ -20,6 +20,7 @@ from diptych.models.transformer import Transformer
 
 class CaptionDecoder(nn.Module):
     used_tokens: Tensor  # [languages,V] 1 for those that a language's training texts had
+    bags: Tensor | None  # [bank,languages,K] each text's tokens, counted from 1, and then zeros
 
     def __init__(self, config: CaptionerConfig) -> None:
         super().__init__()
@@ -39,6 +40,8 @@ class CaptionDecoder(nn.Module):
         self.head = NormedLinear(width, width, eps, activation=F.gelu)
         self.word_bias = nn.Parameter(torch.zeros(config.vocab_size))
         self.register_buffer("used_tokens", torch.zeros(len(config.languages), config.vocab_size))
+        bags = torch.zeros(config.space.bank_size, len(config.languages), config.bag_size)
+        self.register_buffer("bags", bags if config.bag_size else None)
 
     def forward(
         self, features: Tensor, ids: Tensor, lengths: Tensor, languages: Tensor, smoothing: float = 0.0

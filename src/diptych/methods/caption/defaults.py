@@ -62,13 +62,16 @@ def _with_new_model(options: CaptionOptions, corpus: Corpus, kind: str) -> Capti
         arch=None if options.bert else next(name for name, fewest in _ROWS_FOR_PRESET.items() if rows >= fewest),
         max_tokens=96,
         feature_as="cross-attention",
-        concepts=16,
     )
     if not (options.bert or options.tokenizer):
         options = options.with_defaults(vocab_size=_TOKENS_FOR_EACH_LANGUAGE[kind] * min(len(corpus.languages), 16))
-    if not options.concepts:
+    if options.concepts == 0:
         return options
+    if options.concepts_by == "retrieval" and corpus.has_images:
+        raise InputError("--concepts-by retrieval needs the sentences' embeddings. Train with --text-only first.")
+    options = options.with_defaults(concepts_by="retrieval" if options.gap == "projection" else "encoder")
     return options.with_defaults(
+        concepts=8 if options.concepts_by == "retrieval" else 16,
         concepts_in="prefix" if options.feature_as == "prefix" else "memory",
         concept_count=None if options.concept_list else 1000,
     )

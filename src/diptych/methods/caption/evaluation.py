@@ -22,6 +22,7 @@ from diptych.training.evaluator import Evaluator
 
 # The cost of scoring, in training rows.
 _ROWS_FOR_A_CAPTION = 4
+_ROWS_FOR_A_CONSENSUS = 10
 _ROWS_FOR_A_SENTENCE = 2
 
 
@@ -59,7 +60,8 @@ class CaptionEvaluator(Evaluator[Corpus]):
         self._embeddings  # noqa: B018
 
     def work(self, part: Corpus) -> float:
-        return len(part.inputs) * (_ROWS_FOR_A_CAPTION if part.has_images else _ROWS_FOR_A_SENTENCE)
+        for_a_caption = _ROWS_FOR_A_CONSENSUS if self._model.decoder.config.bag_size else _ROWS_FOR_A_CAPTION
+        return len(part.inputs) * (for_a_caption if part.has_images else _ROWS_FOR_A_SENTENCE)
 
     def baseline_work(self) -> float:
         return sum(self.work(part) for part in self.parts if self._knew(part))

@@ -12,6 +12,7 @@ from diptych.data.text.tidying import tidy
 from diptych.data.text.tokenizer import Tokenizer
 from diptych.engine.frozen_encoder import FrozenEncoder
 from diptych.errors import InputError, suggest
+from diptych.methods.caption.consensus import Consensus
 from diptych.methods.caption.copying import Copier
 from diptych.methods.caption.decoder import CachedSteps, CaptionDecoder
 from diptych.methods.caption.shape import CAPTIONER
@@ -19,7 +20,7 @@ from diptych.methods.caption.vocabulary import text_of
 from diptych.metrics.ranks import Embeddings
 from diptych.models.decoding import Rules, Stepper
 from diptych.models.decoding_options import DecodingOptions
-from diptych.shared.captioning import CaptioningModel
+from diptych.shared.captioning import CaptioningModel, Chooser
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Captioner(CaptioningModel):
         self.tokenizer = parts.tokenizer
         self.copier = parts.copier
         self.origin = ""  # the name that it was loaded by
+        self._consensus: dict[int, Consensus] = {}  # by language
 
     @property
     def languages(self) -> list[str]:
@@ -52,6 +54,18 @@ class Captioner(CaptioningModel):
         if self.copier is None or wants_decoder or language not in self.copier.texts:
             return super().write(items, embeddings, options)
         return self.copier.captions(torch.from_numpy(embeddings), language)
+
+    def consensus(self, options: DecodingOptions) -> Chooser | None:
+        decoder = self.decoder
+        language = self.languages.index(options.lang or self.languages[0])
+        if decoder.bags is None or not decoder.bags[:, language].any():
+            return super().consensus(options)
+        if not options.consensus or options.rerank_beams or options.sample or options.beams == 1:
+            return None
+        if language not in self._consensus:
+            about = decoder.config.vocab_size, decoder.config.space.gap_scale
+            self._consensus[language] = Consensus(decoder.space.bank, decoder.bags[:, language], *about)
+        return self._consensus[language].best
 
     @contextmanager
     def stepping(self, embeddings: Embeddings, rules: Rules, beams: int, options: DecodingOptions) -> Iterator[Stepper]:

@@ -19,6 +19,7 @@ class SpaceConfig(Shape):
     gap_scale: float = Field(default=100.0, gt=0)
     bank_size: int = Field(default=0, ge=0)  # sentences that images are projected onto
     concepts: tuple[str, ...] = ()
+    mentions: int = Field(default=0, ge=0)  # most concepts in a sentence of the bank; with 0, the encoder picks them
 
 
 class CaptionerConfig(Shape):
@@ -35,6 +36,7 @@ class CaptionerConfig(Shape):
     learned_prompts: int = Field(default=0, ge=0)
     frames_as: FramesAs = "mean"
     space: SpaceConfig
+    bag_size: int = Field(default=0, ge=0)  # most tokens kept of a text of the bank; with 0, there is no consensus
     copied_texts: dict[str, list[str]] | None = None  # by language, if copying them beat the decoder
 
     @property

@@ -9,6 +9,8 @@ from diptych.engine.timing import fastest_of
 from diptych.methods.caption.shape import SpaceConfig
 
 MOST_IN_BANK = 100_000
+_RETRIEVED = 7  # sentences, of which
+_FEWEST_MENTIONS = 3  # must have a concept; both are IFCap's for Flickr30k
 _SCORES_AT_ONCE = 1 << 25
 _SEARCHED_TOGETHER = 1 << 18  # sentences; a larger corpus is searched in parts, or the time would grow by its square
 
@@ -18,6 +20,7 @@ class FeatureSpace(nn.Module):
     image_mean: Tensor
     bank: Tensor  # the corpus's embeddings
     concepts: Tensor  # already centred
+    mentions: Tensor | None  # [bank,M] each sentence's concepts, counted from 1, and then zeros
 
     def __init__(self, config: SpaceConfig) -> None:
         super().__init__()
@@ -26,6 +29,7 @@ class FeatureSpace(nn.Module):
             self.register_buffer(name, torch.zeros(config.width))
         self.register_buffer("bank", torch.zeros(config.bank_size, config.width))
         self.register_buffer("concepts", torch.zeros(len(config.concepts), config.width))
+        self.register_buffer("mentions", torch.zeros(config.bank_size, config.mentions) if config.mentions else None)
 
     def of_texts(self, embeddings: Tensor) -> Tensor:
         return F.normalize(embeddings.to(self.text_mean) - self.text_mean, dim=-1)
@@ -44,7 +48,20 @@ class FeatureSpace(nn.Module):
     def nearest_concepts(self, features: Tensor, count: int) -> Tensor:
         """[n,T,E] -> [n,count,E], best first."""
         with torch.autocast(features.device.type, enabled=False):
+            if self.mentions is not None:
+                return self._recurring_concepts(features.mean(1), self.mentions, count)
             return self.concepts[(features.mean(1) @ self.concepts.T).topk(count, dim=1).indices]
+
+    def _recurring_concepts(self, features: Tensor, mentions: Tensor, count: int) -> Tensor:
+        """Those that recur in the nearest sentences (Lee et al., 2024), and then zeros."""
+        mean = self.text_mean
+        # The cosines to the centred bank, without a copy of it. Its rows have length 1.
+        lengths = (1 - 2 * self.bank @ mean + mean @ mean).clamp(min=1e-6).sqrt()
+        cosines = (features @ self.bank.T - (features @ mean)[:, None]) / lengths
+        found = mentions[cosines.topk(min(_RETRIEVED, len(self.bank)), dim=1).indices].flatten(1)  # [n,7M]
+        votes = found.new_zeros(len(found), 1 + len(self.concepts)).scatter_add_(1, found.long(), found.sign())
+        votes, places = votes[:, 1:].sort(dim=1, descending=True, stable=True)
+        return self.concepts[places[:, :count]] * (votes[:, :count, None] >= _FEWEST_MENTIONS)
 
 
 def search_seconds(count: int, width: int, device: torch.device) -> float:

@@ -52,7 +52,8 @@ def training_plan(task: CaptionTask) -> dict[str, str]:
     parts = [f"the feature by {'cross-attention' if shape.cross_attention else 'prefix'}"]
     if config.nearest_concepts:
         place = "prefix and memory" if config.concepts_in == "both" else config.concepts_in
-        parts.append(f"{config.nearest_concepts} of {len(config.space.concepts):,} concepts in the {place}")
+        way = "by retrieval" if config.space.mentions else "by the encoder"
+        parts.append(f"{config.nearest_concepts} of {len(config.space.concepts):,} concepts {way}, in the {place}")
     if (options.neighbours or 1) > 1:
         parts.append(f"{options.neighbours} neighbours")
     if options.noise:
@@ -109,7 +110,9 @@ def caption_card(config: CaptionerConfig) -> ModelCard:
         if config.encoder is None
         else "is fetched from the hub, in the revision that `diptych.json` names"
     )
-    usage = f"""Its frozen encoder {place}.
+    kept = "embedding and tokens" if config.bag_size else "embedding"
+    bank = f"\nIt holds the {kept} of each of {config.space.bank_size:,} training sentences, which can reveal them."
+    usage = f"""Its frozen encoder {place}.{bank if config.space.bank_size else ""}
 The licences of the encoder and of the data apply to it. The method is MultiCapCLIP (Yang et al., 2023).
 
 ```python

@@ -38,6 +38,10 @@ class Targets:
         self.cut = sum(length > max_tokens for length in lengths)
         self._starts = self.lengths.cumsum() - self.lengths
 
+    def ids(self, target: int) -> list[int]:
+        start = self._starts[target]
+        return self.tokens[start : start + self.lengths[target]].tolist()
+
     def padded(self, chosen: Indices) -> tuple[Tensor, Tensor, Tensor]:
         """Ids [B,L], lengths [B] and languages [B]."""
         lengths = self.lengths[chosen]

@@ -3,12 +3,16 @@
 from typing import ClassVar, Literal
 
 from diptych.data.media.value_ranges import RangeText
+from diptych.engine.config import ScheduleShape
 from diptych.errors import InputError
 from diptych.models.config import DEFAULT_MODEL
 from diptych.options import Name, flag, section
 from diptych.shared.contrastive.config import DualEvalOptions, DualOptions
 
 SHAPE_OPTIONS = ("patch_size", "image_width", "image_depth", "text_width", "text_depth", "embed_width")
+IMAGES_FOR_MUON = 512
+_AT_SCALE = f"from scratch on {IMAGES_FOR_MUON} images or more"
+_WITH_MUON = f"with Muon {_AT_SCALE}"
 
 _base = section("Starting point")
 _scratch = section("From scratch")
@@ -84,6 +88,29 @@ class ClipOptions(DualOptions):
         0.0, "Fraction of the base model's weights to mix into the result, to limit forgetting.", ge=0, le=1
     )
 
+    optimizer: Literal["adamw", "muon"] | None = section("Optimiser")(  # type: ignore[assignment]
+        None,
+        f"With muon, Muon updates the blocks' matrices, and AdamW the rest. Default: muon {_AT_SCALE}, "
+        "unless --batch-size is small; otherwise adamw.",
+    )
+    schedule: ScheduleShape | None = section("Optimiser")(  # type: ignore[assignment]
+        None, f"Learning rate schedule after the warm-up. Default: linear {_WITH_MUON}, otherwise cosine."
+    )
+    mask: float | None = section("Objective")(  # type: ignore[assignment]
+        None,
+        f"Fraction of each image's patches to drop in training (FLIP). Default: 0.5 {_WITH_MUON} for "
+        "49 patches or more, otherwise 0.",
+        ge=0,
+        lt=1,
+    )
+    captions_per_image: int | None = _inputs(  # type: ignore[assignment]
+        None,
+        "Number of an image's rows that are drawn together, so that it is embedded once for all of them. Streamed "
+        f"rows come singly. Default: up to 5 {_WITH_MUON}, otherwise 1.",
+        ge=1,
+        le=1000,
+    )
+
     image_size: int | None = _inputs(
         None,
         "Side of the model's input images in pixels. A pretrained model's position embeddings are resampled.",
@@ -101,6 +128,10 @@ class ClipOptions(DualOptions):
     max_tokens: int | None = _inputs(
         None, "Maximum number of tokens in a text, including the start and end tokens.", ge=3, le=8192
     )
+
+    @property
+    def may_mask(self) -> bool:
+        return self.masks or (self.arch is not None and self.mask is None)
 
     @property
     def trains_tokenizer(self) -> bool:

@@ -3,7 +3,7 @@
 import math
 
 from diptych.forgetting.anchoring import is_general
-from diptych.methods.clip.config import ClipOptions
+from diptych.methods.clip.config import IMAGES_FOR_MUON, ClipOptions
 from diptych.models.dual_encoder import DualEncoder
 from diptych.models.runtime import Runtime
 from diptych.shared.contrastive.chunk_size import fitting_chunk_size
@@ -13,6 +13,12 @@ from diptych.shared.contrastive.trainable import locked_in_towers
 _SMALL_MODEL = 30_000_000  # parameters; any machine can tune the whole of it
 _ANCHOR = 6.0
 _IMAGES_FOR_WHOLE_MODEL = 10_000  # with fewer, tuning every layer mostly adds forgetting
+# From scratch. They were chosen on the `small` preset.
+_SMALL_WIDTH = 192
+_IMAGES_IN_A_BATCH = 128
+_MUON_LR = 3e-3
+_MOST_CAPTIONS = 5
+_PATCHES_FOR_MASKING = 49
 
 
 def choose_defaults(
@@ -31,6 +37,9 @@ def choose_defaults(
         weight_decay=0.2 if scratch else 0.05,
         learn_temperature=requested.temperature is None and (requested.has_new_heads or requested.loss == "sigmoid"),
     )
+    if scratch and images >= IMAGES_FOR_MUON and not (options.lora or any(locked_in_towers(options, model))):
+        options = _from_scratch(options, model, rows, images, runtime)
+    options = options.with_defaults(optimizer="adamw", schedule="cosine", mask=0.0, captions_per_image=1)
     only_top = _trains_only_top(options, model)
     options = options.with_defaults(batch_size=_batch_size(rows, scratch, only_top, runtime))
     if requested.loss == "softmax" and not options.learn_temperature:
@@ -48,6 +57,26 @@ def default_epochs(options: ClipOptions, model: DualEncoder, rows: int) -> float
     if is_cached and _trains_only_top(options, model):
         return min(16.0, max(1.0, round(20_000 / rows)))
     return min(10.0, max(1.0, round(10_000 / rows)))
+
+
+def _from_scratch(options: ClipOptions, model: DualEncoder, rows: int, images: int, runtime: Runtime) -> ClipOptions:
+    """What reaches a score soonest. Muon's cost for a step grows with the width, so the batch does too."""
+    image = model.config.image
+    widths = max(1.0, image.transformer.width / _SMALL_WIDTH)
+    captions = options.captions_per_image or max(1, min(_MOST_CAPTIONS, round(rows / images)))
+    usual = captions * min(round(_IMAGES_IN_A_BATCH * widths), images // 4)
+    batch_size = options.batch_size or max(usual, _batch_size(rows, True, False, runtime))
+    batches = batch_size * options.accumulate / captions / _IMAGES_IN_A_BATCH
+    options = options.with_defaults(optimizer="muon" if batches >= 0.5 else "adamw")
+    if options.optimizer == "adamw":
+        return options
+    return options.with_defaults(
+        captions_per_image=captions,
+        batch_size=batch_size,
+        lr=float(f"{_MUON_LR * math.sqrt(min(1.0, batches)) / widths:.2g}"),
+        schedule="linear",
+        mask=0.5 if image.grid**2 >= _PATCHES_FOR_MASKING else 0.0,
+    )
 
 
 def _top_layers(model: DualEncoder) -> tuple[int, int]:

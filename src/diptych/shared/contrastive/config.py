@@ -96,7 +96,12 @@ class DualOptions(TrainOptions):
 
     @property
     def masks(self) -> bool:
-        return self.mask > 0 or self.text_mask > 0
+        return bool(self.mask or self.text_mask)
+
+    @property
+    def may_mask(self) -> bool:
+        """Also if that is still left to an automatic choice."""
+        return self.masks
 
     @property
     def has_new_projections(self) -> bool:
@@ -113,7 +118,7 @@ class DualOptions(TrainOptions):
         self.require("it belongs to --lora", self.lora, "lora_alpha")
         self.require("the text tower is locked", self.lock != "text", "text_layers", "text_mask")
         self.require("it belongs to --text-mask", self.text_mask, "text_mask_order")
-        self.require("it belongs to --mask or --text-mask", self.masks, "unmasked_share", "unmasked_lr_factor")
+        self.require("it belongs to --mask or --text-mask", self.may_mask, "unmasked_share", "unmasked_lr_factor")
         self.require("--unmasked-share is 0", self.unmasked_share, "unmasked_lr_factor")
         self.require("it belongs to --random-crop", self.random_crop < 1, "crop_aspect")
 

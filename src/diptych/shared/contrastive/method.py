@@ -41,7 +41,10 @@ class ContrastiveMethod(Method[Options]):
         self.splits = read_splits(self.requested, need_text)
         has_labels = any(dataset.classes for dataset in (self.splits.train, *self.splits.scored))
         has_several = any(len(source.samples) > len(source.images) for source in self.splits.sources)
-        requested.require("no image that is held in memory has several rows", has_several, "captions_per_image")
+        comes_singly = requested.captions_per_image == 1
+        requested.require(
+            "no image that is held in memory has several rows", has_several or comes_singly, "captions_per_image"
+        )
         requested.require("no set has labels", has_labels, "class_names")
 
     def fingerprints(self) -> dict[str, str]:

@@ -1,0 +1,92 @@
+"""TinyCLIP's ways to a student of half the size, in equal time on Flickr8k. Prints Markdown.
+
+The teacher is small enough for a student to take hundreds of steps in a minute. Flickr8k's folder has train.csv,
+val.csv and test.csv.
+"""
+
+import argparse
+import os
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from measuring import read_pairs
+from seeds import print_comparison
+
+import diptych
+from diptych.metrics.ranks import Indices
+
+SHAPE = {"arch": "tiny", "image_size": 48, "patch_size": 12, "embed_width": 128, "vocab_size": 2000}
+SHAPE |= {"image_width": 128, "image_depth": 4, "text_width": 128, "text_depth": 4}
+TEACHING = {"optimizer": "muon", "captions_per_image": 5, "batch_size": 320, "lr": 3e-3, "epochs": 6}
+TEACHING |= {"schedule": "cosine"}
+WAYS: dict[str, dict[str, Any]] = {
+    "manual": {"pick": "manual"},
+    "gates": {"pick": "gates"},
+    "one-shot": {"pick": "one-shot"},
+    "one-shot+gates": {"pick": "one-shot+gates"},
+    "scratch": {"pick": "manual", "match": 10, "lr": 1e-3},  # It picks from random weights, for the same shape.
+    "affinity": {"pick": "manual", "match": 0},
+    "contrastive": {"pick": "manual", "match": 0, "alpha": 0},
+    "stages": {"pick": "gates", "stages": 2},
+}
+
+
+class Trials:
+    def __init__(self, folder: Path, out: Path, minutes: float) -> None:
+        self._folder, self._out, self._minutes = folder, out, minutes
+        sets = {"val": folder / "val.csv", "test": folder / "test.csv"}
+        self.teacher = diptych.train_clip(folder / "train.csv", **sets, **SHAPE, **TEACHING, out=out / "teacher")
+        thin = {"image_width": 32, "image_depth": 1, "text_width": 32, "text_depth": 1, "batch_size": 1000}
+        # So that every student finds the teacher's embeddings in the cache.
+        diptych.shrink(self.teacher["model"], folder / "train.csv", **sets, **thin, epochs=1, out=out / "caching")
+        self._teachers_picks = self._best_images(self.teacher["model"])
+
+    def student(self, way: str, seed: int) -> dict[str, Any]:
+        """Its last checkpoint."""
+        data, model = self._folder / "train.csv", self.teacher["model"]
+        usual = {"holdout": 0, "test": self._folder / "val.csv", "seed": seed}
+        options = WAYS[way] | {"keep": 0.5, "minutes": self._minutes, "out": self._out / f"{way}-{seed}"}
+        if way == "scratch":
+            options["teacher"] = model
+            untrained = self._out / f"untrained-{seed}"
+            model = diptych.train_clip(data, **usual, **SHAPE, steps=1, lr=1e-9, out=untrained)["model"]
+        return diptych.shrink(model, data, **usual, **options)
+
+    def scores(self, model: str) -> tuple[float, float]:
+        """Mean recall, and the percentage of test captions that find the same photo as with the teacher."""
+        recall = diptych.evaluate(model, self._folder / "test.csv")["mean_recall"]
+        return recall, 100 * (self._best_images(model) == self._teachers_picks).mean()
+
+    def _best_images(self, name: str) -> Indices:
+        images, captions = zip(*read_pairs(self._folder / "test.csv"), strict=True)
+        model = diptych.load(name)
+        return (model.embed_texts(captions) @ model.embed_images(sorted(set(images))).T).argmax(1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("out", type=Path, help="a folder for the runs and their cache")
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--minutes", type=float, default=1)
+    arguments = parser.parse_args()
+    os.environ["DIPTYCH_CACHE"] = str(arguments.out / "cache")
+    trials = Trials(arguments.folder, arguments.out, arguments.minutes)
+    print("|Way|Seed|Steps|Parameters|Mean recall|Agreement|\n|-|-|-|-|-|-|")
+    teacher = trials.teacher
+    print(f"|teacher||{teacher['steps']:,}|{teacher['parameters']:,}|{teacher['after']['mean_recall']:.2f}||")
+    recalls, agreements = ({way: list[float]() for way in arguments.ways} for _ in range(2))
+    for seed, way in product(range(arguments.seeds), arguments.ways):
+        run = trials.student(way, seed)
+        recall, agreement = trials.scores(run["model"])
+        recalls[way].append(recall)
+        agreements[way].append(agreement)
+        print(f"|{way}|{seed}|{run['steps']:,}|{run['parameters']:,}|{recall:.2f}|{agreement:.1f}|", flush=True)
+    print_comparison(recalls)
+    print_comparison(agreements)
+
+
+if __name__ == "__main__":
+    main()

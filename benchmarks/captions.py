@@ -12,13 +12,16 @@ from measuring import cost_of, diptych, read_pairs, run_job, with_siglip, write_
 
 # The identifier takes some short Mandarin sentences for Wu or Cantonese, human references among them.
 VARIETIES = {"zh": ["zh", "wuu", "yue"]}
+NOISE = ("--noise", 1.5)
 ABLATIONS = {
     "defaults": (),
     "no-neighbours": ("--neighbours", 1),
-    "no-noise": ("--noise", 0),
     "no-projection": ("--gap", "none", "--concepts-by", "retrieval"),
-    "concepts-by-encoder": ("--concepts-by", "encoder"),
     "no-concepts": ("--concepts", 0),
+    "noise": NOISE,
+    "noise-no-neighbours": (*NOISE, "--neighbours", 1),
+    "noise-concepts-by-encoder": (*NOISE, "--concepts-by", "encoder"),
+    "noise-no-concepts": (*NOISE, "--concepts", 0),
 }
 
 

@@ -13,8 +13,6 @@ import peer_scratch
 from measuring import diptych
 from turns import Contender, ending
 
-STEPS_TIMED = 30
-
 
 class Finish(NamedTuple):
     minutes: float
@@ -32,20 +30,13 @@ def ours(folder: Path, scratch: Path, minutes: float, seed: int, flags: Sequence
     return Finish(run["minutes"], run["steps"], run["after"]["mean_recall"], test["mean_recall"])
 
 
-def open_clip(folder: Path, scratch: Path, minutes: float, seed: int, flags: list[str]) -> Finish:
-    """Its schedule needs a number of steps, so a short run is timed first. That and its scoring are free."""
+def open_clip(folder: Path, scratch: Path, steps: int, seed: int, flags: list[str]) -> Finish:
+    """Its shard, its tokenizer and its scoring are free."""
     batch = int(flags[flags.index("--batch-size") + 1]) if "--batch-size" in flags else 64
     peer_scratch.prepare(folder / "train.csv", scratch)
-
-    def contender(name: str, steps: int, log_every: int) -> Contender:
-        usual = peer_scratch.peer_flags(scratch, scratch / name, steps, batch, "cpu", seed)
-        command = ["-m", "open_clip_train.main", *usual, "--log-every-n-steps", log_every, *flags]
-        return Contender(name, command, scratch / f"{name}.log", "Train Epoch: ")
-
-    with ending([timed := contender("timed", 10**4, 1)]):
-        timed.take_steps(5)
-        steps = int((60 * minutes - timed.clock) / timed.take_steps(STEPS_TIMED))
-    with ending([run := contender("run", steps, steps)]):
+    usual = peer_scratch.peer_flags(scratch, scratch / "run", steps, batch, "cpu", seed)
+    command = ["-m", "open_clip_train.main", *usual, "--log-every-n-steps", steps, *flags]
+    with ending([run := Contender("run", command, scratch / "run.log", "Train Epoch: ")]):
         run.run_until(lambda: False)
     model = peer_scratch.PeerModel(scratch, scratch / "run", "cpu")
     return Finish(run.clock / 60, steps, model.mean_recall(folder / "val.csv"), model.mean_recall(folder / "test.csv"))
@@ -56,13 +47,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("contender", choices=contenders)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--minutes", type=float, default=10, help="for Diptych")
+    parser.add_argument("--steps", type=int, default=1600, help="for open_clip, whose schedule takes no time")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     arguments, flags = parser.parse_known_args()
+    length = arguments.minutes if arguments.contender == "diptych" else arguments.steps
     print("|Run by|Flags|Seed|Minutes|Steps|Validation|Test|\n|-|-|-|-|-|-|-|")
     for seed in arguments.seeds:
         with tempfile.TemporaryDirectory() as scratch:
-            run = contenders[arguments.contender](arguments.folder, Path(scratch), arguments.minutes, seed, flags)
+            run = contenders[arguments.contender](arguments.folder, Path(scratch), length, seed, flags)
         cells = f"{run.minutes:.1f}|{run.steps:,}|{run.val:.2f}|{run.test:.2f}"
         print(f"|{arguments.contender}|`{' '.join(flags)}`|{seed}|{cells}|", flush=True)
 

@@ -39,6 +39,7 @@ def test_the_defaults_follow_the_data_and_what_is_given(rows, images, given, exp
     model = base_model(requested, ["a red disc"], None).model
     options = choose_defaults(requested, model, rows, images, choose_runtime("cpu", "fp32"))
     assert tuple(getattr(options, name) for name in CHOICES) == expected
+    assert options.unmasked_share == (0 if options.mask else 0.1)
 
 
 def test_a_run_with_them_resumes_and_its_recipe_repeats_it(tmp_path):

@@ -113,7 +113,7 @@ class CaptionOptions(TrainOptions, MediaOptions):
     noise: float | None = _method(
         None,
         "Expected norm of the Gaussian noise added to each unit-length text embedding in training; 0 turns it off. "
-        "Default: 1.5.",
+        "Default: 0 under --gap projection, otherwise 1.5.",
         ge=0,
         le=100,
     )

@@ -21,7 +21,7 @@ def choose_defaults(requested: CaptionOptions, base: BaseModels, corpus: Corpus,
         options.require("the run trains on images", False, *FOR_TEXT)
     else:
         options.require("the run trains on text", False, "image_share")
-        options = options.with_defaults(noise=1.5, neighbours=5)
+        options = options.with_defaults(noise=0.0 if options.gap == "projection" else 1.5, neighbours=5)
     if base.earlier is None:
         options = _with_new_model(options, corpus, kind)
     earlier = base.earlier.decoder.config if base.earlier else None

@@ -103,6 +103,13 @@ class ClipOptions(DualOptions):
         ge=0,
         lt=1,
     )
+    unmasked_share: float = section("Objective")(
+        0.1,
+        "Fraction of the steps, at the end of a masked run, that train without masks. Default: 0.1, or 0 if the run "
+        "masks by default.",
+        ge=0,
+        lt=1,
+    )
     captions_per_image: int | None = _inputs(  # type: ignore[assignment]
         None,
         "Number of an image's rows that are drawn together, so that it is embedded once for all of them. Streamed "

@@ -70,12 +70,15 @@ def _from_scratch(options: ClipOptions, model: DualEncoder, rows: int, images: i
     options = options.with_defaults(optimizer="muon" if batches >= 0.5 else "adamw")
     if options.optimizer == "adamw":
         return options
+    if options.mask is None and image.grid**2 >= _PATCHES_FOR_MASKING:
+        options = options.replace(mask=0.5)
+        if not options.model_fields_set & {"unmasked_share", "unmasked_lr_factor"}:
+            options = options.replace(unmasked_share=0.0)
     return options.with_defaults(
         captions_per_image=captions,
         batch_size=batch_size,
         lr=float(f"{_MUON_LR * math.sqrt(min(1.0, batches)) / widths:.2g}"),
         schedule="linear",
-        mask=0.5 if image.grid**2 >= _PATCHES_FOR_MASKING else 0.0,
     )
 
 

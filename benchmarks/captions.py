@@ -17,7 +17,6 @@ ABLATIONS = {
     "defaults": (),
     "no-neighbours": ("--neighbours", 1),
     "no-projection": ("--gap", "none", "--concepts-by", "retrieval"),
-    "no-concepts": ("--concepts", 0),
     "noise": NOISE,
     "noise-no-neighbours": (*NOISE, "--neighbours", 1),
     "noise-concepts-by-encoder": (*NOISE, "--concepts-by", "encoder"),

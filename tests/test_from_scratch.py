@@ -10,7 +10,7 @@ import diptych
 from diptych import InputError
 from diptych.methods.clip.base_model import base_model
 from diptych.methods.clip.config import ClipOptions
-from diptych.methods.clip.defaults import choose_defaults
+from diptych.methods.clip.defaults import choose_defaults, default_epochs
 from diptych.models.runtime import choose_runtime
 from tests.pictures import write_table
 from tests.runs import EXACT, assert_same_weights, dying_after
@@ -28,6 +28,7 @@ PLAIN = "adamw", 1, 64, 4.2e-4, "cosine", 0
         (6000, 6000, {"image_width": 384}, ("muon", 1, 256, 1.5e-3, "linear", 0.5)),
         (6000, 6000, {"patch_size": 24}, ("muon", 1, 128, 3e-3, "linear", 0)),
         (30_000, 6000, {"batch_size": 320, "mask": 0, "schedule": "step"}, ("muon", 5, 320, 2.1e-3, "step", 0)),
+        (6000, 6000, {"image_width": 384, "batch_size": 64}, ("adamw", 1, 64, 2.1e-4, "cosine", 0)),
         (2555, 511, {}, PLAIN),
         (30_000, 6000, {"batch_size": 64}, PLAIN),
         (30_000, 6000, {"optimizer": "adamw"}, PLAIN),
@@ -40,6 +41,7 @@ def test_the_defaults_follow_the_data_and_what_is_given(rows, images, given, exp
     options = choose_defaults(requested, model, rows, images, choose_runtime("cpu", "fp32"))
     assert tuple(getattr(options, name) for name in CHOICES) == expected
     assert options.unmasked_share == (0 if options.mask else 0.1)
+    assert default_epochs(options, model, rows) * rows / options.batch_size >= 380
 
 
 def test_a_run_with_them_resumes_and_its_recipe_repeats_it(tmp_path):
@@ -61,5 +63,8 @@ def test_a_run_with_them_resumes_and_its_recipe_repeats_it(tmp_path):
     diptych.train_clip(recipe=tmp_path / "whole/recipe.toml", out=tmp_path / "again")
     for other in ("cut", "again"):
         assert_same_weights(tmp_path / "whole", tmp_path / other)
-    with pytest.raises(InputError, match="--unmasked-share would have no effect: nothing is masked"):
+    sources = [write_table(tmp_path / f"{part}.csv", rows[part::2]) for part in (0, 1)]
+    diptych.train_clip(sources, out=tmp_path / "apart", **options | {"steps": 2})
+    assert tomllib.loads((tmp_path / "apart/recipe.toml").read_text())["captions_per_image"] == 1
+    with pytest.raises(InputError, match="--unmasked-share would have no effect"):
         diptych.train_clip(data, out=tmp_path / "plain", **options, optimizer="adamw")

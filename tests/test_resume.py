@@ -92,7 +92,7 @@ def test_a_changed_command_is_refused_with_the_difference(shapes, tmp_path):
     data = shutil.copytree(shapes, tmp_path / "data")
     with dying_after(3):
         train(data, tmp_path / "run", lr=0.002, save_every=1)
-    with pytest.raises(InputError, match=r"--lr was 0\.002 and is now not given; --mask was 0\.0 and is now 0\.5"):
+    with pytest.raises(InputError, match=r"--lr was 0\.002 and is now not given; --mask was not given and is now 0\.5"):
         train(data, tmp_path / "run", mask=0.5)
     moved = data.rename(tmp_path / "moved")
     table = (moved / "train.csv").read_text()

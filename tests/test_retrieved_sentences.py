@@ -110,6 +110,7 @@ def test_the_model_keeps_each_sentences_tokens_and_concepts_through_later_runs(t
     )
     tuned = train(trained, pairs, tmp_path / "pairs", from_=first["model"], holdout=0, gap="mean")
     assert kept_of(tuned) == (None, concepts)
+    assert kept_of(train(trained, table, tmp_path / "text-again", from_=tuned["model"], holdout=0))[0] is None
     with pytest.raises(InputError, match="--consensus would have no effect"):
         diptych.load(tuned["model"]).caption([shapes / "images/val-red-bar-0.png"], consensus=False)
     with pytest.raises(InputError, match="--text-only first"):

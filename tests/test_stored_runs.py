@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import diptych
+from diptych.commands.trials import Plan
 from diptych.data.splits.corpus_holdout import hold_out
 from diptych.data.text.corpus import Corpus, Example
 from diptych.engine.run_folder import RunFolder
@@ -84,6 +85,15 @@ def test_a_search_gives_its_later_trials_the_same_split_and_templates(tmp_path):
     )
     assert diptych.load("search").model.templates == OLD_TEMPLATES
     assert diptych.evaluate("search", "labels.csv", part="test")["left_out"] == 0
+
+
+def test_a_search_gives_its_later_trials_the_same_method(tmp_path):
+    for method, kept in (("clip", {"optimizer": "adamw"}), ("caption", {"concepts_by": "encoder"})):
+        plan = Plan(method, tmp_path / "search.toml", {}, ["pairs.csv"], {"lr": [1e-3]})
+        old, new = (
+            plan.options({}, RunFolder(tmp_path / "run"), version).as_json(include=set(kept)) for version in (1, 2)
+        )
+        assert (old, new) == (kept, dict.fromkeys(kept))
 
 
 def test_a_newer_or_damaged_record_is_refused(trained, shapes, tmp_path):

@@ -70,7 +70,7 @@ class Plan:
         return given | spaces | {"method": self.method}
 
     def options(self, hyperparameters: Mapping[str, Any], run: RunFolder, version: int) -> TrainOptions:
-        """A search in format `version` 1 keeps its split, templates and model, so that all its trials compare."""
+        """A search in format `version` 1 keeps its split, templates, model and method, so that its trials compare."""
         overrides = as_written(self._options_class, hyperparameters, self._path) | {"out": run.path}
         options = laid_over(self._options_class, overrides, self._base)
         if version != 1:
@@ -79,7 +79,7 @@ class Plan:
             options = options.replace(templates=from_version_1(options.templates))
         if option := options.open_model_option:
             options = options.replace(**{option: SIGLIP})
-        return options.replace(split_version=1, label_level=1)
+        return options.with_first_defaults().replace(split_version=1, label_level=1)
 
 
 class Trials:

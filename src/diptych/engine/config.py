@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator
 
@@ -111,6 +111,10 @@ class RunOptions(ProcessOptions, DataOptions):
     def open_model_option(self) -> str | None:
         """The option that takes the default model, if the run needs a model and names none."""
         return None
+
+    def with_first_defaults(self) -> Self:
+        """The method as it was by default in format 1."""
+        return self
 
     def check(self) -> None:
         """Refuse what cannot work, before anything is loaded."""

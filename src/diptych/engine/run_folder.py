@@ -28,7 +28,7 @@ _CHECKPOINT_NAME = re.compile(r"step-(\d+)")
 _LOCK_FILE = ".diptych-lock"
 _SECONDS_FOR_NETWORK_DISKS = 70  # NFS may take a minute to show a new file
 _UNCHECKED = "An earlier release wrote this verdict. It did not look for near copies, related rows or forgetting."
-_FIXED_IN_VERSION_1 = {"mask": 0.0, "schedule": "cosine"}
+_FIXED_IN_VERSION_1 = {"mask": 0.0, "schedule": "cosine", "unmasked_share": 0.1}
 _PACKAGES = ("diptych", "torch", "transformers", "tokenizers", "safetensors", "numpy", "pillow")
 
 

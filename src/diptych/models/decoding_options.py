@@ -11,7 +11,6 @@ from diptych.options import Options, section
 FramesAs = Literal["mean", "memory"]
 Language = Annotated[str, Field(min_length=1, max_length=64), AfterValidator(language_name)]
 FRAMES_AS = "How the decoder reads a video: 'mean' averages its frames, and 'memory' cross-attends to each frame."
-NO_CONSENSUS = "this model keeps no tokens of training sentences"
 
 _decoding = section("Decoding")
 
@@ -29,7 +28,7 @@ class DecodingOptions(Options):
     )
     consensus: bool = _decoding(
         True,
-        "With a captioner that has learned from text alone, return the beam that agrees most with the training "
+        "With a captioner that keeps its sentences' tokens, return the beam that agrees most with the training "
         "sentences nearest to the image.",
     )
     rerank_beams: bool = _decoding(

@@ -20,7 +20,7 @@ from diptych.errors import InputError
 from diptych.files import digest
 from diptych.metrics.ranks import Embeddings
 from diptych.models.decoding import Rules, Stepper, beam_search, sample
-from diptych.models.decoding_options import NO_CONSENSUS, DecodingOptions
+from diptych.models.decoding_options import DecodingOptions
 from diptych.models.encoder import Encoder
 
 _USUAL_BEAMS = 3
@@ -52,7 +52,6 @@ class CaptioningModel(ABC):
     def text_of(self, ids: Sequence[int]) -> str: ...
 
     def consensus(self, options: DecodingOptions) -> Chooser | None:
-        options.require(NO_CONSENSUS, False, "consensus")
         return None
 
     def caption(self, images: Iterable[ImageLike], **options: Any) -> list[str]:

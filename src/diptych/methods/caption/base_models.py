@@ -177,7 +177,12 @@ class Draft:
             return replace(Bank.of_model(earlier), bags=torch.zeros(0, 0, 0))
         concepts = earlier.config.space.concepts if earlier else self.new_concepts
         bank = Bank.of_corpus(self._corpus, embeddings[:, 0], self.targets, concepts if retrieves else ())
-        return Bank.of_model(earlier).joined(bank) if earlier else bank
+        if earlier is None:
+            return bank
+        bank = Bank.of_model(earlier).joined(bank)
+        # The new sentences alone would be a poor jury.
+        lacks_bags = earlier.bags is None and len(earlier.space.bank) > 0
+        return replace(bank, bags=torch.zeros(0, 0, 0)) if lacks_bags else bank
 
     def _from_bert(self, config: CaptionerConfig) -> Weights:
         if (bert := self._base.bert) is None:

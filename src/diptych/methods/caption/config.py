@@ -1,7 +1,7 @@
 """Options of `train caption`. Imports no torch."""
 
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator
 
@@ -113,7 +113,7 @@ class CaptionOptions(TrainOptions, MediaOptions):
     noise: float | None = _method(
         None,
         "Expected norm of the Gaussian noise added to each unit-length text embedding in training; 0 turns it off. "
-        "Default: 0 under --gap projection, otherwise 1.5.",
+        "Default: 0 under --gap projection with concepts by retrieval, otherwise 1.5.",
         ge=0,
         le=100,
     )
@@ -139,7 +139,8 @@ class CaptionOptions(TrainOptions, MediaOptions):
     concepts_by: Literal["retrieval", "encoder"] | None = _method(
         None,
         "Which concepts the decoder reads: those that recur in the nearest training sentences (retrieval), or those "
-        "nearest to the feature (encoder). Default: retrieval under --gap projection, otherwise encoder.",
+        "nearest to the feature (encoder). Default: retrieval of mined concepts under --gap projection, otherwise "
+        "encoder.",
     )
     concepts_in: Literal["prefix", "memory", "both"] | None = _method(
         None,
@@ -187,6 +188,9 @@ class CaptionOptions(TrainOptions, MediaOptions):
     @property
     def open_model_option(self) -> str | None:
         return None if self.from_ or self.encoder else "encoder"
+
+    def with_first_defaults(self) -> Self:
+        return self if self.from_ or self.concepts == 0 else self.with_defaults(concepts_by="encoder")
 
     def check(self) -> None:
         super().check()

@@ -21,10 +21,12 @@ def choose_defaults(requested: CaptionOptions, base: BaseModels, corpus: Corpus,
         options.require("the run trains on images", False, *FOR_TEXT)
     else:
         options.require("the run trains on text", False, "image_share")
-        options = options.with_defaults(noise=0.0 if options.gap == "projection" else 1.5, neighbours=5)
     if base.earlier is None:
         options = _with_new_model(options, corpus, kind)
     earlier = base.earlier.decoder.config if base.earlier else None
+    if not corpus.has_images:
+        retrieves = earlier.space.mentions if earlier else options.concepts_by == "retrieval"
+        options = options.with_defaults(noise=0.0 if retrieves and options.gap == "projection" else 1.5, neighbours=5)
     if earlier and options.frames_as == "memory" and not earlier.transformer.cross_attention:
         raise InputError("--frames-as memory needs cross-attention, which the model of --from lacks.")
     shape = None
@@ -69,7 +71,9 @@ def _with_new_model(options: CaptionOptions, corpus: Corpus, kind: str) -> Capti
         return options
     if options.concepts_by == "retrieval" and corpus.has_images:
         raise InputError("--concepts-by retrieval needs the sentences' embeddings. Train with --text-only first.")
-    options = options.with_defaults(concepts_by="retrieval" if options.gap == "projection" else "encoder")
+    # The sentences may have none of a list's phrases.
+    retrieves = options.gap == "projection" and options.concept_list is None
+    options = options.with_defaults(concepts_by="retrieval" if retrieves else "encoder")
     return options.with_defaults(
         concepts=8 if options.concepts_by == "retrieval" else 16,
         concepts_in="prefix" if options.feature_as == "prefix" else "memory",

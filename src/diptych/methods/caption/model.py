@@ -57,10 +57,9 @@ class Captioner(CaptioningModel):
 
     def consensus(self, options: DecodingOptions) -> Chooser | None:
         decoder = self.decoder
-        language = self.languages.index(options.lang or self.languages[0])
-        if decoder.bags is None or not decoder.bags[:, language].any():
-            return super().consensus(options)
-        if not options.consensus or options.rerank_beams or options.sample or options.beams == 1:
+        language = self._language(options)
+        has_choice = options.consensus and not (options.rerank_beams or options.sample or options.beams == 1)
+        if decoder.bags is None or not has_choice or not self._has_bags(options):
             return None
         if language not in self._consensus:
             about = decoder.config.vocab_size, decoder.config.space.gap_scale
@@ -70,7 +69,7 @@ class Captioner(CaptioningModel):
     @contextmanager
     def stepping(self, embeddings: Embeddings, rules: Rules, beams: int, options: DecodingOptions) -> Iterator[Stepper]:
         decoder = self.decoder.eval()
-        language = self.languages.index(options.lang or self.languages[0])
+        language = self._language(options)
         features = decoder.space.of_images(torch.from_numpy(embeddings), self._averages(options))
         # On a CPU, 16 bits would compile a kernel whenever a caption ends.
         with nullcontext() if features.is_cpu else self.runtime.autocast():
@@ -87,6 +86,7 @@ class Captioner(CaptioningModel):
             hint = suggest(str(options.lang), config.languages)
             raise InputError(f"This model does not write '{options.lang}'. It knows: {known}.{hint}")
         self._averages(options)
+        options.require("this model keeps no tokens of its sentences", self._has_bags(options), "consensus")
         (prompt,) = self.tokenizer.pieces([tidy(options.prompt)])
         if self.tokenizer.rules.unknown_id in prompt:
             raise InputError("--prompt has a character that the model's vocabulary lacks. Leave it out.")
@@ -97,6 +97,13 @@ class Captioner(CaptioningModel):
         if len(prompt) > most:
             raise InputError(f"--prompt has {len(prompt)} tokens, which is above --max-length.")
         return Rules(config.boundary, options.min_length, most, options.no_repeat, tuple(prompt))
+
+    def _language(self, options: DecodingOptions) -> int:
+        return self.languages.index(options.lang or self.languages[0])
+
+    def _has_bags(self, options: DecodingOptions) -> bool:
+        bags = self.decoder.bags
+        return bags is not None and bool(bags[:, self._language(options), 0].any())
 
     def _averages(self, options: DecodingOptions) -> bool:
         config = self.decoder.config

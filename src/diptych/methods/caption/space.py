@@ -56,7 +56,7 @@ class FeatureSpace(nn.Module):
         """Those that recur in the nearest sentences (Lee et al., 2024), and then zeros."""
         mean = self.text_mean
         # The cosines to the centred bank, without a copy of it. Its rows have length 1.
-        lengths = (1 - 2 * self.bank @ mean + mean @ mean).clamp(min=1e-6).sqrt()
+        lengths = (1 - 2 * (self.bank @ mean) + mean @ mean).clamp(min=1e-6).sqrt()
         cosines = (features @ self.bank.T - (features @ mean)[:, None]) / lengths
         found = mentions[cosines.topk(min(_RETRIEVED, len(self.bank)), dim=1).indices].flatten(1)  # [n,7M]
         votes = found.new_zeros(len(found), 1 + len(self.concepts)).scatter_add_(1, found.long(), found.sign())

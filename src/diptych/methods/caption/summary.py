@@ -18,7 +18,7 @@ from diptych.training.summary import describe_kept_start, describe_length, descr
 
 COPYING = (
     "copies the nearest training text, and holds those texts word for word; "
-    "with a decoding option, such as --beams 3, its decoder writes"
+    "with a decoding option, such as --beams 10, its decoder writes"
 )
 _GAPS = {
     "none": "not corrected",

@@ -1,6 +1,6 @@
 """Options of `train clip`. Imports no torch."""
 
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 from diptych.data.media.value_ranges import RangeText
 from diptych.engine.config import ScheduleShape
@@ -103,8 +103,8 @@ class ClipOptions(DualOptions):
         ge=0,
         lt=1,
     )
-    unmasked_share: float = section("Objective")(
-        0.1,
+    unmasked_share: float | None = section("Objective")(  # type: ignore[assignment]
+        None,
         "Fraction of the steps, at the end of a masked run, that train without masks. Default: 0.1, or 0 if the run "
         "masks by default.",
         ge=0,
@@ -155,6 +155,9 @@ class ClipOptions(DualOptions):
     @property
     def open_model_option(self) -> str | None:
         return None if self.has_new_heads or self.from_ else "from_"
+
+    def with_first_defaults(self) -> Self:
+        return self.with_defaults(optimizer="adamw")
 
     def check(self) -> None:
         super().check()

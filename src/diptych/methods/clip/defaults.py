@@ -7,7 +7,7 @@ from diptych.methods.clip.config import IMAGES_FOR_MUON, ClipOptions
 from diptych.models.dual_encoder import DualEncoder
 from diptych.models.runtime import Runtime
 from diptych.shared.contrastive.chunk_size import fitting_chunk_size
-from diptych.shared.contrastive.config import Layers
+from diptych.shared.contrastive.config import USUAL_UNMASKED_SHARE, Layers
 from diptych.shared.contrastive.trainable import locked_in_towers
 
 _SMALL_MODEL = 30_000_000  # parameters; any machine can tune the whole of it
@@ -17,6 +17,7 @@ _IMAGES_FOR_WHOLE_MODEL = 10_000  # with fewer, tuning every layer mostly adds f
 _SMALL_WIDTH = 192
 _IMAGES_IN_A_BATCH = 128
 _MUON_LR = 3e-3
+_FEWEST_MUON_STEPS = 400
 _MOST_CAPTIONS = 5
 _PATCHES_FOR_MASKING = 49
 
@@ -40,6 +41,7 @@ def choose_defaults(
     if scratch and images >= IMAGES_FOR_MUON and not (options.lora or any(locked_in_towers(options, model))):
         options = _from_scratch(options, model, rows, images, runtime)
     options = options.with_defaults(optimizer="adamw", schedule="cosine", mask=0.0, captions_per_image=1)
+    options = options.with_defaults(unmasked_share=USUAL_UNMASKED_SHARE)
     only_top = _trains_only_top(options, model)
     options = options.with_defaults(batch_size=_batch_size(rows, scratch, only_top, runtime))
     if requested.loss == "softmax" and not options.learn_temperature:
@@ -52,7 +54,8 @@ def choose_defaults(
 def default_epochs(options: ClipOptions, model: DualEncoder, rows: int) -> float:
     """Small datasets need more visits to add up to enough steps."""
     if options.arch is not None:
-        return min(100.0, max(10.0, round(100_000 / rows)))
+        for_muon = _FEWEST_MUON_STEPS * (options.batch_size or 0) * options.accumulate * (options.optimizer == "muon")
+        return min(100.0, max(10.0, round(max(100_000, for_muon) / rows)))
     is_cached = not (options.masks or options.flip or options.random_crop < 1)
     if is_cached and _trains_only_top(options, model):
         return min(16.0, max(1.0, round(20_000 / rows)))
@@ -66,18 +69,18 @@ def _from_scratch(options: ClipOptions, model: DualEncoder, rows: int, images: i
     captions = options.captions_per_image or max(1, min(_MOST_CAPTIONS, round(rows / images)))
     usual = captions * min(round(_IMAGES_IN_A_BATCH * widths), images // 4)
     batch_size = options.batch_size or max(usual, _batch_size(rows, True, False, runtime))
-    batches = batch_size * options.accumulate / captions / _IMAGES_IN_A_BATCH
-    options = options.with_defaults(optimizer="muon" if batches >= 0.5 else "adamw")
+    fullness = batch_size * options.accumulate / captions / min(_IMAGES_IN_A_BATCH * widths, images // 4)
+    options = options.with_defaults(optimizer="muon" if fullness >= 0.5 else "adamw")
     if options.optimizer == "adamw":
         return options
     if options.mask is None and image.grid**2 >= _PATCHES_FOR_MASKING:
         options = options.replace(mask=0.5)
-        if not options.model_fields_set & {"unmasked_share", "unmasked_lr_factor"}:
-            options = options.replace(unmasked_share=0.0)
+        if "unmasked_lr_factor" not in options.given():
+            options = options.with_defaults(unmasked_share=0.0)
     return options.with_defaults(
         captions_per_image=captions,
         batch_size=batch_size,
-        lr=float(f"{_MUON_LR * math.sqrt(min(1.0, batches)) / widths:.2g}"),
+        lr=float(f"{_MUON_LR * math.sqrt(min(1.0, fullness)) / widths:.2g}"),
         schedule="linear",
     )
 

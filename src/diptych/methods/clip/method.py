@@ -59,8 +59,12 @@ class ClipMethod(ContrastiveMethod[ClipOptions]):
 
     def resolve_defaults(self) -> ClipOptions:
         options = self.requested.replace(value_range=self._value_range)
-        options = choose_defaults(options, self._base.model, self.splits.rows, self.splits.images, self.run.runtime)
-        options.require("nothing is masked", options.masks, "unmasked_share", "unmasked_lr_factor")
+        splits = self.splits
+        images = splits.images
+        if options.arch is not None:  # Only the rows of one source are drawn together, so each counts its own images.
+            images = splits.rows - sum(len(source.samples) - len(source.images) for source in splits.sources)
+        options = choose_defaults(options, self._base.model, splits.rows, images, self.run.runtime)
+        options.check_closing_phase()
         locked = locked_in_towers(options, self._base.model)
         options.require("no layer is locked", any(locked) or options.precision != "int8", "precision")
         if options.precision == "auto" and any(locked) and all(current_world().gather(self._suits_int8(locked))):

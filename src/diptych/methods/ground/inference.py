@@ -230,7 +230,7 @@ class GroundedInference(CaptioningModel):
 
     def rules(self, options: DecodingOptions) -> Rules:
         options.check_decoding()
-        options.require("it belongs to a model of `train caption`", False, "lang", "frames_as")
+        options.require("it belongs to a model of `train caption`", False, "lang", "frames_as", "consensus")
         config = self.network.config
         lm = self.script.lm
         prompt = self.script.texts([options.prompt], follow_prompt=True)[0] if tidy(options.prompt) else []

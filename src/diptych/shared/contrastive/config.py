@@ -11,6 +11,7 @@ from diptych.options import Names, section
 from diptych.training.config import HUBS_HELP, TEMPLATES_HELP, EvalOptions, RankingOptions
 
 Layers = Annotated[int, Field(ge=0)] | Literal["all"]
+USUAL_UNMASKED_SHARE = 0.1
 
 _tuning = section("What is trained")
 _objective = section("Objective")
@@ -63,7 +64,7 @@ class DualOptions(TrainOptions):
         "padding-first", "Which positions --text-mask drops: padding before any token, or any at random."
     )
     unmasked_share: float = _objective(
-        0.1, "Fraction of the steps, at the end of a masked run, that train without masks.", ge=0, lt=1
+        USUAL_UNMASKED_SHARE, "Fraction of the steps, at the end of a masked run, that train without masks.", ge=0, lt=1
     )
     unmasked_lr_factor: float = _objective(
         0.1, "Peak learning rate of the closing steps without masks, as a multiple of --lr.", gt=0
@@ -118,9 +119,15 @@ class DualOptions(TrainOptions):
         self.require("it belongs to --lora", self.lora, "lora_alpha")
         self.require("the text tower is locked", self.lock != "text", "text_layers", "text_mask")
         self.require("it belongs to --text-mask", self.text_mask, "text_mask_order")
-        self.require("it belongs to --mask or --text-mask", self.may_mask, "unmasked_share", "unmasked_lr_factor")
-        self.require("--unmasked-share is 0", self.unmasked_share, "unmasked_lr_factor")
+        self.check_closing_phase()
         self.require("it belongs to --random-crop", self.random_crop < 1, "crop_aspect")
+
+    def check_closing_phase(self) -> None:
+        reason = "it belongs to --mask or --text-mask"
+        # A run's recipe has one of these two, with masks or without.
+        self.require(reason, self.may_mask or self.unmasked_share in (0, USUAL_UNMASKED_SHARE), "unmasked_share")
+        self.require(reason, self.may_mask, "unmasked_lr_factor")
+        self.require("--unmasked-share is 0", self.unmasked_share != 0, "unmasked_lr_factor")
 
 
 class DualEvalOptions(EvalOptions, RankingOptions):

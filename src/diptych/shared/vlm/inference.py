@@ -23,7 +23,7 @@ from diptych.engine.randomness import generator
 from diptych.errors import InputError
 from diptych.files import digest
 from diptych.models.decoding import Hypothesis, Rules
-from diptych.models.decoding_options import NO_CONSENSUS, DecodingOptions
+from diptych.models.decoding_options import DecodingOptions
 from diptych.shared.chat.messages import Message, check_question, parts_of
 from diptych.shared.vlm.backbone import Backbone
 from diptych.shared.vlm.config import VlmConfig
@@ -101,9 +101,8 @@ class VlmInference:
 
     def rules(self, options: DecodingOptions) -> Rules:
         options.check_decoding()
-        options.require("it belongs to a model of `train caption`", False, "lang", "frames_as")
+        options.require("it belongs to a model of `train caption`", False, "lang", "frames_as", "consensus")
         options.require("a vision-language model has no encoder to rerank with", False, "rerank_beams")
-        options.require(NO_CONSENSUS, False, "consensus")
         opening = self.template.reply_ids(options.prompt.strip()) if options.prompt.strip() else []
         most = options.max_length or max(self.longest_reply, 2 * options.min_length, 2 * len(opening))
         if len(opening) > most:

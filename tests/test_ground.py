@@ -334,7 +334,8 @@ def test_accuracies_count_no_true_match_against_a_pair():
 def test_of_heads_that_sort_a_few_prompts_alike_the_closest_fit_is_taken():
     retrieves = torch.arange(8) % 2 == 0
     states = torch.randn(8, 32, generator=torch.Generator().manual_seed(0)) + 3 * retrieves[:, None]
-    scores = F.linear(states, (head := head_for(states, retrieves))[1, :-1], head[1, -1])
+    head = head_for(states, retrieves)
+    scores = F.linear(states, head[:, :-1], head[:, -1])[:, 1]
     torch.testing.assert_close(scores, retrieves.float() - 0.5, atol=0.05, rtol=0)
 
 

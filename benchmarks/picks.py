@@ -1,7 +1,7 @@
 """TinyCLIP's ways to a student of half the size, in equal time on Flickr8k. Prints Markdown.
 
-The teacher is small enough for a student to take hundreds of steps in a minute. Flickr8k's folder has train.csv,
-val.csv and test.csv.
+The teacher is distilled from SigLIP 2, and is small enough for a student to take thousands of steps in minutes.
+Flickr8k's folder has train.csv, val.csv and test.csv.
 """
 
 import argparse
@@ -15,11 +15,12 @@ from seeds import print_comparison
 
 import diptych
 from diptych.metrics.ranks import Indices
+from diptych.models.config import SIGLIP_2
 
-SHAPE = {"arch": "tiny", "image_size": 48, "patch_size": 12, "embed_width": 128, "vocab_size": 2000}
+SHAPE = {"arch": "tiny", "image_size": 48, "patch_size": 12, "embed_width": 768, "vocab_size": 2000}
 SHAPE |= {"image_width": 128, "image_depth": 4, "text_width": 128, "text_depth": 4}
-TEACHING = {"optimizer": "muon", "captions_per_image": 5, "batch_size": 320, "lr": 3e-3, "epochs": 6}
-TEACHING |= {"schedule": "cosine"}
+TEACHING = {"teacher": SIGLIP_2, "precision": "int8", "keep": 1, "match": 10}
+TEACHING |= {"optimizer": "muon", "captions_per_image": 5, "batch_size": 320, "lr": 3e-3, "epochs": 6}
 WAYS: dict[str, dict[str, Any]] = {
     "manual": {"pick": "manual"},
     "gates": {"pick": "gates"},

@@ -132,7 +132,7 @@ def test_every_recipe_trains_at_a_tiny_size(shapes, cases, hf, painter, tmp_path
         short |= {"prune_step": 1, "ramp_steps": 1} if "paper" in recipe.name else {}
         assert diptych.shrink(hf["siglip"], shapes / "train.csv", recipe=recipe, **short)["skipped_steps"] == 0
         return
-    if "concepts" in tomllib.loads(recipe.read_text()):
+    if recipe.name.startswith(("caption", "multicapclip")):
         tiny = {"encoder": hf["clip"], "tokenizer": hf["bert"], "arch": "tiny", "steps": 2, "text_only": True}
         result = diptych.train_caption(shapes / "train.csv", recipe=recipe, out=tmp_path / "run", **tiny)
         assert result["skipped_steps"] == 0

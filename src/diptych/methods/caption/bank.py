@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from diptych.data.text.corpus import Corpus
 from diptych.methods.caption.concepts import mentions_in
 from diptych.methods.caption.decoder import CaptionDecoder
-from diptych.methods.caption.space import MOST_IN_BANK
+from diptych.methods.caption.space import kept_in_bank
 from diptych.methods.caption.targets import Targets
 
 _MOST_IN_A_SET = 32
@@ -28,7 +28,7 @@ class Bank:
     @classmethod
     def of_corpus(cls, corpus: Corpus, embeddings: Tensor, targets: Targets, concepts: Sequence[str]) -> "Bank":
         """`embeddings` are those of its sentences."""
-        kept = slice(None, None, 1 + len(embeddings) // MOST_IN_BANK)
+        kept = kept_in_bank(len(embeddings))
         sentences = list(corpus.inputs)[kept]
         places = {sentence: place for place, sentence in enumerate(sentences)}
         languages = targets.of_row.shape[1]
@@ -47,7 +47,7 @@ class Bank:
         return cls(space.bank.cpu(), mentions.cpu(), none if decoder.bags is None else decoder.bags.cpu())
 
     def joined(self, other: "Bank") -> "Bank":
-        kept = slice(None, None, 1 + (len(self.embeddings) + len(other.embeddings)) // MOST_IN_BANK)
+        kept = kept_in_bank(len(self.embeddings) + len(other.embeddings))
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
         return Bank(*(_stacked(first, second)[kept] for first, second in pairs))
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from diptych.data.text.corpus import Corpus
-from diptych.methods.caption.space import MOST_IN_BANK, nearest
+from diptych.methods.caption.space import kept_in_bank, nearest
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Copier:
     @classmethod
     def of(cls, corpus: Corpus, embeddings: Tensor) -> "Copier":
         """`embeddings` [m,T,E] are those of its inputs. Each gives its first text in a language."""
-        kept = slice(None, None, 1 + len(embeddings) // MOST_IN_BANK)
+        kept = kept_in_bank(len(embeddings))
         keys = list(corpus.inputs)[kept]
         texts = {}
         for language in corpus.languages:

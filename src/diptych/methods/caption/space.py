@@ -1,5 +1,7 @@
 """The space that the decoder reads, in which an image looks like a sentence. Shapes: n items, T frames, width E."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -8,7 +10,7 @@ from diptych import console
 from diptych.engine.timing import fastest_of
 from diptych.methods.caption.shape import SpaceConfig
 
-MOST_IN_BANK = 100_000
+_MOST_IN_BANK = 100_000
 _RETRIEVED = 7  # sentences, of which
 _FEWEST_MENTIONS = 3  # must have a concept; both are IFCap's for Flickr30k
 _SCORES_AT_ONCE = 1 << 25
@@ -54,14 +56,24 @@ class FeatureSpace(nn.Module):
 
     def _recurring_concepts(self, features: Tensor, mentions: Tensor, count: int) -> Tensor:
         """Those that recur in the nearest sentences (Lee et al., 2024), and then zeros."""
-        mean = self.text_mean
-        # The cosines to the centred bank, without a copy of it. Its rows have length 1.
-        lengths = (1 - 2 * (self.bank @ mean) + mean @ mean).clamp(min=1e-6).sqrt()
-        cosines = (features @ self.bank.T - (features @ mean)[:, None]) / lengths
+        # The cosines to the centred bank, without a copy of it.
+        dots = features @ self.bank.T - (features @ self.text_mean)[:, None]
+        cosines = dots / self._centred_lengths.to(dots.device)
         found = mentions[cosines.topk(min(_RETRIEVED, len(self.bank)), dim=1).indices].flatten(1)  # [n,7M]
         votes = found.new_zeros(len(found), 1 + len(self.concepts)).scatter_add_(1, found.long(), found.sign())
         votes, places = votes[:, 1:].sort(dim=1, descending=True, stable=True)
         return self.concepts[places[:, :count]] * (votes[:, :count, None] >= _FEWEST_MENTIONS)
+
+    @cached_property
+    def _centred_lengths(self) -> Tensor:
+        """[bank] Its rows have length 1, and are not trained."""
+        mean = self.text_mean
+        return (1 - 2 * (self.bank @ mean) + mean @ mean).clamp(min=1e-6).sqrt()
+
+
+def kept_in_bank(count: int) -> slice:
+    """An even sample of `count` rows that fits a bank."""
+    return slice(None, None, 1 + count // _MOST_IN_BANK)
 
 
 def search_seconds(count: int, width: int, device: torch.device) -> float:

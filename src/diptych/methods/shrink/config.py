@@ -83,7 +83,7 @@ class ShrinkOptions(DualOptions):
         1, "Number of equal pruning stages. Each starts from the previous stage's student.", ge=1, le=20
     )
     stage_steps: int | None = _size(
-        None, "Optimiser steps in each stage but the last. Default: the run's steps, divided evenly.", ge=0
+        None, "Optimiser steps in each stage but the last. Default: an even share of the run's steps, or two thirds of that under --minutes.", ge=0
     )
 
     held_out_scored: int | None = section("Evaluation")(
@@ -128,7 +128,7 @@ class ShrinkOptions(DualOptions):
     prune_step: Annotated[list[Annotated[int, Field(ge=1)]], BeforeValidator(as_list)] = _student(
         [],
         "Number of steps that learn the gates before a stage is pruned: one number, or one for each stage. Default: "
-        "half of the shortest stage (a third under --minutes), up to 3,000.",
+        "half of the shortest stage, up to 3,000, and under --minutes up to a third of the last.",
     )
     ramp_steps: int | None = _student(
         None,

@@ -59,14 +59,20 @@ def plan_stages(options: ShrinkOptions, base: DualEncoder) -> list[Stage]:
 
 
 def with_schedule(options: ShrinkOptions, steps: int, strict: bool = True, is_timed: bool = False) -> ShrinkOptions:
-    """The stages' lengths for a run of `steps`. Once fixed, a longer run only lengthens the last."""
-    stage_steps = steps // options.stages if options.stage_steps is None else options.stage_steps
+    """The stages' lengths for a run of `steps`. Once fixed, a longer run only lengthens the last.
+
+    The clock can only shorten what follows the last pruning, so a timed run leaves more room there.
+    """
+    stage_steps = options.stage_steps
+    if stage_steps is None:
+        stage_steps = steps // options.stages
+        if is_timed:
+            stage_steps -= stage_steps // 3
     last = steps - stage_steps * (options.stages - 1)
     lengths = [*[stage_steps] * (options.stages - 1), last]
     options = options.replace(stage_steps=stage_steps if options.stages > 1 else None)
     if options.has_gates:
-        # The clock cannot shorten a phase with gates, so a timed run leaves more room after it.
-        usual = min(min(lengths) // (3 if is_timed else 2), _MOST_GATE_STEPS)
+        usual = min(min(lengths) // 2, last // (3 if is_timed else 2), _MOST_GATE_STEPS)
         options = options.replace(prune_step=options.prune_step or [max(1, usual)])
         fewest = min(options.prune_step)
         gate_lr = float(f"{max(_PAPERS_GATE_LR, min(1.0, _GATE_TRAVEL / fewest)):.2g}")

@@ -13,14 +13,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import diptych
 from diptych import InputError
 from diptych.cli.main import main
+from diptych.engine.pacing import ending_at
 from diptych.methods.shrink.allocation import block_fraction, whole_sizes
+from diptych.methods.shrink.config import ShrinkOptions
 from diptych.methods.shrink.fusing import parts_of, with_towers
 from diptych.methods.shrink.one_shot import Surgery
 from diptych.methods.shrink.sizes import Budget, TowerSize
-from diptych.methods.shrink.token_embeddings import compacted, usual_rank, with_compact_words
-from diptych.engine.pacing import ending_at
-from diptych.methods.shrink.config import ShrinkOptions
 from diptych.methods.shrink.stages import Stage, phases_of, with_schedule
+from diptych.methods.shrink.token_embeddings import compacted, usual_rank, with_compact_words
 from diptych.models.encoder import Encoder, Pretrained
 from diptych.models.folder import save_model
 from diptych.models.importers.source import Source
@@ -224,7 +224,9 @@ def test_a_dry_run_writes_nothing_and_every_stage_gets_its_steps(hf, shapes, tmp
     assert result["steps"] == json.loads((tmp_path / "run/run.json").read_text())["resolved"]["steps"] == 4
 
 
-@pytest.mark.parametrize(("stages", "stops"), [(1, [180, 360]), (2, [90, 180, 270, 360]), (3, [60, 120, 180, 240, 300, 360])])
+@pytest.mark.parametrize(
+    ("stages", "stops"), [(1, [180, 360]), (2, [90, 180, 270, 360]), (3, [60, 120, 180, 240, 300, 360])]
+)
 def test_a_timed_run_that_loses_a_third_of_its_steps_still_trains_its_last_student(stages, stops):
     options = with_schedule(ShrinkOptions(pick="gates", stages=stages), 540, is_timed=True)
     phases = phases_of(options, [Stage(number + 1, [], {}) for number in range(stages)], 540, 0)

@@ -83,7 +83,9 @@ class ShrinkOptions(DualOptions):
         1, "Number of equal pruning stages. Each starts from the previous stage's student.", ge=1, le=20
     )
     stage_steps: int | None = _size(
-        None, "Optimiser steps in each stage but the last. Default: an even share of the run's steps, or two thirds of that under --minutes.", ge=0
+        None,
+        "Optimiser steps in each stage but the last. Default: an even share of the run's steps, or two thirds of that under --minutes.",
+        ge=0,
     )
 
     held_out_scored: int | None = section("Evaluation")(

@@ -84,7 +84,8 @@ class ShrinkOptions(DualOptions):
     )
     stage_steps: int | None = _size(
         None,
-        "Optimiser steps in each stage but the last. Default: an even share of the run's steps, or two thirds of that under --minutes.",
+        "Optimiser steps in each stage but the last. Default: an even share of the run's steps, or two thirds of "
+        "that under --minutes.",
         ge=0,
     )
 

@@ -87,6 +87,10 @@ def test_a_file_that_unpacks_too_far_is_refused(tmp_path, monkeypatch):
     (tmp_path / "t.csv.gz").write_bytes(gzip.compress(b"a" * 1001))
     with pytest.raises(InputError, match="over the limit"):
         diptych.check(tmp_path / "t.csv.gz")
+    monkeypatch.setattr("diptych.data.tables.json_files.MAX_DOCUMENT_CHARACTERS", 500)
+    (tmp_path / "t.json.gz").write_bytes(gzip.compress(b'{"images": [' + b" " * 600 + b"]}"))
+    with pytest.raises(InputError, match="for one JSON object"):
+        diptych.check(tmp_path / "t.json.gz")
 
 
 @given(

@@ -13,6 +13,7 @@ from diptych.data.text.tokenizer import train_tokenizer
 from diptych.engine.recipes import build_options
 from diptych.methods.clip.config import ClipOptions
 from diptych.methods.clip.defaults import choose_defaults
+from diptych.methods.ground.config import TEXT_LM, GroundOptions
 from diptych.models.dual_encoder import DualEncoder
 from diptych.models.presets import PRESETS
 from tests.cases import fuse
@@ -47,7 +48,7 @@ def test_flags_override_a_recipe(tmp_path, name, text):
         ("r.toml", "bach_size = 8", "Unknown option 'bach_size' in .*r.toml. Did you mean 'batch_size'"),
         ("r.toml", "mask = 50", "--mask in .*r.toml cannot be 50: it should be less than 1"),
         ("r.toml", "lr = ", "Cannot read the recipe"),
-        ("r.toml", "format_version = 2", "Upgrade Diptych"),
+        ("r.toml", "format_version = 3", "Upgrade Diptych"),
         ("r.yaml", "lr: 1\nlr: 2", "given twice"),
         ("r.yaml", "steps: yes", "--steps .*cannot be True"),
         ("r.yaml", "val: &a [x]\nwatch: *a", "aliases"),
@@ -139,6 +140,11 @@ def test_every_recipe_trains_at_a_tiny_size(shapes, cases, hf, painter, tmp_path
         return
     start = {"arch": "flip-tiny"} if build(recipe).arch else {"from_": hf["siglip"]}
     assert train(shapes, tmp_path / "run", recipe=recipe, steps=2, **start)["skipped_steps"] == 0
+
+
+@pytest.mark.parametrize("settings", [{"visual_tokens": 4}, {"visual_tokens": 6}, {"join_chance": 0.5}])
+def test_an_option_of_a_text_model_takes_one_whatever_its_value(settings):
+    assert GroundOptions.parse(settings).usual_lm == TEXT_LM != GroundOptions.parse({}).usual_lm
 
 
 def test_the_recipes_were_found():

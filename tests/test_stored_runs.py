@@ -10,8 +10,11 @@ import diptych
 from diptych.commands.trials import Plan
 from diptych.data.splits.corpus_holdout import hold_out
 from diptych.data.text.corpus import Corpus, Example
+from diptych.engine.recipes import build_options
 from diptych.engine.run_folder import RunFolder
 from diptych.errors import InputError
+from diptych.methods import METHODS
+from diptych.models.config import SIGLIP
 from tests.pictures import noise
 from tests.runs import EXACT, dying_after
 from tests.stored_runs import FORMATS, SENTENCES, restore
@@ -94,6 +97,31 @@ def test_a_search_gives_its_later_trials_the_same_method(tmp_path):
             plan.options({}, RunFolder(tmp_path / "run"), version).as_json(include=set(kept)) for version in (1, 2)
         )
         assert (old, new) == (kept, dict.fromkeys(kept))
+
+
+def test_its_recipe_repeats_it_in_a_new_folder(tmp_path):
+    expected = restore("run-v1-finished", tmp_path)
+    diptych.train_clip(recipe="run/recipe.toml", out="again")
+    first, again = (RunFolder(tmp_path / name).record() for name in ("run", "again"))
+    assert again.inputs["the test data"] == first.inputs["the test data"]
+    assert diptych.load("again").model.templates == [*OLD_TEMPLATES, "a {} thing"]
+    assert diptych.evaluate("again", "labels.csv", part="test", **EXACT)["top1"] == expected["eval"]["test"]
+
+
+@pytest.mark.parametrize(
+    ("method", "settings", "kept"),
+    [
+        ("clip", 'arch = "small"', {"optimizer": "adamw", "anchor": 0, "split_version": 1}),
+        ("caption", "concepts = 16", {"concepts_by": "encoder", "encoder": SIGLIP}),
+        ("fusion", 'task = "vqa"', {"encoder": SIGLIP}),
+        ("ground", "", {"encoder": SIGLIP, "lm": "HuggingFaceTB/SmolLM2-135M-Instruct"}),
+    ],
+)
+def test_a_recipe_keeps_what_its_format_left_unsaid(tmp_path, method, settings, kept):
+    for first_line, expected in (("format_version = 1", kept), ("", dict.fromkeys(kept))):
+        (tmp_path / "recipe.toml").write_text(f"{first_line}\n{settings}")
+        options = build_options(METHODS[method].options, {"data": "pairs.csv", "out": "run"}, "recipe.toml")
+        assert options.as_json(include=set(kept)) == expected
 
 
 def test_a_newer_or_damaged_record_is_refused(trained, shapes, tmp_path):

@@ -12,7 +12,6 @@ from optuna.trial import FrozenTrial, Trial, TrialState
 
 from diptych import console
 from diptych.commands.train import train
-from diptych.data.text.templates import from_version_1
 from diptych.data.writers.tables import delimited
 from diptych.engine.callbacks import Progress
 from diptych.engine.checkpoints import Checkpoints
@@ -29,8 +28,6 @@ from diptych.hpo.space import Space
 from diptych.hpo.study import Study
 from diptych.methods import METHODS
 from diptych.metrics.titles import is_lower_better, titled
-from diptych.models.config import SIGLIP
-from diptych.shared.contrastive.config import DualOptions
 
 _STATES = {"COMPLETE": "finished", "PRUNED": "stopped early", "FAIL": "failed"}
 _MOST_REFUSALS_IN_A_ROW = 3
@@ -73,13 +70,7 @@ class Plan:
         """A search in format `version` 1 keeps its split, templates, model and method, so that its trials compare."""
         overrides = as_written(self._options_class, hyperparameters, self._path) | {"out": run.path}
         options = laid_over(self._options_class, overrides, self._base)
-        if version != 1:
-            return options
-        if isinstance(options, DualOptions):
-            options = options.replace(templates=from_version_1(options.templates))
-        if option := options.open_model_option:
-            options = options.replace(**{option: SIGLIP})
-        return options.with_first_defaults().replace(split_version=1, label_level=1)
+        return options.as_in_version_1() if version == 1 else options
 
 
 class Trials:

@@ -27,7 +27,7 @@ def tune(recipe: Name, data: Name | Sequence[Name] | None = None, *, out: Name, 
     started = time.monotonic()
     path = Path(recipe)
     flags = TuneOptions.parse(options).given()
-    written = read_recipe(path)
+    written, _ = read_recipe(path)
     table = written.pop(TUNE_TABLE, None)
     if not isinstance(table, dict):
         raise InputError(f"{path} has no [tune] table. Add one with `method`, and the options to try as [tune.space].")

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator
 from diptych.data.config import DataOptions
 from diptych.data.sources.names import is_hub_dataset, name_of
 from diptych.errors import InputError
+from diptych.models.config import SIGLIP
 from diptych.options import Options, as_list, flag, section
 
 LENGTHS = ("steps", "epochs", "samples", "minutes")
@@ -112,9 +113,10 @@ class RunOptions(ProcessOptions, DataOptions):
         """The option that takes the default model, if the run needs a model and names none."""
         return None
 
-    def with_first_defaults(self) -> Self:
-        """The method as it was by default in format 1."""
-        return self
+    def as_in_version_1(self) -> Self:
+        """With the split, the model and the method that format 1 took without noting them."""
+        model = {option: SIGLIP} if (option := self.open_model_option) else {}
+        return self.with_defaults(split_version=1, label_level=1, **model)
 
     def check(self) -> None:
         """Refuse what cannot work, before anything is loaded."""

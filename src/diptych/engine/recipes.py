@@ -17,7 +17,7 @@ from diptych.errors import InputError
 from diptych.files import check_version
 from diptych.options import option_name
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_RECIPE_CHARACTERS = 100_000
 TUNE_TABLE = "tune"
 # TOML holds only Unicode, so the other bytes of a file's name are stored as characters for private use.
@@ -29,9 +29,13 @@ Config = TypeVar("Config", bound=RunOptions)
 def build_options(kind: type[Config], settings: Mapping[str, Any], recipe: str | os.PathLike[str] | None) -> Config:
     """`settings` laid over a recipe, and checked."""
     kind.parse(settings)  # A wrong flag is named before a wrong recipe.
-    if TUNE_TABLE in (written := {} if recipe is None else read_recipe(Path(recipe))):
+    if recipe is None:
+        return laid_over(kind, settings, {})
+    written, version = read_recipe(Path(recipe))
+    if TUNE_TABLE in written:
         raise InputError(f"{recipe} has a [{TUNE_TABLE}] table. Run it with: diptych tune {recipe} --out DIR")
-    return laid_over(kind, settings, {} if recipe is None else as_written(kind, written, Path(recipe)))
+    base = as_written(kind, written, Path(recipe))
+    return laid_over(kind, settings, kind.parse(base).as_in_version_1().given() if version == 1 else base)
 
 
 def laid_over(kind: type[Config], settings: Mapping[str, Any], base: dict[str, Any]) -> Config:
@@ -53,7 +57,8 @@ def recipe_text(options: RunOptions) -> str:
     return tomli_w.dumps(settings).translate(_TO_PRIVATE_USE)
 
 
-def read_recipe(path: Path) -> dict[str, Any]:
+def read_recipe(path: Path) -> tuple[dict[str, Any], int]:
+    """Its settings and its format, which only a run's own recipe states."""
     if path.suffix.lower() not in (".toml", ".yaml", ".yml"):
         raise InputError(f"A recipe is a .toml or .yaml file, and {path} is neither.")
     text = read_text(path)
@@ -65,8 +70,9 @@ def read_recipe(path: Path) -> dict[str, Any]:
         raise InputError(f"Cannot read the recipe {path}: {' '.join(str(error).split())[:300]}") from error
     if not isinstance(settings, dict):
         raise InputError(f"{path} should hold settings such as `epochs = 2` (TOML) or `epochs: 2` (YAML).")
-    check_version(settings.pop("format_version", FORMAT_VERSION), FORMAT_VERSION, path)
-    return settings
+    version = settings.pop("format_version", FORMAT_VERSION)
+    check_version(version, FORMAT_VERSION, path)
+    return settings, version
 
 
 def as_written(kind: type[Config], settings: Mapping[str, Any], path: Path) -> dict[str, Any]:

@@ -205,15 +205,17 @@ def checkpoint_at(name: str | os.PathLike[str]) -> tuple[RunFolder, RunRecord, i
 
 
 def _from_version_1(record: RunRecord) -> RunRecord:
-    """Such a run keeps its split, its templates, the top level of nested class folders, and its optimiser."""
+    """Such a run keeps its split, its templates, the top level of nested class folders, and its method."""
     requested = record.requested
     resolved: dict[str, Any] = record.resolved | {"split_version": 1, "label_level": 1}
     if "templates" in resolved:
         resolved["templates"] = from_version_1(resolved["templates"])
     if record.method == "clip":
-        resolved |= {"optimizer": "adamw", "captions_per_image": 1}
+        resolved |= {"optimizer": "adamw", "captions_per_image": 1, "anchor": 0.0}
         # These had fixed defaults, so the record cannot tell whether they were given.
         requested = requested | {name: None for name, usual in _FIXED_IN_VERSION_1.items() if requested[name] == usual}
+    if record.method == "caption" and resolved["concepts"] and not resolved["from_"]:
+        resolved["concepts_by"] = "encoder"
     return replace(record, requested=requested, resolved=resolved)
 
 

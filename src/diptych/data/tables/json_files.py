@@ -91,10 +91,17 @@ def _items(file: TextFile) -> Objects:
 
 
 def _document(file: TextFile) -> dict[str, Any]:
-    if file.path.stat().st_size > MAX_DOCUMENT_CHARACTERS:
-        raise InputError(f"{file.path} is over the limit of 1 GB for one JSON object. Save it as JSON Lines.")
+    pieces = []
+    length = 0
+    for piece in file.pieces():  # The size on disk says little of a gzipped file.
+        pieces.append(piece)
+        length += len(piece)
+        if length > MAX_DOCUMENT_CHARACTERS:
+            raise InputError(f"{file.path} is over the limit of 1 GB for one JSON object. Save it as JSON Lines.")
+    text = "".join(pieces)
+    pieces.clear()
     try:
-        document = DECODER.decode("".join(file.pieces()))
+        document = DECODER.decode(text)
     except (ValueError, RecursionError) as error:
         place = f", line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
         raise InputError(f"{file.path}{place} is not valid JSON ({_cause(error)}).") from error

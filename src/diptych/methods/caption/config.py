@@ -189,8 +189,9 @@ class CaptionOptions(TrainOptions, MediaOptions):
     def open_model_option(self) -> str | None:
         return None if self.from_ or self.encoder else "encoder"
 
-    def with_first_defaults(self) -> Self:
-        return self if self.from_ or self.concepts == 0 else self.with_defaults(concepts_by="encoder")
+    def as_in_version_1(self) -> Self:
+        options = super().as_in_version_1()
+        return options if self.from_ or self.concepts == 0 else options.with_defaults(concepts_by="encoder")
 
     def check(self) -> None:
         super().check()

@@ -156,8 +156,8 @@ class ClipOptions(DualOptions):
     def open_model_option(self) -> str | None:
         return None if self.has_new_heads or self.from_ else "from_"
 
-    def with_first_defaults(self) -> Self:
-        return self.with_defaults(optimizer="adamw")
+    def as_in_version_1(self) -> Self:
+        return super().as_in_version_1().with_defaults(optimizer="adamw", anchor=0.0)
 
     def check(self) -> None:
         super().check()

@@ -1,7 +1,7 @@
 """Options of `train ground`, and of a chat. Imports no torch."""
 
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 from diptych.engine.config import TrainOptions
 from diptych.errors import InputError
@@ -170,12 +170,16 @@ class GroundOptions(TrainOptions, PaintingOptions):
 
     @property
     def usual_lm(self) -> str:
-        is_for_text = any(getattr(self, name) != type(self).model_fields[name].default for name in OF_A_TEXT_LM)
+        is_for_text = not self.model_fields_set.isdisjoint(OF_A_TEXT_LM)
         return TEXT_LM if is_for_text or self.img_tokens == 0 else DEFAULT_VLM
 
     @property
     def open_model_option(self) -> str | None:
         return None if self.from_ or self.encoder else "encoder"
+
+    def as_in_version_1(self) -> Self:
+        options = super().as_in_version_1()
+        return options if self.from_ else options.with_defaults(lm=TEXT_LM)
 
     def check(self) -> None:
         super().check()

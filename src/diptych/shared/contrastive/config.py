@@ -1,10 +1,11 @@
 """Options of every command that trains a dual encoder. Imports no torch."""
 
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field
 
+from diptych.data.text.templates import from_version_1
 from diptych.engine.config import TrainOptions
 from diptych.errors import InputError
 from diptych.options import Names, section
@@ -121,6 +122,9 @@ class DualOptions(TrainOptions):
         self.require("it belongs to --text-mask", self.text_mask, "text_mask_order")
         self.check_closing_phase()
         self.require("it belongs to --random-crop", self.random_crop < 1, "crop_aspect")
+
+    def as_in_version_1(self) -> Self:
+        return super().as_in_version_1().replace(templates=from_version_1(self.templates))
 
     def check_closing_phase(self) -> None:
         reason = "it belongs to --mask or --text-mask"

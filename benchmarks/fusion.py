@@ -7,6 +7,7 @@ OUT/cache, so the first one's time includes filling it. Flags that this script d
 """
 
 import csv
+from collections.abc import Mapping, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -52,17 +53,23 @@ class Jobs:
         pairs = [pair for pair in read_pairs(self.folder / "train.csv") if pair[0] not in scored]
         captions = write_table(self.out / "captions.csv", ("image", "caption"), pairs)
         self._train("pretrained", captions, "pretrain", *SMALL, *PRETRAINING)
-        ways = {"Plain": SMALL, "Pre-trained": ("--from", self.out / "pretrained")}
+        ways: dict[str, Sequence[object]] = {"Plain": SMALL, "Pre-trained": ("--from", self.out / "pretrained")}
         ways["VILLA"] = (*SMALL, "--adversarial", "both")
         for every, epochs in ((10, 8), (1, 2)):
-            table = write_table(self.out / f"labels-{every}.csv", ("image", "text", "label"), labelled[::every])
-            usual = "--test", self.folder / "entailment.test.csv", "--holdout", 0, "--no-evidence", "--epochs", epochs
-            scores: dict[str, list[float]] = {title: [] for title in ways}
-            for (title, flags), seed in product(ways.items(), SEEDS):
-                run = self._train(f"{title}-{every}-{seed}", table, "classify", *usual, *flags, "--seed", seed)
-                scores[title].append(run["after"]["accuracy"])
-                self._row(f"{title}, {len(labelled[::every]):,} labels, seed {seed}", run, "accuracy")
-            print_comparison(scores)
+            self._compare(ways, labelled[::every], "--epochs", epochs, "--holdout", 0)
+        del ways["VILLA"]  # Its runs take three times as long.
+        self._compare(ways, labelled, "--epochs", 5)
+
+    def _compare(self, ways: Mapping[str, Sequence[object]], rows: Sequence[Sequence[object]], *length: object) -> None:
+        table = write_table(self.out / f"labels-{len(rows)}.csv", ("image", "text", "label"), rows)
+        usual = "--test", self.folder / "entailment.test.csv", "--no-evidence", *length
+        scores: dict[str, list[float]] = {title: [] for title in ways}
+        for (title, flags), seed in product(ways.items(), SEEDS):
+            name = f"{title}, {len(rows)} labels, {' '.join(map(str, length))}, seed {seed}"
+            run = self._train(name, table, "classify", *usual, *flags, "--seed", seed)
+            scores[title].append(run["after"]["accuracy"])
+            self._row(name, run, "accuracy")
+        print_comparison(scores)
 
     def _rows(self, table: str) -> list[tuple[Path, str, str]]:
         with (self.folder / table).open(encoding="utf-8", newline="") as file:

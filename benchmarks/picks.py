@@ -19,14 +19,14 @@ from diptych.models.config import SIGLIP_2
 
 SHAPE = {"arch": "tiny", "image_size": 48, "patch_size": 12, "embed_width": 768, "vocab_size": 2000}
 SHAPE |= {"image_width": 128, "image_depth": 4, "text_width": 128, "text_depth": 4}
-TEACHING = {"teacher": SIGLIP_2, "precision": "int8", "keep": 1, "match": 10}
-TEACHING |= {"optimizer": "muon", "captions_per_image": 5, "batch_size": 320, "lr": 3e-3, "epochs": 6}
+FROM_SCRATCH = {"match": 10, "optimizer": "muon", "captions_per_image": 5, "batch_size": 320, "lr": 3e-3}
+TEACHING = FROM_SCRATCH | {"teacher": SIGLIP_2, "precision": "int8", "keep": 1, "epochs": 12}
 WAYS: dict[str, dict[str, Any]] = {
     "manual": {"pick": "manual"},
     "gates": {"pick": "gates"},
     "one-shot": {"pick": "one-shot"},
     "one-shot+gates": {"pick": "one-shot+gates"},
-    "scratch": {"pick": "manual", "match": 10, "lr": 1e-3},  # It picks from random weights, for the same shape.
+    "scratch": {"pick": "manual"} | FROM_SCRATCH,  # It picks from random weights, for the same shape.
     "affinity": {"pick": "manual", "match": 0},
     "contrastive": {"pick": "manual", "match": 0, "alpha": 0},
     "stages": {"pick": "gates", "stages": 2},
@@ -36,28 +36,34 @@ WAYS: dict[str, dict[str, Any]] = {
 class Trials:
     def __init__(self, folder: Path, out: Path, minutes: float) -> None:
         self._folder, self._out, self._minutes = folder, out, minutes
-        sets = {"val": folder / "val.csv", "test": folder / "test.csv"}
-        self.teacher = diptych.train_clip(folder / "train.csv", **sets, **SHAPE, **TEACHING, out=out / "teacher")
+        self._usual = {"holdout": 0, "test": folder / "val.csv"}
+        self.teacher = diptych.shrink(
+            self._untrained(0), folder / "train.csv", **self._usual, **TEACHING, out=out / "teacher"
+        )
         thin = {"image_width": 32, "image_depth": 1, "text_width": 32, "text_depth": 1, "batch_size": 1000}
         # So that every student finds the teacher's embeddings in the cache.
-        diptych.shrink(self.teacher["model"], folder / "train.csv", **sets, **thin, epochs=1, out=out / "caching")
+        diptych.shrink(
+            self.teacher["model"], folder / "train.csv", **self._usual, **thin, epochs=1, out=out / "caching"
+        )
         self._teachers_picks = self._best_images(self.teacher["model"])
 
     def student(self, way: str, seed: int) -> dict[str, Any]:
         """Its last checkpoint."""
-        data, model = self._folder / "train.csv", self.teacher["model"]
-        usual = {"holdout": 0, "test": self._folder / "val.csv", "seed": seed}
-        options = WAYS[way] | {"keep": 0.5, "minutes": self._minutes, "out": self._out / f"{way}-{seed}"}
+        model = self.teacher["model"]
+        options = WAYS[way] | {"keep": 0.5, "minutes": self._minutes, "seed": seed, "out": self._out / f"{way}-{seed}"}
         if way == "scratch":
             options["teacher"] = model
-            untrained = self._out / f"untrained-{seed}"
-            model = diptych.train_clip(data, **usual, **SHAPE, steps=1, lr=1e-9, out=untrained)["model"]
-        return diptych.shrink(model, data, **usual, **options)
+            model = self._untrained(seed + 1)
+        return diptych.shrink(model, self._folder / "train.csv", **self._usual, **options)
 
     def scores(self, model: str) -> tuple[float, float]:
         """Mean recall, and the percentage of test captions that find the same photo as with the teacher."""
         recall = diptych.evaluate(model, self._folder / "test.csv")["mean_recall"]
         return recall, 100 * (self._best_images(model) == self._teachers_picks).mean()
+
+    def _untrained(self, seed: int) -> str:
+        options = self._usual | SHAPE | {"steps": 1, "lr": 1e-9, "seed": seed, "out": self._out / f"untrained-{seed}"}
+        return diptych.train_clip(self._folder / "train.csv", **options)["model"]
 
     def _best_images(self, name: str) -> Indices:
         images, captions = zip(*read_pairs(self._folder / "test.csv"), strict=True)
@@ -71,13 +77,13 @@ def main() -> None:
     parser.add_argument("out", type=Path, help="a folder for the runs and their cache")
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--minutes", type=float, default=1)
+    parser.add_argument("--minutes", type=float, default=4)
     arguments = parser.parse_args()
     os.environ["DIPTYCH_CACHE"] = str(arguments.out / "cache")
     trials = Trials(arguments.folder, arguments.out, arguments.minutes)
     print("|Way|Seed|Steps|Parameters|Mean recall|Agreement|\n|-|-|-|-|-|-|")
     teacher = trials.teacher
-    print(f"|teacher||{teacher['steps']:,}|{teacher['parameters']:,}|{teacher['after']['mean_recall']:.2f}||")
+    print(f"|teacher||{teacher['steps']:,}|{teacher['parameters']:,}|{trials.scores(teacher['model'])[0]:.2f}||")
     recalls, agreements = ({way: list[float]() for way in arguments.ways} for _ in range(2))
     for seed, way in product(range(arguments.seeds), arguments.ways):
         run = trials.student(way, seed)

@@ -152,6 +152,17 @@ def test_the_fill_tells_its_progress_across_the_steps(shapes, hf, tmp_path, monk
     assert told.index("Training: 2/") < told.index("Caching frozen features: 72/72 images")
 
 
+def test_a_partly_filled_cache_is_not_said_to_be_done_early(shapes, hf, monkeypatch):
+    fill(make_task(shapes / "train.csv", from_=hf["clip"], batch_size=16, layers=1), 100, 1)
+    advances = []
+    monkeypatch.setattr(
+        console.Meter, "advance", lambda meter, count: advances.append((meter._unit, meter._total, count))
+    )
+    fill(make_task(shapes / "train.csv", from_=hf["clip"], batch_size=16, layers=1, seed=1), 100, 99)
+    totals, counts = zip(*((total, count) for unit, total, count in advances if unit == "images"), strict=True)
+    assert sum(counts) == totals[0] < 72
+
+
 @pytest.mark.parametrize("is_cleared", [False, True])
 def test_a_run_that_dies_while_the_cache_fills_ends_as_an_unbroken_one(shapes, hf, tmp_path, is_cleared):
     options = {"from_": hf["clip"], "layers": 1, "epochs": 2, "save_every": 1}

@@ -59,7 +59,8 @@ class GradualFill:
         items = [self._items[place] for place in np.flatnonzero(self._waiting & due).tolist()]
         # Batches are cut from all that are due, so that an interrupted fill goes on with the same ones.
         batches = [items[part] for part in feed.batches(items)][world.rank :: world.size]
-        batches = [batch for batch in batches if any(feed.key(item) not in self._store for item in batch)]
+        lacking = ([item for item in batch if feed.key(item) not in self._store] for batch in batches)
+        batches = list(filter(None, lacking))
         with closing(self._meter) as meter:
             meter.resume()
             feed.fill_cache(batches, meter.advance)

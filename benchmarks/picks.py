@@ -27,6 +27,7 @@ WAYS: dict[str, dict[str, Any]] = {
     "one-shot": {"pick": "one-shot"},
     "one-shot+gates": {"pick": "one-shot+gates"},
     "scratch": {"pick": "manual"} | FROM_SCRATCH,  # It picks from random weights, for the same shape.
+    "manual-muon": {"pick": "manual"} | FROM_SCRATCH,
     "affinity": {"pick": "manual", "match": 0},
     "contrastive": {"pick": "manual", "match": 0, "alpha": 0},
     "stages": {"pick": "gates", "stages": 2},

@@ -18,6 +18,8 @@ from diptych.models.layout import ROWS_ROUNDED_TO, Layout, Tokens, rounded_rows
 from diptych.models.merging import merge_tokens
 from diptych.models.mlp import Mlp
 
+_COMPILED_VARIANTS = 32  # Two towers, with their pooled and masked blocks, need more than torch's limit of eight.
+
 
 class Block(nn.Module):
     def __init__(self, config: TransformerConfig, layer: LayerConfig) -> None:
@@ -179,7 +181,10 @@ class Transformer(nn.Module):
 
     def set_compiled(self, compiled: bool) -> None:
         """Compile one block's code, which all blocks share, for any number of tokens."""
-        self._call = torch.compile(_call_block, dynamic=True) if compiled else _call_block
+        self._call = _call_block
+        if compiled:
+            self._call = torch.compile(_call_block, dynamic=True)
+            torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _COMPILED_VARIANTS)
 
 
 def fold_layer_scales(shape: TransformerConfig, weights: dict[str, Tensor]) -> TransformerConfig:

@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from diptych.commands.checkup.made_up import write_tables
-from diptych.console import format_bytes
+from diptych.console import counted, format_bytes
 from diptych.data.workers import count_cores
 from diptych.engine.timing import seconds_per_call, seconds_per_step
 from diptych.methods import METHODS
@@ -37,7 +37,7 @@ def devices() -> list[str]:
     cpu = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
     kernels = torch.backends.cpu.get_cpu_capability()
     memory = format_bytes(psutil.virtual_memory().total)
-    lines = [f"cpu: {cpu}, {count_cores()} cores, {kernels}, {memory}"]
+    lines = [f"cpu: {cpu}, {counted(count_cores(), 'core')}, {kernels}, {memory}"]
     for number in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         gpu = torch.cuda.get_device_properties(number)
         lines.append(f"cuda:{number}: {gpu.name}, capability {gpu.major}.{gpu.minor}, {format_bytes(gpu.total_memory)}")

@@ -35,8 +35,10 @@ WAYS: dict[str, dict[str, Any]] = {
 
 
 class Trials:
-    def __init__(self, folder: Path, out: Path, minutes: float) -> None:
+    def __init__(self, folder: Path, out: Path, minutes: float, photos: int | None) -> None:
         self._folder, self._out, self._minutes = folder, out, minutes
+        self._students = out / str(photos or "")
+        self._students_data = f"{folder / 'train.csv'}:{photos}" if photos else folder / "train.csv"
         self._usual = {"holdout": 0, "test": folder / "val.csv"}
         self.teacher = diptych.shrink(
             self._untrained(0), folder / "train.csv", **self._usual, **TEACHING, out=out / "teacher"
@@ -51,11 +53,16 @@ class Trials:
     def student(self, way: str, seed: int) -> dict[str, Any]:
         """Its last checkpoint."""
         model = self.teacher["model"]
-        options = WAYS[way] | {"keep": 0.5, "minutes": self._minutes, "seed": seed, "out": self._out / f"{way}-{seed}"}
+        options = WAYS[way] | {
+            "keep": 0.5,
+            "minutes": self._minutes,
+            "seed": seed,
+            "out": self._students / f"{way}-{seed}",
+        }
         if way == "scratch":
             options["teacher"] = model
             model = self._untrained(seed + 1)
-        return diptych.shrink(model, self._folder / "train.csv", **self._usual, **options)
+        return diptych.shrink(model, self._students_data, **self._usual, **options)
 
     def scores(self, model: str) -> tuple[float, float]:
         """Mean recall, and the percentage of test captions that find the same photo as with the teacher."""
@@ -79,9 +86,10 @@ def main() -> None:
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--minutes", type=float, default=4)
+    parser.add_argument("--photos", type=int, help="how many of the teacher's training photos the students get")
     arguments = parser.parse_args()
     os.environ["DIPTYCH_CACHE"] = str(arguments.out / "cache")
-    trials = Trials(arguments.folder, arguments.out, arguments.minutes)
+    trials = Trials(arguments.folder, arguments.out, arguments.minutes, arguments.photos)
     print("|Way|Seed|Steps|Parameters|Mean recall|Agreement|\n|-|-|-|-|-|-|")
     teacher = trials.teacher
     print(f"|teacher||{teacher['steps']:,}|{teacher['parameters']:,}|{trials.scores(teacher['model'])[0]:.2f}||")

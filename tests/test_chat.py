@@ -3,6 +3,8 @@
 import io
 import json
 import shutil
+import sys
+from contextlib import redirect_stderr
 from pathlib import Path
 from unittest import mock
 
@@ -11,6 +13,8 @@ import pytest
 import torch
 
 import diptych
+from diptych import console
+from diptych.cli.chat import Printer
 from diptych.cli.main import main
 from diptych.data.arguments import parts_of_line, text_or_image
 from diptych.errors import InputError
@@ -219,3 +223,11 @@ def test_a_question_gets_a_word_before_its_image(model, index):
     with mock.patch.object(_Answer, "finish", lambda _, draft: draft):
         told, requested = model.chat_batch(["a red bar", "a red bar?"], index, boost=1e12, source="retrieve")
     assert [(len(one.texts[0]), len(one.blocks)) for one in (told, requested)] == [(0, 1), (1, 1)]
+
+
+def test_a_warning_begins_on_a_line_of_its_own(capsys):
+    printer = Printer()
+    with redirect_stderr(sys.stdout), printer.replying():
+        printer("A dog.")
+        console.warn("It has no index.")
+    assert capsys.readouterr().out == "A dog.\nWarning: It has no index.\n"

@@ -1,11 +1,13 @@
 """A chat in the terminal."""
 
 import sys
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from diptych import console
+from diptych.commands.config import ChatOptions
 from diptych.data.arguments import parts_of_line
 from diptych.errors import InputError
 
@@ -27,8 +29,18 @@ class Printer:
             kind = "generated" if part["generated"] else "found"
             print(console.one_line(f"[{kind}, {part['score']:.2f}] {part['image']}"), flush=True)
 
+    @contextmanager
+    def replying(self) -> Iterator[None]:
+        """Warnings wait until the reply's line has ended."""
+        try:
+            with console.collected() as warnings:
+                yield
+        finally:
+            self._end_line()
+            for warning in warnings:
+                console.warn(warning)
+
     def finish(self, result: dict[str, Any]) -> None:
-        self._end_line()
         if "log_likelihood" in result:
             print(f"Mean log-likelihood: {result['log_likelihood']:.4f}")
         elif not result["parts"]:
@@ -42,7 +54,6 @@ class Printer:
 def converse(model: str, options: dict[str, Any], printer: Printer | None) -> list[dict[str, Any]]:
     """Replies to each line of the input, until it ends."""
     from diptych.commands.chat import Session
-    from diptych.commands.config import ChatOptions
 
     session = Session(model, ChatOptions.parse(options))
     turns: list[dict[str, Any]] = []
@@ -63,13 +74,8 @@ def converse(model: str, options: dict[str, Any], printer: Printer | None) -> li
             session.conversation.reset()
         elif line:
             try:
-                if session.options.text:
-                    turn = session.say([line], printer)
-                elif session.options.image:
-                    turn = session.say([Path(line)], printer)
-                else:
-                    turn = session.say(parts_of_line(line), printer)
-                turns.append(turn)
+                with printer.replying() if printer else nullcontext():
+                    turns.append(session.say(_parts(line, session.options), printer))
             except InputError as error:
                 if not is_interactive:
                     raise
@@ -77,3 +83,9 @@ def converse(model: str, options: dict[str, Any], printer: Printer | None) -> li
                 continue
             if printer is not None:
                 printer.finish(turns[-1])
+
+
+def _parts(line: str, options: ChatOptions) -> Sequence[Any]:
+    if options.text:
+        return [line]
+    return [Path(line)] if options.image else parts_of_line(line)

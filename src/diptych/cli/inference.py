@@ -1,6 +1,7 @@
 """The commands that run a model."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -112,7 +113,8 @@ def chat(
 ) -> None:
     printer = None if as_json else Printer()
     if message:
-        result = diptych.chat(model, message, printer, **options)
+        with printer.replying() if printer else nullcontext():
+            result = diptych.chat(model, message, printer, **options)
     else:
         result = {"turns": converse(model, options, printer)}
     if printer is None:

@@ -12,15 +12,15 @@ from measuring import cost_of, diptych, read_pairs, run_job, with_siglip, write_
 
 # The identifier takes some short Mandarin sentences for Wu or Cantonese, human references among them.
 VARIETIES = {"zh": ["zh", "wuu", "yue"]}
-NOISE = ("--noise", 1.5)
 ABLATIONS = {
     "defaults": (),
     "no-neighbours": ("--neighbours", 1),
+    "no-concepts": ("--concepts", 0, "--noise", 0),
+    "concepts-by-encoder": ("--concepts-by", "encoder", "--noise", 0),
     "no-projection": ("--gap", "none", "--concepts-by", "retrieval"),
-    "noise": NOISE,
-    "noise-no-neighbours": (*NOISE, "--neighbours", 1),
-    "noise-concepts-by-encoder": (*NOISE, "--concepts-by", "encoder"),
-    "noise-no-concepts": (*NOISE, "--concepts", 0),
+    "noise": ("--noise", 1.5),
+    "adamw": ("--optimizer", "adamw"),
+    "adamw-no-concepts": ("--optimizer", "adamw", "--concepts", 0),
 }
 
 

@@ -10,7 +10,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from measuring import read_pairs
+from measuring import read_pairs, write_table
 from seeds import print_comparison
 
 import diptych
@@ -38,7 +38,13 @@ class Trials:
     def __init__(self, folder: Path, out: Path, minutes: float, photos: int | None) -> None:
         self._folder, self._out, self._minutes = folder, out, minutes
         self._students = out / str(photos or "")
-        self._students_data = f"{folder / 'train.csv'}:{photos}" if photos else folder / "train.csv"
+        self._students_data = folder / "train.csv"
+        if photos:
+            pairs = read_pairs(self._students_data)
+            kept = set(list(dict.fromkeys(image for image, _ in pairs))[:photos])
+            self._students.mkdir(parents=True, exist_ok=True)
+            rows = (pair for pair in pairs if pair[0] in kept)
+            self._students_data = write_table(self._students / "train.csv", ("image", "caption"), rows)
         self._usual = {"holdout": 0, "test": folder / "val.csv"}
         self.teacher = diptych.shrink(
             self._untrained(0), folder / "train.csv", **self._usual, **TEACHING, out=out / "teacher"

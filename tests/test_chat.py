@@ -13,7 +13,6 @@ import pytest
 import torch
 
 import diptych
-from diptych import console
 from diptych.cli.chat import Printer
 from diptych.cli.main import main
 from diptych.data.arguments import parts_of_line, text_or_image
@@ -227,7 +226,7 @@ def test_a_question_gets_a_word_before_its_image(model, index):
 
 def test_a_warning_begins_on_a_line_of_its_own(capsys):
     printer = Printer()
-    with redirect_stderr(sys.stdout), printer.replying():
+    with redirect_stderr(sys.stdout):
         printer("A dog.")
-        console.warn("It has no index.")
+        printer.finish({"parts": [{"text": "A dog."}], "notes": ["It has no index."]})
     assert capsys.readouterr().out == "A dog.\nWarning: It has no index.\n"

@@ -34,7 +34,10 @@ def test_more_layers_than_there_are_are_refused(cases, first, tmp_path):
         fuse(cases, "vqa", tmp_path / "run", from_=first, from_layers=3)
     with pytest.raises(InputError, match="every weight is pretrained"):
         fuse(cases, "vqa", tmp_path / "run", from_=first, pretrained_schedule="step", decay_every=2)
-    assert fuse(cases, "vqa", tmp_path / "run", from_=first, schedule="step", decay_every=2, steps=1)["steps"] == 1
+    result = fuse(
+        cases, "vqa", tmp_path / "run", from_=first, schedule="step", decay_every=2, steps=1, head_lr_factor=3
+    )
+    assert result["steps"] == 1 and any("--head-lr-factor has no effect" in note for note in result["notes"])
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """What a captioner takes from the training sentences nearest to an image: concepts, and the choice among beams."""
 
 import math
+import tomllib
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
@@ -125,3 +126,16 @@ def test_the_consensus_overrules_the_likeliest_beam_unless_it_is_turned_off(firs
     monkeypatch.setattr(captioning, "beam_search", lambda steps, rules, width, penalty: widths.append(width) or [beams])
     photo = [shapes / "images/val-red-disc-0.png"]
     assert (*model.caption(photo, consensus=False), *model.caption(photo)) == texts and widths == [3, 10]
+
+
+@pytest.mark.parametrize(
+    ("options", "optimizer", "lr"),
+    [({}, "muon", 5e-3), ({"lr": 1e-3}, "adamw", 1e-3), ({"max_encoded": 2}, "adamw", 1.6e-3)],
+)
+def test_a_larger_corpus_takes_muon_and_its_recipe_says_so(trained, tmp_path, monkeypatch, options, optimizer, lr):
+    monkeypatch.setattr("diptych.methods.caption.defaults.ROWS_FOR_MUON", 3)
+    (tmp_path / "a.txt").write_text("\n".join(SENTENCES))
+    usual = {"encoder": trained["model"], "holdout": 0, "lang": "en", "steps": 2, "device": "cpu"}
+    result = diptych.train_caption(tmp_path / "a.txt", **usual, **options, out=tmp_path / "run")
+    recipe = tomllib.loads((tmp_path / "run/recipe.toml").read_text())
+    assert (recipe["optimizer"], recipe["lr"], result["skipped_steps"]) == (optimizer, lr, 0)

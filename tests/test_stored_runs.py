@@ -124,6 +124,17 @@ def test_a_recipe_keeps_what_its_format_left_unsaid(tmp_path, method, settings, 
         assert options.as_json(include=set(kept)) == expected
 
 
+def test_flags_override_an_earlier_recipe(tmp_path):
+    def built(method, written, **flags):
+        (tmp_path / "recipe.toml").write_text(f"format_version = 1\n{written}")
+        return build_options(METHODS[method].options, {"data": "pairs.csv", "out": "run"} | flags, "recipe.toml")
+
+    assert built("fusion", 'task = "vqa"', blind=True).encoder is None
+    assert built("caption", "concepts = 16", concepts=0).concepts_by is None
+    assert built("clip", "", templates="short").templates == ["short"]
+    assert built("clip", "split_version = 2").label_level is None
+
+
 def test_a_newer_or_damaged_record_is_refused(trained, shapes, tmp_path):
     model = shutil.copytree(trained["model"], tmp_path / "model")
     np.savez(model / "seen.npz", format_version=2)

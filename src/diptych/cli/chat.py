@@ -1,8 +1,8 @@
 """A chat in the terminal."""
 
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,18 +29,10 @@ class Printer:
             kind = "generated" if part["generated"] else "found"
             print(console.one_line(f"[{kind}, {part['score']:.2f}] {part['image']}"), flush=True)
 
-    @contextmanager
-    def replying(self) -> Iterator[None]:
-        """Warnings wait until the reply's line has ended."""
-        try:
-            with console.collected() as warnings:
-                yield
-        finally:
-            self._end_line()
-            for warning in warnings:
-                console.warn(warning)
-
     def finish(self, result: dict[str, Any]) -> None:
+        self._end_line()
+        for note in result.get("notes", ()):
+            console.warn(note)
         if "log_likelihood" in result:
             print(f"Mean log-likelihood: {result['log_likelihood']:.4f}")
         elif not result["parts"]:
@@ -74,8 +66,7 @@ def converse(model: str, options: dict[str, Any], printer: Printer | None) -> li
             session.conversation.reset()
         elif line:
             try:
-                with printer.replying() if printer else nullcontext():
-                    turns.append(session.say(_parts(line, session.options), printer))
+                turns.append(session.say(_parts(line, session.options), printer))
             except InputError as error:
                 if not is_interactive:
                     raise

@@ -1,7 +1,6 @@
 """The commands that run a model."""
 
 import json
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -113,8 +112,7 @@ def chat(
 ) -> None:
     printer = None if as_json else Printer()
     if message:
-        with printer.replying() if printer else nullcontext():
-            result = diptych.chat(model, message, printer, **options)
+        result = diptych.chat(model, message, printer, **options)
     else:
         result = {"turns": converse(model, options, printer)}
     if printer is None:

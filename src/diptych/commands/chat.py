@@ -49,8 +49,9 @@ class Session:
 
         reply = self.conversation.say(message, collect)
         described = iter(images)
-        for note in reply.notes:
-            console.warn(note)
+        if on_part is None:  # A stream's last line is still open.
+            for note in reply.notes:
+                console.warn(note)
         parts = [{"text": part} if isinstance(part, str) else next(described) for part in reply.parts]
         return {"text": reply.text, "images": images, "parts": parts, "notes": reply.notes}
 
@@ -72,7 +73,7 @@ def chat(
 ) -> dict[str, Any]:
     """Reply to a message of texts and images. Returns what `diptych chat --json` prints.
 
-    `on_part` gets each piece of text and each image as soon as it is there.
+    `on_part` gets each piece of text and each image as soon as it is there. The `notes` are then not printed.
     """
     requested = ChatOptions.parse(options)
     items = [message] if isinstance(message, str) or not isinstance(message, Sequence) else message

@@ -45,8 +45,17 @@ class _SearchError(InputError):
 class Plan:
     """A recipe with its space."""
 
-    def __init__(self, method: str, path: Path, written: Mapping[str, Any], data: Sequence[str], space: object) -> None:
+    def __init__(
+        self,
+        method: str,
+        path: Path,
+        written: Mapping[str, Any],
+        data: Sequence[str],
+        space: object,
+        is_of_version_1: bool = False,
+    ) -> None:
         self.method = method
+        self._is_of_version_1 = is_of_version_1
         self._path = path
         self._options_class = METHODS[method].options
         self._base = as_written(self._options_class, written, path) | ({"data": list(data)} if data else {})
@@ -70,7 +79,7 @@ class Plan:
         """A search in format `version` 1 keeps its split, templates, model and method, so that its trials compare."""
         overrides = as_written(self._options_class, hyperparameters, self._path) | {"out": run.path}
         options = laid_over(self._options_class, overrides, self._base)
-        return options.as_in_version_1() if version == 1 else options
+        return options.as_in_version_1() if version == 1 or self._is_of_version_1 else options
 
 
 class Trials:

@@ -27,7 +27,7 @@ def tune(recipe: Name, data: Name | Sequence[Name] | None = None, *, out: Name, 
     started = time.monotonic()
     path = Path(recipe)
     flags = TuneOptions.parse(options).given()
-    written, _ = read_recipe(path)
+    written, version = read_recipe(path)
     table = written.pop(TUNE_TABLE, None)
     if not isinstance(table, dict):
         raise InputError(f"{path} has no [tune] table. Add one with `method`, and the options to try as [tune.space].")
@@ -47,7 +47,7 @@ def tune(recipe: Name, data: Name | Sequence[Name] | None = None, *, out: Name, 
     from diptych.hpo.folder import SearchFolder
     from diptych.hpo.study import Study, explained_storage
 
-    plan = Plan(requested.method, path, written, as_list(data), space)
+    plan = Plan(requested.method, path, written, as_list(data), space, is_of_version_1=version == 1)
     common = json.loads(json.dumps(plan.in_common()))
     folder = SearchFolder(Path(out))
     with explained_storage(), closing(Study(folder, requested, plan.space, common)) as study:

@@ -34,8 +34,11 @@ def build_options(kind: type[Config], settings: Mapping[str, Any], recipe: str |
     written, version = read_recipe(Path(recipe))
     if TUNE_TABLE in written:
         raise InputError(f"{recipe} has a [{TUNE_TABLE}] table. Run it with: diptych tune {recipe} --out DIR")
-    base = as_written(kind, written, Path(recipe))
-    return laid_over(kind, settings, kind.parse(base).as_in_version_1().given() if version == 1 else base)
+    options = laid_over(kind, settings, as_written(kind, written, Path(recipe)))
+    if version > 1:
+        return options
+    flags = {name: value for name, value in kind.parse(settings).given().items() if value is not None}
+    return options.as_in_version_1().replace(**flags)
 
 
 def laid_over(kind: type[Config], settings: Mapping[str, Any], base: dict[str, Any]) -> Config:
@@ -72,7 +75,8 @@ def read_recipe(path: Path) -> tuple[dict[str, Any], int]:
         raise InputError(f"{path} should hold settings such as `epochs = 2` (TOML) or `epochs: 2` (YAML).")
     version = settings.pop("format_version", FORMAT_VERSION)
     check_version(version, FORMAT_VERSION, path)
-    return settings, version
+    # Format 1 had one split, so a recipe that names its split leaves nothing unsaid.
+    return settings, FORMAT_VERSION if "split_version" in settings else version
 
 
 def as_written(kind: type[Config], settings: Mapping[str, Any], path: Path) -> dict[str, Any]:

@@ -214,8 +214,10 @@ def _from_version_1(record: RunRecord) -> RunRecord:
         resolved |= {"optimizer": "adamw", "captions_per_image": 1, "anchor": 0.0}
         # These had fixed defaults, so the record cannot tell whether they were given.
         requested = requested | {name: None for name, usual in _FIXED_IN_VERSION_1.items() if requested[name] == usual}
-    if record.method == "caption" and resolved["concepts"] and not resolved["from_"]:
-        resolved["concepts_by"] = "encoder"
+    if record.method == "caption":
+        resolved["optimizer"] = "adamw"
+        if resolved["concepts"] and not resolved["from_"]:
+            resolved["concepts_by"] = "encoder"
     return replace(record, requested=requested, resolved=resolved)
 
 

@@ -20,6 +20,7 @@ OF_A_NEW_MODEL = (
     *"arch depth bert tokenizer vocab_size max_tokens feature_as learned_prompts concepts".split(),
     *ABOUT_CONCEPTS,
 )
+ROWS_FOR_MUON = 8000
 FOR_TEXT = ("neighbours", "swap_chance", "noise", "pictures", "source_lang", "source_share", "text_only")
 
 _start = section("Starting point")
@@ -178,6 +179,11 @@ class CaptionOptions(TrainOptions, MediaOptions):
     accumulate: int = section("Optimiser")(
         1, "Number of batches whose gradients are accumulated into one optimiser step.", ge=1
     )
+    optimizer: Literal["adamw", "muon"] | None = section("Optimiser")(  # type: ignore[assignment]
+        None,
+        "With muon, Muon updates the blocks' matrices, and AdamW the rest. Default: muon for a new small decoder on "
+        f"{ROWS_FOR_MUON:,} sentences or more in one language, unless --batch-size or --lr is given; otherwise adamw.",
+    )
     dropout: float | None = section("Optimiser")(
         None,
         "Dropout probability in the decoder. Default: 0.1, or 0 for a tiny or small decoder on text alone.",
@@ -190,7 +196,7 @@ class CaptionOptions(TrainOptions, MediaOptions):
         return None if self.from_ or self.encoder else "encoder"
 
     def as_in_version_1(self) -> Self:
-        options = super().as_in_version_1()
+        options = super().as_in_version_1().with_defaults(optimizer="adamw")
         return options if self.from_ or self.concepts == 0 else options.with_defaults(concepts_by="encoder")
 
     def check(self) -> None:

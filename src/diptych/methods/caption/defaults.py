@@ -3,12 +3,16 @@
 from diptych.data.text.corpus import Corpus
 from diptych.errors import InputError
 from diptych.methods.caption.base_models import BaseModels
-from diptych.methods.caption.config import FOR_TEXT, CaptionOptions
+from diptych.methods.caption.config import FOR_TEXT, ROWS_FOR_MUON, CaptionOptions
 from diptych.methods.caption.shape import PRESETS
 from diptych.models.runtime import Runtime
 
 _ROWS_FOR_PRESET = {"base": 300_000, "medium": 60_000, "small": 0}  # on a GPU
 _TOKENS_FOR_EACH_LANGUAGE = {"cpu": 4000, "mps": 4000, "cuda": 8000}
+# From text alone. They were chosen on the `small` decoder.
+_MUON = {"optimizer": "muon", "batch_size": 192, "lr": 5e-3}
+_MUON_EPOCHS = 3.0
+_FEWEST_MUON_STEPS = 140
 _ACTIVATION_FRACTION = 0.4  # of the memory
 
 
@@ -42,7 +46,10 @@ def choose_defaults(requested: CaptionOptions, base: BaseModels, corpus: Corpus,
         lr /= 8
     vocabulary = base.tokenizer.size if base.tokenizer else options.vocab_size or 0
     row_bytes = 64 * (120 * width * (options.depth or depth) + 16 * vocabulary)
+    if _suits_muon(options, corpus):
+        options = options.with_defaults(**_MUON)
     return options.with_defaults(
+        optimizer="adamw",
         frames_as=earlier.frames_as if earlier else "mean",
         batch_size=max(2, min(rows // 4, 256 if kind == "cuda" and rows > 100_000 else 64)),
         lr=float(f"{lr:.2g}"),
@@ -54,8 +61,20 @@ def choose_defaults(requested: CaptionOptions, base: BaseModels, corpus: Corpus,
 
 
 def default_epochs(options: CaptionOptions, steps_per_epoch: int) -> float:
-    """The paper's ten, unless that is too few steps to learn a language in."""
-    return 3.0 if options.from_ else min(100.0, max(10.0, 600 / steps_per_epoch))
+    """Under AdamW the paper's ten, unless that is too few steps to learn a language in."""
+    if options.from_:
+        return 3.0
+    epochs, fewest_steps = (_MUON_EPOCHS, _FEWEST_MUON_STEPS) if options.optimizer == "muon" else (10.0, 600)
+    return min(100.0, max(epochs, fewest_steps / steps_per_epoch))
+
+
+def _suits_muon(options: CaptionOptions, corpus: Corpus) -> bool:
+    """A batch size or a learning rate that is given without an optimiser is taken to be AdamW's."""
+    is_open = options.optimizer is None and options.batch_size is None and options.lr is None
+    is_small = options.arch == "small" and options.depth is None
+    rows = min(len(corpus.examples), options.max_encoded or ROWS_FOR_MUON)
+    has_enough_text = not corpus.has_images and len(corpus.languages) == 1 and rows >= ROWS_FOR_MUON
+    return (is_open or options.optimizer == "muon") and is_small and has_enough_text
 
 
 def _with_new_model(options: CaptionOptions, corpus: Corpus, kind: str) -> CaptionOptions:

@@ -112,6 +112,8 @@ class FusionMethod(Method[FusionOptions]):
         options.require(
             "every weight is pretrained, so take --schedule and --warmup-steps", has_two_kinds, *own_schedule
         )
+        if self.requested.head_lr_factor is not None and not has_two_kinds:
+            self.note("No weight is new, so --head-lr-factor has no effect without --head-lr-for all.")
         model = Fusion(self._parts, self.run.runtime, base.encoder, base.detector)
         task = fusion_task(options, model, base, splits, source, self.run.folder)
         evaluator = FusionEvaluator(splits, model, task.batcher, self.run.folder)

@@ -182,7 +182,7 @@ class CaptionOptions(TrainOptions, MediaOptions):
     optimizer: Literal["adamw", "muon"] | None = section("Optimiser")(  # type: ignore[assignment]
         None,
         "With muon, Muon updates the blocks' matrices, and AdamW the rest. Default: muon for a new small decoder on "
-        f"{ROWS_FOR_MUON:,} sentences or more in one language, unless --batch-size or --lr is given; otherwise adamw.",
+        f"{ROWS_FOR_MUON:,} text rows or more in one language, unless --batch-size or --lr is given; otherwise adamw.",
     )
     dropout: float | None = section("Optimiser")(
         None,

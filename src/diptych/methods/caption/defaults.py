@@ -60,11 +60,11 @@ def choose_defaults(requested: CaptionOptions, base: BaseModels, corpus: Corpus,
     )
 
 
-def default_epochs(options: CaptionOptions, steps_per_epoch: int) -> float:
-    """Under AdamW the paper's ten, unless that is too few steps to learn a language in."""
+def default_epochs(options: CaptionOptions, corpus: Corpus, steps_per_epoch: int) -> float:
+    """Usually the paper's ten, unless that is too few steps to learn a language in."""
     if options.from_:
         return 3.0
-    epochs, fewest_steps = (_MUON_EPOCHS, _FEWEST_MUON_STEPS) if options.optimizer == "muon" else (10.0, 600)
+    epochs, fewest_steps = (_MUON_EPOCHS, _FEWEST_MUON_STEPS) if _suits_muon(options, corpus) else (10.0, 600)
     return min(100.0, max(epochs, fewest_steps / steps_per_epoch))
 
 

@@ -139,7 +139,8 @@ class CaptionMethod(Method[CaptionOptions]):
         return Workload(self.task, self.evaluator, [self._base.encoder_name])
 
     def default_steps(self) -> int:
-        return self.steps_for(default_epochs(self.task.options, self.task.order.steps_per_epoch), _MOST_ROWS)
+        epochs = default_epochs(self.task.options, self.splits.train, self.task.order.steps_per_epoch)
+        return self.steps_for(epochs, _MOST_ROWS)
 
     def describe(self) -> dict[str, str]:
         return training_plan(self.task)
